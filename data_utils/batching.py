@@ -1,0 +1,78 @@
+"""Batches without padding: one flat run of tokens, and a note of who may attend to whom."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class TokenRow(NamedTuple):
+    ids: Tensor
+    wanted: Tensor  # the positions whose outputs are needed
+
+
+class Segment(NamedTuple):
+    length: int
+    prefix: int | None = None  # index of the segment that this one continues
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    input_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    segments: list[Segment]
+    wanted: Tensor  # indexes into the flat run, row after row
+    rows: list[TokenRow]  # the same batch unpacked, for models that need the padded path
+
+
+def shared_prefix_length(sequences: Sequence[Any]) -> int:
+    """How many leading tokens all the sequences share, leaving each at least one of its own."""
+    limit = min(len(sequence) for sequence in sequences) - 1
+    heads = np.stack([np.asarray(sequence[:limit]) for sequence in sequences])
+    differs = (heads != heads[0]).any(axis=0)
+    return int(differs.argmax()) if differs.any() else limit
+
+
+def pack(groups: Sequence[Sequence[TokenRow]]) -> PackedBatch:
+    """Lay rows end to end. The rows of one group hold their common prefix once."""
+    pieces: list[Tensor] = []
+    positions: list[Tensor] = []
+    segments: list[Segment] = []
+    wanted: list[Tensor] = []
+    end = 0
+
+    def append(ids: Tensor, first_position: int, prefix: int | None) -> int:
+        nonlocal end
+        pieces.append(ids)
+        positions.append(torch.arange(first_position, first_position + len(ids)))
+        segments.append(Segment(len(ids), prefix))
+        end += len(ids)
+        return end - len(ids)
+
+    for group in groups:
+        shared = shared_prefix_length([row.ids for row in group]) if len(group) > 1 else 0
+        prefix = len(segments) if shared else None
+        prefix_start = append(group[0].ids[:shared], 0, None) if shared else 0
+        for row in group:
+            start = append(row.ids[shared:], shared, prefix)
+            wanted.append(row.wanted + torch.where(row.wanted < shared, prefix_start, start - shared))
+    rows = [row for group in groups for row in group]
+    return PackedBatch(torch.cat(pieces), torch.cat(positions), segments, torch.cat(wanted), rows)
+
+
+def last_token(ids: Tensor) -> TokenRow:
+    return TokenRow(ids, torch.tensor([len(ids) - 1]))
+
+
+def predicting(ids: Tensor, targets: Tensor) -> TokenRow:
+    """The row whose outputs predict the tokens at the ascending positions `targets`."""
+    return TokenRow(ids[: int(targets[-1])], targets - 1)
+
+
+def epoch_batches(rows: int, batch_size: int, seed: int, epoch: int) -> list[list[int]]:
+    """An epoch's global batches. They follow from these four numbers alone, whatever the count of ranks."""
+    order = np.random.default_rng([seed, epoch]).permutation(rows).tolist()
+    return [order[start : start + batch_size] for start in range(0, rows, batch_size)]

@@ -1,0 +1,80 @@
+"""Gives every distinct prompt one phase and one side of train and eval."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from data_utils.conversation import Dialogue
+from data_utils.errors import DataError
+
+Keys = NDArray[np.uint64]
+
+
+class Phase(IntEnum):
+    SFT = 1
+    REWARD = 2
+    PPO = 3
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+def parse_split(data_split: str) -> tuple[float, ...]:
+    """The three phases' shares, summing to 1."""
+    try:
+        weights = [float(part) for part in data_split.split(",")]
+    except ValueError:
+        weights = []
+    if len(weights) != len(Phase) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise DataError(
+            f"--data_split {data_split} is not valid. Give three shares for SFT, reward and PPO, "
+            "none negative and not all zero, such as 2,4,4."
+        )
+    return tuple(weight / sum(weights) for weight in weights)
+
+
+def prompt_key(prompt: Dialogue, seed: int) -> int:
+    """A seeded hash that is the same in every process. Sorting by it shuffles the prompts."""
+    text = json.dumps([seed, [(turn.role, turn.content.strip()) for turn in prompt]])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def distinct_keys(prompts: Iterable[Dialogue], seed: int) -> Keys:
+    return np.unique(np.fromiter((prompt_key(prompt, seed) for prompt in prompts), dtype=np.uint64))
+
+
+def contains(sorted_keys: Keys, key: int) -> bool:
+    index = sorted_keys.searchsorted(np.uint64(key))
+    return bool(index < len(sorted_keys) and int(sorted_keys[index]) == key)
+
+
+def phase_share(sorted_keys: Keys, shares: Sequence[float], phase: Phase) -> Keys:
+    counts = apportion(len(sorted_keys), shares)
+    start = sum(counts[: phase - 1])
+    return sorted_keys[start : start + counts[phase - 1]]
+
+
+def hold_out(sorted_keys: Keys, eval_fraction: float) -> Keys:
+    """The prompts kept for evaluation: at least one if any are asked for, and never all."""
+    if eval_fraction == 0 or len(sorted_keys) < 2:
+        return sorted_keys[:0]
+    return sorted_keys[: apportion(len(sorted_keys), (eval_fraction, 1 - eval_fraction))[0]]
+
+
+def apportion(total: int, shares: Sequence[float]) -> list[int]:
+    """Whole counts by largest remainder. No share above zero goes empty while another has one to spare."""
+    counts = [int(total * share) for share in shares]
+    wanted = [index for index, share in enumerate(shares) if share > 0]
+    for index in sorted(wanted, key=lambda index: counts[index] - total * shares[index])[: total - sum(counts)]:
+        counts[index] += 1
+    for index in wanted:
+        if counts[index] == 0 and max(counts) > 1:
+            counts[counts.index(max(counts))] -= 1
+            counts[index] = 1
+    return counts

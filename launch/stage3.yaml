@@ -1,0 +1,9 @@
+# Defaults of stage3.sh. Keys are the flags of `d3rlhf ppo --help`; flags on the command line win.
+# The data and its split are those of the run that made the actor.
+actor_model_name_or_path: output/sft
+critic_model_name_or_path: output/reward
+output_dir: output/ppo
+per_device_generation_batch_size: 16
+per_device_training_batch_size: 16
+actor_zero_stage: 0
+critic_zero_stage: 0

@@ -1,0 +1,23 @@
+"""The three RLHF stages. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from training.config.commands import PPOConfig, RewardConfig, SFTConfig, TrainConfig
+
+if TYPE_CHECKING:
+    from training.stages.pipeline import run_pipeline
+    from training.stages.ppo.run import run_ppo
+    from training.stages.reward import run_reward
+    from training.stages.sft import run_sft
+
+__all__ = ["PPOConfig", "RewardConfig", "SFTConfig", "TrainConfig", "run_pipeline", "run_ppo", "run_reward", "run_sft"]
+
+_STAGE_MODULES = {"run_sft": "sft", "run_reward": "reward", "run_ppo": "ppo.run", "run_pipeline": "pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use only: torch takes seconds to import, and `--help` should not wait for it.
+    if name not in _STAGE_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"training.stages.{_STAGE_MODULES[name]}"), name)

@@ -1,0 +1,29 @@
+"""From scores to advantages. Tensors are [answers, tokens]; `mask` is true on each answer's sampled tokens."""
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coef: float, cliprange: float) -> Tensor:
+    """The KL penalty on every token, and the clipped score on the last sampled one."""
+    rewards = -kl_coef * log_ratios * mask
+    rewards[torch.arange(len(scores)), mask.sum(dim=1) - 1] += scores.clamp(-cliprange, cliprange)
+    return rewards
+
+
+def generalized_advantages(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """GAE advantages and the critic's targets. The value beyond an answer's last token is 0."""
+    values = values * mask
+    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    advantages = (rewards + gamma * next_values - values) * mask
+    for position in reversed(range(advantages.shape[1] - 1)):
+        advantages[:, position] += gamma * lam * advantages[:, position + 1]
+    return advantages, advantages + values
+
+
+def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
+    """Mean 0 and variance 1 over the sampled tokens."""
+    sampled = advantages[mask]
+    return (advantages - sampled.mean()) * torch.rsqrt(sampled.var(correction=0) + 1e-8) * mask

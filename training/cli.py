@@ -1,0 +1,150 @@
+"""The `d3rlhf` command. Heavy libraries are imported only once the arguments are known to be good."""
+
+import json
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import training
+from training.bundled_files import copy_bundled
+from training.config.commands import PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.fields import Settings
+from training.config.flags import FlagParser
+from training.config.resolve import resolve
+from training.config.yaml_files import nearest
+from training.errors import UserError
+from training.reporting.console import set_up_console
+
+logger = logging.getLogger(__name__)
+
+COMMANDS: dict[str, type[Settings]] = {
+    "train": TrainConfig,
+    "sft": SFTConfig,
+    "reward": RewardConfig,
+    "ppo": PPOConfig,
+    "prepare": PrepareConfig,
+}
+_INIT_HELP = "Write launch/ and ds_configs/ into a folder."
+_STAGES = ("sft", "reward", "ppo")
+_SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return _exit_status(lambda: _dispatch(_without_local_rank(sys.argv[1:] if arguments is None else arguments)))
+
+
+def launch(command: str, script: str) -> int:
+    """The entry point of `launch/stageN.sh`: a command, with the defaults in the YAML file beside the script."""
+    return _exit_status(lambda: _run(command, _without_local_rank(sys.argv[1:]), Path(script)))
+
+
+def _exit_status(action: Callable[[], None]) -> int:
+    try:
+        action()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except ValueError as error:
+        if not _is_users_mistake(error):
+            raise
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Usually every rank meets the same fault. Rank 0 reports it, and the launcher then ends the others.
+            time.sleep(_SECONDS_FOR_RANK_ZERO_TO_REPORT)
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _is_users_mistake(error: ValueError) -> bool:
+    if isinstance(error, UserError):
+        return True
+    from data_utils.errors import DataError
+
+    return isinstance(error, DataError)
+
+
+def _without_local_rank(arguments: Sequence[str]) -> list[str]:
+    """The launcher puts --local_rank first; the same number is in the environment."""
+    return [argument for argument in arguments if not argument.startswith("--local_rank=")]
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help"):
+        descriptions = {name: kind.__doc__ for name, kind in COMMANDS.items()} | {"init": _INIT_HELP}
+        print("usage: d3rlhf COMMAND [flags]\n")
+        print(*(f"  {name:<8} {text}" for name, text in descriptions.items()), sep="\n")
+        print("\nd3rlhf COMMAND --help lists a command's flags.")
+    elif command == "--version":
+        print(metadata.version("d3-rlhf"))
+    elif command == "init":
+        _init(arguments[1:])
+    elif command in COMMANDS:
+        _run(command, arguments[1:])
+    else:
+        raise UserError(f"d3rlhf has no command {command}. {nearest(command, [*COMMANDS, 'init'])}")
+
+
+def _init(arguments: list[str]) -> None:
+    parser = FlagParser("init", _INIT_HELP, "DIR [--overwrite]")
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("--overwrite", action="store_true", help="replace files that were edited")
+    parsed = parser.parse(arguments)
+    copy_bundled(parsed.folder, parsed.overwrite)
+    print(f"Wrote launch/ and ds_configs/ into {parsed.folder}. Next, in that folder: deepspeed launch/stage1.sh")
+
+
+def _run(command: str, arguments: list[str], script: Path | None = None) -> None:
+    kind = COMMANDS[command]
+    parser = FlagParser(command, kind.__doc__)
+    parser.add_argument("--config", metavar="FILE.yaml", type=Path, help="settings by the flags' names; flags win")
+    parser.add_argument("--verbose", action="store_true", help="show the libraries' own logs")
+    parser.add_argument("--local_rank", metavar="N", help="set by the launcher")
+    if command == "prepare":
+        parser.add_argument("--json", action="store_true", help="print one JSON object, alone on standard output")
+    parser.add_settings(kind)
+    flags = vars(parser.parse(arguments))
+    del flags["local_rank"]
+    as_json, config_file = flags.pop("json", False), flags.pop("config")
+    set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"))
+
+    yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
+    config: Any = resolve(kind, [*yaml_files, config_file] if config_file else yaml_files, flags)
+    if command == "prepare":
+        from training.stages.prepare import run_prepare
+
+        report = run_prepare(config)
+        if as_json:
+            print(json.dumps(report))
+        return
+    getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
+    logger.info("Next: %s", _next_command(command, config, script))
+
+
+def _next_command(command: str, config: Any, script: Path | None) -> str:
+    output = Path(config.output_dir)
+    if command in ("ppo", "train"):
+        actor = output / ("actor" if command == "ppo" else "ppo/actor")
+        program = (
+            "import sys, transformers; chat = transformers.pipeline('text-generation', sys.argv[1]); "
+            "print(chat([{'role': 'user', 'content': input('You: ')}])[0]['generated_text'][-1]['content'])"
+        )
+        return f'python -c "{program}" {shlex.quote(str(actor))}'
+    stage = _STAGES.index(command) + 1
+    if command == "sft":
+        values = {"model_name_or_path": str(output)}
+    else:
+        values = {"actor_model_name_or_path": config.model_name_or_path, "critic_model_name_or_path": str(output)}
+    values["output_dir"] = str(output.with_name(_STAGES[stage]) if output.name == command else output / _STAGES[stage])
+    defaults = COMMANDS[_STAGES[stage]]()
+    flags = [
+        part for name, value in values.items() if value != getattr(defaults, name) for part in (f"--{name}", value)
+    ]
+    start = ["deepspeed", str(script.with_name(f"stage{stage + 1}.sh"))] if script else ["d3rlhf", _STAGES[stage]]
+    return shlex.join(start + flags)

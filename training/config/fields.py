@@ -1,0 +1,84 @@
+"""Typed settings. Flags, YAML keys and their checks all come from these declarations."""
+
+import math
+import operator
+import os
+import types
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from training.errors import UserError
+
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+
+
+def setting(
+    default: Any,
+    description: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    metadata = {"help": description, "at least": at_least, "above": above, "at most": at_most, "below": below}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def default_of(declared: Field[Any]) -> Any:
+    return declared.default if declared.default_factory is MISSING else declared.default_factory()
+
+
+def value_type(declared: Field[Any]) -> Any:
+    """The declared type, less its `| None`."""
+    return get_args(declared.type)[0] if get_origin(declared.type) is types.UnionType else declared.type
+
+
+def choices_of(declared: Field[Any]) -> tuple[Any, ...]:
+    return get_args(declared.type) if get_origin(declared.type) is Literal else ()
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """Converts and checks every value, whether it came from a flag, a YAML file or Python."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            if value is not None or default_of(declared) is not None:
+                setattr(self, declared.name, checked(declared, value))
+
+
+def checked(declared: Field[Any], value: Any) -> Any:
+    def refuse(expected: str) -> UserError:
+        return UserError(f"--{declared.name} must be {expected}, not {value!r}.")
+
+    kind = value_type(declared)
+    if choices := choices_of(declared):
+        if value not in choices:
+            raise refuse(f"one of {', '.join(choices)}")
+        return value
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise refuse("true or false")
+        return value
+    if kind not in (int, float):
+        is_list = get_origin(kind) is list
+        items = value if is_list and isinstance(value, list | tuple) else [value]
+        if not items or not all(isinstance(item, str | os.PathLike) and str(item) for item in items):
+            raise refuse("text")
+        return [os.fspath(item) for item in items] if is_list else os.fspath(value)
+
+    try:
+        number = kind(str(value))  # by way of text, so that 2.5 and True are not taken for whole numbers
+    except ValueError:
+        raise refuse("a whole number" if kind is int else "a number") from None
+    if not -math.inf < number < math.inf:
+        raise refuse("a finite number")
+    for wording, holds in _BOUNDS.items():
+        bound = declared.metadata[wording]
+        if bound is not None and not holds(number, bound):
+            raise refuse(f"{wording} {bound}")
+    return number

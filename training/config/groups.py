@@ -1,0 +1,102 @@
+"""The groups of settings that the commands are made of."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from training.config.fields import Settings, setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULT_OUTPUT = "output"
+
+
+@dataclass(kw_only=True)
+class SplitSettings(Settings):
+    """What must agree between the stages for their shares to be disjoint."""
+
+    data_path: list[str] = setting(["example"], "JSON Lines files of prompt/chosen/rejected, or the built-in example")
+    data_split: str = setting("2,4,4", "shares of the prompts for SFT, reward and PPO")
+    data_seed: int = setting(1234, "seed of the split; apart from --seed, which therefore cannot mix the phases")
+    eval_fraction: float = setting(0.1, "share of each phase's prompts that is held out", at_least=0, below=1)
+
+
+@dataclass(kw_only=True)
+class DataSettings(SplitSettings):
+    data_output_path: str | None = setting(None, "cache folder (default: ~/.cache/d3-rlhf)")
+    prompt_format: Literal["auto", "human_assistant", "chat_template"] = setting(
+        "auto", "auto takes the model's chat template, else the Human:/Assistant: markers"
+    )
+
+
+@dataclass(kw_only=True)
+class RunSettings(DataSettings):
+    output_dir: str = setting(DEFAULT_OUTPUT, "where the results go")
+    overwrite: bool = setting(False, "replace a finished run in --output_dir")
+    seed: int = setting(1234, "seed of the batch order and of sampling", at_least=0, below=2**63)
+    num_train_epochs: int | None = setting(
+        None, "passes over the data (default: 1, or as many as --max_steps needs)", at_least=1
+    )
+    max_steps: int | None = setting(None, "stop after this many steps (PPO: pool fills)", at_least=1)
+    gradient_accumulation_steps: int = setting(1, "batches per optimizer step", at_least=1)
+    lr_scheduler_type: Literal[
+        "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial"
+    ] = setting("cosine", "learning-rate schedule")
+    num_warmup_steps: int = setting(0, "optimizer steps of linear warm-up", at_least=0)
+    adam_beta1: float = setting(0.9, "AdamW's first beta", at_least=0, below=1)
+    adam_beta2: float = setting(0.95, "AdamW's second beta", at_least=0, below=1)
+    max_grad_norm: float = setting(1.0, "gradient clipping; 0 turns it off", at_least=0)
+    dtype: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
+    ds_config_dir: str | None = setting(
+        None, "folder of zero0.json to zero3.json (default: ./ds_configs, else the shipped ones)"
+    )
+    eval_interval: int = setting(0, "also evaluate every this many steps", at_least=0)
+    max_eval_rows: int | None = setting(
+        None, "evaluate on a sample of at most this many held-out rows (default: 1024; PPO: 64)", at_least=1
+    )
+    allow_pickle: bool = setting(False, "load a model that has only pytorch_model.bin weights")
+
+
+@dataclass(kw_only=True)
+class SequenceSettings(Settings):
+    model_name_or_path: str = setting(DEFAULT_MODEL, "Hub name or folder of the model to start from")
+    max_seq_len: int = setting(512, "token limit of a prompt with its answer", at_least=2)
+
+
+@dataclass(kw_only=True)
+class SupervisedSettings(SequenceSettings, RunSettings):
+    per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
+    per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
+    learning_rate: float = setting(5e-5, "peak learning rate", at_least=0)
+    weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
+    zero_stage: int = setting(0, "ZeRO stage, 0 to 3", at_least=0, at_most=3)
+
+
+@dataclass(kw_only=True)
+class LabelSettings(Settings):
+    train_on: Literal["assistant", "last_answer", "all"] = setting(
+        "assistant", "the tokens in the SFT loss: every assistant turn, only the last, or all"
+    )
+
+
+@dataclass(kw_only=True)
+class PromptSettings(Settings):
+    max_prompt_seq_len: int = setting(256, "token limit of a PPO prompt", at_least=1)
+
+
+@dataclass(kw_only=True)
+class PPOSettings(PromptSettings):
+    max_answer_seq_len: int = setting(256, "token limit of a sampled answer", at_least=1)
+    generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
+    ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
+    actor_learning_rate: float = setting(9.65e-6, "the actor's peak learning rate", at_least=0)
+    critic_learning_rate: float = setting(5e-6, "the critic's peak learning rate", at_least=0)
+    actor_weight_decay: float = setting(0.0, "the actor's weight decay", at_least=0)
+    critic_weight_decay: float = setting(0.0, "the critic's weight decay", at_least=0)
+    temperature: float = setting(1.0, "sampling temperature", above=0)
+    kl_coef: float = setting(0.1, "weight of the per-token KL penalty", at_least=0)
+    target_kl: float | None = setting(None, "adapt --kl_coef to reach this KL per answer", above=0)
+    kl_horizon: int = setting(10000, "answers over which the adaptive weight moves by about a fifth", at_least=1)
+    cliprange: float = setting(0.2, "clip of the policy ratio", above=0)
+    cliprange_value: float = setting(0.2, "clip of the change in value", above=0)
+    cliprange_reward: float = setting(5.0, "clip of the centred score", above=0)
+    gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
+    lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)

@@ -1,0 +1,59 @@
+"""Settings in YAML files: `--config`, and the `config.yaml` that a run leaves."""
+
+import difflib
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from training.config.fields import Settings
+from training.errors import UserError
+
+FORMAT_VERSION = 1
+RUN_CONFIG = "config.yaml"
+# These hold a name or a path. Paths are stored in full, so that the file repeats the run from any folder.
+_NAMES_OR_PATHS = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path")
+_PATHS = ("output_dir", "data_output_path", "ds_config_dir")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"The config file {path} cannot be read ({error.strerror}).") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} must hold one `name: value` per line, with the flags' names.")
+    values = values or {}
+    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+    if isinstance(values.get("data_split"), list):
+        values["data_split"] = ",".join(map(str, values["data_split"]))
+    return values
+
+
+def settings_as_yaml(config: Settings) -> str:
+    values = asdict(config)
+    del values["overwrite"]  # permission for one run, not for its repeats
+    values["data_path"] = full_data_paths(values["data_path"])
+    for name, value in values.items():
+        if (name in _PATHS and value) or (name in _NAMES_OR_PATHS and Path(value).expanduser().is_dir()):
+            values[name] = _full(value)
+    return yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
+
+
+def full_data_paths(sources: list[str]) -> list[str]:
+    return [_full(source) if Path(source).expanduser().is_file() else source for source in sources]
+
+
+def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
+    """A sentence that suggests the closest known name, if one is close."""
+    matches = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {prefix}{matches[0]}?" if matches else "--help lists the known ones."
+
+
+def _full(path: str) -> str:
+    return str(Path(path).expanduser().resolve())

@@ -1,0 +1,79 @@
+"""The loop that every stage runs: batches in a seeded order, evaluations, metrics and progress."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from data_utils.batching import epoch_batches
+from training.config.groups import RunSettings
+from training.engine.ranks import Ranks
+from training.reporting.progress import Progress, duration
+from training.reporting.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Which rows each step takes."""
+
+    rows: int
+    batch_size: int
+    seed: int
+    steps: int
+
+    @classmethod
+    def of(cls, rows: int, batch_size: int, settings: RunSettings) -> "StepPlan":
+        steps = (settings.num_train_epochs or 1) * math.ceil(rows / batch_size)
+        if settings.max_steps is not None:
+            steps = settings.max_steps if settings.num_train_epochs is None else min(steps, settings.max_steps)
+        return cls(rows, batch_size, settings.seed, steps)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        epochs = (epoch_batches(self.rows, self.batch_size, self.seed, epoch) for epoch in itertools.count())
+        return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
+
+
+def run_steps(
+    label: str,
+    plan: StepPlan,
+    train: Callable[[int, list[int]], Metrics],
+    evaluate: Callable[[], Metrics] | None,
+    eval_interval: int,
+    folder: RunFolder,
+    ranks: Ranks,
+) -> dict[str, Any]:
+    """Call `train(step, row indexes)` for every step. Returns the run's summary, with the first and last evaluation."""
+
+    def evaluation(step: int) -> Metrics:
+        if evaluate is None:
+            return {}
+        metrics = evaluate()
+        folder.log({"step": step, **metrics})
+        return metrics
+
+    if evaluate is not None:
+        logger.info("  evaluating before the first of %d steps", plan.steps)
+    started = time.perf_counter()
+    before = evaluation(0)
+    tokens = 0
+    with Progress(label, plan.steps, shown=ranks.is_main) as progress:
+        for step, rows in enumerate(plan, start=1):
+            step_started = time.perf_counter()
+            metrics = train(step, rows)
+            metrics["seconds"] = time.perf_counter() - step_started
+            folder.log({"step": step, **metrics})
+            progress.advance(metrics)
+            tokens += int(metrics["tokens"])
+            if eval_interval and step % eval_interval == 0 and step < plan.steps:
+                evaluation(step)
+        after = evaluation(plan.steps)
+    seconds = time.perf_counter() - started
+    logger.info("  %d steps on %s tokens in %s", plan.steps, f"{tokens:,}", duration(seconds))
+    return {"stage": label, "steps": plan.steps, "tokens": tokens, "seconds": seconds, "before": before, "after": after}

@@ -1,0 +1,144 @@
+"""Opens a model by name or folder. No remote code runs, and no pickle is read unasked."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+
+from data_utils.chat_format import ChatFormat
+from training.config.groups import DEFAULT_OUTPUT
+from training.errors import UserError, first_line
+from training.models.saving import stored_settings, without_progress_bars
+from training.models.self_check import choose_path
+from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
+
+logger = logging.getLogger(__name__)
+
+
+class ModelSource:
+    """A model's config and tokenizer, which are quick to read. Weights are loaded on request."""
+
+    def __init__(self, name: str, flag: str, allow_pickle: bool = False) -> None:
+        self.name, self._flag, self._allow_pickle = name, flag, allow_pickle
+        self._location = _locate(name, flag)
+        with self._explaining("cannot be found or opened"):
+            self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(self._location, trust_remote_code=False)
+        if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):
+            raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
+        self._stored = stored_settings(self.config, name)
+
+    @property
+    def position_limit(self) -> float:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or float("inf")
+
+    def chat_format(self, prompt_format: str) -> ChatFormat:
+        return ChatFormat(self.tokenizer, prompt_format)
+
+    def check_length(self, longest: int, flags: str) -> None:
+        if longest > self.position_limit:
+            raise UserError(
+                f"Sequences reach {longest} tokens, but {self.name} has only {self.position_limit} positions. "
+                f"Lower {flags}."
+            )
+
+    def language_model(self, dtype: torch.dtype, device: torch.device, longest: int) -> LanguageModel:
+        transformer, missing = self._weights(AutoModelForCausalLM, dtype)
+        if missing or any("SequenceClassification" in name for name in self.config.architectures or ()):
+            lacking = f"lacks weights such as {missing[0]}" if missing else "is a reward model"
+            raise UserError(f"{self.name} {lacking}. Give {self._flag} a causal language model.")
+        model = LanguageModel(transformer)
+        self._ready(model, device, longest)
+        return model
+
+    def scalar_model(self, dtype: torch.dtype, device: torch.device, longest: int, trained: bool) -> ScalarModel:
+        """With `trained` the head must be in the checkpoint; otherwise a missing one starts at zero."""
+        self.check_scalar_head()
+        transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, num_labels=1)
+        if not isinstance(getattr(transformer, "score", None), torch.nn.Linear):
+            raise UserError(f"{self.name} is not a decoder with a linear score head. Give {self._flag} one that is.")
+        if lacking := [name for name in missing if trained or not name.startswith("score.")]:
+            raise UserError(f"{self.name} lacks weights such as {lacking[0]}. Give {self._flag} a whole model.")
+        if missing:
+            # Every pair starts as a tie, and the start does not depend on a seed.
+            for parameter in transformer.score.parameters():
+                torch.nn.init.zeros_(parameter)
+        model = ScalarModel(transformer, self._stored.get("score_offset", 0.0) if trained else 0.0)
+        self._ready(model, device, longest)
+        return model
+
+    def check_scalar_head(self) -> None:
+        if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UserError(
+                f"Transformers has no sequence classifier for {self.config.model_type} models, so {self.name} "
+                f"cannot become a reward model. Give {self._flag} a model of another family."
+            )
+
+    def check_reward_model(self) -> None:
+        classifies = any("SequenceClassification" in name for name in self.config.architectures or ())
+        if not classifies or self.config.num_labels != 1:
+            raise UserError(
+                f"{self.name} has no trained head with one score, so it cannot be a reward model. "
+                f"Train one with `d3rlhf reward`, and give its folder to {self._flag}."
+            )
+
+    def _weights(self, auto_class: Any, dtype: torch.dtype, **overrides: Any) -> tuple[Any, list[str]]:
+        with self._explaining("cannot be loaded"), without_progress_bars():
+            transformer, report = auto_class.from_pretrained(
+                self._location,
+                dtype=dtype,
+                trust_remote_code=False,
+                use_safetensors=None if self._allow_pickle else True,
+                output_loading_info=True,
+                **overrides,
+            )
+        return transformer, sorted(report["missing_keys"])
+
+    def _ready(self, model: WrappedModel, device: torch.device, longest: int) -> None:
+        rows = model.transformer.get_input_embeddings().num_embeddings
+        if len(self.tokenizer) > rows:
+            raise UserError(
+                f"The tokenizer of {self.name} has {len(self.tokenizer)} tokens, but the model embeds only {rows}. "
+                "Call resize_token_embeddings on the model and save it again."
+            )
+        # Evaluation mode for good: dropout would make a step depend on how it is cut up.
+        model.to(device).eval()
+        choose_path(model, longest, self.name)
+
+    @contextmanager
+    def _explaining(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            logger.debug("Loading %s failed", self.name, exc_info=True)
+            advice = f"Give {self._flag} a Hub name or the folder of a saved model."
+            if isinstance(error, OSError) and "safetensors" in str(error) and not self._allow_pickle:
+                advice = "If its weights are in pytorch_model.bin and you trust it, pass --allow_pickle."
+            elif "custom code" in str(error):
+                advice = "Code that comes with a model is never run; use a model that Transformers supports."
+            raise UserError(f"The model {self.name} {problem}: {first_line(error).rstrip('.')}. {advice}") from None
+
+
+def _locate(name: str, flag: str) -> str:
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file():
+        return str(path)
+    # A stage's missing output must not be looked up on the Hub, where anyone could own that name.
+    if path.exists() or name.startswith(("/", ".", "~", f"{DEFAULT_OUTPUT}/")) or name.count("/") > 1:
+        problem = "is not a folder with a config.json" if path.exists() else "does not exist"
+        raise UserError(
+            f"The model {name} cannot be found: it {problem}. Run the stage that writes it first, "
+            f"or give {flag} a Hub name or the folder of a saved model."
+        )
+    return name

@@ -1,0 +1,87 @@
+"""Saves models so that plain Transformers loads them and gives the same answers and scores."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from data_utils.chat_format import ChatFormat
+from training.errors import UserError
+from training.models.wrappers import ScalarModel, WrappedModel
+
+FORMAT_VERSION = 1
+_CONFIG_KEY = "d3rlhf"
+_ADDED_PAD_TOKEN = "<|pad|>"
+
+
+def stored_settings(config: Any, name: str) -> dict[str, Any]:
+    """What `save_model` put in a model's config; nothing for a model from elsewhere."""
+    stored = getattr(config, _CONFIG_KEY, {})
+    if (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{name} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+    return stored
+
+
+def stop_ids(model: WrappedModel, chat_format: ChatFormat) -> list[int]:
+    """The format's stop token, then any others on which the model's own `generate` would stop."""
+    others = model.transformer.generation_config.eos_token_id
+    others = others if isinstance(others, list) else [others]
+    return list(dict.fromkeys(token for token in (chat_format.stop_id, *others) if token is not None))
+
+
+def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> None:
+    """Write `model`, whose weights must be whole. It is of no further use for training afterwards."""
+    transformer, tokenizer = model.transformer, copy.deepcopy(chat_format.tokenizer)
+    tokenizer.chat_template = chat_format.template
+    stored: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if isinstance(model, ScalarModel):
+        stored["score_offset"] = model.offset
+        _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_id)
+    else:
+        tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token
+        _set_generation_config(transformer, stop_ids(model, chat_format), tokenizer.pad_token_id)
+    setattr(transformer.config, _CONFIG_KEY, stored)
+    with without_progress_bars():
+        transformer.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _set_generation_config(transformer: Any, stops: list[int], pad_token_id: int) -> None:
+    try:
+        transformer.generation_config.validate(strict=True)
+    except ValueError:
+        # Transformers loads contradictory sampling settings but refuses to save them, which would lose the run.
+        transformer.generation_config = GenerationConfig(bos_token_id=transformer.generation_config.bos_token_id)
+    transformer.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
+    transformer.generation_config.pad_token_id = pad_token_id
+
+
+def _pad_apart_from_stop(transformer: Any, tokenizer: Any, stop_id: int) -> None:
+    """Transformers reads a score on the last token that is not the pad token, and ours is on the stop token."""
+    special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+    pad_id = next((token for token in (tokenizer.pad_token_id, *special) if token not in (None, stop_id)), None)
+    if pad_id is not None:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+    else:
+        tokenizer.add_special_tokens({"pad_token": _ADDED_PAD_TOKEN})
+        if len(tokenizer) > transformer.get_input_embeddings().num_embeddings:
+            embeddings = transformer.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+            torch.nn.init.zeros_(embeddings.weight[-1])
+    transformer.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Transformers draws a bar for every load and save, on every rank."""
+    enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            transformers_logging.enable_progress_bar()

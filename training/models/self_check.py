@@ -1,0 +1,69 @@
+"""Decides at start-up whether the packed path gives the same numbers as a model's own forward pass."""
+
+import logging
+
+import torch
+
+from data_utils.batching import PackedBatch, TokenRow, pack
+from training.errors import first_line
+from training.models.attention import IMPLEMENTATION, PackedAttention
+from training.models.wrappers import LanguageModel, WrappedModel
+
+logger = logging.getLogger(__name__)
+
+# Relative to the size of the outputs. Rounding alone stays well below these.
+_FULL_PRECISION_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "index_topk")
+
+
+def choose_path(model: WrappedModel, longest: int, name: str) -> None:
+    """Switch `model` to the packed path if that is exact for sequences of up to `longest` tokens."""
+    reason = _window_within(model, longest) or _switch_and_compare(model)
+    model.packed = reason is None
+    if reason:
+        logger.warning("%s runs on the slower padded path, not the packed one: %s.", name, reason)
+
+
+def _window_within(model: WrappedModel, longest: int) -> str | None:
+    """A window shows only in long sequences, so it is read from the config and not measured."""
+    config = model.transformer.config.get_text_config()
+    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+        return None
+    for name in _WINDOW_SETTINGS:
+        if (window := getattr(config, name, None)) and window < longest:
+            return f"its {name} of {window} tokens is shorter than the longest sequence"
+    return None
+
+
+@torch.no_grad()
+def _switch_and_compare(model: WrappedModel) -> str | None:
+    transformer, batch = model.transformer, _probe(model.transformer.get_input_embeddings().num_embeddings)
+    plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else transformer.base_model)
+    original = transformer.config._attn_implementation
+    plan = PackedAttention(batch.segments, model.device)
+    try:
+        transformer.set_attn_implementation(IMPLEMENTATION)
+        packed = model.wanted_packed(batch, plan)
+        if isinstance(model, LanguageModel):
+            packed = model.head.logits(packed)
+        error = float((packed.float() - plain.float()).norm() / plain.float().norm())
+        tolerance = _FULL_PRECISION_TOLERANCE if transformer.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
+        if plan.calls != transformer.config.get_text_config().num_hidden_layers:
+            reason = "not all its layers use Transformers' attention interface"
+        elif not error <= tolerance:
+            reason = f"its packed outputs differ from the plain ones by {error:.1e}"
+        else:
+            return None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an unknown architecture can fail in any way, and the plain pass has just worked
+        reason = f"the packed pass fails ({first_line(error)})"
+    transformer.set_attn_implementation(original)
+    return reason
+
+
+def _probe(vocabulary: int) -> PackedBatch:
+    """Rows of several lengths, two of them with a shared prefix."""
+    ids = torch.randint(vocabulary, (32,), generator=torch.Generator().manual_seed(0))
+    groups = [[ids[:9]], [ids[9:21], torch.cat([ids[9:14], ids[21:24]])], [ids[24:26]], [ids[26:]]]
+    return pack([[TokenRow(row, torch.arange(len(row))) for row in group] for group in groups])

@@ -1,0 +1,73 @@
+"""A Transformers model behind one interface: a packed batch in, one number per wanted position out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from data_utils.batching import PackedBatch
+from data_utils.collators import pad_rows
+from training.models.attention import AttentionPlan, PackedAttention
+from training.models.heads import LogProbHead, ScalarHead, target_log_probs
+
+
+class WrappedModel(nn.Module):
+    """`packed` is set by the start-up self-check. Without it the batch is padded and the plain pass runs."""
+
+    def __init__(self, transformer: Any) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.packed = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    def run_packed(self, input_ids: Tensor, positions: Tensor, plan: AttentionPlan) -> Tensor:
+        """The last hidden states of a flat run of tokens, [tokens, width]."""
+        output = self.transformer.base_model(
+            input_ids=input_ids[None].to(self.device),
+            position_ids=positions[None].to(self.device),
+            use_cache=False,
+            attention_plan=plan,
+        )
+        return output.last_hidden_state[0]
+
+    def wanted_packed(self, batch: PackedBatch, plan: PackedAttention | None = None) -> Tensor:
+        hidden = self.run_packed(batch.input_ids, batch.positions, plan or PackedAttention(batch.segments, self.device))
+        return hidden[batch.wanted.to(self.device)]
+
+    def wanted_padded(self, batch: PackedBatch, module: nn.Module) -> Tensor:
+        """The wanted rows of `module`'s first output. Padding is on the right, where no real token can see it."""
+        input_ids, mask = pad_rows([row.ids for row in batch.rows], fill=0)
+        output = module(input_ids=input_ids.to(self.device), attention_mask=mask.to(self.device), use_cache=False)[0]
+        wanted = torch.cat([index * mask.shape[1] + row.wanted for index, row in enumerate(batch.rows)])
+        return output.flatten(0, 1)[wanted.to(self.device)]
+
+
+class LanguageModel(WrappedModel):
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        self.head = LogProbHead(transformer.get_output_embeddings())
+
+    def forward(
+        self, batch: PackedBatch, targets: Tensor, temperature: float = 1.0, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The log-prob of each wanted position's target, and the entropy there."""
+        targets = targets.to(self.device)
+        if self.packed:
+            return self.head(self.wanted_packed(batch), targets, temperature, with_entropy)
+        return target_log_probs(self.wanted_padded(batch, self.transformer), targets, temperature, with_entropy)
+
+
+class ScalarModel(WrappedModel):
+    """A reward model or a critic. `offset` is subtracted from its head's output, which has no bias to hold it."""
+
+    def __init__(self, transformer: Any, offset: float = 0.0) -> None:
+        super().__init__(transformer)
+        self.head = ScalarHead(transformer.score)
+        self.offset = offset
+
+    def forward(self, batch: PackedBatch) -> Tensor:
+        hidden = self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.transformer.base_model)
+        return self.head(hidden) - self.offset

@@ -1,0 +1,31 @@
+"""What reaches the terminal: our own lines from rank 0, and from the libraries only their errors."""
+
+import logging
+import os
+import warnings
+from typing import TextIO
+
+_QUIET_ENVIRONMENT = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+}
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def set_up_console(stream: TextIO, verbose: bool) -> None:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter())
+    speaks = os.environ.get("RANK", "0") == "0"
+    for name in ("training", "data_utils"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel((logging.DEBUG if verbose else logging.INFO) if speaks else logging.ERROR)
+    if not verbose:
+        warnings.simplefilter("ignore")
+        for name, value in _QUIET_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)

@@ -1,0 +1,115 @@
+"""A stage's output folder. `summary.json` is written last and marks a finished run."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from training.config.groups import RunSettings
+from training.config.yaml_files import RUN_CONFIG, settings_as_yaml
+from training.errors import UserError
+
+FORMAT_VERSION = 1
+_SUMMARY, _METRICS = "summary.json", "metrics.jsonl"
+# What shows that a folder holds a model, ours or not.
+_MODEL_ENTRIES = ("config.json", "actor", "critic")
+
+
+class RunFolder:
+    """Checks the folder on every rank, before any work; only rank 0 writes to it."""
+
+    def __init__(self, config: RunSettings, inputs: Sequence[str] = ()) -> None:
+        self.path = Path(config.output_dir).expanduser()
+        self._config = config
+        self._writes = os.environ.get("RANK", "0") == "0"
+        self._previous, self._staging = self.path / ".previous_run", self.path / ".saving"
+        self._check(inputs)
+
+    def _check(self, inputs: Sequence[str]) -> None:
+        written = {(self.path / name).resolve() for name in (".", *_MODEL_ENTRIES)}
+        for source in inputs:
+            if Path(source).expanduser().resolve() in written:
+                raise UserError(f"The run would replace {source}, which it starts from. Choose another --output_dir.")
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"{existing} is not a folder that can be written. Choose another --output_dir.")
+        if self._config.overwrite:
+            return
+        advice = "Choose another --output_dir, or pass --overwrite to replace it."
+        if (self.path / _SUMMARY).exists():
+            raise UserError(f"{self.path} holds a finished run. {advice}")
+        if any((self.path / name).exists() for name in _MODEL_ENTRIES):
+            raise UserError(f"{self.path} holds a model. {advice}")
+        if (self.path / RUN_CONFIG).exists() and not self._has_own_config():
+            raise UserError(f"{self.path} holds a {RUN_CONFIG} that no run wrote. {advice}")
+
+    def _has_own_config(self) -> bool:
+        return (self.path / RUN_CONFIG).read_bytes().startswith(b"format_version:")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Take the folder for this run. A run that it replaces is kept aside until this one has finished."""
+        if not self._writes:
+            yield
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Choose another --output_dir.") from None
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be written ({error.strerror}). Choose another --output_dir.") from None
+        with lock:
+            self._check(())  # another run may have finished here since the first check
+            self._set_aside(self._finished_files())
+            shutil.rmtree(self._staging, ignore_errors=True)
+            (self.path / _METRICS).unlink(missing_ok=True)
+            _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
+            yield
+
+    def log(self, line: dict[str, float]) -> None:
+        if self._writes:
+            with (self.path / _METRICS).open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def model_folder(self, name: str = "") -> Path:
+        """Where to save a model; `finish` moves it into place."""
+        return self._staging / name
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        if not self._writes:
+            return
+        # config.json goes last: until it is there, nothing takes the folder for a model.
+        saved = sorted((path.name for path in self._staging.glob("*")), key=lambda name: name == "config.json")
+        self._set_aside(saved)
+        for name in saved:
+            (self._staging / name).rename(self.path / name)
+        record = {"format_version": FORMAT_VERSION, **summary, "files": [*saved, RUN_CONFIG, _METRICS]}
+        _write_atomically(self.path / _SUMMARY, json.dumps(record, indent=2) + "\n")
+        for leftover in (self._staging, self._previous):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _finished_files(self) -> list[str]:
+        try:
+            listed = json.loads((self.path / _SUMMARY).read_text())["files"]
+        except (OSError, ValueError, KeyError, TypeError):
+            listed = []
+        return [_SUMMARY, *(path.name for path in self.path.iterdir() if path.name in listed)]
+
+    def _set_aside(self, names: Sequence[str]) -> None:
+        for name in names:
+            if (self.path / name).exists():
+                self._previous.mkdir(exist_ok=True)
+                shutil.rmtree(self._previous / name, ignore_errors=True)
+                (self.path / name).replace(self._previous / name)
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_text(text, encoding="utf-8")
+    temporary.replace(path)

@@ -1,0 +1,34 @@
+"""What PPO needs from a generator, whichever one runs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from training.models.wrappers import LanguageModel
+
+
+class Request(NamedTuple):
+    prompt: Tensor
+    seed: tuple[int, ...]  # decides the answer's random draws, whatever else is decoded beside it
+
+
+class Completion(NamedTuple):
+    tokens: Tensor  # at least one; ends with a stop token unless the limit came first
+    log_probs: Tensor  # of those tokens, at the sampling temperature
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_ids: Collection[int]
+    temperature: float = 1.0  # 0 is greedy
+
+
+class Rollout(Protocol):
+    def __call__(
+        self, model: LanguageModel, requests: Sequence[Request], sampling: Sampling, batch_size: int
+    ) -> list[Completion]:
+        """One completion per request, in order, with at most `batch_size` in progress at a time."""
+        ...

@@ -1,0 +1,49 @@
+"""Judges a run on the built-in example by its plain rule, which no stage has seen."""
+
+import logging
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from data_utils.conversation import Turn
+from data_utils.synthetic import RULE, follows_rule, unseen_prompts
+from data_utils.tokenizing import tokenize
+from training.config.commands import PPOConfig
+from training.engine.ranks import Ranks
+from training.engine.runtime import choose_dtype
+from training.models.loading import ModelSource
+from training.models.saving import stop_ids
+from training.rollout.decoder import rollout_for
+from training.rollout.protocol import Request, Sampling
+
+logger = logging.getLogger(__name__)
+
+_JUDGED_PROMPTS, _SHOWN_PROMPTS, _BATCH_SIZE = 200, 4, 64
+
+
+def judge_example(config: PPOConfig, ranks: Ranks) -> dict[str, Any]:
+    """The share of sampled answers to unseen prompts that follow the rule, before and after PPO."""
+    prompts = unseen_prompts()[: min(_JUDGED_PROMPTS, config.max_eval_rows or _JUDGED_PROMPTS)]
+    folders = {"SFT": config.actor_model_name_or_path, "PPO": f"{config.output_dir}/actor"}
+    answers = {name: _answers(folder, prompts, config, ranks) for name, folder in folders.items()}
+    rates = {name: fmean(map(follows_rule, prompts, texts)) for name, texts in answers.items()}
+    logger.info("\nThe rule: a good answer %s.", RULE)
+    for row, prompt in enumerate(prompts[:_SHOWN_PROMPTS]):
+        logger.info("  %s", prompt)
+        for name, texts in answers.items():
+            logger.info("    %s %s %r", name, "pass" if follows_rule(prompt, texts[row]) else "FAIL", texts[row])
+    logger.info(f"On {len(prompts)} unseen prompts the rule passes SFT {rates['SFT']:.1%}, PPO {rates['PPO']:.1%}.")
+    return {"prompts": len(prompts), "sft_pass_rate": rates["SFT"], "ppo_pass_rate": rates["PPO"]}
+
+
+def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -> list[str]:
+    source = ModelSource(folder, "--output_dir")
+    chat_format = source.chat_format("auto")
+    encoded = tokenize(chat_format, [chat_format.render((Turn("user", prompt),), None) for prompt in prompts])
+    requests = [Request(torch.tensor(prompt.ids), (config.seed, row)) for row, prompt in enumerate(encoded)]
+    longest = max(len(request.prompt) for request in requests) + config.max_answer_seq_len
+    model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)
+    sampling = Sampling(config.max_answer_seq_len, stop_ids(model, chat_format), config.temperature)
+    completions = rollout_for(model)(model, requests, sampling, _BATCH_SIZE)
+    return [source.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens, _ in completions]
