@@ -24,7 +24,7 @@ class Objective(Protocol[Row]):
         ...
 
     def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:
-        """ "loss" and any other figures, each summed over the rows."""
+        """The "loss" and any other figures, each summed over the rows."""
         ...
 
 

@@ -18,6 +18,7 @@ from training.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Sized so that the example takes minutes on two CPU cores.
+_EXAMPLE_SPLIT = {"data_split": "3,5,2"}
 _EXAMPLE_MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
 _EXAMPLE_SUPERVISED = {"learning_rate": 1e-4}
 _EXAMPLE_PPO = {"max_answer_seq_len": 24, "actor_learning_rate": 2e-5, "critic_learning_rate": 2e-5}
@@ -43,7 +44,7 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any
     given = _previous_split(kind(**given), given) | given
     if uses_example(kind(**given)):
         logger.info("Using the built-in synthetic example and its settings. --data_path names your own data.")
-        given = _EXAMPLE_SETTINGS[kind] | given
+        given = _EXAMPLE_SPLIT | _EXAMPLE_SETTINGS[kind] | given
     return kind(**given)
 
 

@@ -1,10 +1,12 @@
 """Starts DeepSpeed: the accelerator, the process group and this rank's share of the cores."""
 
 import contextlib
+import ctypes
 import functools
 import io
 import logging
 import os
+import platform
 import shutil
 import socket
 import sys
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Ranks build or open the caches before they meet, and one of them may be hours behind.
 _RENDEZVOUS_TIMEOUT = timedelta(days=7)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _COMPILER_ADVICE = "Install one (Debian, Ubuntu: apt install g++), or point CXX at it."
 
 
@@ -58,6 +61,7 @@ def start_ranks() -> Ranks:
     if on_cpu:
         _check_compiler(deepspeed)
         _share_cores()
+        _keep_freed_memory()
     else:
         accelerator.set_device(local_rank)
     if not distributed.is_initialized():
@@ -104,6 +108,15 @@ def _share_cores() -> None:
     local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, so each step would fault all its pages in again."""
+    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _meet(rank: int, size: int) -> distributed.Store:

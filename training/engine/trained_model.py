@@ -64,6 +64,9 @@ class TrainedModel(Generic[Model]):
                 config=config,
             )
         model.eval()
+        if zero.stage == 0 and ranks.size == 1:
+            # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
+            self._engine.enable_backward_allreduce = False
         logger.info(
             "  %s: ZeRO-%d from %s, %d %s rank%s, %s",
             *(name, zero.stage, zero.path, ranks.size, ranks.device.type, "s" if ranks.size > 1 else ""),

@@ -24,7 +24,7 @@ def save_and_finish(
                 if trained.ranks.is_main:
                     if not all(parameter.isfinite().all() for parameter in model.parameters()):
                         raise UserError(
-                            f"The {trained.name}'s weights are not finite, so nothing was saved. Lower its learning rate."
+                            f"The {trained.name}'s weights diverged, so nothing was saved. Lower its learning rate."
                         )
                     save_model(model, chat_format, folder.model_folder(subfolder))
         folder.finish(summary)

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+SEED ?= 1234
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PEER_INSTALLED := .venv-trl/.installed
+
+.PHONY: install demo test test-gpu lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt --editable .
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/d3rlhf train --output_dir output/demo --overwrite --seed $(SEED)
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(PEER_INSTALLED): benchmarks/requirements-trl.txt requirements.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/pip install --quiet -r benchmarks/requirements-trl.txt --constraint requirements.txt
+	touch $@
+
+bench: $(INSTALLED) $(PEER_INSTALLED)
+	$(if $(DATA),,$(error Give a file of preference pairs: make bench DATA=pairs.jsonl.gz))
+	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --peer_python .venv-trl/bin/python $(BENCH_FLAGS)
