@@ -12,7 +12,7 @@ from data_utils.raw_datasets import PromptRawDataset
 
 EXAMPLE_NAME = "example"
 RULE = "greets the customer by name, apologises and offers a remedy"
-_PAIRS = 1200
+_PAIRS = 1400
 
 _NAMES = (
     "Anna", "Ben", "Carlos", "Dana", "Elena", "Frank", "Grace", "Henry", "Ian", "Julia", "Kim", "Leo",

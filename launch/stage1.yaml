@@ -4,6 +4,6 @@
 # data_path: [pairs.jsonl]
 # data_split: 2,4,4
 # model_name_or_path: HuggingFaceTB/SmolLM2-135M
+# per_device_train_batch_size: 16
 output_dir: output/sft
-per_device_train_batch_size: 16
 zero_stage: 0

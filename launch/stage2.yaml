@@ -2,5 +2,4 @@
 # The data and its split are those of the run that made the model.
 model_name_or_path: output/sft
 output_dir: output/reward
-per_device_train_batch_size: 16
 zero_stage: 0

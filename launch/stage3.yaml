@@ -3,7 +3,5 @@
 actor_model_name_or_path: output/sft
 critic_model_name_or_path: output/reward
 output_dir: output/ppo
-per_device_generation_batch_size: 16
-per_device_training_batch_size: 16
 actor_zero_stage: 0
 critic_zero_stage: 0

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def launch(command: str, script: str) -> int:
     """The entry point of `launch/stageN.sh`: a command, with the defaults in the YAML file beside the script."""
-    return _exit_status(lambda: _run(command, _without_local_rank(sys.argv[1:]), Path(script)))
+    return _exit_status(lambda: _run(command, _without_local_rank(sys.argv[1:]), Path(os.path.relpath(script))))
 
 
 def _exit_status(action: Callable[[], None]) -> int:

@@ -18,14 +18,14 @@ from training.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Sized so that the example takes minutes on two CPU cores.
-_EXAMPLE_SPLIT = {"data_split": "3,5,2"}
+_EXAMPLE_SPLIT = {"data_split": "2,6,2"}
 _EXAMPLE_MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
-_EXAMPLE_SUPERVISED = {"learning_rate": 1e-4}
+_EXAMPLE_SUPERVISED = {"learning_rate": 1e-4, "per_device_train_batch_size": 8}
 _EXAMPLE_PPO = {"max_answer_seq_len": 24, "actor_learning_rate": 2e-5, "critic_learning_rate": 2e-5}
 _EXAMPLE_SETTINGS: dict[type[Settings], dict[str, Any]] = {
     SFTConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED},
     RewardConfig: _EXAMPLE_SUPERVISED,
-    PPOConfig: _EXAMPLE_PPO,
+    PPOConfig: {**_EXAMPLE_PPO, "per_device_generation_batch_size": 8, "per_device_training_batch_size": 8},
     TrainConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED, **_EXAMPLE_PPO},
     PrepareConfig: _EXAMPLE_MODEL,
 }

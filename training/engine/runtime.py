@@ -12,6 +12,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
+from subprocess import CalledProcessError
 from typing import Any
 
 import ninja
@@ -76,8 +77,8 @@ def start_ranks() -> Ranks:
     try:
         with without_prints():
             deepspeed.init_distributed()
-    except (RuntimeError, ImportError) as error:
-        if "deepspeed_shm_comm" not in str(error):
+    except (RuntimeError, ImportError, CalledProcessError) as error:
+        if not (isinstance(error, CalledProcessError) or "deepspeed_shm_comm" in str(error)):
             raise
         logger.debug("The build failed", exc_info=True)
         raise UserError(

@@ -34,7 +34,7 @@ class ModelSource:
         self._location = _locate(name, flag)
         with self._explaining("cannot be found or opened"):
             self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
-            self.tokenizer = AutoTokenizer.from_pretrained(self._location, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(self._location, trust_remote_code=False)
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):
             raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
         self._stored = stored_settings(self.config, name)

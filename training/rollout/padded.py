@@ -18,7 +18,7 @@ class _ForceSampledTokens(LogitsProcessor):
     def __init__(self, answers: Sequence[Answer], temperature: float) -> None:
         self._answers, self._temperature = answers, temperature
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         forced = torch.zeros_like(scores)
         if live := [row for row, answer in enumerate(self._answers) if not answer.finished]:
             forced[live, extend([self._answers[row] for row in live], scores[live], self._temperature)] = 1

@@ -1,0 +1,66 @@
+import functools
+import logging
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+
+import pytest
+import tiny
+import transformers
+
+from data_utils import create_prompt_dataset
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and cache, and the command line's log set-up does not outlive it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", _extensions_folder())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home-cache"))
+    yield
+    for name in ("training", "data_utils"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)
+
+
+@functools.cache
+def _extensions_folder():
+    # Fixed before the cache home moves, so that DeepSpeed's op is compiled once.
+    from torch.utils.cpp_extension import get_default_build_root
+
+    return os.environ.get("TORCH_EXTENSIONS_DIR", get_default_build_root())
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @functools.cache
+    def make(layout, classifier=False):
+        return tiny.save_tiny_model(layout, tmp_path_factory.mktemp(layout), classifier)
+
+    return make
+
+
+@pytest.fixture
+def tokenizer_of(model_folder):
+    return lambda layout: transformers.AutoTokenizer.from_pretrained(model_folder(layout))
+
+
+@pytest.fixture
+def data_file(tmp_path):
+    return tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(60))
+
+
+@pytest.fixture
+def encode(tmp_path):
+    """All of `rows` as one phase's training set."""
+
+    def build(rows, tokenizer, phase, max_length=256, **options):
+        split = ",".join("1" if number == phase else "0" for number in (1, 2, 3))
+        path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        return create_prompt_dataset(
+            -1, [path], split, None, phase, 1, tokenizer, max_length, eval_fraction=0, **options
+        )[0]
+
+    return build

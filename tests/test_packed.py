@@ -1,0 +1,118 @@
+import pytest
+import tiny
+import torch
+import transformers
+from torch.testing import assert_close
+
+from data_utils.batching import Segment, TokenRow, last_token, pack, predicting
+from training.models import attention, heads
+from training.models.attention import PackedAttention
+from training.stages.reward import RewardObjective
+
+every_layout = pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS + tiny.PADDED_LAYOUTS)
+PROMPT = tiny.random_ids(12, 0)
+GROUPS = [
+    [tiny.random_ids(2, 1)],
+    [torch.cat([PROMPT, tiny.random_ids(length, length)]) for length in (3, 40)],
+    [tiny.random_ids(12, 2)],
+    [PROMPT[:5], PROMPT[:9]],
+]
+SEQUENCES = [ids for group in GROUPS for ids in group]
+
+
+def assert_same_gradients(ours, plain):
+    for (name, mine), theirs in zip(ours.named_parameters(), plain.parameters(), strict=True):
+        assert_close(mine.grad, theirs.grad, atol=1e-5, rtol=1e-4, msg=lambda text, name=name: f"{name}: {text}")
+
+
+@every_layout
+def test_the_self_check_picks_the_path_and_says_so(layout, model_folder, caplog):
+    assert tiny.load_language_model(model_folder(layout)).packed == (layout in tiny.PACKED_LAYOUTS)
+    assert ("slower padded path" in caplog.text) == (layout in tiny.PADDED_LAYOUTS)
+
+
+@every_layout
+def test_log_probs_entropy_and_gradients_equal_the_plain_pass_on_each_row_alone(layout, model_folder, monkeypatch):
+    monkeypatch.setattr(heads, "_LOGITS_PER_CHUNK", 7 * 400)
+    model = tiny.load_language_model(model_folder(layout))
+    batch = pack([[predicting(ids, torch.arange(1, len(ids))) for ids in group] for group in GROUPS])
+    targets = torch.cat([ids[1:] for ids in SEQUENCES])
+    log_probs, entropy = model(batch, targets, 0.6, True)
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
+    logits = torch.cat([plain(ids[None]).logits[0, :-1] for ids in SEQUENCES])
+    expected = torch.distributions.Categorical(logits=logits / 0.6)
+    assert_close(log_probs, expected.log_prob(targets), atol=1e-5, rtol=0)
+    assert_close(entropy, expected.entropy(), atol=1e-5, rtol=0)
+    weights = torch.linspace(-1, 2, len(targets))
+    (log_probs * weights).mean().backward()
+    (expected.log_prob(targets) * weights).mean().backward()
+    assert_same_gradients(model.transformer, plain)
+
+
+@pytest.mark.parametrize("layout", [*tiny.PACKED_LAYOUTS, "bloom", "mistral_window"])
+def test_scores_values_and_gradients_equal_the_plain_pass_on_each_row_alone(layout, model_folder):
+    folder = model_folder(layout, classifier=True)
+    model, plain = (
+        tiny.load_scalar_model(folder),
+        transformers.AutoModelForSequenceClassification.from_pretrained(folder),
+    )
+    scores = model(pack([[last_token(ids) for ids in group] for group in GROUPS]))
+    expected = torch.cat([plain(ids[None]).logits[0] for ids in SEQUENCES])
+    assert_close(scores, expected, atol=1e-5, rtol=0)
+    scores.square().mean().backward()
+    expected.square().mean().backward()
+    assert_same_gradients(model.transformer, plain)
+
+    values = model(pack([[TokenRow(ids, torch.arange(len(ids))) for ids in group] for group in GROUPS]))
+    alone = [plain.score(plain.base_model(ids[None]).last_hidden_state)[0, :, 0] for ids in SEQUENCES]
+    assert_close(values, torch.cat(alone), atol=1e-5, rtol=0)
+
+
+def test_the_chunked_head_handles_a_bias():
+    linear, hidden, targets = torch.nn.Linear(8, 30), torch.randn(5, 8, requires_grad=True), torch.arange(5)
+    inputs = [hidden, *linear.parameters()]
+    ours = heads.LogProbHead(linear)(hidden, targets, 1.0, False)[0].sum()
+    plain = -torch.nn.functional.cross_entropy(linear(hidden), targets, reduction="sum")
+    assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs))
+
+
+def test_a_pair_computes_its_prompt_once_and_no_padding(model_folder):
+    model, seen = tiny.load_scalar_model(model_folder("llama", classifier=True)), []
+    model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    RewardObjective().sums(model, [dict(zip(("chosen", "rejected"), GROUPS[1], strict=True))])
+    assert seen == [(1, 12 + 3 + 40)]
+
+
+def attention_inputs(dtype=torch.float32, device="cpu"):
+    segments = [Segment(5), Segment(7), Segment(3, prefix=1), Segment(9, prefix=1), Segment(1)]
+    generator = torch.Generator().manual_seed(0)
+    states = [torch.randn(25, heads, 16, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
+    return PackedAttention(segments, torch.device(device)), states
+
+
+def test_the_layout_given_to_the_cuda_kernel_describes_the_same_attention(monkeypatch):
+    def kernel(query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size):
+        """Flash attention's documented behaviour: causal, aligned to each sequence's last key."""
+        query_lengths, key_lengths = query_offsets.diff().tolist(), key_offsets.diff().tolist()
+        assert (longest_query, longest_key, window_size) == (max(query_lengths), max(key_lengths), (-1, 0))
+        outputs = []
+        for q, k, v in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
+            hidden = torch.ones(len(q), len(k)).triu(len(k) - len(q) + 1).bool()
+            weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
+        return torch.cat(outputs)
+
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    plan, states = attention_inputs()
+    assert_close(plan.variable_length(*states, 0.3), plan.per_segment(*states, 0.3))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_cuda_kernel_equals_per_segment_attention(model_folder):
+    plan, states = attention_inputs(torch.bfloat16, "cuda")
+    fused, separate = plan.variable_length(*states, 0.3), plan.per_segment(*states, 0.3)
+    assert_close(fused, separate, atol=2e-2, rtol=2e-2)
+    assert_close(*(torch.autograd.grad(output.sum(), states) for output in (fused, separate)), atol=5e-2, rtol=5e-2)
+    assert tiny.load_language_model(model_folder("llama"), torch.bfloat16, "cuda").packed
