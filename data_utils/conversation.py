@@ -42,6 +42,8 @@ def make_example(prompt: Any, chosen: Any, rejected: Any) -> Example:
     else:
         raise DataError(f'"prompt" must be text or a list of messages, not {type(prompt).__name__}')
     has_markers = marked is not None
+    if turns and turns[-1].role == "assistant" and not (has_markers and prompt.rstrip().endswith("Assistant:")):
+        raise DataError('"prompt" ends with text of the assistant\'s, which belongs in the answers')
     return Example(turns, _answer(chosen, "chosen", has_markers), _answer(rejected, "rejected", has_markers))
 
 

@@ -52,6 +52,10 @@ class JsonLinesRows:
         try:
             value = json.loads(text.rstrip())
         except json.JSONDecodeError as error:
+            if number == 1 and text.strip() in ("[", "{"):
+                raise DataError(f"{self.path} is one JSON document, not JSON Lines. {_ROW_SHAPE}") from None
+            if text[error.pos - 1 : error.pos] == "\r":
+                raise DataError(f"{where}: rows end in a bare carriage return. Save it with LF or CRLF.") from None
             raise DataError(f"{where}, column {error.colno}: not valid JSON ({error.msg}). {_ROW_SHAPE}") from None
         except (RecursionError, ValueError):
             raise DataError(f"{where}: a value is too long or nested too deeply to read. {_ROW_SHAPE}") from None

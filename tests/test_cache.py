@@ -1,5 +1,6 @@
 import errno
 import gzip
+import itertools
 import os
 import sys
 import threading
@@ -147,8 +148,10 @@ GOOD_LINE = b'{"prompt": "a", "chosen": "b", "rejected": "c"}\n'
         (b'{"prompt": "caf\xe9"}', "line 3: this is not UTF-8"),
         (b'{"prompt": "\\ud83d"}', "line 3: .* surrogate"),
         (b"[" * 100_000, "line 3: .* nested too deeply"),
+        (b'{"prompt": "Human: a Assistant: Sure,"}', 'line 3: "prompt" ends with text of the assistant'),
+        (b'{"prompt": "a"}\r{"prompt": "b"}', "line 3: rows end in a bare carriage return"),
     ],
-    ids=range(10),
+    ids=itertools.count(),
 )
 def test_a_malformed_row_is_named_by_file_and_line(line, message, open_cache, tmp_path):
     (tmp_path / "bad.jsonl").write_bytes(GOOD_LINE + b"\n" + line)
@@ -160,6 +163,12 @@ def test_a_malformed_row_is_named_by_file_and_line(line, message, open_cache, tm
 def test_gzip_a_byte_order_mark_and_crlf_give_the_same_rows(tmp_path):
     (tmp_path / "odd.jsonl").write_bytes(gzip.compress(b"\xef\xbb\xbf" + GOOD_LINE.replace(b"\n", b"\r\n\r\n") * 2))
     assert list(get_raw_dataset("odd.jsonl").get_train_data()) == [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2
+
+
+def test_a_json_array_is_named_as_one(open_cache, tmp_path):
+    (tmp_path / "array.json").write_bytes(b"[\n" + GOOD_LINE + b"]")
+    with pytest.raises(DataError, match="one JSON document, not JSON Lines"):
+        open_cache(data_path="array.json")
 
 
 def test_a_cut_off_gzip_file_is_an_error(open_cache, tmp_path):
