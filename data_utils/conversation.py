@@ -52,13 +52,17 @@ def _marked_turns(prompt: str) -> Dialogue | None:
     opens, closes = prompt.lstrip().startswith("Human:"), prompt.rstrip().endswith("Assistant:")
     if not (opens or closes):
         return None
-    for pattern in _MARKER_PATTERNS:
+    # Markers in the middle of a line count only in a prompt that has both ends marked.
+    patterns = _MARKER_PATTERNS if opens and closes else _MARKER_PATTERNS[:2]
+    for pattern in patterns:
         preamble, *parts = pattern.split(prompt)
         turns = [Turn(_MARKER_ROLES[marker], text) for marker, text in zip(parts[::2], parts[1::2], strict=True)]
         if closes:
             if not turns or turns[-1].role != "assistant" or turns[-1].content.strip():
                 continue
             turns.pop()
+        elif len(turns) == 1 and pattern is not patterns[-1]:
+            continue
         if preamble.strip():
             turns.insert(0, Turn("system" if turns and turns[0].role == "user" else "user", preamble))
         return tuple(turns)

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,7 +73,7 @@ class JsonLinesRows:
 class JsonLinesDataset(PromptRawDataset):
     def __init__(self, output_path: str, seed: int, local_rank: int, dataset_name: str) -> None:
         super().__init__(output_path, seed, local_rank, dataset_name)
-        self.path = Path(dataset_name).expanduser()
+        self.path = Path(os.path.expanduser(dataset_name))
         self.raw_datasets = {"train": JsonLinesRows(self.path)}
 
     def _locate(self, sample: Any, number: int) -> str:

@@ -52,7 +52,7 @@ def create_prompt_dataset(
     if not 0 <= eval_fraction < 1:
         raise DataError(f"--eval_fraction must be at least 0 and below 1, not {eval_fraction}.")
     phase, shares = Phase(train_phase), parse_split(data_split)
-    root = Path(output_path).expanduser() if output_path else cache.default_cache_folder()
+    root = Path(os.path.expanduser(output_path)) if output_path else cache.default_cache_folder()
     sources = _loaders(data_path, root, seed, local_rank)
     sft_only = _loaders(sft_only_data_path, root, seed, local_rank) if phase is Phase.SFT else []
     chat_format = ChatFormat(tokenizer, prompt_format, end_of_conversation_token)

@@ -16,7 +16,7 @@ def get_raw_dataset(
     name = os.fspath(dataset_name)
     if name == EXAMPLE_NAME:
         return SyntheticTickets(output_path, seed, local_rank, name)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise DataError(

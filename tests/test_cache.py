@@ -148,7 +148,7 @@ GOOD_LINE = b'{"prompt": "a", "chosen": "b", "rejected": "c"}\n'
         (b'{"prompt": "caf\xe9"}', "line 3: this is not UTF-8"),
         (b'{"prompt": "\\ud83d"}', "line 3: .* surrogate"),
         (b"[" * 100_000, "line 3: .* nested too deeply"),
-        (b'{"prompt": "Human: a Assistant: Sure,"}', 'line 3: "prompt" ends with text of the assistant'),
+        (b'{"prompt": "Human: a\\nAssistant: Sure,"}', 'line 3: "prompt" ends with text of the assistant'),
         (b'{"prompt": "a"}\r{"prompt": "b"}', "line 3: rows end in a bare carriage return"),
     ],
     ids=itertools.count(),

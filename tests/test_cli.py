@@ -43,6 +43,10 @@ def given(model_folder, data_file):
         ("sft --output_dir broken.jsonl/run", "broken.jsonl is not a folder"),
         ("sft --ds_config_dir clash", 'sets "bf16", which comes from --dtype'),
         ("sft --ds_config_dir clash --zero_stage 1", "DeepSpeed refuses clash/zero1.json"),
+        ("sft --ds_config_dir clash --zero_stage 2", 'sets "offload_optimizer", which d3-rlhf does not support'),
+        ("sft --ds_config_dir clash --zero_stage 3", 'sets "gradient_cliping", which comes from --max_grad_norm'),
+        ("sft --lr_scheduler_type polynomial --num_warmup_steps 1", "a warm-up shorter than"),
+        ("sft --data_path ~pairs.jsonl", "~pairs.jsonl does not exist"),
         ("trian", "Did you mean train?"),
     ],
 )
@@ -53,6 +57,8 @@ def test_a_mistake_gives_status_2_one_message_and_no_output(arguments, message, 
     Path("clash").mkdir()
     Path("clash/zero0.json").write_text('{"zero_optimization": {"stage": 0}, "bf16": {"enabled": true}}')
     Path("clash/zero1.json").write_text('{"zero_optimization": {"stage": 1, "reduce_bucket_size": "large"}}')
+    Path("clash/zero2.json").write_text('{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}')
+    Path("clash/zero3.json").write_text('{"zero_optimization": {"stage": 3}, "gradient_cliping": 2}')
     command, *rest = arguments.split()
     capsys.readouterr()
     assert main([command, *given, *rest]) == 2
@@ -148,7 +154,13 @@ def test_the_printed_next_commands_carry_on_with_the_same_split(given, capsys, t
     ]
     assert [summary["data"]["train"] + summary["data"]["eval"] for summary in summaries] == [10, 10, 40]
     assert command[-1] == "my $(runs)/ppo/actor"
-    assert main(["reward", *flags(model_name_or_path="my $(runs)/sft", data_seed=4)]) == 0
+
+    again = resolve(PPOConfig, [], {"actor_model_name_or_path": command[-1]})
+    assert (again.data_path, again.data_split) == ([given[-1]], "1,1,4")
+    moved = {"model_name_or_path": "my $(runs)/sft", "data_path": ["moved.jsonl"]}
+    assert (resolve(RewardConfig, [], moved).data_split, resolve(RewardConfig, [], moved).data_seed) == ("1,1,4", 3)
+    assert "warning" not in capsys.readouterr().out
+    resolve(RewardConfig, [], moved | {"data_seed": 4})
     assert "phases may share prompts" in capsys.readouterr().out
 
 

@@ -29,6 +29,8 @@ def labelled_text(row, tokenizer):
         ("hi\n\nAssistant:", [("user", "hi")]),
         ("Be kind.\n\nHuman: hi\n\nAssistant:", [("system", "Be kind."), ("user", "hi")]),
         ("\n\nHuman: what does Human: mean?\n\nAssistant:", [("user", "what does Human: mean?")]),
+        ("Human: a\nAssistant: b\nHuman: c", [("user", "a"), ("assistant", "b"), ("user", "c")]),
+        ("User: hi\nAI Assistant:", [("user", "User: hi\nAI Assistant:")]),
         ("Who is the Assistant: a bot?", [("user", "Who is the Assistant: a bot?")]),
         (
             "Human: a\r\n\r\nAssistant: b\r\n\r\nHuman: c\r\n\r\nAssistant:",
@@ -98,9 +100,9 @@ def test_only_assistant_turns_are_labelled_unless_asked(layout, tokenizer_of, en
 @pytest.mark.parametrize("answer", ["é", "\nred", "assistant", "a", "猫 red "])
 def test_labels_start_right_where_the_ppo_prompt_ends(layout, answer, tokenizer_of, encode):
     tokenizer, row = tokenizer_of(layout), {"prompt": "red", "chosen": answer}
-    labelled = (encode([row], tokenizer, 1)[0]["labels"] != -100).tolist()
-    prompt_length = len(encode([row], tokenizer, 3)[0]["prompt"])
-    assert labelled == [False] * prompt_length + [True] * (len(labelled) - prompt_length)
+    sft, prompt = encode([row], tokenizer, 1)[0], encode([row], tokenizer, 3)[0]["prompt"].tolist()
+    assert sft["input_ids"][: len(prompt)].tolist() == prompt
+    assert sft["labels"].tolist() == [-100] * len(prompt) + sft["input_ids"][len(prompt) :].tolist()
 
 
 @layouts

@@ -40,7 +40,7 @@ def test_log_probs_entropy_and_gradients_equal_the_plain_pass_on_each_row_alone(
     log_probs, entropy = model(batch, targets, 0.6, True)
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
-    logits = torch.cat([plain(ids[None]).logits[0, :-1] for ids in SEQUENCES])
+    logits = torch.cat([plain(ids[None], use_cache=False).logits[0, :-1] for ids in SEQUENCES])
     expected = torch.distributions.Categorical(logits=logits / 0.6)
     assert_close(log_probs, expected.log_prob(targets), atol=1e-5, rtol=0)
     assert_close(entropy, expected.entropy(), atol=1e-5, rtol=0)

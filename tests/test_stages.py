@@ -121,10 +121,38 @@ def test_a_finished_run_is_kept_unless_asked_and_until_its_replacement_is_done(s
     assert not (tmp_path / "sft/.previous_run").exists()
 
 
-def test_a_folder_with_someone_elses_model_is_not_written_over(sft, model_folder):
-    shutil.copytree(model_folder("opt"), "sft")
-    with pytest.raises(UserError, match="holds a model"):
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "metrics.jsonl", "config.yaml", "special_tokens_map.json"]
+)
+def test_someone_elses_file_is_replaced_only_when_asked_and_then_wholly(name, sft, tmp_path):
+    (tmp_path / "sft").mkdir()
+    (path := tmp_path / "sft" / name).write_text("mine")
+    with pytest.raises(UserError, match=name):
         sft()
+    assert path.read_text() == "mine"
+    sft(overwrite=True)
+    assert not path.exists() or "mine" not in path.read_text()
+
+
+@pytest.mark.parametrize(("layout", "message"), [("roberta", "Only causal"), ("longrope", "depend on its neighbours")])
+def test_a_model_that_would_train_wrongly_is_refused(layout, message, sft, model_folder):
+    with pytest.raises(UserError, match=message):
+        sft(model_name_or_path=model_folder(layout))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"n_layer": "two"}, "cannot be found or opened"),
+        ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "is quantised"),
+        ("tokenizer.json", {"added_tokens": [{}]}, "cannot be found or opened"),
+    ],
+)
+def test_a_model_folder_that_cannot_be_used_gives_a_message(file, changes, message, sft, model_folder, tmp_path):
+    path = shutil.copytree(model_folder("gpt2"), tmp_path / "damaged") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(UserError, match=message):
+        sft(model_name_or_path="damaged")
 
 
 def test_a_diverging_run_stops_and_saves_nothing(sft, tmp_path):

@@ -26,7 +26,7 @@ INSTRUCT = (
     "{% else %}{{ '[INST] ' + message['content'] | trim + ' [/INST]' }}{% endif %}{% endfor %}"
 )
 PACKED_LAYOUTS = ("gpt2", "llama", "qwen2", "opt")
-PADDED_LAYOUTS = ("bloom", "mistral_window", "granite")
+PADDED_LAYOUTS = ("bloom", "mistral_window", "granite", "rwkv")
 
 
 def sentence(generator, shortest=1, longest=6):
@@ -101,6 +101,15 @@ def make_config(layout, tokenizer):
         "bloom": lambda: transformers.BloomConfig(**common, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.1),
         "mistral_window": lambda: transformers.MistralConfig(**rotary, sliding_window=16),
         "granite": lambda: transformers.GraniteConfig(**rotary, logits_scaling=4.0),
+        "rwkv": lambda: transformers.RwkvConfig(**common, hidden_size=32, num_hidden_layers=2, rescale_every=0),
+        "roberta": lambda: transformers.RobertaConfig(
+            **common | {"pad_token_id": 1}, **size, intermediate_size=64, initializer_range=0.1
+        ),
+        "longrope": lambda: transformers.Phi3Config(
+            **rotary,
+            original_max_position_embeddings=10,
+            rope_parameters={"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+        ),
     }[layout]()
 
 

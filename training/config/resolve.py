@@ -4,6 +4,7 @@ From weakest to strongest: defaults, the built-in example's settings, the previo
 """
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from training.config.commands import Config, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings
 from training.config.groups import SplitSettings
-from training.config.yaml_files import RUN_CONFIG, full_data_paths, nearest, read_settings
+from training.config.yaml_files import RUN_CONFIG, nearest, read_settings
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -41,34 +42,67 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any
                 raise UserError(f"{path} has the unknown key {name}. {nearest(str(name), known)}")
         given |= values
     given |= flags
-    given = _previous_split(kind(**given), given) | given
+    earlier = _earlier_runs(kind(**given))
+    given = _inherited(kind(**given), given, earlier) | given
     if uses_example(kind(**given)):
         logger.info("Using the built-in synthetic example and its settings. --data_path names your own data.")
         given = _EXAMPLE_SPLIT | _EXAMPLE_SETTINGS[kind] | given
-    return kind(**given)
+    config = kind(**given)
+    _warn_of_other_splits(config, earlier)
+    return config
 
 
 def uses_example(config: Settings) -> bool:
-    return isinstance(config, SplitSettings) and config.data_path == SplitSettings().data_path
+    return isinstance(config, SplitSettings) and _is_example(config.data_path)
 
 
-def _previous_split(config: Settings, given: dict[str, Any]) -> dict[str, Any]:
-    """The split of the run that made the starting model, so that this stage takes its own share of the same data."""
+def _is_example(data_path: list[str]) -> bool:
+    return data_path == SplitSettings().data_path
+
+
+def _earlier_runs(config: Settings) -> dict[str, dict[str, Any]]:
+    """The data settings of the runs that made the starting models, by the models' names."""
+    names = []
     if isinstance(config, RewardConfig):
-        folder = Path(config.model_name_or_path).expanduser()
+        names = [config.model_name_or_path]
     elif isinstance(config, PPOConfig):
-        folder = Path(config.actor_model_name_or_path).expanduser()
-    else:
+        names = [config.actor_model_name_or_path, config.critic_model_name_or_path]
+    keys = [*(declared.name for declared in fields(SplitSettings)), "data_output_path"]
+    runs = {}
+    for name in names:
+        folder = Path(os.path.expanduser(name))
+        if folder.name in ("actor", "critic"):
+            folder = folder.parent
+        if (folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file():
+            saved = read_settings(folder / RUN_CONFIG)
+            if saved.keys() >= set(keys):
+                runs[name] = {key: saved[key] for key in keys}
+    return runs
+
+
+def _inherited(config: Settings, given: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The first earlier run's split, so that this stage takes its own share of the same data."""
+    if not earlier:
         return {}
-    if not ((folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file()):
-        return {}
-    saved = read_settings(folder / RUN_CONFIG)
-    split = {declared.name: saved[declared.name] for declared in fields(SplitSettings) if declared.name in saved}
-    if "data_path" in given and full_data_paths(config.data_path) != split.get("data_path"):
-        return {}
-    for name in ("data_split", "data_seed"):
-        if name in given and name in split and getattr(config, name) != split[name]:
-            logger.warning("%s was trained with --%s %s, so the phases may share prompts.", folder, name, split[name])
-    if "data_path" not in given:
-        logger.info("Following on from %s, with its data and split.", folder)
-    return split | {"data_output_path": saved.get("data_output_path")}
+    name, saved = next(iter(earlier.items()))
+    if "data_path" in given:
+        # Another path may be the same file, moved. But the example is not, and a share of 0 is of no use.
+        share = saved["data_split"].split(",")[1 if isinstance(config, RewardConfig) else 2]
+        if uses_example(config) != _is_example(saved["data_path"]) or float(share) == 0:
+            return {}
+    taken = [f"--{key}" for key in ("data_path", "data_split", "data_seed") if key not in given]
+    if taken:
+        logger.info("Following on from %s, with its %s.", name, ", ".join(taken))
+    return saved
+
+
+def _warn_of_other_splits(config: Settings, earlier: dict[str, dict[str, Any]]) -> None:
+    for name, saved in earlier.items():
+        for key in ("data_split", "data_seed"):
+            if getattr(config, key) != saved[key] and uses_example(config) == _is_example(saved["data_path"]):
+                logger.warning(
+                    "%s was trained with --%s %s. On the same data, the phases may share prompts.",
+                    name,
+                    key,
+                    saved[key],
+                )

@@ -1,6 +1,7 @@
 """Settings in YAML files: `--config`, and the `config.yaml` that a run leaves."""
 
 import difflib
+import os
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -38,15 +39,13 @@ def read_settings(path: Path) -> dict[str, Any]:
 def settings_as_yaml(config: Settings) -> str:
     values = asdict(config)
     del values["overwrite"]  # permission for one run, not for its repeats
-    values["data_path"] = full_data_paths(values["data_path"])
+    values["data_path"] = [
+        _full(name) if Path(os.path.expanduser(name)).is_file() else name for name in values["data_path"]
+    ]
     for name, value in values.items():
-        if (name in _PATHS and value) or (name in _NAMES_OR_PATHS and Path(value).expanduser().is_dir()):
+        if (name in _PATHS and value) or (name in _NAMES_OR_PATHS and Path(os.path.expanduser(value)).is_dir()):
             values[name] = _full(value)
     return yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
-
-
-def full_data_paths(sources: list[str]) -> list[str]:
-    return [_full(source) if Path(source).expanduser().is_file() else source for source in sources]
 
 
 def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
@@ -56,4 +55,4 @@ def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
 
 
 def _full(path: str) -> str:
-    return str(Path(path).expanduser().resolve())
+    return str(Path(os.path.expanduser(path)).resolve())

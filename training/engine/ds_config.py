@@ -1,6 +1,8 @@
 """Reads the DeepSpeed config of a ZeRO stage from `ds_configs/`."""
 
+import difflib
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +19,11 @@ _SET_BY_FLAGS = {
     "optimizer": "the learning rate, weight decay and Adam flags",
     "scheduler": "--lr_scheduler_type",
     "bf16": "--dtype",
+    "bfloat16": "--dtype",
     "fp16": "--dtype",
+    "torch_autocast": "--dtype",
 }
+_UNSUPPORTED = ("offload_optimizer", "offload_param", "cpu_offload", "tensor_parallel", "hybrid_engine")
 
 
 class ZeroConfig(NamedTuple):
@@ -29,7 +34,7 @@ class ZeroConfig(NamedTuple):
 
 def read_zero_config(stage: int, folder: str | None) -> ZeroConfig:
     name = f"zero{stage}.json"
-    path = Path(folder or "ds_configs").expanduser() / name
+    path = Path(os.path.expanduser(folder or "ds_configs")) / name
     if folder is None and not path.is_file():
         path = bundled_folder("ds_configs") / name
     try:
@@ -41,7 +46,11 @@ def read_zero_config(stage: int, folder: str | None) -> ZeroConfig:
     zero = values.get("zero_optimization") if isinstance(values, dict) else None
     if not isinstance(zero, dict) or zero.get("stage") != stage:
         raise UserError(f'{path} must have "zero_optimization": {{"stage": {stage}}}.')
-    for key, flags in _SET_BY_FLAGS.items():
-        if key in values:
-            raise UserError(f'{path} sets "{key}", which comes from {flags}. Remove it from the file.')
+    for key in values:
+        # Near misses too: DeepSpeed passes over a top-level key that it does not know.
+        for meant in difflib.get_close_matches(key, _SET_BY_FLAGS, n=1, cutoff=0.92):
+            raise UserError(f'{path} sets "{key}", which comes from {_SET_BY_FLAGS[meant]}. Remove it from the file.')
+    for key in _UNSUPPORTED:
+        if values.get(key) or zero.get(key) not in (None, False, {"device": "none"}):
+            raise UserError(f'{path} sets "{key}", which d3-rlhf does not support. Remove it from the file.')
     return ZeroConfig(path, stage, values)

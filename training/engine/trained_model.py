@@ -126,7 +126,14 @@ def _parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, A
 
 
 def _schedule(optimizer: torch.optim.Optimizer, settings: RunSettings, total_steps: int) -> Any:
-    if settings.num_warmup_steps >= total_steps:
+    if settings.lr_scheduler_type == "polynomial":
+        # Transformers' version divides by the steps after the warm-up, and ends at 1e-7.
+        if settings.num_warmup_steps >= total_steps or optimizer.defaults["lr"] <= 1e-7:
+            raise UserError(
+                f"--lr_scheduler_type polynomial needs a learning rate above 1e-7 and a warm-up shorter than the "
+                f"run's {total_steps} optimizer steps."
+            )
+    elif settings.num_warmup_steps >= total_steps:
         logger.warning("The warm-up lasts all %d optimizer steps; the peak learning rate is never used.", total_steps)
     # Transformers' "constant" ignores the warm-up.
     name = "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type

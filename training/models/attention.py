@@ -126,10 +126,12 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attention_plan: AttentionPlan,
+    attention_plan: AttentionPlan | None = None,
     scaling: float | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
+    if attention_plan is None:
+        raise NotImplementedError("its layers do not hand keyword arguments on to attention")
     for name in _UNSUPPORTED_ARGUMENTS:
         if arguments.get(name) is not None:
             raise NotImplementedError(f"its attention uses {name}")

@@ -1,13 +1,13 @@
 """Opens a model by name or folder. No remote code runs, and no pickle is read unasked."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
@@ -37,11 +37,14 @@ class ModelSource:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self._location, trust_remote_code=False)
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):
             raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
+        if getattr(self.config, "quantization_config", None):
+            raise UserError(f"{name} is quantised, which cannot be trained. Give {flag} the unquantised model.")
         self._stored = stored_settings(self.config, name)
 
     @property
     def position_limit(self) -> float:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or float("inf")
+        config = self.config.get_text_config()
+        return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or float("inf")
 
     def chat_format(self, prompt_format: str) -> ChatFormat:
         return ChatFormat(self.tokenizer, prompt_format)
@@ -51,6 +54,13 @@ class ModelSource:
             raise UserError(
                 f"Sequences reach {longest} tokens, but {self.name} has only {self.position_limit} positions. "
                 f"Lower {flags}."
+            )
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope" and longest > (switch := rope["original_max_position_embeddings"]):
+            raise UserError(
+                f"Sequences reach {longest} tokens. Beyond {switch}, {self.name} switches its position encoding for "
+                f"the whole batch, so a row's result would depend on its neighbours. Lower {flags}."
             )
 
     def language_model(self, dtype: torch.dtype, device: torch.device, longest: int) -> LanguageModel:
@@ -120,7 +130,9 @@ class ModelSource:
     def _explaining(self, problem: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # a damaged file surfaces as whatever its parser trips over
             logger.debug("Loading %s failed", self.name, exc_info=True)
             advice = f"Give {self._flag} a Hub name or the folder of a saved model."
             if isinstance(error, OSError) and "safetensors" in str(error) and not self._allow_pickle:
@@ -131,7 +143,7 @@ class ModelSource:
 
 
 def _locate(name: str, flag: str) -> str:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if (path / "config.json").is_file():
         return str(path)
     # A stage's missing output must not be looked up on the Hub, where anyone could own that name.

@@ -1,11 +1,13 @@
 """Decides at start-up whether the packed path gives the same numbers as a model's own forward pass."""
 
+import inspect
 import logging
 
 import torch
+from torch import Tensor
 
 from data_utils.batching import PackedBatch, TokenRow, pack
-from training.errors import first_line
+from training.errors import UserError, first_line
 from training.models.attention import IMPLEMENTATION, PackedAttention
 from training.models.wrappers import LanguageModel, WrappedModel
 
@@ -21,6 +23,7 @@ def choose_path(model: WrappedModel, longest: int, name: str) -> None:
     reason = _window_within(model, longest) or _switch_and_compare(model)
     model.packed = reason is None
     if reason:
+        _check_plain_pass(model, name)
         logger.warning("%s runs on the slower padded path, not the packed one: %s.", name, reason)
 
 
@@ -46,12 +49,10 @@ def _switch_and_compare(model: WrappedModel) -> str | None:
         packed = model.wanted_packed(batch, plan)
         if isinstance(model, LanguageModel):
             packed = model.head.logits(packed)
-        error = float((packed.float() - plain.float()).norm() / plain.float().norm())
-        tolerance = _FULL_PRECISION_TOLERANCE if transformer.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
         if plan.calls != transformer.config.get_text_config().num_hidden_layers:
             reason = "not all its layers use Transformers' attention interface"
-        elif not error <= tolerance:
-            reason = f"its packed outputs differ from the plain ones by {error:.1e}"
+        elif not _agree(packed, plain, transformer.dtype):
+            reason = "its packed outputs differ from the plain ones"
         else:
             return None
     except torch.OutOfMemoryError:
@@ -60,6 +61,30 @@ def _switch_and_compare(model: WrappedModel) -> str | None:
         reason = f"the packed pass fails ({first_line(error)})"
     transformer.set_attn_implementation(original)
     return reason
+
+
+@torch.no_grad()
+def _check_plain_pass(model: WrappedModel, name: str) -> None:
+    """The padded path trusts the model's own masking, so see what that hides."""
+    base, dtype = model.transformer.base_model, model.transformer.dtype
+    ids = _probe(model.transformer.get_input_embeddings().num_embeddings).input_ids[None, :12].to(model.device)
+
+    def hidden(ids: Tensor, padding: int = 0) -> Tensor:
+        mask = (torch.arange(ids.shape[1], device=ids.device) >= padding).long()[None]
+        inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+        if "position_ids" in inspect.signature(base.forward).parameters:
+            inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        return base(**inputs)[0][0, padding:]
+
+    alone = hidden(ids[:, :4])
+    if not _agree(hidden(ids)[:4], alone, dtype):
+        raise UserError(f"{name} lets a token see those after it. Only causal language models can be trained.")
+    model.masks_left_padding = _agree(hidden(ids.roll(8, dims=1), padding=8), alone, dtype)
+
+
+def _agree(outputs: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = _FULL_PRECISION_TOLERANCE if dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
+    return bool((outputs.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
 def _probe(vocabulary: int) -> PackedBatch:

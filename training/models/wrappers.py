@@ -12,12 +12,13 @@ from training.models.heads import LogProbHead, ScalarHead, target_log_probs
 
 
 class WrappedModel(nn.Module):
-    """`packed` is set by the start-up self-check. Without it the batch is padded and the plain pass runs."""
+    """The start-up self-check sets the two flags. Without `packed`, the batch is padded and the plain pass runs."""
 
     def __init__(self, transformer: Any) -> None:
         super().__init__()
         self.transformer = transformer
         self.packed = False
+        self.masks_left_padding = False
 
     @property
     def device(self) -> torch.device:

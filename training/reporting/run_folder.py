@@ -16,24 +16,29 @@ from training.errors import UserError
 
 FORMAT_VERSION = 1
 _SUMMARY, _METRICS = "summary.json", "metrics.jsonl"
-# What shows that a folder holds a model, ours or not.
-_MODEL_ENTRIES = ("config.json", "actor", "critic")
+_MODEL_FOLDERS = ("actor", "critic")
+# What Transformers reads from a model's folder. One left over from another model would mix into the new one.
+_MODEL_FILES = (
+    "config.json", "generation_config.json", "adapter_config.json", "model*.safetensors*", "pytorch_model*.bin*",
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "chat_template.j*", "additional_chat_templates",
+)  # fmt: skip
 
 
 class RunFolder:
     """Checks the folder on every rank, before any work; only rank 0 writes to it."""
 
     def __init__(self, config: RunSettings, inputs: Sequence[str] = ()) -> None:
-        self.path = Path(config.output_dir).expanduser()
+        self.path = Path(os.path.expanduser(config.output_dir))
         self._config = config
         self._writes = os.environ.get("RANK", "0") == "0"
         self._previous, self._staging = self.path / ".previous_run", self.path / ".saving"
         self._check(inputs)
 
     def _check(self, inputs: Sequence[str]) -> None:
-        written = {(self.path / name).resolve() for name in (".", *_MODEL_ENTRIES)}
+        written = {(self.path / name).resolve() for name in (".", *_MODEL_FOLDERS)}
         for source in inputs:
-            if Path(source).expanduser().resolve() in written:
+            if Path(os.path.expanduser(source)).resolve() in written:
                 raise UserError(f"The run would replace {source}, which it starts from. Choose another --output_dir.")
         existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -43,13 +48,16 @@ class RunFolder:
         advice = "Choose another --output_dir, or pass --overwrite to replace it."
         if (self.path / _SUMMARY).exists():
             raise UserError(f"{self.path} holds a finished run. {advice}")
-        if any((self.path / name).exists() for name in _MODEL_ENTRIES):
-            raise UserError(f"{self.path} holds a model. {advice}")
-        if (self.path / RUN_CONFIG).exists() and not self._has_own_config():
-            raise UserError(f"{self.path} holds a {RUN_CONFIG} that no run wrote. {advice}")
+        if entries := self._model_entries():
+            raise UserError(f"{self.path} holds a model's files, such as {entries[0]}. {advice}")
+        config = self.path / RUN_CONFIG
+        if not (config.is_file() and config.read_bytes().startswith(b"format_version:")):
+            for name in (RUN_CONFIG, _METRICS):
+                if (self.path / name).exists():
+                    raise UserError(f"{self.path} holds a {name} that no run of ours wrote. {advice}")
 
-    def _has_own_config(self) -> bool:
-        return (self.path / RUN_CONFIG).read_bytes().startswith(b"format_version:")
+    def _model_entries(self) -> list[str]:
+        return [path.name for pattern in (*_MODEL_FILES, *_MODEL_FOLDERS) for path in self.path.glob(pattern)]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -66,7 +74,8 @@ class RunFolder:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Choose another --output_dir.") from None
         with lock:
             self._check(())  # another run may have finished here since the first check
-            self._set_aside(self._finished_files())
+            if (self.path / _SUMMARY).exists() or self._model_entries():
+                self._set_aside([_SUMMARY, *self._model_entries(), RUN_CONFIG, _METRICS])
             shutil.rmtree(self._staging, ignore_errors=True)
             (self.path / _METRICS).unlink(missing_ok=True)
             _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
@@ -89,17 +98,10 @@ class RunFolder:
         self._set_aside(saved)
         for name in saved:
             (self._staging / name).rename(self.path / name)
-        record = {"format_version": FORMAT_VERSION, **summary, "files": [*saved, RUN_CONFIG, _METRICS]}
+        record = {"format_version": FORMAT_VERSION, **summary}
         _write_atomically(self.path / _SUMMARY, json.dumps(record, indent=2) + "\n")
         for leftover in (self._staging, self._previous):
             shutil.rmtree(leftover, ignore_errors=True)
-
-    def _finished_files(self) -> list[str]:
-        try:
-            listed = json.loads((self.path / _SUMMARY).read_text())["files"]
-        except (OSError, ValueError, KeyError, TypeError):
-            listed = []
-        return [_SUMMARY, *(path.name for path in self.path.iterdir() if path.name in listed)]
 
     def _set_aside(self, names: Sequence[str]) -> None:
         for name in names:

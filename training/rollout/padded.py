@@ -31,6 +31,7 @@ def decode_padded(
 ) -> list[Completion]:
     answers = [Answer(request, sampling) for request in requests]
     by_length = sorted(answers, key=lambda answer: len(answer.prompt))
+    batch_size = batch_size if model.masks_left_padding else 1
     stops = list(sampling.stop_ids)
     # Replaced, not passed: `generate` fills unset values from the checkpoint's, such as a repetition penalty.
     checkpoint_config = model.transformer.generation_config

@@ -73,7 +73,8 @@ def run_ppo(config: PPOConfig) -> dict[str, Any]:
             before, after = summary["before"], summary["after"]
             logger.info(
                 f"  held-out reward {before['eval_reward']:.2f} +/- {before['eval_reward_margin']:.2f} -> "
-                f"{after['eval_reward']:.2f} +/- {after['eval_reward_margin']:.2f}, KL {after['eval_kl']:.2f} per answer"
+                f"{after['eval_reward']:.2f} +/- {after['eval_reward_margin']:.2f}, "
+                f"KL {after['eval_kl']:.2f} per answer"
             )
         save_and_finish(folder, {"actor": (maker.actor, chat_format), "critic": (maker.critic, critic_format)}, summary)
     return summary
