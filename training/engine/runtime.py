@@ -10,6 +10,7 @@ import platform
 import shutil
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from datetime import timedelta
 from subprocess import CalledProcessError
@@ -27,14 +28,15 @@ logger = logging.getLogger(__name__)
 # Ranks build or open the caches before they meet, and one of them may be hours behind.
 _RENDEZVOUS_TIMEOUT = timedelta(days=7)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_SECONDS_BEFORE_COMPILE_NOTICE = 5
+_COMPILE_NOTICE = "  DeepSpeed is compiling an op, which takes about a minute the first time"
 _COMPILER_ADVICE = "Install one (Debian, Ubuntu: apt install g++), or point CXX at it."
 
 
 @functools.cache
 def load_deepspeed() -> Any:
-    # DeepSpeed looks for ninja on PATH, where it is not unless the virtual environment is activated.
-    if shutil.which("ninja") is None:
-        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR])
+    # Always our own ninja, activated environment or not: another version of it would compile the op anew.
+    os.environ["PATH"] = os.pathsep.join(filter(None, [ninja.BIN_DIR, os.environ.get("PATH", os.defpath)]))
     quiet = not logger.isEnabledFor(logging.DEBUG)
     library_logger = logging.getLogger("DeepSpeed")
     library_logger.disabled = quiet  # the import itself logs, and sets the level
@@ -74,6 +76,21 @@ def start_ranks() -> Ranks:
             world_size=size,
             timeout=deepspeed.constants.default_pg_timeout,
         )
+    _start_backend(deepspeed)
+    device = torch.device("cpu" if on_cpu else accelerator.device_name(local_rank))
+    return Ranks(distributed.get_rank(), distributed.get_world_size(), device)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "bf16" and not native:
+        raise UserError("This GPU has no bf16. Use --dtype fp32.")
+    return torch.bfloat16 if name == "bf16" or (name == "auto" and device.type == "cuda" and native) else torch.float32
+
+
+def _start_backend(deepspeed: Any) -> None:
+    notice = threading.Timer(_SECONDS_BEFORE_COMPILE_NOTICE, logger.info, [_COMPILE_NOTICE])
+    notice.start()
     try:
         with without_prints():
             deepspeed.init_distributed()
@@ -85,15 +102,8 @@ def start_ranks() -> Ranks:
             f"DeepSpeed could not compile its shared-memory op ({first_line(error)[:120]}). "
             f"It needs a C++ compiler with OpenMP, and Python's headers. {_COMPILER_ADVICE} --verbose shows the log."
         ) from None
-    device = torch.device("cpu" if on_cpu else accelerator.device_name(local_rank))
-    return Ranks(distributed.get_rank(), distributed.get_world_size(), device)
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    if name == "bf16" and not native:
-        raise UserError("This GPU has no bf16. Use --dtype fp32.")
-    return torch.bfloat16 if name == "bf16" or (name == "auto" and device.type == "cuda" and native) else torch.float32
+    finally:
+        notice.cancel()
 
 
 def _check_compiler(deepspeed: Any) -> None:
