@@ -3,6 +3,7 @@ import logging
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["DS_ACCELERATOR"] = "cpu"  # the tolerances are those of fp32; tests marked gpu ask for CUDA themselves
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
 
 import pytest

@@ -72,7 +72,7 @@ def test_a_mistake_gives_status_2_one_message_and_no_output(arguments, message, 
     ("compiler", "message"), [("no-such-g++", "needs a C++ compiler"), ("false", "could not compile")]
 )
 def test_a_missing_or_broken_compiler_gives_one_message(compiler, message, given, tmp_path):
-    environment = {"CXX": compiler, "TORCH_EXTENSIONS_DIR": str(tmp_path / "ops"), "DS_ACCELERATOR": "cpu"}
+    environment = {"CXX": compiler, "TORCH_EXTENSIONS_DIR": str(tmp_path / "ops")}
     (line,) = run(["d3rlhf", "sft", *given], tmp_path, status=2, **environment)[1].splitlines()
     assert message in line
     assert "apt install g++" in line

@@ -54,12 +54,12 @@ def run_steps(
     def evaluation(step: int) -> Metrics:
         if evaluate is None:
             return {}
+        if step in (0, plan.steps):  # no progress bar is up, and this can take minutes
+            logger.info("  evaluating at step %d of %d", step, plan.steps)
         metrics = evaluate()
         folder.log({"step": step, **metrics})
         return metrics
 
-    if evaluate is not None:
-        logger.info("  evaluating before the first of %d steps", plan.steps)
     started = time.perf_counter()
     before = evaluation(0)
     tokens = 0
@@ -73,7 +73,7 @@ def run_steps(
             tokens += int(metrics["tokens"])
             if eval_interval and step % eval_interval == 0 and step < plan.steps:
                 evaluation(step)
-        after = evaluation(plan.steps)
+    after = evaluation(plan.steps)
     seconds = time.perf_counter() - started
-    logger.info("  %d steps on %s tokens in %s", plan.steps, f"{tokens:,}", duration(seconds))
+    logger.info("  trained on %s tokens in %s", f"{tokens:,}", duration(seconds))
     return {"stage": label, "steps": plan.steps, "tokens": tokens, "seconds": seconds, "before": before, "after": after}

@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 _RENDEZVOUS_TIMEOUT = timedelta(days=7)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _SECONDS_BEFORE_COMPILE_NOTICE = 5
-_COMPILE_NOTICE = "  DeepSpeed is compiling an op, which takes about a minute the first time"
+_COMPILE_NOTICE = (
+    "  DeepSpeed is compiling an op, which takes about a minute the first time. "
+    "(If it never ends, a killed build left its lock: delete ~/.cache/torch_extensions.)"
+)
 _COMPILER_ADVICE = "Install one (Debian, Ubuntu: apt install g++), or point CXX at it."
 
 

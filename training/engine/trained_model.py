@@ -98,8 +98,6 @@ class TrainedModel(Generic[Model]):
         with load_deepspeed().zero.GatheredParameters(parameters):
             for parameter, borrower in zip(parameters, borrowed, strict=True):
                 borrower.data = parameter.data
-            if hasattr(self.model, "offset"):
-                self._twin.offset = self.model.offset
             try:
                 yield self._twin
             finally:

@@ -40,7 +40,7 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
     tokenizer.chat_template = chat_format.template
     stored: dict[str, Any] = {"format_version": FORMAT_VERSION}
     if isinstance(model, ScalarModel):
-        stored["score_offset"] = model.offset
+        stored["score_offset"] = float(model.offset)
         _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_id)
     else:
         tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token

@@ -67,7 +67,7 @@ class ScalarModel(WrappedModel):
     def __init__(self, transformer: Any, offset: float = 0.0) -> None:
         super().__init__(transformer)
         self.head = ScalarHead(transformer.score)
-        self.offset = offset
+        self.offset = nn.Buffer(torch.tensor(offset), persistent=False)
 
     def forward(self, batch: PackedBatch) -> Tensor:
         hidden = self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.transformer.base_model)

@@ -59,7 +59,8 @@ def run_reward(config: RewardConfig) -> dict[str, Any]:
         summary = stage.fit(trained, objective, evaluate)
         final = summary["after"] or evaluate(sample_rows(stage.data.train, config, DEFAULT_EVAL_ROWS))
         # The loss fixes only differences of scores, so their level is arbitrary until it is centred.
-        summary["score_offset"] = model.offset = final["eval_score"]
+        summary["score_offset"] = final["eval_score"]
+        model.offset.fill_(final["eval_score"])
         if stage.eval_rows:
             accuracy, pairs = final["eval_accuracy"], len(stage.eval_rows)
             summary["accuracy_interval"] = low, high = wilson_interval(accuracy, pairs)

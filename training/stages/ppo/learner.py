@@ -60,7 +60,7 @@ class PPOLearner:
         if self._centre is None:
             self._centre = fmean(float(episode.score) for episode in episodes)
             # The critic starts as the reward model, so it moves by the same amount.
-            self._maker.critic.model.offset += self._centre
+            self._maker.critic.model.offset.add_(self._centre)
             for episode in episodes:
                 episode.values = episode.values - self._centre
         return self._centre
