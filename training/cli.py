@@ -97,9 +97,8 @@ def _init(arguments: list[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace files that were edited")
     parsed = parser.parse(arguments)
     copy_bundled(parsed.folder, parsed.overwrite)
-    print(
-        f"Wrote launch/ and ds_configs/ into {parsed.folder.resolve()}\nNext, in that folder: deepspeed launch/stage1.sh"
-    )
+    print(f"Wrote launch/ and ds_configs/ into {parsed.folder.resolve()}")
+    print("Next, in that folder: deepspeed launch/stage1.sh")
 
 
 def _run(command: str, arguments: list[str], script: Path | None = None) -> None:
