@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 from data_utils import create_prompt_dataset
 from data_utils.splits import Phase
@@ -32,6 +32,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--steps", type=int, default=4, help="timed steps, after one to warm up")
     arguments = parser.parse_args()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     print("| Step | Batch | TRL | d3-rlhf | Ratio | Lowest and highest step | First loss, TRL and ours |")
     print("|---|---|---|---|---|---|---|")
     for phase in BATCH_SIZES:
