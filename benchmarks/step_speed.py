@@ -81,7 +81,7 @@ def with_score_head(name: str, folder: Path) -> str:
 
 def run_ours(phase: Phase, flags: dict, data_path: str, folder: Path) -> list[dict]:
     settings = flags | {"data_path": data_path, "output_dir": folder / "ours", "eval_fraction": 0, "dtype": "fp32"}
-    settings |= {"seed": SEED, "max_seq_len": MAX_SEQ_LEN}
+    settings |= {"seed": SEED, "max_seq_len": MAX_SEQ_LEN, "max_eval_rows": 1}  # centring the scores is not timed
     words = [str(part) for name, value in settings.items() for part in (f"--{name}", value)]
     run([sys.executable, "-m", "training", phase.label, *words])
     return [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
