@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEER_INSTALLED := .venv-trl/.installed
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-gpu lint bench bench-data
 
 install: $(INSTALLED)
 
@@ -36,3 +36,7 @@ $(PEER_INSTALLED): benchmarks/requirements-trl.txt requirements.txt
 bench: $(INSTALLED) $(PEER_INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench DATA=pairs.jsonl.gz))
 	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --peer_python .venv-trl/bin/python $(BENCH_FLAGS)
+
+bench-data: $(INSTALLED)
+	$(if $(DATA),,$(error Give a file of preference pairs: make bench-data DATA=pairs.jsonl.gz))
+	$(BIN)/python benchmarks/cache_scale.py "$(DATA)" $(BENCH_FLAGS)

@@ -4,7 +4,8 @@ from data_utils.collators import DataCollatorReward, DataCollatorRLHF
 from data_utils.mini_dataset import MiniDataset
 from data_utils.prompt_dataset import create_prompt_dataset
 from data_utils.raw_datasets import PromptRawDataset
-from data_utils.sources import get_raw_dataset
+from data_utils.sources.lookup import get_raw_dataset
+from data_utils.sources.registry import register_dataset
 
 __all__ = [
     "DataCollatorRLHF",
@@ -13,4 +14,5 @@ __all__ = [
     "PromptRawDataset",
     "create_prompt_dataset",
     "get_raw_dataset",
+    "register_dataset",
 ]

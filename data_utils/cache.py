@@ -1,10 +1,13 @@
-"""The phase cache on disk: two Arrow files and a manifest, published by one rename."""
+"""The phase cache on disk: two Arrow files, the bad rows and a manifest, published by one rename."""
 
 import json
 import logging
 import os
+import re
 import shutil
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,14 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SIDES = ("train", "eval")
+BAD_ROWS = "bad_rows.jsonl"
+_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo)-[0-9a-f]{24})(\.building)?")
 Manifest = dict[str, Any]
 
 
-def default_cache_folder() -> Path:
+def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    if given:
+        return Path(os.path.expanduser(given))
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "d3-rlhf"
 
 
@@ -36,7 +43,7 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
         return manifest, False
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+        lock = _lock(folder)
         try:
             lock.acquire(timeout=5)
         except Timeout:
@@ -87,4 +94,39 @@ def _read_manifest(folder: Path) -> Manifest | None:
 
 
 def _file_sizes(folder: Path) -> dict[str, int]:
-    return {side: arrow_file(folder, side).stat().st_size for side in SIDES}
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in (".arrow", ".jsonl")}
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_name(f".{folder.name}.lock"))
+
+
+def list_caches(root: Path) -> list[dict[str, Any]]:
+    """Our folders under `root`, oldest first. One that is damaged or half built has no sources and no rows."""
+    found = []
+    for folder in root.glob("*"):
+        if _FOLDER_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+            with suppress(FileNotFoundError):  # a build has just ended
+                manifest = _read_manifest(folder)
+                found.append(
+                    {
+                        "path": str(folder),
+                        "bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+                        "built": time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime)),
+                        "sources": [source["name"] for source in manifest["sources"]] if manifest else [],
+                        "rows": sum(manifest[side]["rows"] for side in SIDES) if manifest else None,
+                    }
+                )
+    return sorted(found, key=lambda entry: (entry["built"], entry["path"]))
+
+
+def remove_cache(folder: Path) -> bool:
+    """False if it is being built. A run that has it open keeps its mapped files."""
+    try:
+        with _lock(folder.with_name(_FOLDER_NAME.sub(r"\1", folder.name))).acquire(blocking=False):
+            shutil.rmtree(folder)
+    except Timeout:
+        return False
+    except OSError as error:
+        raise DataError(f"The cache {folder} cannot be removed ({error.strerror}).") from None
+    return True

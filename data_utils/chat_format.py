@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -51,6 +52,9 @@ class ChatFormat:
             )
         self.tokenizer = tokenizer
         self.template = _choose_template(tokenizer, prompt_format, stop_token)
+        self._has_markers = self.template.removeprefix("{{ bos_token }}") == _MARKER_TEMPLATE.replace(
+            "STOP", "eos_token"
+        )
         self._frames: dict[tuple[tuple[str, ...], bool], list[str]] = {}
         try:
             cue = "".join(self._frame(("user",), cue=True)[1:])
@@ -63,23 +67,37 @@ class ChatFormat:
         self._answer_opening = before_answer.removeprefix(cue) if before_answer.startswith(cue) else ""
         self._answer_closing, self.stop_token = _closing(tokenizer, after_answer)
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop_token)
+        # Plain text has no template, as in pre-training: only these ids around it.
+        self.text_opening: list[int] = [tokenizer.bos_token_id] if _adds_bos(tokenizer) else []
+        self.text_closing: list[int] = [self.stop_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id]
         if stop_token not in (None, self.stop_token):
             raise DataError(f"The chat template ends answers with {self.stop_token}, so {stop_token} cannot be used.")
 
+    @property
+    def id_limit(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides the token ids. It survives saving and loading the tokenizer."""
         backend = json.loads(self.tokenizer.backend_tokenizer.to_str())
         parts = [backend[name] for name in ("model", "normalizer", "pre_tokenizer", "added_tokens")]
         frame = self._frame(("user", "assistant"), cue=False)
-        identity = json.dumps([parts, self.template, frame, self.stop_id], sort_keys=True)
+        identity = json.dumps(
+            [parts, self.template, frame, self.stop_id, self.text_opening, self.text_closing], sort_keys=True
+        )
         return hashlib.sha256(identity.encode()).hexdigest()
 
     def render(self, prompt: Dialogue, answer: str | None) -> Rendered:
         """A prompt with its answer, up to the stop token; without one, up to the assistant's cue."""
         cue = answer is None
         dialogue = prompt if answer is None else (*prompt, Turn("assistant", answer))
-        text = self._apply(dialogue, cue)
-        contents = _find_contents(text, dialogue, self._frame(tuple(turn.role for turn in dialogue), cue))
+        frame = self._frame(tuple([turn.role for turn in dialogue]), cue)
+        if self._has_markers:
+            text, contents = _fill(frame, dialogue)
+        else:
+            text = self._apply(dialogue, cue)
+            contents = _find_contents(text, dialogue, frame)
         if not cue:
             text = text[: contents[-1][1]] + self._answer_closing
         turns = [
@@ -122,9 +140,12 @@ def _choose_template(tokenizer: Any, prompt_format: str, stop_token: str | None)
         raise DataError("This tokenizer has no chat template. Use --prompt_format human_assistant or auto.")
     if stop_token is not None and stop_token not in tokenizer.get_added_vocab():
         raise DataError(f"{stop_token} is not a special token of this tokenizer, so it cannot end an answer.")
-    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
     stop = "eos_token" if stop_token in (None, tokenizer.eos_token) else json.dumps(stop_token)
-    return ("{{ bos_token }}" if adds_bos else "") + _MARKER_TEMPLATE.replace("STOP", stop)
+    return ("{{ bos_token }}" if _adds_bos(tokenizer) else "") + _MARKER_TEMPLATE.replace("STOP", stop)
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.encode("a")[0] == tokenizer.bos_token_id
 
 
 def _closing(tokenizer: Any, after_answer: str) -> tuple[str, str]:
@@ -136,6 +157,15 @@ def _closing(tokenizer: Any, after_answer: str) -> tuple[str, str]:
     if tokenizer.eos_token is None:
         raise DataError("This tokenizer has no token to end an answer with. Set its eos_token and save it again.")
     return tokenizer.eos_token, tokenizer.eos_token
+
+
+def _fill(frame: list[str], dialogue: Dialogue) -> tuple[str, list[Span]]:
+    """What a template gives that copies every turn as it is, without the cost of running it."""
+    text, spans = frame[0], []
+    for turn, after in zip(dialogue, frame[1:], strict=True):
+        spans.append((len(text), len(text) + len(turn.content)))
+        text += turn.content + after
+    return text, spans
 
 
 def _find_contents(text: str, dialogue: Dialogue, frame: list[str]) -> list[Span]:

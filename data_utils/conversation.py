@@ -1,15 +1,27 @@
-"""Reads a prompt, however it is written, as a list of turns."""
+"""Reads a prompt and its answers, however they are written, as turns."""
 
+import datetime
+import math
+import numbers
+import os.path
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, listed, quoted
+from data_utils.readers.charsets import undecoded_position
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE
 
-ROLES = ("system", "user", "assistant")
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+}
 _MARKER_ROLES = {"Human": "user", "Assistant": "assistant"}
 # Strictest first: where blank lines part the turns, a "Human:" in the middle of a line is only text.
 _MARKER_PATTERNS = [re.compile(rf"(?:\A\s*|{gap})(Human|Assistant): ?") for gap in (r"\r?\n\r?\n", r"\r?\n", r"\s")]
+_USUAL_MARKERS = re.compile(r"\n\n(Human|Assistant): ?")  # the first of those, many times faster where it applies
+_CUE_PATTERNS = [re.compile(rf"{gap}Assistant:") for gap in (r"\n\r?\n", r"\n", r"\s")]
 
 
 class Turn(NamedTuple):
@@ -21,30 +33,113 @@ Dialogue = tuple[Turn, ...]
 
 
 class Example(NamedTuple):
-    """One row. An answer is None where the row has none."""
+    """One row. An answer is None where the row has none. Plain text has `text` and nothing else."""
 
     prompt: Dialogue
-    chosen: str | None
-    rejected: str | None
+    chosen: str | None = None
+    rejected: str | None = None
+    text: str | None = None
+    tied: bool = False  # its scores prefer neither answer
+
+    @property
+    def subject(self) -> Dialogue:
+        """What decides the row's phase and side."""
+        return self.prompt if self.text is None else (Turn("text", self.text),)
+
+    @property
+    def size(self) -> int:
+        return sum([len(turn.content) for turn in self.subject]) + len(self.chosen or "") + len(self.rejected or "")
 
 
-def make_example(prompt: Any, chosen: Any, rejected: Any) -> Example:
-    """Check a row's three values and bring them to one form."""
-    marked = _marked_turns(_text(prompt, "prompt")) if isinstance(prompt, str) else None
-    if marked is not None:
-        turns = marked
-    elif isinstance(prompt, str):
-        turns = (Turn("user", prompt),)
-    elif isinstance(prompt, Sequence):
-        turns = tuple(_message_turn(message) for message in prompt)
-    elif prompt is None:
-        turns = ()
+class ColumnNames(NamedTuple):
+    prompt: str = "prompt"
+    chosen: str = "chosen"
+    rejected: str = "rejected"
+
+
+_USUAL_NAMES = ColumnNames()
+
+
+def make_example(prompt: Any, chosen: Any, rejected: Any, names: ColumnNames = _USUAL_NAMES) -> Example:
+    """Bring a row's three values to one form. Each is text or messages, and answers may be whole dialogues."""
+    if prompt is None and isinstance(chosen, str):
+        prompt, chosen, rejected = _split_transcripts(chosen, rejected, names)
+    if is_list(prompt):
+        turns, has_markers = message_turns(prompt, names.prompt), False
     else:
-        raise DataError(f'"prompt" must be text or a list of messages, not {type(prompt).__name__}')
-    has_markers = marked is not None
+        prompt = text_of(prompt, names.prompt)
+        marked = _marked_turns(prompt) if prompt else ()
+        turns, has_markers = ((Turn("user", prompt),) if marked is None else marked), bool(marked)
+    marked_prompt = prompt if has_markers else None
+    lead, chosen = _answer(chosen, names.chosen, marked_prompt)
+    other_lead, rejected = _answer(rejected, names.rejected, marked_prompt)
+    if lead and other_lead and lead != other_lead:
+        raise DataError(f"{quoted(names.chosen)} and {quoted(names.rejected)} differ before their last turns")
+    if lead := lead or other_lead:
+        turns = _with_lead(turns, lead, names)
     if turns and turns[-1].role == "assistant" and not (has_markers and prompt.rstrip().endswith("Assistant:")):
-        raise DataError('"prompt" ends with text of the assistant\'s, which belongs in the answers')
-    return Example(turns, _answer(chosen, "chosen", has_markers), _answer(rejected, "rejected", has_markers))
+        raise DataError(f"{quoted(names.prompt)} ends with text of the assistant's, which belongs in the answers")
+    return within_limit(Example(turns, chosen, rejected))
+
+
+def within_limit(example: Example) -> Example:
+    if example.size > MAX_ROW_CHARACTERS:
+        raise DataError(TOO_LARGE)
+    return example
+
+
+def is_list(value: Any) -> bool:
+    return not isinstance(value, str | bytes) and (isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1)
+
+
+def text_of(value: Any, column: str) -> str | None:
+    """A cell as text; None for null, and for the NaN that pandas writes in its place."""
+    if isinstance(value, str):
+        if (position := undecoded_position(value)) is not None:
+            raise DataError(f"{quoted(column)} holds half of a surrogate pair at character {position + 1}")
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, numbers.Number | datetime.date | datetime.time):
+        return str(value)
+    raise DataError(f"{quoted(column)} must be text, not {type(value).__name__}")
+
+
+def message_turns(messages: Collection[Any], column: str) -> Dialogue:
+    return tuple([_message_turn(message, column, number) for number, message in enumerate(messages, start=1)])
+
+
+def with_markers(prompt: Dialogue) -> str:
+    markers = {"system": "\n\n", "user": "\n\nHuman: ", "assistant": "\n\nAssistant: "}
+    text = "".join(markers[role] + content for role, content in prompt) + "\n\nAssistant:"
+    return text.removeprefix("\n\n") if prompt and prompt[0].role == "system" else text
+
+
+def _message_turn(message: Any, column: str, number: int) -> Turn:
+    def refuse(problem: str) -> DataError:
+        return DataError(f"message {number} in {quoted(column)} {problem}")
+
+    if isinstance(message, Turn):
+        return message
+    if not isinstance(message, Mapping):
+        raise refuse(f'must be an object with "role" and "content", not {type(message).__name__}')
+    fields = {str(name).strip().lower(): value for name, value in message.items() if value is not None}
+    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    if fields.get("tool_calls") or fields.get("function_call"):
+        raise refuse("calls a tool, which cannot be trained on")
+    if role is None or content is None:
+        raise refuse(f'needs a "role" and a "content" (or "from" and "value"), and has {listed(fields) or "nothing"}')
+    if (known_role := _ROLES.get(str(role).strip().lower())) is None:
+        raise refuse(f"has the role {quoted(role)}, not system, user or assistant")
+    if fields.get("weight") == 0:
+        raise refuse('has "weight": 0, but single turns cannot be left out of the loss (see --train_on)')
+    if is_list(content):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise refuse("has a part that is not text")
+        content = "".join(part["text"] for part in content)
+    return Turn(known_role, text_of(content, column) or "")
 
 
 def _marked_turns(prompt: str) -> Dialogue | None:
@@ -53,7 +148,9 @@ def _marked_turns(prompt: str) -> Dialogue | None:
     if not (opens or closes):
         return None
     # Markers in the middle of a line count only in a prompt that has both ends marked.
-    patterns = _MARKER_PATTERNS if opens and closes else _MARKER_PATTERNS[:2]
+    patterns = _MARKER_PATTERNS[: 3 if opens and closes else 2]
+    if prompt.startswith("\n\nHuman:") and "\r" not in prompt:
+        patterns[0] = _USUAL_MARKERS
     for pattern in patterns:
         preamble, *parts = pattern.split(prompt)
         turns = [Turn(_MARKER_ROLES[marker], text) for marker, text in zip(parts[::2], parts[1::2], strict=True)]
@@ -69,25 +166,40 @@ def _marked_turns(prompt: str) -> Dialogue | None:
     return None
 
 
-def _message_turn(message: Any) -> Turn:
-    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-        raise DataError(f'each message in "prompt" needs a "content" and a "role" out of {", ".join(ROLES)}')
-    return Turn(message["role"], _text(message.get("content"), "content"))
+def _split_transcripts(chosen: str, rejected: Any, names: ColumnNames) -> tuple[str | None, str, Any]:
+    """Cuts whole dialogues at the last cue that they share, so an answer may itself hold a marker."""
+    other = rejected if isinstance(rejected, str) and rejected.strip() else None
+    shared = chosen if other is None else os.path.commonprefix([chosen, other])  # noqa: RUF071 (text, not paths)
+    for pattern in _CUE_PATTERNS if "Human:" in shared else ():
+        if ends := [cue.end() for cue in pattern.finditer(shared)]:
+            return chosen[: ends[-1]], chosen[ends[-1] :], rejected if other is None else other[ends[-1] :]
+    if other is not None and chosen.lstrip().startswith("Human:"):
+        raise DataError(f"{quoted(names.chosen)} and {quoted(names.rejected)} differ before their first answers")
+    return None, chosen, rejected
 
 
-def _answer(value: Any, column: str, has_markers: bool) -> str | None:
-    if value is None:
-        return None
-    text = _text(value, column)
+def _answer(value: Any, column: str, marked_prompt: str | None) -> tuple[Dialogue, str | None]:
+    """The turns that an answer brings along ahead of itself, and its text."""
+    lead: Dialogue = ()
+    if not isinstance(value, str) and (isinstance(value, Mapping) or is_list(value)):
+        turns = message_turns([value] if isinstance(value, Mapping) else value, column)
+        if turns and turns[-1].role != "assistant":
+            raise DataError(f"{quoted(column)} must end with a message of the assistant's")
+        lead, value = turns[:-1], turns[-1].content if turns else None
+    text = text_of(value, column)
+    if text is None:
+        return lead, None
+    if marked_prompt:
+        text = text.removeprefix(marked_prompt)
     # The space after "Assistant:" belongs to the format. Without markers, a longer run is indentation.
-    return text.removeprefix(" ") if has_markers or not text.startswith("  ") else text
+    return lead, text.removeprefix(" ") if marked_prompt or not text.startswith("  ") else text
 
 
-def _text(value: Any, column: str) -> str:
-    if not isinstance(value, str):
-        raise DataError(f'"{column}" must be text, not {"null" if value is None else type(value).__name__}')
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise DataError(f'"{column}" holds half of a surrogate pair at character {error.start + 1}') from None
-    return value
+def _with_lead(prompt: Dialogue, lead: Dialogue, names: ColumnNames) -> Dialogue:
+    """Answers that are dialogues either repeat the prompt or continue it."""
+    if not prompt or lead[0].role == "assistant" or prompt[-1].role != "user":
+        return prompt + lead
+    if not any(prompt[-1].content.strip() in turn.content for turn in lead):
+        raise DataError(f"{quoted(names.chosen)} is a dialogue that does not hold the row's {quoted(names.prompt)}")
+    system = tuple(turn for turn in prompt if turn.role == "system")
+    return lead if lead[0].role == "system" else system + lead

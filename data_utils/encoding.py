@@ -1,64 +1,83 @@
 """Makes each phase's rows: fits examples into the length limit, and counts what that costs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import compress, count
+from operator import ne
+from typing import Any, NamedTuple
 
-from data_utils.batching import shared_prefix_length
-from data_utils.chat_format import ChatFormat, UnrenderableError
+from data_utils.chat_format import ChatFormat, Rendered, UnrenderableError
 from data_utils.conversation import Dialogue, Example
-from data_utils.errors import DataError
 from data_utils.splits import Phase
-from data_utils.tokenizing import Tokenized, tokenize
+from data_utils.tokenizing import DialogueTokenizer, Tokenized
 
-Row = dict[str, list[int]]
-
-COLUMNS = {
-    Phase.SFT: ("input_ids", "label_spans"),
-    Phase.REWARD: ("shared", "chosen", "rejected"),
-    Phase.PPO: ("prompt",),
-}
+Row = dict[str, Any]
 TRAIN_ON = ("assistant", "last_answer", "all")
+_NO_ROOM = "no room for the answer within --max_seq_len"
+
+
+@dataclass
+class Encoded:
+    """A batch's rows, and what became of its examples."""
+
+    rows: list[tuple[int, Row]] = field(default_factory=list)  # each with the index of its example
+    dropped: Counter[str] = field(default_factory=Counter)
+    cut: Counter[str] = field(default_factory=Counter)
+    cut_examples: int = 0
+    uncut_lengths: list[int] = field(default_factory=list)  # of the examples that reached the tokenizer
 
 
 class _Fitted(NamedTuple):
     prompt: Dialogue
     sequences: list[Tokenized]  # one per answer; for PPO, the prompt alone
-    lost_turns: bool
 
 
 class _DropError(Exception):
     """The row cannot be used. The message is the reason under which it is counted."""
 
 
-@dataclass
 class PhaseEncoder:
-    chat_format: ChatFormat
-    phase: Phase
-    max_length: int
-    train_on: str = "assistant"
-    dropped: Counter[str] = field(default_factory=Counter)
-    cut: Counter[str] = field(default_factory=Counter)
+    """Holds no counts, so that several threads can share it."""
 
-    def __post_init__(self) -> None:
-        if self.train_on not in TRAIN_ON:
-            raise DataError(f"--train_on is one of {', '.join(TRAIN_ON)}, not {self.train_on}.")
+    def __init__(self, chat_format: ChatFormat, phase: Phase, max_length: int, train_on: str = "assistant") -> None:
+        self._chat_format, self._tokenize = chat_format, DialogueTokenizer(chat_format)
+        self.phase, self._max_length, self._train_on = phase, max_length, train_on
 
-    def encode(self, examples: Sequence[Example]) -> list[Row]:
+    def encode(self, examples: Sequence[Example]) -> Encoded:
         make_row = {Phase.SFT: self._sft_row, Phase.REWARD: self._reward_row, Phase.PPO: self._ppo_row}[self.phase]
-        rows = []
-        for fitted in self._without_old_turns(examples):
-            try:
-                rows.append(make_row(fitted))
-            except _DropError as reason:
-                self.dropped[str(reason)] += 1
+        overflow = "start of the last turn removed" if self.phase is Phase.PPO else "end of answer removed"
+        encoded = Encoded()
+        for index, fitted in sorted(self._without_old_turns(examples, encoded).items()):
+            if examples[index].text is not None:
+                pieces = list(self._text_rows(fitted.sequences[0].ids))
+                encoded.rows += [(index, row) for row in pieces]
+                encoded.cut.update(["plain text divided into several rows, nothing lost"] if len(pieces) > 1 else [])
                 continue
-            if fitted.lost_turns:
-                self.cut["oldest turns removed"] += 1
-            if any(len(sequence.ids) > self.max_length for sequence in fitted.sequences):
-                self.cut["start of the last turn removed" if self.phase is Phase.PPO else "end of answer removed"] += 1
-        return rows
+            try:
+                encoded.rows.append((index, make_row(fitted)))
+            except _DropError as reason:
+                encoded.dropped[str(reason)] += 1
+                continue
+            lost_turns = len(fitted.prompt) < len(examples[index].prompt)
+            overflows = self._is_too_long(fitted.sequences)
+            if lost_turns or overflows:
+                encoded.cut.update(compress(("oldest turns removed", overflow), (lost_turns, overflows)))
+                encoded.cut_examples += 1
+        return encoded
+
+    def _is_too_long(self, sequences: Sequence[Tokenized]) -> bool:
+        return len(sequences[0].ids) > self._max_length or len(sequences[-1].ids) > self._max_length
+
+    def _render(self, example: Example, prompt: Dialogue) -> list[Rendered]:
+        if example.text is None:
+            return [self._chat_format.render(prompt, answer) for answer in self._answers(example)]
+        if self.phase is not Phase.SFT:
+            raise _DropError("plain text has no prompt")
+        if not example.text.strip():
+            raise _DropError("empty text")
+        whole = [(0, len(example.text))]
+        return [Rendered(example.text, whole, whole)]
 
     def _answers(self, example: Example) -> Sequence[str | None]:
         if not any(turn.content.strip() for turn in example.prompt):
@@ -69,13 +88,15 @@ class PhaseEncoder:
             raise _DropError("no chosen answer")
         if self.phase is Phase.SFT:
             return [example.chosen]
+        if example.tied:
+            raise _DropError("the scores are tied")
         if not (example.rejected or "").strip():
             raise _DropError("no rejected answer")
         if example.chosen == example.rejected:
             raise _DropError("chosen and rejected are the same")
         return [example.chosen, example.rejected]
 
-    def _without_old_turns(self, examples: Sequence[Example]) -> list[_Fitted]:
+    def _without_old_turns(self, examples: Sequence[Example], encoded: Encoded) -> dict[int, _Fitted]:
         """Tokenise in batches; what is too long loses its oldest turns and goes round again."""
         fitted: dict[int, _Fitted] = {}
         pending = {index: example.prompt for index, example in enumerate(examples)}
@@ -83,59 +104,73 @@ class PhaseEncoder:
             rendered = {}
             for index, prompt in pending.items():
                 try:
-                    rendered[index] = [self.chat_format.render(prompt, text) for text in self._answers(examples[index])]
+                    rendered[index] = self._render(examples[index], prompt)
                 except _DropError as reason:
-                    self.dropped[str(reason)] += 1
+                    encoded.dropped[str(reason)] += 1
                 except UnrenderableError as error:
-                    self.dropped[f"refused by the chat template: {str(error)[:100]}"] += 1
-            tokenized = iter(tokenize(self.chat_format, [text for texts in rendered.values() for text in texts]))
+                    encoded.dropped[f"refused by the chat template: {str(error)[:100]}"] += 1
+            tokenized = iter(self._tokenize([text for texts in rendered.values() for text in texts]))
             prompts, pending = pending, {}
             for index, texts in rendered.items():
                 prompt, sequences = prompts[index], [next(tokenized) for _ in texts]
-                shorter = self._shorten(prompt, max(sequences, key=lambda sequence: len(sequence.ids)))
-                if shorter == prompt:
-                    fitted[index] = _Fitted(prompt, sequences, lost_turns=prompt != examples[index].prompt)
+                longest = sequences[0] if len(sequences[0].ids) >= len(sequences[-1].ids) else sequences[-1]
+                if prompt is examples[index].prompt:
+                    encoded.uncut_lengths.append(len(longest.ids))
+                shorter = self._shorten(prompt, longest) if len(longest.ids) > self._max_length else prompt
+                if len(shorter) == len(prompt):
+                    fitted[index] = _Fitted(prompt, sequences)
                 else:
                     pending[index] = shorter
-        return [fitted[index] for index in sorted(fitted)]
+        return fitted
 
     def _shorten(self, prompt: Dialogue, sequence: Tokenized) -> Dialogue:
         """Remove as few old exchanges as will do. System turns and the last user turn always stay."""
-        excess = len(sequence.ids) - self.max_length
         starts = [index for index, turn in enumerate(prompt) if turn.role == "user"]
-        if excess <= 0 or not starts:
+        if not starts:
             return prompt
         first = next(index for index, turn in enumerate(prompt) if turn.role != "system")
-        saved = {start: sequence.turns[start][0] - sequence.turns[first][0] for start in starts}
-        keep = next((start for start in starts if saved[start] >= excess), starts[-1])
+        needed = sequence.turn(first)[0] + len(sequence.ids) - self._max_length
+        keep = next((start for start in starts if sequence.turn(start)[0] >= needed), starts[-1])
         return tuple(turn for index, turn in enumerate(prompt) if index >= keep or turn.role == "system")
 
+    def _text_rows(self, ids: list[int]) -> Iterator[Row]:
+        """Each piece starts with the last token of the one before, so every token is predicted once."""
+        ids = self._chat_format.text_opening + ids + self._chat_format.text_closing
+        for start in range(0, len(ids) - 1, self._max_length - 1):
+            piece = ids[start : start + self._max_length]
+            yield {"input_ids": piece, "label_spans": [0, len(piece)]}
+
     def _sft_row(self, fitted: _Fitted) -> Row:
-        ids, turns = fitted.sequences[0]
-        if turns[-1][0] >= self.max_length:
-            raise _DropError("no room for the answer within --max_seq_len")
+        (sequence,) = fitted.sequences
+        answer_start = sequence.turn(-1)[0]
+        if answer_start >= self._max_length:
+            raise _DropError(_NO_ROOM)
         # A cut answer gets no stop token: that would teach the model to stop in mid-sentence.
-        ids = ids[: self.max_length]
-        spans = [(0 if self.train_on == "all" else turns[-1][0], len(ids))]
-        if self.train_on == "assistant":
-            earlier = zip(fitted.prompt, turns, strict=False)
-            spans[:0] = [span for turn, span in earlier if turn.role == "assistant"]
-        return {"input_ids": ids, "label_spans": [position for span in spans for position in span]}
+        ids, spans = sequence.ids[: self._max_length], list[int]()
+        if self._train_on == "assistant":
+            for index, turn in enumerate(fitted.prompt):
+                if turn.role == "assistant":
+                    spans += sequence.turn(index)
+        return {"input_ids": ids, "label_spans": [*spans, 0 if self._train_on == "all" else answer_start, len(ids)]}
 
     def _reward_row(self, fitted: _Fitted) -> Row:
-        if any(sequence.turns[-1][0] >= self.max_length - 1 for sequence in fitted.sequences):
-            raise _DropError("no room for the answer within --max_seq_len")
+        room = self._max_length - 1
+        if any(len(sequence.ids) >= room and sequence.turn(-1)[0] >= room for sequence in fitted.sequences):
+            raise _DropError(_NO_ROOM)
         # The score is read on the stop token, here as in PPO, so a cut answer keeps it.
-        chosen, rejected = (ids[:-1][: self.max_length - 1] + ids[-1:] for ids, _ in fitted.sequences)
+        chosen, rejected = (sequence.ids[:-1][:room] + sequence.ids[-1:] for sequence in fitted.sequences)
         if chosen == rejected:
             raise _DropError("chosen and rejected are the same within --max_seq_len")
-        shared = shared_prefix_length([chosen, rejected])
+        most = min(len(chosen), len(rejected)) - 1
+        shared = min(most, next(compress(count(), map(ne, chosen, rejected)), most))
         return {"shared": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
 
     def _ppo_row(self, fitted: _Fitted) -> Row:
-        ids, turns = fitted.sequences[0]
-        excess = max(0, len(ids) - self.max_length)
-        start, end = turns[-1]
-        if excess and excess >= end - start:
+        (sequence,) = fitted.sequences
+        ids = sequence.ids
+        if (excess := len(ids) - self._max_length) <= 0:
+            return {"prompt": ids}
+        start, end = sequence.turn(-1)
+        if excess >= end - start:
             raise _DropError("no room for the question within --max_prompt_seq_len")
         return {"prompt": ids[:start] + ids[start + excess :]}

@@ -14,7 +14,13 @@ class MiniDataset:
     A batch is a tensor, a list of records, or a dict, tuple or list of such columns with equal row counts.
     """
 
-    def __init__(self, max_size: int, small_batch_size: int | None = None) -> None:
+    def __init__(
+        self, max_size: int | None = None, small_batch_size: int | None = None, *, batch_size: int | None = None
+    ) -> None:
+        if max_size is None and batch_size is not None:
+            max_size = batch_size
+        elif max_size is None or batch_size is not None:
+            raise TypeError("MiniDataset takes either max_size or batch_size, which is its name in the short form.")
         if max_size < 1 or (small_batch_size is not None and small_batch_size < 1):
             raise ValueError("max_size and small_batch_size must be at least 1.")
         self.max_size = max_size
@@ -28,6 +34,14 @@ class MiniDataset:
         """None until the pool holds `max_size` batches; then their pieces, and the pool is empty again."""
         self._batches.append(batch)
         return self.drain() if len(self) == self.max_size else None
+
+    def add_experience(self, experience: Any) -> Any:
+        """None until the pool holds `max_size` experiences; then one batch of them all, and it is empty again."""
+        self._batches.append(experience)
+        if len(self) < self.max_size:
+            return None
+        experiences, self._batches = self._batches, []
+        return _collate(experiences)
 
     def drain(self) -> list[Any]:
         """The pieces of whatever the pool holds, full or not. It is empty afterwards."""
@@ -86,3 +100,27 @@ def _join_column(parts: Sequence[Any]) -> Any:
     if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError("Batches of different widths cannot be mixed. Pad them to one width, or use lists of rows.")
     return torch.cat(list(parts))
+
+
+def _collate(experiences: Sequence[Any]) -> Any:
+    """An experience is one row or a batch of rows; it is a batch if it has a matrix and equal row counts."""
+    first = experiences[0]
+    if isinstance(first, Mapping):
+        columns = _collate([tuple(experience[name] for name in first) for experience in experiences])
+        return dict(zip(first, columns, strict=True))
+    if isinstance(first, Tensor):
+        return _collate([(experience,) for experience in experiences])[0]
+    if not (isinstance(first, tuple) or _has_columns(first)):
+        return list(experiences)
+    counts = {len(column) if isinstance(column, list) or getattr(column, "ndim", 0) > 0 else None for column in first}
+    is_batch = len(counts) == 1 and any(getattr(column, "ndim", 0) > 1 for column in first)
+    joined: list[Any] = []
+    for parts in zip(*experiences, strict=True):
+        rows = [row for part in parts for row in part] if is_batch else list(parts)
+        if all(isinstance(row, int | float) for row in rows):
+            joined.append(torch.tensor(rows))
+        else:
+            # Rows of different lengths stay a list: no fill value would be right for every column.
+            stackable = all(isinstance(row, Tensor) and row.shape == rows[0].shape for row in rows)
+            joined.append(torch.stack(rows) if stackable else rows)
+    return first._make(joined) if hasattr(first, "_make") else joined

@@ -1,70 +1,109 @@
-"""One side of a phase cache, written and read as a memory-mapped Arrow file."""
+"""One side of a phase cache, read from a memory-mapped Arrow file."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from data_utils.encoding import COLUMNS, Row
+from data_utils import cache
 from data_utils.splits import Phase
 
 IGNORED_LABEL = -100
+COLUMNS = {
+    Phase.SFT: ("input_ids", "label_spans"),
+    Phase.REWARD: ("shared", "chosen", "rejected"),
+    Phase.PPO: ("prompt", "columns"),
+}
+
+
+def row_schema(phase: Phase, id_limit: int) -> pa.Schema:
+    ids = pa.list_(pa.uint16() if id_limit <= 2**16 else pa.int32())
+    other = {"label_spans": pa.list_(pa.int32()), "columns": pa.string()}
+    return pa.schema([(name, other.get(name, ids)) for name in COLUMNS[phase]])
 
 
 @dataclass(frozen=True)
 class PhaseReport:
-    """What became of the rows that were read. Train and eval share one report."""
+    """What became of the rows that were read. Train and eval share one report; docs/commands.md explains it."""
 
-    rows_read: int
+    folder: Path
+    was_cached: bool
+    sources: list[dict[str, Any]]
     dropped: dict[str, int]
     cut: dict[str, int]
-    was_cached: bool
+    cut_rows: int
+    lengths: dict[str, int]
+    uncut_lengths: dict[str, int]
+    overlap: dict[str, int]
 
+    @property
+    def rows_read(self) -> int:
+        return sum(source["rows_read"] for source in self.sources)
 
-def write_rows(path: Path, phase: Phase, batches: Iterable[Sequence[Row]]) -> dict[str, int]:
-    """Write the rows; return their count, their tokens and the length of the longest sequence."""
-    schema = pa.schema([(column, pa.list_(pa.int32())) for column in COLUMNS[phase]])
-    rows = tokens = longest = 0
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
-        for batch in batches:
-            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-            for row in batch:
-                first, *tails = (len(ids) for column, ids in row.items() if column != "label_spans")
-                rows, tokens = rows + 1, tokens + first + sum(tails)
-                longest = max(longest, first + max(tails, default=0))
-    return {"rows": rows, "tokens": tokens, "longest": longest}
+    def bad_rows(self) -> Iterator[str]:
+        with (self.folder / cache.BAD_ROWS).open() as file:
+            yield from map(json.loads, file)
 
 
 class PhaseDataset(Dataset[dict[str, Any]]):
-    """Unpadded rows as dicts of tensors; docs/api.md lists each phase's keys."""
+    """Unpadded rows as dicts of tensors; docs/api.md lists each phase's keys. `order` may repeat stored rows."""
 
-    def __init__(self, path: Path, phase: Phase, sizes: dict[str, int], pad_token_id: int, report: PhaseReport) -> None:
+    def __init__(
+        self,
+        path: Path,
+        phase: Phase,
+        sizes: dict[str, int],
+        pad_token_id: int,
+        report: PhaseReport,
+        order: NDArray[np.int64] | None = None,
+    ) -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        self._pad_token_id = pad_token_id
+        self._pad_token_id, self._order = pad_token_id, order
         self.phase = phase
-        self.tokens = sizes["tokens"]
+        self.tokens = sizes["tokens"] if order is None else int(self._row_tokens()[order].sum())
         self.longest = sizes["longest"]
         self.report = report
 
     def __len__(self) -> int:
-        return self._table.num_rows
+        return self._table.num_rows if self._order is None else len(self._order)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        columns = [torch.tensor(column[index].values.to_numpy(), dtype=torch.long) for column in self._table.columns]
+        stored = int(index if self._order is None else self._order[index])
+        cells = [column[stored] for column in self._table.columns]
         if self.phase is Phase.SFT:
-            ids, label_spans = columns
+            ids, label_spans = map(_tensor, cells)
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": _labels(ids, label_spans)}
         if self.phase is Phase.REWARD:
-            shared, chosen, rejected = columns
+            shared, chosen, rejected = map(_tensor, cells)
             row = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
         else:
-            row = {"prompt": columns[0]}
+            row = {"prompt": _tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
         return {**row, "pad_token_id": self._pad_token_id}
+
+    def _row_tokens(self) -> NDArray[np.int64]:
+        return sum(
+            (
+                np.concatenate([np.diff(chunk.offsets) for chunk in self._table[name].chunks])
+                for name in token_columns(self.phase)
+            ),
+            start=np.zeros(self._table.num_rows, np.int64),
+        )
+
+
+def token_columns(phase: Phase) -> list[str]:
+    return [name for name in COLUMNS[phase] if name not in ("label_spans", "columns")]
+
+
+def _tensor(cell: pa.ListScalar) -> Tensor:
+    return torch.from_numpy(cell.values.to_numpy().astype(np.int64))
 
 
 def _labels(ids: Tensor, label_spans: Tensor) -> Tensor:

@@ -1,20 +1,18 @@
-"""The loader interface that every source of rows implements."""
+"""The loader interface that users implement."""
 
-import hashlib
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from data_utils.conversation import Example, make_example
 from data_utils.errors import DataError
+from data_utils.readers.files import EVAL_SPLITS
 
 
 class PromptRawDataset:
     """A source of prompts with chosen and rejected answers.
 
-    A subclass sets `raw_datasets` to a mapping with a "train" split (and perhaps a "test", "validation" or
-    "eval" one), and overrides the getters whose columns differ. A getter returns None for what a row lacks.
+    A subclass sets `raw_datasets` to a mapping with a "train" split (and perhaps a "validation" or "test" one),
+    and overrides the getters whose columns differ. A getter returns None for what a row lacks.
     """
 
     raw_datasets: Any = None
@@ -27,14 +25,14 @@ class PromptRawDataset:
         self.dataset_name_clean = re.sub(r"\W", "_", self.dataset_name)
 
     def get_train_data(self) -> Iterable[Any]:
-        if self.raw_datasets is None or "train" not in self.raw_datasets:
+        if not hasattr(self.raw_datasets, "keys") or "train" not in self.raw_datasets:
             raise DataError(f'{type(self).__name__} has no rows: set raw_datasets["train"] or define get_train_data.')
         return self.raw_datasets["train"]
 
     def get_eval_data(self) -> Iterable[Any] | None:
         """The source's own held-out rows. With None, a share of the training prompts is held out."""
-        splits = self.raw_datasets or {}
-        return next((splits[name] for name in ("test", "validation", "eval") if name in splits), None)
+        splits = self.raw_datasets if hasattr(self.raw_datasets, "keys") else {}
+        return next((splits[name] for name in EVAL_SPLITS if name in splits), None)
 
     def get_prompt(self, sample: Any) -> Any:
         return sample.get("prompt")
@@ -50,25 +48,6 @@ class PromptRawDataset:
 
     def get_prompt_and_rejected(self, sample: Any) -> str | None:
         return _joined(self.get_prompt(sample), self.get_rejected(sample))
-
-    def _examples(self, held_out: bool) -> Iterator[Example]:
-        rows = self.get_eval_data() if held_out else self.get_train_data()
-        for number, sample in enumerate(() if rows is None else rows, start=1):
-            try:
-                yield make_example(self.get_prompt(sample), self.get_chosen(sample), self.get_rejected(sample))
-            except DataError as error:
-                raise DataError(f"{self._locate(sample, number)}: {error}. Fix or remove that row.") from None
-
-    def _locate(self, sample: Any, number: int) -> str:
-        return f"{getattr(self, 'dataset_name', type(self).__name__)}, row {number}"
-
-    def _fingerprint(self) -> str:
-        """A hash of what the getters return, so that a change to the rows or to the loader's code shows."""
-        digest = hashlib.sha256()
-        for held_out in (False, True):
-            for example in self._examples(held_out):
-                digest.update(json.dumps([held_out, example]).encode())
-        return digest.hexdigest()
 
 
 def _joined(prompt: Any, answer: str | None) -> str | None:

@@ -2,32 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from data_utils.conversation import Example
-from data_utils.raw_datasets import PromptRawDataset
-from data_utils.splits import Keys, Phase, contains, distinct_keys, hold_out, phase_share, prompt_key
+from data_utils.corpus import Member, ScannedSplit
+from data_utils.splits import Keys, Phase, hold_out, phase_share
+
+BAD_ROW = "bad row (--skip_bad_rows)"
+IN_EVAL_SPLIT = "the prompt is also in an eval split"
+_SIDES = (None, "train", "eval")
 
 
 class PhaseSelection:
-    """Reads every source once for its prompts, and keeps only their hashes."""
+    """Works on the prompts' hashes alone."""
 
-    def __init__(
-        self,
-        sources: Sequence[PromptRawDataset],
-        sft_only_sources: Sequence[PromptRawDataset],
-        shares: Sequence[float],
-        phase: Phase,
-        eval_fraction: float,
-        seed: int,
-    ) -> None:
-        self._sources, self._sft_only_sources, self._seed = sources, sft_only_sources, seed
-        self.rows_read = 0
+    def __init__(self, members: Sequence[Member], shares: Sequence[float], phase: Phase, eval_fraction: float) -> None:
         self.dropped: Counter[str] = Counter()
-
-        train, own_eval, needing_eval = self._prompts(sources)
-        extra_train, extra_eval, extra_needing_eval = self._prompts(sft_only_sources)
+        train, own_eval, needing_eval = _prompts([member for member in members if not member.sft_only])
+        extra_train, extra_eval, extra_needing_eval = _prompts([member for member in members if member.sft_only])
         known = np.union1d(train, own_eval)
         # SFT-only sources must not move any other prompt: stages 2 and 3 split without knowing of them.
         extra_eval = np.setdiff1d(extra_eval, known)
@@ -42,36 +35,34 @@ class PhaseSelection:
         self._eval = np.union1d(self._own_eval, held_out)
         self._train = np.setdiff1d(np.union1d(train, extra_train), held_out)
 
-    def _prompts(self, sources: Sequence[PromptRawDataset]) -> tuple[Keys, Keys, Keys]:
-        """The prompts of the train splits, of the eval splits, and of the sources that have no eval split."""
-        train = own_eval = needing_eval = np.empty(0, np.uint64)
-        for source in sources:
-            source_train, source_eval = (
-                distinct_keys((example.prompt for example in self._counted(source._examples(held_out))), self._seed)
-                for held_out in (False, True)
-            )
-            train, own_eval = np.union1d(train, source_train), np.union1d(own_eval, source_eval)
-            if not len(source_eval):
-                needing_eval = np.union1d(needing_eval, source_train)
-        return train, own_eval, needing_eval
+    def samples(self, member: Member) -> Iterator[tuple[str, Any]]:
+        """The phase's samples of one source, in its order, each with "train" or "eval"."""
+        for held_out, scanned in ((False, member.scan.train), (True, member.scan.held_out)):
+            sides = self._sides(scanned, held_out, member.sft_only)
+            if any(sides):
+                # Not strict: a source that has changed since its scan is caught by its fingerprint.
+                for code, sample in zip(sides, member.source.samples(held_out), strict=False):
+                    if side := _SIDES[code]:
+                        yield side, sample
 
-    def _counted(self, examples: Iterator[Example]) -> Iterator[Example]:
-        for example in examples:
-            self.rows_read += 1
-            yield example
+    def _sides(self, scanned: ScannedSplit, held_out: bool, sft_only: bool) -> bytes:
+        in_train, in_eval, in_own_eval = (
+            np.isin(scanned.keys, keys) & scanned.readable for keys in (self._train, self._eval, self._own_eval)
+        )
+        leaked = in_own_eval & (not held_out)
+        self.dropped += Counter({IN_EVAL_SPLIT: int(leaked.sum())})
+        if sft_only:
+            elsewhere = scanned.readable & ~in_train & ~in_eval
+            self.dropped += Counter({"the prompt belongs to another phase": int(elsewhere.sum())})
+        return (in_train + 2 * (in_eval & ~leaked)).astype(np.uint8).tobytes()
 
-    def examples(self, side: str) -> Iterator[Example]:
-        """The rows of "train" or "eval", in the sources' order."""
-        for source in (*self._sources, *self._sft_only_sources):
-            for held_out in (False, True):
-                for example in source._examples(held_out):
-                    key = prompt_key(example.prompt, self._seed)
-                    if contains(self._eval, key):
-                        if side == "eval" and (held_out or not contains(self._own_eval, key)):
-                            yield example
-                        elif side == "eval":
-                            self.dropped["the prompt is also in an eval split"] += 1
-                    elif side == "train" and contains(self._train, key):
-                        yield example
-                    elif side == "train" and source in self._sft_only_sources:
-                        self.dropped["the prompt belongs to another phase"] += 1
+
+def _prompts(members: Sequence[Member]) -> tuple[Keys, Keys, Keys]:
+    """The prompts of the train splits, of the eval splits, and of the sources that have no eval split."""
+    train = own_eval = needing_eval = np.empty(0, np.uint64)
+    for member in members:
+        source_train, source_eval = member.scan.train.distinct, member.scan.held_out.distinct
+        train, own_eval = np.union1d(train, source_train), np.union1d(own_eval, source_eval)
+        if not len(source_eval):
+            needing_eval = np.union1d(needing_eval, source_train)
+    return train, own_eval, needing_eval

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -24,6 +24,11 @@ class Phase(IntEnum):
     def label(self) -> str:
         return self.name.lower()
 
+    @property
+    def sole_split(self) -> str:
+        """The `--data_split` that gives this phase everything."""
+        return ",".join(str(int(phase is self)) for phase in Phase)
+
 
 def parse_split(data_split: str) -> tuple[float, ...]:
     """The three phases' shares, summing to 1."""
@@ -43,15 +48,6 @@ def prompt_key(prompt: Dialogue, seed: int) -> int:
     """A seeded hash that is the same in every process. Sorting by it shuffles the prompts."""
     text = json.dumps([seed, [(turn.role, turn.content.strip()) for turn in prompt]])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-
-def distinct_keys(prompts: Iterable[Dialogue], seed: int) -> Keys:
-    return np.unique(np.fromiter((prompt_key(prompt, seed) for prompt in prompts), dtype=np.uint64))
-
-
-def contains(sorted_keys: Keys, key: int) -> bool:
-    index = sorted_keys.searchsorted(np.uint64(key))
-    return bool(index < len(sorted_keys) and int(sorted_keys[index]) == key)
 
 
 def phase_share(sorted_keys: Keys, shares: Sequence[float], phase: Phase) -> Keys:

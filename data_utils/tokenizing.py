@@ -1,57 +1,96 @@
-"""Turns rendered dialogues into token ids, keeping track of the turns."""
+"""Turns rendered dialogues into token ids, keeping track of the turns. Safe to call from several threads."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+
+from tokenizers import Encoding, Tokenizer
 
 from data_utils.chat_format import ChatFormat, Rendered, Span
 
-
-class Tokenized(NamedTuple):
-    ids: list[int]
-    turns: list[Span]  # token positions
+_START, _END = itemgetter(0), itemgetter(1)
 
 
-def tokenize(chat_format: ChatFormat, dialogues: Sequence[Rendered]) -> list[Tokenized]:
-    if not dialogues:
-        return []
-    tokenizer = chat_format.tokenizer
-    control_tokens = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    control_tokens[chat_format.stop_id] = chat_format.stop_token
-    # The template has written BOS already, if the model wants one.
-    encoded = tokenizer(
-        [dialogue.text for dialogue in dialogues],
-        add_special_tokens=False,
-        split_special_tokens=False,
-        return_offsets_mapping=True,
-        return_attention_mask=False,
-        verbose=False,
-    )
-    results = []
-    for dialogue, ids, offsets in zip(dialogues, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-        for position in reversed([position for position, token in enumerate(ids) if token in control_tokens]):
-            token_text = control_tokens[ids[position]]
-            start = dialogue.text.find(token_text, *offsets[position])
-            if any(begin <= start < end for begin, end in dialogue.contents):
-                plain = _as_plain_text(tokenizer, token_text, ids[position])
-                ids[position : position + 1] = plain
-                offsets[position : position + 1] = [offsets[position]] * len(plain)
-        results.append(Tokenized(ids, [_token_span(offsets, *span) for span in dialogue.turns]))
-    return results
+class Tokenized:
+    """Offsets cost more to fetch than ids, and are fetched only for rows that need them."""
+
+    def __init__(self, rendered: Rendered, encoding: Encoding) -> None:
+        self.ids: list[int] = encoding.ids
+        self._rendered, self._encoding = rendered, encoding
+        self._offsets: list[Span] | None = None
+
+    @property
+    def offsets(self) -> list[Span]:
+        if self._offsets is None:
+            self._offsets = self._encoding.offsets
+        return self._offsets
+
+    def turn(self, index: int) -> Span:
+        """The token positions of a turn."""
+        offsets, (start, end) = self.offsets, self._rendered.turns[index]
+        return bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
 
 
-def _token_span(offsets: list[Span], start: int, end: int) -> Span:
-    return bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
+class DialogueTokenizer:
+    def __init__(self, chat_format: ChatFormat) -> None:
+        tokenizer = chat_format.tokenizer
+        self._serialized = tokenizer.backend_tokenizer.to_str()
+        self._backend = self._own_backend()
+        self._control = {
+            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self._control[chat_format.stop_id] = chat_format.stop_token
+        self._control_pattern = re.compile("|".join(map(re.escape, self._control.values())))
 
+    def _own_backend(self) -> Tokenizer:
+        """A copy, since Transformers leaves its last call's padding and truncation on the one it holds."""
+        backend = Tokenizer.from_str(self._serialized)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
 
-def _as_plain_text(tokenizer: Any, text: str, control_id: int) -> list[int]:
-    """Ordinary tokens that spell a control token which a user wrote, so that it cannot end or forge a turn."""
+    @cached_property
+    def _spelling_backend(self) -> Tokenizer:
+        backend = self._own_backend()
+        backend.encode_special_tokens = True
+        return backend
 
-    def spell(piece: str) -> list[int]:
-        # After a line break, SentencePiece puts no space in front of the piece.
-        lead, whole = tokenizer(["\n", "\n" + piece], add_special_tokens=False, split_special_tokens=True)["input_ids"]
-        return whole[len(lead) :] if whole[: len(lead)] == lead else whole
+    def __call__(self, dialogues: Sequence[Rendered]) -> list[Tokenized]:
+        # The template has written BOS already, if the model wants one.
+        encodings = self._backend.encode_batch([dialogue.text for dialogue in dialogues], add_special_tokens=False)
+        results = [Tokenized(*pair) for pair in zip(dialogues, encodings, strict=True)]
+        search = self._control_pattern.search
+        for dialogue, result in zip(dialogues, results, strict=True):
+            if any(search(dialogue.text, start, end) for start, end in dialogue.contents):
+                self._spell_out_control_tokens(dialogue, result.ids, result.offsets)
+        return results
 
-    ids = spell(text)
-    return [token for character in text for token in spell(character)] if control_id in ids else ids
+    def _spell_out_control_tokens(self, dialogue: Rendered, ids: list[int], offsets: list[Span]) -> None:
+        """A control token that a user wrote becomes ordinary tokens, so that it cannot end or forge a turn."""
+        new_ids, new_offsets = [], []
+        spelled: dict[int, list[int]] = {}
+        starts = [start for start, _ in dialogue.contents]
+        for token, span in zip(ids, offsets, strict=True):
+            tokens = [token]
+            if token in self._control:
+                start = dialogue.text.find(self._control[token], *span)
+                turn = bisect_right(starts, start) - 1
+                if turn >= 0 and start < dialogue.contents[turn][1]:
+                    tokens = spelled.get(token) or spelled.setdefault(token, self._as_plain_text(token))
+            new_ids += tokens
+            new_offsets += [span] * len(tokens)
+        ids[:], offsets[:] = new_ids, new_offsets
+
+    def _as_plain_text(self, control_id: int) -> list[int]:
+        def spell(piece: str) -> list[int]:
+            # After a line break, SentencePiece puts no space in front of the piece.
+            lead, whole = (
+                self._spelling_backend.encode(text, add_special_tokens=False).ids for text in ("\n", "\n" + piece)
+            )
+            return whole[len(lead) :] if whole[: len(lead)] == lead else whole
+
+        text = self._control[control_id]
+        ids = spell(text)
+        return [token for character in text for token in spell(character)] if control_id in ids else ids

@@ -2,7 +2,7 @@ import functools
 import logging
 import os
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["DS_ACCELERATOR"] = "cpu"  # the tolerances are those of fp32; tests marked gpu ask for CUDA themselves
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
 
@@ -11,6 +11,7 @@ import tiny
 import transformers
 
 from data_utils import create_prompt_dataset
+from data_utils.sources import registry
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +20,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", _extensions_folder())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home-cache"))
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     yield
     for name in ("training", "data_utils"):
         logger = logging.getLogger(name)

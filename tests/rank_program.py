@@ -9,20 +9,20 @@ from pathlib import Path
 
 from runs import recording_gradients
 
-from data_utils.json_lines import JsonLinesDataset
+from data_utils.sources.local import FileSource
 from training import TrainConfig, run_pipeline
 from training.cli import main
 from training.engine.runtime import load_deepspeed
 
 job = json.loads(Path(sys.argv[-1]).read_text())
-fingerprint = JsonLinesDataset._fingerprint
+fingerprint = FileSource.fingerprint
 
 if "collective_timeout" in job:
     load_deepspeed().constants.default_pg_timeout = timedelta(seconds=job["collective_timeout"])
 if os.environ["RANK"] == "1" and "trouble" in job:
     if job["trouble"] == "slow":
         delays = iter([job["seconds"]])
-        JsonLinesDataset._fingerprint = lambda source: time.sleep(next(delays, 0)) or fingerprint(source)
+        FileSource.fingerprint = lambda source: time.sleep(next(delays, 0)) or fingerprint(source)
     else:
         job["command"] += ["--data_path", "only-on-the-other-node.jsonl"]
 if "command" in job:

@@ -1,6 +1,4 @@
 import errno
-import gzip
-import itertools
 import os
 import sys
 import threading
@@ -11,7 +9,7 @@ import pytest
 import tiny
 from runs import run
 
-from data_utils import PromptRawDataset, cache, create_prompt_dataset, encoding, get_raw_dataset
+from data_utils import PromptRawDataset, cache, create_prompt_dataset, encoding
 from data_utils.errors import DataError
 
 
@@ -28,7 +26,7 @@ def contents(dataset):
 
 def test_a_hit_follows_the_content_and_not_the_name(open_cache, data_file, tmp_path, monkeypatch):
     built = open_cache()
-    monkeypatch.setattr(encoding, "tokenize", None)
+    monkeypatch.setattr(encoding, "DialogueTokenizer", None)
     hit = open_cache(data_path=Path(data_file).rename(tmp_path / "moved.jsonl"))
     assert (built.report.was_cached, hit.report.was_cached) == (False, True)
     assert contents(hit) == contents(built)
@@ -119,7 +117,7 @@ def test_a_damaged_cache_is_rebuilt_with_a_warning(name, open_cache, tmp_path, c
 
 def test_a_folder_that_cannot_be_written_is_named_before_tokenising(open_cache, data_file, tmp_path, monkeypatch):
     open_cache()
-    monkeypatch.setattr(encoding, "tokenize", None)
+    monkeypatch.setattr(encoding, "DialogueTokenizer", None)
     with pytest.raises(DataError, match=r"pairs.jsonl/inside cannot be written.*--data_output_path"):
         open_cache(output_path=f"{data_file}/inside")
 
@@ -132,46 +130,22 @@ def test_a_folder_that_cannot_be_written_is_named_before_tokenising(open_cache, 
         open_cache(seed=2)
 
 
-GOOD_LINE = b'{"prompt": "a", "chosen": "b", "rejected": "c"}\n'
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b'{"prompt": "a", ', "line 3, column 16: not valid JSON"),
-        (b"[1]", "line 3: found a JSON list"),
-        (b'{"question": "a"}', r'line 3: no "prompt" among the keys \["question"\]'),
-        (b'{"prompt": "a", "rejected": "c"}', 'line 3: no "chosen"'),
-        (b'{"prompt": "a", "chosen": {"text": "b"}}', 'line 3: "chosen" must be text, not dict'),
-        (b'{"prompt": 7}', 'line 3: "prompt" must be text or a list'),
-        (b'{"prompt": [{"role": "robot", "content": "a"}]}', 'line 3: each message in "prompt"'),
-        (b'{"prompt": "caf\xe9"}', "line 3: this is not UTF-8"),
-        (b'{"prompt": "\\ud83d"}', "line 3: .* surrogate"),
-        (b"[" * 100_000, "line 3: .* nested too deeply"),
-        (b'{"prompt": "Human: a\\nAssistant: Sure,"}', 'line 3: "prompt" ends with text of the assistant'),
-        (b'{"prompt": "a"}\r{"prompt": "b"}', "line 3: rows end in a bare carriage return"),
-    ],
-    ids=itertools.count(),
-)
-def test_a_malformed_row_is_named_by_file_and_line(line, message, open_cache, tmp_path):
-    (tmp_path / "bad.jsonl").write_bytes(GOOD_LINE + b"\n" + line)
-    with pytest.raises(DataError, match=f"bad.jsonl, {message}"):
-        open_cache(data_path="bad.jsonl")
+def test_a_bad_row_leaves_no_cache(open_cache, data_file, tmp_path):
+    with Path(data_file).open("a") as file:
+        file.write("{oops}")
+    with pytest.raises(DataError, match=r"pairs\.jsonl, line 61, column 2: not valid JSON"):
+        open_cache()
     assert not list((tmp_path / "cache").glob("sft-*"))
 
 
-def test_gzip_a_byte_order_mark_and_crlf_give_the_same_rows(tmp_path):
-    (tmp_path / "odd.jsonl").write_bytes(gzip.compress(b"\xef\xbb\xbf" + GOOD_LINE.replace(b"\n", b"\r\n\r\n") * 2))
-    assert list(get_raw_dataset("odd.jsonl").get_train_data()) == [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2
+def test_ids_beyond_16_bits_come_back_whole(tokenizer_of, encode):
+    tokenizer = tokenizer_of("gpt2")
+    tokenizer.add_tokens([f"<{number}>" for number in range(2**16)])
+    assert len(tokenizer) - 1 in encode([{"prompt": "<65535>"}], tokenizer, 3)[0]["prompt"]
 
 
-def test_a_json_array_is_named_as_one(open_cache, tmp_path):
-    (tmp_path / "array.json").write_bytes(b"[\n" + GOOD_LINE + b"]")
-    with pytest.raises(DataError, match="one JSON document, not JSON Lines"):
-        open_cache(data_path="array.json")
-
-
-def test_a_cut_off_gzip_file_is_an_error(open_cache, tmp_path):
-    (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(GOOD_LINE * 100)[:-12])
-    with pytest.raises(DataError, match=r"cut\.jsonl\.gz cannot be read"):
-        open_cache(data_path="cut.jsonl.gz")
+def test_rows_keep_their_order_across_batches_and_threads(tokenizer_of, encode):
+    tokenizer = tokenizer_of("gpt2")
+    rows = encode([{"prompt": str(number), "id": number} for number in range(3000)], tokenizer, 3)
+    found = [(tokenizer.decode(row["prompt"]).split()[1], row["columns"]["id"]) for row in rows]
+    assert found == [(str(number), number) for number in range(3000)]

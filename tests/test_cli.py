@@ -5,7 +5,6 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-import tiny
 from runs import ROOT, flags, run, weights
 from torch.testing import assert_close
 
@@ -47,6 +46,12 @@ def given(model_folder, data_file):
         ("sft --ds_config_dir clash --zero_stage 3", 'sets "gradient_cliping", which comes from --max_grad_norm'),
         ("sft --lr_scheduler_type polynomial --num_warmup_steps 1", "a warm-up shorter than"),
         ("sft --data_path ~pairs.jsonl", "~pairs.jsonl does not exist"),
+        ("sft --data_path tickets", "tickets is no file and no known data set. The known names are example, Dahoas/"),
+        ("sft --dataset_module nowhere.py", "--dataset_module nowhere.py does not exist"),
+        ("sft --data_encoding base64", "--data_encoding base64 is not known"),
+        ("sft --data_weights 1 2", "--data_weights needs 1 numbers"),
+        ("sft --data_weights -1", "--data_weights must be above 0"),
+        ("prepare --clear_caches", "takes no --data_path"),
         ("trian", "Did you mean train?"),
     ],
 )
@@ -61,7 +66,7 @@ def test_a_mistake_gives_status_2_one_message_and_no_output(arguments, message, 
     Path("clash/zero3.json").write_text('{"zero_optimization": {"stage": 3}, "gradient_cliping": 2}')
     command, *rest = arguments.split()
     capsys.readouterr()
-    assert main([command, *given, *rest]) == 2
+    assert main([command, *given[: 2 if "--data_path" in rest else None], *rest]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")
     assert message.format(model=given[1]) in line
@@ -92,25 +97,6 @@ def test_every_setting_is_a_flag_in_help_and_in_the_docs(command, capsys):
     text, docs = capsys.readouterr().out, (ROOT / "docs/commands.md").read_text()
     assert [each.name for each in fields(COMMANDS[command]) if f"--{each.name}" not in text] == []
     assert [each.name for each in fields(COMMANDS[command]) if f"`--{each.name}`" not in docs] == []
-
-
-def test_prepare_prints_one_json_object_that_accounts_for_every_row(model_folder, tmp_path, capsys):
-    data = tiny.write_rows(tmp_path / "rows.jsonl", [*tiny.pairs(50), {"prompt": " "}])
-    arguments = [
-        "prepare",
-        "--json",
-        *flags(model_name_or_path=model_folder("llama"), data_path=data, data_split="0,5,5"),
-    ]
-    for cache in ("built", "hit"):
-        assert main(arguments) == 0
-        report = json.loads(capsys.readouterr().out)
-        assert (report["rows_read"], report["dropped"]) == (51, {"empty prompt": 1})
-        assert sum(phase["train"] + phase["eval"] for phase in report["phases"].values()) == 50
-        assert {name: (phase["cache"], phase["tokens"] > 0) for name, phase in report["phases"].items()} == {
-            "sft": (cache, False),
-            "reward": (cache, True),
-            "ppo": (cache, True),
-        }
 
 
 def test_flags_beat_yaml_which_beats_the_examples_settings_and_defaults(tmp_path):

@@ -43,7 +43,7 @@ def test_prompts_become_turns(prompt, turns):
 
 
 def test_indentation_of_an_answer_survives():
-    assert make_example("code?", "    return 1", " x")[1:] == ("    return 1", "x")
+    assert make_example("code?", "    return 1", " x")[1:3] == ("    return 1", "x")
     assert make_example("Human: code? Assistant:", "     return 1", None).chosen == "    return 1"
 
 

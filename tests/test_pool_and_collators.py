@@ -44,6 +44,18 @@ def test_tensors_tuples_and_records_are_batches_too():
         MiniDataset(1, 2).add({"a": numbers, "b": numbers[:2]})
 
 
+def test_the_short_form_joins_batches_or_single_experiences():
+    pool = MiniDataset(batch_size=2)
+    assert pool.add_experience(batch(0)) is None
+    joined = pool.add_experience(batch(3))
+    assert (joined["sequence"].shape, joined["reward"].tolist(), len(pool)) == ((6, 4), list(range(6)), 0)
+    for reward, length in ((0.5, 3), (1.5, 2)):
+        joined = pool.add_experience({"sequence": torch.arange(4), "values": torch.ones(length), "reward": reward})
+    assert (joined["sequence"].shape, joined["reward"].tolist()) == ((2, 4), [0.5, 1.5])
+    assert [len(values) for values in joined["values"]] == [3, 2]
+    assert MiniDataset(1).add_experience((torch.ones(3), torch.ones(3)))[0].shape == (1, 3)
+
+
 def test_collators_mask_by_length_where_pad_is_eos(tokenizer_of, encode):
     tokenizer = tokenizer_of("gpt2")
     rows = [

@@ -9,8 +9,10 @@ from runs import run
 
 from data_utils import PromptRawDataset, create_prompt_dataset
 from data_utils.batching import epoch_batches
+from data_utils.corpus import Corpus
 from data_utils.errors import DataError
 from data_utils.selection import PhaseSelection
+from data_utils.sources.base import SourceOptions
 from data_utils.splits import Phase, parse_split
 
 
@@ -22,12 +24,13 @@ class Rows(PromptRawDataset):
 
 def placed(sources, split, eval_fraction=0.1, seed=1, sft_only=()):
     """The prompts on each side of each phase."""
-    places = {}
+    corpus = Corpus(sources, sft_only, SourceOptions(seed=seed))
+    places = {(phase.label, side): [] for phase in Phase for side in ("train", "eval")}
     for phase in Phase:
-        extra = sft_only if phase is Phase.SFT else ()
-        selection = PhaseSelection(sources, extra, parse_split(split), phase, eval_fraction, seed)
-        for side in ("train", "eval"):
-            places[phase.label, side] = [int(example.prompt[0].content) for example in selection.examples(side)]
+        selection = PhaseSelection(corpus.members(phase), parse_split(split), phase, eval_fraction)
+        for member in corpus.members(phase):
+            for side, sample in selection.samples(member):
+                places[phase.label, side].append(int(sample["prompt"]))
     return places
 
 
@@ -52,6 +55,22 @@ def test_any_split_at_any_size_is_complete_and_keeps_a_prompt_in_one_place(seed)
         assert abs(len(share) - len(set(rows)) * weight / sum(weights)) <= 2
         if len(set(rows)) >= 3:
             assert bool(places[phase.label, "train"]) == bool(weight)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_blend_with_eval_splits_and_sft_only_sources_keeps_a_prompt_in_one_place(seed):
+    generator = random.Random(seed)
+
+    def source():
+        splits = ["train", "test"][: generator.randint(1, 2)]
+        return Rows(**{name: generator.choices(range(120), k=generator.randint(0, 60)) for name in splits})
+
+    shared, sft_only = ([source() for _ in range(generator.randint(1, 3))] for _ in range(2))
+    places = placed(shared, "2,3,5", 0.2, seed, sft_only)
+    prompts = {int(row["prompt"]) for each in shared + sft_only for rows in each.raw_datasets.values() for row in rows}
+    assert sorted(row for place in places.values() for row in set(place)) == sorted(prompts)
+    own_eval = {int(row["prompt"]) for each in shared for row in each.raw_datasets.get("test", ())}
+    assert not own_eval & {row for (_, side), rows in places.items() if side == "train" for row in rows}
 
 
 def test_the_split_follows_the_seed_and_not_the_row_order():

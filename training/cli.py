@@ -118,9 +118,10 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
     yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
     config: Any = resolve(kind, [*yaml_files, config_file] if config_file else yaml_files, flags)
     if command == "prepare":
-        from training.stages.prepare import run_prepare
+        from training.stages.prepare import manage_caches, run_prepare
 
-        report = run_prepare(config)
+        colour = not as_json and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        report = manage_caches(config) if config.list_caches or config.clear_caches else run_prepare(config, colour)
         if as_json:
             print(json.dumps(report))
         return

@@ -13,6 +13,7 @@ from training.config.groups import (
     PromptSettings,
     RunSettings,
     SequenceSettings,
+    SplitSettings,
     SupervisedSettings,
 )
 from training.errors import UserError
@@ -54,7 +55,13 @@ class PPOConfig(PPOSettings, RunSettings):
 
 
 @dataclass(kw_only=True)
-class TrainConfig(PPOSettings, LabelSettings, SupervisedSettings):
+class AllPhases(PromptSettings, SequenceSettings):
+    def length_limit(self, phase: int) -> int:
+        return self.max_prompt_seq_len if phase == 3 else self.max_seq_len
+
+
+@dataclass(kw_only=True)
+class TrainConfig(PPOSettings, AllPhases, LabelSettings, SupervisedSettings):
     """All three stages, into the folders sft, reward and ppo of --output_dir."""
 
     sft_learning_rate: float | None = setting(None, "SFT's learning rate (default: --learning_rate)", at_least=0)
@@ -73,8 +80,19 @@ class TrainConfig(PPOSettings, LabelSettings, SupervisedSettings):
 
 
 @dataclass(kw_only=True)
-class PrepareConfig(PromptSettings, LabelSettings, SequenceSettings, DataSettings):
+class PrepareConfig(LabelSettings, AllPhases, DataSettings):
     """Build the phase caches and show what each phase gets."""
+
+    show_rows: int = setting(2, "rows to show of each phase, with the trained tokens marked", at_least=0)
+    list_caches: bool = setting(False, "only list the caches in --data_output_path")
+    clear_caches: bool = setting(False, "only remove them all")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.list_caches and self.clear_caches:
+            raise UserError("Give --list_caches or --clear_caches, not both.")
+        if self.clear_caches and self.data_path != SplitSettings().data_path:
+            raise UserError("--clear_caches removes the caches of all data, so it takes no --data_path.")
 
 
 def stage_configs(config: TrainConfig) -> tuple[SFTConfig, RewardConfig, PPOConfig]:

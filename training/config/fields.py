@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import types
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -52,10 +53,23 @@ class Settings:
 
 
 def checked(declared: Field[Any], value: Any) -> Any:
+    kind = value_type(declared)
+    if get_origin(kind) is not list:
+        return _checked_item(declared, kind, value)
+    if isinstance(value, Mapping):
+        value = [f"{name}={item}" for name, item in value.items()]
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if get_args(kind)[0] is float:  # 3,1 as --data_split is written, or 3 1
+        items = [part for item in items for part in str(item).split(",") if part]
+    if not items and default_of(declared) is not None:
+        raise UserError(f"--{declared.name} must not be empty.")
+    return [_checked_item(declared, get_args(kind)[0], item) for item in items] or None
+
+
+def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
     def refuse(expected: str) -> UserError:
         return UserError(f"--{declared.name} must be {expected}, not {value!r}.")
 
-    kind = value_type(declared)
     if choices := choices_of(declared):
         if value not in choices:
             raise refuse(f"one of {', '.join(choices)}")
@@ -65,11 +79,9 @@ def checked(declared: Field[Any], value: Any) -> Any:
             raise refuse("true or false")
         return value
     if kind not in (int, float):
-        is_list = get_origin(kind) is list
-        items = value if is_list and isinstance(value, list | tuple) else [value]
-        if not items or not all(isinstance(item, str | os.PathLike) and str(item) for item in items):
+        if not (isinstance(value, str | os.PathLike) and str(value)):
             raise refuse("text")
-        return [os.fspath(item) for item in items] if is_list else os.fspath(value)
+        return os.fspath(value)
 
     try:
         number = kind(str(value))  # by way of text, so that 2.5 and True are not taken for whole numbers

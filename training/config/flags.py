@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import NoReturn, get_origin
+from typing import Any, NoReturn, get_origin
 
 from training.config.fields import Settings, choices_of, default_of, value_type
 from training.config.yaml_files import nearest
@@ -31,9 +31,12 @@ class FlagParser(argparse.ArgumentParser):
             is_list = get_origin(declared_type) is list
             if default is not None:
                 text += f" (default: {' '.join(default) if is_list else default})"
-            metavar = "|".join(choices_of(declared)) or {int: "N", float: "X"}.get(declared_type, "TEXT")
-            nargs = "+" if is_list else None
-            self.add_argument(flag, default=argparse.SUPPRESS, nargs=nargs, metavar=metavar, help=text)
+            metavar = "|".join(choices_of(declared)) or {int: "N", float: "X", list[float]: "X"}.get(
+                declared_type, "TEXT"
+            )
+            # A list flag that is given twice adds to itself: keeping only the last would lose a source in silence.
+            options: dict[str, Any] = {"nargs": "+", "action": "extend"} if is_list else {}
+            self.add_argument(flag, default=argparse.SUPPRESS, metavar=metavar, help=text, **options)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)

@@ -13,14 +13,28 @@ DEFAULT_OUTPUT = "output"
 class SplitSettings(Settings):
     """What must agree between the stages for their shares to be disjoint."""
 
-    data_path: list[str] = setting(["example"], "JSON Lines files of prompt/chosen/rejected, or the built-in example")
+    data_path: list[str] = setting(["example"], "files, folders, globs, registered names or Hub names")
     data_split: str = setting("2,4,4", "shares of the prompts for SFT, reward and PPO")
     data_seed: int = setting(1234, "seed of the split; apart from --seed, which therefore cannot mix the phases")
     eval_fraction: float = setting(0.1, "share of each phase's prompts that is held out", at_least=0, below=1)
 
 
 @dataclass(kw_only=True)
-class DataSettings(SplitSettings):
+class SourceSettings(Settings):
+    """How the sources are read and mixed."""
+
+    sft_only_data_path: list[str] | None = setting(None, "more sources, whose rows all go to SFT")
+    data_weights: list[float] | None = setting(
+        None, "each source's proportion of the training rows: those of --data_path, then the SFT-only ones", above=0
+    )
+    data_columns: list[str] | None = setting(None, "ROLE=COLUMN pairs, such as prompt=question chosen=answer")
+    data_encoding: str | None = setting(None, "encoding of text files that are not Unicode (default: detected)")
+    dataset_module: list[str] | None = setting(None, "Python files of yours that call register_dataset")
+    skip_bad_rows: bool = setting(False, "count and list rows that cannot be read, and go on")
+
+
+@dataclass(kw_only=True)
+class DataSettings(SourceSettings, SplitSettings):
     data_output_path: str | None = setting(None, "cache folder (default: ~/.cache/d3-rlhf)")
     prompt_format: Literal["auto", "human_assistant", "chat_template"] = setting(
         "auto", "auto takes the model's chat template, else the Human:/Assistant: markers"

@@ -10,14 +10,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from training.config import trusted_code
 from training.config.commands import Config, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings
-from training.config.groups import SplitSettings
-from training.config.yaml_files import RUN_CONFIG, nearest, read_settings
+from training.config.groups import SourceSettings, SplitSettings
+from training.config.yaml_files import RUN_CONFIG, full_path, nearest, read_settings
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_SOURCE_KEYS = [declared.name for declared in fields(SourceSettings)]
 # Sized so that the example takes minutes on two CPU cores.
 _EXAMPLE_SPLIT = {"data_split": "2,6,2"}
 _EXAMPLE_MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
@@ -44,7 +46,8 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any
     given |= flags
     earlier = _earlier_runs(kind(**given))
     given = _inherited(kind(**given), given, earlier) | given
-    if uses_example(kind(**given)):
+    only_manages_caches = given.get("list_caches") or given.get("clear_caches")
+    if uses_example(kind(**given)) and not only_manages_caches:
         logger.info("Using the built-in synthetic example and its settings. --data_path names your own data.")
         given = _EXAMPLE_SPLIT | _EXAMPLE_SETTINGS[kind] | given
     config = kind(**given)
@@ -76,11 +79,11 @@ def _earlier_runs(config: Settings) -> dict[str, dict[str, Any]]:
         if (folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file():
             saved = read_settings(folder / RUN_CONFIG)
             if saved.keys() >= set(keys):
-                runs[name] = {key: saved[key] for key in keys}
+                runs[name] = {key: saved[key] for key in (*keys, *_SOURCE_KEYS) if key in saved}
     return runs
 
 
-def _inherited(config: Settings, given: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The first earlier run's split, so that this stage takes its own share of the same data."""
     if not earlier:
         return {}
@@ -90,10 +93,25 @@ def _inherited(config: Settings, given: dict[str, Any], earlier: dict[str, dict[
         share = saved["data_split"].split(",")[1 if isinstance(config, RewardConfig) else 2]
         if uses_example(config) != _is_example(saved["data_path"]) or float(share) == 0:
             return {}
+        # How one source is read and weighted says nothing about another.
+        if not _same_sources(config.data_path, saved["data_path"]):
+            saved = {key: value for key, value in saved.items() if key not in _SOURCE_KEYS}
+    for module in () if "dataset_module" in given else saved.get("dataset_module") or ():
+        if not trusted_code.was_asked_for(str(module)):
+            raise UserError(
+                f"{name} was trained with --dataset_module {module}, which is not run unasked. "
+                "If you trust that file, pass the same flag; or give other data with --data_path."
+            )
     taken = [f"--{key}" for key in ("data_path", "data_split", "data_seed") if key not in given]
     if taken:
         logger.info("Following on from %s, with its %s.", name, ", ".join(taken))
     return saved
+
+
+def _same_sources(given: list[str], saved: list[str]) -> bool:
+    return len(given) == len(saved) and all(
+        theirs in (ours, full_path(ours)) for ours, theirs in zip(given, saved, strict=True)
+    )
 
 
 def _warn_of_other_splits(config: Settings, earlier: dict[str, dict[str, Any]]) -> None:

@@ -37,14 +37,16 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def settings_as_yaml(config: Settings) -> str:
+    from data_utils.sources.lookup import from_any_folder  # slow to import, and --help does not need it
+
     values = asdict(config)
     del values["overwrite"]  # permission for one run, not for its repeats
-    values["data_path"] = [
-        _full(name) if Path(os.path.expanduser(name)).is_file() else name for name in values["data_path"]
-    ]
+    for name in ("data_path", "sft_only_data_path"):
+        values[name] = values[name] and [from_any_folder(source) for source in values[name]]
+    values["dataset_module"] = values["dataset_module"] and [full_path(name) for name in values["dataset_module"]]
     for name, value in values.items():
         if (name in _PATHS and value) or (name in _NAMES_OR_PATHS and Path(os.path.expanduser(value)).is_dir()):
-            values[name] = _full(value)
+            values[name] = full_path(value)
     return yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
 
 
@@ -54,5 +56,5 @@ def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
     return f"Did you mean {prefix}{matches[0]}?" if matches else "--help lists the known ones."
 
 
-def _full(path: str) -> str:
+def full_path(path: str) -> str:
     return str(Path(os.path.expanduser(path)).resolve())

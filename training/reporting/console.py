@@ -1,5 +1,6 @@
 """What reaches the terminal: our own lines from rank 0, and from the libraries only their errors."""
 
+import io
 import logging
 import os
 import warnings
@@ -8,16 +9,19 @@ from typing import TextIO
 _QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
 
 
 def set_up_console(stream: TextIO, verbose: bool) -> None:
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # users' text is shown, whatever the terminal's encoding
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter())
     speaks = os.environ.get("RANK", "0") == "0"

@@ -8,7 +8,7 @@ import torch
 
 from data_utils.conversation import Turn
 from data_utils.synthetic import RULE, follows_rule, unseen_prompts
-from data_utils.tokenizing import tokenize
+from data_utils.tokenizing import DialogueTokenizer
 from training.config.commands import PPOConfig
 from training.engine.ranks import Ranks
 from training.engine.runtime import choose_dtype
@@ -40,7 +40,7 @@ def judge_example(config: PPOConfig, ranks: Ranks) -> dict[str, Any]:
 def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -> list[str]:
     source = ModelSource(folder, "--output_dir")
     chat_format = source.chat_format("auto")
-    encoded = tokenize(chat_format, [chat_format.render((Turn("user", prompt),), None) for prompt in prompts])
+    encoded = DialogueTokenizer(chat_format)([chat_format.render((Turn("user", prompt),), None) for prompt in prompts])
     requests = [Request(torch.tensor(prompt.ids), (config.seed, row)) for row, prompt in enumerate(encoded)]
     longest = max(len(request.prompt) for request in requests) + config.max_answer_seq_len
     model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)

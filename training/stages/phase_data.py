@@ -1,14 +1,23 @@
-"""Opens a phase's cached rows for a stage, and says what it got."""
+"""Opens a run's sources and a phase's cached rows for a stage."""
 
 import logging
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_utils import create_prompt_dataset, get_raw_dataset
+from data_utils.cache import cache_folder
+from data_utils.chat_format import ChatFormat
+from data_utils.columns import ColumnMapping
+from data_utils.corpus import Corpus
 from data_utils.phase_dataset import PhaseDataset
+from data_utils.phases import PhaseRequest, open_phase
+from data_utils.sources.base import SourceOptions
+from data_utils.sources.registry import load_dataset_module
 from data_utils.splits import Phase, parse_split
+from training.config import trusted_code
 from training.config.groups import DataSettings, LabelSettings, RunSettings
+from training.reporting import data_report
 
 logger = logging.getLogger(__name__)
 
@@ -22,28 +31,12 @@ class PhaseData(NamedTuple):
         return max(self.train.longest, self.held_out.longest)
 
     def counts(self) -> dict[str, Any]:
-        report = self.train.report
-        return {
-            "train": len(self.train),
-            "eval": len(self.held_out),
-            "tokens": self.train.tokens,
-            "cache": "hit" if report.was_cached else "built",
-            "dropped": report.dropped,
-            "cut": report.cut,
-        }
+        return data_report.figures(self.train, self.held_out)
 
-    def describe(self) -> None:
-        counts = self.counts()
-        logger.info(
-            "%s: %s training rows (%s tokens) and %s held out, of %s read; cache %s",
-            self.train.phase.label,
-            *(f"{number:,}" for number in (counts["train"], counts["tokens"], counts["eval"])),
-            f"{self.train.report.rows_read:,}",
-            counts["cache"],
-        )
-        for action in ("dropped", "cut"):
-            for reason, count in counts[action].items():
-                logger.info("  %s %s: %s", action, f"{count:,}", reason)
+    def describe(self, settings: DataSettings, with_sources: bool = True) -> None:
+        if with_sources:
+            data_report.log_sources(self.train.report)
+        data_report.log_phase(self.train, self.held_out, settings.data_split)
 
     def eval_rows(self, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:
         if not len(self.held_out):
@@ -54,28 +47,37 @@ class PhaseData(NamedTuple):
         return rows
 
 
-def check_data_settings(settings: DataSettings) -> None:
-    """What can be refused before a tokenizer is fetched."""
+def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
+    """Finds the sources, so that a wrong name is refused before a tokenizer is fetched."""
     parse_split(settings.data_split)
-    for name in settings.data_path:
-        get_raw_dataset(name)
-
-
-def load_phase(settings: DataSettings, phase: Phase, tokenizer: Any, max_length: int) -> PhaseData:
-    train, held_out = create_prompt_dataset(
-        -1,
-        settings.data_path,
-        settings.data_split,
-        settings.data_output_path,
-        phase,
+    for name in settings.dataset_module or ():
+        load_dataset_module(name)
+        trusted_code.remember(name)
+    options = SourceOptions(
+        str(cache_folder(settings.data_output_path)),
         settings.data_seed,
-        tokenizer,
-        max_length,
-        eval_fraction=settings.eval_fraction,
-        prompt_format=settings.prompt_format,
-        train_on=settings.train_on if isinstance(settings, LabelSettings) else "assistant",
+        int(os.environ.get("LOCAL_RANK", -1)),
+        ColumnMapping(settings.data_columns or ()),
+        settings.data_encoding,
     )
-    return PhaseData(train, held_out)
+    corpus = Corpus(
+        settings.data_path, settings.sft_only_data_path, options, settings.data_weights, settings.skip_bad_rows
+    )
+    logger.debug("Sources: %s", [member.source.name for member in corpus.members(first_phase)])
+    return corpus
+
+
+def phase_request(settings: DataSettings, phase: Phase, max_length: int) -> PhaseRequest:
+    train_on = settings.train_on if isinstance(settings, LabelSettings) else "assistant"
+    return PhaseRequest(phase, settings.data_split, settings.eval_fraction, max_length, train_on)
+
+
+def load_phase(
+    settings: DataSettings, corpus: Corpus, phase: Phase, chat_format: ChatFormat, max_length: int
+) -> PhaseData:
+    data = PhaseData(*open_phase(corpus, phase_request(settings, phase, max_length), chat_format))
+    data.describe(settings)
+    return data
 
 
 def sample_rows(dataset: PhaseDataset, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from data_utils.phases import open_phase
 from data_utils.splits import Phase
 from training.config.commands import TrainConfig, stage_configs
 from training.config.resolve import uses_example
@@ -13,9 +14,8 @@ from training.engine.runtime import start_ranks
 from training.models.loading import ModelSource
 from training.reporting.run_folder import RunFolder
 from training.stages.example_verdict import judge_example
-from training.stages.phase_data import check_data_settings
+from training.stages.phase_data import PhaseData, open_corpus, phase_request
 from training.stages.ppo.run import LENGTH_FLAGS, run_ppo
-from training.stages.prepare import load_phases
 from training.stages.reward import run_reward
 from training.stages.sft import run_sft
 
@@ -26,7 +26,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     """Run SFT, the reward stage and PPO, and return their summaries under "sft", "reward" and "ppo"."""
     sft, reward, ppo = stage_configs(config)
     # Whatever would stop a later stage should stop the run now, before hours are spent on the earlier ones.
-    check_data_settings(config)
+    corpus = open_corpus(config, Phase.SFT)
     folder = RunFolder(config)
     for stage_config in (sft, reward, ppo):
         RunFolder(stage_config, inputs=[config.model_name_or_path])
@@ -34,7 +34,12 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
         read_zero_config(zero_stage, config.ds_config_dir)
     source = ModelSource(config.model_name_or_path, "--model_name_or_path")
     source.check_scalar_head()
-    data = load_phases(config, source.tokenizer, list(Phase))
+    chat_format, data = source.chat_format(config.prompt_format), {}
+    for phase in Phase:
+        request = phase_request(config, phase, config.length_limit(phase))
+        data[phase] = PhaseData(*open_phase(corpus, request, chat_format))
+        data[phase].describe(config, with_sources=phase is Phase.SFT)
+    del corpus  # a user's loader may hold all its rows
     source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")
     source.check_length(data[Phase.PPO].longest + config.max_answer_seq_len, LENGTH_FLAGS)
     ranks = start_ranks()

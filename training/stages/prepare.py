@@ -1,35 +1,80 @@
-"""Builds the caches of all phases, with no launcher and no model weights."""
+"""Builds the caches of all phases and shows them, with no launcher and no model weights. Also lists and clears them."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
+from data_utils.cache import cache_folder, list_caches, remove_cache
+from data_utils.errors import listed
+from data_utils.phases import EmptyPhaseError, open_phase
+from data_utils.selection import BAD_ROW
 from data_utils.splits import Phase, parse_split
-from training.config.commands import PrepareConfig, TrainConfig
+from training.config.commands import PrepareConfig
 from training.models.loading import ModelSource
-from training.stages.phase_data import PhaseData, check_data_settings, load_phase
+from training.reporting import data_report
+from training.stages.phase_data import PhaseData, open_corpus, phase_request
+
+logger = logging.getLogger(__name__)
 
 
-def load_phases(config: PrepareConfig | TrainConfig, tokenizer: Any, phases: Sequence[Phase]) -> dict[Phase, PhaseData]:
-    loaded = {}
-    for phase in phases:
-        limit = config.max_prompt_seq_len if phase is Phase.PPO else config.max_seq_len
-        loaded[phase] = load_phase(config, phase, tokenizer, limit)
-        loaded[phase].describe()
-    return loaded
-
-
-def run_prepare(config: PrepareConfig) -> dict[str, Any]:
-    """Returns what `prepare --json` prints. A phase with a share of 0 has nothing to build."""
-    check_data_settings(config)
-    tokenizer = ModelSource(config.model_name_or_path, "--model_name_or_path").tokenizer
+def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
+    """Returns what `prepare --json` prints. Data that serves only some phases is no mistake here."""
+    corpus = open_corpus(config, Phase.SFT)
+    chat_format = ModelSource(config.model_name_or_path, "--model_name_or_path").chat_format(config.prompt_format)
     shares = parse_split(config.data_split)
-    loaded = load_phases(config, tokenizer, [phase for phase in Phase if shares[phase - 1]])
-    reports = [data.train.report for data in loaded.values()]
-    cache = "hit" if all(report.was_cached for report in reports) else "built"
-    unused = {"train": 0, "eval": 0, "tokens": 0, "cache": cache, "dropped": {}, "cut": {}}
+    loaded: dict[Phase, PhaseData] = {}
+    problems = []
+    for phase in Phase:
+        request = phase_request(config, phase, config.length_limit(phase))
+        loaded[phase] = data = PhaseData(*open_phase(corpus, request, chat_format, may_be_empty=True))
+        if phase is Phase.SFT:
+            data_report.log_sources(data.train.report)
+            if config.show_rows:
+                logger.info("%s", data_report.legend(colour))
+        if len(data.train):
+            logger.info("")
+            data.describe(config, with_sources=False)
+            data_report.log_details(*data)
+            data_report.log_rows(data.train, chat_format.tokenizer, config.show_rows, colour)
+        elif shares[phase - 1]:
+            problems.append(EmptyPhaseError(data.train.report, request))
+    if not any(len(data.train) for data in loaded.values()):
+        raise problems[0]
+    for problem in problems:
+        logger.warning("%s", problem)
+
+    report = loaded[Phase.SFT].train.report  # the one phase that reads every source
+    dropped = sum((Counter(data.train.report.dropped) for data in loaded.values()), Counter[str]())
+    if BAD_ROW in dropped:
+        dropped[BAD_ROW] = report.dropped[BAD_ROW]  # such a row is in no phase, so each has counted it
     return {
-        "rows_read": reports[0].rows_read,
-        "dropped": dict(sum((Counter(report.dropped) for report in reports), Counter[str]())),
-        "phases": {phase.label: loaded[phase].counts() if phase in loaded else unused for phase in Phase},
+        "rows_read": report.rows_read,
+        "dropped": dict(dropped),
+        "bad_rows": list(report.bad_rows()),
+        "phases": {phase.label: data.counts() for phase, data in loaded.items()},
     }
+
+
+def manage_caches(config: PrepareConfig) -> dict[str, Any]:
+    root = cache_folder(config.data_output_path)
+    caches = list_caches(root)
+    if config.clear_caches:
+        caches, found = [], caches
+        for entry in found:
+            if remove_cache(Path(entry["path"])):
+                caches.append(entry)
+            else:
+                logger.warning("%s is being built, and stays.", entry["path"])
+    for entry in caches:
+        contents = "not whole" if entry["rows"] is None else f"{entry['rows']:,} rows of {listed(entry['sources'], 3)}"
+        logger.info("%-31s  %s  %7s  %s", Path(entry["path"]).name, entry["built"], _size(entry["bytes"]), contents)
+    total = _size(sum(entry["bytes"] for entry in caches))
+    logger.info("%s %d caches (%s) in %s", "Removed" if config.clear_caches else "Found", len(caches), total, root)
+    return {"removed" if config.clear_caches else "caches": caches}
+
+
+def _size(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")

@@ -13,7 +13,7 @@ from training.loop import Metrics, StepPlan, run_steps
 from training.models.loading import ModelSource
 from training.reporting.run_folder import RunFolder
 from training.stages.finishing import save_and_finish
-from training.stages.phase_data import check_data_settings, load_phase
+from training.stages.phase_data import load_phase, open_corpus
 from training.step import Objective, optimizer_step
 
 DEFAULT_EVAL_ROWS = 1024
@@ -25,13 +25,12 @@ class SupervisedStage:
 
     def __init__(self, config: SupervisedSettings, phase: Phase) -> None:
         self._config, self._label = config, phase.label
-        check_data_settings(config)
+        corpus = open_corpus(config, phase)
         self.folder = RunFolder(config, inputs=[config.model_name_or_path])
         self._zero = read_zero_config(config.zero_stage, config.ds_config_dir)
         self.source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
         self._chat_format = self.source.chat_format(config.prompt_format)
-        self.data = load_phase(config, phase, self.source.tokenizer, config.max_seq_len)
-        self.data.describe()
+        self.data = load_phase(config, corpus, phase, self._chat_format, config.max_seq_len)
         self.source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
         self.ranks = start_ranks()

@@ -19,7 +19,7 @@ from training.models.loading import ModelSource
 from training.models.saving import stop_ids
 from training.reporting.run_folder import RunFolder
 from training.stages.finishing import save_and_finish
-from training.stages.phase_data import check_data_settings, load_phase
+from training.stages.phase_data import load_phase, open_corpus
 from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.learner import PPOLearner, batch_sizes
 
@@ -31,7 +31,7 @@ _DEFAULT_EVAL_ROWS = 64
 
 def run_ppo(config: PPOConfig) -> dict[str, Any]:
     """Run PPO, save `actor/` and `critic/` to `config.output_dir`, and return the summary."""
-    check_data_settings(config)
+    corpus = open_corpus(config, Phase.PPO)
     folder = RunFolder(config, inputs=[config.actor_model_name_or_path, config.critic_model_name_or_path])
     zero = [
         read_zero_config(stage, config.ds_config_dir) for stage in (config.actor_zero_stage, config.critic_zero_stage)
@@ -40,8 +40,8 @@ def run_ppo(config: PPOConfig) -> dict[str, Any]:
     critic = ModelSource(config.critic_model_name_or_path, "--critic_model_name_or_path", config.allow_pickle)
     chat_format = actor.chat_format(config.prompt_format)
     critic_format = _matching_format(critic, actor, chat_format)
-    data = load_phase(config, Phase.PPO, actor.tokenizer, config.max_prompt_seq_len)
-    data.describe()
+    data = load_phase(config, corpus, Phase.PPO, chat_format, config.max_prompt_seq_len)
+    del corpus  # a user's loader may hold all its rows
     longest = data.longest + config.max_answer_seq_len
     for source in (actor, critic):
         source.check_length(longest, LENGTH_FLAGS)

@@ -1,0 +1,169 @@
+"""Builds one phase's cache: streams its rows through the tokenizer into Arrow files, and keeps the figures."""
+
+import json
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from data_utils import cache
+from data_utils.conversation import Example
+from data_utils.corpus import Member, with_progress
+from data_utils.encoding import Encoded, PhaseEncoder, Row
+from data_utils.errors import DataError
+from data_utils.phase_dataset import row_schema, token_columns
+from data_utils.readers.records import BadRow
+from data_utils.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
+from data_utils.sources.base import columns_as_json
+from data_utils.splits import Phase
+
+_ROWS_PER_BATCH, _CHARACTERS_PER_BATCH = 500, 1_000_000
+# The tokenizer uses every core and releases the GIL, so Python's share of one batch overlaps its share of another.
+_THREADS = 3
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+
+
+class _Picked(NamedTuple):
+    side: str
+    example: Example
+    columns: str | None  # JSON; for PPO only
+
+
+class _Side:
+    """One Arrow file, with hashes of its rows by which to measure its overlap with the other."""
+
+    def __init__(self, writer: pa.ipc.RecordBatchFileWriter, schema: pa.Schema, phase: Phase) -> None:
+        self._writer, self._schema = writer, schema
+        self._token_columns = token_columns(phase)
+        self.rows = self.tokens = 0
+        self.lengths: Counter[int] = Counter()
+        self.token_hashes, self.opening_hashes = array("q"), array("q")
+
+    def write(self, rows: Sequence[tuple[Example, Row]]) -> None:
+        if not rows:
+            return
+        batch = pa.RecordBatch.from_pylist([row for _, row in rows], self._schema)
+        self._writer.write_batch(batch)
+        first, *tails = (batch[name].value_lengths().to_numpy() for name in self._token_columns)
+        self.rows += len(rows)
+        self.tokens += int(first.sum() + np.sum(tails))
+        self.lengths.update((first + np.max(tails, axis=0) if tails else first).tolist())
+        pieces = [_bytes_of_rows(batch[name]) for name in self._token_columns]
+        self.token_hashes.extend(map(hash, zip(*pieces, strict=True)))
+        self.opening_hashes.extend(hash(_opening(example)) for example, _ in rows)
+
+    def sizes(self) -> dict[str, int]:
+        return {"rows": self.rows, "tokens": self.tokens, "longest": max(self.lengths, default=0)}
+
+
+def build_phase(
+    folder: Path, members: Sequence[Member], selection: PhaseSelection, encoder: PhaseEncoder, id_limit: int
+) -> cache.Manifest:
+    phase = encoder.phase
+    schema = row_schema(phase, id_limit)
+    dropped, cut, uncut_lengths = Counter[str](), Counter[str](), Counter[int]()
+    sources, cut_examples = [], 0
+    with ExitStack() as stack:
+        sides = {}
+        for name in cache.SIDES:
+            file = stack.enter_context(pa.OSFile(str(cache.arrow_file(folder, name)), "wb"))
+            sides[name] = _Side(stack.enter_context(pa.ipc.new_file(file, schema)), schema, phase)
+        for member in members:
+            before = {name: side.rows for name, side in sides.items()}
+            picked = with_progress(_picked(member, selection, phase), f"tokenising for {phase.label}")
+            for batch, encoded in _encoded(_batches(picked), encoder.encode):
+                for name, side in sides.items():
+                    rows = [(batch[index], row) for index, row in encoded.rows if batch[index].side == name]
+                    side.write([(each.example, row | {"columns": each.columns}) for each, row in rows])
+                dropped.update(encoded.dropped)
+                cut.update(encoded.cut)
+                uncut_lengths.update(encoded.uncut_lengths)
+                cut_examples += encoded.cut_examples
+            counts = {name: side.rows - before[name] for name, side in sides.items()}
+            read = len(member.scan.train.keys) + len(member.scan.held_out.keys)
+            sources.append({"name": member.source.name, "rows_read": read, **counts, "notes": member.source.notes()})
+    bad_rows = [row for member in members for row in member.scan.bad_rows]
+    (folder / cache.BAD_ROWS).write_text("".join(json.dumps(row) + "\n" for row in bad_rows))
+    train, held_out = sides.values()
+    return {
+        "sources": sources,
+        "dropped": dict(selection.dropped + dropped + Counter({BAD_ROW: len(bad_rows)})),
+        "cut": dict(cut),
+        "cut_rows": cut_examples,
+        "lengths": _percentiles(train.lengths + held_out.lengths),
+        "uncut_lengths": _percentiles(uncut_lengths),
+        "overlap": {
+            "same_tokens": int(np.isin(held_out.token_hashes, train.token_hashes).sum()),
+            "same_opening": int(np.isin(held_out.opening_hashes, train.opening_hashes).sum()),
+            "removed_from_train": selection.dropped[IN_EVAL_SPLIT],
+        },
+        **{name: side.sizes() for name, side in sides.items()},
+    }
+
+
+def changed_while_read() -> DataError:
+    return DataError(
+        "The data changed while it was being read. Run again once it stays the same. "
+        "A loader must give the same rows on every pass: no unseeded shuffle, and no generator that is used up."
+    )
+
+
+def _picked(member: Member, selection: PhaseSelection, phase: Phase) -> Iterator[_Picked]:
+    source = member.source
+    for side, sample in selection.samples(member):
+        if isinstance(sample, BadRow):
+            raise changed_while_read()
+        columns = columns_as_json(source.extra_columns(sample)) if phase is Phase.PPO else None
+        yield _Picked(side, source.example(sample), columns)
+
+
+def _batches(rows: Iterable[_Picked]) -> Iterator[list[_Picked]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += row.example.size + len(row.columns or "")
+        if len(batch) == _ROWS_PER_BATCH or size > _CHARACTERS_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encoded(
+    batches: Iterable[list[_Picked]], encode: Callable[[list[Example]], Encoded]
+) -> Iterator[tuple[list[_Picked], Encoded]]:
+    """In order, and never more than a few batches ahead."""
+    waiting: deque[tuple[list[_Picked], Future[Encoded]]] = deque()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for batch in batches:
+            waiting.append((batch, pool.submit(encode, [row.example for row in batch])))
+            # A huge row takes the tokenizer a gigabyte, so it gets no company.
+            while len(waiting) > (_THREADS if batch[-1].example.size < _CHARACTERS_PER_BATCH else 0):
+                oldest, result = waiting.popleft()
+                yield oldest, result.result()
+        yield from ((batch, result.result()) for batch, result in waiting)
+
+
+def _bytes_of_rows(column: pa.ListArray) -> list[bytes]:
+    values = column.values.to_numpy()
+    data, bounds = values.tobytes(), (column.offsets.to_numpy() * values.itemsize).tolist()
+    return [data[start:end] for start, end in pairwise(bounds)]
+
+
+def _opening(example: Example) -> str:
+    """The first thing that the user says, or a text's start, whatever its case and spacing."""
+    first = next((turn.content for turn in example.subject if turn.role != "system"), "")
+    return "".join((first if example.text is None else first[:1000]).casefold().split())
+
+
+def _percentiles(lengths: Counter[int]) -> dict[str, int]:
+    values = sorted(lengths)
+    reached = np.cumsum([lengths[value] for value in values])
+    return {name: values[reached.searchsorted(share * reached[-1])] for name, share in _PERCENTILES.items() if values}

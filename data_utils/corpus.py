@@ -1,0 +1,153 @@
+"""All the sources of a run. One pass over each finds its prompts' hashes and its bad rows, for every phase."""
+
+import codecs
+import logging
+import math
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from data_utils.errors import DataError
+from data_utils.readers.files import EVAL_SPLITS, split_named_by
+from data_utils.readers.records import BadRow
+from data_utils.sources.base import Source, SourceOptions
+from data_utils.sources.lookup import Given, find_source
+from data_utils.splits import Keys, Phase, prompt_key
+
+logger = logging.getLogger(__name__)
+
+
+class ScannedSplit(NamedTuple):
+    keys: Keys  # of each sample, in order
+    readable: NDArray[np.bool_]
+
+    @property
+    def distinct(self) -> Keys:
+        return np.unique(self.keys[self.readable])
+
+
+class Scan(NamedTuple):
+    train: ScannedSplit
+    held_out: ScannedSplit
+    bad_rows: list[str]
+
+
+class Member:
+    """A source in a run. It is opened, hashed and scanned at most once, and only if a phase needs it."""
+
+    def __init__(self, given: Given, options: SourceOptions, sft_only: bool, skip_bad_rows: bool) -> None:
+        self._given, self._options, self._skip_bad_rows = given, options, skip_bad_rows
+        self.sft_only = sft_only
+
+    @cached_property
+    def source(self) -> Source:
+        return find_source(self._given, self._options)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    @cached_property
+    def scan(self) -> Scan:
+        bad_rows: list[str] = []
+        return Scan(self._scan(False, bad_rows), self._scan(True, bad_rows), bad_rows)
+
+    def _scan(self, held_out: bool, bad_rows: list[str]) -> ScannedSplit:
+        keys, readable = array("Q"), bytearray()
+        for _, example in with_progress(self.source.examples(held_out), "reading"):
+            if not isinstance(example, BadRow):
+                keys.append(prompt_key(example.subject, self._options.seed))
+                readable.append(True)
+            elif self._skip_bad_rows:
+                keys.append(0)
+                readable.append(False)
+                bad_rows.append(str(example))
+            else:
+                raise _refusal(example, is_first=not keys)
+        return ScannedSplit(np.array(keys, np.uint64), np.array(readable, np.bool_))
+
+
+def _refusal(row: BadRow, is_first: bool) -> DataError:
+    stop = "" if row.problem.endswith("?") else "."
+    about_columns = is_first and "--data_columns" in row.problem
+    return DataError(f"{row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
+
+
+class Corpus:
+    def __init__(
+        self,
+        data_path: Given | Sequence[Given],
+        sft_only_data_path: Given | Sequence[Given] | None,
+        options: SourceOptions,
+        weights: Sequence[float] | None = None,
+        skip_bad_rows: bool = False,
+    ) -> None:
+        self.options, self.skip_bad_rows, self.weights = options, skip_bad_rows, weights
+        groups = _as_list(data_path), _as_list(sft_only_data_path)
+        self._members = [
+            Member(given, options, sft_only, skip_bad_rows)
+            for sft_only, group in zip((False, True), groups, strict=True)
+            for given in group
+        ]
+        if weights is not None and (len(weights) != len(self._members) or not all(0 < w < math.inf for w in weights)):
+            raise DataError(
+                f"--data_weights needs {len(self._members)} numbers above 0: one for each source of --data_path, "
+                "then for each of --sft_only_data_path."
+            )
+        if options.encoding is not None:
+            _check_encoding(options.encoding)
+        _warn_of_eval_files([os.fspath(each) for each in groups[0] + groups[1] if isinstance(each, str | os.PathLike)])
+
+    def members(self, phase: Phase) -> list[Member]:
+        return [member for member in self._members if phase is Phase.SFT or not member.sft_only]
+
+    def check_columns(self) -> None:
+        """A mapping that fits no source is a mistake, which the usual names would otherwise hide."""
+        mapping, first = self.options.columns, None
+        if not mapping.paths:
+            return
+        for member in self._members:
+            for names in member.source.column_names():
+                if mapping.applies_to(names):
+                    return
+                first = first or f"{member.source.name}: {mapping.why_not(names)}"
+        if first:
+            raise DataError(first)
+        for member in self._members:
+            member.scan  # noqa: B018 (if the rows are at fault, this says how)
+        raise DataError("--data_columns maps the rows of files and of Hub data sets without a mapping; there are none.")
+
+
+def with_progress(rows: Iterator[Any], action: str, total: int | None = None) -> Iterator[Any]:
+    """A bar on a terminal, once the work has taken a while."""
+    shown = logger.isEnabledFor(logging.INFO)
+    return iter(tqdm(rows, action, total, leave=False, unit=" rows", delay=2, disable=None if shown else True))
+
+
+def _as_list(given: Any) -> list[Given]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        codecs.lookup(name)
+        "".encode(name)  # refuses codecs that are not for text
+    except LookupError:
+        raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None
+
+
+def _warn_of_eval_files(names: Sequence[str]) -> None:
+    """The shell makes `folder/*` into separate sources, each of which is training data."""
+    splits = {name: split_named_by(Path(name).name) for name in names}
+    for name, split in splits.items():
+        if split in EVAL_SPLITS and "train" in splits.values():
+            logger.warning("%s will be trained on. To evaluate on it, give its folder or a glob in quotes.", name)

@@ -1,0 +1,99 @@
+"""From a corpus to one phase's train and eval sets, by way of the cache."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_utils import cache
+from data_utils.blending import blended_counts, blended_order
+from data_utils.building import build_phase, changed_while_read
+from data_utils.chat_format import ChatFormat
+from data_utils.corpus import Corpus
+from data_utils.encoding import TRAIN_ON, PhaseEncoder
+from data_utils.errors import DataError
+from data_utils.phase_dataset import PhaseDataset, PhaseReport
+from data_utils.selection import BAD_ROW, PhaseSelection
+from data_utils.sources.base import hash_of
+from data_utils.splits import Phase, parse_split
+
+# Raise this when the same input would give other rows, so that no older cache is taken for a hit.
+_ENCODING_REVISION = 2
+
+
+@dataclass(frozen=True)
+class PhaseRequest:
+    phase: Phase
+    data_split: str
+    eval_fraction: float
+    max_length: int
+    train_on: str = "assistant"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.eval_fraction < 1:
+            raise DataError(f"--eval_fraction must be at least 0 and below 1, not {self.eval_fraction}.")
+        if self.train_on not in TRAIN_ON:
+            raise DataError(f"--train_on is one of {', '.join(TRAIN_ON)}, not {self.train_on}.")
+        if self.max_length < (least := 1 if self.phase is Phase.PPO else 2):
+            raise DataError(f"max_seq_len must be at least {least}, not {self.max_length}.")
+
+
+class EmptyPhaseError(DataError):
+    def __init__(self, report: PhaseReport, request: PhaseRequest) -> None:
+        super().__init__(f"The {request.phase.label} phase has no training rows: {_why_empty(report, request)}")
+
+
+def open_phase(
+    corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, reload: bool = False, may_be_empty: bool = False
+) -> tuple[PhaseDataset, PhaseDataset]:
+    phase, shares, members = request.phase, parse_split(request.data_split), corpus.members(request.phase)
+    identity = {
+        "revision": [cache.FORMAT_VERSION, _ENCODING_REVISION],
+        "sources": [[member.fingerprint, member.sft_only] for member in members],
+        "skip_bad_rows": corpus.skip_bad_rows,
+        "columns": corpus.options.columns.paths,
+        "split": [phase.label, shares, float(request.eval_fraction), corpus.options.seed],
+        "encoding": [chat_format.fingerprint, request.max_length, request.train_on if phase is Phase.SFT else None],
+    }
+
+    def build(folder: Path) -> cache.Manifest:
+        corpus.check_columns()
+        selection = PhaseSelection(members, shares, phase, request.eval_fraction)
+        encoder = PhaseEncoder(chat_format, phase, request.max_length, request.train_on)
+        built = build_phase(folder, members, selection, encoder, chat_format.id_limit)
+        if any(member.source.fingerprint() != member.fingerprint for member in members):
+            raise changed_while_read()
+        return {"identity": identity, **built}
+
+    folder = Path(corpus.options.output_path, f"{phase.label}-{hash_of(identity)[:24]}")
+    manifest, was_built = cache.open_or_build(folder, build, reload)
+    # A cache follows the content, so its sources may have had other names when it was built.
+    sources = [each | {"name": member.source.name} for each, member in zip(manifest["sources"], members, strict=True)]
+    order, rows = None, [source["train"] for source in sources]
+    if corpus.weights is not None and any(rows):
+        counts = blended_counts(rows, corpus.weights[: len(rows)])
+        order = blended_order(rows, counts, corpus.options.seed)
+        sources = [source | {"blended": count} for source, count in zip(sources, counts, strict=True)]
+    figures = (manifest[name] for name in ("dropped", "cut", "cut_rows", "lengths", "uncut_lengths", "overlap"))
+    report = PhaseReport(folder, not was_built, sources, *figures)
+    if not any(rows) and not may_be_empty:
+        raise EmptyPhaseError(report, request)
+    pad = chat_format.stop_id if chat_format.tokenizer.pad_token_id is None else chat_format.tokenizer.pad_token_id
+    return (
+        PhaseDataset(cache.arrow_file(folder, "train"), phase, manifest["train"], pad, report, order),
+        PhaseDataset(cache.arrow_file(folder, "eval"), phase, manifest["eval"], pad, report),
+    )
+
+
+def _why_empty(report: PhaseReport, request: PhaseRequest) -> str:
+    phase, data_split = request.phase, request.data_split
+    if not report.rows_read:
+        return "the data is empty. Check --data_path."
+    if report.dropped.get(BAD_ROW) == report.rows_read:
+        return f"every row is bad. The first is {next(report.bad_rows())}."
+    if parse_split(data_split)[phase - 1] == 0:
+        return f"--data_split {data_split} gives it no share. Make share {phase.value} larger than 0."
+    if report.dropped:
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in report.dropped.items())
+        if any("--max_" in reason for reason in report.dropped):
+            return f"its rows were dropped ({reasons}). Fix the rows, or raise the limit that is named."
+        return f"its rows were dropped ({reasons}). Add data that has what it needs, or see --data_columns."
+    return f"{report.rows_read} rows hold too few distinct prompts for --data_split {data_split}. Add more data."

@@ -1,0 +1,71 @@
+"""Parquet and Arrow files."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as parquet
+
+from data_utils.errors import DataError, quoted
+from data_utils.readers.compression import open_bytes
+from data_utils.readers.records import BadRow, Part, Record
+
+_ROWS_PER_BATCH = 256
+
+
+class ColumnarFile(Part):
+    def __iter__(self) -> Iterator[Record | BadRow]:
+        with open_bytes(self.path, seekable=True) as file:
+            number = 0
+            for batch in _batches(file):
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
+                names = batch.schema.names
+                if repeated := next((name for name in names if names.count(name) > 1), None):
+                    raise DataError(f"{self.path}: two columns are named {quoted(repeated)}. Rename one.")
+                json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
+                for start in range(0, len(batch), _ROWS_PER_BATCH):
+                    for row in _rows(batch.slice(start, _ROWS_PER_BATCH)):
+                        number += 1
+                        if isinstance(row, str):
+                            yield BadRow(self.place(number), row)
+                        elif any(value is not None for value in row.values()):
+                            row |= {field.name: _decoded(row[field.name], field.type) for field in json_columns}
+                            yield self.record(row, number)
+
+
+def _batches(file: IO[bytes]) -> Iterable[pa.RecordBatch]:
+    magic = file.read(6)
+    file.seek(0)
+    if magic.startswith(b"PAR1"):
+        # Without a buffer size, a whole column of a row group is read at once.
+        reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        return reader.iter_batches(_ROWS_PER_BATCH, use_threads=False)
+    if magic == b"ARROW1":
+        reader = pa.ipc.open_file(file)
+        return map(reader.get_batch, range(reader.num_record_batches))
+    return pa.ipc.open_stream(file)
+
+
+def _rows(batch: pa.RecordBatch) -> list[dict[str, Any] | str]:
+    """Each row, or what is wrong with it."""
+    try:
+        return batch.to_pylist()
+    except (ValueError, OverflowError) as error:
+        if len(batch) == 1:
+            return [f"a value cannot be read ({quoted(error, 100)})"]
+        return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores objects of mixed shape, such as messages with optional keys, as JSON text."""
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return value

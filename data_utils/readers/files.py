@@ -1,0 +1,148 @@
+"""From a path, folder or glob to its readers, sorted into a train and an eval split."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from data_utils.errors import DataError, summary_of
+from data_utils.readers.columnar import ColumnarFile
+from data_utils.readers.compression import format_suffix, open_bytes
+from data_utils.readers.delimited import DelimitedFile
+from data_utils.readers.json_files import JsonFile
+from data_utils.readers.records import Part, ReadOptions
+from data_utils.readers.text_files import BLANK, PlainLines
+
+_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+DATA_SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".txt")
+# Validation before test, so that a test split stays unseen where there are both.
+EVAL_SPLITS = ("validation", "valid", "val", "eval", "dev", "test")
+_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_REFUSED = {
+    b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx without a password, or as CSV",
+    b"%PDF": "is a PDF. Extract its text first",
+    **{bytes([0x80, version]): "is a pickle, which is never loaded. Save it as Parquet" for version in range(2, 6)},
+}
+
+
+class FoundFile(NamedTuple):
+    path: Path
+    name: str  # below the folder or the glob's start; its words tell the split
+
+
+class Splits(NamedTuple):
+    train: list[Part]
+    held_out: list[Part]
+    notes: list[str]
+
+
+def find_files(name: str) -> tuple[list[FoundFile], list[str]]:
+    """The data files that a name stands for, in a fixed order, and the names of the other files there."""
+    path = Path(os.path.expanduser(name))
+    if path.is_file():
+        return [FoundFile(path, "")], []
+    if path.is_dir():
+        files, others = _in_folder(path)
+    elif path.exists():
+        raise DataError(f"{name} is not a regular file. The data is read more than once, so save it to one first.")
+    else:
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
+        found = [match for match in matches if match.is_file()]
+        files, others = _data_files(found) if any(map(_is_data, found)) else (found, [])
+        if "**" not in name:
+            files += [file for match in matches if match.is_dir() for file in _in_folder(match)[0]]
+        path = Path(os.path.commonpath([file.parent for file in files] or [path]))
+    if not files:
+        raise DataError(f"{name} holds or matches no data files ({', '.join(DATA_SUFFIXES)}). Check --data_path.")
+    return [FoundFile(file, str(file.relative_to(path))) for file in files], [other.name for other in others]
+
+
+def split_named_by(name: str) -> str | None:
+    words = re.findall(r"[a-z]+", re.sub(r"\b(train|test)ing(?![a-z])", r"\1", name.lower()))
+    return next((word for word in words if word == "train" or word in EVAL_SPLITS), None)
+
+
+def open_splits(files: Sequence[FoundFile], options: ReadOptions) -> Splits:
+    """Files and sheets named like an eval split are one, unless there is nothing else to train on."""
+    groups: dict[str, list[Part]] = {}
+    for file in files:
+        for part in open_file(file.path, options):
+            groups.setdefault(split_named_by(f"{file.name} {part.sheet or ''}") or "train", []).append(part)
+    if "train" not in groups:
+        return Splits([part for parts in groups.values() for part in parts], [], [])
+    evals = [name for name in EVAL_SPLITS if name in groups]
+    notes = [f"its {name} split is not used" for name in evals[1:]]
+    return Splits(groups["train"], groups[evals[0]] if evals else [], notes)
+
+
+def open_file(path: Path, options: ReadOptions) -> list[Part]:
+    """The reader of a file, or of each of its sheets. The content counts for more than the name."""
+    with open_bytes(path) as file:
+        head = file.read(8)
+    for magic, problem in _REFUSED.items():
+        if head.startswith(magic):
+            raise DataError(f"{path} {problem}.")
+    if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return [ColumnarFile(path, options, unit="row")]
+    if head.startswith(b"PK\x03\x04"):
+        from data_utils.readers.workbooks import worksheets  # openpyxl is slow to import
+
+        return worksheets(path, options)
+    suffix = format_suffix(path)
+    if suffix in DATA_SUFFIXES and suffix not in (*_JSON, *_TABLES, ".txt"):
+        raise DataError(f"{path} does not start as a {suffix} file does. Check that it was copied or fetched whole.")
+    as_json, as_table = JsonFile(path, options), DelimitedFile(path, options)
+    if suffix in _JSON:
+        return [as_json]
+    with as_json.open_text() as text:
+        if re.match(r'(\[\s*)?\{\s*"', text.read(4096).lstrip(BLANK)):
+            return [as_json]
+    as_table.encoding, as_table.notes = as_json.encoding, as_json.notes  # spares a pass over the file
+    # Excel's "Unicode Text" is a table named .txt.
+    if suffix != ".txt" or ((header := as_table.header) and header.known > 1):
+        return [as_table]
+    return [PlainLines(path, options)]
+
+
+def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return _saved_by_datasets(folder), []
+    files, others = [], []
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$", "__MACOSX")))
+    except OSError as error:
+        raise DataError(f"The folder {folder} cannot be read ({error.strerror}).") from None
+    for entry in entries:
+        if entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
+            inner_files, inner_others = _in_folder(entry)
+            files += inner_files
+            others += inner_others
+        elif not entry.is_dir():
+            files.append(entry)
+    files, passed_over = _data_files(files)
+    return files, others + passed_over
+
+
+def _saved_by_datasets(folder: Path) -> list[Path]:
+    """A `save_to_disk` folder lists its files; others in it are left-overs of `map`."""
+    try:
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / Path(entry["filename"]).name for entry in state["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{folder}/state.json cannot be read ({summary_of(error)}). Save the data set again.") from None
+
+
+def _is_data(path: Path) -> bool:
+    return format_suffix(path) in DATA_SUFFIXES
+
+
+def _data_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    paths = [path for path in paths if path.name not in _METADATA_FILES]
+    data = [path for path in paths if _is_data(path) and not path.name.lower().startswith(("readme", "license"))]
+    # Beside other data, a .txt file is more likely a note than a corpus.
+    data = [path for path in data if format_suffix(path) != ".txt"] or data
+    taken = set(data)
+    return data, [path for path in paths if path not in taken]

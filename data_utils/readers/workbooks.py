@@ -1,0 +1,96 @@
+"""Excel workbooks. A cell is read as the text that Excel shows."""
+
+import datetime
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+
+from data_utils.errors import DataError, summary_of
+from data_utils.readers.compression import open_bytes
+from data_utils.readers.records import BadRow, Part, ReadOptions, Record
+from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
+
+_PLAIN_NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;.*)?')
+
+
+class Worksheet(Part):
+    def __iter__(self) -> Iterator[Record | BadRow]:
+        if self.header is not None:
+            yield from table_records(self, self.header, self._rows(self.header.number + 1, len(self.header.names)))
+
+    @cached_property
+    def header(self) -> Header | None:
+        return find_header(
+            self, [row for row in islice(self._rows(), HEADER_SEARCH_ROWS) if not isinstance(row, BadRow)]
+        )
+
+    def _rows(self, first: int = 1, width: int = 0) -> Iterator[Cells | BadRow]:
+        with _open_workbook(self.path) as workbook:
+            sheet = workbook[self.sheet]
+            sheet.reset_dimensions()  # some writers store a wrong size, which would hide rows
+            for number, cells in enumerate(sheet.iter_rows(min_row=first), start=first):
+                texts = [_shown(cell) for cell in cells]
+                if failed := next((cell for cell in cells if cell.data_type == "e"), None):
+                    yield BadRow(self.place(number, failed.column_letter), f"the cell holds the error {failed.value}")
+                elif filled(texts):
+                    yield number, texts + [""] * (width - len(texts))
+
+
+def worksheets(path: Path, options: ReadOptions) -> list[Part]:
+    """The visible sheets that have a known header. Failing any, the first with rows, whose columns are then named."""
+    with _open_workbook(path) as workbook:
+        visible = {sheet.title: sheet.sheet_state == "visible" for sheet in workbook.worksheets}
+    sheets = [Worksheet(path, options, title, unit="row") for title in visible]
+    tables = [(sheet, sheet.header.known) for sheet in sheets if visible[str(sheet.sheet)] and sheet.header]
+    taken: list[Part] = [sheet for sheet, known in tables if known] or [sheet for sheet, _ in tables[:1]]
+    for sheet in sheets:
+        if taken and sheet not in taken and sheet.header:
+            taken[0].note(f"the sheet {sheet.sheet} is hidden or has no known columns, and is passed over")
+    return taken
+
+
+@contextmanager
+def _open_workbook(path: Path) -> Iterator[Any]:
+    with open_bytes(path, seekable=True) as file:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not keep
+                workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            with closing(workbook):
+                yield workbook
+        except Exception as error:  # a damaged file surfaces as whatever its parser trips over
+            raise DataError(
+                f"{path} is a zip file, but no workbook that can be read ({summary_of(error)}). "
+                "Save it as .xlsx or CSV, or unpack it."
+            ) from None
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _formatted(value, cell.number_format)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
+
+
+def _formatted(value: float, number_format: str) -> str:
+    number = Decimal(str(value) if isinstance(value, int) else f"{value:.15g}")  # Excel keeps 15 digits
+    if not (parts := _PLAIN_NUMBER_FORMAT.fullmatch(number_format)):
+        return f"{number:f}"
+    currency, thousands, zeros, decimals, percent = parts.groups("")
+    with localcontext(rounding=ROUND_HALF_UP):
+        text = format(abs(number).scaleb(2 if percent else 0), f"{',' if thousands else ''}.{len(decimals)}f")
+    whole, point, fraction = text.partition(".")
+    return f"{'-' if number < 0 else ''}{currency}{whole.zfill(len(zeros))}{point}{fraction}{percent}"

@@ -1,0 +1,91 @@
+"""What the split and the cache need from a source of rows."""
+
+import datetime
+import decimal
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from data_utils.columns import ColumnMapping
+from data_utils.conversation import Example
+from data_utils.errors import DataError, summary_of
+from data_utils.readers.compression import unreadable
+from data_utils.readers.records import BadRow
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    output_path: str = ""
+    seed: int = 0
+    local_rank: int = -1
+    columns: ColumnMapping = field(default_factory=ColumnMapping)
+    encoding: str | None = None
+
+
+class Source(ABC):
+    """Rows are read more than once. Making a sample an example is a step apart, so that a pass can skip it."""
+
+    name: str
+
+    @abstractmethod
+    def samples(self, held_out: bool) -> Iterable[Any]:
+        """The rows of the train split, or of the source's own eval split; a BadRow where one cannot be read."""
+
+    @abstractmethod
+    def example(self, sample: Any) -> Example:
+        """Raises DataError with what is wrong, but not where."""
+
+    @abstractmethod
+    def extra_columns(self, sample: Any) -> Mapping[str, Any]:
+        """What travels with a PPO prompt."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of all that decides the rows, taken anew on each call."""
+
+    def place(self, sample: Any, number: int, held_out: bool) -> str:
+        return f"{self.name}, {'eval ' if held_out else ''}row {number}"
+
+    def notes(self) -> list[str]:
+        """How the rows were read, once they have been."""
+        return []
+
+    def column_names(self) -> Iterator[list[str]]:
+        """The columns of each of its tables that `--data_columns` could map."""
+        return iter(())
+
+    def examples(self, held_out: bool) -> Iterator[tuple[Any, Example | BadRow]]:
+        for number, sample in enumerate(self.samples(held_out), start=1):
+            try:
+                yield sample, sample if isinstance(sample, BadRow) else self.example(sample)
+            except DataError as error:
+                yield sample, BadRow(self.place(sample, number, held_out), str(error))
+
+
+def columns_as_json(columns: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(columns, default=_for_json, skipkeys=True, separators=(",", ":"))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"A row's extra columns cannot be stored ({summary_of(error)}).") from None
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else None
+
+
+def file_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def hash_of(description: Any) -> str:
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()

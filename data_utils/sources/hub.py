@@ -1,0 +1,104 @@
+"""A data set of the Hugging Face Hub as a source, loaded by `datasets`."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_utils.columns import ColumnMapping
+from data_utils.conversation import Example
+from data_utils.errors import DataError, listed, summary_of
+from data_utils.readers.files import EVAL_SPLITS
+from data_utils.shapes import Shape
+from data_utils.sources.base import SourceOptions, file_hash, hash_of
+from data_utils.sources.named import NAMED_DATASETS, NamedDataset
+from data_utils.sources.tabular import TabularSource
+
+logger = logging.getLogger(__name__)
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.]+)(?:,([\w.]+))?)?")
+_PARQUET_COPY = "refs/convert/parquet"  # the Hub's own export of a data set that has only a loading script
+
+
+class HubSource(TabularSource):
+    """`name` is one of the named data sets, or OWNER/NAME[:CONFIG][@TRAIN_SPLIT[,EVAL_SPLIT]]."""
+
+    def __init__(self, name: str, options: SourceOptions, advice: str) -> None:
+        parts = HUB_NAME.fullmatch(name)
+        base, config, train_split, eval_split = parts.groups() if parts else (name, None, None, None)
+        self._named = NAMED_DATASETS.get(base)
+        entry = self._named or NamedDataset("")
+        super().__init__(name, ColumnMapping(entry.columns.split()) if self._named else options.columns)
+        self._hub_name, self._config, self._tidy = entry.hub_name or base, config or entry.config, entry.tidy
+        self._train_split, self._eval_split = train_split or "train", eval_split or entry.eval_split
+        self._advice = advice
+
+    @cached_property
+    def tables(self) -> dict[str, Any]:
+        splits = self._load()
+        eval_split = self._eval_split
+        if eval_split is None and self._named is None:
+            eval_split = next((name for name in EVAL_SPLITS if name in splits), None)
+        wanted = {"train": self._train_split} | ({"eval": eval_split} if eval_split else {})
+        if wanted.get("eval") == self._train_split:
+            del wanted["eval"]
+        for split in wanted.values():
+            if split not in splits:
+                raise DataError(
+                    f"{self.name} has no split named {split}, only {listed(splits)}. "
+                    f"Choose with --data_path {self._hub_name}@TRAIN_SPLIT,EVAL_SPLIT."
+                )
+        if self._named and not self.columns.applies_to(names := splits[self._train_split].column_names):
+            raise DataError(
+                f"{self.name} has the columns {listed(names)}, not those of its mapping ({self.columns}). "
+                "Save it to a file, and map that with --data_columns."
+            )
+        self._split_names = wanted
+        return {side: splits[split] for side, split in wanted.items()}
+
+    def _load(self) -> Any:
+        import datasets  # slow to import, and files do not need it
+
+        try:
+            try:
+                return datasets.load_dataset(self._hub_name, self._config)
+            except RuntimeError as error:
+                if "scripts are no longer supported" not in str(error):
+                    raise
+                return datasets.load_dataset(self._hub_name, revision=_PARQUET_COPY, data_dir=self._config)
+        except Exception as error:  # the network, the Hub and each format have errors of their own
+            logger.debug("Loading %s failed", self.name, exc_info=True)
+            advice = "Name one as OWNER/NAME:CONFIG." if "Config name is missing" in str(error) else self._advice
+            raise DataError(f"{self.name} cannot be loaded from the Hub ({summary_of(error)}). {advice}") from None
+
+    def samples(self, held_out: bool) -> Any:
+        return self.tables.get("eval", ()) if held_out else self.tables["train"]
+
+    def shape(self, sample: Mapping[str, Any]) -> Shape:
+        names = tuple(sample)
+        if self._named and names not in self._shapes:
+            # Its mapping is complete: no other column may join in by having a usual name.
+            self._shapes[names] = Shape(names, self.columns.mapped(names))
+        return super().shape(sample)
+
+    def example(self, sample: Any) -> Example:
+        shape = self.shape(sample)
+        values = shape.values(sample)
+        return shape.example(self._tidy(values) if self._tidy else values)
+
+    def fingerprint(self) -> str:
+        files = {
+            side: [file_hash(Path(file["filename"])) for file in table.cache_files] or table._fingerprint
+            for side, table in self.tables.items()
+        }
+        return hash_of([self.name, files, self.columns.paths])
+
+    def column_names(self) -> Iterator[list[str]]:
+        return iter([] if self._named else [self.tables["train"].column_names])
+
+    def notes(self) -> list[str]:
+        verbs = {"train": "trains", "eval": "evaluates"}
+        splits = [f"{verbs[side]} on its {self._split_names[side]} split" for side in self.tables]
+        return [*dict.fromkeys(map(str, self._shapes.values())), *splits]

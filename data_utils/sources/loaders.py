@@ -1,0 +1,146 @@
+"""Between `PromptRawDataset` and `Source`, in both directions.
+
+They are kept apart so that no attribute of a user's subclass can collide with one of ours.
+"""
+
+import hashlib
+import json
+import logging
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_utils.conversation import ColumnNames, Example, make_example, with_markers
+from data_utils.errors import DataError, summary_of
+from data_utils.raw_datasets import PromptRawDataset
+from data_utils.readers.records import BadRow
+from data_utils.sources.base import Source, SourceOptions, columns_as_json
+from data_utils.sources.hub import HubSource
+
+logger = logging.getLogger(__name__)
+
+_GETTERS = ColumnNames("get_prompt", "get_chosen", "get_rejected")
+
+
+def raised(error: BaseException) -> str:
+    """An error in a user's code, with the line of theirs that it came from."""
+    logger.debug("The user's code failed", exc_info=error)
+    package = str(Path(__file__).parent.parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next((frame for frame in frames if not frame.filename.startswith((package, "<frozen"))), None)
+    where = f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
+    return f"{type(error).__name__}: {summary_of(error)}{where}"
+
+
+class LoaderSource(Source):
+    def __init__(self, loader: PromptRawDataset, name: str | None = None) -> None:
+        self.loader = loader
+        self.name = name or getattr(loader, "dataset_name", type(loader).__name__)
+
+    def samples(self, held_out: bool) -> Iterator[Any]:
+        try:
+            rows: Any = self.loader.get_eval_data() if held_out else self.loader.get_train_data()
+            if hasattr(rows, "iterrows"):  # a pandas table iterates over its columns' names
+                rows = rows.to_dict("records")
+            yield from () if rows is None else rows
+        except DataError:
+            raise
+        except Exception as error:
+            # A class written for data with both splits may be given data that has only one.
+            if held_out and isinstance(error, KeyError) and self._has_only_a_train_split():
+                return
+            raise DataError(f"The rows of {self.name} cannot be read: {raised(error)}.") from None
+
+    def _has_only_a_train_split(self) -> bool:
+        return isinstance(self.loader.raw_datasets, Mapping) and list(self.loader.raw_datasets) == ["train"]
+
+    def example(self, sample: Any) -> Example:
+        try:
+            values = self.loader.get_prompt(sample), self._answer(sample, "chosen"), self._answer(sample, "rejected")
+        except DataError:
+            raise
+        except Exception as error:
+            raise DataError(raised(error)) from None
+        return make_example(*values, _GETTERS)
+
+    def _answer(self, sample: Any, side: str) -> Any:
+        alone, joined = f"get_{side}", f"get_prompt_and_{side}"
+        # The base class's getters read a mapping, which a user's rows need not be.
+        answer = getattr(self.loader, alone)(sample) if self._overrides(alone) or hasattr(sample, "get") else None
+        return getattr(self.loader, joined)(sample) if answer is None and self._overrides(joined) else answer
+
+    def _overrides(self, getter: str) -> bool:
+        return getattr(getattr(self.loader, getter), "__func__", None) is not getattr(PromptRawDataset, getter)
+
+    def extra_columns(self, sample: Any) -> Mapping[str, Any]:
+        if not isinstance(sample, Mapping):
+            return {}
+        return {name: value for name, value in sample.items() if name not in ("prompt", "chosen", "rejected")}
+
+    def fingerprint(self) -> str:
+        """Of what the getters return, so that a change shows whether it is in the rows or in any code behind them."""
+        digest = hashlib.sha256()
+        for held_out in (False, True):
+            for sample, example in self.examples(held_out):
+                digest.update(json.dumps([held_out, example, columns_as_json(self.extra_columns(sample))]).encode())
+        return digest.hexdigest()
+
+
+class SourceLoader(PromptRawDataset):
+    """What `get_raw_dataset` returns for files and Hub names: prompts with markers, answers with a leading space."""
+
+    def __init__(self, source: Source, options: SourceOptions) -> None:
+        super().__init__(options.output_path, options.seed, options.local_rank, source.name)
+        self._source = source
+        self._own_splits: dict[str, Any] = source.tables if isinstance(source, HubSource) else _file_splits(source)
+        self.raw_datasets = dict(self._own_splits)
+
+    def as_source(self) -> Source:
+        """Its source, unless the user has put other rows in its place."""
+        splits = self.raw_datasets
+        same = splits.keys() == self._own_splits.keys() and all(splits[n] is self._own_splits[n] for n in splits)
+        return self._source if same else LoaderSource(self)
+
+    def get_prompt(self, sample: Any) -> str | None:
+        prompt = self._source.example(sample).prompt
+        return with_markers(prompt) if prompt else None
+
+    def get_chosen(self, sample: Any) -> str | None:
+        return _spaced(self._source.example(sample).chosen)
+
+    def get_rejected(self, sample: Any) -> str | None:
+        return _spaced(self._source.example(sample).rejected)
+
+
+def _spaced(answer: str | None) -> str | None:
+    return " " + answer if answer else None
+
+
+def _file_splits(source: Source) -> dict[str, Any]:
+    has_eval = any(True for _ in source.samples(held_out=True))
+    return {"train": _Rows(source, False)} | ({"eval": _Rows(source, True)} if has_eval else {})
+
+
+class _Rows(Sequence[Any]):
+    """Streams when it is iterated over. Only a length or an index reads it all into memory."""
+
+    def __init__(self, source: Source, held_out: bool) -> None:
+        self._source, self._held_out = source, held_out
+
+    def __iter__(self) -> Iterator[Any]:
+        for sample in self._source.samples(self._held_out):
+            if isinstance(sample, BadRow):
+                raise DataError(f"{sample}.")
+            yield dict(sample)
+
+    @cached_property
+    def _all(self) -> list[Any]:
+        return list(iter(self))
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]

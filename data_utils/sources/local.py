@@ -1,0 +1,69 @@
+"""A file, a folder or a glob as a source."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+from data_utils.errors import DataError, listed, printable, quoted
+from data_utils.readers.compression import format_suffix
+from data_utils.readers.files import FoundFile, Splits, open_splits, split_named_by
+from data_utils.readers.records import Part, ReadOptions, Record
+from data_utils.shapes import Shape
+from data_utils.sources.base import SourceOptions, file_hash, hash_of
+from data_utils.sources.tabular import TabularSource
+
+
+class FileSource(TabularSource):
+    """No file is parsed until its rows are asked for, so a cache hit costs only the hashing."""
+
+    def __init__(self, name: str, files: Sequence[FoundFile], others: Sequence[str], options: SourceOptions) -> None:
+        super().__init__(name, options.columns)
+        self._files, self._others, self._encoding = files, others, options.encoding
+        self._first_shapes: dict[Part, Shape] = {}
+
+    @cached_property
+    def _splits(self) -> Splits:
+        return open_splits(self._files, ReadOptions(self.columns.known_columns, self._encoding))
+
+    def samples(self, held_out: bool) -> Iterator[Any]:
+        return chain.from_iterable(self._splits.held_out if held_out else self._splits.train)
+
+    def shape(self, sample: Mapping[str, Any]) -> Shape:
+        """Rows may leave out optional columns, but a row of another kind than the file's first is a mistake."""
+        shape = super().shape(sample)
+        if isinstance(sample, Record):
+            first = self._first_shapes.setdefault(sample.part, shape)
+            if first is not shape and not shape.has_main_column_of(first):
+                raise DataError(
+                    f"the rows above are read by their {quoted(first.main.name)}, but this one has {listed(sample)}"
+                )
+        return shape
+
+    def place(self, sample: Any, number: int, held_out: bool) -> str:
+        return sample.place
+
+    def fingerprint(self) -> str:
+        files = [[file_hash(file.path), format_suffix(file.path), split_named_by(file.name)] for file in self._files]
+        return hash_of([files, self.columns.paths, self._encoding])
+
+    def column_names(self) -> Iterator[list[str]]:
+        for part in self._splits.train:
+            yield from (list(row) for row in islice(part, 100) if isinstance(row, Record))
+
+    def notes(self) -> list[str]:
+        train, held_out, split_notes = self._splits
+        names = {file.path: file.name for file in self._files}
+        labels = {part: printable(f"{names[part.path]} {part.sheet or ''}".strip()) for part in (*train, *held_out)}
+        by_note: dict[str, list[str]] = {}
+        for part, label in labels.items():
+            for note in (*([str(self._first_shapes[part])] if part in self._first_shapes else []), *part.notes):
+                by_note.setdefault(note, []).append(label)
+        notes = [
+            note if len(found) == len(labels) else f"{listed(found, 3)}: {note}" for note, found in by_note.items()
+        ]
+        if any(labels.values()):
+            notes.append(f"trains on {listed([labels[part] for part in train], 3)}")
+        if held_out:
+            notes.append(f"evaluates on {listed([labels[part] for part in held_out], 3)}")
+        return notes + split_notes + ([f"passed over: {listed(self._others, 3)}"] if self._others else [])

@@ -1,0 +1,124 @@
+"""Says what a phase will train on."""
+
+import logging
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from data_utils.batching import shared_prefix_length
+from data_utils.cache import BAD_ROWS
+from data_utils.errors import listed, printable
+from data_utils.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
+from data_utils.selection import BAD_ROW
+from data_utils.splits import Phase, parse_split
+
+logger = logging.getLogger(__name__)
+
+_LISTED_BAD_ROWS = 10
+_SHOWN_AT_EACH_END = 150
+_BRACKETS, _COLOUR = ("\u27e6", "\u27e7"), ("\x1b[1;32m", "\x1b[0m")
+
+
+def figures(train: PhaseDataset, held_out: PhaseDataset) -> dict[str, Any]:
+    report = train.report
+    kept = sum(source["train"] + source["eval"] for source in report.sources)
+    return {
+        "train": len(train),
+        "eval": len(held_out),
+        "tokens": train.tokens,
+        "cache": "hit" if report.was_cached else "built",
+        "dropped": report.dropped,
+        "cut": report.cut,
+        "truncated_share": report.cut_rows / max(kept, 1),
+        "lengths": report.lengths,
+        "uncut_lengths": report.uncut_lengths,
+        "overlap": report.overlap,
+        "sources": report.sources,
+    }
+
+
+def log_sources(report: PhaseReport) -> None:
+    for source in report.sources:
+        if source["notes"] or len(report.sources) > 1:
+            logger.info(
+                "%s: %s", printable(source["name"]), "; ".join([f"{source['rows_read']:,} rows", *source["notes"]])
+            )
+    if count := report.dropped.get(BAD_ROW):
+        logger.warning("%s bad rows are skipped. %s lists them all.", f"{count:,}", report.folder / BAD_ROWS)
+        for row in islice(report.bad_rows(), _LISTED_BAD_ROWS):
+            logger.info("  %s", printable(row))
+
+
+def log_phase(train: PhaseDataset, held_out: PhaseDataset, data_split: str) -> None:
+    report, phase = train.report, train.phase
+    logger.info(
+        f"{phase.label}: {len(train):,} training rows ({train.tokens:,} tokens) and {len(held_out):,} held out, "
+        f"of {report.rows_read:,} read; cache {'hit' if report.was_cached else 'built'}"
+    )
+    if (share := parse_split(data_split)[phase - 1]) < 1:
+        logger.info(
+            f"  its share of --data_path is {100 * share:.3g}%; --data_split {phase.sole_split} gives it all the rows"
+        )
+    for source in report.sources if len(report.sources) > 1 and len(train) else ():
+        rows = source.get("blended", source["train"])
+        repeats = f" ({source['train']:,} rows, {rows / source['train']:.2f} times)" if rows > source["train"] else ""
+        logger.info("  %s", f"{rows / len(train):.1%} from {printable(source['name'])}{repeats}")
+    for action, reasons in (("dropped", report.dropped), ("cut", report.cut)):
+        for reason, count in reasons.items():
+            logger.info("  %s %s: %s", action, f"{count:,}", printable(reason))
+
+
+def log_details(train: PhaseDataset, held_out: PhaseDataset) -> None:
+    counts, overlap = figures(train, held_out), train.report.overlap
+    lengths, uncut = (
+        ", ".join(f"{name} {value:,}" for name, value in counts[key].items()) for key in ("lengths", "uncut_lengths")
+    )
+    logger.info("  tokens per row: %s%s", lengths, "" if lengths == uncut else f" (before cutting: {uncut})")
+    logger.info("  truncated: %.1f%% of the rows", 100 * counts["truncated_share"])
+    logger.info(
+        f"  overlap with training rows: of {len(held_out):,} held out, {overlap['same_tokens']:,} have the same tokens "
+        f"and {overlap['same_opening']:,} the same opening question"
+    )
+
+
+def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> None:
+    """Rows from evenly spread places, so that a blend shows more than its first source."""
+    marks = _COLOUR if colour else _BRACKETS
+
+    def show(label: str, ids: list[int], trained: list[bool]) -> None:
+        text, start = "", 0
+        for is_trained, run in groupby(trained):
+            end = start + len(list(run))
+            # Decoded with what comes before it, since a tokenizer may drop the space that starts a text.
+            before, through = (tokenizer.decode(ids[:stop]) for stop in (start, end))
+            piece = _shortened(
+                through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])
+            )
+            text, start = text + (piece.join(marks) if is_trained else piece), end
+        logger.info("  %s: %s", label, text)
+
+    for index in np.linspace(0, len(train) - 1, min(count, len(train)), dtype=int).tolist():
+        row = train[index]
+        if train.phase is Phase.SFT:
+            show(f"row {index + 1}", row["input_ids"].tolist(), (row["labels"] != IGNORED_LABEL).tolist())
+        elif train.phase is Phase.REWARD:
+            shared = shared_prefix_length([row["chosen"], row["rejected"]])
+            for side in ("chosen", "rejected"):
+                show(f"row {index + 1} {side}", row[side].tolist(), [at >= shared for at in range(len(row[side]))])
+        else:
+            show(f"row {index + 1}", row["prompt"].tolist(), [False] * len(row["prompt"]))
+            if row["columns"]:
+                logger.info("    with the columns %s", listed(row["columns"]))
+
+
+def legend(colour: bool) -> str:
+    marked = "Marked".join(_COLOUR if colour else _BRACKETS)
+    return f"{marked} below: the tokens in the SFT loss, and where a pair's answers differ. PPO samples its own."
+
+
+def _shortened(text: str) -> str:
+    if len(text) > 3 * _SHOWN_AT_EACH_END:
+        left_out = len(text) - 2 * _SHOWN_AT_EACH_END
+        text = f"{text[:_SHOWN_AT_EACH_END]} [{left_out:,} more characters] {text[-_SHOWN_AT_EACH_END:]}"
+    return printable(text)
