@@ -65,6 +65,11 @@ class Shape:
                 # The dialogue's own last turn is the answer, unless there is a pair to take its place.
                 prompt, chosen = prompt[:-1], prompt[-1].content if rejected is None else chosen
         example = make_example(prompt, chosen, rejected, self._labels)
+        if not example.prompt and example.chosen and not values.keys() & {"prompt", "messages"}:
+            raise DataError(
+                f"no prompt was found among the columns {listed(self.names)}, and {quoted(self.main)} is not a whole "
+                "dialogue. Name it with --data_columns prompt=COLUMN"
+            )
         if opening := self._opening(values, example.prompt):
             example = within_limit(example._replace(prompt=opening + example.prompt))
         return example._replace(rejected=None, tied=True) if tied else example

@@ -83,6 +83,7 @@ def test_shapes_are_recognised(row, example, tmp_path):
     [
         ({"title": "a", "body": "b"}, 'no prompt was found among the columns "title", "body". Name it with --data_col'),
         ({"instruction": "a", "question": "b"}, "could each be the prompt. Choose with --data_columns prompt=COLUMN"),
+        ({"title": "a", "chosen": "b", "rejected": "c"}, '"chosen" is not a whole dialogue. Name it with --data_col'),
         ({"prompt": "a", "Prompt": "b"}, "could each be the prompt"),
         ({"messages": "hello"}, '"messages" must be a list of messages'),
         ({"messages": messages("a", roles=["tool"])}, 'message 1 in "messages" has the role "tool"'),

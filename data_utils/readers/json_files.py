@@ -62,7 +62,7 @@ class JsonFile(TextPart):
                 if text := line.rstrip(BLANK):
                     yield self._checked(_DECODER.decode(text), text, number)
             except json.JSONDecodeError as error:
-                yield BadRow(self.place(number, error.colno), f"not valid JSON ({error.msg.removesuffix(' at')})")
+                yield BadRow(self.place(number, error.colno), _not_json(error))
             except (RecursionError, ValueError) as error:
                 yield BadRow(self.place(number), _beyond_limits(error))
 
@@ -126,6 +126,11 @@ def _row_list_key(cursor: "_Cursor") -> str | None:
     return None
 
 
+def _not_json(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 21]
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {quoted(found, 20) if found else 'its end'})"
+
+
 def _beyond_limits(error: Exception) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits; put it in quotes"
 
@@ -182,7 +187,7 @@ class _Cursor:
                     self.fail(TOO_LARGE)
                 if not (cut_off and self._read_more()):
                     self._move_to(error.pos)
-                    self.fail(f"not valid JSON ({error.msg.removesuffix(' at')})")
+                    self.fail(_not_json(error))
             except (RecursionError, ValueError) as error:
                 self.fail(_beyond_limits(error))
         found = value, self._text[self._at : end], self._line, self._column

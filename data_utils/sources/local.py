@@ -1,10 +1,11 @@
 """A file, a folder or a glob as a source."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+from data_utils.conversation import Example
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.readers.compression import format_suffix
 from data_utils.readers.files import FoundFile, Splits, open_splits, split_named_by
@@ -29,16 +30,18 @@ class FileSource(TabularSource):
     def samples(self, held_out: bool) -> Iterator[Any]:
         return chain.from_iterable(self._splits.held_out if held_out else self._splits.train)
 
-    def shape(self, sample: Mapping[str, Any]) -> Shape:
+    def example(self, sample: Any) -> Example:
         """Rows may leave out optional columns, but a row of another kind than the file's first is a mistake."""
-        shape = super().shape(sample)
-        if isinstance(sample, Record):
-            first = self._first_shapes.setdefault(sample.part, shape)
-            if first is not shape and not shape.has_main_column_of(first):
-                raise DataError(
-                    f"the rows above are read by their {quoted(first.main.name)}, but this one has {listed(sample)}"
-                )
-        return shape
+        shape, part = self.shape(sample), getattr(sample, "part", None)
+        first = self._first_shapes.get(part, shape) if part else shape
+        if first is not shape and not shape.has_main_column_of(first):
+            raise DataError(
+                f"the rows above are read by their {quoted(first.main.name)}, but this one has {listed(sample)}"
+            )
+        example = shape.example(shape.values(sample))
+        if part:
+            self._first_shapes[part] = first
+        return example
 
     def place(self, sample: Any, number: int, held_out: bool) -> str:
         return sample.place
