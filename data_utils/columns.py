@@ -25,10 +25,11 @@ _USUAL_NAMES = {
     "answer_b": ["answer_1"],
     "score_a": ["score_0", "score_chosen chosen_score chosen_rating"],
     "score_b": ["score_1", "score_rejected rejected_score rejected_rating"],
+    "desirable": ["label"],
     "text": ["text"],
 }
 ROLES = tuple(_USUAL_NAMES)
-_KNOWN_NAMES = {name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank.split()}
+_KNOWN_NAMES = {name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank.split()} - {"label"}
 _EXAMPLE = "--data_columns prompt=COLUMN chosen=COLUMN"
 
 
@@ -40,7 +41,7 @@ class Column(NamedTuple):
         return ".".join([self.name.strip(), *self.inside])
 
     def read(self, row: Mapping[str, Any]) -> Any:
-        value = row[self.name]
+        value = row.get(self.name)
         for step in self.inside:
             if isinstance(value, Mapping) and step in value:
                 value = value[step]
@@ -52,24 +53,29 @@ class Column(NamedTuple):
 
 
 class ColumnMapping:
-    """`--data_columns`. It applies to rows that have a column for each of its roles; others go by usual names."""
+    """`--data_columns`. It applies to tables that have a column for each of its roles; others go by usual names."""
 
     def __init__(self, given: Mapping[str, str] | Sequence[str] = ()) -> None:
         self.paths: dict[str, list[str]] = {}
+        self.unfilled: list[str] = []  # the roles that `ROLE=` keeps from every column
         pairs = [f"{role}={path}" for role, path in given.items()] if isinstance(given, Mapping) else given
         for pair in pairs:
-            role, _, path = pair.partition("=")
+            role, equals, path = pair.partition("=")
             role = {"completion": "chosen", "response": "chosen", "answer": "chosen"}.get(plain(role), plain(role))
-            if role not in ROLES or not path.strip():
+            if role not in ROLES or not equals:
                 raise DataError(
                     f"--data_columns takes ROLE=COLUMN, not {quoted(pair)}. The roles are {', '.join(ROLES)}."
                 )
-            self.paths.setdefault(role, []).append(path)
+            if path.strip():
+                self.paths.setdefault(role, []).append(path)
+            else:
+                self.unfilled.append(role)
         wanted = [path for paths in self.paths.values() for path in paths]
         self._known = _KNOWN_NAMES | {plain(name) for path in wanted for name in (path, _steps(path)[0])}
 
     def __str__(self) -> str:
-        return " ".join(f"{role}={path}" for role, paths in self.paths.items() for path in paths)
+        pairs = [f"{role}={path}" for role, paths in self.paths.items() for path in paths]
+        return " ".join(pairs + [f"{role}=" for role in self.unfilled])
 
     def known_columns(self, names: Sequence[str]) -> int:
         return len({plain(name) for name in names if len(name) < 200} & self._known)
@@ -81,12 +87,16 @@ class ColumnMapping:
         path = next(paths[0] for role, paths in self.paths.items() if role not in self.mapped(names))
         return f"--data_columns names {quoted(path)}, which is not among {listed(names)}.{did_you_mean(path, names)}"
 
-    def assign(self, names: Sequence[str]) -> dict[str, Column]:
-        """The column of each role that these columns fill."""
-        roles = self.mapped(names) if self.applies_to(names) else {}
+    def assign(self, names: Sequence[str], table_names: Sequence[str]) -> dict[str, Column]:
+        """The column of each role that a row fills. A mapped column that its table has and it lacks reads as null."""
+        roles = self.mapped(table_names) | self.mapped(names) if self.applies_to(table_names) else {}
+        if not roles and self.applies_to(names):
+            raise DataError("--data_columns fits this row, but none of the first in its file. Move such a row up")
         for role, ranks in _USUAL_NAMES.items():
-            if role not in roles and _is_wanted(role, roles):
+            if role not in roles and role not in self.unfilled and _is_wanted(role, roles, names):
                 free = [name for name in names if all(name != column.name for column in roles.values())]
+                if "messages" in roles:  # beside a dialogue, these are references for a reward function
+                    free = [name for name in free if plain(name) not in ("answer", "solution")]
                 if (found := _usual_column(role, ranks, free)) is not None:
                     roles[role] = Column(found)
         if "answer_a" in roles and not roles.keys() >= {"answer_b", "score_a", "score_b"}:
@@ -111,14 +121,18 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def _is_wanted(role: str, roles: Mapping[str, Column]) -> bool:
+def _is_wanted(role: str, roles: Mapping[str, Column], names: Sequence[str]) -> bool:
     """Whether a role can still play a part beside those that are filled."""
     if "text" in roles:
         return False
     if role in ("messages", "prompt"):
         return not roles.keys() & {"messages", "prompt"}
     if role in ("context", "history"):
-        return "prompt" in roles
+        # A "prompt" beside an "instruction" has been rendered from it and its input already.
+        is_rendered = plain(str(roles.get("prompt"))) == "prompt" and "instruction" in map(plain, names)
+        return "prompt" in roles and not is_rendered
+    if role == "desirable":
+        return plain(str(roles.get("chosen"))) == "completion" and "rejected" not in roles
     if role in ("chosen", "answer_a"):
         return not roles.keys() & {"chosen", "answer_a"}
     if role == "answer_b":

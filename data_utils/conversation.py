@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from data_utils.errors import DataError, listed, quoted
 from data_utils.readers.charsets import undecoded_position
-from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, Unreadable
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
 }
 _MARKER_ROLES = {"Human": "user", "Assistant": "assistant"}
 # Strictest first: where blank lines part the turns, a "Human:" in the middle of a line is only text.
@@ -40,6 +40,7 @@ class Example(NamedTuple):
     rejected: str | None = None
     text: str | None = None
     tied: bool = False  # its scores prefer neither answer
+    unanswered: bool = False  # a whole dialogue that goes on after its last answer
 
     @property
     def subject(self) -> Dialogue:
@@ -93,13 +94,17 @@ def is_list(value: Any) -> bool:
 
 
 def text_of(value: Any, column: str) -> str | None:
-    """A cell as text; None for null, and for the NaN that pandas writes in its place."""
+    """A cell as text; None for null, and for the NaN or NA that pandas writes in its place."""
     if isinstance(value, str):
         if (position := undecoded_position(value)) is not None:
             raise DataError(f"{quoted(column)} holds half of a surrogate pair at character {position + 1}")
         return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType":
         return None
+    if isinstance(value, Unreadable):
+        raise DataError(f"{quoted(column)} {value.problem}")
+    if type(value) is float:  # pandas makes floats of whole numbers in a column that has a gap
+        return str(value).removesuffix(".0")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, numbers.Number | datetime.date | datetime.time):
@@ -144,6 +149,10 @@ def _message_turn(message: Any, column: str, number: int) -> Turn:
 
 def _marked_turns(prompt: str) -> Dialogue | None:
     """The turns of a `Human:`/`Assistant:` prompt, less its closing cue; None for a bare prompt."""
+    if "Human:" not in prompt and prompt.rstrip().endswith("\nAssistant:"):
+        prompt = re.sub(r"(?m)^User:", "Human:", prompt)
+        if "Human:" not in prompt and prompt.count("\nAssistant:") > 1:
+            return None  # with the user's turns unmarked, they would pass for the assistant's
     opens, closes = prompt.lstrip().startswith("Human:"), prompt.rstrip().endswith("Assistant:")
     if not (opens or closes):
         return None

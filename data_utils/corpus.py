@@ -147,7 +147,7 @@ def _check_encoding(name: str) -> None:
 
 def _warn_of_eval_files(names: Sequence[str]) -> None:
     """The shell makes `folder/*` into separate sources, each of which is training data."""
-    splits = {name: split_named_by(Path(name).name) for name in names}
+    splits = {name: found.split for name in names if (found := split_named_by(Path(name).name))}
     for name, split in splits.items():
         if split in EVAL_SPLITS and "train" in splits.values():
             logger.warning("%s will be trained on. To evaluate on it, give its folder or a glob in quotes.", name)

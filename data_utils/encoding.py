@@ -37,6 +37,11 @@ class _DropError(Exception):
     """The row cannot be used. The message is the reason under which it is counted."""
 
 
+def _up_to_last_answer(example: Example) -> Example:
+    last = max(index for index, turn in enumerate(example.prompt) if turn.role == "assistant")
+    return Example(example.prompt[:last], example.prompt[last].content)
+
+
 class PhaseEncoder:
     """Holds no counts, so that several threads can share it."""
 
@@ -48,6 +53,9 @@ class PhaseEncoder:
         make_row = {Phase.SFT: self._sft_row, Phase.REWARD: self._reward_row, Phase.PPO: self._ppo_row}[self.phase]
         overflow = "start of the last turn removed" if self.phase is Phase.PPO else "end of answer removed"
         encoded = Encoded()
+        if self.phase is Phase.SFT and (unanswered := sum(example.unanswered for example in examples)):
+            encoded.cut["unanswered last turn removed"] = unanswered
+            examples = [_up_to_last_answer(example) if example.unanswered else example for example in examples]
         for index, fitted in sorted(self._without_old_turns(examples, encoded).items()):
             if examples[index].text is not None:
                 pieces = list(self._text_rows(fitted.sequences[0].ids))

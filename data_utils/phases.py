@@ -48,8 +48,9 @@ def open_phase(
     identity = {
         "revision": [cache.FORMAT_VERSION, _ENCODING_REVISION],
         "sources": [[member.fingerprint, member.sft_only] for member in members],
-        "skip_bad_rows": corpus.skip_bad_rows,
-        "columns": corpus.options.columns.paths,
+        # The list of bad rows names their files, so it must not outlive a renaming.
+        "skip_bad_rows": corpus.skip_bad_rows and [member.source.name for member in members],
+        "columns": str(corpus.options.columns),
         "split": [phase.label, shares, float(request.eval_fraction), corpus.options.seed],
         "encoding": [chat_format.fingerprint, request.max_length, request.train_on if phase is Phase.SFT else None],
     }

@@ -1,7 +1,9 @@
 """Makes an example of a row whose columns have been given their roles."""
 
+import ast
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ from data_utils.conversation import (
 from data_utils.errors import DataError, listed, printable, quoted
 
 Row = Mapping[str, Any]
+_DIALOGUE_ROLES = ("messages", "prompt", "chosen", "rejected", "answer_a", "answer_b")
+_WRITTEN_MESSAGES = re.compile(r"""\[?\s*\{\s*(["'])(?:role|from|content|value)\1\s*:""")
 
 
 class Shape:
@@ -52,7 +56,11 @@ class Shape:
         return {name.strip(): row[name] for name in self._extra}
 
     def values(self, row: Row) -> dict[str, Any]:
-        return {role: column.read(row) for role, column in self._roles.items()}
+        values = {role: column.read(row) for role, column in self._roles.items()}
+        for role, value in values.items():
+            if isinstance(value, str) and _WRITTEN_MESSAGES.match(value) and role in _DIALOGUE_ROLES:
+                values[role] = _written_messages(value)
+        return values
 
     def example(self, values: Mapping[str, Any]) -> Example:
         if "text" in values:
@@ -62,9 +70,13 @@ class Shape:
         if is_list(prompt):
             prompt = message_turns(prompt, self._labels.prompt)
             if prompt and prompt[-1].role == "assistant" and ("messages" in values or "chosen" not in values):
-                # The dialogue's own last turn is the answer, unless there is a pair to take its place.
-                prompt, chosen = prompt[:-1], prompt[-1].content if rejected is None else chosen
+                # The dialogue's own last turn is the answer, unless a column has one to take its place.
+                prompt, chosen = prompt[:-1], prompt[-1].content if chosen in (None, "") else chosen
+        if values.get("desirable") is not None and str(values["desirable"]).strip().lower() == "false":
+            chosen = None
         example = make_example(prompt, chosen, rejected, self._labels)
+        if "messages" in values and "chosen" not in values and example.chosen is None:
+            example = example._replace(unanswered=any(turn.role == "assistant" for turn in example.prompt))
         if not example.prompt and example.chosen and not values.keys() & {"prompt", "messages"}:
             raise DataError(
                 f"no prompt was found among the columns {listed(self.names)}, and {quoted(self.main)} is not a whole "
@@ -82,22 +94,20 @@ class Shape:
         if isinstance(prompt, Mapping) and "messages" in prompt:  # OpenAI's preference format
             prompt = prompt["messages"]
         if "messages" in values and not is_list(prompt):
-            return self._parsed_messages(prompt)
-        if (context := self._text(values, "context")).strip():
+            if prompt not in (None, "", "[]"):
+                raise DataError(f"{quoted(self.main)} must be a list of messages; in a table, written as JSON")
+            return []
+        passages = values.get("context")
+        if isinstance(passages, list) and all(isinstance(passage, str) for passage in passages):
+            context = "\n\n".join(text_of(passage, "context") or "" for passage in passages)
+        else:
+            context = self._text(values, "context")
+        if context.strip():
             if is_list(prompt):
                 raise DataError(f"{quoted(self._roles['context'])} cannot be added to a prompt that is a dialogue")
             instruction = self._text(values, "prompt")
             return f"{instruction}\n\n{context}" if instruction.strip() else context
         return prompt
-
-    def _parsed_messages(self, value: Any) -> list[Any]:
-        try:
-            messages = json.loads(value) if isinstance(value, str) and value.strip() else value or []
-        except (ValueError, RecursionError):
-            messages = None
-        if not isinstance(messages, list):
-            raise DataError(f"{quoted(self.main)} must be a list of messages; in a table, written as JSON")
-        return messages
 
     def _opening(self, values: Mapping[str, Any], prompt: Dialogue) -> Dialogue:
         """The turns that come ahead of the prompt: a system column, and earlier questions with their answers."""
@@ -108,7 +118,9 @@ class Shape:
         if history := values.get("history"):
             column = str(self._roles["history"])
             if isinstance(history, str) or not is_list(history):
-                raise DataError(f"{quoted(column)} must be a list of [question, answer] pairs, or be renamed")
+                raise DataError(
+                    f"{quoted(column)} must be a list of [question, answer] pairs (--data_columns history= ignores it)"
+                )
             for entry in history:
                 if is_list(entry) and len(entry) == 2:
                     texts = [text_of(text, column) or "" for text in entry]
@@ -133,3 +145,18 @@ class Shape:
             return None if not text or math.isnan(score := float(text)) else score
         except ValueError:
             raise DataError(f"{quoted(self._roles[role])} must be a number such as 4.5, not {quoted(text)}") from None
+
+
+def _written_messages(text: str) -> Any:
+    """Messages in a cell: JSON, or Python's notation as pandas and `datasets` export them. Other text stays text."""
+    if not re.search(r"""["'](role|from)["']\s*:""", text) or not re.search(r"""["'](content|value)["']\s*:""", text):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        # NumPy puts line breaks, not commas, between the items. Inside a string they are escaped.
+        return ast.literal_eval(re.sub(r"}\s*\n\s*\{", "}, {", text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise DataError(f"{quoted(text, 30)} looks like messages, but is neither JSON nor Python's notation") from None

@@ -132,6 +132,11 @@ def test_numbers_stay_as_they_were_written():
     assert read_bytes("rows.jsonl", content) == [asked("1.0", answer) for answer in [*answers, None, None]]
 
 
+def test_parquet_numbers_have_no_digits_that_nobody_typed():
+    pa.parquet.write_table(pa.table({"prompt": pa.array([0.1], pa.float32()), "chosen": [4.0]}), "a.parquet")
+    assert read("a.parquet") == [asked("0.1", "4")]
+
+
 def test_a_workbooks_cells_are_read_as_they_are_shown():
     shown = {
         "007": (7, "000"),
@@ -153,10 +158,13 @@ def test_a_workbooks_cells_are_read_as_they_are_shown():
         workbook.active.append(row)
     for number, (_, number_format) in enumerate(shown.values(), start=4):
         workbook.active.cell(number, 2).number_format = number_format
+    workbook.active.append(["a", "=1+1"])
+    workbook.active["C3"], workbook.active["C4"] = "note", "#N/A"
     workbook.save("book.xlsx")
-    *good, bad = read("book.xlsx")
+    *good, error, formula = read("book.xlsx")
     assert [row.chosen for row in good] == list(shown)
-    assert bad == "book.xlsx, sheet Sheet, row 11, column B: the cell holds the error #DIV/0!"
+    assert error == 'book.xlsx, sheet Sheet, row 11: "answer" holds the error "#DIV/0!" in cell B11'
+    assert "a formula without a saved value in cell B12" in formula
 
 
 def test_sheets_are_splits_and_a_sheet_of_notes_is_passed_over():
@@ -172,7 +180,7 @@ def test_folders_and_globs_find_their_splits():
         Path("set[1]", name).write_text((as_table if name.endswith("csv") else as_json_lines)([{"prompt": prompt}]))
     for name in ("set[1]", "set*/**/*", "set*"):
         assert (read(name), read(name, held_out=True)) == ([asked("red"), asked("blue")], [asked("cat")])
-    assert "its test split is not used" in source_of("set[1]").notes()
+    assert source_of("set[1]").notes()[-1].startswith('passed over: "test.jsonl", ')
     assert (read("set*/te*"), read("set*/te*", held_out=True)) == ([asked("dog")], [])
     with pytest.raises(DataError, match="matches no data files"):
         read("*.parquet")
@@ -191,6 +199,11 @@ def test_a_saved_dataset_dict_keeps_its_splits_and_leaves_out_map_files():
 def test_messages_survive_a_table_cell_and_the_json_type_of_datasets():
     messages = [{"role": "user", "content": "red", "name": "x"}, {"role": "assistant", "content": "cat"}]
     assert read_bytes("rows.csv", as_table([{"messages": json.dumps(messages)}])) == [asked("red", "cat")]
+    pair = [
+        {"prompt": "red", "chosen": messages, "rejected": [messages[0], {"role": "assistant", "content": "it's\n"}]}
+    ]
+    datasets.Dataset.from_list(pair).to_csv("export.csv")
+    assert read("export.csv") == read_bytes("rows.csv", as_table(pair)) == [asked("red", "cat", "it's\n")]
     features = datasets.Features(messages=datasets.List(datasets.Json()))
     datasets.Dataset.from_list([{"messages": messages}], features).save_to_disk("saved")
     assert read("saved") == [asked("red", "cat")]
@@ -216,7 +229,7 @@ def test_a_text_file_is_a_row_per_line():
         ("a.jsonl", "HUGE", "line 3: the row is over the limit of 8,000,000"),
         ("a.csv", "a,b,c", "line 3, column 3: the row has 3 cells and the header 2"),
         ("a.csv", "a", "line 3, column 2: the row has 1 cells and the header 2"),
-        ("a.csv", 'a,"b\nc" d', "line 3: a quoted cell goes on after its closing quote"),
+        ("a.csv", 'a,"b" d', "line 3: a quoted cell goes on after its closing quote"),
         ("a.csv", "HUGE", "line 3: the row is over the limit of 8,000,000"),
     ],
     ids=itertools.count(),
@@ -229,9 +242,49 @@ def test_a_bad_row_is_placed_and_reading_goes_on(name, bad, message):
     assert found.startswith(f"{name}, {message}")
 
 
-def test_an_unclosed_quote_names_the_lines_that_it_swallows():
-    (found,) = read_bytes("a.csv", 'prompt,chosen\na,"b\nc,d\ne,f\n')
-    assert found == "a.csv, line 2: a quote is never closed (it runs to line 4)"
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"prompt": {"0": "a", "1": "c"}, "chosen": {"0": "b", "1": "d"}}',
+        '{"prompt": ["a", "c"], "chosen": ["b", "d"]}',
+        '{"columns": ["prompt", "chosen"], "index": [0, 1], "data": [["a", "b"], ["c", "d"]]}',
+        '{"0": {"prompt": "a", "chosen": "b"}, "1": {"prompt": "c", "chosen": "d"}}',
+        '{"faq": [{"prompt": "a", "chosen": "b"}, {"prompt": "c", "chosen": "d"}], "year": 2024}',
+    ],
+    ids=itertools.count(),
+)
+def test_a_table_in_one_json_object(content):
+    assert read_bytes("a.json", content) == [asked("a", "b"), asked("c", "d")]
+
+
+def test_a_row_below_the_header_never_takes_its_place():
+    assert len(read_bytes("a.csv", "prompt\nFirst\nDefine: query, problem, solution\nlast, x, y\n")) == 3
+    assert len(read_bytes("a.csv", "prompt,antonym\nhot,cold\nquestion,answer\nbig,small\n")) == 3
+    assert len(read_bytes("a.txt", "One\nEvery function has a name, input, output\n")) == 2
+    assert read_bytes("a.csv", "Exported by,Bob\nprompt,topic\na,b\n") == [asked("a")]
+
+
+def test_a_repeated_column_name_matters_only_if_it_is_needed():
+    assert read_bytes("a.csv", "prompt,note,note\na,b,c") == [asked("a")]
+    assert '"chosen" is the name of two columns' in read_bytes("a.csv", "prompt,chosen,chosen\na,b,c")[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        ("training_data/train training_data/validation", "training_data/validation"),
+        ("dev-support/train dev-support/test", "dev-support/test"),
+        ("data/train_sft-00000-of-00002 data/test_sft-00000-of-00001", "data/test_sft-00000-of-00001"),
+        ("all evaluation", "evaluation"),
+        ("billing blood_test_faq dev_questions", None),
+    ],
+)
+def test_the_innermost_name_tells_the_split(names, held_out):
+    for name in names.split():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", f"{name}.jsonl").write_text(as_json_lines([{"prompt": name}]))
+    assert read("set") == [asked(name) for name in names.split() if name != held_out]
+    assert read("set", held_out=True) == ([asked(held_out)] if held_out else [])
 
 
 def test_the_size_limit_holds_for_parquet_too():
@@ -250,7 +303,9 @@ def test_the_size_limit_holds_for_parquet_too():
         ("a.json", '[{"prompt": "HUGEHUGEHUGE', "line 1, column 2: the row is over the limit"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", '{"data": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', '"test" is a second list of rows'),
-        ("a.csv", "prompt,chosen,chosen\na,b,c", 'line 1: two columns are named "chosen"'),
+        ("a.csv", 'prompt,chosen\na,"b\nc,d\ne,f\n', r"line 2: a quote is never closed \(it runs to line 4\)"),
+        ("a.tsv", 'prompt\tchosen\na\t"b\nc\td\ne\tf"\n', "1 rows if its quotes enclose cells, and 3 if they are text"),
+        ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "several lists of rows"),
         ("a.json", pickle.dumps([{"prompt": "a"}]), "is a pickle"),
         ("a.xls", b"\xd0\xcf\x11\xe0 and so on", "Save it as .xlsx"),
         ("a.parquet", b"PAR1 and no more", "cannot be read"),

@@ -64,6 +64,8 @@ def test_the_next_stage_runs_the_module_only_for_the_user_who_asked_for_it(custo
     [
         ('sample["bad"]', 'sample["worse"]', "custom, row 1: KeyError: 'worse' in get_rejected ({file}, line 17)"),
         ('" " + sample["good"]', "[1]", 'custom, row 1: message 1 in "get_chosen"'),
+        ("def get_prompt", "def prompt", "Custom needs a get_prompt"),
+        ("(self, output_path, seed, local_rank)", "(self, path)", "missing 1 required positional argument: 'path'"),
         ("range(40)", "open('gone')", "failed to start with FileNotFoundError"),
         ("from data_utils", "from nowhere", "No module named 'nowhere' in <module> ({file}, line 2)"),
         ("def get_chosen", "de get_chosen", "mine.py failed with SyntaxError"),

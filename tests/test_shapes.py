@@ -60,7 +60,13 @@ SHAPES = [
     ({"conversations": sharegpt(*"abc", "yes")}, ANSWERED),
     ({"prompt": messages(*"abc"), "completion": reply("yes")}, ANSWERED),
     ({"instruction": "c", "input": "", "output": "yes", "history": [["a", "b"]]}, ANSWERED),
-    ({"messages": messages(*"abc")}, Example(TURNS)),
+    ({"messages": messages(*"abc")}, Example(TURNS, unanswered=True)),
+    ({"messages": messages(*"abc", "old"), "chosen": "yes"}, ANSWERED),
+    ({"prompt": "User: a\nAssistant: b\nUser: c\nAssistant:", "completion": " yes"}, ANSWERED),
+    ({"prompt": "a", "completion": "b", "label": False}, asked("a")),
+    ({"prompt": "a", "completion": '{"value": 1}', "label": True}, asked("a", '{"value": 1}')),
+    ({"prompt": "a c", "instruction": "a", "input": "c", "output": "b"}, asked("a c", "b")),
+    ({"question": "a", "context": ["c", "d"], "answer": "b"}, asked("a\n\nc\n\nd", "b")),
     ({"prompt": "a", "completion": " b", "answer": "c"}, asked("a", "b")),
     ({" Question": "a", "ANSWER": "b"}, asked("a", "b")),
     ({"input": "a", "output": "b"}, asked("a", "b")),
@@ -114,6 +120,20 @@ def test_data_columns_maps_nested_values_and_leaves_the_rest_to_usual_names(tmp_
     assert 'there is no "txt"' in one(row, tmp_path, columns=["prompt=Ask.txt"])
     with pytest.raises(DataError, match="The roles are"):
         one(row, tmp_path, columns=["promt=a"])
+
+
+def test_a_mapping_holds_for_a_whole_file_and_can_turn_a_role_off(tmp_path):
+    rows = [{"prompt": "a", "response": "wrong", "System": "SAP"}, {"prompt": "b", "response": "wrong", "fixed": "c"}]
+    path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    assert read(path, columns=["chosen=fixed", "system="]) == [asked("a"), asked("b", "c")]
+
+
+def test_a_dialogue_that_ends_on_a_question_trains_its_answers_and_is_a_whole_ppo_prompt(tokenizer_of, encode):
+    tokenizer, rows = tokenizer_of("gpt2"), [{"conversations": sharegpt(*"abc")}]
+    sft = encode(rows, tokenizer, 1)
+    assert tokenizer.decode(sft[0]["input_ids"][:-1]) == "\n\nHuman: a\n\nAssistant: b"
+    assert sft.report.cut == {"unanswered last turn removed": 1}
+    assert tokenizer.decode(encode(rows, tokenizer, 3)[0]["prompt"]) == MARKED
 
 
 def test_a_mapping_fits_some_sources_of_a_blend_but_must_fit_one(tmp_path, tokenizer_of):

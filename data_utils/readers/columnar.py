@@ -20,6 +20,7 @@ class ColumnarFile(Part):
             number = 0
             for batch in _batches(file):
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
+                batch = _with_short_floats(batch)
                 names = batch.schema.names
                 if repeated := next((name for name in names if names.count(name) > 1), None):
                     raise DataError(f"{self.path}: two columns are named {quoted(repeated)}. Rename one.")
@@ -45,6 +46,14 @@ def _batches(file: IO[bytes]) -> Iterable[pa.RecordBatch]:
         reader = pa.ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))
     return pa.ipc.open_stream(file)
+
+
+def _with_short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """By way of text, so that a 32-bit 0.1 does not become 0.10000000149011612."""
+    for index, field in enumerate(batch.schema):
+        if pa.types.is_float32(field.type):
+            batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
+    return batch
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any] | str]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from data_utils.errors import quoted
+from data_utils.errors import DataError, quoted
 from data_utils.readers.compression import format_suffix
 from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
@@ -16,15 +16,26 @@ Dialect = dict[str, Any]
 _NO_SEPARATOR = "\ud800"  # cannot come out of a decoder
 
 
+class _SwallowedLines(BadRow):
+    """A fault in the quoting that may have taken other rows with it."""
+
+
 class DelimitedFile(TextPart):
     def __iter__(self) -> Iterator[Record | BadRow]:
         if self._layout is not None:
             header, dialect = self._layout
-            yield from table_records(self, header, self._rows(dialect, below=header.number))
+            for row in table_records(self, header, self._rows(dialect, below=header.number)):
+                if isinstance(row, _SwallowedLines):
+                    raise DataError(f"{row}. Fix the quote: it hides where rows end, so it cannot be skipped.")
+                yield row
 
-    @property
-    def header(self) -> Header | None:
-        return None if self._layout is None else self._layout[0]
+    def looks_like_a_table(self) -> bool:
+        """For a `.txt` file, whose prose may hold commas and words such as "input"."""
+        if self._layout is None:
+            return False
+        header, dialect = self._layout
+        only_names = header.number == 1 and header.known == len(header.names)
+        return header.known > 1 and (dialect["delimiter"] == "\t" or only_names)
 
     @cached_property
     def _layout(self) -> tuple[Header, Dialect] | None:
@@ -36,24 +47,35 @@ class DelimitedFile(TextPart):
                 found.append((header, separator))
         if not found:
             return None
-        header, separator = max(found, key=lambda each: (each[0].known, filled(each[0].names)))
+        header, separator = max(found, key=lambda each: _merit(each[0]))
         if len(header.names) == 1:
             separator = _NO_SEPARATOR  # so its commas need no quotes
         dialect: Dialect = {"delimiter": separator, "strict": True}
         first_two = list(islice(self._rows(dialect | {"strict": False}, below=header.number - 1), 2))
         if all(not isinstance(row, BadRow) and _spaced(row[1]) for row in first_two):
             dialect["skipinitialspace"] = True
-        if separator == "\t" and not self._fits(dialect, header):
+        if separator == "\t":
             # Many TSV files have no quoting at all, and a quote in them is only text.
             literal = dialect | {"quoting": csv.QUOTE_NONE}
-            if self._fits(literal, header):
+            lines, rows = (self._fitting_rows(each, header) for each in (literal, dialect))
+            if lines and rows and lines != rows:
+                raise DataError(
+                    f"{self.path} has {rows} rows if its quotes enclose cells, and {lines} if they are text. "
+                    "Save it as CSV or JSON Lines."
+                )
+            if lines and not rows:
                 self.note("it has no quoting, so its quotes are read as text")
                 dialect = literal
         return header, dialect
 
-    def _fits(self, dialect: Dialect, header: Header) -> bool:
-        rows = self._rows(dialect, below=header.number)
-        return all(not isinstance(row, BadRow) and len(row[1]) == len(header.names) for row in rows)
+    def _fitting_rows(self, dialect: Dialect, header: Header) -> int:
+        """The count of rows, if all have the header's width; else 0."""
+        count = 0
+        for row in self._rows(dialect, below=header.number):
+            if isinstance(row, BadRow) or len(row[1]) != len(header.names):
+                return 0
+            count += 1
+        return count
 
     def _rows(self, dialect: Dialect, below: int = 0) -> Iterator[Cells | BadRow]:
         """The rows that are not empty, from the line after `below`."""
@@ -65,8 +87,12 @@ class DelimitedFile(TextPart):
             try:
                 cells = next(reader, None)
             except csv.Error as error:
-                span = f" (it runs to line {lines.last})" if lines.last > lines.first else ""
-                yield BadRow(self.place(lines.first), _explained(error) + span)
+                if lines.last > lines.first:
+                    yield _SwallowedLines(
+                        self.place(lines.first), f"{_explained(error)} (it runs to line {lines.last})"
+                    )
+                else:
+                    yield BadRow(self.place(lines.first), _explained(error))
                 continue
             if cells is None:
                 return
@@ -95,6 +121,11 @@ class _RowLines:
             raise csv.Error("limit")
         self._size = size
         return line
+
+
+def _merit(header: Header) -> tuple[int, ...]:
+    width = filled(header.names)
+    return (width > 1, -header.number, header.known) if header.known else (-1, width)
 
 
 def _spaced(cells: list[str]) -> bool:

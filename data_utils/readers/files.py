@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from data_utils.errors import DataError, summary_of
 from data_utils.readers.columnar import ColumnarFile
-from data_utils.readers.compression import format_suffix, open_bytes
+from data_utils.readers.compression import COMPRESSION_SUFFIXES, format_suffix, open_bytes
 from data_utils.readers.delimited import DelimitedFile
 from data_utils.readers.json_files import JsonFile
 from data_utils.readers.records import Part, ReadOptions
@@ -20,7 +20,9 @@ _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 DATA_SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".txt")
 # Validation before test, so that a test split stays unseen where there are both.
 EVAL_SPLITS = ("validation", "valid", "val", "eval", "dev", "test")
-_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_SPLIT_WORDS = {"training": "train", "trainset": "train", "testing": "test", "testset": "test", "evaluation": "eval"}
+_FILLER_WORDS = {"of", "data", "set", "split", *(suffix[1:] for suffix in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES))}
+_METADATA_FILES = ("metadata.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx without a password, or as CSV",
     b"%PDF": "is a PDF. Extract its text first",
@@ -36,7 +38,12 @@ class FoundFile(NamedTuple):
 class Splits(NamedTuple):
     train: list[Part]
     held_out: list[Part]
-    notes: list[str]
+    unused: list[Part]
+
+
+class SplitName(NamedTuple):
+    split: str
+    alone: bool  # the name says nothing else
 
 
 def find_files(name: str) -> tuple[list[FoundFile], list[str]]:
@@ -60,22 +67,32 @@ def find_files(name: str) -> tuple[list[FoundFile], list[str]]:
     return [FoundFile(file, str(file.relative_to(path))) for file in files], [other.name for other in others]
 
 
-def split_named_by(name: str) -> str | None:
-    words = re.findall(r"[a-z]+", re.sub(r"\b(train|test)ing(?![a-z])", r"\1", name.lower()))
-    return next((word for word in words if word == "train" or word in EVAL_SPLITS), None)
+def split_named_by(name: str) -> SplitName | None:
+    """The split that the innermost part of a path names, at its start or its end."""
+    for piece in reversed(Path(name.lower()).parts):
+        words = [_SPLIT_WORDS.get(word, word) for word in re.findall(r"[a-z]+", piece) if word not in _FILLER_WORDS]
+        splits = {word for word in words[:1] + words[-1:] if word == "train" or word in EVAL_SPLITS}
+        if len(splits) == 1:
+            return SplitName(splits.pop(), alone=len(words) == 1)
+    return None
 
 
 def open_splits(files: Sequence[FoundFile], options: ReadOptions) -> Splits:
     """Files and sheets named like an eval split are one, unless there is nothing else to train on."""
+    names = {
+        part: split_named_by(f"{file.name or '.'}/{part.sheet or ''}")
+        for file in files
+        for part in open_file(file.path, options)
+    }
+    # "dev_questions" is a split beside "train_questions", but only a topic beside "billing".
+    has_train = any(name and name.split == "train" for name in names.values())
     groups: dict[str, list[Part]] = {}
-    for file in files:
-        for part in open_file(file.path, options):
-            groups.setdefault(split_named_by(f"{file.name} {part.sheet or ''}") or "train", []).append(part)
+    for part, name in names.items():
+        groups.setdefault(name.split if name and (name.alone or has_train) else "train", []).append(part)
     if "train" not in groups:
-        return Splits([part for parts in groups.values() for part in parts], [], [])
-    evals = [name for name in EVAL_SPLITS if name in groups]
-    notes = [f"its {name} split is not used" for name in evals[1:]]
-    return Splits(groups["train"], groups[evals[0]] if evals else [], notes)
+        return Splits(list(names), [], [])
+    held_out, *unused = [groups[name] for name in EVAL_SPLITS if name in groups] or [[]]
+    return Splits(groups["train"], held_out, [part for parts in unused for part in parts])
 
 
 def open_file(path: Path, options: ReadOptions) -> list[Part]:
@@ -102,7 +119,7 @@ def open_file(path: Path, options: ReadOptions) -> list[Part]:
             return [as_json]
     as_table.encoding, as_table.notes = as_json.encoding, as_json.notes  # spares a pass over the file
     # Excel's "Unicode Text" is a table named .txt.
-    if suffix != ".txt" or ((header := as_table.header) and header.known > 1):
+    if suffix != ".txt" or as_table.looks_like_a_table():
         return [as_table]
     return [PlainLines(path, options)]
 

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NoReturn, Self, TextIO
 
 from data_utils.errors import DataError, quoted
+from data_utils.readers.json_tables import rows_of_table
 from data_utils.readers.records import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -51,7 +52,14 @@ class JsonFile(TextPart):
             is_document = not (ends_its_line and first.endswith("]") and second.startswith("{"))
         else:
             is_document = first.startswith("{") and not ends_its_line and (spans_lines or self._holds_row_list())
-        return filter(None, self._document() if is_document else self._lines())  # {} is an empty row
+        rows = filter(None, self._document() if is_document else self._lines())  # {} is an empty row
+        head = list(islice(rows, 2))
+        if len(head) == 1 and isinstance(head[0], Record) and first.startswith("{"):
+            table = rows_of_table(head[0], self.options.known_columns, self.path)
+            if table is not None:
+                self.unit = "row"
+                return (self.record(row, number) for number, row in enumerate(table, start=1))
+        return chain(head, rows)
 
     def _lines(self) -> Iterator[Record | BadRow]:
         for number, line in self.lines():
@@ -184,7 +192,7 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 cut_off = error.pos > len(self._text) - 12 or error.msg.startswith("Unterminated")
                 if cut_off and len(self._text) - self._at > MAX_ROW_CHARACTERS:
-                    self.fail(TOO_LARGE)
+                    self.fail(TOO_LARGE + ' (a whole table in one object needs saving with orient="records")')
                 if not (cut_off and self._read_more()):
                     self._move_to(error.pos)
                     self.fail(_not_json(error))

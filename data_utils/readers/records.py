@@ -21,6 +21,13 @@ class BadRow(NamedTuple):
         return f"{self.place}: {self.problem}"
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in for a cell. It makes a bad row only if its column is needed."""
+
+    problem: str
+
+
 class Record(dict[str, Any]):
     """A row that remembers where it was read."""
 

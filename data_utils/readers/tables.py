@@ -1,15 +1,13 @@
 """What CSV files and worksheets share: finding the header, and making rows of cells into records."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from data_utils.errors import DataError, quoted
-from data_utils.readers.records import BadRow, Part, Record
+from data_utils.readers.records import BadRow, Part, Record, Unreadable
 
 HEADER_SEARCH_ROWS = 30
-Cells = tuple[int, list[str]]  # with the number of their first line
+Cells = tuple[int, list[Any]]  # text or Unreadable, with the number of their first line
 
 
 class Header(NamedTuple):
@@ -18,34 +16,40 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def filled(cells: Sequence[Any]) -> int:
+    return sum(bool(str(cell).strip()) for cell in cells)
 
 
 def find_header(part: Part, first_rows: Sequence[Cells]) -> Header | None:
-    """The row with the most known names. Failing any, the first of the usual width. None for an empty table."""
-    candidates, widest_above = [], 0
-    for number, cells in first_rows:
-        known = part.options.known_columns(cells)
-        # One known word may be a value, such as the category "question", unless only titles stand above it.
-        if known > 1 or (known and widest_above < max(filled(cells), 2)):
-            candidates.append(Header(known, number, cells))
-        widest_above = max(widest_above, filled(cells))
-    if candidates:
-        return max(candidates, key=lambda header: header.known)
-    widths = Counter(filled(cells) for _, cells in first_rows)
+    """The first row that names known columns. Failing any, the first of the usual width. None for an empty table."""
+    rows = [(number, [str(cell) for cell in cells]) for number, cells in first_rows]
+    found: Header | None = None
+    for index, (number, cells) in enumerate(rows):
+        if not (known := part.options.known_columns(cells)):
+            continue
+        after_gap = index > 0 and rows[index - 1][0] < number - 1
+        if found is None:
+            full_rows_above = sum(filled(above) >= max(filled(cells), 2) for _, above in rows[:index])
+            # One known word may be a value, such as the category "question". A value tends to come again.
+            leads = part.options.known_columns(cells[:1]) and all(row[0] != cells[0] for _, row in rows[index + 1 :])
+            if not full_rows_above or after_gap or (full_rows_above <= 2 and (known > 1 or leads)):
+                found = Header(known, number, cells)
+        elif filled(found.names) == 1 < known and (after_gap or rows[index - 1][0] == found.number):
+            found = Header(known, number, cells)  # the first was a title such as "Conversations"
+    widths = Counter(filled(cells) for _, cells in rows)
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
-    return next((Header(0, number, cells) for number, cells in first_rows if filled(cells) >= usual), None)
+    return found or next((Header(0, number, cells) for number, cells in rows if filled(cells) >= usual), None)
 
 
 def table_records(part: Part, header: Header, rows: Iterable[Cells | BadRow]) -> Iterator[Record | BadRow]:
-    """`rows` are those below the header."""
+    """`rows` are those below the header. Every cell is text, so that 007 and NA survive."""
     names = [name.strip() for name in header.names]
     while not names[-1]:
         names.pop()
     named = [(index, name) for index, name in enumerate(names) if name]
-    if repeated := [name for name, count in Counter(name for _, name in named).items() if count > 1]:
-        raise DataError(f"{part.place(header.number)}: two columns are named {quoted(repeated[0])}. Rename one.")
+    repeated = {
+        name: Unreadable("is the name of two columns; rename one") for _, name in named if names.count(name) > 1
+    }
     if header.number > 1:
         part.note(f"the header is on {part.unit} {header.number}; what stands above it is passed over")
     for row in rows:
@@ -60,16 +64,4 @@ def table_records(part: Part, header: Header, rows: Iterable[Cells | BadRow]) ->
             advice = " (text with a separator or a line break needs double quotes)" if part.sheet is None else ""
             yield BadRow(part.place(number, min(len(cells), len(names)) + 1), problem + advice)
         else:
-            yield part.record({name: _value(cells[index]) for index, name in named}, number)
-
-
-def _value(cell: str) -> Any:
-    """Every cell is text, so that 007 and NA survive. A list of messages can only be in a cell as JSON."""
-    if cell.startswith("[") and ('"role"' in cell or '"from"' in cell):
-        try:
-            messages = json.loads(cell)
-        except (ValueError, RecursionError):
-            return cell
-        if all(isinstance(each, dict) and {"content", "value"} & each.keys() for each in messages):
-            return messages
-    return cell
+            yield part.record({name: cells[index] for index, name in named} | repeated, number)

@@ -13,9 +13,9 @@ from typing import Any
 
 import openpyxl
 
-from data_utils.errors import DataError, summary_of
+from data_utils.errors import DataError, quoted, summary_of
 from data_utils.readers.compression import open_bytes
-from data_utils.readers.records import BadRow, Part, ReadOptions, Record
+from data_utils.readers.records import BadRow, Part, ReadOptions, Record, Unreadable
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;.*)?')
@@ -28,20 +28,19 @@ class Worksheet(Part):
 
     @cached_property
     def header(self) -> Header | None:
-        return find_header(
-            self, [row for row in islice(self._rows(), HEADER_SEARCH_ROWS) if not isinstance(row, BadRow)]
-        )
+        return find_header(self, list(islice(self._rows(), HEADER_SEARCH_ROWS)))
 
-    def _rows(self, first: int = 1, width: int = 0) -> Iterator[Cells | BadRow]:
-        with _open_workbook(self.path) as workbook:
-            sheet = workbook[self.sheet]
-            sheet.reset_dimensions()  # some writers store a wrong size, which would hide rows
-            for number, cells in enumerate(sheet.iter_rows(min_row=first), start=first):
-                texts = [_shown(cell) for cell in cells]
-                if failed := next((cell for cell in cells if cell.data_type == "e"), None):
-                    yield BadRow(self.place(number, failed.column_letter), f"the cell holds the error {failed.value}")
-                elif filled(texts):
-                    yield number, texts + [""] * (width - len(texts))
+    def _rows(self, first: int = 1, width: int = 0) -> Iterator[Cells]:
+        # openpyxl gives either the formulas or their saved values, and only both show that a value is missing.
+        with _open_workbook(self.path) as values, _open_workbook(self.path, formulas=True) as formulas:
+            sheets = values[self.sheet], formulas[self.sheet]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # some writers store a wrong size, which would hide rows
+            rows = zip(*(sheet.iter_rows(min_row=first) for sheet in sheets), strict=True)
+            for number, row in enumerate(rows, start=first):
+                cells = [_shown(cell, written.data_type == "f") for cell, written in zip(*row, strict=True)]
+                if filled(cells):
+                    yield number, cells + [""] * (width - len(cells))
 
 
 def worksheets(path: Path, options: ReadOptions) -> list[Part]:
@@ -50,21 +49,25 @@ def worksheets(path: Path, options: ReadOptions) -> list[Part]:
         visible = {sheet.title: sheet.sheet_state == "visible" for sheet in workbook.worksheets}
     sheets = [Worksheet(path, options, title, unit="row") for title in visible]
     tables = [(sheet, sheet.header.known) for sheet in sheets if visible[str(sheet.sheet)] and sheet.header]
-    taken: list[Part] = [sheet for sheet, known in tables if known] or [sheet for sheet, _ in tables[:1]]
+    # Beside a real table, one known word is a heading such as "Instruction".
+    least = 2 if any(known > 1 for _, known in tables) else 1
+    taken: list[Part] = [sheet for sheet, known in tables if known >= least] or [sheet for sheet, _ in tables[:1]]
     for sheet in sheets:
         if taken and sheet not in taken and sheet.header:
-            taken[0].note(f"the sheet {sheet.sheet} is hidden or has no known columns, and is passed over")
+            taken[0].note(f"the sheet {sheet.sheet} is hidden or has too few known columns, and is passed over")
     return taken
 
 
 @contextmanager
-def _open_workbook(path: Path) -> Iterator[Any]:
+def _open_workbook(path: Path, formulas: bool = False) -> Iterator[Any]:
     with open_bytes(path, seekable=True) as file:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not keep
-                workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+                workbook = openpyxl.load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
             with closing(workbook):
                 yield workbook
+        except DataError:
+            raise
         except Exception as error:  # a damaged file surfaces as whatever its parser trips over
             raise DataError(
                 f"{path} is a zip file, but no workbook that can be read ({summary_of(error)}). "
@@ -72,8 +75,14 @@ def _open_workbook(path: Path) -> Iterator[Any]:
             ) from None
 
 
-def _shown(cell: Any) -> str:
+def _shown(cell: Any, is_formula: bool) -> str | Unreadable:
     value = cell.value
+    if cell.data_type == "e":
+        return Unreadable(f"holds the error {quoted(value)} in cell {cell.coordinate}")
+    if value is None and is_formula and cell.data_type == "n":
+        return Unreadable(
+            f"holds a formula without a saved value in cell {cell.coordinate}; save it as text or from Excel"
+        )
     if value is None:
         return ""
     if isinstance(value, bool):

@@ -2,19 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from data_utils.columns import ColumnMapping
+from data_utils.columns import Column, ColumnMapping
 from data_utils.conversation import Example
 from data_utils.errors import DataError, listed, summary_of
 from data_utils.readers.files import EVAL_SPLITS
-from data_utils.shapes import Shape
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
-from data_utils.sources.tabular import TabularSource
+from data_utils.sources.tabular import Names, TabularSource
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +75,9 @@ class HubSource(TabularSource):
     def samples(self, held_out: bool) -> Any:
         return self.tables.get("eval", ()) if held_out else self.tables["train"]
 
-    def shape(self, sample: Mapping[str, Any]) -> Shape:
-        names = tuple(sample)
-        if self._named and names not in self._shapes:
-            # Its mapping is complete: no other column may join in by having a usual name.
-            self._shapes[names] = Shape(names, self.columns.mapped(names))
-        return super().shape(sample)
+    def _roles(self, names: Names, table_names: Names) -> dict[str, Column]:
+        # A named set's mapping is complete: no other column may join in by having a usual name.
+        return self.columns.mapped(names) if self._named else super()._roles(names, table_names)
 
     def example(self, sample: Any) -> Example:
         shape = self.shape(sample)
@@ -93,7 +89,7 @@ class HubSource(TabularSource):
             side: [file_hash(Path(file["filename"])) for file in table.cache_files] or table._fingerprint
             for side, table in self.tables.items()
         }
-        return hash_of([self.name, files, self.columns.paths])
+        return hash_of([self.name, files, str(self.columns)])
 
     def column_names(self) -> Iterator[list[str]]:
         return iter([] if self._named else [self.tables["train"].column_names])

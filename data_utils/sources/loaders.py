@@ -44,6 +44,9 @@ class LoaderSource(Source):
             rows: Any = self.loader.get_eval_data() if held_out else self.loader.get_train_data()
             if hasattr(rows, "iterrows"):  # a pandas table iterates over its columns' names
                 rows = rows.to_dict("records")
+            elif isinstance(rows, Mapping):  # and so does a dict of columns
+                names = list(rows)
+                rows = (dict(zip(names, row, strict=True)) for row in zip(*rows.values(), strict=True))
             yield from () if rows is None else rows
         except DataError:
             raise
@@ -63,7 +66,10 @@ class LoaderSource(Source):
             raise
         except Exception as error:
             raise DataError(raised(error)) from None
-        return make_example(*values, _GETTERS)
+        example = make_example(*values, _GETTERS)
+        if not example.prompt and not self._overrides("get_prompt") and "prompt" not in sample:
+            raise DataError(f'it has no "prompt", so {type(self.loader).__name__} needs a get_prompt')
+        return example
 
     def _answer(self, sample: Any, side: str) -> Any:
         alone, joined = f"get_{side}", f"get_prompt_and_{side}"

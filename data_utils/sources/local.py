@@ -12,7 +12,9 @@ from data_utils.readers.files import FoundFile, Splits, open_splits, split_named
 from data_utils.readers.records import Part, ReadOptions, Record
 from data_utils.shapes import Shape
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
-from data_utils.sources.tabular import TabularSource
+from data_utils.sources.tabular import Names, TabularSource
+
+_ROWS_THAT_SHOW_THE_COLUMNS = 1000
 
 
 class FileSource(TabularSource):
@@ -22,6 +24,7 @@ class FileSource(TabularSource):
         super().__init__(name, options.columns)
         self._files, self._others, self._encoding = files, others, options.encoding
         self._first_shapes: dict[Part, Shape] = {}
+        self._names: dict[Part, Names] = {}
 
     @cached_property
     def _splits(self) -> Splits:
@@ -48,14 +51,22 @@ class FileSource(TabularSource):
 
     def fingerprint(self) -> str:
         files = [[file_hash(file.path), format_suffix(file.path), split_named_by(file.name)] for file in self._files]
-        return hash_of([files, self.columns.paths, self._encoding])
+        return hash_of([files, str(self.columns), self._encoding])
 
     def column_names(self) -> Iterator[list[str]]:
-        for part in self._splits.train:
-            yield from (list(row) for row in islice(part, 100) if isinstance(row, Record))
+        return (list(names) for names in map(self._names_in, self._splits.train) if names)
+
+    def _table_names(self, sample: Any) -> Names:
+        return self._names_in(sample.part) if self.columns.paths and isinstance(sample, Record) else ()
+
+    def _names_in(self, part: Part) -> Names:
+        if part not in self._names:
+            rows = (row for row in islice(part, _ROWS_THAT_SHOW_THE_COLUMNS) if isinstance(row, Record))
+            self._names[part] = tuple(dict.fromkeys(chain.from_iterable(rows)))
+        return self._names[part]
 
     def notes(self) -> list[str]:
-        train, held_out, split_notes = self._splits
+        train, held_out, unused = self._splits
         names = {file.path: file.name for file in self._files}
         labels = {part: printable(f"{names[part.path]} {part.sheet or ''}".strip()) for part in (*train, *held_out)}
         by_note: dict[str, list[str]] = {}
@@ -69,4 +80,5 @@ class FileSource(TabularSource):
             notes.append(f"trains on {listed([labels[part] for part in train], 3)}")
         if held_out:
             notes.append(f"evaluates on {listed([labels[part] for part in held_out], 3)}")
-        return notes + split_notes + ([f"passed over: {listed(self._others, 3)}"] if self._others else [])
+        others = [*(f"{names[part.path]} {part.sheet or ''}".strip() for part in unused), *self._others]
+        return notes + ([f"passed over: {listed(others, 5)}"] if others else [])

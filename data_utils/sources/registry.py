@@ -77,10 +77,11 @@ def make_loader(name: str, options: SourceOptions) -> PromptRawDataset:
     try:
         if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
             return loader(*offered.values())  # type: ignore[arg-type]
-        # By name where the name is known, else by position. A parameter of the user's own keeps its default.
+        # By name where the name is known, else by position if there are three or four.
+        # A parameter of the user's own keeps its default.
         by_position = dict(zip((each.name for each in parameters), offered.values(), strict=False))
         required = {each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD}
-        arguments = {name: value for name, value in by_position.items() if name in required}
+        arguments = {name: value for name, value in by_position.items() if name in required and len(parameters) >= 3}
         arguments |= {each.name: offered[each.name] for each in parameters if each.name in offered}
         return loader(**arguments)  # type: ignore[arg-type]
     except Exception as error:

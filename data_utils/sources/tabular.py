@@ -3,26 +3,34 @@
 from collections.abc import Mapping
 from typing import Any
 
-from data_utils.columns import ColumnMapping
+from data_utils.columns import Column, ColumnMapping
 from data_utils.conversation import Example
 from data_utils.shapes import Shape
 from data_utils.sources.base import Source
 
+Names = tuple[str, ...]
 _REMEMBERED_SHAPES = 1000
 
 
 class TabularSource(Source):
     def __init__(self, name: str, columns: ColumnMapping) -> None:
         self.name, self.columns = name, columns
-        self._shapes: dict[tuple[str, ...], Shape] = {}
+        self._shapes: dict[tuple[Names, Names], Shape] = {}
 
     def shape(self, sample: Mapping[str, Any]) -> Shape:
-        names = tuple(sample)
-        if (shape := self._shapes.get(names)) is None:
-            shape = Shape(names, self.columns.assign(names))
+        key = names, table_names = tuple(sample), self._table_names(sample)
+        if (shape := self._shapes.get(key)) is None:
+            shape = Shape(names, self._roles(names, table_names or names))
             if len(self._shapes) < _REMEMBERED_SHAPES:
-                self._shapes[names] = shape
+                self._shapes[key] = shape
         return shape
+
+    def _roles(self, names: Names, table_names: Names) -> dict[str, Column]:
+        return self.columns.assign(names, table_names)
+
+    def _table_names(self, sample: Mapping[str, Any]) -> Names:
+        """The columns of the sample's table, where its rows may differ in theirs."""
+        return ()
 
     def example(self, sample: Any) -> Example:
         shape = self.shape(sample)
