@@ -1,5 +1,6 @@
 """Builds one phase's cache: streams its rows through the tokenizer into Arrow files, and keeps the figures."""
 
+import gc
 import json
 from array import array
 from collections import Counter, deque
@@ -71,6 +72,9 @@ def build_phase(
     dropped, cut, uncut_lengths = Counter[str](), Counter[str](), Counter[int]()
     sources, cut_examples = [], 0
     with ExitStack() as stack:
+        # Batches keep many small objects alive, and Python's default would search them for cycles all the time.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
         sides = {}
         for name in cache.SIDES:
             file = stack.enter_context(pa.OSFile(str(cache.arrow_file(folder, name)), "wb"))

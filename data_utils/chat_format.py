@@ -73,7 +73,7 @@ class ChatFormat:
         if stop_token not in (None, self.stop_token):
             raise DataError(f"The chat template ends answers with {self.stop_token}, so {stop_token} cannot be used.")
 
-    @property
+    @cached_property
     def id_limit(self) -> int:
         return max(self.tokenizer.get_vocab().values()) + 1
 

@@ -105,7 +105,7 @@ class PhaseEncoder:
         return [example.chosen, example.rejected]
 
     def _without_old_turns(self, examples: Sequence[Example], encoded: Encoded) -> dict[int, _Fitted]:
-        """Tokenise in batches; what is too long loses its oldest turns and goes round again."""
+        """Tokenise in batches; what is too long loses its oldest turns, and goes round again if it must."""
         fitted: dict[int, _Fitted] = {}
         pending = {index: example.prompt for index, example in enumerate(examples)}
         while pending:
@@ -117,29 +117,42 @@ class PhaseEncoder:
                     encoded.dropped[str(reason)] += 1
                 except UnrenderableError as error:
                     encoded.dropped[f"refused by the chat template: {str(error)[:100]}"] += 1
-            tokenized = iter(self._tokenize([text for texts in rendered.values() for text in texts]))
             prompts, pending = pending, {}
-            for index, texts in rendered.items():
-                prompt, sequences = prompts[index], [next(tokenized) for _ in texts]
+            for index, sequences in zip(rendered, self._tokenize.groups(list(rendered.values())), strict=True):
+                prompt = prompts[index]
                 longest = sequences[0] if len(sequences[0].ids) >= len(sequences[-1].ids) else sequences[-1]
                 if prompt is examples[index].prompt:
                     encoded.uncut_lengths.append(len(longest.ids))
-                shorter = self._shorten(prompt, longest) if len(longest.ids) > self._max_length else prompt
-                if len(shorter) == len(prompt):
+                removed = self._turns_to_remove(prompt, longest) if len(longest.ids) > self._max_length else None
+                if removed:
+                    prompt = tuple(turn for at, turn in enumerate(prompt) if at not in removed or turn.role == "system")
+                    sequences = self._spliced(examples[index], prompt, sequences, removed)
+                if sequences:
                     fitted[index] = _Fitted(prompt, sequences)
                 else:
-                    pending[index] = shorter
+                    pending[index] = prompt
         return fitted
 
-    def _shorten(self, prompt: Dialogue, sequence: Tokenized) -> Dialogue:
-        """Remove as few old exchanges as will do. System turns and the last user turn always stay."""
+    def _turns_to_remove(self, prompt: Dialogue, sequence: Tokenized) -> range | None:
+        """As few old exchanges as will do. System turns and the last user turn always stay."""
         starts = [index for index, turn in enumerate(prompt) if turn.role == "user"]
         if not starts:
-            return prompt
+            return None
         first = next(index for index, turn in enumerate(prompt) if turn.role != "system")
-        needed = sequence.turn(first)[0] + len(sequence.ids) - self._max_length
-        keep = next((start for start in starts if sequence.turn(start)[0] >= needed), starts[-1])
-        return tuple(turn for index, turn in enumerate(prompt) if index >= keep or turn.role == "system")
+        needed = sequence.turn_start(first) + len(sequence.ids) - self._max_length
+        return range(first, next((start for start in starts if sequence.turn_start(start) >= needed), starts[-1]))
+
+    def _spliced(
+        self, example: Example, prompt: Dialogue, sequences: list[Tokenized], removed: range
+    ) -> list[Tokenized]:
+        """The shorter prompt's sequences without tokenising again; none where that is not sure to give the same."""
+        try:
+            texts = self._render(example, prompt)
+        except UnrenderableError:
+            return []
+        cuts = (old.joined(removed.start, old, removed.stop, text) for old, text in zip(sequences, texts, strict=True))
+        spliced = [cut for cut in cuts if cut is not None]
+        return spliced if len(spliced) == len(sequences) else []
 
     def _text_rows(self, ids: list[int]) -> Iterator[Row]:
         """Each piece starts with the last token of the one before, so every token is predicted once."""
@@ -150,7 +163,7 @@ class PhaseEncoder:
 
     def _sft_row(self, fitted: _Fitted) -> Row:
         (sequence,) = fitted.sequences
-        answer_start = sequence.turn(-1)[0]
+        answer_start = sequence.turn_start(-1)
         if answer_start >= self._max_length:
             raise _DropError(_NO_ROOM)
         # A cut answer gets no stop token: that would teach the model to stop in mid-sentence.
@@ -163,7 +176,7 @@ class PhaseEncoder:
 
     def _reward_row(self, fitted: _Fitted) -> Row:
         room = self._max_length - 1
-        if any(len(sequence.ids) >= room and sequence.turn(-1)[0] >= room for sequence in fitted.sequences):
+        if any(len(sequence.ids) >= room and sequence.turn_start(-1) >= room for sequence in fitted.sequences):
             raise _DropError(_NO_ROOM)
         # The score is read on the stop token, here as in PPO, so a cut answer keeps it.
         chosen, rejected = (sequence.ids[:-1][:room] + sequence.ids[-1:] for sequence in fitted.sequences)

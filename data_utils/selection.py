@@ -11,7 +11,7 @@ from data_utils.splits import Keys, Phase, hold_out, phase_share
 
 BAD_ROW = "bad row (--skip_bad_rows)"
 IN_EVAL_SPLIT = "the prompt is also in an eval split"
-_SIDES = (None, "train", "eval")
+_SIDES = {1: "train", 2: "eval"}
 
 
 class PhaseSelection:
@@ -41,9 +41,8 @@ class PhaseSelection:
             sides = self._sides(scanned, held_out, member.sft_only)
             if any(sides):
                 # Not strict: a source that has changed since its scan is caught by its fingerprint.
-                for code, sample in zip(sides, member.source.samples(held_out), strict=False):
-                    if side := _SIDES[code]:
-                        yield side, sample
+                names = (_SIDES[code] for code in sides if code)
+                yield from zip(names, member.source.select(held_out, iter(sides)), strict=False)
 
     def _sides(self, scanned: ScannedSplit, held_out: bool, sft_only: bool) -> bytes:
         in_train, in_eval, in_own_eval = (

@@ -2,35 +2,55 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from operator import itemgetter
 
 from tokenizers import Encoding, Tokenizer
 
 from data_utils.chat_format import ChatFormat, Rendered, Span
 
-_START, _END = itemgetter(0), itemgetter(1)
+_CONTEXT_TOKENS, _CONTEXT_CHARACTERS = 2, 40
 
 
 class Tokenized:
-    """Offsets cost more to fetch than ids, and are fetched only for rows that need them."""
+    """`offset` gives a token's characters. Fetching them all would cost several times what the ids do."""
 
-    def __init__(self, rendered: Rendered, encoding: Encoding) -> None:
-        self.ids: list[int] = encoding.ids
-        self._rendered, self._encoding = rendered, encoding
-        self._offsets: list[Span] | None = None
-
-    @property
-    def offsets(self) -> list[Span]:
-        if self._offsets is None:
-            self._offsets = self._encoding.offsets
-        return self._offsets
+    def __init__(self, rendered: Rendered, ids: list[int], offset: Callable[[int], Span]) -> None:
+        self.ids, self._rendered, self._offset = ids, rendered, offset
 
     def turn(self, index: int) -> Span:
         """The token positions of a turn."""
-        offsets, (start, end) = self.offsets, self._rendered.turns[index]
-        return bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
+        start, end = self._rendered.turns[index]
+        return self._token_at(start), bisect_left(range(len(self.ids)), end, key=lambda at: self._offset(at)[0])
+
+    def turn_start(self, index: int) -> int:
+        return self._token_at(self._rendered.turns[index][0])
+
+    def joined(self, turn: int, other: "Tokenized", other_turn: int, whole: Rendered) -> "Tokenized | None":
+        """The tokens of `whole`: ours up to a turn's start, then the other's from one. None unless the seam is clean.
+
+        It is clean if the texts agree, and the same tokens lead up to it on both sides, ending at the same place.
+        """
+        end, start = self._rendered.turns[turn][0], other._rendered.turns[other_turn][0]
+        left, right = self._token_at(end), other._token_at(start)
+        if (
+            min(left, right) < _CONTEXT_TOKENS
+            or whole.text != self._rendered.text[:end] + other._rendered.text[start:]
+            or self.ids[left - _CONTEXT_TOKENS : left] != other.ids[right - _CONTEXT_TOKENS : right]
+            or self._offset(left - 1)[1] - end != other._offset(right - 1)[1] - start
+        ):
+            return None
+
+        def offset(at: int) -> Span:
+            if at < left:
+                return self._offset(at)
+            first, last = other._offset(at - left + right)
+            return first + end - start, last + end - start
+
+        return Tokenized(whole, self.ids[:left] + other.ids[right:], offset)
+
+    def _token_at(self, character: int) -> int:
+        return bisect_right(range(len(self.ids)), character, key=lambda at: self._offset(at)[1])
 
 
 class DialogueTokenizer:
@@ -60,19 +80,30 @@ class DialogueTokenizer:
     def __call__(self, dialogues: Sequence[Rendered]) -> list[Tokenized]:
         # The template has written BOS already, if the model wants one.
         encodings = self._backend.encode_batch([dialogue.text for dialogue in dialogues], add_special_tokens=False)
-        results = [Tokenized(*pair) for pair in zip(dialogues, encodings, strict=True)]
         search = self._control_pattern.search
-        for dialogue, result in zip(dialogues, results, strict=True):
-            if any(search(dialogue.text, start, end) for start, end in dialogue.contents):
-                self._spell_out_control_tokens(dialogue, result.ids, result.offsets)
+        return [
+            self._with_control_tokens_spelled(dialogue, encoding)
+            if any(search(dialogue.text, start, end) for start, end in dialogue.contents)
+            else Tokenized(dialogue, encoding.ids, encoding.token_to_chars)
+            for dialogue, encoding in zip(dialogues, encodings, strict=True)
+        ]
+
+    def groups(self, groups: Sequence[Sequence[Rendered]]) -> list[list[Tokenized]]:
+        """A group is one prompt with each of its answers. The prompt is tokenised only with the first."""
+        pieces = iter(self([piece for first, *others in groups for piece in (first, *map(_answer_alone, others))]))
+        results = []
+        for _, *others in groups:
+            first = next(pieces)
+            joined = [first.joined(-1, next(pieces), -1, whole) or self([whole])[0] for whole in others]
+            results.append([first, *joined])
         return results
 
-    def _spell_out_control_tokens(self, dialogue: Rendered, ids: list[int], offsets: list[Span]) -> None:
+    def _with_control_tokens_spelled(self, dialogue: Rendered, encoding: Encoding) -> Tokenized:
         """A control token that a user wrote becomes ordinary tokens, so that it cannot end or forge a turn."""
         new_ids, new_offsets = [], []
         spelled: dict[int, list[int]] = {}
         starts = [start for start, _ in dialogue.contents]
-        for token, span in zip(ids, offsets, strict=True):
+        for token, span in zip(encoding.ids, encoding.offsets, strict=True):
             tokens = [token]
             if token in self._control:
                 start = dialogue.text.find(self._control[token], *span)
@@ -81,7 +112,7 @@ class DialogueTokenizer:
                     tokens = spelled.get(token) or spelled.setdefault(token, self._as_plain_text(token))
             new_ids += tokens
             new_offsets += [span] * len(tokens)
-        ids[:], offsets[:] = new_ids, new_offsets
+        return Tokenized(dialogue, new_ids, new_offsets.__getitem__)
 
     def _as_plain_text(self, control_id: int) -> list[int]:
         def spell(piece: str) -> list[int]:
@@ -94,3 +125,11 @@ class DialogueTokenizer:
         text = self._control[control_id]
         ids = spell(text)
         return [token for character in text for token in spell(character)] if control_id in ids else ids
+
+
+def _answer_alone(dialogue: Rendered) -> Rendered:
+    """The last turn, after enough of what precedes it for its tokens to be the same."""
+    cut = max(dialogue.turns[-1][0] - _CONTEXT_CHARACTERS, 0)
+    contents = [(max(start - cut, 0), end - cut) for start, end in dialogue.contents if end > cut]
+    start, end = dialogue.turns[-1]
+    return Rendered(dialogue.text[cut:], contents, [(start - cut, end - cut)])

@@ -1,8 +1,11 @@
+import random
+
 import pytest
 import tiny
 
 from data_utils.conversation import Turn, make_example
 from data_utils.errors import DataError
+from data_utils.tokenizing import Tokenized
 
 TWO_TURNS = "\n\nHuman: red cat\n\nAssistant: blue dog\n\nHuman: green bird\n\nAssistant:"
 MESSAGES = [
@@ -124,6 +127,34 @@ def test_oldest_turns_go_first_and_the_system_turn_stays(phase, tokenizer_of, en
     dataset = encode([ROW | {"prompt": [system, *old, *MESSAGES]}], tokenizer, phase, len(expected) + 5)
     assert dataset[0][column].tolist() == expected.tolist()
     assert dataset.report.cut == {"oldest turns removed": 1}
+
+
+@layouts
+@pytest.mark.parametrize("phase", [1, 2, 3])
+def test_cutting_turns_out_and_sharing_a_pairs_prompt_equal_tokenising_again(
+    layout, phase, tokenizer_of, encode, monkeypatch
+):
+    generator, tokenizer = random.Random(phase), tokenizer_of(layout)
+
+    def text():
+        edges = generator.choices(["", "", "", " ", "  ", "\n", ":", "é", STOPS[layout]], k=2)
+        return tiny.sentence(generator).join(edges)
+
+    def prompt():
+        roles = ["system"][: generator.randint(0, 1)] + ["user", "assistant"] * generator.randint(1, 6) + ["user"]
+        return [{"role": role, "content": text()} for role in roles]
+
+    def tokens():
+        dataset = encode(rows, tokenizer, phase, 70, reload=True)
+        return [[value.tolist() for value in row.values() if hasattr(value, "tolist")] for row in dataset]
+
+    rows = [{"prompt": prompt(), "chosen": text(), "rejected": text()} for _ in range(150)]
+    cuts, joined = [], Tokenized.joined
+    monkeypatch.setattr(Tokenized, "joined", lambda *given: cuts.append(joined(*given)) or cuts[-1])
+    spliced = tokens()
+    assert any(cuts)
+    monkeypatch.setattr(Tokenized, "joined", lambda *given: None)
+    assert spliced == tokens()
 
 
 def test_one_long_question_loses_its_start_but_not_the_system_turn_or_the_cue(tokenizer_of, encode):

@@ -209,6 +209,17 @@ def test_messages_survive_a_table_cell_and_the_json_type_of_datasets():
     assert read("saved") == [asked("red", "cat")]
 
 
+def test_a_later_pass_picks_the_same_rows_without_parsing_the_others():
+    Path("set").mkdir()
+    files = {"a.jsonl": '{"prompt": 0}\n\n{oops\n{"prompt": 2}\n', "b.jsonl": '{"prompt": 3}\n{}\n{"prompt": 4}'}
+    for name, content in (files | {"c.csv": "prompt\n5\n6", "d.json": '{"prompt": ["7", "8"]}'}).items():
+        Path("set", name).write_text(content)
+    source = source_of("set")
+    rows = list(source.samples(False))
+    for flags in itertools.islice(itertools.product((0, 1), repeat=9), 0, None, 37):
+        assert list(source.select(False, iter(flags))) == list(itertools.compress(rows, flags))
+
+
 def test_a_text_file_is_a_row_per_line():
     assert [row.text for row in read_bytes("corpus.txt", "text\n\nred, blue\tcat\n")] == ["text", "red, blue\tcat"]
 

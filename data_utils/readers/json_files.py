@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, compress, islice, starmap
 from typing import Any, NoReturn, Self, TextIO
 
 from data_utils.errors import DataError, quoted
@@ -42,6 +42,14 @@ _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 
 
 class JsonFile(TextPart):
+    _has_a_row_per_line = False  # known after one whole pass
+
+    def select(self, wanted: Iterator[int]) -> Iterator[Record | BadRow]:
+        """Where it can, it leaves the unwanted lines unparsed."""
+        if not self._has_a_row_per_line:
+            return super().select(wanted)
+        return starmap(self._parsed, compress(self._filled_lines(), wanted))
+
     def __iter__(self) -> Iterator[Record | BadRow]:
         with self.open_text() as file:
             lines = (line.strip(BLANK) for line in iter(lambda: file.readline(_CHUNK), ""))
@@ -62,17 +70,25 @@ class JsonFile(TextPart):
         return chain(head, rows)
 
     def _lines(self) -> Iterator[Record | BadRow]:
-        for number, line in self.lines():
-            if isinstance(line, BadRow):
-                yield line
-                continue
-            try:
-                if text := line.rstrip(BLANK):
-                    yield self._checked(_DECODER.decode(text), text, number)
-            except json.JSONDecodeError as error:
-                yield BadRow(self.place(number, error.colno), _not_json(error))
-            except (RecursionError, ValueError) as error:
-                yield BadRow(self.place(number), _beyond_limits(error))
+        rows, any_empty = 0, False
+        for row in starmap(self._parsed, self._filled_lines()):
+            rows, any_empty = rows + 1, any_empty or not row
+            yield row
+        self._has_a_row_per_line = rows > 1 and not any_empty  # a single line may hold a whole table
+
+    def _filled_lines(self) -> Iterator[tuple[int, str | BadRow]]:
+        return ((number, line) for number, line in self.lines() if isinstance(line, BadRow) or _NOT_BLANK.search(line))
+
+    def _parsed(self, number: int, line: str | BadRow) -> Record | BadRow:
+        if isinstance(line, BadRow):
+            return line
+        text = line.rstrip(BLANK)
+        try:
+            return self._checked(_DECODER.decode(text), text, number)
+        except json.JSONDecodeError as error:
+            return BadRow(self.place(number, error.colno), _not_json(error))
+        except (RecursionError, ValueError) as error:
+            return BadRow(self.place(number), _beyond_limits(error))
 
     def _document(self) -> Iterator[Record | BadRow]:
         wrapped = self._holds_row_list()

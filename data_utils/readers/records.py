@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,10 @@ class Part:
 
     def __iter__(self) -> Iterator[Record | BadRow]:
         raise NotImplementedError
+
+    def select(self, wanted: Iterator[int]) -> Iterator[Record | BadRow]:
+        """Takes one flag from `wanted` for each of its rows, and no more."""
+        return compress(self, wanted)
 
     def place(self, number: int, column: object = None) -> str:
         sheet = "" if self.sheet is None else f", sheet {self.sheet}"

@@ -7,6 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,10 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A hash of all that decides the rows, taken anew on each call."""
+
+    def select(self, held_out: bool, wanted: Iterator[int]) -> Iterator[Any]:
+        """The samples whose flags are set."""
+        return compress(self.samples(held_out), wanted)
 
     def place(self, sample: Any, number: int, held_out: bool) -> str:
         return f"{self.name}, {'eval ' if held_out else ''}row {number}"

@@ -33,6 +33,10 @@ class FileSource(TabularSource):
     def samples(self, held_out: bool) -> Iterator[Any]:
         return chain.from_iterable(self._splits.held_out if held_out else self._splits.train)
 
+    def select(self, held_out: bool, wanted: Iterator[int]) -> Iterator[Any]:
+        parts = self._splits.held_out if held_out else self._splits.train
+        return chain.from_iterable(part.select(wanted) for part in parts)
+
     def example(self, sample: Any) -> Example:
         """Rows may leave out optional columns, but a row of another kind than the file's first is a mistake."""
         shape, part = self.shape(sample), getattr(sample, "part", None)
