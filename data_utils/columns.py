@@ -41,7 +41,7 @@ class Column(NamedTuple):
         return ".".join([self.name.strip(), *self.inside])
 
     def read(self, row: Mapping[str, Any]) -> Any:
-        value = row.get(self.name)
+        value: Any = row.get(self.name)
         for step in self.inside:
             if isinstance(value, Mapping) and step in value:
                 value = value[step]

@@ -84,7 +84,7 @@ class DialogueTokenizer:
         return [
             self._with_control_tokens_spelled(dialogue, encoding)
             if any(search(dialogue.text, start, end) for start, end in dialogue.contents)
-            else Tokenized(dialogue, encoding.ids, encoding.token_to_chars)
+            else Tokenized(dialogue, encoding.ids, encoding.token_to_chars)  # type: ignore[arg-type]
             for dialogue, encoding in zip(dialogues, encodings, strict=True)
         ]
 

@@ -41,8 +41,8 @@ class DelimitedFile(TextPart):
     def _layout(self) -> tuple[Header, Dialect] | None:
         found = []
         for separator in "\t,;|" if format_suffix(self.path) == ".tsv" else ",;\t|":
-            rows = self._rows({"delimiter": separator, "skipinitialspace": True, "strict": False})
-            first_rows = [row for row in islice(rows, HEADER_SEARCH_ROWS) if not isinstance(row, BadRow)]
+            tried = self._rows({"delimiter": separator, "skipinitialspace": True, "strict": False})
+            first_rows = [row for row in islice(tried, HEADER_SEARCH_ROWS) if not isinstance(row, BadRow)]
             if header := find_header(self, first_rows):
                 found.append((header, separator))
         if not found:
