@@ -29,6 +29,7 @@ from training.stages.phase_data import open_corpus, phase_request
 
 PADDED_BYTES = 512 * 8
 BATCH = 1000
+BARE_ROWS = 100_000  # the rows repeat, so beyond these the bare tokenizer's time is scaled
 
 
 def main() -> None:
@@ -45,11 +46,13 @@ def main() -> None:
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
             source, store = Path(folder, "rows.jsonl"), Path(folder, "cache")
-            write_rows(arguments.data_path, source, rows)
             config = PrepareConfig(
                 data_path=[str(source)], data_output_path=str(store), model_name_or_path=arguments.model
             )
-            bare, cold, warm = (in_fresh_process(job, config) for job in (bare_tokenizer, open_all, open_all))
+            write_rows(arguments.data_path, source, sampled := min(rows, BARE_ROWS))
+            bare = in_fresh_process(bare_tokenizer, config) * rows / sampled
+            write_rows(arguments.data_path, source, rows)
+            cold, warm = (in_fresh_process(open_all, config) for _ in range(2))
             assert (cold["hits"], warm["hits"]) == (0, len(Phase))
             size = sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
             built = cold["hashing"] + cold["opening"]
