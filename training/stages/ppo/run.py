@@ -72,8 +72,8 @@ def run_ppo(config: PPOConfig) -> dict[str, Any]:
         if eval_prompts:
             before, after = summary["before"], summary["after"]
             logger.info(
-                f"  held-out reward {before['eval_reward']:.2f} +/- {before['eval_reward_margin']:.2f} -> "
-                f"{after['eval_reward']:.2f} +/- {after['eval_reward_margin']:.2f}, "
+                f"  held-out reward {before['eval_reward']:.3g} +/- {before['eval_reward_margin']:.2g} -> "
+                f"{after['eval_reward']:.3g} +/- {after['eval_reward_margin']:.2g}, "
                 f"KL {after['eval_kl']:.2f} per answer"
             )
         save_and_finish(folder, {"actor": (maker.actor, chat_format), "critic": (maker.critic, critic_format)}, summary)
