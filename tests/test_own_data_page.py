@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runs import ROOT, deepspeed, run
 
-BLOCK = re.compile(r"^```(\w+)(?: title=\"(.+)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(\w+)(?: title=\"([\w.]+)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def test_the_page_takes_a_file_and_a_class_to_training_runs(model_folder, tmp_path):

@@ -120,7 +120,10 @@ def save_tiny_model(layout, folder, classifier=False):
     if classifier:
         config.num_labels = 1
     auto = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-    auto.from_config(config).save_pretrained(folder)
+    model = auto.from_config(config)
+    if layout == "rwkv":  # its embeddings start near 0 under a layer norm, which magnifies rounding hundreds of times
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.1)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
