@@ -7,3 +7,4 @@
 # per_device_train_batch_size: 16
 output_dir: output/sft
 zero_stage: 0
+data_order: d3  # `random` needs no probing, and is faster

@@ -1,4 +1,4 @@
-"""Run by the launcher in test_ranks.py: many pipelines in one launch, because each launch costs seconds."""
+"""Run by the launcher: many runs in one launch, because each launch costs seconds."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from runs import recording_gradients
 
 from data_utils.sources.local import FileSource
-from training import TrainConfig, run_pipeline
+from training import SFTConfig, TrainConfig, run_pipeline, run_sft
 from training.cli import main
 from training.engine.runtime import load_deepspeed
 
@@ -27,6 +27,8 @@ if os.environ["RANK"] == "1" and "trouble" in job:
         job["command"] += ["--data_path", "only-on-the-other-node.jsonl"]
 if "command" in job:
     sys.exit(main(job["command"]))
-for settings in job["pipelines"]:
+for settings in job.get("sft", ()):
+    run_sft(SFTConfig(**settings))
+for settings in job.get("pipelines", ()):
     with recording_gradients(settings["output_dir"]):
         run_pipeline(TrainConfig(**settings))

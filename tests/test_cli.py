@@ -52,6 +52,7 @@ def given(model_folder, data_file):
         ("sft --data_weights 1 2", "--data_weights needs 1 numbers"),
         ("sft --data_weights -1", "--data_weights must be above 0"),
         ("prepare --clear_caches", "takes no --data_path"),
+        ("sft --d3_window 8", "--d3_window has no effect on a random order"),
         ("trian", "Did you mean train?"),
     ],
 )
@@ -117,8 +118,9 @@ def test_train_hands_its_settings_to_the_stages():
 
 
 @pytest.mark.parametrize(("stage", "kind"), [(1, SFTConfig), (2, RewardConfig), (3, PPOConfig)])
-def test_the_shipped_yaml_files_agree_with_the_bare_commands(stage, kind):
-    assert resolve(kind, [ROOT / f"launch/stage{stage}.yaml"], {}) == resolve(kind, [], {})
+def test_the_shipped_yaml_files_differ_from_the_bare_commands_only_by_d3(stage, kind):
+    order = {"data_order": "d3"} if stage < 3 else {}
+    assert resolve(kind, [ROOT / f"launch/stage{stage}.yaml"], {}) == resolve(kind, [], order)
 
 
 def test_config_yaml_repeats_the_run_from_another_folder(model_folder, data_file, tmp_path, monkeypatch):

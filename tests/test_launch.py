@@ -48,6 +48,7 @@ def test_the_wheel_trains_from_an_empty_folder_and_writes_the_launch_scripts(giv
     assert {path.name for path in (tmp_path / "site").iterdir() if "dist-info" not in path.name} == {
         "training",
         "data_utils",
+        "d3",
     }
     (empty := tmp_path / "empty").mkdir()
     installed = {"PYTHONPATH": str(tmp_path / "site")}

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,8 +48,12 @@ def run_steps(
     eval_interval: int,
     folder: RunFolder,
     ranks: Ranks,
+    steps: Iterable[list[int]] | None = None,
 ) -> dict[str, Any]:
-    """Call `train(step, row indexes)` for every step. Returns the run's summary, with the first and last evaluation."""
+    """Call `train(step, row indexes)` for every step. Returns the run's summary, with the first and last evaluation.
+
+    `steps` is the plan in another order.
+    """
 
     def evaluation(step: int) -> Metrics:
         if evaluate is None:
@@ -62,11 +66,11 @@ def run_steps(
 
     started = time.perf_counter()
     before = evaluation(0)
-    tokens = 0
+    tokens, upcoming = 0, iter(plan if steps is None else steps)
     with Progress(label, plan.steps, shown=ranks.is_main) as progress:
-        for step, rows in enumerate(plan, start=1):
-            step_started = time.perf_counter()
-            metrics = train(step, rows)
+        for step in range(1, plan.steps + 1):
+            step_started = time.perf_counter()  # ordering a window counts toward its first step
+            metrics = train(step, next(upcoming))
             metrics["seconds"] = time.perf_counter() - step_started
             folder.log({"step": step, **metrics})
             progress.advance(metrics)

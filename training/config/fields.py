@@ -6,7 +6,7 @@ import os
 import types
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from training.errors import UserError
 
@@ -34,11 +34,11 @@ def default_of(declared: Field[Any]) -> Any:
 
 def value_type(declared: Field[Any]) -> Any:
     """The declared type, less its `| None`."""
-    return get_args(declared.type)[0] if get_origin(declared.type) is types.UnionType else declared.type
+    return get_args(declared.type)[0] if get_origin(declared.type) in (types.UnionType, Union) else declared.type
 
 
 def choices_of(declared: Field[Any]) -> tuple[Any, ...]:
-    return get_args(declared.type) if get_origin(declared.type) is Literal else ()
+    return get_args(value_type(declared)) if get_origin(value_type(declared)) is Literal else ()
 
 
 @dataclass(kw_only=True)

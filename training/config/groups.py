@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from training.config.fields import Settings, setting
+from training.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_OUTPUT = "output"
@@ -76,7 +77,33 @@ class SequenceSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class SupervisedSettings(SequenceSettings, RunSettings):
+class OrderSettings(Settings):
+    data_order: Literal["random", "d3", "d3_paper"] = setting(
+        "random", "order of the steps' batches: d3_paper is the published method, d3 our balanced form of it"
+    )
+    d3_window: int | None = setting(None, "steps that are ordered together (default: 60)", at_least=2, at_most=1000)
+    d3_sketch_dim: int | None = setting(
+        None, "length of a gradient's sketch (default: 3500)", at_least=1, at_most=2**20
+    )
+    d3_estimator: Literal["hutchinson", "layer_fisher", "directional", "fisher", "first_order", "oracle"] | None = (
+        setting(None, "another estimate of influence than --data_order's own")
+    )
+    d3_solver: Literal["rsr", "greedy_insertion", "row_sum", "balanced", "keep"] | None = setting(
+        None, "another solver than --data_order's own"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("d3_window", "d3_sketch_dim", "d3_estimator", "d3_solver"):
+            if self.data_order == "random" and getattr(self, name) is not None:
+                raise UserError(f"--{name} has no effect on a random order. Add --data_order d3, or leave it out.")
+        is_balanced = self.d3_solver == "balanced" or (self.d3_solver is None and self.data_order == "d3")
+        if self.d3_sketch_dim and self.d3_estimator in ("directional", "first_order", "oracle") and not is_balanced:
+            raise UserError(f"--d3_sketch_dim has no effect: {self.d3_estimator} and this solver sketch nothing.")
+
+
+@dataclass(kw_only=True)
+class SupervisedSettings(OrderSettings, SequenceSettings, RunSettings):
     per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
     per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
     learning_rate: float = setting(5e-5, "peak learning rate", at_least=0)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -38,7 +38,8 @@ class TrainedModel(Generic[Model]):
         total_steps: int,
     ) -> None:
         self.name, self.model, self.ranks = name, model, ranks
-        self._twin = _weightless_twin(model) if zero.stage == 3 else None
+        # The same modules without ZeRO's hooks, which would communicate in every pass. See `lent`.
+        self.twin, self._is_sharded = _weightless_twin(model), zero.stage == 3
         optimizer = torch.optim.AdamW(
             _parameter_groups(model, weight_decay),
             lr=learning_rate,
@@ -90,16 +91,18 @@ class TrainedModel(Generic[Model]):
     @contextmanager
     def whole(self) -> Iterator[Model]:
         """The model with all its weights, for reading. All ranks enter together; inside, each may run any work."""
-        if self._twin is None:
-            yield self.model
-            return
-        # ZeRO-3's hooks would communicate on every forward pass, so the weights are lent to a copy without hooks.
-        parameters, borrowed = list(self.model.parameters()), list(self._twin.parameters())
-        with load_deepspeed().zero.GatheredParameters(parameters):
+        with self.lent() if self._is_sharded else nullcontext(self.model) as model:
+            yield model
+
+    @contextmanager
+    def lent(self, dtype: torch.dtype | None = None) -> Iterator[Model]:
+        """The twin, holding the weights. The engine sees none of its passes. All ranks enter together."""
+        parameters, borrowed = list(self.model.parameters()), list(self.twin.parameters())
+        with load_deepspeed().zero.GatheredParameters(parameters, enabled=self._is_sharded):
             for parameter, borrower in zip(parameters, borrowed, strict=True):
-                borrower.data = parameter.data
+                borrower.data = parameter.data.to(dtype or parameter.dtype)
             try:
-                yield self._twin
+                yield self.twin
             finally:
                 for borrower in borrowed:
                     borrower.data = borrower.new_empty(0)

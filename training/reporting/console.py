@@ -6,6 +6,8 @@ import os
 import warnings
 from typing import TextIO
 
+from tqdm import tqdm
+
 _QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
@@ -19,13 +21,19 @@ class _Formatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
 
 
+class _AboveTheBar(logging.StreamHandler[TextIO]):
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(self.stream):
+            super().emit(record)
+
+
 def set_up_console(stream: TextIO, verbose: bool) -> None:
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")  # users' text is shown, whatever the terminal's encoding
-    handler = logging.StreamHandler(stream)
+    handler = _AboveTheBar(stream)
     handler.setFormatter(_Formatter())
     speaks = os.environ.get("RANK", "0") == "0"
-    for name in ("training", "data_utils"):
+    for name in ("training", "data_utils", "d3"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel((logging.DEBUG if verbose else logging.INFO) if speaks else logging.ERROR)

@@ -5,17 +5,19 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from d3.scheduler import Window
 from training.config.groups import RunSettings
 from training.config.yaml_files import RUN_CONFIG, settings_as_yaml
 from training.errors import UserError
 
 FORMAT_VERSION = 1
-_SUMMARY, _METRICS = "summary.json", "metrics.jsonl"
+_SUMMARY, _METRICS, _WINDOWS = "summary.json", "metrics.jsonl", "d3_windows.jsonl"
 _MODEL_FOLDERS = ("actor", "critic")
 # What Transformers reads from a model's folder. One left over from another model would mix into the new one.
 _MODEL_FILES = (
@@ -52,7 +54,7 @@ class RunFolder:
             raise UserError(f"{self.path} holds a model's files, such as {entries[0]}. {advice}")
         config = self.path / RUN_CONFIG
         if not (config.is_file() and config.read_bytes().startswith(b"format_version:")):
-            for name in (RUN_CONFIG, _METRICS):
+            for name in (RUN_CONFIG, _METRICS, _WINDOWS):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds a {name} that no run of ours wrote. {advice}")
 
@@ -75,15 +77,23 @@ class RunFolder:
         with lock:
             self._check(())  # another run may have finished here since the first check
             if (self.path / _SUMMARY).exists() or self._model_entries():
-                self._set_aside([_SUMMARY, *self._model_entries(), RUN_CONFIG, _METRICS])
+                self._set_aside([_SUMMARY, *self._model_entries(), RUN_CONFIG, _METRICS, _WINDOWS])
             shutil.rmtree(self._staging, ignore_errors=True)
-            (self.path / _METRICS).unlink(missing_ok=True)
+            for name in (_METRICS, _WINDOWS):
+                (self.path / name).unlink(missing_ok=True)
             _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
             yield
 
     def log(self, line: dict[str, float]) -> None:
+        self._append(_METRICS, line)
+
+    def log_window(self, window: Window) -> None:
+        advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
+        self._append(_WINDOWS, {"format_version": FORMAT_VERSION, **asdict(window), "advantage": advantage})
+
+    def _append(self, name: str, line: dict[str, Any]) -> None:
         if self._writes:
-            with (self.path / _METRICS).open("a") as file:
+            with (self.path / name).open("a") as file:
                 file.write(json.dumps(line) + "\n")
 
     def model_folder(self, name: str = "") -> Path:

@@ -1,6 +1,6 @@
 """The wiring that SFT and the reward stage share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from training.engine.runtime import choose_dtype, start_ranks
 from training.engine.trained_model import Model, TrainedModel
 from training.loop import Metrics, StepPlan, run_steps
 from training.models.loading import ModelSource
+from training.ordering import reordered
 from training.reporting.run_folder import RunFolder
 from training.stages.finishing import save_and_finish
 from training.stages.phase_data import load_phase, open_corpus
@@ -56,15 +57,21 @@ class SupervisedStage:
     def fit(
         self, model: TrainedModel[Any], objective: Objective[Row], evaluate: Callable[[], Metrics]
     ) -> dict[str, Any]:
+        def rows_of(indexes: list[int]) -> list[Row]:
+            return [self.data.train[index] for index in indexes]
+
         def train(step: int, indexes: list[int]) -> Metrics:
-            rows = [self.data.train[index] for index in indexes]
+            rows = rows_of(indexes)
             learning_rate = model.learning_rate
             means = optimizer_step(model, objective, rows, self._config.per_device_train_batch_size)
             return {**means, "tokens": sum(map(objective.tokens, rows)), "learning_rate": learning_rate}
 
         evaluation = evaluate if self.eval_rows else None
+        steps: Iterable[list[int]] = self._plan
+        if self._config.data_order != "random":
+            steps = reordered(steps, rows_of, model, objective, self._config, self.folder)
         summary = run_steps(
-            self._label, self._plan, train, evaluation, self._config.eval_interval, self.folder, self.ranks
+            self._label, self._plan, train, evaluation, self._config.eval_interval, self.folder, self.ranks, steps
         )
         return summary | {"data": self.data.counts(), "eval_rows": len(self.eval_rows)}
 
