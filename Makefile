@@ -3,8 +3,9 @@ SEED ?= 1234
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEER_INSTALLED := .venv-trl/.installed
+DEDUP_PEERS_INSTALLED := .venv-dedup/.installed
 
-.PHONY: install demo test test-gpu lint bench bench-data
+.PHONY: install demo test test-gpu lint bench bench-data bench-dedup
 
 install: $(INSTALLED)
 
@@ -40,3 +41,12 @@ bench: $(INSTALLED) $(PEER_INSTALLED)
 bench-data: $(INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench-data DATA=pairs.jsonl.gz))
 	$(BIN)/python benchmarks/cache_scale.py "$(DATA)" $(BENCH_FLAGS)
+
+$(DEDUP_PEERS_INSTALLED): benchmarks/requirements-dedup.txt
+	$(PYTHON) -m venv .venv-dedup
+	.venv-dedup/bin/pip install --quiet -r benchmarks/requirements-dedup.txt
+	touch $@
+
+bench-dedup: $(INSTALLED) $(DEDUP_PEERS_INSTALLED)
+	$(if $(DATA),,$(error Give a file of English text: make bench-dedup DATA=c4-sample.jsonl.gz))
+	$(BIN)/python benchmarks/dedup_speed.py "$(DATA)" --peer_python .venv-dedup/bin/python $(BENCH_FLAGS)

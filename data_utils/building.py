@@ -9,16 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from data_utils import cache
 from data_utils.conversation import Example
-from data_utils.corpus import Member, with_progress
+from data_utils.corpus import Member, changed_while_read, with_progress
+from data_utils.duplicates import without, write_columns
 from data_utils.encoding import Encoded, PhaseEncoder, Row
-from data_utils.errors import DataError
 from data_utils.phase_dataset import row_schema, token_columns
 from data_utils.readers.records import BadRow
 from data_utils.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
@@ -35,6 +35,7 @@ class _Picked(NamedTuple):
     side: str
     example: Example
     columns: str | None  # JSON; for PPO only
+    standing: tuple[int, int, float] | None  # its cluster, quality and score, for a schedule
 
 
 class _Side:
@@ -70,7 +71,13 @@ def build_phase(
     phase = encoder.phase
     schema = row_schema(phase, id_limit)
     dropped, cut, uncut_lengths = Counter[str](), Counter[str](), Counter[int]()
-    sources, cut_examples = [], 0
+    sources, cut_examples, samples = [], 0, 0
+    standings: dict[str, array[Any]] = {
+        "sample": array("q"),
+        "cluster": array("q"),
+        "quality": array("q"),
+        "score": array("f"),
+    }
     with ExitStack() as stack:
         # Batches keep many small objects alive, and Python's default would search them for cycles all the time.
         stack.callback(gc.set_threshold, *gc.get_threshold())
@@ -81,11 +88,16 @@ def build_phase(
             sides[name] = _Side(stack.enter_context(pa.ipc.new_file(file, schema)), schema, phase)
         for member in members:
             before = {name: side.rows for name, side in sides.items()}
-            picked = with_progress(_picked(member, selection, phase), f"tokenising for {phase.label}")
+            picked = with_progress(_picked(member, selection, phase, cut), f"tokenising for {phase.label}")
             for batch, encoded in _encoded(_batches(picked), encoder.encode):
                 for name, side in sides.items():
                     rows = [(batch[index], row) for index, row in encoded.rows if batch[index].side == name]
                     side.write([(each.example, row | {"columns": each.columns}) for each, row in rows])
+                for index, _ in encoded.rows:
+                    if standing := batch[index].standing:
+                        for column, value in zip(standings.values(), (samples + index, *standing), strict=True):
+                            column.append(value)
+                samples += len(batch)
                 dropped.update(encoded.dropped)
                 cut.update(encoded.cut)
                 uncut_lengths.update(encoded.uncut_lengths)
@@ -93,6 +105,10 @@ def build_phase(
             counts = {name: side.rows - before[name] for name, side in sides.items()}
             read = len(member.scan.train.keys) + len(member.scan.held_out.keys)
             sources.append({"name": member.source.name, "rows_read": read, **counts, "notes": member.source.notes()})
+    if selection.keeps_duplicates:
+        write_columns(
+            cache.arrow_file(folder, cache.STANDINGS), {name: np.array(each) for name, each in standings.items()}
+        )
     bad_rows = [row for member in members for row in member.scan.bad_rows]
     (folder / cache.BAD_ROWS).write_text("".join(json.dumps(row) + "\n" for row in bad_rows))
     train, held_out = sides.values()
@@ -112,20 +128,19 @@ def build_phase(
     }
 
 
-def changed_while_read() -> DataError:
-    return DataError(
-        "The data changed while it was being read. Run again once it stays the same. "
-        "A loader must give the same rows on every pass: no unseeded shuffle, and no generator that is used up."
-    )
-
-
-def _picked(member: Member, selection: PhaseSelection, phase: Phase) -> Iterator[_Picked]:
+def _picked(member: Member, selection: PhaseSelection, phase: Phase, cut: Counter[str]) -> Iterator[_Picked]:
     source = member.source
-    for side, sample in selection.samples(member):
+    for side, sample, verdicts, number in selection.samples(member):
         if isinstance(sample, BadRow):
             raise changed_while_read()
         columns = columns_as_json(source.extra_columns(sample)) if phase is Phase.PPO else None
-        yield _Picked(side, source.example(sample), columns)
+        example, standing = source.example(sample), None
+        if verdicts and phase is Phase.SFT and example.text and number in verdicts.cuts:
+            example = example._replace(text=without(example.text, verdicts.cuts[number]))
+            cut["repeated passages removed (--dedup)"] += 1
+        if verdicts and selection.keeps_duplicates and side == "train":
+            standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
+        yield _Picked(side, example, columns, standing)
 
 
 def _batches(rows: Iterable[_Picked]) -> Iterator[list[_Picked]]:

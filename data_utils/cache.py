@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
-_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo)-[0-9a-f]{24})(\.building)?")
+STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
+_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup)-[0-9a-f]{24})(\.building)?")
 Manifest = dict[str, Any]
 
 
@@ -114,10 +115,14 @@ def list_caches(root: Path) -> list[dict[str, Any]]:
                         "bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
                         "built": time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime)),
                         "sources": [source["name"] for source in manifest["sources"]] if manifest else [],
-                        "rows": sum(manifest[side]["rows"] for side in SIDES) if manifest else None,
+                        "rows": _rows(manifest) if manifest else None,
                     }
                 )
     return sorted(found, key=lambda entry: (entry["built"], entry["path"]))
+
+
+def _rows(manifest: Manifest) -> int:
+    return int(manifest["rows"]) if "rows" in manifest else sum(manifest[side]["rows"] for side in SIDES)
 
 
 def remove_cache(folder: Path) -> bool:

@@ -30,6 +30,7 @@ _USUAL_NAMES = {
 }
 ROLES = tuple(_USUAL_NAMES)
 _KNOWN_NAMES = {name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank.split()} - {"label"}
+USUAL_PROMPT_NAMES = " ".join([*_USUAL_NAMES["messages"], *_USUAL_NAMES["prompt"], *_USUAL_NAMES["chosen"]]).split()
 _EXAMPLE = "--data_columns prompt=COLUMN chosen=COLUMN"
 
 
@@ -111,7 +112,7 @@ class ColumnMapping:
         return roles
 
     def mapped(self, names: Sequence[str]) -> dict[str, Column]:
-        found = {role: _first_present(paths, names) for role, paths in self.paths.items()}
+        found = {role: first_present(paths, names) for role, paths in self.paths.items()}
         return {role: column for role, column in found.items() if column is not None}
 
 
@@ -160,7 +161,7 @@ def _steps(path: str) -> list[str]:
     return re.sub(r"\[(\d+)]", r".\1", path.strip()).split(".")
 
 
-def _first_present(paths: Iterable[str], names: Sequence[str]) -> Column | None:
+def first_present(paths: Iterable[str], names: Sequence[str]) -> Column | None:
     for path in paths:
         first, *inside = _steps(path)
         for wanted, steps in ((path, []), (first, inside)):

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from data_utils.dedup.config import DedupRequest
+from data_utils.duplicates import Split, Verdicts, find_duplicates
 from data_utils.errors import DataError
 from data_utils.readers.files import EVAL_SPLITS, split_named_by
 from data_utils.readers.records import BadRow
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 class ScannedSplit(NamedTuple):
     keys: Keys  # of each sample, in order
     readable: NDArray[np.bool_]
+    verdicts: Verdicts | None = None
 
     @property
     def distinct(self) -> Keys:
@@ -37,6 +40,9 @@ class Scan(NamedTuple):
     train: ScannedSplit
     held_out: ScannedSplit
     bad_rows: list[str]
+
+    def split(self, held_out: bool) -> ScannedSplit:
+        return self.held_out if held_out else self.train
 
 
 class Member:
@@ -53,6 +59,10 @@ class Member:
     @cached_property
     def fingerprint(self) -> str:
         return self.source.fingerprint()
+
+    def check_unchanged(self) -> None:
+        if self.source.fingerprint() != self.fingerprint:
+            raise changed_while_read()
 
     @cached_property
     def scan(self) -> Scan:
@@ -74,6 +84,13 @@ class Member:
         return ScannedSplit(np.array(keys, np.uint64), np.array(readable, np.bool_))
 
 
+def changed_while_read() -> DataError:
+    return DataError(
+        "The data changed while it was being read. Run again once it stays the same. "
+        "A loader must give the same rows on every pass: no unseeded shuffle, and no generator that is used up."
+    )
+
+
 def _refusal(row: BadRow, is_first: bool) -> DataError:
     stop = "" if row.problem.endswith("?") else "."
     about_columns = is_first and "--data_columns" in row.problem
@@ -88,7 +105,9 @@ class Corpus:
         options: SourceOptions,
         weights: Sequence[float] | None = None,
         skip_bad_rows: bool = False,
+        dedup: DedupRequest | None = None,
     ) -> None:
+        self.dedup, self._verdicts = dedup, dict[Split, Verdicts]()
         self.options, self.skip_bad_rows, self.weights = options, skip_bad_rows, weights
         groups = _as_list(data_path), _as_list(sft_only_data_path)
         self._members = [
@@ -102,11 +121,27 @@ class Corpus:
                 "then for each of --sft_only_data_path."
             )
         if options.encoding is not None:
-            _check_encoding(options.encoding)
+            check_encoding(options.encoding)
         _warn_of_eval_files([os.fspath(each) for each in groups[0] + groups[1] if isinstance(each, str | os.PathLike)])
 
     def members(self, phase: Phase) -> list[Member]:
         return [member for member in self._members if phase is Phase.SFT or not member.sft_only]
+
+    def scans(self, phase: Phase, reload: bool = False) -> dict[Member, Scan]:
+        """With deduplication, a row is placed by the key of its group."""
+        scans = {member: member.scan for member in self.members(phase)}
+        if self.dedup is None:
+            return scans
+        if any((member, False) not in self._verdicts for member in scans):
+            self._verdicts = find_duplicates(list(scans), self.dedup, self.options.output_path, reload)
+
+        def judged(member: Member, held_out: bool) -> ScannedSplit:
+            verdicts = self._verdicts[member, held_out]
+            return ScannedSplit(verdicts.keys, member.scan.split(held_out).readable, verdicts)
+
+        return {
+            member: Scan(judged(member, False), judged(member, True), scan.bad_rows) for member, scan in scans.items()
+        }
 
     def check_columns(self) -> None:
         """A mapping that fits no source is a mistake, which the usual names would otherwise hide."""
@@ -137,7 +172,7 @@ def _as_list(given: Any) -> list[Given]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _check_encoding(name: str) -> None:
+def check_encoding(name: str) -> None:
     try:
         codecs.lookup(name)
         "".encode(name)  # refuses codecs that are not for text

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from data_utils import cache
+from data_utils.duplicates import read_columns
 from data_utils.splits import Phase
 
 IGNORED_LABEL = -100
@@ -87,6 +88,11 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         else:
             row = {"prompt": _tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
         return {**row, "pad_token_id": self._pad_token_id}
+
+    def standings(self) -> dict[str, NDArray[Any]]:
+        """What `DedupSchedule` needs of each row, if the cache has kept its duplicates."""
+        columns = read_columns(cache.arrow_file(self.report.folder, cache.STANDINGS))
+        return columns if self._order is None else {name: column[self._order] for name, column in columns.items()}
 
     def _row_tokens(self) -> NDArray[np.int64]:
         return sum(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_utils import cache
+from data_utils import cache, duplicates
 from data_utils.blending import blended_counts, blended_order
-from data_utils.building import build_phase, changed_while_read
+from data_utils.building import build_phase
 from data_utils.chat_format import ChatFormat
 from data_utils.corpus import Corpus
 from data_utils.encoding import TRAIN_ON, PhaseEncoder
@@ -26,6 +26,7 @@ class PhaseRequest:
     eval_fraction: float
     max_length: int
     train_on: str = "assistant"
+    keeps_duplicates: bool = False  # for a schedule
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:
@@ -54,14 +55,18 @@ def open_phase(
         "split": [phase.label, shares, float(request.eval_fraction), corpus.options.seed],
         "encoding": [chat_format.fingerprint, request.max_length, request.train_on if phase is Phase.SFT else None],
     }
+    if corpus.dedup:
+        identity["dedup"] = [duplicates.REVISION, corpus.dedup, request.keeps_duplicates]
 
     def build(folder: Path) -> cache.Manifest:
         corpus.check_columns()
-        selection = PhaseSelection(members, shares, phase, request.eval_fraction)
+        selection = PhaseSelection(
+            corpus.scans(phase, reload), shares, phase, request.eval_fraction, request.keeps_duplicates
+        )
         encoder = PhaseEncoder(chat_format, phase, request.max_length, request.train_on)
         built = build_phase(folder, members, selection, encoder, chat_format.id_limit)
-        if any(member.source.fingerprint() != member.fingerprint for member in members):
-            raise changed_while_read()
+        for member in members:
+            member.check_unchanged()
         return {"identity": identity, **built}
 
     folder = Path(corpus.options.output_path, f"{phase.label}-{hash_of(identity)[:24]}")

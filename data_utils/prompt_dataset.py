@@ -9,6 +9,7 @@ from data_utils import cache
 from data_utils.chat_format import ChatFormat
 from data_utils.columns import ColumnMapping
 from data_utils.corpus import Corpus
+from data_utils.dedup.config import dedup_request
 from data_utils.errors import DataError
 from data_utils.phase_dataset import PhaseDataset
 from data_utils.phases import PhaseRequest, open_phase
@@ -61,6 +62,10 @@ def create_prompt_dataset(
     data_weights: Sequence[float] | None = None,
     data_encoding: str | None = None,
     skip_bad_rows: bool = False,
+    dedup: bool = False,
+    dedup_layers: str | None = None,
+    dedup_preset: str | None = None,
+    dedup_encoder: str | None = None,
 ) -> tuple[PhaseDataset, PhaseDataset]:
     """The train and eval sets of phase 1 (SFT), 2 (reward) or 3 (PPO), from the cache or built into it.
 
@@ -70,7 +75,8 @@ def create_prompt_dataset(
     request = PhaseRequest(_phase(train_phase), data_split, eval_fraction, max_seq_len, train_on)
     columns = ColumnMapping(data_columns or ())
     options = SourceOptions(str(cache.cache_folder(output_path)), seed, local_rank, columns, data_encoding)
-    corpus = Corpus(data_path, sft_only_data_path, options, data_weights, skip_bad_rows)
+    duplicates = dedup_request(dedup, dedup_layers, dedup_preset, dedup_encoder)
+    corpus = Corpus(data_path, sft_only_data_path, options, data_weights, skip_bad_rows, duplicates)
     return open_phase(corpus, request, ChatFormat(tokenizer, prompt_format, end_of_conversation_token), reload)
 
 

@@ -7,16 +7,19 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import training
+from data_utils.dedup import DedupConfig, deduplicate
+from data_utils.errors import DataError
 from training.bundled_files import copy_bundled
 from training.config.commands import PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
-from training.config.fields import Settings
+from training.config.fields import Settings, checked
 from training.config.flags import FlagParser
-from training.config.resolve import resolve
+from training.config.resolve import given_settings, resolve
 from training.config.yaml_files import nearest
 from training.errors import UserError
 from training.reporting.console import set_up_console
@@ -50,23 +53,13 @@ def _exit_status(action: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except ValueError as error:
-        if not _is_users_mistake(error):
-            raise
+    except (UserError, DataError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Usually every rank meets the same fault. Rank 0 reports it, and the launcher then ends the others.
             time.sleep(_SECONDS_FOR_RANK_ZERO_TO_REPORT)
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0
-
-
-def _is_users_mistake(error: ValueError) -> bool:
-    if isinstance(error, UserError):
-        return True
-    from data_utils.errors import DataError
-
-    return isinstance(error, DataError)
 
 
 def _without_local_rank(arguments: Sequence[str]) -> list[str]:
@@ -77,7 +70,8 @@ def _without_local_rank(arguments: Sequence[str]) -> list[str]:
 def _dispatch(arguments: list[str]) -> None:
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help"):
-        descriptions = {name: kind.__doc__ for name, kind in COMMANDS.items()} | {"init": _INIT_HELP}
+        descriptions = {name: kind.__doc__ for name, kind in COMMANDS.items()}
+        descriptions |= {"dedup": DedupConfig.__doc__, "init": _INIT_HELP}
         print("usage: d3rlhf COMMAND [flags]\n")
         print(*(f"  {name:<8} {text}" for name, text in descriptions.items()), sep="\n")
         print("\nd3rlhf COMMAND --help lists a command's flags.")
@@ -85,10 +79,12 @@ def _dispatch(arguments: list[str]) -> None:
         print(metadata.version("d3-rlhf"))
     elif command == "init":
         _init(arguments[1:])
+    elif command == "dedup":
+        _dedup(arguments[1:])
     elif command in COMMANDS:
         _run(command, arguments[1:])
     else:
-        raise UserError(f"d3rlhf has no command {command}. {nearest(command, [*COMMANDS, 'init'])}")
+        raise UserError(f"d3rlhf has no command {command}. {nearest(command, [*COMMANDS, 'dedup', 'init'])}")
 
 
 def _init(arguments: list[str]) -> None:
@@ -99,6 +95,25 @@ def _init(arguments: list[str]) -> None:
     copy_bundled(parsed.folder, parsed.overwrite)
     print(f"Wrote launch/ and ds_configs/ into {parsed.folder.resolve()}")
     print("Next, in that folder: deepspeed launch/stage1.sh")
+
+
+def _dedup(arguments: list[str]) -> None:
+    parser = FlagParser("dedup", DedupConfig.__doc__, "INPUT... --output FILE [flags]")
+    parser.add_argument("--config", metavar="FILE.yaml", type=Path, help="settings by the flags' names; flags win")
+    parser.add_argument("--verbose", action="store_true", help="show the libraries' own logs")
+    parser.add_argument("--json", action="store_true", help="print the summary, alone on standard output")
+    parser.add_settings(DedupConfig, positional="inputs")
+    flags = vars(parser.parse(arguments))
+    as_json, config_file = flags.pop("json"), flags.pop("config")
+    set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"))
+    given = given_settings(DedupConfig, [config_file] if config_file else [], flags)
+    if not given.get("inputs") or not given.get("output"):
+        parser.error("Give the inputs first, and then --output FILE")
+    declared = {each.name: each for each in fields(DedupConfig)}
+    values = {name: checked(declared[name], value) for name, value in given.items() if value is not None}
+    summary = deduplicate(DedupConfig(**values))
+    if as_json:
+        print(json.dumps(summary))
 
 
 def _run(command: str, arguments: list[str], script: Path | None = None) -> None:

@@ -6,9 +6,11 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from data_utils.batching import epoch_batches
+from data_utils.dedup_schedule import DedupSchedule
 from training.config.groups import RunSettings
 from training.engine.ranks import Ranks
 from training.reporting.progress import Progress, duration
@@ -27,15 +29,20 @@ class StepPlan:
     batch_size: int
     seed: int
     steps: int
+    scheduled: Callable[[], Iterator[list[int]]] | None = None  # where a schedule leaves out rows
 
     @classmethod
-    def of(cls, rows: int, batch_size: int, settings: RunSettings) -> "StepPlan":
-        steps = (settings.num_train_epochs or 1) * math.ceil(rows / batch_size)
-        if settings.max_steps is not None:
-            steps = settings.max_steps if settings.num_train_epochs is None else min(steps, settings.max_steps)
-        return cls(rows, batch_size, settings.seed, steps)
+    def of(cls, rows: int, batch_size: int, settings: RunSettings, schedule: DedupSchedule | None = None) -> "StepPlan":
+        epochs = settings.num_train_epochs or (None if settings.max_steps else 1)
+        if schedule:
+            scheduled = partial(schedule.batches, batch_size, epochs, settings.max_steps)
+            return cls(rows, batch_size, settings.seed, sum(1 for _ in scheduled()), scheduled)
+        limits = epochs and epochs * math.ceil(rows / batch_size), settings.max_steps
+        return cls(rows, batch_size, settings.seed, min(limit for limit in limits if limit is not None))
 
     def __iter__(self) -> Iterator[list[int]]:
+        if self.scheduled:
+            return self.scheduled()
         epochs = (epoch_batches(self.rows, self.batch_size, self.seed, epoch) for epoch in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,23 +17,31 @@ _ROWS_PER_BATCH = 256
 
 class ColumnarFile(Part):
     def __iter__(self) -> Iterator[Record | BadRow]:
+        for number, row in enumerate(chain.from_iterable(map(python_rows, self.batches())), start=1):
+            if isinstance(row, str):
+                yield BadRow(self.place(number), row)
+            elif any(value is not None for value in row.values()):
+                yield self.record(row, number)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
         with open_bytes(self.path, seekable=True) as file:
-            number = 0
             for batch in _batches(file):
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
-                batch = _with_short_floats(batch)
                 names = batch.schema.names
                 if repeated := next((name for name in names if names.count(name) > 1), None):
                     raise DataError(f"{self.path}: two columns are named {quoted(repeated)}. Rename one.")
-                json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
-                for start in range(0, len(batch), _ROWS_PER_BATCH):
-                    for row in _rows(batch.slice(start, _ROWS_PER_BATCH)):
-                        number += 1
-                        if isinstance(row, str):
-                            yield BadRow(self.place(number), row)
-                        elif any(value is not None for value in row.values()):
-                            row |= {field.name: _decoded(row[field.name], field.type) for field in json_columns}
-                            yield self.record(row, number)
+                yield batch
+
+
+def python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any] | str]:
+    """Each row, or what is wrong with it."""
+    batch = _with_short_floats(batch)
+    json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
+    for start in range(0, len(batch), _ROWS_PER_BATCH):
+        for row in _rows(batch.slice(start, _ROWS_PER_BATCH)):
+            if isinstance(row, dict):
+                row |= {field.name: _decoded(row[field.name], field.type) for field in json_columns}
+            yield row
 
 
 def _batches(file: IO[bytes]) -> Iterable[pa.RecordBatch]:

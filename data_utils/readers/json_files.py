@@ -48,18 +48,28 @@ class JsonFile(TextPart):
         """Where it can, it leaves the unwanted lines unparsed."""
         if not self._has_a_row_per_line:
             return super().select(wanted)
-        return starmap(self._parsed, compress(self._filled_lines(), wanted))
+        return starmap(self.parse_line, compress(self._filled_lines(), wanted))
 
-    def __iter__(self) -> Iterator[Record | BadRow]:
+    def is_json_lines(self) -> bool:
+        """Whether it is sure to have a row on each line, so that it can be divided at any of them."""
+        first, second = self._first_lines()
+        return bool(second) and first.startswith("{") and first.endswith("}") and not self._is_document(first, second)
+
+    def _first_lines(self) -> list[str]:
         with self.open_text() as file:
             lines = (line.strip(BLANK) for line in iter(lambda: file.readline(_CHUNK), ""))
-            first, second = [*islice(filter(None, lines), 2), "", ""][:2]
+            return [*islice(filter(None, lines), 2), "", ""][:2]
+
+    def _is_document(self, first: str, second: str) -> bool:
         ends_its_line = bool(second) and len(first) < _CHUNK // 2 and first.endswith(("}", "]"))
         spans_lines = first == "{" or (first.endswith((",", "[", "{")) and not second.startswith("{"))
         if first.startswith("["):
-            is_document = not (ends_its_line and first.endswith("]") and second.startswith("{"))
-        else:
-            is_document = first.startswith("{") and not ends_its_line and (spans_lines or self._holds_row_list())
+            return not (ends_its_line and first.endswith("]") and second.startswith("{"))
+        return first.startswith("{") and not ends_its_line and (spans_lines or self._holds_row_list())
+
+    def __iter__(self) -> Iterator[Record | BadRow]:
+        first, second = self._first_lines()
+        is_document = self._is_document(first, second)
         rows = filter(None, self._document() if is_document else self._lines())  # {} is an empty row
         head = list(islice(rows, 2))
         if len(head) == 1 and isinstance(head[0], Record) and first.startswith("{"):
@@ -71,7 +81,7 @@ class JsonFile(TextPart):
 
     def _lines(self) -> Iterator[Record | BadRow]:
         rows, any_empty = 0, False
-        for row in starmap(self._parsed, self._filled_lines()):
+        for row in starmap(self.parse_line, self._filled_lines()):
             rows, any_empty = rows + 1, any_empty or not row
             yield row
         self._has_a_row_per_line = rows > 1 and not any_empty  # a single line may hold a whole table
@@ -79,7 +89,7 @@ class JsonFile(TextPart):
     def _filled_lines(self) -> Iterator[tuple[int, str | BadRow]]:
         return ((number, line) for number, line in self.lines() if isinstance(line, BadRow) or _NOT_BLANK.search(line))
 
-    def _parsed(self, number: int, line: str | BadRow) -> Record | BadRow:
+    def parse_line(self, number: int, line: str | BadRow) -> Record | BadRow:
         if isinstance(line, BadRow):
             return line
         text = line.rstrip(BLANK)

@@ -22,19 +22,19 @@ class FileSource(TabularSource):
 
     def __init__(self, name: str, files: Sequence[FoundFile], others: Sequence[str], options: SourceOptions) -> None:
         super().__init__(name, options.columns)
-        self._files, self._others, self._encoding = files, others, options.encoding
+        self.files, self._others, self._encoding = files, others, options.encoding
         self._first_shapes: dict[Part, Shape] = {}
         self._names: dict[Part, Names] = {}
 
     @cached_property
-    def _splits(self) -> Splits:
-        return open_splits(self._files, ReadOptions(self.columns.known_columns, self._encoding))
+    def splits(self) -> Splits:
+        return open_splits(self.files, ReadOptions(self.columns.known_columns, self._encoding))
 
     def samples(self, held_out: bool) -> Iterator[Any]:
-        return chain.from_iterable(self._splits.held_out if held_out else self._splits.train)
+        return chain.from_iterable(self.splits.held_out if held_out else self.splits.train)
 
     def select(self, held_out: bool, wanted: Iterator[int]) -> Iterator[Any]:
-        parts = self._splits.held_out if held_out else self._splits.train
+        parts = self.splits.held_out if held_out else self.splits.train
         return chain.from_iterable(part.select(wanted) for part in parts)
 
     def example(self, sample: Any) -> Example:
@@ -54,24 +54,24 @@ class FileSource(TabularSource):
         return sample.place
 
     def fingerprint(self) -> str:
-        files = [[file_hash(file.path), format_suffix(file.path), split_named_by(file.name)] for file in self._files]
+        files = [[file_hash(file.path), format_suffix(file.path), split_named_by(file.name)] for file in self.files]
         return hash_of([files, str(self.columns), self._encoding])
 
     def column_names(self) -> Iterator[list[str]]:
-        return (list(names) for names in map(self._names_in, self._splits.train) if names)
+        return (list(names) for names in map(self.names_in, self.splits.train) if names)
 
     def _table_names(self, sample: Any) -> Names:
-        return self._names_in(sample.part) if self.columns.paths and isinstance(sample, Record) else ()
+        return self.names_in(sample.part) if self.columns.paths and isinstance(sample, Record) else ()
 
-    def _names_in(self, part: Part) -> Names:
+    def names_in(self, part: Part) -> Names:
         if part not in self._names:
             rows = (row for row in islice(part, _ROWS_THAT_SHOW_THE_COLUMNS) if isinstance(row, Record))
             self._names[part] = tuple(dict.fromkeys(chain.from_iterable(rows)))
         return self._names[part]
 
     def notes(self) -> list[str]:
-        train, held_out, unused = self._splits
-        names = {file.path: file.name for file in self._files}
+        train, held_out, unused = self.splits
+        names = {file.path: file.name for file in self.files}
         labels = {part: printable(f"{names[part.path]} {part.sheet or ''}".strip()) for part in (*train, *held_out)}
         by_note: dict[str, list[str]] = {}
         for part, label in labels.items():

@@ -29,7 +29,9 @@ def setting(
 
 
 def default_of(declared: Field[Any]) -> Any:
-    return declared.default if declared.default_factory is MISSING else declared.default_factory()
+    if declared.default_factory is not MISSING:
+        return declared.default_factory()
+    return None if declared.default is MISSING else declared.default
 
 
 def value_type(declared: Field[Any]) -> Any:
@@ -90,7 +92,7 @@ def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
     if not -math.inf < number < math.inf:
         raise refuse("a finite number")
     for wording, holds in _BOUNDS.items():
-        bound = declared.metadata[wording]
+        bound = declared.metadata.get(wording)
         if bound is not None and not holds(number, bound):
             raise refuse(f"{wording} {bound}")
     return number

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn, get_origin
 
-from training.config.fields import Settings, choices_of, default_of, value_type
+from training.config.fields import choices_of, default_of, value_type
 from training.config.yaml_files import nearest
 from training.errors import UserError
 
@@ -20,11 +20,14 @@ class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
-    def add_settings(self, kind: type[Settings]) -> None:
+    def add_settings(self, kind: Any, positional: str | None = None) -> None:
         """A flag per setting. One that is not given stays out of the result, so that weaker sources show through."""
         for declared in fields(kind):
             default, declared_type = default_of(declared), value_type(declared)
             flag, text = f"--{declared.name}", declared.metadata["help"]
+            if declared.name == positional:
+                self.add_argument(positional, nargs="*", default=argparse.SUPPRESS, metavar="INPUT", help=text)
+                continue
             if declared_type is bool:
                 self.add_argument(flag, action="store_true", default=argparse.SUPPRESS, help=text)
                 continue

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from data_utils.dedup.config import LAYERS, DedupRequest, dedup_request
 from training.config.fields import Settings, setting
 from training.errors import UserError
 
@@ -35,7 +36,26 @@ class SourceSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class DataSettings(SourceSettings, SplitSettings):
+class DedupSettings(Settings):
+    """These move prompts between the phases, so they too must agree between the stages."""
+
+    dedup: bool = setting(False, "remove duplicates before the split, and keep near-copies of a prompt on one side")
+    dedup_layers: str | None = setting(None, f"any of {','.join(LAYERS)} (default: all but sentence)")
+    dedup_preset: Literal["general", "technical", "creative", "records"] | None = setting(
+        None, "how alike duplicates must be (default: general)"
+    )
+    dedup_encoder: str | None = setting(None, "the sentence layer's: multilingual, a Hub name or a folder")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.dedup_request()
+
+    def dedup_request(self) -> DedupRequest | None:
+        return dedup_request(self.dedup, self.dedup_layers, self.dedup_preset, self.dedup_encoder)
+
+
+@dataclass(kw_only=True)
+class DataSettings(DedupSettings, SourceSettings, SplitSettings):
     data_output_path: str | None = setting(None, "cache folder (default: ~/.cache/d3-rlhf)")
     prompt_format: Literal["auto", "human_assistant", "chat_template"] = setting(
         "auto", "auto takes the model's chat template, else the Human:/Assistant: markers"
@@ -113,9 +133,19 @@ class SupervisedSettings(OrderSettings, SequenceSettings, RunSettings):
 
 @dataclass(kw_only=True)
 class LabelSettings(Settings):
+    """What only SFT has."""
+
     train_on: Literal["assistant", "last_answer", "all"] = setting(
         "assistant", "the tokens in the SFT loss: every assistant turn, only the last, or all"
     )
+    dedup_schedule: bool = setting(
+        False, "with --dedup, SFT leaves out half of the duplicates at first, and all at last"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dedup_schedule and not getattr(self, "dedup", False):
+            raise UserError("--dedup_schedule has no effect without --dedup. Add that, or leave it out.")
 
 
 @dataclass(kw_only=True)

@@ -13,13 +13,14 @@ from typing import Any
 from training.config import trusted_code
 from training.config.commands import Config, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings
-from training.config.groups import SourceSettings, SplitSettings
+from training.config.groups import DedupSettings, SourceSettings, SplitSettings
 from training.config.yaml_files import RUN_CONFIG, full_path, nearest, read_settings
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SOURCE_KEYS = [declared.name for declared in fields(SourceSettings)]
+_DEDUP_KEYS = [declared.name for declared in fields(DedupSettings)]
+_SOURCE_KEYS = [*(declared.name for declared in fields(SourceSettings)), *_DEDUP_KEYS]
 # Sized so that the example takes minutes on two CPU cores.
 _EXAMPLE_SPLIT = {"data_split": "2,6,2"}
 _EXAMPLE_MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
@@ -34,7 +35,7 @@ _EXAMPLE_SETTINGS: dict[type[Settings], dict[str, Any]] = {
 }
 
 
-def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any]) -> Config:
+def given_settings(kind: Any, yaml_files: Sequence[Path], flags: dict[str, Any]) -> dict[str, Any]:
     known = [declared.name for declared in fields(kind)]
     given: dict[str, Any] = {}
     for path in yaml_files:
@@ -43,7 +44,11 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any
             if name not in known:
                 raise UserError(f"{path} has the unknown key {name}. {nearest(str(name), known)}")
         given |= values
-    given |= flags
+    return given | flags
+
+
+def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any]) -> Config:
+    given = given_settings(kind, yaml_files, flags)
     earlier = _earlier_runs(kind(**given))
     given = _inherited(kind(**given), given, earlier) | given
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")
@@ -116,8 +121,12 @@ def _same_sources(given: list[str], saved: list[str]) -> bool:
 
 def _warn_of_other_splits(config: Settings, earlier: dict[str, dict[str, Any]]) -> None:
     for name, saved in earlier.items():
-        for key in ("data_split", "data_seed"):
-            if getattr(config, key) != saved[key] and uses_example(config) == _is_example(saved["data_path"]):
+        for key in ("data_split", "data_seed", *_DEDUP_KEYS):
+            if (
+                key in saved
+                and getattr(config, key) != saved[key]
+                and uses_example(config) == _is_example(saved["data_path"])
+            ):
                 logger.warning(
                     "%s was trained with --%s %s. On the same data, the phases may share prompts.",
                     name,

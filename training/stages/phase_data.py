@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,15 +62,22 @@ def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
         settings.data_encoding,
     )
     corpus = Corpus(
-        settings.data_path, settings.sft_only_data_path, options, settings.data_weights, settings.skip_bad_rows
+        settings.data_path,
+        settings.sft_only_data_path,
+        options,
+        settings.data_weights,
+        settings.skip_bad_rows,
+        settings.dedup_request(),
     )
     logger.debug("Sources: %s", [member.source.name for member in corpus.members(first_phase)])
     return corpus
 
 
 def phase_request(settings: DataSettings, phase: Phase, max_length: int) -> PhaseRequest:
-    train_on = settings.train_on if isinstance(settings, LabelSettings) else "assistant"
-    return PhaseRequest(phase, settings.data_split, settings.eval_fraction, max_length, train_on)
+    request = PhaseRequest(phase, settings.data_split, settings.eval_fraction, max_length)
+    if phase is Phase.SFT and isinstance(settings, LabelSettings):
+        return replace(request, train_on=settings.train_on, keeps_duplicates=settings.dedup_schedule)
+    return request
 
 
 def load_phase(

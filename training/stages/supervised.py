@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from data_utils.dedup_schedule import DedupSchedule
 from data_utils.splits import Phase
-from training.config.groups import SupervisedSettings
+from training.config.groups import LabelSettings, SupervisedSettings
 from training.engine.ds_config import read_zero_config
 from training.engine.runtime import choose_dtype, start_ranks
 from training.engine.trained_model import Model, TrainedModel
@@ -37,7 +38,9 @@ class SupervisedStage:
         self.ranks = start_ranks()
         self.dtype = choose_dtype(config.dtype, self.ranks.device)
         global_batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * self.ranks.size
-        self._plan = StepPlan.of(len(self.data.train), global_batch, config)
+        is_scheduled = isinstance(config, LabelSettings) and config.dedup_schedule
+        schedule = DedupSchedule(self.data.train.standings(), config.seed) if is_scheduled else None
+        self._plan = StepPlan.of(len(self.data.train), global_batch, config, schedule)
 
     @contextmanager
     def training(self, name: str, model: Model) -> Iterator[TrainedModel[Model]]:

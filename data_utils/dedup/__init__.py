@@ -1,0 +1,14 @@
+"""Five-layer deduplication. Only the names in `__all__` are public."""
+
+from typing import Any
+
+from data_utils.dedup.config import DedupConfig
+
+__all__ = ["DedupConfig", "deduplicate"]
+
+
+def deduplicate(config: DedupConfig) -> dict[str, Any]:
+    """Write the rows of `config.inputs`, less their duplicates, to `config.output`. Returns the summary."""
+    from data_utils.dedup.command import run_command  # numba takes a while to import
+
+    return run_command(config)

@@ -1,0 +1,121 @@
+"""Which rows stay: each, in order, unless it was verified to be a duplicate of an earlier one that stays.
+
+Checks propose and verify in rounds until none has a new pair among the kept rows. The kept rows are then those that
+comparing one row after another would give, however the work was divided.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from data_utils.dedup.kernels.buckets import keep_first
+from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.key_tables import decode, distinct, encode
+
+NOBODY = -1
+_PAIRS_BETWEEN_MERGES = 2**23
+
+
+class Reason(NamedTuple):
+    layer: str
+    text: str
+
+
+class Check(Protocol):
+    reason: Reason
+
+    def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
+        """Encoded pairs. The first round may give only a few, to thin out large clusters cheaply."""
+
+    def verify(self, pairs: Array) -> Array:
+        """A score for each later and earlier row; 0 for no duplicate."""
+
+
+class Decisions:
+    def __init__(self, present: Array) -> None:
+        self.present = present  # the rows that the checks see
+        self.kept = present.copy()
+        self.keepers = np.full(len(present), NOBODY, np.int64)
+        self.scores = np.zeros(len(present), np.float32)
+        self.reason_codes = np.zeros(len(present), np.uint8)
+        self.reasons: list[Reason] = []
+        self.seconds: Counter[str] = Counter()
+        self.copies = np.empty((0, 2), np.int64)  # each exact copy, with its original
+        self.pairs = np.empty((0, 2), np.int64)  # all that were verified
+        self._pair_scores, self._pair_reasons = np.empty(0, np.float32), np.empty(0, np.uint8)
+
+    @contextmanager
+    def timing(self, layer: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[layer] += time.perf_counter() - started  # type: ignore[assignment]
+
+    def remove(self, rows: Array, keepers: Array | int, scores: Array | float, reason: Reason) -> None:
+        """Outside the rounds: before them, or after."""
+        self.present[rows] = self.kept[rows] = False
+        self.keepers[rows], self.scores[rows], self.reason_codes[rows] = keepers, scores, self._code(reason)
+
+    def send_copies_after_originals(self) -> None:
+        """A copy has its original's very tokens, so whatever was verified for the one holds for the other."""
+        copies, originals = self.copies[~self.kept[self.copies[:, 1]]].T
+        for column in (self.keepers, self.scores, self.reason_codes):
+            column[copies] = column[originals]
+
+    def settle(self, checks: Sequence[Check], exhaustive: bool = False) -> None:
+        """`exhaustive` removes nothing, so that `pairs` also has those between duplicates."""
+        tested = [np.empty(0, np.uint64) for _ in checks]
+        started, position = [False] * len(checks), 0
+        while position < len(checks):
+            check, next_position = checks[position], position + 1
+            with self.timing(check.reason.layer):
+                codes = _merged(check.candidates(self.kept, not started[position]))
+                if not started[position]:
+                    started[position], next_position = True, position
+                while len(codes := np.setdiff1d(codes, tested[position], assume_unique=True)):
+                    tested[position] = distinct(np.concatenate([tested[position], codes]))
+                    pairs, kept, keepers = decode(codes), self.kept, self.keepers.copy()
+                    self._add(pairs, check.verify(pairs), check.reason)
+                    if exhaustive:
+                        break
+                    self._resolve()
+                    restored = np.flatnonzero(self.kept & ~kept)
+                    if (self.kept != kept).any():
+                        next_position = 0 if len(restored) else min(next_position, position)
+                    # Their keeper has gone. Most will be duplicates of the row that it went for.
+                    heirs = self.keepers[keepers[restored]]
+                    codes = encode(restored[heirs != NOBODY], heirs[heirs != NOBODY])
+            position = next_position
+
+    def _code(self, reason: Reason) -> int:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+        return self.reasons.index(reason)
+
+    def _add(self, pairs: Array, scores: Array, reason: Reason) -> None:
+        found = scores > 0
+        pairs, scores = np.concatenate([self.pairs, pairs[found]]), np.concatenate([self._pair_scores, scores[found]])
+        reasons = np.concatenate([self._pair_reasons, np.full(found.sum(), self._code(reason), np.uint8)])
+        order = np.lexsort((pairs[:, 1], reasons, pairs[:, 0]))
+        self.pairs, self._pair_scores, self._pair_reasons = pairs[order], scores[order], reasons[order]
+
+    def _resolve(self) -> None:
+        self.kept = self.present.copy()
+        used = keep_first(self.pairs, self.kept)
+        rows, keepers = self.pairs[used].T
+        self.keepers[self.kept] = NOBODY
+        self.keepers[rows], self.scores[rows] = keepers, self._pair_scores[used]
+        self.reason_codes[rows] = self._pair_reasons[used]
+
+
+def _merged(parts: Iterable[Array]) -> Array:
+    """A pair comes once from each band that it shares, so repeats are dropped on the way."""
+    waiting = [np.empty(0, np.uint64)]
+    for part in parts:
+        waiting.append(part)
+        if sum(map(len, waiting[1:])) > max(_PAIRS_BETWEEN_MERGES, len(waiting[0])):
+            waiting = [distinct(np.concatenate(waiting))]
+    return distinct(np.concatenate(waiting))

@@ -1,0 +1,115 @@
+"""Grows a shared key into the passage that two texts have in common, token by token."""
+
+from typing import Any
+
+import numpy as np
+
+from data_utils.dedup.kernels.hashing import Array, equal, inner, kernel
+from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens, field
+from data_utils.dedup.kernels.similarity import GUARDED, held_apart, jaccard, of_classes
+from data_utils.dedup.kernels.statistics import slot_of
+from data_utils.dedup.kernels.tokens import NUMBER, WORD
+
+WINDOW, SHORTEST_SPAN = 16, 30
+# A common token weighs 1 and the rarest 5/3, so a span has 30 to 50 tokens at least.
+_SPAN_WEIGHT, _RARE_BONUS = 50, 2 / 3
+_SLACK, _FIRM_RUN = 3, 4  # a near-copy may skip this many tokens, if this many then agree
+_PIECE_SHARE, _TWINS = 0.8, 0.7
+ROW, START, END, SOURCE, SOURCE_START, SOURCE_END, MATCHED = range(7)
+
+
+@inner
+def _run_length(own: Array, other: Array, at: int, other_at: int, step: int, limit: int) -> int:
+    length = 0
+    while length < limit and 0 <= at < len(own) and 0 <= other_at < len(other) and own[at] == other[other_at]:
+        length, at, other_at = length + 1, at + step, other_at + step
+    return length
+
+
+@inner
+def _has_guarded(tokens: Array, at: int, step: int, count: int) -> bool:
+    while count and tokens[at] & 3 == WORD:
+        at, count = at + step, count - 1
+    return count > 0
+
+
+@inner
+def _extend(own: Array, other: Array, at: int, other_at: int, step: int, slack: int) -> tuple[int, int, int]:
+    """Walks both texts while they agree but for small edits of plain words. Returns their stops and the matches."""
+    matched = 0
+    while True:
+        run = _run_length(own, other, at, other_at, step, len(own))
+        matched, at, other_at = matched + run, at + step * run, other_at + step * run
+        best = (slack + 1, slack + 1)
+        for skip in range(slack + 1):
+            for other_skip in range(slack + 1):
+                ahead = _run_length(own, other, at + step * skip, other_at + step * other_skip, step, _FIRM_RUN)
+                if ahead == _FIRM_RUN and skip + other_skip < best[0] + best[1]:
+                    best = (skip, other_skip)
+        if best[0] > slack or _has_guarded(own, at, step, best[0]) or _has_guarded(other, other_at, step, best[1]):
+            return at, other_at, matched
+        at, other_at = at + step * best[0], other_at + step * best[1]
+
+
+@kernel
+def _are_twins(own: Array, other: Array, always_strict: bool) -> bool:
+    """Two problems from one template. Cutting what they share would leave a bare number."""
+    if (min(len(own), len(other)) > GUARDED and not always_strict) or 2 * min(len(own), len(other)) < len(own):
+        guarded = of_classes(own, NUMBER + 2), of_classes(other, NUMBER + 2)
+        if equal(guarded[0], guarded[1]):
+            return False
+    return held_apart(own, other, always_strict) and jaccard(_plain_words(own), _plain_words(other))[0] >= _TWINS
+
+
+@kernel
+def _plain_words(tokens: Array) -> Array:
+    found, count = np.empty(len(tokens), np.uint32), 0
+    for token in tokens:
+        found[count] = token
+        count += token & 3 == WORD
+    return found[:count]
+
+
+@kernel
+def find_passages(
+    rows: RowTokens, seeds: Array, near: bool, threshold: float, always_strict: bool, weights: Array, top_weight: float
+) -> Any:
+    """`seeds` are sorted: a row, an earlier row, and the details of their keys. Returns a line for each passage."""
+    found, count = np.empty((len(seeds), 7), np.int64), 0
+    slack, reached, twins = _SLACK if near else 0, 0, -1
+    for number in range(len(seeds)):
+        row, source = seeds[number, 0], seeds[number, 1]
+        if not number or row != seeds[number - 1, 0] or source != seeds[number - 1, 1]:
+            reached, twins = 0, -1
+        at, source_at = seeds[number, 2] >> 8, seeds[number, 3] >> 8
+        if at < reached or twins > 0:
+            continue
+        own, other = field(rows, row, PROMPT), field(rows, source, PROMPT)
+        # Similar pieces may start differently, so begin where they first agree.
+        piece, agrees = seeds[number, 2] & 255, not near
+        for ahead in range(piece):
+            for shift in (0, -1, 1, -2, 2):
+                if (
+                    not agrees
+                    and _run_length(own, other, at + ahead, source_at + ahead + shift, 1, _FIRM_RUN) == _FIRM_RUN
+                ):
+                    at, source_at, agrees = at + ahead, source_at + ahead + shift, True
+        if not agrees:
+            continue
+        end, source_end, forward = _extend(own, other, at, source_at, 1, slack)
+        start, source_start, backward = _extend(own, other, at - 1, source_at - 1, -1, slack)
+        start, source_start, matched = start + 1, source_start + 1, forward + backward
+        if near:
+            long_enough = matched >= _PIECE_SHARE * piece and matched >= threshold * (end - start)
+        else:
+            weight = 0.0
+            for token in own[start:end]:
+                weight += 1 + _RARE_BONUS * (weights[slot_of(token)] - 1) / top_weight
+            long_enough = weight >= _SPAN_WEIGHT
+        if long_enough and twins < 0:
+            twins = _are_twins(own, other, always_strict)
+        if long_enough and not twins:
+            for column, value in enumerate((row, start, end, source, source_start, source_end, matched)):
+                found[count, column] = value
+            count, reached = count + 1, end
+    return found[:count]

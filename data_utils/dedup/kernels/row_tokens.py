@@ -1,0 +1,32 @@
+"""A set of rows as tokens. Every row has four fields, of which plain text fills one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from data_utils.dedup.kernels.hashing import Array, kernel
+
+SYSTEM, PROMPT, CHOSEN, REJECTED = range(4)
+FIELDS = 4
+# Only TEXT is ever cut. COLUMNS are several that the user named, with no prompt among them.
+TEXT, COLUMNS, DIALOGUE, PAIR, BAD = range(5)
+
+
+class RowTokens(NamedTuple):
+    tokens: Array
+    bounds: Array  # of every field of every row
+    kinds: Array
+
+    def lengths(self) -> Array:
+        return np.diff(self.bounds[::FIELDS])
+
+
+@kernel
+def field(rows: RowTokens, row: int, slot: int) -> Array:
+    return rows.tokens[rows.bounds[row * FIELDS + slot] : rows.bounds[row * FIELDS + slot + 1]]
+
+
+@kernel
+def body(rows: RowTokens, row: int) -> Array:
+    """All but the system prompt, which many rows may share."""
+    return rows.tokens[rows.bounds[row * FIELDS + PROMPT] : rows.bounds[(row + 1) * FIELDS]]

@@ -1,0 +1,210 @@
+"""The keys by which rows find their candidates: MinHash bands, SimHash blocks and winnowed windows.
+
+Each function gives, for every key, its row and a detail that only its own check reads.
+"""
+
+from itertools import combinations, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, inner, kernel, mix, shingles
+from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, RowTokens, body, field
+from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
+from data_utils.dedup.kernels.tokens import TERM, WORD
+
+PERMUTATIONS = 128
+WIDTH, SHORT_WIDTH = 5, 3
+SHORT = 10  # with fewer tokens, a text has short shingles
+LONG = 1000  # with more, it is also compared by chunks
+SIMHASH_SHIFT = 40  # the bits below this may differ within a bucket
+_CHUNK, _TERM_WEIGHT, _STEADY_SIMHASH = 128, 4, 100
+_PIECE_BANDS, _PIECE_ROWS = 5, 3
+
+
+def _odd_numbers(count: int) -> Array:
+    value, numbers = 1, []
+    for _ in range(count):
+        value = (value * 6364136223846793005 + 1442695040888963407) % 2**64
+        numbers.append(value >> 32 | 1)
+    return np.array(numbers, np.uint32)
+
+
+# Shingle hashes are well mixed already, so multiplying by an odd number is permutation enough.
+_MULTIPLIERS = _odd_numbers(PERMUTATIONS)
+
+
+class Keys(NamedTuple):
+    keys: Array
+    rows: Array
+    details: Array
+
+
+@kernel
+def _room_for(count: int) -> Keys:
+    return Keys(np.empty(count, np.uint64), np.empty(count, np.uint32), np.zeros(count, np.uint32))
+
+
+@kernel
+def _first(found: Keys, count: int) -> Keys:
+    return Keys(found.keys[:count], found.rows[:count], found.details[:count])
+
+
+@kernel
+def min_hash(hashes: Array, signature: Array) -> None:
+    """Four permutations a pass, in a loop that LLVM vectorises."""
+    low = hashes.astype(np.uint32)
+    for first in range(0, len(signature), 4):
+        a, b, c, d = _MULTIPLIERS[first], _MULTIPLIERS[first + 1], _MULTIPLIERS[first + 2], _MULTIPLIERS[first + 3]
+        least_a = least_b = least_c = least_d = np.uint32(2**32 - 1)
+        for at in range(len(low)):
+            least_a, least_b = min(least_a, np.uint32(low[at] * a)), min(least_b, np.uint32(low[at] * b))
+            least_c, least_d = min(least_c, np.uint32(low[at] * c)), min(least_d, np.uint32(low[at] * d))
+        signature[first], signature[first + 1] = least_a, least_b
+        signature[first + 2], signature[first + 3] = least_c, least_d
+
+
+@inner
+def _add_bands(signature: Array, bands: int, salt: Any, row: int, found: Keys, count: int) -> int:
+    size = len(signature) // bands
+    for band in range(bands):
+        key = salt + U64(band)
+        for at in range(band * size, (band + 1) * size):
+            key = key * GOLDEN + U64(signature[at])
+        found.keys[count + band], found.rows[count + band] = mix(key), row
+    return count + bands
+
+
+@kernel
+def document_keys(rows: RowTokens, wanted: Array, bands: int) -> Keys:
+    found, count = _room_for(2 * bands * len(wanted)), 0
+    signature = np.empty(PERMUTATIONS, np.uint32)
+    for row in wanted:
+        tokens, salt = body(rows, row), U64(0)
+        if rows.kinds[row] >= DIALOGUE:  # problems from one template then share no bucket
+            for token in tokens:
+                salt = mix(salt + U64(token)) if token & 3 != WORD else salt
+        if len(tokens) >= SHORT:
+            min_hash(shingles(tokens, WIDTH), signature)
+            count = _add_bands(signature, bands, salt, row, found, count)
+        if SHORT_WIDTH <= len(tokens) < SHORT + 3:  # with some overlap, for pairs across the limit
+            min_hash(shingles(tokens, SHORT_WIDTH), signature)
+            count = _add_bands(signature, bands, salt, row, found, count)
+    return _first(found, count)
+
+
+@kernel
+def record_keys(rows: RowTokens, wanted: Array, bands: int, weights: Array, lowest_weight: float) -> Keys:
+    """Without the common character grams, which would put every record into the same few buckets."""
+    found, count = _room_for(bands * len(wanted)), 0
+    signature = np.empty(PERMUTATIONS, np.uint32)
+    for row in wanted:
+        grams, rare = shingles(body(rows, row), CHARACTER_GRAM), 0
+        for gram in grams.copy():
+            if weights[slot_of(gram)] >= lowest_weight:
+                grams[rare] = gram
+                rare += 1
+        if len(grams):
+            min_hash(grams[:rare] if 4 * rare >= len(grams) else shingles(body(rows, row), CHARACTER_GRAM), signature)
+            count = _add_bands(signature, bands, U64(0), row, found, count)
+    return _first(found, count)
+
+
+@kernel
+def sim_hash(tokens: Array, weights: Array) -> Any:
+    """A pass for each bit, which LLVM vectorises."""
+    halves, sizes, total = np.empty((2, len(tokens)), np.uint32), np.empty(len(tokens), np.uint32), 0
+    for at in range(len(tokens)):
+        value = mix(U64(tokens[at]))
+        halves[0, at], halves[1, at] = value, value >> U64(32)
+        sizes[at] = np.uint32(16 * weights[slot_of(tokens[at])] - 15) * (_TERM_WEIGHT if tokens[at] & 3 == TERM else 1)
+        total += sizes[at]
+    low, high, fingerprint = halves[0], halves[1], U64(0)
+    for bit in range(32):
+        mask, low_sum, high_sum = np.uint32(1 << bit), np.uint32(0), np.uint32(0)
+        for at in range(len(sizes)):
+            size = sizes[at]
+            low_sum = np.uint32(low_sum + (size if low[at] & mask else np.uint32(0)))
+            high_sum = np.uint32(high_sum + (size if high[at] & mask else np.uint32(0)))
+        fingerprint |= U64(2 * low_sum > total) << U64(bit) | U64(2 * high_sum > total) << U64(bit + 32)
+    return fingerprint
+
+
+@kernel
+def _fingerprints(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -> Keys:
+    found, count = _room_for(len(wanted) + len(rows.tokens) // _CHUNK), 0
+    for row in wanted:
+        tokens, start = body(rows, row), 0
+        for end in range(_CHUNK if len(tokens) > LONG else len(tokens), len(tokens) + 1):
+            # The content sets a chunk's end, so that a partial copy has the same chunks.
+            if len(tokens) >= SHORT and (
+                end == len(tokens) or (end - start >= _CHUNK and not (tokens[end - 1] * 3 + tokens[end]) >> 2 & 255)
+            ):
+                found.keys[count], found.rows[count] = sim_hash(tokens[start:end], weights), row
+                found.details[count] = hamming + (end - start < _STEADY_SIMHASH)  # an edit moves a short text further
+                count, start = count + 1, end
+    return _first(found, count)
+
+
+def simhash_keys(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -> Keys:
+    """Two of `hamming + 2` blocks agree in any close pair. Each key is a fingerprint with two of them in front."""
+    found = _fingerprints(rows, wanted, weights, hamming)
+    edges = np.linspace(0, 64, hamming + 3).astype(int).tolist()
+    blocks = [(found.keys >> U64(low) & U64(2 ** (high - low) - 1), high - low) for low, high in pairwise(edges)]
+    tables = []
+    for number, front in enumerate(combinations(range(len(blocks)), 2)):
+        key = np.zeros_like(found.keys)
+        for index in (*front, *(other for other in range(len(blocks)) if other not in front)):
+            key = key << U64(blocks[index][1]) | blocks[index][0]
+        tables.append(key ^ U64(mix(U64(number))))
+    return Keys(np.concatenate(tables), np.tile(found.rows, len(tables)), np.tile(found.details, len(tables)))
+
+
+@kernel
+def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
+    """A detail is the piece's place in its field << 8 | its count of tokens."""
+    found, count = _room_for(_PIECE_BANDS * len(pieces)), 0
+    signature, hashes, hashed = np.empty(_PIECE_BANDS * _PIECE_ROWS + 1, np.uint32), np.empty(0, np.uint64), -1
+    for number in range(len(pieces)):
+        row, slot = divmod(piece_fields[number], FIELDS)
+        if piece_fields[number] != hashed:
+            hashes, hashed = shingles(field(rows, row, slot), SHORT_WIDTH), piece_fields[number]
+        start, length = (pieces[number] >> 8) - rows.bounds[hashed], pieces[number] & 255
+        if length >= SHORT and start < 2**24:
+            min_hash(hashes[start : start + length - SHORT_WIDTH + 1], signature)
+            found.details[count : count + _PIECE_BANDS] = start << 8 | length
+            count = _add_bands(signature, _PIECE_BANDS, U64(0), row, found, count)
+    return _first(found, count)
+
+
+@kernel
+def prompt_keys(rows: RowTokens, wanted: Array) -> Keys:
+    found, count = _room_for(len(wanted)), 0
+    for row in wanted:
+        for key in shingles(field(rows, row, PROMPT), len(rows.tokens)):
+            found.keys[count], found.rows[count] = key, row
+            count += 1
+    return _first(found, count)
+
+
+@kernel
+def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int, last_slot: int) -> Keys:
+    """Winnowing: any two fields that share `shortest_match` tokens share a key. Details are as for pieces."""
+    found, count = _room_for(len(rows.tokens)), 0
+    reach = shortest_match - width + 1
+    for row in wanted:
+        for slot in range(PROMPT, last_slot + 1):
+            hashes, chosen = shingles(field(rows, row, slot), width)[: 2**24], -1
+            for last in range(min(reach, len(hashes)) - 1 if len(hashes) else 0, len(hashes)):
+                if chosen <= last - reach or chosen < 0:
+                    chosen = last
+                    for at in range(last - 1, max(last - reach, -1), -1):
+                        chosen = at if hashes[at] < hashes[chosen] else chosen
+                elif hashes[last] < hashes[chosen]:
+                    chosen = last
+                else:
+                    continue
+                # Mixed again: the lowest hashes would crowd into the first partitions.
+                found.keys[count], found.rows[count], found.details[count] = mix(hashes[chosen]), row, chosen << 8
+                count += 1
+    return _first(found, count)

@@ -1,0 +1,227 @@
+"""The exact checks of a pair of rows. Each gives a score, and 0 where the later row is no duplicate of the earlier."""
+
+from typing import Any
+
+import numpy as np
+
+from data_utils.dedup.kernels.hashing import U64, Array, equal, find_slot, kernel, shingles, tally
+from data_utils.dedup.kernels.row_tokens import CHOSEN, DIALOGUE, FIELDS, PAIR, PROMPT, REJECTED, RowTokens, body, field
+from data_utils.dedup.kernels.signatures import LONG, SHORT, SHORT_WIDTH, WIDTH
+from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
+from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
+
+EXACT, NEAR, RECORD, CONTAINED, OVERLAP, SAME_TERMS = range(6)
+_ALWAYS_GUARDED, GUARDED = 64, 300  # tokens of plain text; beyond them, a changed number is a date stamp or the like
+_LITTLE_ELSE = 3
+_CONTAINED_SHARE = 0.9
+_QUOTABLE, _LONGEST_GAP = 13, 3
+
+
+@kernel
+def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_strict: bool, weights: Array) -> Array:
+    found = np.zeros(len(pairs), np.float32)
+    for number in range(len(pairs)):
+        later, earlier = pairs[number, 0], pairs[number, 1]
+        if check == EXACT:
+            found[number] = equal(body(rows, later), body(rows, earlier)) and equal(
+                field(rows, later, 0), field(rows, earlier, 0)
+            )
+        elif not is_flipped(rows, later, earlier):
+            found[number] = 1
+            for slot in range(FIELDS):
+                own, other = field(rows, later, slot), field(rows, earlier, slot)
+                if found[number] and not equal(own, other):
+                    has_prompt = max(rows.kinds[later], rows.kinds[earlier]) >= DIALOGUE
+                    score = _field_score(check, own, other, slot, has_prompt, threshold, always_strict, weights)
+                    found[number] = min(found[number], score)
+    return found
+
+
+@kernel
+def have_same_terms(rows: RowTokens, pairs: Array) -> Array:
+    found = np.zeros(len(pairs), np.float32)
+    for number in range(len(pairs)):
+        own, other = body(rows, pairs[number, 0]), body(rows, pairs[number, 1])
+        found[number] = not _adds_terms(own, other) and not _adds_terms(other, own)
+    return found
+
+
+@kernel
+def overlaps(rows: RowTokens, pairs: Array, threshold: float) -> Array:
+    found = np.zeros(len(pairs), np.float32)
+    for number in range(len(pairs)):
+        found[number] = _overlap(rows, pairs[number, 0], pairs[number, 1], threshold)
+    return found
+
+
+@kernel
+def _field_score(
+    check: int,
+    own: Array,
+    other: Array,
+    slot: int,
+    has_prompt: bool,
+    threshold: float,
+    always_strict: bool,
+    weights: Array,
+) -> float:
+    if check == RECORD:
+        score = _cosine(own, other, weights)
+        own_numbers, other_numbers, _ = _surplus(own, other, NUMBER, True)
+        apart = (own_numbers > 0 and other_numbers > 0) or differ_in_terms(own, other)
+        return score if score >= threshold and not apart else 0.0
+    score, contained = jaccard(own, other)
+    if score >= threshold:
+        apart = held_apart(own, other, has_prompt or always_strict)
+        return 0.0 if apart or (has_prompt and slot <= PROMPT and _fills_a_template(own, other)) else score
+    may_be_part = slot >= CHOSEN if check == CONTAINED else not has_prompt and len(own) > LONG
+    if may_be_part and len(own) > SHORT and contained >= threshold / 2:
+        share, _, gaps_matter = _coverage(own, other)
+        guarded = has_prompt or always_strict
+        whole = share if check == CONTAINED else contained
+        if whole >= max(threshold, _CONTAINED_SHARE) and not (guarded and gaps_matter) and not _adds_terms(own, other):
+            return whole
+    return 0.0
+
+
+@kernel
+def jaccard(own: Array, other: Array) -> tuple[float, float]:
+    """Of the two sets of shingles. Also the share of `own`'s that `other` has."""
+    shortest = min(len(own), len(other))
+    if shortest < SHORT_WIDTH:
+        return (1.0 if equal(own, other) else 0.0), 0.0
+    width = WIDTH if shortest >= SHORT else SHORT_WIDTH
+    _, in_own, in_other = tally(shingles(own, width), shingles(other, width))
+    shared = either = owned = 0
+    for slot in range(len(in_own)):
+        shared += (in_own[slot] > 0) & (in_other[slot] > 0)
+        either += (in_own[slot] | in_other[slot]) > 0
+        owned += in_own[slot] > 0
+    return shared / either, shared / owned
+
+
+@kernel
+def _cosine(own: Array, other: Array, weights: Array) -> float:
+    table, in_own, in_other = tally(shingles(own, CHARACTER_GRAM), shingles(other, CHARACTER_GRAM))
+    product = own_square = other_square = 0.0
+    for slot in range(len(table)):
+        if table[slot]:
+            first, second = in_own[slot] * weights[slot_of(table[slot])], in_other[slot] * weights[slot_of(table[slot])]
+            product, own_square, other_square = (
+                product + first * second,
+                own_square + first**2,
+                other_square + second**2,
+            )
+    return product / (own_square * other_square) ** 0.5 if product else 0.0
+
+
+@kernel
+def is_flipped(rows: RowTokens, later: int, earlier: int) -> bool:
+    """Whether two pairs match better crosswise. Near-equal sides would otherwise hide a conflict of labels."""
+    if rows.kinds[later] != PAIR or rows.kinds[earlier] != PAIR:
+        return False
+    lead = 0.0
+    for own in (CHOSEN, REJECTED):
+        for other in (CHOSEN, REJECTED):
+            lead += jaccard(field(rows, later, own), field(rows, earlier, other))[0] * (1 if own == other else -1)
+    return lead < -1e-9
+
+
+@kernel
+def of_classes(tokens: Array, lowest: int) -> Array:
+    found, count = np.empty(len(tokens), np.uint32), 0
+    for token in tokens:
+        found[count] = token
+        count += token & 3 >= lowest
+    return found[:count]
+
+
+@kernel
+def _surplus(own: Array, other: Array, lowest: int, as_sets: bool) -> tuple[int, int, int]:
+    """How many tokens of the classes from `lowest` each has that the other lacks, and how many other tokens differ."""
+    table, in_own, in_other = tally(own, other)
+    own_extra = other_extra = rest = 0
+    for slot in range(len(table)):
+        lead = min(in_own[slot], 1) - min(in_other[slot], 1) if as_sets else in_own[slot] - in_other[slot]
+        if table[slot] & U64(3) >= U64(lowest):
+            own_extra, other_extra = own_extra + max(lead, 0), other_extra + max(-lead, 0)
+        else:
+            rest += abs(lead)
+    return own_extra, other_extra, rest
+
+
+@kernel
+def differ_in_terms(own: Array, other: Array) -> bool:
+    return not equal(of_classes(own, TERM), of_classes(other, TERM))
+
+
+@kernel
+def _adds_terms(own: Array, other: Array) -> bool:
+    return _surplus(of_classes(own, TERM), of_classes(other, TERM), TERM, True)[0] > 0
+
+
+@kernel
+def held_apart(own: Array, other: Array, strict: bool) -> bool:
+    """Whether two similar texts differ in a number, an operator, a negation or a listed term."""
+    if equal(of_classes(own, NUMBER), of_classes(other, NUMBER)):
+        return False
+    shortest = min(len(own), len(other))
+    if strict or shortest <= _ALWAYS_GUARDED or differ_in_terms(own, other):
+        return True
+    if shortest > GUARDED:
+        return False
+    own_extra, other_extra, rest = _surplus(own, other, NUMBER, False)
+    if own_extra and other_extra:
+        return True
+    # One that is added or moved counts where little else has changed.
+    return rest <= _LITTLE_ELSE and (
+        own_extra == other_extra or (own_extra - other_extra) * (len(own) - len(other)) > 0
+    )
+
+
+@kernel
+def _fills_a_template(own: Array, other: Array) -> bool:
+    """Whether two prompts have different inputs between a shared start and end."""
+    start, end, shortest = 0, 0, min(len(own), len(other))
+    while start < shortest and own[start] == other[start]:
+        start += 1
+    while start + end < shortest and own[len(own) - 1 - end] == other[len(other) - 1 - end]:
+        end += 1
+    first, second = own[start : len(own) - end], other[start : len(other) - end]
+    if max(len(first), len(second)) <= 1 or (start + end == shortest and len(first) + len(second) <= _LITTLE_ELSE):
+        return False
+    own_extra, other_extra, _ = _surplus(first, second, WORD, False)
+    return 3 * (own_extra + other_extra) > len(first) + len(second)
+
+
+@kernel
+def _coverage(own: Array, other: Array) -> tuple[float, int, bool]:
+    """The share of `own` within shingles of `other`, its longest gap, and whether a gap holds a guarded token."""
+    hashes = shingles(own, WIDTH)
+    table, _, in_other = tally(hashes, shingles(other, WIDTH))
+    covered = covered_until = gap = longest = 0
+    gaps_matter = False
+    for at in range(len(own)):
+        if at < len(hashes) and in_other[find_slot(table, hashes[at])]:
+            covered_until = at + WIDTH
+        gap = 0 if at < covered_until else gap + 1
+        covered, longest = covered + (gap == 0), max(longest, gap)
+        gaps_matter |= gap > 0 and own[at] & 3 != WORD
+    return covered / len(own), longest, gaps_matter
+
+
+@kernel
+def _overlap(rows: RowTokens, later: int, evaluated: int, threshold: float) -> Any:
+    """Whether a row quotes an evaluation row's prompt or text, or has its own quoted there, whatever the answers."""
+    subject, question = field(rows, later, PROMPT), field(rows, evaluated, PROMPT)
+    if len(subject) and equal(subject, question):
+        return 1.0
+    score = jaccard(subject, question)[0]
+    if score >= threshold and not held_apart(subject, question, False) and not _fills_a_template(subject, question):
+        return score
+    for part, whole in ((question, body(rows, later)), (subject, body(rows, evaluated))):
+        if len(part) >= _QUOTABLE:
+            share, gap, gaps_matter = _coverage(part, whole)
+            if share >= threshold and (len(part) > GUARDED or (gap <= _LONGEST_GAP and not gaps_matter)):
+                return share
+    return 0.0

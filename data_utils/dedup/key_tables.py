@@ -1,0 +1,123 @@
+"""Brings equal keys together across shards, by partitions of the key space, and pairs their rows."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from data_utils.dedup import store
+from data_utils.dedup.job import Job, Statistics
+from data_utils.dedup.kernels.buckets import SLOT_BITS, by_slot, maybe_repeated, pair_members
+from data_utils.dedup.kernels.hashing import U64, Array
+from data_utils.dedup.kernels.signatures import Keys
+from data_utils.dedup.shards import Rules, Shard
+
+_KEYS_PER_TASK = 2**21
+
+
+class KeyTable(NamedTuple):
+    name: str  # stored in indexes
+    keys: Callable[[store.ArrayFile, Array, Rules, Statistics], Keys]  # of some rows of a shard
+    shift: int = 0  # so many low bits need only be close
+
+
+def key_file(job: Job, number: int, table: str) -> str:
+    shard = job.shards.shards[number]
+    return f"{shard.url}.{table}" if table in shard.stored_tables else f"{job.folder}/keys/{number}.{table}"
+
+
+class Buckets:
+    """The keys that more than one row has. `present` must follow from the job alone, since the files are reused."""
+
+    def __init__(self, job: Job, table: KeyTable, present: Array, limit: int | None = None) -> None:
+        """Only rows below `limit` can be the earlier of a pair."""
+        self._job, self._shift, self._limit = job, table.shift, job.shards.rows if limit is None else limit
+        job.key_tables.append(table.name)
+        shards = [(number, shard, rows) for number, (shard, rows) in enumerate(job.shards) if present[rows].any()]
+        files = [(key_file(job, number, table.name), rows.start) for number, _, rows in shards]
+        tasks = [
+            (url, table, shard, np.packbits(present[rows]), job.rules, job.statistics)
+            for (url, _), (_, shard, rows) in zip(files, shards, strict=True)
+        ]
+        count = sum(job.runner.map(_write_keys, tasks, f"hashing {table.name}"))
+        edges = np.unique(np.linspace(0, 2**SLOT_BITS, -(-count // _KEYS_PER_TASK) + 1).astype(int)).tolist()
+        groups = [
+            (f"{job.folder}/buckets/{table.name}.{low}-{high}", files, low, high, table.shift, self._limit)
+            for low, high in pairwise(edges)
+        ]
+        sizes = list(job.runner.map(_write_buckets, groups, f"grouping {table.name}"))
+        self._files = [group[0] for group, size in zip(groups, sizes, strict=True) if size]
+
+    def pairs(self, among: Array, leaders: int = 0) -> Iterator[Array]:
+        """Each partition's pairs of a later input row and an earlier row, as `encode` gives them."""
+        return self._map(_pairs, among, leaders)
+
+    def seeds(self, among: Array, leaders: int) -> Iterator[Array]:
+        """The same pairs as two columns, beside the details of their keys."""
+        return self._map(_seeds, among, leaders)
+
+    def _map(self, function: Callable[..., Array], among: Array, leaders: int) -> Iterator[Array]:
+        common = np.packbits(among), self._shift, leaders, self._job.first_input, self._limit
+        return self._job.runner.map(function, [(url, *common) for url in self._files], "pairing")
+
+
+def encode(later: Array, earlier: Array) -> Array:
+    """A pair as one number, which sorts by the later row."""
+    return later.astype(np.uint64) << U64(32) | earlier.astype(np.uint64)
+
+
+def decode(codes: Array) -> Array:
+    return np.stack([codes >> U64(32), codes & U64(2**32 - 1)], axis=1).astype(np.int64)
+
+
+def distinct(values: Array) -> Array:
+    """By sorting, which for such hashes is several times as fast as `np.unique`."""
+    values = np.sort(values, axis=None)
+    return values[np.concatenate([[True], values[1:] != values[:-1]])[: len(values)]]
+
+
+def _write_keys(url: str, table: KeyTable, shard: Shard, present: Array, rules: Rules, statistics: Statistics) -> int:
+    if store.exists(url):
+        return int(store.ArrayFile(url).notes)
+    found, bounds = by_slot(table.keys(shard.open(), np.flatnonzero(np.unpackbits(present)), rules, statistics))
+    details = found.details if found.details.any() else found.details[:0]
+    store.write_arrays(url, {**found._replace(details=details)._asdict(), "slots": bounds}, len(found.keys))
+    return len(found.keys)
+
+
+def _write_buckets(url: str, files: list[tuple[str, int]], low: int, high: int, shift: int, limit: int) -> int:
+    if store.exists(url):
+        return int(store.ArrayFile(url).notes)
+    pieces = []
+    for name, first_row in files:
+        file = store.ArrayFile(name)
+        start, end = file.view("slots")[[low, high]].tolist()
+        details = np.array(file.view("details", start, end)) if file.length("details") else np.zeros(end - start, "u4")
+        pieces.append(
+            (np.array(file.view("keys", start, end)), file.view("rows", start, end) + np.uint32(first_row), details)
+        )
+    keys, rows, details = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.flatnonzero(maybe_repeated(keys, shift))
+    order = order[np.lexsort((rows[order], keys[order] >> U64(shift)))]
+    groups = keys[order] >> U64(shift)
+    starts = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1]])[: len(order)])
+    sizes = np.diff(starts, append=len(order))
+    firsts, lasts = rows[order[starts]], rows[order[starts + sizes - 1]]
+    order = order[np.repeat((firsts != lasts) & (firsts < limit), sizes)]
+    store.write_arrays(url, {"keys": keys[order], "rows": rows[order], "details": details[order]}, len(order))
+    return len(order)
+
+
+def _seeds(url: str, among: Array, shift: int, leaders: int, first: int, limit: int) -> Array:
+    file = store.ArrayFile(url)
+    rows = file.view("rows")
+    wanted = (among[rows >> 3] >> (7 - (rows & 7)) & 1).astype(bool)
+    keys, rows, details = file.view("keys")[wanted], rows[wanted], file.view("details")[wanted]
+    members = pair_members(keys, rows, details, shift, leaders, first, limit)
+    return np.concatenate([rows[members], details[members]], axis=1)
+
+
+def _pairs(*arguments: object) -> Array:
+    seeds = _seeds(*arguments)  # type: ignore[arg-type]
+    return distinct(encode(seeds[:, 0], seeds[:, 1]))

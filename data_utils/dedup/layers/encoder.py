@@ -1,0 +1,97 @@
+"""The sentence encoder: the only part of deduplication that needs torch."""
+
+import json
+import logging
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+from transformers.utils import cached_file
+from transformers.utils import logging as library_logging
+
+from data_utils.dedup.kernels.hashing import Array
+from data_utils.errors import DataError, summary_of
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_PER_BATCH = {"cpu": 1024, "other": 2**16}  # on a CPU, activations should stay in its cache
+_MULTILINGUAL_SHARE = 0.2
+
+
+class Encoder:
+    def __init__(self, name: str) -> None:
+        library_logging.disable_progress_bar()
+        try:
+            _refuse_pickles(name)
+            self._model = SentenceTransformer(name, trust_remote_code=False, model_kwargs={"use_safetensors": True})
+            vocabulary = self._model.tokenizer.get_vocab()
+        except Exception as error:  # the network, the Hub and each kind of module have errors of their own
+            logger.debug("Loading %s failed", name, exc_info=True)
+            raise DataError(
+                f"The encoder {name} cannot be loaded ({summary_of(error)}). "
+                "Check the network, or name a sentence-transformers model with safetensors weights."
+            ) from None
+        # To an English encoder, all texts in another script look alike.
+        foreign = sum(token[-1:].isalpha() and "LATIN" not in unicodedata.name(token[-1], "") for token in vocabulary)
+        self.reads_every_script = foreign > _MULTILINGUAL_SHARE * len(vocabulary)
+
+    def embed(self, texts: Sequence[str], threads: int | None) -> Array:
+        """Unit vectors in FP16."""
+        distinct = list(dict.fromkeys(texts))
+        vectors = np.empty((len(distinct), self._model.get_embedding_dimension() or 0), np.float16)
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads or before)
+        try:
+            for batch in self._batches(distinct) if distinct else ():
+                vectors[batch] = self._model.encode(
+                    [distinct[at] for at in batch],
+                    batch_size=len(batch),
+                    normalize_embeddings=True,
+                    show_progress_bar=False,
+                )
+        finally:
+            torch.set_num_threads(before)  # a training run may follow in this process
+        places = {text: at for at, text in enumerate(distinct)}
+        return vectors[[places[text] for text in texts]]
+
+    def _batches(self, texts: list[str]) -> Iterator[Array]:
+        """By their count of tokens, so that next to no padding is computed."""
+        limit = self._model.max_seq_length or 512
+        if callable(self._model.tokenizer):
+            lengths = np.array(
+                list(map(len, self._model.tokenizer(texts, truncation=True, max_length=limit)["input_ids"]))
+            )
+        else:
+            lengths = np.array([len(text) // 4 + 1 for text in texts])
+        order, budget = (
+            np.argsort(-lengths, kind="stable"),
+            _TOKENS_PER_BATCH["cpu" if self._model.device.type == "cpu" else "other"],
+        )
+        while len(order):
+            size = max(budget // max(lengths[order[0]], 1), 1)
+            yield order[:size]
+            order = order[size:]
+
+
+def _refuse_pickles(name: str) -> None:
+    """`use_safetensors` covers the transformer, but not the modules after it."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+    for module in json.loads(Path(listing).read_text()) if (listing := find("modules.json")) else ():
+        has_weights = not module["type"].endswith((".Transformer", ".Pooling", ".Normalize"))
+        folder = Path(module["path"])
+        if has_weights and not find(str(folder / "model.safetensors")) and find(str(folder / "pytorch_model.bin")):
+            raise ValueError(f"the weights of {folder} are a pickle, which is never loaded")
+
+
+load_encoder = lru_cache(maxsize=1)(Encoder)
+
+
+def check_encoder(name: str) -> None:
+    load_encoder(name)

@@ -1,0 +1,123 @@
+"""Decides what of a row is compared: its four fields, its address and its topic."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from data_utils.columns import Column, ColumnMapping, first_present
+from data_utils.conversation import Example, is_list, message_turns, text_of
+from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
+from data_utils.errors import DataError, did_you_mean, listed, quoted
+from data_utils.shapes import Shape
+
+Names = tuple[str, ...]
+_USUAL_URLS, _USUAL_TOPICS = ("url", "uri", "link"), ("topic", "category")
+
+
+class Fields(NamedTuple):
+    system: str = ""
+    prompt: str = ""  # or the plain text
+    chosen: str = ""
+    rejected: str = ""
+    kind: int = BAD
+    url: str | None = None
+    topic: str | None = None
+    text_column: str | None = None  # where a cut text is written back
+
+
+def fields_of(example: Example) -> Fields:
+    if example.text is not None:
+        return Fields(prompt=example.text, kind=TEXT)
+    system, prompt = (
+        "\n".join([turn.content for turn in example.prompt if (turn.role == "system") == wanted])
+        for wanted in (True, False)
+    )
+    return Fields(system, prompt, example.chosen or "", example.rejected or "", PAIR if example.rejected else DIALOGUE)
+
+
+class Layout(NamedTuple):
+    """How the rows of one table are read."""
+
+    names: Names = ()  # of its first rows
+    text_columns: Names = ()
+    data_columns: Names = ()
+    url_column: str | None = None
+    topic_column: str | None = None
+    joined: bool = False  # the text columns are one field
+
+    def check(self, source: str) -> None:
+        named = [("text_column", path) for path in self.text_columns]
+        for flag, path in (*named, ("url_column", self.url_column), ("topic_column", self.topic_column)):
+            if path and self.names and first_present([path], self.names) is None:
+                raise DataError(
+                    f"{source}: --{flag} names {quoted(path)}, which is not among {listed(self.names)}."
+                    + did_you_mean(path, self.names)
+                )
+        mapping = ColumnMapping(self.data_columns)
+        if self.names and mapping.paths and not mapping.applies_to(self.names):
+            raise DataError(f"{source}: {mapping.why_not(self.names)}")
+
+    def read(self, row: Mapping[str, Any], example: Example | None = None) -> Fields:
+        """`example` is the row as its own loader reads it."""
+        plan = plan_of(self, tuple(row))
+        if example is not None and example.text is None and not self.text_columns:
+            fields = fields_of(example)
+        else:
+            fields = plan.read(row)
+        url, topic = (_label(column, row) if column else None for column in (plan.url, plan.topic))
+        return Fields(*fields[:5], url, topic, plan.cut_column)
+
+
+class Plan:
+    """How to read every row that has these columns."""
+
+    def __init__(self, layout: Layout, names: Names) -> None:
+        self.url = first_present([layout.url_column] if layout.url_column else _USUAL_URLS, names)
+        self.topic = first_present([layout.topic_column] if layout.topic_column else _USUAL_TOPICS, names)
+        self._joined, self._problem, roles = layout.joined, "", {}
+        try:
+            roles = ColumnMapping(layout.data_columns).assign(names, layout.names or names)
+            self._shape = Shape(names, roles)
+        except DataError as error:
+            self._problem = str(error).replace("Name it with", "Name the text with --text_column, or its parts with")
+        self._columns = [first_present([path], names) or Column(path) for path in layout.text_columns]
+        if not self._columns and "text" in roles:
+            self._columns = [roles["text"]]
+        if self._columns[1:] == [roles.get("chosen"), roles.get("rejected")]:
+            self._kind = PAIR
+        elif roles and "text" not in roles:
+            self._kind = DIALOGUE
+        else:
+            self._kind = TEXT if len(self._columns) == 1 and not self._columns[0].inside else COLUMNS
+        self.cut_column = self._columns[0].name if self._kind == TEXT else None
+
+    def read(self, row: Mapping[str, Any]) -> Fields:
+        if not self._columns:
+            if self._problem:
+                raise DataError(self._problem)
+            return fields_of(self._shape.example(self._shape.values(row)))
+        values = [column.read(row) for column in self._columns]
+        texts = [_text(value, column) for value, column in zip(values, self._columns, strict=True)]
+        kind = DIALOGUE if self._kind == TEXT and is_list(values[0]) else self._kind
+        if self._joined or len(texts) == 1:
+            return Fields(prompt="\n".join(texts), kind=kind)
+        return Fields("", texts[0], texts[1], "\n".join(texts[2:]), kind)
+
+
+plan_of = lru_cache(maxsize=1024)(Plan)
+
+
+def _text(value: Any, column: Column) -> str:
+    if not is_list(value):
+        return text_of(value, str(column)) or ""
+    items: Sequence[Any] = value
+    if any(isinstance(item, Mapping) for item in items):
+        items = [turn.content for turn in message_turns(items, str(column)) if turn.role != "system"]
+    return "\n".join(text_of(item, str(column)) or "" for item in items)
+
+
+def _label(column: Column, row: Mapping[str, Any]) -> str | None:
+    with suppress(DataError):  # such a column is not the row's content, so it cannot make the row bad
+        return _text(column.read(row), column)
+    return None

@@ -1,0 +1,176 @@
+"""Divides sources into blocks. Workers read plain JSON Lines in place; all else is streamed into the work folder."""
+
+import base64
+import hashlib
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any, TypeVar
+
+from data_utils.columns import ColumnMapping, plain
+from data_utils.corpus import with_progress
+from data_utils.dedup import store
+from data_utils.dedup.rows.blocks import Block, LineBlock, ReadBlock, TableBlock, table_bytes
+from data_utils.dedup.rows.fields import Fields, Layout, fields_of
+from data_utils.errors import DataError, listed, printable, quoted
+from data_utils.readers.columnar import ColumnarFile
+from data_utils.readers.compression import open_bytes
+from data_utils.readers.json_files import JsonFile
+from data_utils.readers.records import BadRow, Part, Unreadable
+from data_utils.sources.base import Source
+from data_utils.sources.local import FileSource
+
+logger = logging.getLogger(__name__)
+
+BLOCK_BYTES = 2**23
+_BLOCKS_PER_FILE, _MOST_GROWTH = 512, 8  # a larger file gets larger blocks
+Item = TypeVar("Item")
+Entry = tuple[Fields, str | None, str | None]  # with the row's JSON, or with its problem
+
+
+class KnownColumns(ColumnMapping):
+    """Lets the columns that are named for deduplication mark a table's header too."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.data_columns)
+        named = [*layout.text_columns, layout.url_column, layout.topic_column]
+        self._known = self._known | {plain(name) for name in named if name}
+
+
+def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: bool) -> Iterator[Block]:
+    """Of the split that training would use, or evaluation. Such rows need not have the columns that are named."""
+    if not isinstance(source, FileSource):
+        is_held_out = for_evaluation and any(True for _ in source.samples(True))
+        first = next(iter(source.samples(is_held_out)), None)
+        layout = _fitted(layout._replace(names=_names(first)), source.name, for_evaluation)
+        yield from spooled(_loaded_entries(source, is_held_out, layout), source.name, folder)
+        return
+    train, held_out, unused = source.splits
+    parts = [*held_out, *unused] if for_evaluation and held_out else train
+    if others := [part for part in (*train, *held_out, *unused) if part not in parts]:
+        names = listed([f"{part.path.name} {part.sheet or ''}".strip() for part in others], 3)
+        logger.warning("%s: %s is another split, and is passed over. Name a file to include it.", source.name, names)
+    for part in parts:
+        yield from _part_blocks(
+            part, _fitted(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation), folder
+        )
+        for note in part.notes:
+            logger.info("%s: %s", printable(str(part.path)), note)
+
+
+def _fitted(layout: Layout, source: str, for_evaluation: bool) -> Layout:
+    if for_evaluation:
+        layout = layout._replace(url_column=None, topic_column=None)
+    try:
+        layout.check(source)
+    except DataError:
+        if not for_evaluation:
+            raise
+        layout = layout._replace(text_columns=(), data_columns=())
+    return layout
+
+
+def _names(sample: Any) -> tuple[str, ...]:
+    return tuple(name for name in sample if isinstance(name, str)) if isinstance(sample, Mapping) else ()
+
+
+def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:
+    source = str(part.path)
+    if isinstance(part, ColumnarFile):
+        slices = (batch[at : at + 256] for batch in part.batches() for at in range(0, len(batch), 256))
+        for number, batches in enumerate(_grouped(slices, lambda batch: batch.nbytes)):
+            yield TableBlock(_spool(table_bytes(batches), folder), layout, source, number > 0)
+    elif isinstance(part, JsonFile) and part.encoding == "utf-8" and part.is_json_lines():
+        with open_bytes(part.path) as file, part.path.open("rb") as stored:
+            if file.peek(8)[:8] == stored.read(8):  # type: ignore[attr-defined]
+                for start, end in _line_ranges(stored):
+                    yield LineBlock(os.fspath(part.path.resolve()), layout, source, start > 0, start, end)
+            else:
+                for number, content in enumerate(iter(lambda: file.read(BLOCK_BYTES) + file.readline(), b"")):
+                    yield LineBlock(_spool(content, folder), layout, source, number > 0)
+    else:
+        entries = (_entry(row, layout, row.place) for row in part)
+        yield from spooled(entries, source, folder)
+
+
+def _line_ranges(file: IO[bytes]) -> Iterator[tuple[int, int]]:
+    size, start = file.seek(0, os.SEEK_END), 0
+    step = BLOCK_BYTES * min(math.ceil(size / BLOCK_BYTES / _BLOCKS_PER_FILE), _MOST_GROWTH)
+    while start < size:
+        file.seek(start + step)
+        file.readline()
+        yield start, (start := min(file.tell(), size))
+
+
+def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[Entry]:
+    for number, sample in enumerate(source.samples(held_out), start=1):
+        place = source.place(sample, number, held_out)
+        try:
+            example = None if layout.text_columns else source.example(sample)
+        except DataError as error:
+            yield Fields(), None, f"{place}: {error}"
+            continue
+        if example is not None and not isinstance(sample, Mapping):
+            prompt = [turn._asdict() for turn in example.prompt]
+            sample = {"prompt": prompt, "chosen": example.chosen, "rejected": example.rejected}
+        yield _entry(sample, layout, place, example)
+
+
+def _entry(row: Any, layout: Layout, place: str, example: Any = None) -> Entry:
+    if isinstance(row, BadRow):
+        return Fields(), None, str(row)
+    try:
+        return layout.read(row, example), json_line(row), None
+    except DataError as error:
+        return Fields(), None, f"{place}: {error}"
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    line = json.dumps(row, ensure_ascii=False, default=_for_json, skipkeys=True)
+    try:
+        line.encode()
+    except UnicodeEncodeError:  # half of a surrogate pair can only be written as an escape
+        return json.dumps(row, default=_for_json, skipkeys=True)
+    return line
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, Unreadable):
+        raise DataError(f"a column {value.problem}, so it could not be kept")
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def example_entries(source: Source, held_out: bool) -> Iterator[Entry]:
+    """For training, which needs no rows back. It reports the bad ones itself."""
+    for _, example in source.examples(held_out):
+        yield (Fields() if isinstance(example, BadRow) else fields_of(example)), None, None
+
+
+def spooled(entries: Iterable[Entry], source: str, folder: str) -> Iterator[Block]:
+    def size(entry: Entry) -> int:
+        return 50 + max(len(entry[1] or ""), sum(map(len, entry[0][:4])))
+
+    for group in _grouped(with_progress(iter(entries), f"reading {quoted(source, 30)}"), size):
+        yield ReadBlock(_spool(ReadBlock.content_of(*zip(*group, strict=True)), folder), Layout(), source)
+
+
+def _grouped(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[Sequence[Item]]:
+    group, total = [], 0
+    for item in items:
+        group.append(item)
+        if (total := total + size(item)) >= BLOCK_BYTES:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group
+
+
+def _spool(content: Any, folder: str) -> str:
+    url = f"{folder}/blocks/{hashlib.sha256(content).hexdigest()[:32]}"
+    if not store.exists(url):
+        store.write_bytes(url, content)
+    return url

@@ -1,0 +1,93 @@
+"""What a run did, as figures and as the tables on the terminal."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from data_utils.dedup.config import DedupConfig
+from data_utils.dedup.decisions import NOBODY
+from data_utils.dedup.diversity import Diversity
+from data_utils.dedup.engine import BAD_ROW, Outcome
+from data_utils.dedup.finishing import Origins
+from data_utils.dedup.job import Job
+from data_utils.dedup.layers.cuts import CUTTING_LAYERS
+from data_utils.errors import printable
+
+logger = logging.getLogger(__name__)
+
+_LISTED = 5
+_DIVERSITY = {
+    "tokens": ("tokens", ",d"),
+    "ngram_coverage": ("trigram coverage", ".1%"),
+    "distinct_ngram_share": ("distinct trigrams", ".1%"),
+    "topic_entropy": ("topic entropy, bits", ".2f"),
+    "language_entropy": ("language entropy, bits", ".2f"),
+    "domain_entropy": ("domain entropy, bits", ".2f"),
+}
+
+
+def layer_figures(job: Job, outcome: Outcome) -> dict[str, dict[str, Any]]:
+    decisions, cuts = outcome.decisions, outcome.cuts
+    removed = job.first_input + np.flatnonzero(~decisions.kept[job.first_input :])
+    keepers = decisions.keepers[removed]
+    by_row = np.array([reason.layer for reason in decisions.reasons], object)[decisions.reason_codes[removed]]
+    by_row[(keepers != NOBODY) & (keepers < job.first_indexed)] = "against"
+    by_cut = np.where(cuts["source"] < job.first_indexed, "against", np.array(CUTTING_LAYERS)[cuts["layer"]])
+    return {
+        layer: {
+            "removed": int((by_row == layer).sum()),
+            "cut_passages": int((by_cut == layer).sum()),
+            "cut_tokens": int((cuts["end"] - cuts["start"])[by_cut == layer].sum()),
+            "seconds": float(decisions.seconds[layer]),
+        }
+        for layer in (*(["against"] if job.first_indexed else []), *job.rules.layers)
+    }
+
+
+def summarise(
+    job: Job, outcome: Outcome, origins: Origins, bad_rows: list[str], before: Diversity, after: Diversity
+) -> dict[str, Any]:
+    return {
+        "rows_read": job.shards.rows - job.first_input,
+        "rows_kept": int(outcome.decisions.kept[job.first_input :].sum()),
+        "layers": layer_figures(job, outcome),
+        "bad_rows": bad_rows,
+        "conflicts": [
+            {"row": row - job.first_input, **origins.describe(other)} for row, other in outcome.conflicts.tolist()
+        ],
+        "diversity": {"before": before.figures(before), "after": after.figures(before)},
+        "notes": job.notes,
+    }
+
+
+def log_summary(summary: dict[str, Any], config: DedupConfig) -> None:
+    logger.info(f"{'layer':<12}{'rows removed':>14}{'passages cut':>14}{'tokens cut':>14}{'seconds':>10}")
+    for layer, own in summary["layers"].items():
+        logger.info(
+            f"{layer:<12}{own['removed']:>14,}{own['cut_passages']:>14,}{own['cut_tokens']:>14,}{own['seconds']:>10.1f}"
+        )
+    logger.info(f"\n{'diversity':<26}{'before':>14}{'after':>14}")
+    for key, (label, style) in _DIVERSITY.items():
+        before, after = (format(summary["diversity"][when][key], style) for when in ("before", "after"))
+        logger.info("%-26s%14s%14s", label, before, after)
+    logger.info("")
+    for note in summary["notes"]:
+        logger.info("note: %s", note)
+    if bad := summary["bad_rows"]:
+        logger.warning("%s bad rows are left out. --removed lists them all, as %s.", f"{len(bad):,}", BAD_ROW.layer)
+        for text in bad[:_LISTED]:
+            logger.info("  %s", printable(text))
+    if conflicts := summary["conflicts"]:
+        logger.warning(
+            "%s label conflicts: a pair comes again with its sides flipped. --json lists them all.",
+            f"{len(conflicts):,}",
+        )
+        for conflict in conflicts[:_LISTED]:
+            other = next(
+                (f"{conflict[f'{kind}_row']} of {conflict[kind]}" for kind in ("against", "index") if kind in conflict),
+                conflict["kept_row"],
+            )
+            logger.info("  row %s contradicts row %s", conflict["row"], printable(str(other)))
+    counts = f"{summary['rows_kept']:,} of {summary['rows_read']:,}"
+    logger.info("Kept %s rows in %s (%.1f s).", counts, printable(config.output), summary["seconds"])

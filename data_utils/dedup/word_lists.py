@@ -1,0 +1,42 @@
+"""The English and Chinese words whose presence, absence or place decides what a text says."""
+
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety hundred"
+
+# Each with the number that it stands for.
+NUMBER_WORDS: dict[str, float] = {
+    **{word: value for value, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])},
+    **{word: value for value, word in enumerate(_ORDINALS.split(), start=1)},
+    **{word: 10 * value for value, word in enumerate(_TENS.split(), start=2)},
+    **{"thousand": 1e3, "million": 1e6, "billion": 1e9, "dozen": 12, "half": 0.5, "quarter": 0.25},
+    **{"twice": 2, "double": 2, "thrice": 3, "triple": 3},
+    **{char: value for value, char in enumerate("零一二三四五六七八九十")},
+    **{"两": 2, "百": 100, "千": 1e3, "万": 1e4, "亿": 1e8, "半": 0.5},
+}
+# "t" is what is left of "n't".
+NEGATIONS = {*"not no never none nor neither nobody nothing nowhere without cannot t".split(), *"不没沒无無未非勿否"}
+# For the multilingual encoder.
+OTHER_NEGATIONS = {"pas", "jamais", "nicht", "kein", "keine", "nie", "nunca", "não", "non", "niet", "не", "нет"}
+# With the words that a negation replaces one for one.
+POLARITY_WORDS = NEGATIONS | {"always", "can"}
+
+COORDINATORS = {"and", "or", "&", ",", "/", *"和与或及、"}
+FUNCTION_WORDS = {
+    *"""a an the this that these those it its he him his she her they them their we us our you your i me my who
+    whom whose which what there here is are was were be been being am has have had having do does did s will
+    would shall should may might can could of in on at by for with as to from into onto about also then so such
+    very just but if when where while than one ll ve re d m st nd rd th don doesn didn isn aren
+    wasn weren won""".split(),
+    *"的了是在一个也于被为其它他她这那该着过之",
+}
+# An encoder finds each nearly equal to its partner.
+OPPOSITES = [
+    tuple(pair.split("/"))
+    for pair in """before/after more/less more/fewer most/least min/max minimum/maximum increase/decrease
+    high/low higher/lower highest/lowest large/small larger/smaller largest/smallest longest/shortest
+    above/below first/last best/worst better/worse good/bad true/false positive/negative odd/even left/right
+    north/south east/west buy/sell win/lose won/lost open/close add/remove add/subtract enable/disable
+    ascending/descending pros/cons love/hate advantages/disadvantages earlier/later older/younger
+    oldest/youngest up/down 前/后 多/少 大/小 高/低 增/减 买/卖 好/坏 南/北 东/西 左/右""".split()
+]

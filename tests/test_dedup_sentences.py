@@ -1,0 +1,205 @@
+"""The sentence layer, with a small encoder that is blind to all that real ones are nearly blind to."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+from texts import HAN, WORDS, run, write
+
+from data_utils.dedup.layers import encoder, neighbours
+from data_utils.dedup.layers.wording import may_mean_the_same, words_of
+from data_utils.errors import DataError
+
+SYNONYMS = {word: f"{word}x" for word in WORDS}
+TRANSLATIONS = dict(zip(WORDS, HAN, strict=False))
+
+
+def words(seed, count, vocabulary=WORDS[50:]):
+    """None comes twice: the guards take a word that is reworded in only one place for one that has moved."""
+    return random.Random(str(seed)).sample(vocabulary, count)
+
+
+def text(seed, count):
+    return " ".join(words(seed, count))
+
+
+def save_encoder(folder, multilingual):
+    """A bag of words: a synonym or a translation has its word's vector, and every unknown word the same."""
+    meanings = {"[PAD]": "", "[UNK]": ""} | {word: word for word in WORDS}
+    for others in (SYNONYMS, TRANSLATIONS)[: 1 + multilingual]:
+        meanings |= {other: word for word, other in others.items()}
+    meanings |= dict.fromkeys(map(chr, range(0x7000, 0x7400)) if multilingual else (), "")
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(meanings)}, "[UNK]"))
+    core.normalizer, core.pre_tokenizer = (
+        tokenizers.normalizers.BertNormalizer(),
+        tokenizers.pre_tokenizers.BertPreTokenizer(),
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", model_max_length=64).save_pretrained(
+        folder
+    )
+    sizes = {"hidden_size": 96, "num_attention_heads": 1, "intermediate_size": 4, "max_position_embeddings": 64}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(meanings), num_hidden_layers=0, **sizes))
+    rows = {word: at for at, word in enumerate(["", *WORDS])}
+    vectors = torch.randn(len(rows), 96, generator=torch.Generator().manual_seed(0))
+    model.embeddings.word_embeddings.weight.data = vectors[[rows[word] for word in meanings.values()]]
+    model.save_pretrained(folder)
+    SentenceTransformer(modules=[Transformer(str(folder)), Pooling(96)]).save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def semantic(tmp_path_factory):
+    return {
+        "layers": "url,document,paragraph,sentence,span",
+        "encoder": save_encoder(tmp_path_factory.mktemp("en"), False),
+    }
+
+
+def reworded(sentence):
+    return " ".join(SYNONYMS.get(word, word) if at % 2 else word for at, word in enumerate(sentence.split()))
+
+
+def test_paraphrases_go_and_only_survivors_are_embedded(semantic, monkeypatch):
+    embedded, embed = [], encoder.Encoder.embed
+    monkeypatch.setattr(
+        encoder.Encoder, "embed", lambda self, texts, threads: embedded.extend(texts) or embed(self, texts, threads)
+    )
+    rows = [
+        text(0, 20),
+        text(1, 20),
+        text(0, 20).upper(),
+        f"{text(1, 20)} {WORDS[0]}",
+        reworded(text(0, 20)),
+        "",
+        "red",
+    ]
+    result = run(rows, **semantic)
+    assert {line["row"]: line["layer"] for line in result.log} == {2: "url", 3: "document", 4: "sentence"}
+    assert embedded == [rows[0], rows[1], rows[4]]
+    assert 4 not in run(rows).gone
+
+
+def test_a_row_whose_keeper_goes_is_verified_against_the_one_that_stays(semantic):
+    sentence = text(0, 80)
+    rows = [sentence, reworded(sentence), *(f"{reworded(sentence)} {word}" for word in WORDS[:50])]
+    result = run(rows, **semantic)
+    assert result.gone == dict.fromkeys(range(1, 52), 0)
+    assert {line["layer"] for line in result.log} == {"sentence"}
+
+
+@pytest.mark.parametrize("flat_up_to", [10**6, 100], ids=["flat", "ivf"])
+def test_clusters_larger_than_one_search_come_down_to_one(flat_up_to, semantic, monkeypatch):
+    monkeypatch.setattr(neighbours, "FLAT_UP_TO", flat_up_to)
+    rng = random.Random(0)
+    topics = [*range(400), *(rng.randrange(3) for _ in range(200)), *range(100, 200)]
+    rows = [" ".join(rng.choice([word, SYNONYMS[word]]) for word in words(topic, 16)) for topic in topics]
+    result = run(rows, **semantic)
+    assert result.gone == {row: topics[row] for row in range(400, 700)}
+    assert run(result.rows, **semantic).gone == {}
+
+
+@pytest.mark.parametrize("count", [300, 30_000], ids=["flat", "ivf"])
+def test_faiss_finds_what_brute_force_does(count):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(count, 64))
+    vectors[:100] = vectors[100:200] + 0.3 * rng.normal(size=(100, 64))
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
+    rows = np.arange(count)
+    pairs, _ = neighbours.search(lambda: [(rows, vectors)], count, lambda: [(rows[:200], vectors[:200])], 0.85, 1)
+    close = np.argwhere(vectors[:200].astype(float) @ vectors.astype(float).T >= 0.85).tolist()
+    expected = {(one, other) for one, other in close if one != other}
+    assert len(expected) == 200
+    assert len(expected & set(map(tuple, pairs.tolist()))) >= 198
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("Ann has 3 red apples", "Ann owns three red apples", True),
+        ("Ann has 3 red apples", "Ann has 4 red apples", False),
+        ("It is -3 degrees out", "It is 3 degrees out", False),
+        ("What is 6 - 2 then", "What is 6 + 2 then", False),
+        ("Take 3 from 5 now", "Take 5 from 3 now", False),
+        ("The drug is safe to take", "The drug isn't safe to take", False),
+        ("The drug is not safe to take", "The drug isn't safe to take", True),
+        ("The dog bit the man", "The man bit the dog", False),
+        ("He is a friend of the king", "He is a king of the friend", False),
+        ("We flew from Rome to Oslo", "We flew from Oslo to Rome", False),
+        ("We sell cats and dogs here", "We sell dogs and cats here", True),
+        ("In 1990 the old mill closed", "The old mill closed in 1990", True),
+        ("What is the capital of Peru?", "What is the capital of Chile?", False),
+        ("Find the largest prime here", "Find the smallest prime here", False),
+        ("\u732b\u8ffd\u72d7", "\u72d7\u8ffd\u732b", False),
+    ],
+)
+def test_the_guards(first, second, same):
+    assert may_mean_the_same(words_of(first), words_of(second), True) == same
+    assert may_mean_the_same(words_of(second), words_of(first), True) == same
+
+
+def test_the_guards_and_listed_terms_overrule_the_encoder(semantic):
+    Path("terms.txt").write_text("aspirin\n")
+    rows = [
+        f"{form(text(0, 20))} {word}"
+        for form, word in ((str, "5"), (reworded, "6"), (str, "aspirin"), (reworded, "pills"))
+    ]
+    assert run(rows, **semantic).gone == {3: 2}
+    assert run(rows, domain_terms="terms.txt", **semantic).gone == {}
+
+
+def test_a_shared_opening_or_a_short_answer_makes_no_duplicate(semantic):
+    opening = "".join(" ".join(WORDS[at : at + 10]) + " \n" for at in range(0, 50, 10))
+    rows = [{"prompt": f"{opening} {text(row, 8)}", "completion": "Yes"} for row in range(5)]
+    rows += [
+        {"prompt": f"{opening} {reworded(text(row, 8))}", "completion": answer}
+        for row, answer in enumerate(["yes", "Sure"])
+    ]
+    assert run(rows, **semantic).gone == {5: 0}
+
+
+def test_a_reworded_pair_goes_unless_it_is_flipped(semantic):
+    prompt, good, bad = text(0, 30), text(1, 20), text(2, 20)
+    rows = [[prompt, good, bad], map(reworded, [prompt, bad, good]), map(reworded, [prompt, good, bad])]
+    assert run([dict(zip(["prompt", "chosen", "rejected"], row, strict=True)) for row in rows], **semantic).gone == {
+        2: 0
+    }
+
+
+def test_only_a_multilingual_encoder_judges_other_scripts(semantic, tmp_path):
+    sentences = [words(row, 12, list(TRANSLATIONS)) for row in range(6)]
+    rows = [" ".join(sentences[0]), *("".join(map(TRANSLATIONS.get, each)) for each in sentences)]
+    result = run(rows, **semantic)
+    assert (result.gone, "6 rows in a script" in result.summary["notes"][0]) == ({}, True)
+    assert run(rows, layers="sentence", encoder=save_encoder(tmp_path / "many", True)).gone == {1: 0}
+
+
+def test_an_index_and_an_evaluation_set_hold_meanings_too(semantic):
+    long = f"{text(0, 12)}. {text(1, 12)}."
+    run([long, text(2, 12)], "day1.jsonl", index="index", **semantic)
+    Path("day1.jsonl").unlink()
+    rows = [reworded(text(2, 12)), text(3, 12), reworded(long), reworded(text(4, 12))]
+    result = run(rows, index="index", against=write("eval.jsonl", [text(4, 12)]), **semantic)
+    assert [(line["row"], line.get("index_row"), line.get("against_row")) for line in result.log] == [
+        (0, 1, None),
+        (2, 0, None),
+        (3, None, 0),
+    ]
+    with pytest.raises(DataError, match="another encoder"):
+        run(rows, index="index")
+
+
+def test_an_encoder_with_pickled_weights_is_refused(semantic):
+    model = SentenceTransformer(semantic["encoder"])
+    model.append(Dense(96, 8))
+    model.save("pickled", create_model_card=False)
+    weights = next(Path("pickled").glob("*Dense/model.safetensors"))
+    weights.unlink()
+    torch.save(model[-1].state_dict(), weights.with_name("pytorch_model.bin"))
+    with pytest.raises(DataError, match="a pickle"):
+        run(["red"], layers="sentence", encoder="pickled")
