@@ -53,7 +53,7 @@ def job_of(texts: Iterable[str], folder: str) -> Job:
 
 def rates(found: set[Any], true: set[Any]) -> str:
     precision, recall = len(found & true) / len(found), len(found & true) / len(true)
-    return f"precision {precision:.4f}, recall {recall:.4f}, F1 {2 / (1 / precision + 1 / recall):.3f}"
+    return f"precision {precision:.4f}, recall {recall:.4f}, F1 {2 / (1 / precision + 1 / recall):.4f}"
 
 
 def paws_rows(folder: Path, language: str) -> list[list[str]]:
@@ -121,7 +121,7 @@ def paws(arguments: argparse.Namespace) -> None:
         for start in (0, 2000)[: 1 + (len(rows) > 2000)]:
             wrong, right = (found[start:][labels[start:] == label].mean() for label in (False, True))
             print(
-                f"PAWS {language}, from row {start}: {wrong:.1%} of different meanings removed, {right:.1%} of paraphrases",
+                f"PAWS {language}, from row {start}: {wrong:.1%} of other meanings go, {right:.1%} of paraphrases",
                 flush=True,
             )
 

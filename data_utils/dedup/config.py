@@ -28,7 +28,7 @@ PRESETS = {
     "general": Preset(0.8, 21, 3, 0.85),
     "technical": Preset(0.9, 14, 2, 0.90, always_strict=True),
     "creative": Preset(0.7, 32, 4, 0.80),
-    "records": Preset(0.6, 64, 3, 0.95, by_character=True),
+    "records": Preset(0.55, 64, 3, 0.95, by_character=True),
 }
 
 

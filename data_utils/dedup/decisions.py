@@ -99,7 +99,7 @@ class Decisions:
         found = scores > 0
         pairs, scores = np.concatenate([self.pairs, pairs[found]]), np.concatenate([self._pair_scores, scores[found]])
         reasons = np.concatenate([self._pair_reasons, np.full(found.sum(), self._code(reason), np.uint8)])
-        order = np.lexsort((pairs[:, 1], reasons, pairs[:, 0]))
+        order = np.lexsort((pairs[:, 1], -scores, reasons, pairs[:, 0]))
         self.pairs, self._pair_scores, self._pair_reasons = pairs[order], scores[order], reasons[order]
 
     def _resolve(self) -> None:

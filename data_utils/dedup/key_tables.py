@@ -18,7 +18,7 @@ _KEYS_PER_TASK = 2**21
 
 class KeyTable(NamedTuple):
     name: str  # stored in indexes
-    keys: Callable[[store.ArrayFile, Array, Rules, Statistics], Keys]  # of some rows of a shard
+    keys: Callable[[store.ArrayFile, Array, Rules, Statistics], Keys]  # of some rows of a shard, in their order
     shift: int = 0  # so many low bits need only be close
 
 
@@ -99,10 +99,12 @@ def _write_buckets(url: str, files: list[tuple[str, int]], low: int, high: int, 
         )
     keys, rows, details = map(np.concatenate, zip(*pieces, strict=True))
     order = np.flatnonzero(maybe_repeated(keys, shift))
-    order = order[np.lexsort((rows[order], keys[order] >> U64(shift)))]
+    order = order[(keys[order] >> U64(shift)).argsort()]
     groups = keys[order] >> U64(shift)
     starts = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1]])[: len(order)])
     sizes = np.diff(starts, append=len(order))
+    # Within a bucket, back into the order of reading, which is that of the rows. A stable sort is five times as slow.
+    order = decode(np.sort(encode(np.repeat(starts, sizes), order)))[:, 1]
     firsts, lasts = rows[order[starts]], rows[order[starts + sizes - 1]]
     order = order[np.repeat((firsts != lasts) & (firsts < limit), sizes)]
     store.write_arrays(url, {"keys": keys[order], "rows": rows[order], "details": details[order]}, len(order))

@@ -1,10 +1,13 @@
 """Runs the same tasks on this process's threads or on a Dask cluster. Results come in the tasks' order."""
 
+import ctypes
 import logging
 import os
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -18,6 +21,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Tasks = Sequence[tuple[Any, ...]]
 _SECONDS_TO_CONNECT = 15
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class Runner:
@@ -87,7 +91,18 @@ class _Task:
         self.function, self.arguments = function, arguments
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands each task's arrays back to the system, and faulting them in again took a third of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+        libc.mallopt(_M_TOP_PAD, 2**26)
+
+
 def _call(task: _Task) -> Any:
+    _keep_freed_memory()
     return task.function(*task.arguments)
 
 
@@ -98,6 +113,7 @@ def _missing(urls: list[str]) -> list[str]:
 @contextmanager
 def open_runner(threads: int | None, workers: int | None, address: str | None) -> Iterator[Runner]:
     if not workers and not address:
+        _keep_freed_memory()
         yield Runner(threads)
         return
     from distributed import Client
@@ -129,6 +145,4 @@ def local_cluster(workers: int) -> Any:
         scheduler_kwargs={"dashboard": False},
         memory_limit=0,  # mapped work files would count against it
         silence_logs=logging.CRITICAL,
-        # Dask's own setting hands every freed array back to the system, to be faulted in again.
-        env={"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)},
     )

@@ -2,7 +2,10 @@
 
 import codecs
 import re
+from array import array
 from pathlib import Path
+
+import pyarrow as pa
 
 from data_utils.errors import DataError
 from data_utils.readers.compression import open_bytes
@@ -34,7 +37,7 @@ def detect_encoding(path: Path, fallback: str | None) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) // 50, 1) and max(even, odd) > 3 * min(even, odd):
         return "utf-16-le" if odd > even else "utf-16-be"
-    if _is_utf8(path):
+    if _is_all_utf8(path):
         return "utf-8"
     if fallback:
         return fallback
@@ -64,15 +67,24 @@ def undecoded_position(text: str) -> int | None:
     return None
 
 
-def _is_utf8(path: Path) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
+def is_utf8(content: bytes) -> bool:
+    """By Arrow, which is several times as fast as decoding."""
+    bounds = pa.py_buffer(array("q", [0, len(content)]))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, bounds, pa.py_buffer(content)]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _is_all_utf8(path: Path) -> bool:
     with open_bytes(path) as file:
-        try:
-            while chunk := file.read(_CHUNK):
-                decoder.decode(chunk)
-        except UnicodeDecodeError:
-            return False
-    return not decoder.getstate()[0]
+        while chunk := file.read(_CHUNK):
+            while file.peek(1)[:1] and file.peek(1)[0] & 0xC0 == 0x80 and len(chunk) < _CHUNK + 3:  # type: ignore[attr-defined]
+                chunk += file.read(1)  # to the end of its last character
+            if not is_utf8(chunk):
+                return False
+    return True
 
 
 def _lines_beyond_ascii(path: Path) -> bytes:

@@ -157,7 +157,7 @@ def simhash_keys(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -
         for index in (*front, *(other for other in range(len(blocks)) if other not in front)):
             key = key << U64(blocks[index][1]) | blocks[index][0]
         tables.append(key ^ U64(mix(U64(number))))
-    return Keys(np.concatenate(tables), np.tile(found.rows, len(tables)), np.tile(found.details, len(tables)))
+    return Keys(np.stack(tables, axis=1).ravel(), found.rows.repeat(len(tables)), found.details.repeat(len(tables)))
 
 
 @kernel

@@ -102,16 +102,15 @@ def jaccard(own: Array, other: Array) -> tuple[float, float]:
 
 @kernel
 def _cosine(own: Array, other: Array, weights: Array) -> float:
+    """Of the sets of character grams, by IDF. Counting repeats would let a list's separators weigh in."""
     table, in_own, in_other = tally(shingles(own, CHARACTER_GRAM), shingles(other, CHARACTER_GRAM))
     product = own_square = other_square = 0.0
     for slot in range(len(table)):
         if table[slot]:
-            first, second = in_own[slot] * weights[slot_of(table[slot])], in_other[slot] * weights[slot_of(table[slot])]
-            product, own_square, other_square = (
-                product + first * second,
-                own_square + first**2,
-                other_square + second**2,
-            )
+            square = weights[slot_of(table[slot])] ** 2
+            product += square * (in_own[slot] > 0 and in_other[slot] > 0)
+            own_square += square * (in_own[slot] > 0)
+            other_square += square * (in_other[slot] > 0)
     return product / (own_square * other_square) ** 0.5 if product else 0.0
 
 

@@ -135,7 +135,7 @@ def _tokenise(
     size = longest * room + 64
     folded, origins = np.empty(size, np.uint32), np.empty(size, np.int32)
     starts, ends, opens = np.empty(size, np.int32), np.empty(size, np.int32), np.empty(size, np.bool_)
-    tokens, pieces = np.empty(len(data) * room + size, np.uint32), np.empty(len(data) * room + size, np.int64)
+    tokens, pieces = np.empty(len(data) * room + size, np.uint32), np.empty(len(data) * room // 3 + size, np.int64)
     byte_ranges = np.empty((len(tokens) if with_bytes else 0, 2), np.int32)
     token_bounds, contents = np.zeros(texts + 1, np.int64), np.zeros(texts, np.uint64)
     scripts, votes = np.zeros(texts, np.uint8), np.zeros(128, np.int64)

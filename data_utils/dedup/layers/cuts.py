@@ -121,8 +121,10 @@ def character_ranges(texts: list[str], cuts: Array) -> list[list[tuple[int, int]
             found.byte_ranges[first_token + own["end"] - 1, 1],
         )
         if not text.isascii():
-            characters = np.concatenate([[0], np.cumsum(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80)])
-            starts, ends = characters[starts], characters[ends]
+            inside = np.flatnonzero(
+                np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80
+            )  # bytes that start no character
+            starts, ends = starts - inside.searchsorted(starts), ends - inside.searchsorted(ends)
         ranges: list[tuple[int, int]] = []
         touching = (own["end"] == np.append(own["start"][1:], -1)).tolist()
         opening = None  # of the run of cuts that this one continues

@@ -18,6 +18,7 @@ from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.errors import DataError
+from data_utils.readers.charsets import is_utf8
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_files import JsonFile
 from data_utils.readers.records import MAX_ROW_CHARACTERS, BadRow, ReadOptions
@@ -120,7 +121,6 @@ class LineBlock(Block):
             return None
         types = dict.fromkeys(USUAL_PROMPT_NAMES, pa.null()) | dict.fromkeys(filter(None, columns), pa.large_string())
         try:
-            pa.array([content], pa.large_binary()).cast(pa.large_string())  # checks the UTF-8 of every column
             table = pyarrow.json.read_json(
                 pa.BufferReader(content),
                 pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
@@ -129,7 +129,7 @@ class LineBlock(Block):
             table.validate(full=True)
         except pa.ArrowException:
             return None
-        if len(table) != len(spans) or table[columns[0]].null_count:
+        if len(table) != len(spans) or not is_utf8(content) or table[columns[0]].null_count:
             return None
         return self._parse_plain(table, columns, spans=spans, units=len(spans))
 
