@@ -18,7 +18,8 @@ _MIXERS = U64(0xBF58476D1CE4E5B9), U64(0x94D049BB133111EB)
 
 def kernel(function: Function, **options: bool) -> Function:
     """Compiled on first use, cached on disk, and free of the GIL."""
-    compiled: Any = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    njit: Any = numba.njit  # its stubs lack these options
+    compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     # numba would compile it again for every constant that another kernel passes.
     template = compiled.get_call_template
     compiled.get_call_template = lambda types, named: template(tuple(map(numba.types.unliteral, types)), named)
