@@ -42,7 +42,7 @@ def main() -> None:
             if part in RACES:
                 race(RACES[part], files.get(part, corpus), arguments)
         if "scale" in arguments.parts:
-            scale(Path(folder), sample, arguments.megabytes)
+            scale(Path(folder), sample, arguments.megabytes, arguments.repeats)
 
 
 def write_texts(path: Path, texts: list[str]) -> Path:
@@ -67,28 +67,36 @@ def race(pairings: dict[str, list[str]], path: Path, arguments: argparse.Namespa
             print(f"| {ours} | {peer} | {own:.2f} | {other:.2f} | {other / own:.2f} | {removed} |", flush=True)
 
 
-def scale(folder: Path, sample: list[str], megabytes: list[int]) -> None:
-    """Whole commands, start-up included. Memory is the largest process's peak, mapped files included."""
-    print("\n| Input | Flags | Seconds | Peak memory | Rows kept | Output's SHA-256 |\n" + "|---" * 6 + "|")
+def whole_command(path: Path, flags: str) -> tuple[float, float, int, str]:
+    """Seconds, start-up included; the largest process's peak in GB, mapped files included; rows kept; their hash."""
+    output = path.with_name("out.jsonl")
+    output.unlink(missing_ok=True)
+    os.sync()
+    command = [sys.executable, "-m", "training", "dedup", str(path), "--output", str(output), "--json"]
+    started = time.perf_counter()
+    with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        summary, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, summary["rows_kept"], file_hash(output)[:8]
 
-    def measure(label: str, path: Path, flags: str) -> None:
-        output = folder / "out.jsonl"
-        output.unlink(missing_ok=True)
-        os.sync()
-        command = [sys.executable, "-m", "training", "dedup", str(path), "--output", str(output), "--json"]
-        started = time.perf_counter()
-        with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            summary, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
-        cells = label, f"`{flags}`", f"{time.perf_counter() - started:.1f}", f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB"
-        print("|", " | ".join(cells), f"| {summary['rows_kept']:,} | {file_hash(output)[:8]} |", flush=True)
 
-    for size in megabytes:
-        path = write_corpus(folder / "corpus.jsonl", sample, size)
-        for flags in ["--threads 1", "--threads 2", "--workers 1", "--workers 2"][: 4 if size == megabytes[-1] else 1]:
-            measure(f"{size:,} MB", path, flags)
+def scale(folder: Path, sample: list[str], megabytes: list[int], repeats: int) -> None:
+    print("\n| Input | Flags | Seconds (range) | Peak memory | Rows kept | Outputs' SHA-256 |\n" + "|---" * 6 + "|")
+
+    def measure(label: str, path: Path, settings: list[str]) -> None:
+        rounds = [[whole_command(path, flags) for flags in settings] for _ in range(repeats)]
+        for flags, runs in zip(settings, zip(*rounds, strict=True), strict=True):
+            seconds, peaks, kept, hashes = zip(*runs, strict=True)
+            took = f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
+            cells = label, f"`{flags}`", took, f"{max(peaks):.2f} GB", f"{kept[0]:,}", ", ".join(set(hashes))
+            print("|", " | ".join(cells), "|", flush=True)
+
+    path, (small, large) = folder / "corpus.jsonl", megabytes
+    measure(f"{small:,} MB", write_corpus(path, sample, small), ["--threads 1"])
+    parallel = ["--threads 1", "--threads 2", "--workers 1", "--workers 2"]
+    measure(f"{large:,} MB", write_corpus(path, sample, large), parallel)
     text = min(sample, key=lambda each: abs(len(each) - 1000))
     for count in (10_000, 100_000, 300_000):
-        measure(f"{count:,} copies", write_texts(folder / "corpus.jsonl", [text] * count), "--threads 1")
+        measure(f"{count:,} copies", write_texts(path, [text] * count), ["--threads 1"])
 
 
 if __name__ == "__main__":
