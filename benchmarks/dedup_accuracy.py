@@ -24,6 +24,7 @@ from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.rows.inputs import spooled
 
 ALL_LAYERS = ",".join(config.LAYERS)
+PARTS = ["brute_force", "citations", "gsm8k", "mbpp", "translations", "paws"]
 _TOKEN = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
 
 
@@ -33,7 +34,8 @@ def main() -> None:
     parser.add_argument("--paws", type=Path, help="folder of en.tsv and zh.tsv")
     parser.add_argument("--citations", type=Path, help="folder of records.csv and duplicates.csv")
     parser.add_argument("--gsm8k", nargs="+", help="its files")
-    parser.add_argument("--parts", nargs="+", default=["brute_force", "citations", "paws", "translations", "gsm8k"])
+    parser.add_argument("--mbpp", help="its JSON Lines file")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     for part in arguments.parts:
         globals()[part](arguments)
@@ -161,6 +163,14 @@ def gsm8k(arguments: argparse.Namespace) -> None:
             f"GSM8K, {len(questions):,} questions: {len(lines)} {action}, {wrong} for one with other numbers",
             flush=True,
         )
+
+
+def mbpp(arguments: argparse.Namespace) -> None:
+    """Programming tasks that differ in a word or two. It has no labels, so these are counts only."""
+    tasks = read_texts(arguments.mbpp)
+    for preset in ("general", "technical"):
+        counts = Counter(line["layer"] for line in removals([arguments.mbpp], layers=ALL_LAYERS, preset=preset))
+        print(f"MBPP, {len(tasks)} tasks, {preset}: {dict(counts)}", flush=True)
 
 
 if __name__ == "__main__":

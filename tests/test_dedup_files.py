@@ -183,6 +183,7 @@ def test_the_command_prints_its_tables_and_needs_no_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["layers"]["url"]["removed"] == 1
     assert all(part in result.stderr for part in ("passages cut", "trigram coverage", "Kept 3 of 4 rows"))
+    assert 'compares "text" and ignores "id", "note"' in result.stderr
 
 
 def test_every_setting_is_in_the_docs():
@@ -205,7 +206,7 @@ def test_an_index_gives_what_one_run_over_all_the_days_would(index, tmp_path, mo
             rows[start : start + 70], f"day{day}.jsonl", layers="url,document", index=index, work_dir="memory://d3"
         )
         kept += result.rows
-        Path(f"day{day}.jsonl").unlink()
+        Path(f"day{day}.jsonl").unlink(), Path("out.jsonl").unlink()
     assert kept == together.rows
     line = next(line for line in result.log if line.get("index") == "day1.jsonl")
     assert together.gone[start + line["row"]] == 70 + line["index_row"]
@@ -213,12 +214,43 @@ def test_an_index_gives_what_one_run_over_all_the_days_would(index, tmp_path, mo
 
 def test_an_index_serves_other_layers_and_a_repeated_run():
     first = run(ROWS[:2], "a.jsonl", index="index", layers="url")
-    assert run(ROWS[2:], "b.jsonl", index="index").rows == KEPT[2:]
+    assert run(ROWS[2:], "b.jsonl", index="index", output="b-out.jsonl").rows == KEPT[2:]
     manifest = Path("index/manifest.json").read_text()
     assert run(None, "a.jsonl", index="index").rows == first.rows == KEPT[:2]
     assert Path("index/manifest.json").read_text() == manifest
     assert run(None, "a.jsonl", index="index", output="other.jsonl").rows == []
     assert all(safetensors.numpy.load_file(path) for path in Path("index").glob("run-*/*"))
+
+
+def test_a_grown_input_does_not_replace_the_output_that_the_index_stands_for():
+    run(["red", "blue"], index="index")
+    with pytest.raises(DataError, match="would lose them"):
+        run(["red", "blue", "green"], index="index")
+    assert len(read("out.jsonl")) == 2
+    result = run(None, index="index", output="new.jsonl")
+    assert result.texts == ["green"]
+    assert "2 rows went for rows of earlier runs" in result.summary["notes"][-1]
+
+
+def test_a_repeat_with_other_flags_replaces_its_run_unless_later_ones_rely_on_it():
+    run(["red", "blue"], "a.jsonl", index="index")
+    assert run(None, "a.jsonl", index="index", against=write("eval.jsonl", ["blue"])).texts == ["red"]
+    assert len(list(Path("index").glob("run-*"))) == 1
+    assert run(["red", "blue"], "b.jsonl", index="index", output="b-out.jsonl").texts == ["blue"]
+    with pytest.raises(DataError, match="later runs were checked against"):
+        run(None, "a.jsonl", index="index")
+    assert read("out.jsonl") == [{"text": "red"}]
+
+
+def test_an_empty_column_name_is_refused():
+    with pytest.raises(DataError, match="--text_column has an empty name"):
+        run(["red"], text_column="")
+
+
+def test_a_private_output_stays_private():
+    Path(write("out.jsonl", [])).chmod(0o600)
+    assert run(["red"]).texts == ["red"]
+    assert Path("out.jsonl").stat().st_mode & 0o777 == 0o600
 
 
 def test_an_index_that_does_not_fit_is_refused():

@@ -1,13 +1,12 @@
-"""Which whole rows go: the url and document layers, the guards, and the quotas."""
+"""Which whole rows go: the url and document layers, and the guards."""
 
 import random
 
 import pytest
-from texts import HAN, WORDS, edited, families, jaccard, prose, run, shingles, text, words, write
+from texts import HAN, WORDS, edited, families, jaccard, prose, run, shingles, text, words
 
 from data_utils.dedup.rows import inputs
 from data_utils.dedup.urls import canonical_url
-from data_utils.errors import DataError
 
 
 def test_red_blue_red_and_empty_texts():
@@ -49,6 +48,13 @@ def test_case_spacing_and_unicode_forms_make_no_difference(first, second):
         ("a b", "ab"),
         ("\u304b", "\u304c"),
         ("dog bites man", "man bites dog"),
+        ("read a file in C#", "read a file in C"),
+        ("the value of 5! + 3", "the value of 5 + 3"),
+        ("now find f'(x) here", "now find f(x) here"),
+        ("evaluate |x - 3| there", "evaluate x - 3 there"),
+        ("return x && y", "return x || y"),
+        ("is .5 more", "is 5 more"),
+        ("what is 10\u00b2", "what is 102"),
     ],
 )
 def test_short_texts_that_differ_stay(first, second):
@@ -116,6 +122,7 @@ def test_unrelated_texts_in_other_scripts_all_stay():
         ("is", "is not"),
         ("has", "does not have"),
         ("can", "cannot"),
+        ("option A", "option D"),
         ("\u662f", "\u4e0d\u662f"),
     ],
 )
@@ -165,6 +172,21 @@ def test_a_pair_is_one_record_and_a_flipped_one_is_a_conflict():
     assert result.summary["conflicts"] == [{"row": 1, "kept_row": 0}]
 
 
+def test_a_pair_that_differs_only_in_case_can_be_flipped_too():
+    rows = [pair("Say it loudly", "HELLO", "hello"), pair("Say it loudly", "hello", "HELLO")]
+    result = run([*rows, rows[1]])
+    assert (result.rows, result.summary["conflicts"]) == (rows, [{"row": 1, "kept_row": 0}])
+
+
+@pytest.mark.parametrize(
+    "form", ["<|im_start|>system\n{}<|im_end|>{}", "\n\nHuman: {} {}\n\nAssistant: Yes", "<s>[INST] {} {} [/INST] Yes"]
+)
+@pytest.mark.parametrize("length", [5, 90])
+def test_a_transcript_in_a_text_column_keeps_its_system_prompt(form, length):
+    rows = [form.format(prose(0, 40), text(seed, length)) for seed in range(5)]
+    assert run([*rows, f"{rows[1]} indeed"]).texts == rows
+
+
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_shared_system_prompt_makes_no_duplicate(inline):
     system = prose(0, 30)
@@ -207,23 +229,6 @@ def test_the_same_url_is_a_duplicate_only_with_the_same_text():
     assert run([{"text": each, "url": url} for each, url in zip(texts, urls, strict=True)], layers="url").gone == {1: 0}
 
 
-def test_the_domain_cap_levels_the_largest_domains():
-    domains = ["big.org"] * 60 + ["mid.org"] * 20 + [f"site{letter}.org" for letter in "abcdefghijkl"]
-    rows = [{"text": text(row), "url": f"http://{domain}/{row}"} for row, domain in enumerate(domains)]
-    result = run(rows, domain_cap=0.25)
-    assert result.rows == rows[:6] + rows[60:66] + rows[80:]
-    diversity = result.summary["diversity"]
-    assert diversity["after"]["domain_entropy"] > diversity["before"]["domain_entropy"]
-    with pytest.raises(DataError, match="only 2 domains"):
-        run(rows[:80], domain_cap=0.25)
-
-
-def test_the_topic_floor_keeps_a_topic_of_duplicates():
-    rows = [{"text": text(0), "category": topic} for topic in "aaabbb"]
-    assert len(run(rows).rows) == 1
-    assert set(run(rows, topic_floor=2).gone) == {2, 5}
-
-
 def test_records_match_despite_abbreviations_but_not_across_years():
     rng = random.Random(0)
     rows = [{"title": text(row, 9), "author": text(-row - 1, 3), "year": 1990 + row % 20} for row in range(200)]
@@ -234,24 +239,6 @@ def test_records_match_despite_abbreviations_but_not_across_years():
         rows[7] | {"year": None},
     ]
     assert run(rows, preset="records", text_column=["title", "author", "year"]).gone == {200: 5, 202: 7}
-
-
-def test_what_overlaps_an_evaluation_set_goes_whatever_its_answer():
-    question = f"{text(0, 20)} 12 {text(1, 10)}?"
-    write("eval.jsonl", [{"question": question, "answer": "4"}, {"question": "Who is he?", "answer": "Me"}])
-    rows = [
-        {"prompt": question.upper(), "completion": "other"},
-        {"prompt": "Help", "completion": f"{prose(2, 5)} {question} {prose(3, 5)}"},
-        {"prompt": "who is he", "completion": "You"},
-        {"prompt": question.replace("12", "13"), "completion": "5"},
-        {"prompt": "Tell me who is he and why", "completion": "No"},
-    ]
-    result = run(rows, against="eval.jsonl")
-    assert result.rows == rows[3:]
-    assert [(line["layer"], line["against"], line["against_row"]) for line in result.log] == [
-        ("against", "eval.jsonl", row) for row in (0, 0, 1)
-    ]
-    assert run([f"{prose(4, 9)} {question}", text(5)], against="eval.jsonl").gone == {0: None}
 
 
 def test_diversity_counts_what_was_kept():

@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from texts import HAN, WORDS, run, write
 
-from data_utils.dedup.layers import encoder, neighbours
+from data_utils.dedup.layers import encoder, meanings, neighbours
 from data_utils.dedup.layers.wording import may_mean_the_same, words_of
 from data_utils.errors import DataError
 
@@ -31,11 +31,11 @@ def text(seed, count):
 
 def save_encoder(folder, multilingual):
     """A bag of words: a synonym or a translation has its word's vector, and every unknown word the same."""
-    meanings = {"[PAD]": "", "[UNK]": ""} | {word: word for word in WORDS}
+    senses = {"[PAD]": "", "[UNK]": ""} | {word: word for word in WORDS}
     for others in (SYNONYMS, TRANSLATIONS)[: 1 + multilingual]:
-        meanings |= {other: word for word, other in others.items()}
-    meanings |= dict.fromkeys(map(chr, range(0x7000, 0x7400)) if multilingual else (), "")
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(meanings)}, "[UNK]"))
+        senses |= {other: word for word, other in others.items()}
+    senses |= dict.fromkeys(map(chr, range(0x7000, 0x7400)) if multilingual else (), "")
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(senses)}, "[UNK]"))
     core.normalizer, core.pre_tokenizer = (
         tokenizers.normalizers.BertNormalizer(),
         tokenizers.pre_tokenizers.BertPreTokenizer(),
@@ -44,10 +44,10 @@ def save_encoder(folder, multilingual):
         folder
     )
     sizes = {"hidden_size": 96, "num_attention_heads": 1, "intermediate_size": 4, "max_position_embeddings": 64}
-    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(meanings), num_hidden_layers=0, **sizes))
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(senses), num_hidden_layers=0, **sizes))
     rows = {word: at for at, word in enumerate(["", *WORDS])}
     vectors = torch.randn(len(rows), 96, generator=torch.Generator().manual_seed(0))
-    model.embeddings.word_embeddings.weight.data = vectors[[rows[word] for word in meanings.values()]]
+    model.embeddings.word_embeddings.weight.data = vectors[[rows[word] for word in senses.values()]]
     model.save_pretrained(folder)
     SentenceTransformer(modules=[Transformer(str(folder)), Pooling(96)]).save(str(folder), create_model_card=False)
     return str(folder)
@@ -128,6 +128,7 @@ def test_faiss_finds_what_brute_force_does(count):
         ("Take 3 from 5 now", "Take 5 from 3 now", False),
         ("The drug is safe to take", "The drug isn't safe to take", False),
         ("The drug is not safe to take", "The drug isn't safe to take", True),
+        ("The drug is safe to take", "The drug is unsafe to take", False),
         ("The dog bit the man", "The man bit the dog", False),
         ("He is a friend of the king", "He is a king of the friend", False),
         ("We flew from Rome to Oslo", "We flew from Oslo to Rome", False),
@@ -151,6 +152,13 @@ def test_the_guards_and_listed_terms_overrule_the_encoder(semantic):
     ]
     assert run(rows, **semantic).gone == {3: 2}
     assert run(rows, domain_terms="terms.txt", **semantic).gone == {}
+
+
+def test_another_word_in_the_same_wording_is_no_paraphrase(semantic, monkeypatch):
+    rows = [f"{text(seed, 7)} {word}" for seed in range(40) for word in WORDS[seed : seed + 2]]
+    merged = len(run(rows, **semantic).gone)
+    monkeypatch.setattr(meanings, "_UNREWORDED_ALLOWANCE", 1)
+    assert 4 * merged < len(run(rows, **semantic).gone)
 
 
 def test_a_shared_opening_or_a_short_answer_makes_no_duplicate(semantic):
@@ -182,7 +190,7 @@ def test_only_a_multilingual_encoder_judges_other_scripts(semantic, tmp_path):
 def test_an_index_and_an_evaluation_set_hold_meanings_too(semantic):
     long = f"{text(0, 12)}. {text(1, 12)}."
     run([long, text(2, 12)], "day1.jsonl", index="index", **semantic)
-    Path("day1.jsonl").unlink()
+    Path("day1.jsonl").unlink(), Path("out.jsonl").unlink()
     rows = [reworded(text(2, 12)), text(3, 12), reworded(long), reworded(text(4, 12))]
     result = run(rows, index="index", against=write("eval.jsonl", [text(4, 12)]), **semantic)
     assert [(line["row"], line.get("index_row"), line.get("against_row")) for line in result.log] == [

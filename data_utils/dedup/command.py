@@ -107,14 +107,15 @@ class _Run:
                 )
             if sum(shard.rows for shard in shards) == len(skipped):
                 raise DataError(f"--against {source.name} has no rows.")
-        identity = hash_of([[shard.name for shard in inputs], str(self.output)])
-        if index and index.rewind_to(identity):
+        if index and index.begin(inputs, self.output):
             logger.info("The index has this run already, so only the runs before it are checked against.")
 
         job = make_job(
             self.rules, runner, self.folder, inputs, [shard for group in evaluation for shard in group], index
         )
-        outcome = run_layers(job, index, config.domain_cap, config.topic_floor)
+        outcome = run_layers(job, index, config.topic_floor)
+        if index:
+            index.check_repeat(outcome.decisions.kept[job.first_input :])
         earlier = [
             ("against", source.name, sum(shard.rows for shard in group))
             for source, group in zip(self.evaluation, evaluation, strict=True)
@@ -137,7 +138,7 @@ class _Run:
                     file.write(store.read_bytes(log))
         if index:
             vectors = outcome.sentence.files_for_index(outcome.decisions.kept) if outcome.sentence else []
-            index.add(job, outcome.decisions.kept, vectors, " ".join(config.inputs), identity)
+            index.add(job, outcome.decisions.kept, vectors, " ".join(config.inputs))
         return summarise(job, outcome, origins, list(problems.values()), before, after)
 
     def _shards(self, runner: Runner, sources: Sequence[Source], for_evaluation: bool) -> list[Shard]:
@@ -183,7 +184,7 @@ def _rules(config: DedupConfig) -> Rules:
             terms.add(line["text"].strip())
         if not terms:
             raise DataError(f"--domain_terms {config.domain_terms} is empty. Give it one term a line.")
-    return Rules(PRESETS[config.preset], layers, tuple(sorted(terms)), encoder)
+    return Rules(PRESETS[config.preset], layers, tuple(sorted(terms)), encoder, config.domain_cap)
 
 
 def _source(name: str, options: SourceOptions) -> Source:

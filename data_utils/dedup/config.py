@@ -72,6 +72,9 @@ class DedupConfig:
             setattr(self, declared.name, os.fspath(value) if isinstance(value, os.PathLike) else value)
         if not self.inputs or not self.output:
             raise DataError("Give at least one input and an --output.")
+        for name in ("inputs", "against", "text_column"):
+            if not all(each.strip() for each in getattr(self, name) or ()):
+                raise DataError(f"{'An input' if name == 'inputs' else f'--{name}'} has an empty name.")
         self.layers = ",".join(parse_layers(self.layers, "--layers"))
         _check_preset(self.preset, "--preset")
         for name in ("topic_floor", "threads", "workers"):

@@ -59,6 +59,11 @@ class Decisions:
         self.present[rows] = self.kept[rows] = False
         self.keepers[rows], self.scores[rows], self.reason_codes[rows] = keepers, scores, self._code(reason)
 
+    def withdraw(self, rows: Array, reason: Reason) -> None:
+        """Removes rows for no other row's sake, and brings back those that had gone for them."""
+        self.remove(rows, NOBODY, 0.0, reason)
+        self._resolve()
+
     def send_copies_after_originals(self) -> None:
         """A copy has its original's very tokens, so whatever was verified for the one holds for the other."""
         copies, originals = self.copies[~self.kept[self.copies[:, 1]]].T

@@ -16,6 +16,7 @@ from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.row_tokens import BAD, PAIR, TEXT
 from data_utils.dedup.key_tables import Buckets, decode, distinct
 from data_utils.dedup.layers import cuts, lexical
+from data_utils.dedup.layers.against import OverlapCheck
 from data_utils.dedup.rows.blocks import Block
 from data_utils.dedup.runners import Runner
 from data_utils.dedup.shards import Rules, Shard, ShardSet, hash_block
@@ -66,29 +67,29 @@ def make_job(
     return Job(rules, runner, folder, shards, statistics, first_indexed, first_input)
 
 
-def run_layers(
-    job: Job, index: "Index | None" = None, domain_cap: float | None = None, topic_floor: int | None = None
-) -> Outcome:
+def run_layers(job: Job, index: "Index | None" = None, topic_floor: int | None = None) -> Outcome:
     layers, kinds = job.rules.layers, job.shards.column("kinds", np.uint8)
     decisions = Decisions(np.ones(job.shards.rows, bool))
     decisions.remove(np.flatnonzero(kinds == BAD), NOBODY, 0.0, BAD_ROW)
     if index:
         indexed = slice(job.first_indexed, job.first_input)
         decisions.present[indexed] = decisions.kept[indexed] = index.kept()
-    remove_copies(job, decisions)
+    same_text = remove_copies(job, decisions)
     distinct_rows = decisions.present.copy()
     conflicts = _conflicts(job, distinct_rows) if (kinds == PAIR).any() else np.empty((0, 2), np.int64)
-    if domain_cap:
-        quotas.apply_domain_cap(job, decisions, domain_cap)
 
     has_text, has_others = (kinds[job.first_input :] == TEXT).any(), ((kinds > TEXT) & (kinds < BAD)).any()
-    checks: list[Check] = list(lexical.near_copy_checks(job, distinct_rows, bool(has_others)))
+    checks: list[Check] = [OverlapCheck(job, distinct_rows)] if job.first_indexed else []
+    checks += [same_text] if job.rules.domain_cap else []
+    checks += lexical.near_copy_checks(job, distinct_rows, bool(has_others))
     sentence = None
     if "sentence" in layers:
         from data_utils.dedup.layers.sentence import SentenceCheck  # needs the semantic extra
 
         checks.append(sentence := SentenceCheck(job, index.vector_files() if index else []))
     decisions.settle(checks)
+    while job.rules.domain_cap and quotas.apply_domain_cap(job, decisions, job.rules.domain_cap):
+        decisions.settle(checks)  # among the rows that came back
     if sentence and sentence.unreadable:
         job.notes.append(
             f"the sentence layer passed over {sentence.unreadable:,} rows in a script that its encoder cannot read; "
@@ -107,14 +108,17 @@ def run_layers(
     return Outcome(decisions, found, emptied, conflicts, sentence)
 
 
-def remove_copies(job: Job, decisions: Decisions) -> None:
+def remove_copies(job: Job, decisions: Decisions) -> Check:
     """First, whatever the layers: the others then see one row of any number of copies."""
     reason = Reason(job.rules.layers[0], "same text")
     with decisions.timing(reason.layer):
         check = lexical.TokenCheck(job, reason, similarity.EXACT, [lexical.CONTENTS], decisions.present)
         pairs = decode(np.sort(np.concatenate([np.empty(0, np.uint64), *check.candidates(decisions.kept, True)])))
         decisions.copies = pairs[check.verify(pairs) > 0]
+        if job.rules.domain_cap:
+            decisions.copies = quotas.copies_within_domains(job, decisions.copies)
         decisions.remove(decisions.copies[:, 0], decisions.copies[:, 1], 1.0, reason)
+    return check
 
 
 def _conflicts(job: Job, distinct_rows: Array) -> Array:

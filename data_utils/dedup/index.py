@@ -1,8 +1,10 @@
 """A stored index: the hashes and keys of earlier runs, and a manifest that is replaced in one step."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,8 @@ class Index:
         }
         self._manifest = self._read_manifest()
         self.runs: list[dict[str, Any]] = self._manifest["runs"]
-        self._is_repeat = False
+        self._rewound: list[dict[str, Any]] = []
+        self._own: dict[str, str] = {}
 
     def _read_manifest(self) -> dict[str, Any]:
         system, path = store.located(self._url)
@@ -68,11 +71,35 @@ class Index:
             ) from None
         return manifest
 
-    def rewind_to(self, identity: str) -> bool:
+    def begin(self, inputs: Sequence[Shard], output: Path) -> bool:
         """If this very run is in the index, leaves it and the later ones out: it would be a duplicate of itself."""
-        number = next((number for number, run in enumerate(self.runs) if run["identity"] == identity), None)
-        self._is_repeat, self.runs = number is not None, self.runs[:number]
-        return self._is_repeat
+        self._own = {
+            "identity": hash_of([[shard.name for shard in inputs], str(output)]),
+            "output": hash_of(str(output)),
+        }
+        writers = [run for run in self.runs if run["output"] == self._own["output"]]
+        if writers and writers[-1]["identity"] != self._own["identity"] and output.exists():
+            raise DataError(
+                f"--output {output} holds the rows of an earlier run, on {writers[-1]['inputs']}. The index would keep "
+                "them out of this one, so replacing the file would lose them. Name another --output, or move that file."
+            )
+        number = next((at for at, run in enumerate(self.runs) if run["identity"] == self._own["identity"]), None)
+        if number is not None:
+            self.runs, self._rewound = self.runs[:number], self.runs[number:]
+        return number is not None
+
+    def check_repeat(self, kept: Array) -> None:
+        if self._rewound[1:] and not self._has(kept):
+            raise DataError(
+                f"The index {self._url} has this run with other rows kept, and later runs were checked against those. "
+                "Give the flags that it had then, or make the index anew."
+            )
+
+    def _has(self, kept: Array) -> bool:
+        return bool(self._rewound) and np.array_equal(self._kept_in(self._rewound[0]), kept)
+
+    def _kept_in(self, run: dict[str, Any]) -> Array:
+        return store.ArrayFile(self._file(run, "kept"))["kept"].astype(bool)
 
     def _file(self, run: dict[str, Any], name: object) -> str:
         return f"{self._url}/{run['folder']}/{name}"
@@ -85,8 +112,7 @@ class Index:
         ]
 
     def kept(self) -> Array:
-        masks = [store.ArrayFile(self._file(run, "kept"))["kept"].astype(bool) for run in self.runs]
-        return np.concatenate([np.empty(0, bool), *masks])
+        return np.concatenate([np.empty(0, bool), *map(self._kept_in, self.runs)])
 
     def statistics(self) -> Statistics | None:
         return Statistics(self._file(self.runs[0], "statistics"), self.runs[0]["rows"]) if self.runs else None
@@ -98,10 +124,13 @@ class Index:
             (number, self._file(run, name)) for number, (run, entry) in enumerate(entries) for name in entry["vectors"]
         ]
 
-    def add(self, job: Job, kept: Array, vectors: Sequence[VectorFile], name: str, identity: str) -> None:
-        if self._is_repeat or job.shards.rows == job.first_input:
+    def add(self, job: Job, kept: Array, vectors: Sequence[VectorFile], name: str) -> None:
+        """A repeat that keeps other rows takes the place of the run that it repeats."""
+        kept = kept[job.first_input :]
+        if self._has(kept) or not len(kept):
             return
-        run: dict[str, Any] = {"folder": f"run-{len(self.runs)}-{identity[:12]}", "identity": identity, "inputs": name}
+        digest = hashlib.sha256(self._own["identity"].encode() + kept.tobytes()).hexdigest()
+        run: dict[str, Any] = {"folder": f"run-{len(self.runs)}-{digest[:12]}", "inputs": name, **self._own}
         run |= {"rows": job.shards.rows - job.first_input, "shards": []}
         copies = {} if self.runs else {"statistics": job.statistics.url}
         for number, (shard, rows) in enumerate(job.shards):
@@ -121,12 +150,14 @@ class Index:
                 run["shards"].append({"rows": shard.rows, "tables": tables, "vectors": list(files)})
         tasks = [(source, self._file(run, target)) for target, source in copies.items()]
         run["files"] = dict(zip(copies, job.runner.map(_copy, tasks, "storing the index"), strict=True))
-        store.write_arrays(self._file(run, "kept"), {"kept": kept[job.first_input :].astype(np.uint8)})
-        if self._read_manifest()["runs"] != self.runs:
+        store.write_arrays(self._file(run, "kept"), {"kept": kept.astype(np.uint8)})
+        if self._read_manifest()["runs"] != self._manifest["runs"]:
             raise DataError(
                 f"Another run added to the index {self._url} meanwhile. Run again, to check against it too."
             )
         store.write_bytes(f"{self._url}/{_MANIFEST}", json.dumps(self._manifest | {"runs": [*self.runs, run]}).encode())
+        for replaced in self._rewound:
+            store.remove_folder(f"{self._url}/{replaced['folder']}")
 
 
 def _copy(source: str, target: str) -> int:

@@ -26,6 +26,7 @@ class Rules(NamedTuple):
     layers: tuple[str, ...]
     terms: tuple[str, ...] = ()
     encoder: str | None = None
+    domain_cap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,11 @@ def hash_block(block: Block, rules: Rules, folder: str) -> tuple[Shard, bool]:
         return Shard(url, store.ArrayFile(url).length("kinds"), block), True
     parsed = block.parse(content)
     found = tokenise(parsed.data, parsed.bounds, rules.preset.by_character, rules.terms)
-    rows, count = RowTokens(found.tokens, found.bounds, parsed.kinds), len(parsed.kinds)
+    rows, count = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts()), len(parsed.kinds)
     contents = found.contents.reshape(count, FIELDS).T
+    # Where case or spacing is all that is preferred, it counts.
+    for row in np.flatnonzero((parsed.kinds == PAIR) & (contents[CHOSEN] == contents[REJECTED])).tolist():
+        contents[CHOSEN:, row] = _hashes(parsed.texts(row)[CHOSEN:], 2)
     opening = (contents[SYSTEM] * GOLDEN + contents[PROMPT]) * GOLDEN
     is_blank, urls = ~contents[PROMPT:].any(axis=0), [canonical_url(url) if url else ("", "") for url in parsed.urls]
     row_counts = count_rows(rows, rules.preset.by_character)

@@ -48,6 +48,9 @@ def layer_figures(job: Job, outcome: Outcome) -> dict[str, dict[str, Any]]:
 def summarise(
     job: Job, outcome: Outcome, origins: Origins, bad_rows: list[str], before: Diversity, after: Diversity
 ) -> dict[str, Any]:
+    keepers = outcome.decisions.keepers[job.first_input :]
+    indexed = int(((job.first_indexed <= keepers) & (keepers < job.first_input)).sum())
+    notes = [f"{indexed:,} rows went for rows of earlier runs, which the index stands for"] if indexed else []
     return {
         "rows_read": job.shards.rows - job.first_input,
         "rows_kept": int(outcome.decisions.kept[job.first_input :].sum()),
@@ -57,7 +60,7 @@ def summarise(
             {"row": row - job.first_input, **origins.describe(other)} for row, other in outcome.conflicts.tolist()
         ],
         "diversity": {"before": before.figures(before), "after": after.figures(before)},
-        "notes": job.notes,
+        "notes": job.notes + notes,
     }
 
 

@@ -14,6 +14,7 @@ NUMBER_WORDS: dict[str, float] = {
     **{char: value for value, char in enumerate("零一二三四五六七八九十")},
     **{"两": 2, "百": 100, "千": 1e3, "万": 1e4, "亿": 1e8, "半": 0.5},
 }
+CHOICE_LETTERS = ("b", "c", "d")  # of a multiple choice; "a" and "e" are common words
 # "t" is what is left of "n't".
 NEGATIONS = {*"not no never none nor neither nobody nothing nowhere without cannot t".split(), *"不没沒无無未非勿否"}
 # For the multilingual encoder.
@@ -30,6 +31,7 @@ FUNCTION_WORDS = {
     wasn weren won""".split(),
     *"的了是在一个也于被为其它他她这那该着过之",
 }
+NEGATING_PREFIXES = ("un", "in", "im", "il", "ir", "dis", "non")
 # An encoder finds each nearly equal to its partner.
 OPPOSITES = [
     tuple(pair.split("/"))
@@ -38,5 +40,6 @@ OPPOSITES = [
     above/below first/last best/worst better/worse good/bad true/false positive/negative odd/even left/right
     north/south east/west buy/sell win/lose won/lost open/close add/remove add/subtract enable/disable
     ascending/descending pros/cons love/hate advantages/disadvantages earlier/later older/younger
-    oldest/youngest up/down 前/后 多/少 大/小 高/低 增/减 买/卖 好/坏 南/北 东/西 左/右""".split()
+    oldest/youngest uppercase/lowercase upper/lower greater/less greater/smaller cheap/expensive and/or
+    encode/decode multiply/divide up/down 前/后 多/少 大/小 高/低 增/减 买/卖 好/坏 南/北 东/西 左/右""".split()
 ]

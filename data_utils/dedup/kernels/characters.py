@@ -20,11 +20,11 @@ _UNSPACED_SCRIPTS = ["CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYA
 SCRIPTS = ["NONE", *_SPACED_SCRIPTS.split(), *_UNSPACED_SCRIPTS, "OTHER"]
 LOOKAHEAD = 5
 _CLASSES = {
-    **dict.fromkeys("-*/%", LOOSE_OPERATOR),  # these also join words and mark up text
+    **dict.fromkeys("-*/%|", LOOSE_OPERATOR),  # these also join words and mark up text
     **dict.fromkeys("()[]{}", BRACKET),
     **dict.fromkeys(".!?\u3002\u0964\u061f", STOP),
     **dict.fromkeys("\n\r\u2028\u2029", NEWLINE),
-    **dict.fromkeys("`|~", PUNCTUATION),
+    **dict.fromkeys("`~", PUNCTUATION),
     "^": OPERATOR,
 }
 _SAME = {"\u2212": "-", "\u2010": "-", "\u2013": "-", "\ufe0f": "", "\ufe0e": ""}
@@ -55,6 +55,8 @@ def tables_for(data: Array) -> tuple[Array, Array]:
 def _folded(char: str) -> str:
     if unicodedata.category(char) == "Cf":
         return ""
+    if unicodedata.category(char) == "No" and unicodedata.decomposition(char).startswith("<super>"):
+        return "^" + unicodedata.normalize("NFKD", char)  # NFKC would make 102 of ten squared
     decomposed = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", char).casefold())
     return "".join(_SAME.get(each, each) for each in decomposed)
 

@@ -188,12 +188,12 @@ def prompt_keys(rows: RowTokens, wanted: Array) -> Keys:
 
 
 @kernel
-def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int, last_slot: int) -> Keys:
+def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int) -> Keys:
     """Winnowing: any two fields that share `shortest_match` tokens share a key. Details are as for pieces."""
     found, count = _room_for(len(rows.tokens)), 0
     reach = shortest_match - width + 1
     for row in wanted:
-        for slot in range(PROMPT, last_slot + 1):
+        for slot in range(FIELDS):
             hashes, chosen = shingles(field(rows, row, slot), width)[: 2**24], -1
             for last in range(min(reach, len(hashes)) - 1 if len(hashes) else 0, len(hashes)):
                 if chosen <= last - reach or chosen < 0:

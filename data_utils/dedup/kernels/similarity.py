@@ -5,16 +5,27 @@ from typing import Any
 import numpy as np
 
 from data_utils.dedup.kernels.hashing import U64, Array, equal, find_slot, kernel, shingles, tally
-from data_utils.dedup.kernels.row_tokens import CHOSEN, DIALOGUE, FIELDS, PAIR, PROMPT, REJECTED, RowTokens, body, field
+from data_utils.dedup.kernels.row_tokens import (
+    CHOSEN,
+    DIALOGUE,
+    FIELDS,
+    PAIR,
+    PROMPT,
+    REJECTED,
+    RowTokens,
+    body,
+    field,
+    whole,
+)
 from data_utils.dedup.kernels.signatures import LONG, SHORT, SHORT_WIDTH, WIDTH
 from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
 from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
 
-EXACT, NEAR, RECORD, CONTAINED, OVERLAP, SAME_TERMS = range(6)
+EXACT, NEAR, RECORD, CONTAINED, SAME_TERMS = range(5)
 _ALWAYS_GUARDED, GUARDED = 64, 300  # tokens of plain text; beyond them, a changed number is a date stamp or the like
 _LITTLE_ELSE = 3
 _CONTAINED_SHARE = 0.9
-_QUOTABLE, _LONGEST_GAP = 13, 3
+QUOTABLE, _LONGEST_GAP = 13, 3
 
 
 @kernel
@@ -48,9 +59,11 @@ def have_same_terms(rows: RowTokens, pairs: Array) -> Array:
 
 @kernel
 def overlaps(rows: RowTokens, pairs: Array, threshold: float) -> Array:
+    """Each line has a row, an evaluation row, and the start and end of that one's prompt within its template."""
     found = np.zeros(len(pairs), np.float32)
     for number in range(len(pairs)):
-        found[number] = _overlap(rows, pairs[number, 0], pairs[number, 1], threshold)
+        later, evaluated, start, end = pairs[number]
+        found[number] = _overlap(rows, later, evaluated, start, end, threshold)
     return found
 
 
@@ -78,9 +91,9 @@ def _field_score(
     if may_be_part and len(own) > SHORT and contained >= threshold / 2:
         share, _, gaps_matter = _coverage(own, other)
         guarded = has_prompt or always_strict
-        whole = share if check == CONTAINED else contained
-        if whole >= max(threshold, _CONTAINED_SHARE) and not (guarded and gaps_matter) and not _adds_terms(own, other):
-            return whole
+        share = share if check == CONTAINED else contained
+        if share >= max(threshold, _CONTAINED_SHARE) and not (guarded and gaps_matter) and not _adds_terms(own, other):
+            return share
     return 0.0
 
 
@@ -116,9 +129,11 @@ def _cosine(own: Array, other: Array, weights: Array) -> float:
 
 @kernel
 def is_flipped(rows: RowTokens, later: int, earlier: int) -> bool:
-    """Whether two pairs match better crosswise. Near-equal sides would otherwise hide a conflict of labels."""
+    """Whether two pairs may match better crosswise. Near-equal sides would otherwise hide a conflict of labels."""
     if rows.kinds[later] != PAIR or rows.kinds[earlier] != PAIR:
         return False
+    if equal(field(rows, later, CHOSEN), field(rows, later, REJECTED)):
+        return True  # they differ in case or punctuation alone, so tokens cannot tell
     lead = 0.0
     for own in (CHOSEN, REJECTED):
         for other in (CHOSEN, REJECTED):
@@ -172,10 +187,8 @@ def held_apart(own: Array, other: Array, strict: bool) -> bool:
     own_extra, other_extra, rest = _surplus(own, other, NUMBER, False)
     if own_extra and other_extra:
         return True
-    # One that is added or moved counts where little else has changed.
-    return rest <= _LITTLE_ELSE and (
-        own_extra == other_extra or (own_extra - other_extra) * (len(own) - len(other)) > 0
-    )
+    # One that is added, moved or put for a word counts where little else has changed.
+    return rest <= _LITTLE_ELSE and (own_extra - other_extra) * (len(own) - len(other)) >= 0
 
 
 @kernel
@@ -210,17 +223,28 @@ def _coverage(own: Array, other: Array) -> tuple[float, int, bool]:
 
 
 @kernel
-def _overlap(rows: RowTokens, later: int, evaluated: int, threshold: float) -> Any:
+def _overlap(rows: RowTokens, later: int, evaluated: int, start: int, end: int, threshold: float) -> Any:
     """Whether a row quotes an evaluation row's prompt or text, or has its own quoted there, whatever the answers."""
     subject, question = field(rows, later, PROMPT), field(rows, evaluated, PROMPT)
+    core = question[start:end]
     if len(subject) and equal(subject, question):
         return 1.0
     score = jaccard(subject, question)[0]
     if score >= threshold and not held_apart(subject, question, False) and not _fills_a_template(subject, question):
         return score
-    for part, whole in ((question, body(rows, later)), (subject, body(rows, evaluated))):
-        if len(part) >= _QUOTABLE:
-            share, gap, gaps_matter = _coverage(part, whole)
-            if share >= threshold and (len(part) > GUARDED or (gap <= _LONGEST_GAP and not gaps_matter)):
-                return share
-    return 0.0
+    is_text, is_bare = rows.kinds[evaluated] < DIALOGUE, len(question) - len(core) < QUOTABLE
+    return max(
+        _quoted(question, whole(rows, later), threshold, is_text and is_bare),
+        _quoted(core, whole(rows, later), threshold, is_text) if len(core) < len(question) else 0.0,
+        _quoted(subject, whole(rows, evaluated), threshold, rows.kinds[later] < DIALOGUE and is_bare),
+    )
+
+
+@kernel
+def _quoted(part: Array, text: Array, threshold: float, is_document: bool) -> float:
+    """A long document may have gaps. In a prompt, the gap is the very question."""
+    if len(part) < QUOTABLE:
+        return 0.0
+    share, gap, gaps_matter = _coverage(part, text)
+    is_close = (is_document and len(part) > GUARDED) or (gap <= _LONGEST_GAP and not gaps_matter)
+    return share if share >= threshold and is_close else 0.0

@@ -20,7 +20,7 @@ from data_utils.dedup.kernels.hashing import (
     read_only,
     signed,
 )
-from data_utils.dedup.word_lists import NUMBER_WORDS, POLARITY_WORDS
+from data_utils.dedup.word_lists import CHOICE_LETTERS, NUMBER_WORDS, POLARITY_WORDS
 
 # A token is 30 bits of hash above its class. A difference in any class but WORD can change what a text says.
 WORD, NUMBER, POLARITY, TERM = range(4)
@@ -73,7 +73,7 @@ def _classes() -> Array:
     """The listed words as tokens with their class, each in the slot that its top bits name."""
     for bits in range(12, 24):
         table, count = np.zeros(2**bits, np.uint32), 0
-        for words, kind in ((sorted(NUMBER_WORDS), NUMBER), (sorted(POLARITY_WORDS), POLARITY)):
+        for words, kind in ((sorted({*NUMBER_WORDS, *CHOICE_LETTERS}), NUMBER), (sorted(POLARITY_WORDS), POLARITY)):
             tokens = _tokenised(*utf8_of(words), np.zeros(1, np.uint32), False, False).tokens
             table[tokens >> 2 & len(table) - 1] = tokens | kind
             count += len(tokens)
@@ -235,13 +235,13 @@ def _continues_number(folded: Array, at: int) -> bool:
 def _sign_class(folded: Array, at: int, last_class: int, by_character: bool) -> int:
     """The class of an operator, bracket or punctuation mark as a token; -1 where it is none."""
     kind, code = folded[at] >> 28, folded[at] & char.CODE_POINT
-    if by_character or kind == char.PUNCTUATION:
+    if by_character:
         return -1
-    if kind == char.STOP:
-        return NUMBER if code == ord("!") and folded[at + 1] & char.CODE_POINT == ord("=") else -1
     if kind == char.OPERATOR:
         return NUMBER
     before = folded[at - 1] if at else np.uint32(char.SPACE << 28)
+    if kind >= char.STOP:
+        return NUMBER if _is_notation(before, code, folded[at + 1]) else -1
     if code == ord("-") and before >> 28 == char.LETTER and folded[at + 1] >> 28 == char.LETTER:
         return -1
     before = folded[at - 2] if at > 1 and before >> 28 == char.SPACE else before
@@ -252,6 +252,19 @@ def _sign_class(folded: Array, at: int, last_class: int, by_character: bool) -> 
         char.OPERATOR <= before >> 28 <= char.LOOSE_OPERATOR or char.OPERATOR <= after >> 28 <= char.LOOSE_OPERATOR
     )
     return NUMBER if in_formula else -1
+
+
+@inner
+def _is_notation(before: Any, code: Any, after: Any) -> bool:
+    """Whether a punctuation mark is part of a formula or a name: .5, 5!, !=, f'(x), && or C#."""
+    following = after & char.CODE_POINT
+    if code == ord("."):
+        return bool(after >> 28 == char.DIGIT and before >> 28 > char.SYMBOL and before >> 28 != char.STOP)
+    if code == ord("!"):
+        return bool(before >> 28 == char.DIGIT or following == ord("="))
+    if before >> 28 == char.LETTER and (code == ord("#") or (code == ord("'") and following == ord("("))):
+        return True
+    return bool(code == ord("&") and following == code)
 
 
 @inner

@@ -13,7 +13,7 @@ from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels import passages, signatures
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.passages import END, MATCHED, ROW, SOURCE, START
-from data_utils.dedup.kernels.row_tokens import PROMPT, TEXT
+from data_utils.dedup.kernels.row_tokens import TEXT
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
 from data_utils.dedup.key_tables import Buckets, KeyTable, distinct, encode
 from data_utils.dedup.layers.lexical import piece_keys
@@ -30,9 +30,7 @@ _CLOSING = re.compile("[.!?,;:\"')\\]\u201d\u2019\u300d\u300f\uff09\u3002\uff01\
 
 def _window_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
     tokens = row_tokens(file)
-    return signatures.window_keys(
-        tokens, rows[tokens.kinds[rows] == TEXT], passages.WINDOW, passages.SHORTEST_SPAN, PROMPT
-    )
+    return signatures.window_keys(tokens, rows[tokens.kinds[rows] == TEXT], passages.WINDOW, passages.SHORTEST_SPAN)
 
 
 _TABLES = {"paragraph": KeyTable("pieces", partial(piece_keys, True)), "span": KeyTable("windows", _window_keys)}

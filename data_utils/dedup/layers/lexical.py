@@ -10,14 +10,13 @@ from data_utils.dedup.decisions import Reason
 from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels import signatures, similarity
 from data_utils.dedup.kernels.hashing import Array
-from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, TEXT
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.key_tables import Buckets, KeyTable, distinct
 from data_utils.dedup.shards import Rules, ShardSet, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 _COMMON_SHARE, _COMMON_AT_LEAST = 0.01, 30
-_QUOTE_WINDOW, _SHORTEST_QUOTE = 8, 13
 
 
 def _stored_keys(name: str, file: ArrayFile, rows: Array, *_: object) -> Keys:
@@ -47,31 +46,22 @@ def piece_keys(of_text: bool, file: ArrayFile, rows: Array, *_: object) -> Keys:
     return signatures.piece_keys(tokens, pieces[chosen], fields[chosen])
 
 
-def _quote_keys(file: ArrayFile, rows: Array, *_: object) -> Keys:
-    """Of every field's windows, and of the whole prompt, which may be too short for one."""
-    windows = signatures.window_keys(row_tokens(file), rows, _QUOTE_WINDOW, _SHORTEST_QUOTE, REJECTED)
-    return Keys(*map(np.concatenate, zip(windows, signatures.prompt_keys(row_tokens(file), rows), strict=True)))
-
-
 CONTENTS = KeyTable("contents", partial(_stored_keys, "contents"))
 UNLABELLED_PAIRS = KeyTable("unlabelled", partial(_stored_keys, "unlabelled"))
 URLS = KeyTable("urls", partial(_stored_keys, "urls"))
 MINHASH = KeyTable("minhash", _minhash_keys)
 SIMHASH = KeyTable("simhash", _simhash_keys, signatures.SIMHASH_SHIFT)
 ANSWER_PIECES = KeyTable("answers", partial(piece_keys, False))
-QUOTES = KeyTable("quotes", _quote_keys)
 
 
 class TokenCheck:
-    def __init__(
-        self, job: Job, reason: Reason, check: int, tables: Sequence[KeyTable], present: Array, limit: int | None = None
-    ) -> None:
+    def __init__(self, job: Job, reason: Reason, check: int, tables: Sequence[KeyTable], present: Array) -> None:
         self.reason, self._job, self._check = reason, job, check
-        self._tables, self._present, self._limit = tables, present.copy(), limit
+        self._tables, self._present = tables, present.copy()
 
     @cached_property
     def _buckets(self) -> list[Buckets]:
-        return [Buckets(self._job, table, self._present, self._limit) for table in self._tables]
+        return [Buckets(self._job, table, self._present) for table in self._tables]
 
     def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
         return chain.from_iterable(buckets.pairs(kept, int(first_round)) for buckets in self._buckets)
@@ -88,25 +78,16 @@ def token_scores(job: Job, check: int, pairs: Array) -> Array:
 def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics: Statistics) -> Array:
     rows, preset = distinct(pairs), rules.preset
     weights = statistics.weights() if check == similarity.RECORD else np.empty(0, np.float32)
-    # The records preset's threshold is a cosine, which only its own check knows.
-    threshold = 0.8 if preset.by_character and check != similarity.RECORD else preset.similarity
     tokens, pairs = shards.gather(rows), rows.searchsorted(pairs)
-    if check == similarity.OVERLAP:
-        return similarity.overlaps(tokens, pairs, threshold)
     if check == similarity.SAME_TERMS:
         return similarity.have_same_terms(tokens, pairs)
-    return similarity.scores(check, tokens, pairs, threshold, preset.always_strict, weights)
+    return similarity.scores(check, tokens, pairs, preset.similarity, preset.always_strict, weights)
 
 
 def near_copy_checks(job: Job, present: Array, with_answers: bool) -> list[TokenCheck]:
     layers, by_character = job.rules.layers, job.rules.preset.by_character
     near = similarity.RECORD if by_character else similarity.NEAR
     checks = []
-    if job.first_indexed:
-        outside_index = present.copy()
-        outside_index[job.first_indexed : job.first_input] = False
-        reason = Reason("against", "overlaps an evaluation row")
-        checks.append(TokenCheck(job, reason, similarity.OVERLAP, [QUOTES], outside_index, job.first_indexed))
     if "url" in layers:
         checks.append(TokenCheck(job, Reason("url", "near-copy at the same URL"), near, [URLS], present))
     if "document" in layers:

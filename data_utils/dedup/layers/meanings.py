@@ -6,7 +6,7 @@ gets details, a vector for each sentence of each field, so that a shared opening
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from data_utils.dedup import store
 from data_utils.dedup.kernels.characters import SCRIPTS
 from data_utils.dedup.kernels.hashing import Array, bounds_of
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM
-from data_utils.dedup.layers.wording import may_mean_the_same, words_of
+from data_utils.dedup.layers.wording import may_mean_the_same, reworded_share, words_of
 from data_utils.dedup.shards import Rules, Shard
 
 OVERVIEW, DETAILS = "overview", "details"
@@ -23,6 +23,7 @@ ACROSS_SCRIPTS = 0.05  # a translation scores lower than a paraphrase
 _FEWEST_WORDS, _SHORT, _SHORTEST_SENTENCE = 3, 8, 20
 _OVERVIEW_CHARACTERS, _SENTENCE_CHARACTERS = 2000, 500
 _MEAN_ALLOWANCE, _WORST_ALLOWANCE = 0.05, 0.15  # a paraphrase may divide its sentences elsewhere
+_UNREWORDED_ALLOWANCE = 0.5
 _SENTENCE_END = re.compile(r"(?<=[^\W\d_]{3}[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
 Located = list[tuple[str, Array, Array]]  # files, each with rows of its shard and their numbers in the job
 
@@ -43,10 +44,7 @@ def write_meanings(
 
         assert shard.block is not None
         encoder, parsed = load_encoder(rules.encoder), shard.block.parse(shard.content(rules))
-        texts = [
-            [parsed.data[start:end].tobytes().decode() for start, end in pairwise(parsed.bounds[at : at + FIELDS + 1])]
-            for at in (rows * FIELDS).tolist()
-        ]
+        texts = list(map(parsed.texts, rows.tolist()))
         if kind == DETAILS:
             sentences = [_sentences(text) if slot != SYSTEM else [] for row in texts for slot, text in enumerate(row)]
             vectors = encoder.embed(list(chain.from_iterable(sentences)), threads)
@@ -123,8 +121,14 @@ def _threshold(first: Overview, second: Overview, cosine: float) -> float:
 
 def overview_score(first: Overview, second: Overview, cosine: float) -> float:
     score = min(float(first.vector @ second.vector), 1.0)
-    if score < _threshold(first, second, cosine) or first.words[SYSTEM] != second.words[SYSTEM]:
+    if score < (threshold := _threshold(first, second, cosine)) or first.words[SYSTEM] != second.words[SYSTEM]:
         return 0.0
+    # Where few words differ, the whole distance is theirs, and a synonym would not have moved the vector so far.
+    reworded = reworded_share(*(each.words[PROMPT] + each.words[CHOSEN] for each in (first, second)))
+    if 1 - score > (1 - threshold) * (_UNREWORDED_ALLOWANCE + reworded):
+        return 0.0
+    if first.words[REJECTED] and first.words[CHOSEN] == first.words[REJECTED]:
+        return 0.0  # which side is which cannot be told from its words
     same_script = first.script == second.script
     for own, other in zip(first.words, second.words, strict=True):
         is_label = min(len(own), len(other)) < (_FEWEST_WORDS if same_script else 1)

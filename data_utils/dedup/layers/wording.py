@@ -12,6 +12,7 @@ from typing import NamedTuple
 from data_utils.dedup.word_lists import (
     COORDINATORS,
     FUNCTION_WORDS,
+    NEGATING_PREFIXES,
     NEGATIONS,
     NUMBER_WORDS,
     OPPOSITES,
@@ -26,6 +27,8 @@ _WORD = re.compile(
     r"|(?<=\d )-(?= \d)"
 )
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|ly|s|e)$")
+_PREFIX = re.compile(f"^(?:{'|'.join(NEGATING_PREFIXES)})(?=...)")
+_NEGATED = 0x15555555  # "unsafe" has the hash of "safe" with these bits flipped, since an index keeps no text
 _SHORTEST_RATIO = 0.6
 Gap = tuple[int, ...]
 
@@ -51,7 +54,8 @@ def _word(written: str, opens_sentence: bool = True) -> int:
     elif word in NUMBER_WORDS or not word[0].isalpha():
         kind, word = NUMBER, f"{NUMBER_WORDS[word]:.10g}" if word in NUMBER_WORDS else word.replace(",", "")
     else:
-        kind, word = NAME if written[0].isupper() and not opens_sentence else CONTENT, _ENDING.sub("", word)
+        kind, rest = NAME if written[0].isupper() and not opens_sentence else CONTENT, _PREFIX.sub("", word)
+        return (zlib.crc32(_ENDING.sub("", rest).encode()) >> 3 ^ _NEGATED * (rest != word)) << 3 | kind
     return zlib.crc32(word.encode()) >> 3 << 3 | kind
 
 
@@ -79,7 +83,13 @@ def may_mean_the_same(first: Sequence[int], second: Sequence[int], same_script: 
         return False
     if any((one in only[0] and other in only[1]) or (other in only[0] and one in only[1]) for one, other in _OPPOSITES):
         return False
-    return _keeps_roles(first, second)
+    return not any(stem ^ _NEGATED in only[1] for stem in only[0]) and _keeps_roles(first, second)
+
+
+def reworded_share(first: Sequence[int], second: Sequence[int]) -> float:
+    """The share of the two texts' content words that only one of them has."""
+    own, other = ({word >> 3 for word in words if word & 7 <= NAME} for words in (first, second))
+    return len(own ^ other) / max(len(own) + len(other), 1)
 
 
 class _Block(NamedTuple):

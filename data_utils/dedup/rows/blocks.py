@@ -4,17 +4,19 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.json
 
 from data_utils.columns import USUAL_PROMPT_NAMES
 from data_utils.dedup import store
 from data_utils.dedup.kernels.hashing import Array, joined_ranges
-from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT, TEXT
+from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.errors import DataError
@@ -27,6 +29,11 @@ from data_utils.readers.text_files import BLANK, BYTE_ORDER_MARK
 Edit = Callable[[list[str]], list[str]]  # from the texts of the rows that are cut to what remains of them
 _DECODER = json.JSONDecoder()
 _KEY_OR_END, _VALUE = re.compile(r'["}]'), re.compile(r"[^\s:]")
+
+_ROLE_MARKER = (
+    r"(?i)^\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|(im_start|start_header_id|system|user|prompter)\|>|<start_of_turn>"
+    r"|\[INST\]|(#+ ?)?(system|human|user|instruction):|Below is an instruction that describes a task)"
+)
 
 
 class Problem(NamedTuple):
@@ -52,6 +59,17 @@ class Parsed:
         kinds = np.array([row.kind for row in rows], np.uint8)
         data, bounds = utf8_of([text for row in rows for text in row[:FIELDS]])
         return cls(data, bounds, kinds, [row.url for row in rows], [row.topic for row in rows], **more)
+
+    def texts(self, row: int) -> list[str]:
+        bounds = self.bounds[row * FIELDS : (row + 1) * FIELDS + 1]
+        return [self.data[start:end].tobytes().decode() for start, end in pairwise(bounds)]
+
+    def kinds_with_transcripts(self) -> Array:
+        """A text that opens with a role's marker is a dialogue: its system prompt is no passage to cut."""
+        buffers = [None, pa.py_buffer(self.bounds[::FIELDS].copy()), pa.py_buffer(self.data)]
+        rows = pa.Array.from_buffers(pa.large_string(), len(self.kinds), buffers)
+        is_marked = pyarrow.compute.match_substring_regex(rows, _ROLE_MARKER).to_numpy(zero_copy_only=False)
+        return np.where(is_marked & (self.kinds == TEXT), np.uint8(DIALOGUE), self.kinds)
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,8 @@ class Plan:
             self._kind = DIALOGUE
         else:
             self._kind = TEXT if len(self._columns) == 1 and not self._columns[0].inside else COLUMNS
+        read = self._columns or roles.values()
+        self.compared = [name for name in names if any(column.name == name for column in read)]
         self.cut_column = self._columns[0].name if self._kind == TEXT else None
 
     def read(self, row: Mapping[str, Any]) -> Fields:

@@ -13,7 +13,7 @@ from data_utils.columns import ColumnMapping, plain
 from data_utils.corpus import with_progress
 from data_utils.dedup import store
 from data_utils.dedup.rows.blocks import Block, LineBlock, ReadBlock, TableBlock, table_bytes
-from data_utils.dedup.rows.fields import Fields, Layout, fields_of
+from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.readers.columnar import ColumnarFile
 from data_utils.readers.compression import open_bytes
@@ -53,11 +53,19 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
         names = listed([f"{part.path.name} {part.sheet or ''}".strip() for part in others], 3)
         logger.warning("%s: %s is another split, and is passed over. Name a file to include it.", source.name, names)
     for part in parts:
-        yield from _part_blocks(
-            part, _fitted(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation), folder
-        )
+        fitted = _fitted(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation)
+        if part is parts[0] and not for_evaluation:
+            _log_columns(source.name, fitted)
+        yield from _part_blocks(part, fitted, folder)
         for note in part.notes:
             logger.info("%s: %s", printable(str(part.path)), note)
+
+
+def _log_columns(source: str, layout: Layout) -> None:
+    compared = plan_of(layout, layout.names).compared
+    if compared and (others := [name for name in layout.names if name not in compared]):
+        columns = listed(compared), listed(others)
+        logger.info("%s: compares %s and ignores %s. --text_column names others.", printable(source), *columns)
 
 
 def _fitted(layout: Layout, source: str, for_evaluation: bool) -> Layout:

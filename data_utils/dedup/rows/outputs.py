@@ -5,8 +5,9 @@ import gzip
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,7 +24,7 @@ from data_utils.readers.json_files import WrittenFloat
 from data_utils.readers.text_files import BLANK
 
 _TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-_TABLE_FORMATS = (".parquet", ".pq", ".arrow", ".feather")
+_TABLE_FORMATS = (".parquet", ".pq", ".arrow")
 
 
 def check_format(path: Path) -> None:
@@ -40,6 +41,8 @@ def check_format(path: Path) -> None:
 def publishing(path: Path) -> Iterator[IO[bytes]]:
     """Compressed as its name says. It appears whole or not at all."""
     with store.writing(str(path)) as file:
+        with suppress(OSError):  # a private file stays private
+            shutil.copymode(path, file.name)
         if path.suffix.lower() == ".gz":
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as zipped:
                 yield zipped  # type: ignore[misc]
