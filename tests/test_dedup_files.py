@@ -186,6 +186,19 @@ def test_the_command_prints_its_tables_and_needs_no_torch():
     assert 'compares "text" and ignores "id", "note"' in result.stderr
 
 
+def test_a_cached_kernel_is_compiled_again_when_one_that_it_calls_changes(monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    folder = Path(shutil.copytree(Path(config.__file__).parents[1], "data_utils", ignore=lambda *_: ["__pycache__"]))
+    program = (
+        "import numpy as np; from data_utils.dedup.kernels.signatures import sim_hash;"
+        "print(sim_hash(np.arange(9, dtype=np.uint32), np.ones(9, np.float32)))"
+    )
+    before = subprocess.check_output([sys.executable, "-c", program])
+    source = folder / "dedup" / "kernels" / "hashing.py"
+    source.write_text(source.read_text().replace("0xBF58476D1CE4E5B9", "0x1234567891"))
+    assert subprocess.check_output([sys.executable, "-c", program]) != before
+
+
 def test_every_setting_is_in_the_docs():
     page = (Path(__file__).parents[1] / "docs" / "dedup.md").read_text()
     assert [each.name for each in fields(DedupConfig) if f"`--{each.name}" not in page] == ["inputs"]

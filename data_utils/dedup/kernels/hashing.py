@@ -1,6 +1,8 @@
 """Hashes and tables that the other kernels share. Stored indexes depend on every constant in this package."""
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,12 +16,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 U64 = np.uint64
 GOLDEN = U64(0x9E3779B97F4A7C15)
 _MIXERS = U64(0xBF58476D1CE4E5B9), U64(0x94D049BB133111EB)
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
 
 def kernel(function: Function, **options: bool) -> Function:
     """Compiled on first use, cached on disk, and free of the GIL."""
     njit: Any = numba.njit  # its stubs lack these options
     compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    # numba watches only the kernel's own file, so after an upgrade it would run old code of those that it calls.
+    compiled._cache._cache_file._source_stamp = _SOURCES
     # numba would compile it again for every constant that another kernel passes.
     template = compiled.get_call_template
     compiled.get_call_template = lambda types, named: template(tuple(map(numba.types.unliteral, types)), named)
