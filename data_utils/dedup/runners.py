@@ -21,6 +21,13 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Tasks = Sequence[tuple[Any, ...]]
 _SECONDS_TO_CONNECT = 15
+_BATCHES_PER_THREAD = 12  # scheduling a task takes longer than many of them do
+# On one machine, Dask's watching of itself takes time from the workers.
+_UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+}
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
@@ -57,10 +64,14 @@ class DaskRunner(Runner):
     def _results(self, function: Callable[..., Result], tasks: Tasks, alone: bool) -> Iterator[Result]:
         from distributed import KilledWorker
 
-        futures = self._client.map(_call, [_Task(function, task) for task in tasks], pure=False)[::-1]
+        size = (
+            1 if alone else max(len(tasks) // (_BATCHES_PER_THREAD * max(sum(self._client.nthreads().values()), 1)), 1)
+        )
+        batches = [_Batch(function, tasks[at : at + size]) for at in range(0, len(tasks), size)]
+        futures = self._client.map(_call, batches, pure=False)[::-1]
         try:
             while futures:
-                yield futures.pop().result()
+                yield from futures.pop().result()
         except KilledWorker:
             raise DataError(
                 "One task ended several workers in a row, most likely for lack of memory. "
@@ -84,11 +95,11 @@ class DaskRunner(Runner):
                 )
 
 
-class _Task:
+class _Batch:
     """Opaque to Dask, which would search tuples and strings for keys of its own."""
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
+    def __init__(self, function: Callable[..., Any], tasks: Tasks) -> None:
+        self.function, self.tasks = function, tasks
 
 
 @cache
@@ -101,9 +112,9 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TOP_PAD, 2**26)
 
 
-def _call(task: _Task) -> Any:
+def _call(batch: _Batch) -> list[Any]:
     _keep_freed_memory()
-    return task.function(*task.arguments)
+    return [batch.function(*task) for task in batch.tasks]
 
 
 def _missing(urls: list[str]) -> list[str]:
@@ -116,9 +127,11 @@ def open_runner(threads: int | None, workers: int | None, address: str | None) -
         _keep_freed_memory()
         yield Runner(threads)
         return
+    import dask.config
     from distributed import Client
 
     with ExitStack() as stack:
+        stack.enter_context(dask.config.set({} if address else _UNWATCHED))
         target = address or stack.enter_context(local_cluster(workers or 1))
         try:
             client = stack.enter_context(Client(target, timeout=_SECONDS_TO_CONNECT, set_as_default=False))

@@ -94,6 +94,7 @@ def near_copy_checks(job: Job, present: Array, with_answers: bool) -> list[Token
         tables = [MINHASH] if by_character else [MINHASH, SIMHASH]
         checks.append(TokenCheck(job, Reason("document", "near-copy"), near, tables, present))
     if "paragraph" in layers and with_answers and not by_character:
+        may_have_answer = job.shards.column("kinds", np.uint8) != TEXT
         reason = Reason("paragraph", "same prompt, and the answer is part of the kept one")
-        checks.append(TokenCheck(job, reason, similarity.CONTAINED, [ANSWER_PIECES], present))
+        checks.append(TokenCheck(job, reason, similarity.CONTAINED, [ANSWER_PIECES], present & may_have_answer))
     return checks
