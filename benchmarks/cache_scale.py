@@ -86,8 +86,8 @@ def bare_tokenizer(config: PrepareConfig) -> float:
     chat_format, seconds = ChatFormat(tokenizer), 0.0
     (member,) = open_corpus(config, Phase.SFT).members(Phase.SFT)
     for phase in Phase:
-        selection = PhaseSelection([member], parse_split(config.data_split), phase, config.eval_fraction)
-        examples = (member.source.example(sample) for _, sample in selection.samples(member))
+        selection = PhaseSelection({member: member.scan}, parse_split(config.data_split), phase, config.eval_fraction)
+        examples = (member.source.example(sample) for _, sample, *_ in selection.samples(member))
         texts = (
             chat_format.render(example.prompt, answer).text
             for example in examples

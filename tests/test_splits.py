@@ -27,9 +27,9 @@ def placed(sources, split, eval_fraction=0.1, seed=1, sft_only=()):
     corpus = Corpus(sources, sft_only, SourceOptions(seed=seed))
     places = {(phase.label, side): [] for phase in Phase for side in ("train", "eval")}
     for phase in Phase:
-        selection = PhaseSelection(corpus.members(phase), parse_split(split), phase, eval_fraction)
+        selection = PhaseSelection(corpus.scans(phase), parse_split(split), phase, eval_fraction)
         for member in corpus.members(phase):
-            for side, sample in selection.samples(member):
+            for side, sample, *_ in selection.samples(member):
                 places[phase.label, side].append(int(sample["prompt"]))
     return places
 
