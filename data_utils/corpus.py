@@ -80,7 +80,7 @@ class Member:
                 readable.append(False)
                 bad_rows.append(str(example))
             else:
-                raise _refusal(example, is_first=not keys)
+                raise refusal(str(example), about_columns=not keys and "--data_columns" in example.problem)
         return ScannedSplit(np.array(keys, np.uint64), np.array(readable, np.bool_))
 
 
@@ -91,10 +91,9 @@ def changed_while_read() -> DataError:
     )
 
 
-def _refusal(row: BadRow, is_first: bool) -> DataError:
-    stop = "" if row.problem.endswith("?") else "."
-    about_columns = is_first and "--data_columns" in row.problem
-    return DataError(f"{row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
+def refusal(bad_row: str, about_columns: bool) -> DataError:
+    stop = "" if bad_row.endswith("?") else "."
+    return DataError(f"{bad_row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
 
 
 class Corpus:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from training.models.loading import ModelSource
 
-WORDS = "red blue green cat dog bird tree river stone cloud good bad quick slow bright dark".split()
+WORDS = "red blue green cat dog bird tree river stone cloud good bad quick slow bright dark".split()  # noqa: SIM905
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"

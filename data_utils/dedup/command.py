@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from data_utils.corpus import check_encoding
+from data_utils.corpus import check_encoding, refusal
 from data_utils.dedup import store
 from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, require_extra
 from data_utils.dedup.diversity import Diversity
@@ -161,12 +161,7 @@ class _Run:
                     place = f"{block.source}, {block.unit} {units + number}" + (f", column {column}" if column else "")
                     text = str(BadRow(place, text))
                 if not self.config.skip_bad_rows:
-                    advice = (
-                        ""
-                        if "--text_column" in text and not first_row + row
-                        else " Fix that row, or pass --skip_bad_rows."
-                    )
-                    raise DataError(text + ("" if text.endswith("?") else ".") + advice)
+                    raise refusal(text, about_columns=not first_row + row and "--text_column" in text)
                 found[first_row + row] = text
             first_row, units = first_row + shard.rows, units + notes["units"]
         if found and len(found) == first_row:

@@ -51,7 +51,7 @@ class DedupConfig:
     url_column: str | None = _flag(None, "the column of each row's address (default: url)")
     topic_column: str | None = _flag(None, "the column of each row's topic (default: topic or category)")
     topic_floor: int | None = _flag(None, "keep at least this many rows of each topic")
-    domain_cap: float | None = _flag(None, "the largest share of the distinct rows that one web domain may have")
+    domain_cap: float | None = _flag(None, "the largest share of the kept rows that one web domain may have")
     domain_terms: str | None = _flag(None, "text file of terms, one a line; texts that differ in them stay apart")
     multilingual: bool = _flag(False, "use the multilingual encoder, which also finds translations")
     encoder: str | None = _flag(None, "Hub name or folder of another sentence-transformers model")

@@ -1,6 +1,5 @@
 """Runs the layers over a job's shards. Whole rows go first, so that no passage is cut for a row that then goes."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from data_utils.dedup.rows.blocks import Block
 from data_utils.dedup.runners import Runner
 from data_utils.dedup.shards import Rules, Shard, ShardSet, hash_block
 from data_utils.errors import DataError
+from data_utils.sources.base import hash_of
 
 if TYPE_CHECKING:
     from data_utils.dedup.index import Index
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 BAD_ROW = Reason("bad_row", "cannot be read")
+NOTHING_CUT = "nothing is cut: only plain text is, and these rows are removed whole or kept"
 _MOST_ROWS = 2**32
 
 
@@ -61,7 +62,7 @@ def make_job(
     if shards.rows >= _MOST_ROWS:
         raise DataError(f"One run takes fewer than {_MOST_ROWS:,} rows, its index included. Divide the data.")
     identity = rules, [[shard.url for shard in group] for group in (evaluation, indexed, inputs)]
-    folder = f"{folder}/{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}"
+    folder = f"{folder}/{hash_of(identity)[:32]}"
     statistics = (index and index.statistics()) or Statistics.of(ShardSet(inputs), f"{folder}/statistics")
     first_indexed, first_input = shards.bounds[[len(evaluation), len(evaluation) + len(indexed)]].tolist()
     return Job(rules, runner, folder, shards, statistics, first_indexed, first_input)
@@ -78,10 +79,9 @@ def run_layers(job: Job, index: "Index | None" = None, topic_floor: int | None =
     distinct_rows = decisions.present.copy()
     conflicts = _conflicts(job, distinct_rows) if (kinds == PAIR).any() else np.empty((0, 2), np.int64)
 
-    has_text, has_others = (kinds[job.first_input :] == TEXT).any(), ((kinds > TEXT) & (kinds < BAD)).any()
     checks: list[Check] = [OverlapCheck(job, distinct_rows)] if job.first_indexed else []
     checks += [same_text] if job.rules.domain_cap else []
-    checks += lexical.near_copy_checks(job, distinct_rows, bool(has_others))
+    checks += lexical.near_copy_checks(job, distinct_rows)
     sentence = None
     if "sentence" in layers:
         from data_utils.dedup.layers.sentence import SentenceCheck  # needs the semantic extra
@@ -96,12 +96,12 @@ def run_layers(job: Job, index: "Index | None" = None, topic_floor: int | None =
             "the multilingual encoder can"
         )
 
-    if has_text and not job.rules.preset.by_character:
+    if (kinds[job.first_input :] == TEXT).any() and not job.rules.preset.by_character:
         found, emptied = cuts.find_cuts(job, decisions, distinct_rows)
     else:
         found, emptied = np.empty(0, cuts.CUT), {}
         if set(layers) & set(cuts.CUTTING_LAYERS) and job.shards.rows > job.first_input:
-            job.notes.append("nothing is cut: only plain text is, and these rows are removed whole or kept")
+            job.notes.append(NOTHING_CUT)
     decisions.send_copies_after_originals()
     if topic_floor:
         quotas.apply_topic_floor(job, decisions, topic_floor)

@@ -11,7 +11,7 @@ from data_utils import cache
 from data_utils.dedup import store
 from data_utils.dedup.config import PRESETS, DedupRequest
 from data_utils.dedup.decisions import NOBODY, Decisions
-from data_utils.dedup.engine import Outcome, make_job, make_shards, remove_copies, run_layers
+from data_utils.dedup.engine import NOTHING_CUT, Outcome, make_job, make_shards, remove_copies, run_layers
 from data_utils.dedup.job import Job
 from data_utils.dedup.kernels.buckets import components
 from data_utils.dedup.kernels.hashing import Array
@@ -70,7 +70,7 @@ def build_verdicts(folder: Path, members: Sequence["Member"], request: DedupRequ
         "rows": job.shards.rows,
         "layers": layer_figures(job, outcome),
         "conflicts": len(outcome.conflicts),
-        "notes": [note for note in job.notes if not note.startswith("nothing is cut")],
+        "notes": [note for note in job.notes if note != NOTHING_CUT],
     }
 
 
@@ -90,7 +90,7 @@ def _groups(job: Job, decisions: Decisions, work: str) -> Array:
         )
         decisions = Decisions(np.ones(job.shards.rows, bool))
         remove_copies(job, decisions)
-        decisions.settle(near_copy_checks(job, decisions.present, with_answers=False), exhaustive=True)
+        decisions.settle(near_copy_checks(job, decisions.present), exhaustive=True)
         pairs += [decisions.copies, decisions.pairs]
     return components(np.concatenate(pairs), job.shards.rows)
 

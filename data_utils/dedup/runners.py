@@ -1,9 +1,7 @@
 """Runs the same tasks on this process's threads or on a Dask cluster. Results come in the tasks' order."""
 
-import ctypes
 import logging
 import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -13,6 +11,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from data_utils.allocator import MMAP_THRESHOLD, TOP_PAD, TRIM_THRESHOLD, tune_allocator
 from data_utils.dedup import store
 from data_utils.errors import DataError, summary_of
 
@@ -28,7 +27,6 @@ _UNWATCHED = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "10s",
 }
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class Runner:
@@ -105,11 +103,7 @@ class _Batch:
 @cache
 def _keep_freed_memory() -> None:
     """glibc hands each task's arrays back to the system, and faulting them in again took a third of the time."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
-        libc.mallopt(_M_TOP_PAD, 2**26)
+    tune_allocator({MMAP_THRESHOLD: 2**25, TRIM_THRESHOLD: 2**29, TOP_PAD: 2**26})
 
 
 def _call(batch: _Batch) -> list[Any]:

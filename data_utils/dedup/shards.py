@@ -73,7 +73,7 @@ def hash_block(block: Block, rules: Rules, folder: str) -> tuple[Shard, bool]:
     row_counts = count_rows(rows, rules.preset.by_character)
     arrays = {
         **rows._asdict(),
-        "lengths": np.diff(found.bounds[::FIELDS]).astype(np.int32),
+        "lengths": rows.lengths().astype(np.int32),
         "contents": ((opening + contents[CHOSEN]) * GOLDEN + contents[REJECTED]) * GOLDEN * ~is_blank,
         "unlabelled": (opening + contents[CHOSEN] + contents[REJECTED]) * GOLDEN * (parsed.kinds == PAIR),
         "scripts": found.scripts[PROMPT::FIELDS],

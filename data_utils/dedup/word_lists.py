@@ -1,5 +1,8 @@
 """The English and Chinese words whose presence, absence or place decides what a text says."""
 
+# Long lists of words are easier to read as text.
+# ruff: noqa: SIM905
+
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety hundred"

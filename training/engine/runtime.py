@@ -1,12 +1,10 @@
 """Starts DeepSpeed: the accelerator, the process group and this rank's share of the cores."""
 
 import contextlib
-import ctypes
 import functools
 import io
 import logging
 import os
-import platform
 import shutil
 import socket
 import sys
@@ -20,6 +18,7 @@ import ninja
 import torch
 import torch.distributed as distributed
 
+from data_utils.allocator import MMAP_MAX, TRIM_THRESHOLD, tune_allocator
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line
 
@@ -27,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 # Ranks build or open the caches before they meet, and one of them may be hours behind.
 _RENDEZVOUS_TIMEOUT = timedelta(days=7)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _SECONDS_BEFORE_COMPILE_NOTICE = 5
 _COMPILE_NOTICE = (
     "  DeepSpeed is compiling an op, which takes about a minute the first time. "
@@ -126,11 +124,7 @@ def _share_cores() -> None:
 
 def _keep_freed_memory() -> None:
     """glibc hands every large tensor back to the kernel, so each step would fault all its pages in again."""
-    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    tune_allocator({MMAP_MAX: 0, TRIM_THRESHOLD: -1})
 
 
 def _meet(rank: int, size: int) -> distributed.Store:

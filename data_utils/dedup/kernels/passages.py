@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from data_utils.dedup.kernels.hashing import Array, equal, inner, kernel
+from data_utils.dedup.kernels.hashing import Array, inner, kernel
 from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens, field
-from data_utils.dedup.kernels.similarity import GUARDED, held_apart, jaccard, of_classes
+from data_utils.dedup.kernels.similarity import GUARDED, differ_in_terms, held_apart, jaccard
 from data_utils.dedup.kernels.statistics import slot_of
-from data_utils.dedup.kernels.tokens import NUMBER, WORD
+from data_utils.dedup.kernels.tokens import WORD
 
 WINDOW, SHORTEST_SPAN = 16, 30
 # A common token weighs 1 and the rarest 5/3, so a span has 30 to 50 tokens at least.
@@ -54,10 +54,9 @@ def _extend(own: Array, other: Array, at: int, other_at: int, step: int, slack: 
 @kernel
 def _are_twins(own: Array, other: Array, always_strict: bool) -> bool:
     """Two problems from one template. Cutting what they share would leave a bare number."""
-    if (min(len(own), len(other)) > GUARDED and not always_strict) or 2 * min(len(own), len(other)) < len(own):
-        guarded = of_classes(own, NUMBER + 2), of_classes(other, NUMBER + 2)
-        if equal(guarded[0], guarded[1]):
-            return False
+    shortest = min(len(own), len(other))
+    if ((shortest > GUARDED and not always_strict) or 2 * shortest < len(own)) and not differ_in_terms(own, other):
+        return False
     return held_apart(own, other, always_strict) and jaccard(_plain_words(own), _plain_words(other))[0] >= _TWINS
 
 

@@ -84,7 +84,7 @@ def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics
     return similarity.scores(check, tokens, pairs, preset.similarity, preset.always_strict, weights)
 
 
-def near_copy_checks(job: Job, present: Array, with_answers: bool) -> list[TokenCheck]:
+def near_copy_checks(job: Job, present: Array) -> list[TokenCheck]:
     layers, by_character = job.rules.layers, job.rules.preset.by_character
     near = similarity.RECORD if by_character else similarity.NEAR
     checks = []
@@ -93,8 +93,8 @@ def near_copy_checks(job: Job, present: Array, with_answers: bool) -> list[Token
     if "document" in layers:
         tables = [MINHASH] if by_character else [MINHASH, SIMHASH]
         checks.append(TokenCheck(job, Reason("document", "near-copy"), near, tables, present))
-    if "paragraph" in layers and with_answers and not by_character:
-        may_have_answer = job.shards.column("kinds", np.uint8) != TEXT
+    if "paragraph" in layers and not by_character:
+        may_have_answer = present & (job.shards.column("kinds", np.uint8) != TEXT)
         reason = Reason("paragraph", "same prompt, and the answer is part of the kept one")
-        checks.append(TokenCheck(job, reason, similarity.CONTAINED, [ANSWER_PIECES], present & may_have_answer))
+        checks.append(TokenCheck(job, reason, similarity.CONTAINED, [ANSWER_PIECES], may_have_answer))
     return checks

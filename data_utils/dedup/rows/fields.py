@@ -10,8 +10,8 @@ from data_utils.conversation import Example, is_list, message_turns, text_of
 from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.shapes import Shape
+from data_utils.sources.tabular import Names
 
-Names = tuple[str, ...]
 _USUAL_URLS, _USUAL_TOPICS = ("url", "uri", "link"), ("topic", "category")
 
 

@@ -1,0 +1,16 @@
+"""Settings of glibc's allocator."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Mapping
+
+TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD, MMAP_MAX = -1, -2, -3, -4  # from malloc.h
+
+
+def tune_allocator(settings: Mapping[int, int]) -> None:
+    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
+        libc = ctypes.CDLL(None)
+        for setting, value in settings.items():
+            libc.mallopt(setting, value)
