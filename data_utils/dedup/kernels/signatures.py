@@ -17,7 +17,6 @@ PERMUTATIONS = 128
 WIDTH, SHORT_WIDTH = 5, 3
 SHORT = 10  # with fewer tokens, a text has short shingles
 LONG = 1000  # with more, it is also compared by chunks
-SIMHASH_SHIFT = 40  # the bits below this may differ within a bucket
 _CHUNK, _TERM_WEIGHT, _STEADY_SIMHASH = 128, 4, 100
 _PIECE_BANDS, _PIECE_ROWS = 5, 3
 
@@ -144,6 +143,11 @@ def _fingerprints(rows: RowTokens, wanted: Array, weights: Array, hamming: int) 
                 found.details[count] = hamming + (end - start < _STEADY_SIMHASH)  # an edit moves a short text further
                 count, start = count + 1, end
     return _first(found, count)
+
+
+def simhash_shift(hamming: int) -> int:
+    """The bits below this may differ within a bucket. Those above must lie within the two blocks in front."""
+    return 64 - 2 * min(64 // (hamming + 2), 12)
 
 
 def simhash_keys(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -> Keys:

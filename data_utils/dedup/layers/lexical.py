@@ -36,6 +36,10 @@ def _simhash_keys(file: ArrayFile, rows: Array, rules: Rules, statistics: Statis
     return signatures.simhash_keys(row_tokens(file), rows, statistics.weights(), rules.preset.hamming)
 
 
+def simhash_table(hamming: int) -> KeyTable:
+    return KeyTable("simhash", _simhash_keys, signatures.simhash_shift(hamming))
+
+
 def piece_keys(of_text: bool, file: ArrayFile, rows: Array, *_: object) -> Keys:
     """Of plain text, or else of answers."""
     tokens, pieces = row_tokens(file), file["pieces"]
@@ -50,7 +54,6 @@ CONTENTS = KeyTable("contents", partial(_stored_keys, "contents"))
 UNLABELLED_PAIRS = KeyTable("unlabelled", partial(_stored_keys, "unlabelled"))
 URLS = KeyTable("urls", partial(_stored_keys, "urls"))
 MINHASH = KeyTable("minhash", _minhash_keys)
-SIMHASH = KeyTable("simhash", _simhash_keys, signatures.SIMHASH_SHIFT)
 ANSWER_PIECES = KeyTable("answers", partial(piece_keys, False))
 
 
@@ -91,7 +94,7 @@ def near_copy_checks(job: Job, present: Array) -> list[TokenCheck]:
     if "url" in layers:
         checks.append(TokenCheck(job, Reason("url", "near-copy at the same URL"), near, [URLS], present))
     if "document" in layers:
-        tables = [MINHASH] if by_character else [MINHASH, SIMHASH]
+        tables = [MINHASH] if by_character else [MINHASH, simhash_table(job.rules.preset.hamming)]
         checks.append(TokenCheck(job, Reason("document", "near-copy"), near, tables, present))
     if "paragraph" in layers and not by_character:
         may_have_answer = present & (job.shards.column("kinds", np.uint8) != TEXT)
