@@ -23,8 +23,8 @@ from data_utils.splits import Phase
 from training import SFTConfig, run_sft
 from training.models.loading import ModelSource
 from training.ordering import last_blocks
+from training.stages.language_loss import SFTObjective
 from training.stages.phase_data import load_phase, open_corpus
-from training.stages.sft import SFTObjective
 
 WARM_UP_STEPS, LEARNING_RATE = 30, 4e-5
 # By name: the settings, and whether only the last blocks are probed.

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
 STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
-_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup)-[0-9a-f]{24})(\.building)?")
+_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text)-[0-9a-f]{24})(\.building)?")
 Manifest = dict[str, Any]
 
 

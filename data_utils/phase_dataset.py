@@ -69,7 +69,7 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self._pad_token_id, self._order = pad_token_id, order
         self.phase = phase
-        self.tokens = sizes["tokens"] if order is None else int(self._row_tokens()[order].sum())
+        self.tokens = sizes["tokens"] if order is None else int(self.row_tokens().sum())
         self.longest = sizes["longest"]
         self.report = report
 
@@ -94,14 +94,15 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         columns = read_columns(cache.arrow_file(self.report.folder, cache.STANDINGS))
         return columns if self._order is None else {name: column[self._order] for name, column in columns.items()}
 
-    def _row_tokens(self) -> NDArray[np.int64]:
-        return sum(
+    def row_tokens(self) -> NDArray[np.int64]:
+        stored = sum(
             (
                 np.concatenate([np.diff(chunk.offsets) for chunk in self._table[name].chunks])
                 for name in token_columns(self.phase)
             ),
             start=np.zeros(self._table.num_rows, np.int64),
         )
+        return stored if self._order is None else stored[self._order]
 
 
 def token_columns(phase: Phase) -> list[str]:

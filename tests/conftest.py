@@ -45,6 +45,30 @@ def model_folder(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def stage_settings(tmp_path_factory, model_folder):
+    """What `troubles.start` needs for a few steps of a stage, with 4 rows to an optimizer step on any `ranks`."""
+    folder = tmp_path_factory.mktemp("inputs")
+    tiny.write_rows(folder / "text.jsonl", [{"text": " ".join(tiny.WORDS[start:])} for start in range(12)])
+    common = {"data_path": [tiny.write_rows(folder / "pairs.jsonl", tiny.pairs(57))], "data_split": "1,1,1"}
+    common["data_output_path"] = str(folder / "cache")
+
+    def settings(stage, layout="qwen2", ranks=1, with_text=False):
+        start, rows = tiny.stopping_early(model_folder(layout), folder / layout), 4 // ranks
+        supervised = {"model_name_or_path": start, "learning_rate": 1e-3, "per_device_train_batch_size": rows}
+        ppo = {"actor_learning_rate": 1e-3, "critic_learning_rate": 1e-3, "max_answer_seq_len": 12, "ppo_epochs": 2}
+        ppo |= {"per_device_generation_batch_size": rows, "per_device_training_batch_size": rows}
+        ppo |= {"generation_batches": 2, "max_prompt_seq_len": 32}
+        if with_text:
+            ppo |= {"unsupervised_dataset_name": str(folder / "text.jsonl"), "unsup_coef": 0.5}
+        if stage == "ppo":
+            ppo |= {"actor_model_name_or_path": start, "critic_model_name_or_path": model_folder(layout, True)}
+        own = {"sft": supervised, "reward": supervised, "ppo": ppo, "train": supervised | ppo}[stage]
+        return {"stage": stage} | common | own
+
+    return settings
+
+
 @pytest.fixture
 def tokenizer_of(model_folder):
     return lambda layout: transformers.AutoTokenizer.from_pretrained(model_folder(layout))

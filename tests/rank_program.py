@@ -8,9 +8,10 @@ from datetime import timedelta
 from pathlib import Path
 
 from runs import recording_gradients
+from troubles import start
 
 from data_utils.sources.local import FileSource
-from training import SFTConfig, TrainConfig, run_pipeline, run_sft
+from training import TrainConfig, run_pipeline
 from training.cli import main
 from training.engine.runtime import load_deepspeed
 
@@ -27,8 +28,8 @@ if os.environ["RANK"] == "1" and "trouble" in job:
         job["command"] += ["--data_path", "only-on-the-other-node.jsonl"]
 if "command" in job:
     sys.exit(main(job["command"]))
-for settings in job.get("sft", ()):
-    run_sft(SFTConfig(**settings))
+for settings in job.get("runs", ()):
+    start(**settings)
 for settings in job.get("pipelines", ()):
     with recording_gradients(settings["output_dir"]):
         run_pipeline(TrainConfig(**settings))

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from training.engine.trained_model import TrainedModel
 
 ROOT = Path(__file__).resolve().parent.parent
+PROGRAM = str(Path(__file__).with_name("rank_program.py"))
 BIN = Path(sys.executable).parent
 
 
@@ -23,14 +25,14 @@ def flags(**values):
     return [part for name, value in values.items() for part in (f"--{name}", str(value))]
 
 
-def run(command, cwd, status=0, **environment):
+def run(command, cwd, status=0, timeout=400, **environment):
     """Run as from an activated environment; return stdout and stderr."""
     variables = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
     variables |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=cwd, env=variables, text=True, start_new_session=True, **pipes) as process:
         try:
-            out, err = process.communicate(timeout=400)
+            out, err = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)  # the launcher's ranks too
             raise
@@ -42,6 +44,11 @@ def deepspeed(ranks=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     return ["deepspeed", "--master_port", str(port), *(["--num_accelerators", str(ranks)] if ranks else [])]
+
+
+def launch(folder, job, **options):
+    (folder / "job.json").write_text(json.dumps(job))
+    return run([*deepspeed(2), PROGRAM, "job.json"], folder, **options)
 
 
 def metrics(folder):
@@ -56,6 +63,36 @@ def weights(folder):
     return load_file(Path(folder) / "model.safetensors")
 
 
+def all_weights(folder):
+    """Of every model and adapter that a run has saved."""
+    files = sorted(path for path in Path(folder).rglob("*model.safetensors") if ".previous_run" not in path.parts)
+    assert files
+    return {f"{path.relative_to(folder)}/{name}": value for path in files for name, value in load_file(path).items()}
+
+
+def records(folder):
+    """All that a run has logged, less the times."""
+    files = sorted(path for path in Path(folder).rglob("*.jsonl") if "checkpoints" not in path.parts)
+    return [json.loads(line) | {"seconds": 0} for path in files for line in path.read_text().splitlines()]
+
+
+def assert_identical(folder, expected):
+    assert records(folder) == records(expected)
+    torch.testing.assert_close(all_weights(folder), all_weights(expected), atol=0, rtol=0)
+
+
+def assert_equal_but_for_rounding(folder, expected):
+    lines = ([line for line in records(each) if "step" in line] for each in (folder, expected))
+    for line, expected_line in zip(*lines, strict=True):
+        assert line == pytest.approx(expected_line, abs=1e-4, rel=1e-4)
+    ours, theirs = all_weights(folder), all_weights(expected)
+    assert {key: value.shape for key, value in ours.items()} == {key: value.shape for key, value in theirs.items()}
+    # Adam scales the rounding noise of a gradient that is truly zero up to a full step, so a few entries may differ.
+    for model in {key.rpartition("/")[0] for key in ours}:
+        differences = torch.cat([(ours[key] - theirs[key]).abs().flatten() for key in ours if key.startswith(model)])
+        assert differences.quantile(0.99) < 1e-5, model
+
+
 @contextmanager
 def recording_gradients(folder):
     """Write the squared norm of the gradient that Adam is given at each step. Its updates would hide a wrong scale."""
@@ -66,10 +103,11 @@ def recording_gradients(folder):
         parts.extend(float(gradient.square().sum()) for gradient in gradients)
         return step(optimizer, *arguments, **options)
 
-    def finishing(model):
-        model_step(model)
+    def finishing(model, *arguments):
+        applied = model_step(model, *arguments)
         norms.append(sum(parts))  # ZeRO calls Adam once per parameter group
         parts.clear()
+        return applied
 
     with mock.patch.object(torch.optim.AdamW, "step", recording), mock.patch.object(TrainedModel, "step", finishing):
         yield

@@ -42,7 +42,7 @@ def given(model_folder, data_file):
         ("sft --output_dir broken.jsonl/run", "broken.jsonl is not a folder"),
         ("sft --ds_config_dir clash", 'sets "bf16", which comes from --dtype'),
         ("sft --ds_config_dir clash --zero_stage 1", "DeepSpeed refuses clash/zero1.json"),
-        ("sft --ds_config_dir clash --zero_stage 2", 'sets "offload_optimizer", which d3-rlhf does not support'),
+        ("sft --ds_config_dir clash --zero_stage 2", 'offloads to "nvme", which d3-rlhf does not offer'),
         ("sft --ds_config_dir clash --zero_stage 3", 'sets "gradient_cliping", which comes from --max_grad_norm'),
         ("sft --lr_scheduler_type polynomial --num_warmup_steps 1", "a warm-up shorter than"),
         ("sft --data_path ~pairs.jsonl", "~pairs.jsonl does not exist"),
@@ -63,7 +63,7 @@ def test_a_mistake_gives_status_2_one_message_and_no_output(arguments, message, 
     Path("clash").mkdir()
     Path("clash/zero0.json").write_text('{"zero_optimization": {"stage": 0}, "bf16": {"enabled": true}}')
     Path("clash/zero1.json").write_text('{"zero_optimization": {"stage": 1, "reduce_bucket_size": "large"}}')
-    Path("clash/zero2.json").write_text('{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}')
+    Path("clash/zero2.json").write_text('{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}')
     Path("clash/zero3.json").write_text('{"zero_optimization": {"stage": 3}, "gradient_cliping": 2}')
     command, *rest = arguments.split()
     capsys.readouterr()

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from runs import deepspeed, run, steps, weights
+from runs import launch, steps, weights
 from torch.testing import assert_close
 
 from training import RewardConfig, SFTConfig, run_reward, run_sft
 
-PROGRAM = str(Path(__file__).with_name("rank_program.py"))
 STAGES = {"sft": (SFTConfig, run_sft), "reward": (RewardConfig, run_reward)}
 ORDERS = ("d3", "d3_paper")
 
@@ -89,8 +88,7 @@ def test_two_ranks_reach_one_order_at_every_zero_stage(train, model_folder, data
         | {"gradient_accumulation_steps": 1}
         for order, stage in cases
     ]
-    (tmp_path / "job.json").write_text(json.dumps({"sft": runs}))
-    run([*deepspeed(2), PROGRAM, "job.json"], tmp_path)
+    launch(tmp_path, {"runs": [{"stage": "sft", **each} for each in runs]})
     alone = {order: train(order, data_order=order) for order in ORDERS}
     for order, stage in cases:
         folder = tmp_path / f"{order}{stage}"

@@ -33,7 +33,7 @@ def test_the_self_check_picks_the_path_and_says_so(layout, model_folder, caplog)
 
 @every_layout
 def test_log_probs_entropy_and_gradients_equal_the_plain_pass_on_each_row_alone(layout, model_folder, monkeypatch):
-    monkeypatch.setattr(heads, "_LOGITS_PER_CHUNK", 7 * 400)
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 7 * 400)
     model = tiny.load_language_model(model_folder(layout))
     batch = pack([[predicting(ids, torch.arange(1, len(ids))) for ids in group] for group in GROUPS])
     targets = torch.cat([ids[1:] for ids in SEQUENCES])

@@ -91,7 +91,8 @@ def test_ppo_reads_the_very_score_that_the_reward_loss_uses(ppo, collected):
     for episode in episodes:
         assert len(episode.answer) == len(episode.log_probs) == len(episode.reference_log_probs) == len(episode.values)
         sequence = torch.cat([episode.prompt, episode.answer[episode.answer != stop], stop])
-        in_training = RewardObjective().sums(maker.reward_model, [{"chosen": sequence, "rejected": sequence}])["score"]
+        with maker.reward_model() as model:
+            in_training = RewardObjective().sums(model, [{"chosen": sequence, "rejected": sequence}])["score"]
         assert float(episode.score) == pytest.approx(float(in_training), abs=1e-5)
 
 
@@ -120,14 +121,14 @@ def test_scores_far_below_the_clip_train_as_centred_ones_do(ppo, trained):
 
 
 def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected, monkeypatch):
-    updates, optimizer_step = [], learner.optimizer_step
+    updates, accumulate = [], learner.accumulate
 
     def recording(model, objective, rows, size):
         if model.name == "actor":
             updates.append(frozenset(tuple(row.episode.prompt.tolist()) for row in rows))
-        return optimizer_step(model, objective, rows, size)
+        return accumulate(model, objective, rows, size)
 
-    monkeypatch.setattr(learner, "optimizer_step", recording)
+    monkeypatch.setattr(learner, "accumulate", recording)
     summary = ppo(generation_batches=4, ppo_epochs=4, num_train_epochs=2, eval_fraction=0.3, max_eval_rows=90)
     assert good_share(collected[-1][1], trained) > good_share(collected[0][1], trained) + 0.2
     assert summary["after"]["eval_reward"] > summary["before"]["eval_reward"]

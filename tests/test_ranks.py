@@ -1,27 +1,19 @@
 """A step does not depend on how it is cut up: by rank, by batch or by ZeRO stage."""
 
 import json
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
-import transformers
-from runs import deepspeed, flags, metrics, recording_gradients, run, steps, weights
+from runs import flags, launch, metrics, recording_gradients, steps, weights
 
 from training import TrainConfig, run_pipeline
 
-PROGRAM = str(Path(__file__).with_name("rank_program.py"))
 MODELS = {"sft": "sft", "reward": "reward", "actor": "ppo/actor", "critic": "ppo/critic"}
 # (ZeRO stage, ranks, rows per pass, accumulation): eight rows a step in every one.
 BASELINE = (0, 1, 8, 1)
 CUTS = [(0, 1, 1, 8), (1, 1, 2, 4), (2, 1, 2, 4), (3, 1, 2, 4), (0, 2, 4, 1), (1, 2, 2, 2), (2, 2, 2, 2), (3, 2, 2, 2)]
 CASES = [("qwen2", cut) for cut in CUTS] + [("gpt2", (3, 2, 4, 1)), ("bloom", (3, 2, 2, 2))]
-
-
-def launch(folder, job, **options):
-    (folder / "job.json").write_text(json.dumps(job))
-    return run([*deepspeed(2), PROGRAM, "job.json"], folder, **options)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +31,7 @@ def outputs(tmp_path_factory, model_folder):
         zero_stage, ranks, batch_size, accumulation = cut
         paths[layout, cut] = folder / f"{layout}-{'-'.join(map(str, cut))}"
         settings = common | {
-            "model_name_or_path": stopping_early(model_folder(layout), folder / layout),
+            "model_name_or_path": tiny.stopping_early(model_folder(layout), folder / layout),
             "output_dir": str(paths[layout, cut]),
             "zero_stage": zero_stage,
             "per_device_train_batch_size": batch_size,
@@ -53,16 +45,6 @@ def outputs(tmp_path_factory, model_folder):
             on_two_ranks.append(settings)
     launch(folder, {"pipelines": on_two_ranks})
     return paths
-
-
-def stopping_early(source, target):
-    """A copy that stops on one token in twenty, so that the ranks' answers differ in length."""
-    if not target.exists():
-        model = transformers.AutoModelForCausalLM.from_pretrained(source)
-        model.generation_config.eos_token_id = list(range(0, model.config.vocab_size, 20))
-        model.save_pretrained(target)
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(target)
-    return str(target)
 
 
 def test_the_runs_have_short_last_steps_and_uneven_answers(outputs):

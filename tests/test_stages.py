@@ -156,7 +156,7 @@ def test_a_model_folder_that_cannot_be_used_gives_a_message(file, changes, messa
 
 
 def test_a_diverging_run_stops_and_saves_nothing(sft, tmp_path):
-    with pytest.raises(UserError, match="nothing was saved"):
+    with pytest.raises(UserError, match="3 steps in a row, so no model was saved"):
         sft(learning_rate=1e30, max_steps=5)
     assert not (tmp_path / "sft/model.safetensors").exists()
 

@@ -11,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from training.models.loading import ModelSource
+from training.models.self_check import choose_path
 
 WORDS = "red blue green cat dog bird tree river stone cloud good bad quick slow bright dark".split()  # noqa: SIM905
 CHATML = (
@@ -128,12 +129,24 @@ def save_tiny_model(layout, folder, classifier=False):
     return str(folder)
 
 
+def stopping_early(source, target):
+    """A copy that stops on one token in twenty, so that the ranks' answers differ in length."""
+    if not target.exists():
+        model = transformers.AutoModelForCausalLM.from_pretrained(source)
+        model.generation_config.eos_token_id = list(range(0, model.config.vocab_size, 20))
+        model.save_pretrained(target)
+        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(target)
+    return str(target)
+
+
 def load_language_model(folder, dtype=torch.float32, device="cpu"):
     return ModelSource(str(folder), "--model").language_model(dtype, torch.device(device), 256)
 
 
 def load_scalar_model(folder):
-    return ModelSource(str(folder), "--model").scalar_model(torch.float32, torch.device("cpu"), 256, trained=True)
+    model = ModelSource(str(folder), "--model").load_scalar_model(torch.float32, trained=True)
+    choose_path(model, 256, str(folder))
+    return model
 
 
 def random_ids(length, seed):

@@ -16,12 +16,13 @@ import training
 from data_utils.dedup import DedupConfig, deduplicate
 from data_utils.errors import DataError
 from training.bundled_files import copy_bundled
+from training.config.chat_flags import add_chat_flags, take_chat_flags, with_chat_flags
 from training.config.commands import PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings, checked
 from training.config.flags import FlagParser
 from training.config.resolve import given_settings, resolve
 from training.config.yaml_files import nearest
-from training.errors import UserError
+from training.errors import Interrupted, RankLostError, UserError
 from training.reporting.console import set_up_console
 
 logger = logging.getLogger(__name__)
@@ -50,15 +51,19 @@ def launch(command: str, script: str) -> int:
 def _exit_status(action: Callable[[], None]) -> int:
     try:
         action()
+    except Interrupted as interruption:
+        if os.environ.get("RANK", "0") == "0":
+            print(interruption, file=sys.stderr)
+        return interruption.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except (UserError, DataError) as error:
+    except (UserError, DataError, RankLostError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Usually every rank meets the same fault. Rank 0 reports it, and the launcher then ends the others.
             time.sleep(_SECONDS_FOR_RANK_ZERO_TO_REPORT)
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, RankLostError) else 2
     return 0
 
 
@@ -125,13 +130,17 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
     if command == "prepare":
         parser.add_argument("--json", action="store_true", help="print one JSON object, alone on standard output")
     parser.add_settings(kind)
+    add_chat_flags(parser, command)
     flags = vars(parser.parse(arguments))
     del flags["local_rank"]
     as_json, config_file = flags.pop("json", False), flags.pop("config")
     set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"))
 
     yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
-    config: Any = resolve(kind, [*yaml_files, config_file] if config_file else yaml_files, flags)
+    chat_flags = take_chat_flags(flags)
+    config = with_chat_flags(
+        resolve(kind, [*yaml_files, config_file] if config_file else yaml_files, flags), chat_flags
+    )
     if command == "prepare":
         from training.stages.prepare import manage_caches, run_prepare
 
@@ -141,7 +150,8 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
             print(json.dumps(report))
         return
     getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
-    logger.info("Next: %s", _next_command(command, config, script))
+    if not config.save_adapter_only:
+        logger.info("Next: %s", _next_command(command, config, script))
 
 
 def _next_command(command: str, config: Any, script: Path | None) -> str:

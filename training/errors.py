@@ -2,5 +2,17 @@ class UserError(ValueError):
     """A fault that the user can mend. The message names the cause and the fix."""
 
 
+class RankLostError(RuntimeError):
+    """Another rank's process has ended in the middle of a run."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,20 +1,21 @@
-"""The loop that every stage runs: batches in a seeded order, evaluations, metrics and progress."""
+"""The loop that every stage runs: batches in a seeded order, evaluations, metrics, progress and checkpoints."""
 
 import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from data_utils.batching import epoch_batches
 from data_utils.dedup_schedule import DedupSchedule
+from training.checkpoint.checkpointer import Checkpointer
 from training.config.groups import RunSettings
 from training.engine.ranks import Ranks
 from training.reporting.progress import Progress, duration
-from training.reporting.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -47,44 +48,58 @@ class StepPlan:
         return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
 
 
-def run_steps(
-    label: str,
-    plan: StepPlan,
-    train: Callable[[int, list[int]], Metrics],
-    evaluate: Callable[[], Metrics] | None,
-    eval_interval: int,
-    folder: RunFolder,
-    ranks: Ranks,
-    steps: Iterable[list[int]] | None = None,
-) -> dict[str, Any]:
-    """Call `train(step, row indexes)` for every step. Returns the run's summary, with the first and last evaluation.
+class Loop:
+    """It keeps its own place in the run's checkpoints."""
 
-    `steps` is the plan in another order.
-    """
+    def __init__(self, label: str, settings: RunSettings, ranks: Ranks, checkpoints: Checkpointer) -> None:
+        self._label, self._settings, self._ranks, self._checkpoints = label, settings, ranks, checkpoints
+        self.step = self._tokens = 0
+        self._before: Metrics | None = None
+        self._started = time.perf_counter()
+        checkpoints.include("loop", self)
 
-    def evaluation(step: int) -> Metrics:
-        if evaluate is None:
-            return {}
-        if step in (0, plan.steps):  # no progress bar is up, and this can take minutes
-            logger.info("  evaluating at step %d of %d", step, plan.steps)
-        metrics = evaluate()
-        folder.log({"step": step, **metrics})
-        return metrics
+    def run(
+        self,
+        total: int,
+        upcoming: Iterable[list[int]],
+        train: Callable[[int, list[int]], Metrics],
+        evaluate: Callable[[], Metrics] | None,
+        sinks: Sequence[Callable[[Metrics], None]],
+    ) -> dict[str, Any]:
+        """Call `train(step, row indexes)` for the steps that are left. Returns the run's summary."""
 
-    started = time.perf_counter()
-    before = evaluation(0)
-    tokens, upcoming = 0, iter(plan if steps is None else steps)
-    with Progress(label, plan.steps, shown=ranks.is_main) as progress:
-        for step in range(1, plan.steps + 1):
-            step_started = time.perf_counter()  # ordering a window counts toward its first step
-            metrics = train(step, next(upcoming))
-            metrics["seconds"] = time.perf_counter() - step_started
-            folder.log({"step": step, **metrics})
-            progress.advance(metrics)
-            tokens += int(metrics["tokens"])
-            if eval_interval and step % eval_interval == 0 and step < plan.steps:
-                evaluation(step)
-    after = evaluation(plan.steps)
-    seconds = time.perf_counter() - started
-    logger.info("  trained on %s tokens in %s", f"{tokens:,}", duration(seconds))
-    return {"stage": label, "steps": plan.steps, "tokens": tokens, "seconds": seconds, "before": before, "after": after}
+        def log(metrics: Metrics) -> Metrics:
+            for sink in sinks:
+                sink({"step": self.step, **metrics})
+            return metrics
+
+        def evaluation() -> Metrics:
+            if evaluate and self.step in (0, total):  # no progress bar is up, and this can take minutes
+                logger.info("  evaluating at step %d of %d", self.step, total)
+            return log(evaluate()) if evaluate else {}
+
+        settings, batches = self._settings, iter(upcoming)
+        if self._before is None:
+            self._before = evaluation()
+            self._checkpoints.reached(0)
+        with Progress(self._label, total, self.step, self._ranks.is_main, settings.print_loss) as progress:
+            while self.step < total:
+                step_started = time.perf_counter()  # ordering a window counts toward its first step
+                metrics = train(self.step + 1, next(batches))
+                self.step, self._tokens = self.step + 1, self._tokens + int(metrics["tokens"])
+                progress.advance(log(metrics | {"seconds": time.perf_counter() - step_started}))
+                if settings.eval_interval and self.step % settings.eval_interval == 0 and self.step < total:
+                    evaluation()
+                self._checkpoints.reached(self.step)
+        after, seconds = evaluation(), time.perf_counter() - self._started
+        logger.info("  trained on %s tokens in %s", f"{self._tokens:,}", duration(seconds))
+        counts = {"stage": self._label, "steps": total, "tokens": self._tokens, "seconds": seconds}
+        return counts | {"before": self._before, "after": after}
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        seconds = time.perf_counter() - self._started
+        return {"step": self.step, "tokens": self._tokens, "seconds": seconds, "before": self._before}
+
+    def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+        self.step, self._tokens, self._before = state["step"], state["tokens"], state["before"]
+        self._started -= state["seconds"]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 from d3 import D3Config, D3Scheduler
 from d3.probe import Part
 from d3.scheduler import Window
+from training.checkpoint.checkpointer import Checkpointer
 from training.config.groups import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.models.blocks import blocks_of
 from training.models.wrappers import ScalarModel, WrappedModel
 from training.reporting.run_folder import RunFolder
 from training.step import Objective
@@ -34,8 +37,7 @@ def d3_config(settings: SupervisedSettings) -> D3Config:
 
 def last_blocks(model: WrappedModel) -> list[torch.Tensor]:
     """The parameters of the last blocks, and a score head. A backward pass that stops there costs little."""
-    stacks = [module for module in model.transformer.base_model.modules() if isinstance(module, nn.ModuleList)]
-    last = max(stacks, key=lambda stack: len(list(stack.parameters())))[-_PROBED_BLOCKS:] if stacks else model
+    last = nn.ModuleList(blocks_of(model.transformer)[-_PROBED_BLOCKS:]) or model
     # A new score head is 0, so at first nothing else has a gradient.
     head = [model.head.weight] if isinstance(model, ScalarModel) else []
     return [*last.parameters(), *head]
@@ -48,8 +50,10 @@ def reordered(
     objective: Objective[Any],
     settings: SupervisedSettings,
     folder: RunFolder,
+    checkpoints: Checkpointer,
 ) -> Iterator[list[int]]:
-    config, twin, ranks = d3_config(settings), model.twin, model.ranks
+    """`steps` are all the run's. Those that a resumed run has taken are not yielded."""
+    config, twin, ranks = d3_config(settings), model.weights.twin, model.ranks
     # The Fisher variant takes each part of a loss for an example.
     size = 1 if config.estimator == "fisher" else settings.per_device_train_batch_size
 
@@ -69,17 +73,28 @@ def reordered(
     class Scheduler(D3Scheduler):
         def solve(self, batches: Sequence[Any]) -> Window:
             # A small step is lost in bf16's rounding.
-            with model.lent(torch.float32 if config.estimator in _BY_FINITE_DIFFERENCES else None):
+            with model.weights.lent(torch.float32 if config.estimator in _BY_FINITE_DIFFERENCES else None):
                 return super().solve(batches)
 
-    probed = set(twin.parameters() if settings.data_order == "d3_paper" else last_blocks(twin))
-    for borrower, parameter in zip(twin.parameters(), model.model.parameters(), strict=True):
-        borrower.requires_grad_(parameter.requires_grad and borrower in probed)
+        def save_state(self, folder: Path) -> dict[str, Any]:
+            return self.state_dict()
+
+        def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+            self.load_state_dict(state)
+
+    def merge(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        model.weights.keep_in_step()
+        return ranks.merge(tensors)
+
+    trained = {twin.get_parameter(name) for name, own in model.model.named_parameters() if own.requires_grad}
+    # LoRA may have been put on other blocks than the last.
+    probed = trained if settings.data_order == "d3_paper" else trained.intersection(last_blocks(twin)) or trained
+    for borrower in probed:
+        borrower.requires_grad_(True)
     logger.info(
         "  order: %s (%s estimate, %s solver), in windows of %d steps",
         *(settings.data_order, config.estimator, config.solver, config.window),
     )
-    scheduler = Scheduler(
-        twin, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=ranks.merge
-    )
+    scheduler = Scheduler(twin, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=merge)
+    checkpoints.include("d3", scheduler)
     return scheduler.reorder(steps)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from training.engine.ranks import Ranks
 from training.engine.trained_model import TrainedModel
-from training.errors import UserError
 
 Row = TypeVar("Row", contravariant=True)
 
@@ -32,37 +31,60 @@ def optimizer_step(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
 ) -> dict[str, float]:
     """Train on one global batch, which every rank passes whole. Returns the objective's means."""
-    means = _run(model, objective, rows, batch_size, train=True)
-    if not math.isfinite(means["loss"]):
-        raise UserError(f"The {model.name}'s loss is {means['loss']}, so nothing was saved. Lower its learning rate.")
-    model.step()
-    return means
+    means = accumulate(model, objective, rows, batch_size)
+    return means | {"skipped": int(not model.step(means["loss"]))}
+
+
+def accumulate(
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float = 1
+) -> dict[str, float]:
+    """Add the gradient of the objective's mean loss, times `coefficient`, to the step's."""
+    return _run(model, objective, rows, batch_size, coefficient)
+
+
+def step_together(losses: Sequence[tuple[TrainedModel[Any], float]], allowed: bool = True) -> bool:
+    """All the models take their step, or all skip it. Each waits for the rest just before its weights would move."""
+    if not losses:
+        return allowed
+    (model, loss), rest, asked = losses[0], losses[1:], []
+
+    def rest_agrees() -> bool:
+        asked.append(True)
+        return step_together(rest, allowed)
+
+    applied = model.step(loss, rest_agrees)
+    if not asked:
+        step_together(rest, allowed=False)
+    return applied
 
 
 @torch.no_grad()
 def measure(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
 ) -> dict[str, float]:
-    return _run(model, objective, rows, batch_size, train=False)
+    return _run(model, objective, rows, batch_size, None)
 
 
 def _run(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, train: bool
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float | None
 ) -> dict[str, float]:
     count = sum(objective.count(row) for row in rows)
     totals: dict[str, Tensor] = {}
     for batch, weight in _batches(sorted(rows, key=objective.tokens, reverse=True), batch_size, model.ranks):
-        sums = objective.sums(model, batch)
-        if train:
-            model.backward(sums["loss"] * (weight / count))
+        if coefficient is None:
+            sums = objective.sums(model, batch)
+        else:
+            with model.training_pass():
+                sums = objective.sums(model, batch)
+                model.backward(sums["loss"] * (coefficient * weight / count))
         totals = {name: totals.get(name, 0) + weight * value.detach().double() for name, value in sums.items()}
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
 def _batches(longest_first: Sequence[Row], batch_size: int, ranks: Ranks) -> Iterator[tuple[Sequence[Row], int]]:
     """This rank's batches. Dealing sorted rows in turn evens out the ranks, and groups lengths for the padded path."""
-    own = longest_first[ranks.rank :: ranks.size]
-    for start in range(0, math.ceil(len(longest_first) / ranks.size), batch_size):
+    own = longest_first[ranks.replica :: ranks.replicas]
+    for start in range(0, math.ceil(len(longest_first) / ranks.replicas), batch_size):
         batch = own[start : start + batch_size]
         # ZeRO needs every rank in every pass, so a rank without rows runs the shortest one at weight 0.
         yield (batch, 1) if batch else (longest_first[-1:], 0)

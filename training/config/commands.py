@@ -1,5 +1,6 @@
 """One typed config per command."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,20 +17,29 @@ from training.config.groups import (
     SplitSettings,
     SupervisedSettings,
 )
+from training.config.roles import Role, check_roles
+from training.config.scale import ModelSettings, no_effect
 from training.errors import UserError
 
 Config = TypeVar("Config", bound=Settings)
 
 
 @dataclass(kw_only=True)
-class SFTConfig(LabelSettings, SupervisedSettings):
+class _OneModel(SupervisedSettings):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_roles(self, [Role.of(self)])
+
+
+@dataclass(kw_only=True)
+class SFTConfig(LabelSettings, _OneModel):
     """Stage 1: supervised fine-tuning on the chosen answers."""
 
     output_dir: str = setting(f"{DEFAULT_OUTPUT}/sft", "where the results go")
 
 
 @dataclass(kw_only=True)
-class RewardConfig(SupervisedSettings):
+class RewardConfig(_OneModel):
     """Stage 2: a reward model from the chosen and rejected answers."""
 
     model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "Hub name or folder of the model to start from")
@@ -52,6 +62,17 @@ class PPOConfig(PPOSettings, RunSettings):
         super().__post_init__()
         if self.target_kl is not None and self.kl_coef == 0:
             raise UserError("--target_kl adapts --kl_coef by factors, so --kl_coef must be above 0.")
+        check_roles(self, [Role.of(self, "actor_"), Role.of(self, "critic_")])
+        if self.unpin_actor_parameters and self.actor_zero_stage != 3:
+            raise no_effect("unpin_actor_parameters", "--actor_zero_stage 3")
+        if self.offload_reference_model and self.actor_is_own_reference:
+            raise UserError(
+                "With --only_optimize_lora the actor is its own reference. Leave --offload_reference_model out."
+            )
+
+    @property
+    def actor_is_own_reference(self) -> bool:
+        return bool(self.actor_lora_dim and self.only_optimize_lora)
 
 
 @dataclass(kw_only=True)
@@ -99,23 +120,34 @@ def stage_configs(config: TrainConfig) -> tuple[SFTConfig, RewardConfig, PPOConf
     """Each stage takes the settings that it shares with `config`; `<stage>_<name>` goes before `<name>`."""
     folders = {stage: str(Path(config.output_dir, stage)) for stage in ("sft", "reward", "ppo")}
 
-    def derive(kind: type[Config], stage: str, fallbacks: dict[str, Any], **fixed: str) -> Config:
-        values = dict(fallbacks)
+    def values_for(kind: type[Settings], stage: str) -> dict[str, Any]:
+        values = {}
         for declared in fields(kind):
             for name in (declared.name, f"{stage}_{declared.name}"):
                 if (value := getattr(config, name, None)) is not None:
                     values[declared.name] = value
-        return kind(**{**values, **fixed, "output_dir": folders[stage]})
+        return values | {"output_dir": folders[stage]}
 
-    ppo_fallbacks = {
-        "per_device_generation_batch_size": config.per_device_train_batch_size,
-        "per_device_training_batch_size": config.per_device_train_batch_size,
-        "actor_zero_stage": config.zero_stage,
-        "critic_zero_stage": config.zero_stage,
-    }
-    ppo_models = {"actor_model_name_or_path": folders["sft"], "critic_model_name_or_path": folders["reward"]}
-    return (
-        derive(SFTConfig, "sft", {}),
-        derive(RewardConfig, "reward", {}, model_name_or_path=folders["sft"]),
-        derive(PPOConfig, "ppo", ppo_fallbacks, **ppo_models),
-    )
+    sft, ppo = values_for(SFTConfig, "sft"), values_for(PPOConfig, "ppo")
+    reward = values_for(RewardConfig, "reward")
+    reward["model_name_or_path"] = folders["sft"]
+    ppo |= {"actor_model_name_or_path": folders["sft"], "critic_model_name_or_path": folders["reward"]}
+    for name in ("per_device_generation_batch_size", "per_device_training_batch_size"):
+        ppo.setdefault(name, config.per_device_train_batch_size)
+    for prefix in ("actor_", "critic_"):
+        has_no_lora = ppo.get(f"{prefix}lora_dim") == 0
+        for name in (declared.name for declared in fields(ModelSettings)):
+            if ppo.get(prefix + name, False) is False and not (has_no_lora and name.startswith("lora_")):
+                ppo[prefix + name] = getattr(config, name)
+    for needed, names in (("lora_dim", ("only_optimize_lora", "lora_alpha")), ("zero_stage", ("offload",))):
+        _drop_where_idle(names, needed, (sft, reward, ppo))
+    sft["save_adapter_only"] = reward["save_adapter_only"] = False  # the next stage starts from the merged model
+    return SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo)
+
+
+def _drop_where_idle(names: Sequence[str], needed: str, stages: Sequence[dict[str, Any]]) -> None:
+    """A flag that some stage can use is kept from the stages that would refuse it."""
+    idle = [values for values in stages if not any(values[name] for name in values if name.endswith(needed))]
+    for values in idle if len(idle) < len(stages) else ():
+        for name in names:
+            values.pop(name, None)

@@ -5,6 +5,14 @@ from typing import Literal
 
 from data_utils.dedup.config import LAYERS, DedupRequest, dedup_request
 from training.config.fields import Settings, setting
+from training.config.scale import (
+    ActorCriticSettings,
+    CheckpointSettings,
+    EngineSettings,
+    ModelSettings,
+    RolloutSettings,
+    no_effect,
+)
 from training.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -63,9 +71,9 @@ class DataSettings(DedupSettings, SourceSettings, SplitSettings):
 
 
 @dataclass(kw_only=True)
-class RunSettings(DataSettings):
+class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
     output_dir: str = setting(DEFAULT_OUTPUT, "where the results go")
-    overwrite: bool = setting(False, "replace a finished run in --output_dir")
+    overwrite: bool = setting(False, "replace the run in --output_dir")
     seed: int = setting(1234, "seed of the batch order and of sampling", at_least=0, below=2**63)
     num_train_epochs: int | None = setting(
         None, "passes over the data (default: 1, or as many as --max_steps needs)", at_least=1
@@ -79,15 +87,19 @@ class RunSettings(DataSettings):
     adam_beta1: float = setting(0.9, "AdamW's first beta", at_least=0, below=1)
     adam_beta2: float = setting(0.95, "AdamW's second beta", at_least=0, below=1)
     max_grad_norm: float = setting(1.0, "gradient clipping; 0 turns it off", at_least=0)
-    dtype: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
-    ds_config_dir: str | None = setting(
-        None, "folder of zero0.json to zero3.json (default: ./ds_configs, else the shipped ones)"
-    )
     eval_interval: int = setting(0, "also evaluate every this many steps", at_least=0)
     max_eval_rows: int | None = setting(
         None, "evaluate on a sample of at most this many held-out rows (default: 1024; PPO: 64)", at_least=1
     )
     allow_pickle: bool = setting(False, "load a model that has only pytorch_model.bin weights")
+    print_loss: bool = setting(False, "print a line for every step")
+    enable_tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
+    tensorboard_path: str | None = setting(None, "where to (default: tensorboard in --output_dir)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensorboard_path and not self.enable_tensorboard:
+            raise no_effect("tensorboard_path", "--enable_tensorboard")
 
 
 @dataclass(kw_only=True)
@@ -123,12 +135,11 @@ class OrderSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class SupervisedSettings(OrderSettings, SequenceSettings, RunSettings):
+class SupervisedSettings(ModelSettings, OrderSettings, SequenceSettings, RunSettings):
     per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
     per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
     learning_rate: float = setting(5e-5, "peak learning rate", at_least=0)
     weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
-    zero_stage: int = setting(0, "ZeRO stage, 0 to 3", at_least=0, at_most=3)
 
 
 @dataclass(kw_only=True)
@@ -145,7 +156,7 @@ class LabelSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dedup_schedule and not getattr(self, "dedup", False):
-            raise UserError("--dedup_schedule has no effect without --dedup. Add that, or leave it out.")
+            raise no_effect("dedup_schedule", "--dedup")
 
 
 @dataclass(kw_only=True)
@@ -154,7 +165,7 @@ class PromptSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class PPOSettings(PromptSettings):
+class PPOSettings(RolloutSettings, ActorCriticSettings, PromptSettings):
     max_answer_seq_len: int = setting(256, "token limit of a sampled answer", at_least=1)
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
     ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
@@ -171,3 +182,23 @@ class PPOSettings(PromptSettings):
     cliprange_reward: float = setting(5.0, "clip of the centred score", above=0)
     gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
     lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
+    unsupervised_dataset_name: str | None = setting(None, "plain text whose language-model loss joins the actor's")
+    unsupervised_dataset_config_name: str | None = setting(None, "its configuration, for a data set of the Hub")
+    unsup_coef: float = setting(27.8, "weight of that loss", at_least=0)
+    enable_ema: bool = setting(False, "also save a moving average of the actor's weights, as actor_ema")
+    ema_decay: float | None = setting(
+        None, "the share of it that an update keeps (default: 0.992)", at_least=0, below=1
+    )
+    print_answers: bool = setting(False, "print the sampled answers")
+    print_answers_interval: int = setting(1, "steps between those prints", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, unset, needed in (
+            ("unsupervised_dataset_config_name", None, "unsupervised_dataset_name"),
+            ("unsup_coef", PPOSettings.unsup_coef, "unsupervised_dataset_name"),
+            ("ema_decay", None, "enable_ema"),
+            ("print_answers_interval", 1, "print_answers"),
+        ):
+            if getattr(self, name) != unset and not getattr(self, needed):
+                raise no_effect(name, f"--{needed}")

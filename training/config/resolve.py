@@ -1,6 +1,7 @@
 """Puts a command's settings together.
 
-From weakest to strongest: defaults, the built-in example's settings, the previous stage's split, YAML files, flags.
+From weakest to strongest: defaults, the built-in example's settings, the previous stage's split, YAML files,
+the --deepspeed_config file, flags.
 """
 
 import logging
@@ -12,6 +13,7 @@ from typing import Any
 
 from training.config import trusted_code
 from training.config.commands import Config, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.deepspeed_files import implied_settings
 from training.config.fields import Settings
 from training.config.groups import DedupSettings, SourceSettings, SplitSettings
 from training.config.yaml_files import RUN_CONFIG, full_path, nearest, read_settings
@@ -49,6 +51,8 @@ def given_settings(kind: Any, yaml_files: Sequence[Path], flags: dict[str, Any])
 
 def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any]) -> Config:
     given = given_settings(kind, yaml_files, flags)
+    if isinstance(given.get("deepspeed_config"), str):
+        given |= implied_settings(given["deepspeed_config"], [declared.name for declared in fields(kind)], flags)
     earlier = _earlier_runs(kind(**given))
     given = _inherited(kind(**given), given, earlier) | given
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")
@@ -79,7 +83,7 @@ def _earlier_runs(config: Settings) -> dict[str, dict[str, Any]]:
     runs = {}
     for name in names:
         folder = Path(os.path.expanduser(name))
-        if folder.name in ("actor", "critic"):
+        if folder.name in ("actor", "actor_ema", "critic"):
             folder = folder.parent
         if (folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file():
             saved = read_settings(folder / RUN_CONFIG)

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 RUN_CONFIG = "config.yaml"
 # These hold a name or a path. Paths are stored in full, so that the file repeats the run from any folder.
 _NAMES_OR_PATHS = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path")
-_PATHS = ("output_dir", "data_output_path", "ds_config_dir")
+_PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -40,7 +40,9 @@ def settings_as_yaml(config: Settings) -> str:
     from data_utils.sources.lookup import from_any_folder  # slow to import, and --help does not need it
 
     values = asdict(config)
-    del values["overwrite"]  # permission for one run, not for its repeats
+    del values["overwrite"], values["resume"]  # meant for one run, not for its repeats
+    if text := values.get("unsupervised_dataset_name"):
+        values["unsupervised_dataset_name"] = from_any_folder(text)
     for name in ("data_path", "sft_only_data_path"):
         values[name] = values[name] and [from_any_folder(source) for source in values[name]]
     values["dataset_module"] = values["dataset_module"] and [full_path(name) for name in values["dataset_module"]]

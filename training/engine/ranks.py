@@ -1,46 +1,116 @@
 """The few collectives that the stages need."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import safetensors.torch
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from training.errors import UserError
+
+# One rank may be hours behind, building a cache or writing a model. A rank that has died is the lifeline's matter.
+_PATIENCE = timedelta(days=7)
+
+
+def wait_at(store: distributed.Store, size: int) -> None:
+    """A barrier that, unlike a collective, does not time out."""
+    meeting, place = divmod(store.add("arrivals", 1) - 1, size)
+    if place == size - 1:
+        store.set(f"meeting/{meeting}", "")
+    store.wait([f"meeting/{meeting}"], _PATIENCE)
+
 
 @dataclass(frozen=True)
 class Ranks:
+    """Neighbouring ranks, `tensor_size` at a time, form a replica: one copy of a model, which takes the same rows."""
+
     rank: int
     size: int
     device: torch.device
+    store: distributed.Store
+    tensor_size: int = 1
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def replica(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def replicas(self) -> int:
+        return self.size // self.tensor_size
+
     def sum(self, values: dict[str, Tensor]) -> dict[str, float]:
-        """Each scalar, summed over the ranks. All must give the same names in the same order."""
+        """Each scalar, summed over the replicas. All ranks must give the same names in the same order."""
         totals = torch.stack([value.double() for value in values.values()]).to(self.device)
+        if self.rank % self.tensor_size:
+            totals.zero_()
         distributed.all_reduce(totals)
         return dict(zip(values, totals.tolist(), strict=True))
+
+    def max(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        largest = torch.tensor(value, device=self.device)
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX)
+        return int(largest)
+
+    def any(self, condition: bool) -> bool:
+        return bool(self.max(int(condition)))
+
+    def gather_over_replicas(self, vector: Tensor) -> list[Tensor]:
+        """The vectors of the ranks that hold the same part of a model as this one."""
+        return self._gather_vectors(vector)[self.rank % self.tensor_size :: self.tensor_size]
 
     def merge(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The union of every rank's named CPU tensors, of any shapes. They travel as safetensors, not as pickles."""
         if self.size == 1:
             return tensors
-        serialized = safetensors.torch.save({name: tensor.clone() for name, tensor in tensors.items()})
-        payload = torch.frombuffer(bytearray(serialized), dtype=torch.uint8).to(self.device)
-        sizes = [int(size) for size in self._gather(torch.tensor([len(payload)], device=self.device))]
-        payloads = self._gather(torch.nn.functional.pad(payload, (0, max(sizes) - len(payload))))
         merged: dict[str, Tensor] = {}
-        for received, size in zip(payloads, sizes, strict=True):
-            merged |= safetensors.torch.load(received[:size].cpu().numpy().tobytes())
+        for received in self._gather_bytes(
+            safetensors.torch.save({name: own.clone() for name, own in tensors.items()})
+        ):
+            merged |= safetensors.torch.load(received)
         return merged
 
-    def wait_for_all(self) -> None:
-        self.sum({"arrived": torch.ones(())})
+    def each(self, action: Callable[[], Any]) -> list[Any]:
+        """What `action` returns on every rank, by way of JSON. A UserError on one rank is raised on all."""
+        try:
+            outcome = {"result": action()}
+        except UserError as error:
+            outcome = {"error": str(error)}
+        self.wait_for_all()
+        outcomes = [json.loads(received) for received in self._gather_bytes(json.dumps(outcome).encode())]
+        for outcome in outcomes:
+            if "error" in outcome:
+                raise UserError(outcome["error"])
+        return [outcome["result"] for outcome in outcomes]
 
-    def _gather(self, tensor: Tensor) -> list[Tensor]:
-        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        distributed.all_gather(gathered, tensor)
+    def on_main(self, action: Callable[[], Any]) -> Any:
+        """`each`, for an action that only rank 0 takes."""
+        return self.each(action if self.is_main else lambda: None)[0]
+
+    def wait_for_all(self) -> None:
+        wait_at(self.store, self.size)
+        self.max(0)  # rank 0 holds the store, and must not leave before the others have read it
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        vectors = self._gather_vectors(torch.frombuffer(bytearray(own), dtype=torch.uint8))
+        return [vector.cpu().numpy().tobytes() for vector in vectors]
+
+    def _gather_vectors(self, own: Tensor) -> list[Tensor]:
+        lengths = [int(length) for length in self._gather(torch.tensor([len(own)]))]
+        vectors = self._gather(torch.nn.functional.pad(own, (0, max(lengths) - len(own))))
+        return [vector[:length] for vector, length in zip(vectors, lengths, strict=True)]
+
+    def _gather(self, own: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(own, device=self.device) for _ in range(self.size)]
+        distributed.all_gather(gathered, own.to(self.device))
         return gathered

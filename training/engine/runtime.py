@@ -6,26 +6,27 @@ import io
 import logging
 import os
 import shutil
-import socket
 import sys
 import threading
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Any
 
 import ninja
+import numpy as np
 import torch
 import torch.distributed as distributed
 
 from data_utils.allocator import MMAP_MAX, TRIM_THRESHOLD, tune_allocator
-from training.engine.ranks import Ranks
+from training.engine.ranks import Ranks, wait_at
+from training.engine.rendezvous import meet
 from training.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
-# Ranks build or open the caches before they meet, and one of them may be hours behind.
-_RENDEZVOUS_TIMEOUT = timedelta(days=7)
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SECONDS_BEFORE_COMPILE_NOTICE = 5
 _COMPILE_NOTICE = (
     "  DeepSpeed is compiling an op, which takes about a minute the first time. "
@@ -55,9 +56,39 @@ def without_prints() -> Iterator[None]:
         yield
 
 
-@functools.cache
-def start_ranks() -> Ranks:
+def rollout_library() -> Any:
+    load_deepspeed()
+    from deepspeed.runtime.rollout import hybrid_engine_rollout
+
+    return hybrid_engine_rollout
+
+
+@contextlib.contextmanager
+def seeded(seed: Sequence[int], ranks: Ranks) -> Iterator[None]:
+    """PyTorch's global generators, which dropout and `generate` draw from, follow from `seed` and are put back."""
+    on_cpu = ranks.device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [ranks.device], device_type=ranks.device.type):
+        number = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        (torch.default_generator if on_cpu else torch.get_device_module(ranks.device)).manual_seed(number)
+        yield
+
+
+def start_ranks(tensor_size: int = 1) -> Ranks:
     """Join the launcher's other ranks, or stand alone as one. Later calls return the same group."""
+    if (size := meet().size) % tensor_size:
+        raise UserError(
+            f"--tensor_parallel_size {tensor_size} must divide the number of ranks, which is {size}. "
+            "The launcher's --num_accelerators sets that."
+        )
+    return replace(_start_group(), tensor_size=tensor_size)
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+@functools.cache
+def _start_group() -> Ranks:
     deepspeed = load_deepspeed()
     accelerator = deepspeed.get_accelerator()
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
@@ -68,25 +99,32 @@ def start_ranks() -> Ranks:
         _keep_freed_memory()
     else:
         accelerator.set_device(local_rank)
+    rank, size, store, _ = meet()
+    wait_at(store, size)
     if not distributed.is_initialized():
-        rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
         distributed.init_process_group(
             accelerator.communication_backend_name(),
-            store=_meet(rank, size),
+            store=store,
             rank=rank,
             world_size=size,
             timeout=deepspeed.constants.default_pg_timeout,
         )
     _start_backend(deepspeed)
-    device = torch.device("cpu" if on_cpu else accelerator.device_name(local_rank))
-    return Ranks(distributed.get_rank(), distributed.get_world_size(), device)
+    ranks = Ranks(rank, size, torch.device("cpu" if on_cpu else accelerator.device_name(local_rank)), store)
+    if on_cpu:
+        _forget_shared_memory_file(ranks)
+    return ranks
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if name == "bf16" and not native:
-        raise UserError("This GPU has no bf16. Use --dtype fp32.")
-    return torch.bfloat16 if name == "bf16" or (name == "auto" and device.type == "cuda" and native) else torch.float32
+        raise UserError("This GPU has no bf16. Use --dtype fp16 or fp32.")
+    if name == "fp16" and not load_deepspeed().get_accelerator().is_fp16_supported():
+        raise UserError(f"DeepSpeed finds no fp16 arithmetic on this {device.type}. Use --dtype fp32 or bf16.")
+    if name == "auto":
+        name = "bf16" if device.type == "cuda" and native else "fp32"
+    return next(dtype for dtype, short in DTYPE_NAMES.items() if short == name)
 
 
 def _start_backend(deepspeed: Any) -> None:
@@ -117,9 +155,8 @@ def _check_compiler(deepspeed: Any) -> None:
 
 
 def _share_cores() -> None:
-    local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+    if local_ranks() > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
 
 
 def _keep_freed_memory() -> None:
@@ -127,23 +164,9 @@ def _keep_freed_memory() -> None:
     tune_allocator({MMAP_MAX: 0, TRIM_THRESHOLD: -1})
 
 
-def _meet(rank: int, size: int) -> distributed.Store:
-    """The ranks' store, once all have arrived. A run on one machine listens on loopback only."""
-    on_loopback = size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
-    if on_loopback and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if size == 1:
-        return distributed.HashStore()
-    store: distributed.Store
-    if on_loopback and "TORCHELASTIC_USE_AGENT_STORE" not in os.environ:
-        port = int(os.environ["MASTER_PORT"])
-        try:
-            listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-        except OSError as error:
-            raise UserError(f"Port {port}: {error.strerror}. Give the launcher another --master_port.") from None
-        store = distributed.TCPStore("127.0.0.1", port, size, rank == 0, _RENDEZVOUS_TIMEOUT, master_listen_fd=listener)
-    else:
-        store, _, _ = next(distributed.rendezvous("env://", rank, size, timeout=_RENDEZVOUS_TIMEOUT))
-    store.set(f"d3rlhf/arrived/{rank}", "1")
-    store.wait([f"d3rlhf/arrived/{other}" for other in range(size)], _RENDEZVOUS_TIMEOUT)
-    return store
+def _forget_shared_memory_file(ranks: Ranks) -> None:
+    """DeepSpeed leaves 66 MB a rank in /dev/shm for good. Once all ranks have mapped it, it needs no name."""
+    ranks.max(0)
+    place = (os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
+    with contextlib.suppress(OSError):
+        Path("/dev/shm/deepspeed_allreduce_buffer_{}_{}_{}_{}".format(os.getuid(), *place, ranks.rank)).unlink()

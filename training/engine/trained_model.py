@@ -1,25 +1,32 @@
 """A model under a DeepSpeed engine."""
 
-import copy
+import functools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic
 
 import torch
-from torch import Tensor, nn
-from transformers import get_scheduler
+from torch import Tensor
 
 from training.config.groups import RunSettings
-from training.engine.ds_config import ZeroConfig
+from training.config.roles import Role
+from training.engine import engine_files
+from training.engine.ds_config import EngineConfig
+from training.engine.kernels import without_kernels
+from training.engine.optimizer import ScheduledAdamW
 from training.engine.ranks import Ranks
-from training.engine.runtime import load_deepspeed, without_prints
+from training.engine.runtime import DTYPE_NAMES, load_deepspeed, seeded, without_prints
+from training.engine.tensor_parallel import check_split
+from training.engine.weights import Model, Weights
 from training.errors import UserError
-from training.models.wrappers import WrappedModel
+from training.overriding import overriding
 
 logger = logging.getLogger(__name__)
 
-Model = TypeVar("Model", bound=WrappedModel)
+_FAULTS_IN_A_ROW = 3
 
 
 class TrainedModel(Generic[Model]):
@@ -28,114 +35,128 @@ class TrainedModel(Generic[Model]):
     def __init__(
         self,
         name: str,
-        model: Model,
+        weights: Weights[Model],
         ranks: Ranks,
         settings: RunSettings,
-        zero: ZeroConfig,
-        *,
-        learning_rate: float,
-        weight_decay: float,
+        role: Role,
+        config: EngineConfig,
         total_steps: int,
     ) -> None:
-        self.name, self.model, self.ranks = name, model, ranks
-        # The same modules without ZeRO's hooks, which would communicate in every pass. See `lent`.
-        self.twin, self._is_sharded = _weightless_twin(model), zero.stage == 3
-        optimizer = torch.optim.AdamW(
-            _parameter_groups(model, weight_decay),
-            lr=learning_rate,
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            fused=True,
-        )
-        config = zero.values | {
-            "train_micro_batch_size_per_gpu": 1,  # required, but used only for DeepSpeed's own sample counts
-            "managed_gradient_accumulation": False,
-            "gradient_clipping": settings.max_grad_norm,
-            "bf16": {"enabled": model.transformer.dtype == torch.bfloat16},
-        }
-        deepspeed = load_deepspeed()
-        try:
-            deepspeed.DeepSpeedConfig(copy.deepcopy(config))
-        except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
-            raise UserError(f"DeepSpeed refuses {zero.path}: {' '.join(str(error).split())[:300]}") from None
-        with without_prints():
-            self._engine, *_ = deepspeed.initialize(
-                model=model,
-                optimizer=optimizer,
-                lr_scheduler=lambda optimizer: _schedule(optimizer, settings, total_steps),
-                config=config,
+        self.name, self.weights, self.model, self.ranks, self.role = name, weights, weights.model, ranks, role
+        self.config, self._seed = config, settings.seed
+        self._dtype = DTYPE_NAMES[self.model.transformer.dtype]
+        self._adam = ScheduledAdamW(self.model, role, settings, total_steps)
+        self._steps = self._passes = self._faults = 0  # steps count the skipped ones too
+        with without_prints(), without_kernels() if config.hybrid else nullcontext():
+            self.engine, *_ = load_deepspeed().initialize(
+                model=self.model, optimizer=self._adam.optimizer, config=config.in_precision(self._dtype)
             )
-        model.eval()
-        if zero.stage == 0 and ranks.size == 1:
+        self.model.eval()
+        if config.stage == 0 and ranks.replicas == 1:
             # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
-            self._engine.enable_backward_allreduce = False
-        logger.info(
-            "  %s: ZeRO-%d from %s, %d %s rank%s, %s",
-            *(name, zero.stage, zero.path, ranks.size, ranks.device.type, "s" if ranks.size > 1 else ""),
-            str(model.transformer.dtype).removeprefix("torch."),
-        )
+            self.engine.enable_backward_allreduce = False
+        if ranks.tensor_size > 1:
+            self.engine.first_dataloader_check.remove()  # it sends pickles, and our rows follow from the seed
+            check_split(weights, f"the {name}", ranks)
+        logger.info("  %s: %s", name, ", ".join(self._description()))
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self._engine(*inputs, **options)
+        return self.engine(*inputs, **options)
 
     @property
     def learning_rate(self) -> float:
-        return self._engine.get_lr()[0]
+        return self._adam.learning_rate
+
+    @contextmanager
+    def training_pass(self) -> Iterator[None]:
+        """Around a forward pass and its backward pass. Dropout's masks follow from the step, so they resume too."""
+        if not self.role.dropout:
+            yield
+            return
+        self._passes += 1
+        with seeded([self._seed, len(self.role.prefix), self._steps, self._passes, self.ranks.replica], self.ranks):
+            self.model.train()
+            try:
+                yield
+            finally:
+                self.model.eval()
 
     def backward(self, loss: Tensor) -> None:
-        """Add to the step's gradient, which is the sum over all calls on all ranks."""
-        self._engine.backward(loss * self.ranks.size)  # DeepSpeed takes the mean over ranks
+        """Add to the step's gradient, which is the sum over all calls on all replicas."""
+        self.engine.backward(loss * self.ranks.replicas)  # DeepSpeed takes the mean
 
-    def step(self) -> None:
-        self._engine.step()
+    def step(self, loss: float, others_agree: Callable[[], bool] = lambda: True) -> bool:
+        """Use the gradient up, and say whether the weights have moved.
 
-    @contextmanager
-    def whole(self) -> Iterator[Model]:
-        """The model with all its weights, for reading. All ranks enter together; inside, each may run any work."""
-        with self.lent() if self._is_sharded else nullcontext(self.model) as model:
-            yield model
+        They do not if `loss` or the gradient is not finite. Otherwise `others_agree` is asked, once, and decides.
+        """
+        optimizer, gradient_is_finite = self._adam.optimizer, False
 
-    @contextmanager
-    def lent(self, dtype: torch.dtype | None = None) -> Iterator[Model]:
-        """The twin, holding the weights. The engine sees none of its passes. All ranks enter together."""
-        parameters, borrowed = list(self.model.parameters()), list(self.twin.parameters())
-        with load_deepspeed().zero.GatheredParameters(parameters, enabled=self._is_sharded):
-            for parameter, borrower in zip(parameters, borrowed, strict=True):
-                borrower.data = parameter.data.to(dtype or parameter.dtype)
-            try:
-                yield self.twin
-            finally:
-                for borrower in borrowed:
-                    borrower.data = borrower.new_empty(0)
+        @functools.cache
+        def applies() -> bool:
+            nonlocal gradient_is_finite
+            gradient_is_finite = self._gradient_is_finite()
+            return gradient_is_finite and math.isfinite(loss) and others_agree()
+
+        def gated(update: Callable[[], Any] = optimizer.step) -> None:
+            if applies():
+                update()
+
+        self._adam.set_rates()
+        try:
+            # DeepSpeed reduces and checks the gradient inside its step, and reaches Adam only if all is well.
+            with overriding(optimizer, "step", gated):
+                self.engine.step()
+        except Exception as error:
+            if "loss scale already at minimum" not in str(error):
+                raise
+            raise UserError(f"The {self.name}'s gradient overflows fp16 at any scale. Use --dtype bf16.") from None
+        applied = gradient_is_finite and applies()
+        self._steps, self._passes, self._adam.updates = self._steps + 1, 0, self._adam.updates + applied
+        self._count_faults(loss, gradient_is_finite)
+        return applied
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        engine_files.save(self.engine, folder)
+        counts = {"steps": self._steps, "updates": self._adam.updates, "faults": self._faults}
+        return counts | {"replicas": self.ranks.replicas}
+
+    def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+        reshards = self.config.stage > 0 and state["replicas"] != self.ranks.replicas
+        engine_files.load(self.engine, folder, self.ranks, reshards)
+        self._steps, self._adam.updates, self._faults = state["steps"], state["updates"], state["faults"]
 
     def close(self) -> None:
-        self._engine.destroy()
+        self.engine.destroy()
 
+    def _gradient_is_finite(self) -> bool:
+        if self.config.stage > 0 or self._dtype != "fp32":
+            return True  # DeepSpeed has looked
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        return not self.ranks.any(not torch.nn.utils.get_total_norm(gradients).isfinite())
 
-def _weightless_twin(model: Model) -> Model:
-    stand_ins = {
-        id(parameter): nn.Parameter(parameter.new_empty(0), requires_grad=False) for parameter in model.parameters()
-    }
-    return copy.deepcopy(model, {**stand_ins, **{id(buffer): buffer for buffer in model.buffers()}})
-
-
-def _parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-
-
-def _schedule(optimizer: torch.optim.Optimizer, settings: RunSettings, total_steps: int) -> Any:
-    if settings.lr_scheduler_type == "polynomial":
-        # Transformers' version divides by the steps after the warm-up, and ends at 1e-7.
-        if settings.num_warmup_steps >= total_steps or optimizer.defaults["lr"] <= 1e-7:
+    def _count_faults(self, loss: float, gradient_is_finite: bool) -> None:
+        # In fp16 an overflow is how the loss scale finds its level.
+        if math.isfinite(loss) and (gradient_is_finite or self._dtype == "fp16"):
+            self._faults = 0
+            return
+        self._faults += 1
+        fault = f"The {self.name}'s " + ("gradient is not finite" if math.isfinite(loss) else f"loss is {loss}")
+        if self._faults == _FAULTS_IN_A_ROW:
+            advice = "Use --dtype bf16, or lower" if self._dtype == "fp16" else "Lower"
             raise UserError(
-                f"--lr_scheduler_type polynomial needs a learning rate above 1e-7 and a warm-up shorter than the "
-                f"run's {total_steps} optimizer steps."
+                f"{fault}, {self._faults} steps in a row, so no model was saved. {advice} its learning rate."
             )
-    elif settings.num_warmup_steps >= total_steps:
-        logger.warning("The warm-up lasts all %d optimizer steps; the peak learning rate is never used.", total_steps)
-    # Transformers' "constant" ignores the warm-up.
-    name = "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
-    return get_scheduler(name, optimizer, settings.num_warmup_steps, total_steps)
+        logger.warning("%s, so the step is skipped.", fault)
+
+    def _description(self) -> Iterator[str]:
+        ranks = self.ranks
+        yield f"ZeRO-{self.config.stage} from {self.config.path}"
+        yield f"{ranks.size} {ranks.device.type} rank{'s' if ranks.size > 1 else ''}"
+        yield str(self.model.transformer.dtype).removeprefix("torch.")
+        if ranks.tensor_size > 1:
+            yield f"each layer split over {ranks.tensor_size}"
+        if self.config.offloads("optimizer"):
+            yield "optimizer and weights offloaded" if self.config.offloads("param") else "optimizer offloaded"
+        if self.role.lora:
+            yield f"LoRA of rank {self.role.lora.rank}" + (" alone" if self.role.lora.alone else "")

@@ -40,7 +40,7 @@ class PackedAttention:
         kernel = self.variable_length if _has_flash_kernel(query, value) else self.per_segment
         return kernel(query, key, value, scale)
 
-    def per_segment(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def per_segment(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float = 0) -> Tensor:
         # One split, not a slice per segment: each slice's backward would fill a tensor of the whole size.
         queries, keys, values = (states.split(self._lengths) for states in (query, key, value))
         outputs = []
@@ -54,6 +54,7 @@ class PackedAttention:
                 heads_first[1],
                 heads_first[2],
                 mask,
+                dropout_p=dropout,
                 is_causal=mask is None,
                 scale=scale,
                 enable_gqa=True,
@@ -128,6 +129,7 @@ def _attend(
     *,
     attention_plan: AttentionPlan | None = None,
     scaling: float | None = None,
+    dropout: float = 0.0,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     if attention_plan is None:
@@ -138,6 +140,9 @@ def _attend(
     if attention_mask is not None:
         raise NotImplementedError("its attention builds a mask of its own")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if dropout:  # only in training, and the flash kernel has none
+        assert isinstance(attention_plan, PackedAttention)
+        return attention_plan.per_segment(query, key, value, scaling, dropout)[None], None
     return attention_plan(query, key, value, scaling)[None], None
 
 

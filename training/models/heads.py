@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LOGITS_PER_CHUNK = 2**24
+LOGITS_PER_CHUNK = 2**24
 
 
 class SharedLinear(nn.Module):
@@ -48,7 +48,7 @@ def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 
 def _chunks(rows: int, vocabulary: int) -> Iterator[slice]:
-    size = max(1, _LOGITS_PER_CHUNK // vocabulary)
+    size = max(1, LOGITS_PER_CHUNK // vocabulary)
     return (slice(start, start + size) for start in range(0, rows, size))
 
 

@@ -1,9 +1,12 @@
 """Opens a model by name or folder. No remote code runs, and no pickle is read unasked."""
 
+import copy
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +21,23 @@ from transformers import (
 
 from data_utils.chat_format import ChatFormat
 from training.config.groups import DEFAULT_OUTPUT
+from training.config.yaml_files import full_path
 from training.errors import UserError, first_line
 from training.models.saving import stored_settings, without_progress_bars
 from training.models.self_check import choose_path
-from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
+from training.models.weight_files import chat_key_mapping, fingerprint, is_chat_reward_model, weight_files
+from training.models.wrappers import LanguageModel, ScalarModel
 
 logger = logging.getLogger(__name__)
+
+_DROPOUT = re.compile("dropout|pdrop")
 
 
 class ModelSource:
     """A model's config and tokenizer, which are quick to read. Weights are loaded on request."""
 
     def __init__(self, name: str, flag: str, allow_pickle: bool = False) -> None:
-        self.name, self._flag, self._allow_pickle = name, flag, allow_pickle
+        self.name, self.flag, self._allow_pickle = name, flag, allow_pickle
         self._location = _locate(name, flag)
         with self._explaining("cannot be found or opened"):
             self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
@@ -40,6 +47,10 @@ class ModelSource:
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{name} is quantised, which cannot be trained. Give {flag} the unquantised model.")
         self._stored = stored_settings(self.config, name)
+
+    @property
+    def name_from_anywhere(self) -> str:
+        return full_path(self._location) if Path(self._location).is_dir() else self.name
 
     @property
     def position_limit(self) -> float:
@@ -64,46 +75,85 @@ class ModelSource:
             )
 
     def language_model(self, dtype: torch.dtype, device: torch.device, longest: int) -> LanguageModel:
-        transformer, missing = self._weights(AutoModelForCausalLM, dtype)
-        if missing or any("SequenceClassification" in name for name in self.config.architectures or ()):
-            lacking = f"lacks weights such as {missing[0]}" if missing else "is a reward model"
-            raise UserError(f"{self.name} {lacking}. Give {self._flag} a causal language model.")
-        model = LanguageModel(transformer)
-        self._ready(model, device, longest)
+        """Whole on `device`, and checked."""
+        model = self.load_language_model(dtype).to(device)
+        choose_path(model, longest, self.name)
         return model
 
-    def scalar_model(self, dtype: torch.dtype, device: torch.device, longest: int, trained: bool) -> ScalarModel:
+    def load_language_model(self, dtype: torch.dtype, dropout: float = 0.0) -> LanguageModel:
+        if self._classifies or self._is_from_chat:
+            raise UserError(f"{self.name} is a reward model. Give {self.flag} a causal language model.")
+        transformer, missing = self._weights(AutoModelForCausalLM, dtype, dropout)
+        if missing:
+            raise UserError(
+                f"{self.name} lacks weights such as {missing[0]}. Give {self.flag} a causal language model."
+            )
+        return LanguageModel(transformer).eval()
+
+    def load_scalar_model(self, dtype: torch.dtype, trained: bool, dropout: float = 0.0) -> ScalarModel:
         """With `trained` the head must be in the checkpoint; otherwise a missing one starts at zero."""
         self.check_scalar_head()
-        transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, num_labels=1)
+        options: dict[str, Any] = {"num_labels": 1}
+        if self._is_from_chat:
+            options["key_mapping"] = chat_key_mapping(self.outline(scalar=True).base_model_prefix)
+        transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, dropout, **options)
+        if self._is_from_chat:
+            transformer._weight_conversions = []  # or Transformers would save it under the old names again
         if not isinstance(getattr(transformer, "score", None), torch.nn.Linear):
-            raise UserError(f"{self.name} is not a decoder with a linear score head. Give {self._flag} one that is.")
+            raise UserError(f"{self.name} is not a decoder with a linear score head. Give {self.flag} one that is.")
         if lacking := [name for name in missing if trained or not name.startswith("score.")]:
-            raise UserError(f"{self.name} lacks weights such as {lacking[0]}. Give {self._flag} a whole model.")
+            raise UserError(f"{self.name} lacks weights such as {lacking[0]}. Give {self.flag} a whole model.")
         if missing:
             # Every pair starts as a tie, and the start does not depend on a seed.
             for parameter in transformer.score.parameters():
-                torch.nn.init.zeros_(parameter)
-        model = ScalarModel(transformer, self._stored.get("score_offset", 0.0) if trained else 0.0)
-        self._ready(model, device, longest)
-        return model
+                parameter.data.zero_()
+                getattr(parameter, "ds_tensor", parameter).data.zero_()  # this rank's shard, under ZeRO-3
+        return ScalarModel(transformer, self._stored.get("score_offset", 0.0) if trained else 0.0).eval()
+
+    def outline(self, scalar: bool) -> Any:
+        """The model's modules and shapes, with no weights."""
+        if scalar:
+            self.check_scalar_head()
+        auto_class: Any = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
+        with self._explaining("cannot be loaded"), torch.device("meta"):
+            return auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+
+    def fingerprint(self) -> str:
+        """Of the weights and the score's offset, wherever the model lies."""
+        with self._explaining("cannot be loaded"):
+            files = weight_files(self._location, self._allow_pickle)
+            return f"{fingerprint(files)[:24]}{self._stored.get('score_offset', 0):+}"
 
     def check_scalar_head(self) -> None:
         if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise UserError(
                 f"Transformers has no sequence classifier for {self.config.model_type} models, so {self.name} "
-                f"cannot become a reward model. Give {self._flag} a model of another family."
+                f"cannot become a reward model. Give {self.flag} a model of another family."
             )
 
     def check_reward_model(self) -> None:
-        classifies = any("SequenceClassification" in name for name in self.config.architectures or ())
-        if not classifies or self.config.num_labels != 1:
-            raise UserError(
-                f"{self.name} has no trained head with one score, so it cannot be a reward model. "
-                f"Train one with `d3rlhf reward`, and give its folder to {self._flag}."
-            )
+        if not ((self._classifies and self.config.num_labels == 1) or self._is_from_chat):
+            advice = f"Train one with `d3rlhf reward`, and give its folder to {self.flag}."
+            if not self._allow_pickle and Path(self._location, "pytorch_model.bin").is_file():
+                advice = "If DeepSpeed-Chat saved it as one and you trust it, pass --allow_pickle."
+            raise UserError(f"{self.name} has no trained head with one score, so it cannot be a reward model. {advice}")
 
-    def _weights(self, auto_class: Any, dtype: torch.dtype, **overrides: Any) -> tuple[Any, list[str]]:
+    @property
+    def _classifies(self) -> bool:
+        return any("SequenceClassification" in name for name in self.config.architectures or ())
+
+    @cached_property
+    def _is_from_chat(self) -> bool:
+        with self._explaining("cannot be loaded"):
+            return is_chat_reward_model(weight_files(self._location, self._allow_pickle))
+
+    def _weights(self, auto_class: Any, dtype: torch.dtype, dropout: float, **options: Any) -> tuple[Any, list[str]]:
+        """The model, and the names of the weights that its files lack."""
+        rates = [
+            name for name, rate in vars(self.config).items() if _DROPOUT.search(name) and type(rate) in (int, float)
+        ]
+        if dropout and not rates:
+            raise UserError(f"{self.name} has no dropout to set. Leave the dropout flag out.")
         with self._explaining("cannot be loaded"), without_progress_bars():
             transformer, report = auto_class.from_pretrained(
                 self._location,
@@ -111,20 +161,15 @@ class ModelSource:
                 trust_remote_code=False,
                 use_safetensors=None if self._allow_pickle else True,
                 output_loading_info=True,
-                **overrides,
+                **options | dict.fromkeys(rates if dropout else (), dropout),
             )
-        return transformer, sorted(report["missing_keys"])
-
-    def _ready(self, model: WrappedModel, device: torch.device, longest: int) -> None:
-        rows = model.transformer.get_input_embeddings().num_embeddings
+        rows = transformer.get_input_embeddings().num_embeddings
         if len(self.tokenizer) > rows:
             raise UserError(
                 f"The tokenizer of {self.name} has {len(self.tokenizer)} tokens, but the model embeds only {rows}. "
                 "Call resize_token_embeddings on the model and save it again."
             )
-        # Evaluation mode for good: dropout would make a step depend on how it is cut up.
-        model.to(device).eval()
-        choose_path(model, longest, self.name)
+        return transformer, sorted(report["missing_keys"])
 
     @contextmanager
     def _explaining(self, problem: str) -> Iterator[None]:
@@ -134,7 +179,7 @@ class ModelSource:
             raise
         except Exception as error:  # a damaged file surfaces as whatever its parser trips over
             logger.debug("Loading %s failed", self.name, exc_info=True)
-            advice = f"Give {self._flag} a Hub name or the folder of a saved model."
+            advice = f"Give {self.flag} a Hub name or the folder of a saved model."
             if isinstance(error, OSError) and "safetensors" in str(error) and not self._allow_pickle:
                 advice = "If its weights are in pytorch_model.bin and you trust it, pass --allow_pickle."
             elif "custom code" in str(error):
@@ -146,6 +191,8 @@ def _locate(name: str, flag: str) -> str:
     path = Path(os.path.expanduser(name))
     if (path / "config.json").is_file():
         return str(path)
+    if (path / "adapter").is_dir() or (path / "adapter_config.json").is_file():
+        raise UserError(f"{name} holds only a LoRA adapter. Merge it with PEFT, and give {flag} the merged model.")
     # A stage's missing output must not be looked up on the Hub, where anyone could own that name.
     if path.exists() or name.startswith(("/", ".", "~", f"{DEFAULT_OUTPUT}/")) or name.count("/") > 1:
         problem = "is not a folder with a config.json" if path.exists() else "does not exist"

@@ -1,6 +1,7 @@
 """Saves models so that plain Transformers loads them and gives the same answers and scores."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from data_utils.chat_format import ChatFormat
 from training.errors import UserError
+from training.models.lora import has_lora, merge_lora, save_lora
 from training.models.wrappers import ScalarModel, WrappedModel
 
 FORMAT_VERSION = 1
@@ -35,20 +37,36 @@ def stop_ids(model: WrappedModel, chat_format: ChatFormat) -> list[int]:
 
 
 def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> None:
-    """Write `model`, whose weights must be whole. It is of no further use for training afterwards."""
-    transformer, tokenizer = model.transformer, copy.deepcopy(chat_format.tokenizer)
-    tokenizer.chat_template = chat_format.template
-    stored: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    """Write `model`, a whole copy that is of no further use afterwards. LoRA's weights are merged into it."""
+    if has_lora(model):
+        merge_lora(model)
+    transformer, tokenizer = model.transformer, _with_template(chat_format)
     if isinstance(model, ScalarModel):
-        stored["score_offset"] = float(model.offset)
         _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_id)
     else:
         tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token
         _set_generation_config(transformer, stop_ids(model, chat_format), tokenizer.pad_token_id)
-    setattr(transformer.config, _CONFIG_KEY, stored)
+    setattr(transformer.config, _CONFIG_KEY, _stored(model))
     with without_progress_bars():
         transformer.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def save_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Path, base: str) -> None:
+    save_lora(model, folder, base)
+    _with_template(chat_format).save_pretrained(folder)
+    (folder / f"{_CONFIG_KEY}.json").write_text(json.dumps(_stored(model)) + "\n")
+
+
+def _with_template(chat_format: ChatFormat) -> Any:
+    tokenizer = copy.deepcopy(chat_format.tokenizer)
+    tokenizer.chat_template = chat_format.template
+    return tokenizer
+
+
+def _stored(model: WrappedModel) -> dict[str, Any]:
+    offset = {"score_offset": float(model.offset)} if isinstance(model, ScalarModel) else {}
+    return {"format_version": FORMAT_VERSION, **offset}
 
 
 def _set_generation_config(transformer: Any, stops: list[int], pad_token_id: int) -> None:

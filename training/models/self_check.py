@@ -18,13 +18,25 @@ _FULL_PRECISION_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "index_topk")
 
 
-def choose_path(model: WrappedModel, longest: int, name: str) -> None:
+def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = False) -> None:
     """Switch `model` to the packed path if that is exact for sequences of up to `longest` tokens."""
     reason = _window_within(model, longest) or _switch_and_compare(model)
     model.packed = reason is None
     if reason:
         _check_plain_pass(model, name)
+    if reason and not quiet:
         logger.warning("%s runs on the slower padded path, not the packed one: %s.", name, reason)
+
+
+def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
+    model.packed, model.masks_left_padding = checked.packed, checked.masks_left_padding
+    if model.packed:
+        model.transformer.set_attn_implementation(IMPLEMENTATION)
+
+
+def same_outputs(model: WrappedModel, expected: WrappedModel) -> bool:
+    batch = _probe(expected.transformer.get_input_embeddings().num_embeddings)
+    return _agree(model.wanted_hidden(batch), expected.wanted_hidden(batch), expected.transformer.dtype)
 
 
 def _window_within(model: WrappedModel, longest: int) -> str | None:

@@ -1,5 +1,7 @@
 """A Transformers model behind one interface: a packed batch in, one number per wanted position out."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
 from training.models.heads import LogProbHead, ScalarHead, target_log_probs
+from training.overriding import overriding
 
 
 class WrappedModel(nn.Module):
@@ -19,10 +22,26 @@ class WrappedModel(nn.Module):
         self.transformer = transformer
         self.packed = False
         self.masks_left_padding = False
+        self._own_attention = transformer.config._attn_implementation
+
+    @property
+    def config(self) -> Any:
+        """DeepSpeed looks for it here."""
+        return self.transformer.config
 
     @property
     def device(self) -> torch.device:
         return self.transformer.device
+
+    @contextmanager
+    def plain_attention(self) -> Iterator[None]:
+        """For code that calls the Transformers model itself, with padded batches."""
+        chosen = self.config._attn_implementation
+        self.config._attn_implementation = self._own_attention
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = chosen
 
     def run_packed(self, input_ids: Tensor, positions: Tensor, plan: AttentionPlan) -> Tensor:
         """The last hidden states of a flat run of tokens, [tokens, width]."""
@@ -45,11 +64,26 @@ class WrappedModel(nn.Module):
         wanted = torch.cat([index * mask.shape[1] + row.wanted for index, row in enumerate(batch.rows)])
         return output.flatten(0, 1)[wanted.to(self.device)]
 
+    def wanted_hidden(self, batch: PackedBatch) -> Tensor:
+        return self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.transformer.base_model)
+
 
 class LanguageModel(WrappedModel):
     def __init__(self, transformer: Any) -> None:
         super().__init__(transformer)
         self.head = LogProbHead(transformer.get_output_embeddings())
+
+    @property
+    def generation_config(self) -> Any:
+        return self.transformer.generation_config
+
+    def generating_with(self, config: Any) -> AbstractContextManager[None]:
+        """Replaced, not passed: `generate` fills unset values from the checkpoint's, such as a repetition penalty."""
+        return overriding(self.transformer, "generation_config", config)
+
+    def generate(self, *inputs: Any, **options: Any) -> Any:
+        """What a Hybrid Engine with kernels calls."""
+        return self.transformer.generate(*inputs, **options)
 
     def forward(
         self, batch: PackedBatch, targets: Tensor, temperature: float = 1.0, with_entropy: bool = False
@@ -70,5 +104,4 @@ class ScalarModel(WrappedModel):
         self.offset = nn.Buffer(torch.tensor(offset), persistent=False)
 
     def forward(self, batch: PackedBatch) -> Tensor:
-        hidden = self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.transformer.base_model)
-        return self.head(hidden) - self.offset
+        return self.head(self.wanted_hidden(batch)) - self.offset

@@ -14,17 +14,19 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class Progress:
-    def __init__(self, label: str, total: int, shown: bool) -> None:
+    def __init__(self, label: str, total: int, done: int, shown: bool, every_step: bool) -> None:
+        self._pause = 0 if every_step else _SECONDS_BETWEEN_LINES
         self._label, self._total, self._shown = label, total, shown
         self._bar = tqdm(
             total=total,
+            initial=done,
             desc=label,
-            disable=not (shown and sys.stderr.isatty()),
+            disable=every_step or not (shown and sys.stderr.isatty()),
             leave=False,
             dynamic_ncols=True,
             bar_format="{desc} {bar} {n}/{total}{postfix}",
         )
-        self._done = 0
+        self._first = self._done = done
         self._tokens = self._seconds = 0.0
         self._last_line = -float("inf")
 
@@ -32,13 +34,13 @@ class Progress:
         self._done += 1
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]
-        left = self._seconds / self._done * (self._total - self._done)
+        left = self._seconds / (self._done - self._first) * (self._total - self._done)
         parts = [f"{name} {metrics[name]:.3f}" for name in ("loss", "reward", "kl") if name in metrics]
         status = ", ".join([*parts, f"{self._tokens / self._seconds:,.0f} tokens/s", f"{duration(left)} left"])
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
-        elif self._shown and (self._done == self._total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+        elif self._shown and (self._done == self._total or time.monotonic() - self._last_line >= self._pause):
             self._last_line = time.monotonic()
             logger.info("  step %d/%d, %s", self._done, self._total, status)
 

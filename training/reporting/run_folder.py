@@ -1,6 +1,7 @@
 """A stage's output folder. `summary.json` is written last and marks a finished run."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,13 @@ from d3.scheduler import Window
 from training.config.groups import RunSettings
 from training.config.yaml_files import RUN_CONFIG, settings_as_yaml
 from training.errors import UserError
+from training.reporting.tensorboard import check_tensorboard
 
 FORMAT_VERSION = 1
 _SUMMARY, _METRICS, _WINDOWS = "summary.json", "metrics.jsonl", "d3_windows.jsonl"
-_MODEL_FOLDERS = ("actor", "critic")
+_IDENTITY, CHECKPOINTS = "identity.json", "checkpoints"
+_LOGS = (_METRICS, _WINDOWS)
+_MODEL_FOLDERS = ("actor", "actor_ema", "critic", "adapter")
 # What Transformers reads from a model's folder. One left over from another model would mix into the new one.
 _MODEL_FILES = (
     "config.json", "generation_config.json", "adapter_config.json", "model*.safetensors*", "pytorch_model*.bin*",
@@ -35,7 +39,9 @@ class RunFolder:
         self._config = config
         self._writes = os.environ.get("RANK", "0") == "0"
         self._previous, self._staging = self.path / ".previous_run", self.path / ".saving"
+        self._identity: dict[str, Any] = {}
         self._check(inputs)
+        check_tensorboard(config)
 
     def _check(self, inputs: Sequence[str]) -> None:
         written = {(self.path / name).resolve() for name in (".", *_MODEL_FOLDERS)}
@@ -45,25 +51,58 @@ class RunFolder:
         existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"{existing} is not a folder that can be written. Choose another --output_dir.")
-        if self._config.overwrite:
+        if self._config.overwrite or (self._config.resume and (self.path / _IDENTITY).exists()):
             return
         advice = "Choose another --output_dir, or pass --overwrite to replace it."
         if (self.path / _SUMMARY).exists():
             raise UserError(f"{self.path} holds a finished run. {advice}")
+        if self._checkpoints() and not self._config.resume:
+            raise UserError(
+                f"{self.path} holds the checkpoints of an unfinished run. "
+                "--resume goes on with it, and --overwrite starts again."
+            )
         if entries := self._model_entries():
             raise UserError(f"{self.path} holds a model's files, such as {entries[0]}. {advice}")
         config = self.path / RUN_CONFIG
         if not (config.is_file() and config.read_bytes().startswith(b"format_version:")):
-            for name in (RUN_CONFIG, _METRICS, _WINDOWS):
+            for name in (RUN_CONFIG, _IDENTITY, *_LOGS):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds a {name} that no run of ours wrote. {advice}")
 
     def _model_entries(self) -> list[str]:
         return [path.name for pattern in (*_MODEL_FILES, *_MODEL_FOLDERS) for path in self.path.glob(pattern)]
 
+    def _checkpoints(self) -> list[str]:
+        return [f"{CHECKPOINTS}/{path.name}" for path in self.path.glob(f"{CHECKPOINTS}/step-[0-9]*")]
+
+    def identity(self) -> dict[str, Any] | None:
+        """What the run in this folder was started with."""
+        return self._read(_IDENTITY)
+
+    def finished_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """Its summary and identity, if the folder holds one."""
+        summary, identity = self._read(_SUMMARY), self.identity()
+        return (summary, identity) if summary and identity else (None, None)
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        path = self.path / name
+        try:
+            record = json.loads(path.read_bytes())
+            version = record.pop("format_version")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{path} is damaged. Remove it, or choose another --output_dir.") from None
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf."
+            )
+        return record
+
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, identity: dict[str, Any], is_resumed: bool = False) -> Iterator[None]:
         """Take the folder for this run. A run that it replaces is kept aside until this one has finished."""
+        self._identity = identity
         if not self._writes:
             yield
             return
@@ -76,16 +115,43 @@ class RunFolder:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Choose another --output_dir.") from None
         with lock:
             self._check(())  # another run may have finished here since the first check
-            if (self.path / _SUMMARY).exists() or self._model_entries():
-                self._set_aside([_SUMMARY, *self._model_entries(), RUN_CONFIG, _METRICS, _WINDOWS])
-            shutil.rmtree(self._staging, ignore_errors=True)
-            for name in (_METRICS, _WINDOWS):
-                (self.path / name).unlink(missing_ok=True)
-            _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
+            with self._writing():
+                self._clear(is_resumed)
+                _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
+                _write_record(self.path / _IDENTITY, identity)
             yield
 
+    def _clear(self, is_resumed: bool) -> None:
+        earlier = [*self._model_entries(), *self._checkpoints()]
+        if not is_resumed and (earlier or (self.path / _SUMMARY).exists()):
+            # The checkpoints first: without the summary, --resume would take them for an unfinished run's.
+            self._set_aside([*self._checkpoints(), _SUMMARY, *self._model_entries(), RUN_CONFIG, _IDENTITY, *_LOGS])
+        shutil.rmtree(self._staging, ignore_errors=True)
+        for name in _LOGS:
+            (self.path / name).unlink(missing_ok=True)
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        self._copy_logs(self.path, folder)
+        return self._identity
+
+    def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+        with self._writing():
+            self._copy_logs(folder, self.path)
+
+    def _copy_logs(self, source: Path, target: Path) -> None:
+        for name in _LOGS:
+            if self._writes and (source / name).exists():
+                shutil.copyfile(source / name, target / name)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be written ({error.strerror}). Check its free space.") from None
+
     def log(self, line: dict[str, float]) -> None:
-        self._append(_METRICS, line)
+        self._append(_METRICS, {name: value if math.isfinite(value) else None for name, value in line.items()})
 
     def log_window(self, window: Window) -> None:
         advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
@@ -93,7 +159,7 @@ class RunFolder:
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         if self._writes:
-            with (self.path / name).open("a") as file:
+            with self._writing(), (self.path / name).open("a") as file:
                 file.write(json.dumps(line) + "\n")
 
     def model_folder(self, name: str = "") -> Path:
@@ -108,17 +174,20 @@ class RunFolder:
         self._set_aside(saved)
         for name in saved:
             (self._staging / name).rename(self.path / name)
-        record = {"format_version": FORMAT_VERSION, **summary}
-        _write_atomically(self.path / _SUMMARY, json.dumps(record, indent=2) + "\n")
+        _write_record(self.path / _SUMMARY, summary)
         for leftover in (self._staging, self._previous):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def _set_aside(self, names: Sequence[str]) -> None:
         for name in names:
             if (self.path / name).exists():
-                self._previous.mkdir(exist_ok=True)
+                (self._previous / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.rmtree(self._previous / name, ignore_errors=True)
                 (self.path / name).replace(self._previous / name)
+
+
+def _write_record(path: Path, content: dict[str, Any]) -> None:
+    _write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
 
 def _write_atomically(path: Path, text: str) -> None:

@@ -33,12 +33,10 @@ def decode_padded(
     by_length = sorted(answers, key=lambda answer: len(answer.prompt))
     batch_size = batch_size if model.masks_left_padding else 1
     stops = list(sampling.stop_ids)
-    # Replaced, not passed: `generate` fills unset values from the checkpoint's, such as a repetition penalty.
-    checkpoint_config = model.transformer.generation_config
-    model.transformer.generation_config = GenerationConfig(
+    config = GenerationConfig(
         max_new_tokens=sampling.max_new_tokens, do_sample=False, eos_token_id=stops or None, pad_token_id=0
     )
-    try:
+    with model.generating_with(config):
         for start in range(0, len(by_length), batch_size):
             batch = by_length[start : start + batch_size]
             input_ids, mask = pad_rows([answer.prompt for answer in batch], fill=0, left=True)
@@ -47,6 +45,4 @@ def decode_padded(
                 attention_mask=mask.to(model.device),
                 logits_processor=LogitsProcessorList([_ForceSampledTokens(batch, sampling.temperature)]),
             )
-    finally:
-        model.transformer.generation_config = checkpoint_config
     return [answer.completion() for answer in answers]

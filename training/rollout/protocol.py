@@ -8,6 +8,8 @@ from torch import Tensor
 
 from training.models.wrappers import LanguageModel
 
+NOT_FINITE = "The actor's outputs are no longer finite, so no model was saved. Lower its learning rate."
+
 
 class Request(NamedTuple):
     prompt: Tensor
@@ -16,7 +18,7 @@ class Request(NamedTuple):
 
 class Completion(NamedTuple):
     tokens: Tensor  # at least one; ends with a stop token unless the limit came first
-    log_probs: Tensor  # of those tokens, at the sampling temperature
+    log_probs: Tensor | None  # of those tokens, at the sampling temperature, if the generator keeps them
 
 
 @dataclass(frozen=True)

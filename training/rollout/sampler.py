@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from training.errors import UserError
-from training.rollout.protocol import Completion, Request, Sampling
+from training.rollout.protocol import NOT_FINITE, Completion, Request, Sampling
 
 
 class Answer:
@@ -36,7 +36,7 @@ def extend(answers: Sequence[Answer], logits: Tensor, temperature: float) -> Ten
     picked = log_probs.gather(1, tokens.clamp(max=logits.shape[1] - 1)[:, None]).squeeze(1)
     for answer, token, log_prob in zip(answers, tokens.tolist(), picked.tolist(), strict=True):
         if not math.isfinite(log_prob):
-            raise UserError("The actor's outputs are no longer finite, so nothing was saved. Lower its learning rate.")
+            raise UserError(NOT_FINITE)
         answer.tokens.append(token)
         answer.log_probs.append(log_prob)
     return tokens

@@ -31,6 +31,11 @@ class PhaseData(NamedTuple):
     def longest(self) -> int:
         return max(self.train.longest, self.held_out.longest)
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """A cache is named for its sources' content and for how that is split and encoded."""
+        return {"--data_path": self.train.report.folder.name}
+
     def counts(self) -> dict[str, Any]:
         return data_report.figures(self.train, self.held_out)
 

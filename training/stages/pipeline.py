@@ -3,60 +3,86 @@
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from data_utils.phases import open_phase
 from data_utils.splits import Phase
-from training.config.commands import TrainConfig, stage_configs
+from training.checkpoint.identity import Batches
+from training.config.commands import PPOConfig, RewardConfig, SFTConfig, TrainConfig, stage_configs
 from training.config.resolve import uses_example
-from training.engine.ds_config import read_zero_config
+from training.config.roles import Role
+from training.engine.ds_config import engine_config
+from training.engine.rendezvous import all_ranks_or_none
 from training.engine.runtime import start_ranks
 from training.models.loading import ModelSource
+from training.models.lora import lora_targets
 from training.reporting.run_folder import RunFolder
+from training.stages import supervised
 from training.stages.example_verdict import judge_example
 from training.stages.phase_data import PhaseData, open_corpus, phase_request
-from training.stages.ppo.run import LENGTH_FLAGS, run_ppo
-from training.stages.reward import run_reward
-from training.stages.sft import run_sft
+from training.stages.ppo.pretraining import open_text
+from training.stages.ppo.run import LENGTH_FLAGS, batch_products, text_length, train_ppo
+from training.stages.reward import train_reward
+from training.stages.sft import train_sft
 
 logger = logging.getLogger(__name__)
 
 
+@all_ranks_or_none()
 def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     """Run SFT, the reward stage and PPO, and return their summaries under "sft", "reward" and "ppo"."""
     sft, reward, ppo = stage_configs(config)
-    # Whatever would stop a later stage should stop the run now, before hours are spent on the earlier ones.
+    folder = _checked_ahead(config, sft, reward, ppo)
+    ranks = start_ranks(config.tensor_parallel_size)
+    earlier = ranks.on_main(folder.identity) if config.resume else None
+    # The stages that have not begun keep the first start's global batches too.
+    products = supervised.batch_products(sft) | batch_products(ppo)
+    batches = Batches.of(products, ranks.replicas, earlier and earlier.get("batches"))
+    stages: list[tuple[Phase, Callable[[Any, int], dict[str, Any]], Any]] = [
+        (Phase.SFT, train_sft, sft),
+        (Phase.REWARD, train_reward, reward),
+        (Phase.PPO, train_ppo, ppo),
+    ]
+    finished, _ = ranks.on_main(folder.finished_run) if config.resume and not config.overwrite else (None, None)
+    if finished and all(ranks.on_main(RunFolder(each).finished_run)[0] for _, _, each in stages):
+        for _, train, stage_config in stages:
+            train(stage_config, batches.replicas)  # it refuses settings that have changed
+        return finished
+
+    summary: dict[str, Any] = {"stage": "train"}
+    with folder.running({"batches": asdict(batches)}):
+        for phase, train, stage_config in stages:
+            logger.info("\nStage %d of %d", phase, len(stages))
+            summary[phase.label] = train(stage_config, batches.replicas)
+            gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
+        if uses_example(config) and ranks.is_main and not config.save_adapter_only:
+            summary["rule"] = judge_example(ppo, ranks)
+        folder.finish(summary)
+    ranks.wait_for_all()
+    return summary
+
+
+def _checked_ahead(config: TrainConfig, sft: SFTConfig, reward: RewardConfig, ppo: PPOConfig) -> RunFolder:
+    """Whatever would stop a later stage stops the run now, before hours are spent on the earlier ones."""
     corpus = open_corpus(config, Phase.SFT)
     folder = RunFolder(config)
     for stage_config in (sft, reward, ppo):
         RunFolder(stage_config, inputs=[config.model_name_or_path])
-    for zero_stage in (config.zero_stage, ppo.actor_zero_stage, ppo.critic_zero_stage):
-        read_zero_config(zero_stage, config.ds_config_dir)
+    roles = [(sft, Role.of(sft)), (ppo, Role.of(ppo, "actor_")), (ppo, Role.of(ppo, "critic_"))]
+    engine_configs = [engine_config(*each) for each in roles]
     source = ModelSource(config.model_name_or_path, "--model_name_or_path")
     source.check_scalar_head()
+    for _, role in roles:
+        if role.lora:
+            lora_targets(source.outline(scalar=False), role.lora.module_name, f"--{role.prefix}lora_module_name")
     chat_format, data = source.chat_format(config.prompt_format), {}
     for phase in Phase:
         request = phase_request(config, phase, config.length_limit(phase))
         data[phase] = PhaseData(*open_phase(corpus, request, chat_format))
         data[phase].describe(config, with_sources=phase is Phase.SFT)
-    del corpus  # a user's loader may hold all its rows
+    open_text(ppo, chat_format, text_length(ppo, source.position_limit))
     source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")
-    source.check_length(data[Phase.PPO].longest + config.max_answer_seq_len, LENGTH_FLAGS)
-    ranks = start_ranks()
-
-    stages: list[tuple[Phase, Callable[[Any], dict[str, Any]], Any]] = [
-        (Phase.SFT, run_sft, sft),
-        (Phase.REWARD, run_reward, reward),
-        (Phase.PPO, run_ppo, ppo),
-    ]
-    summary: dict[str, Any] = {"stage": "train"}
-    with folder.running():
-        for phase, run, stage_config in stages:
-            logger.info("\nStage %d of %d", phase, len(stages))
-            summary[phase.label] = run(stage_config)
-            gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
-        if uses_example(config) and ranks.is_main:
-            summary["rule"] = judge_example(ppo, ranks)
-        folder.finish(summary)
-    ranks.wait_for_all()
-    return summary
+    source.check_length(longest := data[Phase.PPO].longest + config.max_answer_seq_len, LENGTH_FLAGS)
+    engine_configs[1].settle_output_limit(longest)
+    return folder

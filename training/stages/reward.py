@@ -11,6 +11,7 @@ from data_utils.batching import last_token, pack, shared_prefix_length
 from data_utils.splits import Phase
 from training.algorithms.losses import pairwise_loss
 from training.config.commands import RewardConfig
+from training.engine.rendezvous import all_ranks_or_none
 from training.loop import Metrics
 from training.reporting.intervals import wilson_interval
 from training.stages.phase_data import sample_rows
@@ -48,9 +49,15 @@ def longer_answer_accuracy(rows: Sequence[Row]) -> float:
 
 def run_reward(config: RewardConfig) -> dict[str, Any]:
     """Train a reward model, save it to `config.output_dir`, and return the summary."""
-    stage, objective = SupervisedStage(config, Phase.REWARD), RewardObjective()
-    model = stage.source.scalar_model(stage.dtype, stage.ranks.device, stage.data.longest, trained=False)
-    with stage.training("reward model", model) as trained:
+    return train_reward(config, None)
+
+
+@all_ranks_or_none()
+def train_reward(config: RewardConfig, batch_replicas: int | None) -> dict[str, Any]:
+    stage, objective = SupervisedStage(config, Phase.REWARD, batch_replicas), RewardObjective()
+    if stage.run.finished:
+        return stage.run.finished
+    with stage.training("reward model") as trained:
 
         def evaluate(rows: Sequence[Row] = stage.eval_rows) -> Metrics:
             means = measure(trained, objective, rows, config.per_device_eval_batch_size)
@@ -60,10 +67,10 @@ def run_reward(config: RewardConfig) -> dict[str, Any]:
         final = summary["after"] or evaluate(sample_rows(stage.data.train, config, DEFAULT_EVAL_ROWS))
         # The loss fixes only differences of scores, so their level is arbitrary until it is centred.
         summary["score_offset"] = final["eval_score"]
-        model.offset.fill_(final["eval_score"])
+        trained.model.offset.fill_(final["eval_score"])
         if stage.eval_rows:
             accuracy, pairs = final["eval_accuracy"], len(stage.eval_rows)
-            summary["accuracy_interval"] = low, high = wilson_interval(accuracy, pairs)
+            summary["accuracy_interval"] = low, high = list(wilson_interval(accuracy, pairs))
             summary["longer_answer_accuracy"] = baseline = longer_answer_accuracy(stage.eval_rows)
             logger.info(
                 f"  held-out accuracy {accuracy:.1%} on {pairs} pairs (95% interval {low:.1%} to {high:.1%}); "

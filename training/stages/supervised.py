@@ -1,60 +1,71 @@
 """The wiring that SFT and the reward stage share."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from data_utils.dedup_schedule import DedupSchedule
 from data_utils.splits import Phase
 from training.config.groups import LabelSettings, SupervisedSettings
-from training.engine.ds_config import read_zero_config
-from training.engine.runtime import choose_dtype, start_ranks
-from training.engine.trained_model import Model, TrainedModel
-from training.loop import Metrics, StepPlan, run_steps
+from training.config.roles import Role
+from training.engine.ds_config import engine_config
+from training.engine.trained_model import TrainedModel
+from training.loop import Metrics, StepPlan
+from training.memory.plans import largest_pass, model_plan
 from training.models.loading import ModelSource
 from training.ordering import reordered
 from training.reporting.run_folder import RunFolder
-from training.stages.finishing import save_and_finish
 from training.stages.phase_data import load_phase, open_corpus
+from training.stages.stage_run import StageRun
 from training.step import Objective, optimizer_step
 
 DEFAULT_EVAL_ROWS = 1024
 Row = dict[str, Any]
+_BATCH = "--per_device_train_batch_size x --gradient_accumulation_steps"
+
+
+def batch_products(config: SupervisedSettings) -> dict[str, int]:
+    return {_BATCH: config.per_device_train_batch_size * config.gradient_accumulation_steps}
 
 
 class SupervisedStage:
     """Constructing one makes every check that needs no weights, then joins the other ranks."""
 
-    def __init__(self, config: SupervisedSettings, phase: Phase) -> None:
-        self._config, self._label = config, phase.label
+    def __init__(self, config: SupervisedSettings, phase: Phase, batch_replicas: int | None) -> None:
+        self._config, self._is_scalar, self._role = config, phase is Phase.REWARD, Role.of(config)
         corpus = open_corpus(config, phase)
-        self.folder = RunFolder(config, inputs=[config.model_name_or_path])
-        self._zero = read_zero_config(config.zero_stage, config.ds_config_dir)
-        self.source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
-        self._chat_format = self.source.chat_format(config.prompt_format)
+        folder = RunFolder(config, inputs=[config.model_name_or_path])
+        self._engine_config = engine_config(config, self._role)
+        self._source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
+        self._chat_format = source.chat_format(config.prompt_format)
         self.data = load_phase(config, corpus, phase, self._chat_format, config.max_seq_len)
-        self.source.check_length(self.data.longest, "--max_seq_len")
+        source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
-        self.ranks = start_ranks()
-        self.dtype = choose_dtype(config.dtype, self.ranks.device)
-        global_batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * self.ranks.size
+        models, products = [(source, self._engine_config)], batch_products(config)
+        self.run = StageRun(phase.label, config, folder, models, self.data.fingerprints, products, batch_replicas)
         is_scheduled = isinstance(config, LabelSettings) and config.dedup_schedule
         schedule = DedupSchedule(self.data.train.standings(), config.seed) if is_scheduled else None
-        self._plan = StepPlan.of(len(self.data.train), global_batch, config, schedule)
+        self._plan = StepPlan.of(len(self.data.train), self.run.batches.sizes[_BATCH], config, schedule)
 
     @contextmanager
-    def training(self, name: str, model: Model) -> Iterator[TrainedModel[Model]]:
-        trained = TrainedModel(
-            name,
-            model,
-            self.ranks,
-            self._config,
-            self._zero,
-            learning_rate=self._config.learning_rate,
-            weight_decay=self._config.weight_decay,
-            total_steps=self._plan.steps,
+    def training(self, name: str) -> Iterator[TrainedModel[Any]]:
+        config, role, source, run = self._config, self._role, self._source, self.run
+        batch_size, row_tokens = config.per_device_train_batch_size, self.data.train.row_tokens()
+        placement = run.placement(
+            [model_plan(source.outline(self._is_scalar), self._is_scalar, role, self._engine_config)],
+            self.data.longest,
+            "--per_device_train_batch_size",
+            pass_tokens=largest_pass(row_tokens, self._plan, batch_size, run.ranks.replicas),
+            probes=None if config.data_order == "random" else config.data_order,
         )
-        with closing(trained), self.folder.running():
+        load: Any = partial(source.load_scalar_model, trained=False) if self._is_scalar else source.load_language_model
+        weights = placement.trainable(
+            partial(load, run.dtype, dropout=role.dropout), source.name, role, self._engine_config
+        )
+        trained = TrainedModel(name, weights, run.ranks, config, role, self._engine_config, self._plan.steps)
+        with run.running({"model": trained}):
             yield trained
 
     def fit(
@@ -69,14 +80,13 @@ class SupervisedStage:
             means = optimizer_step(model, objective, rows, self._config.per_device_train_batch_size)
             return {**means, "tokens": sum(map(objective.tokens, rows)), "learning_rate": learning_rate}
 
-        evaluation = evaluate if self.eval_rows else None
-        steps: Iterable[list[int]] = self._plan
+        run = self.run
+        upcoming: Iterable[list[int]] = itertools.islice(self._plan, run.steps_done, None)
         if self._config.data_order != "random":
-            steps = reordered(steps, rows_of, model, objective, self._config, self.folder)
-        summary = run_steps(
-            self._label, self._plan, train, evaluation, self._config.eval_interval, self.folder, self.ranks, steps
-        )
+            upcoming = reordered(self._plan, rows_of, model, objective, self._config, run.folder, run.checkpoints)
+        summary = run.run_steps(self._plan.steps, upcoming, train, evaluate if self.eval_rows else None)
         return summary | {"data": self.data.counts(), "eval_rows": len(self.eval_rows)}
 
     def finish(self, model: TrainedModel[Any], summary: dict[str, Any]) -> None:
-        save_and_finish(self.folder, {"": (model, self._chat_format)}, summary)
+        self.run.save(model, self._source, self._chat_format)
+        self.run.finish(summary)

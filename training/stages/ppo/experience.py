@@ -1,6 +1,7 @@
 """Prompts in, scored answers out. Each rank works on its share, and all end up with every episode."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,8 +12,7 @@ from data_utils.batching import PackedBatch, last_token, pack, predicting
 from training.config.commands import PPOConfig
 from training.engine.trained_model import TrainedModel
 from training.models.wrappers import LanguageModel, ScalarModel
-from training.rollout.decoder import rollout_for
-from training.rollout.protocol import Request, Sampling
+from training.rollout.protocol import Request, Rollout, Sampling
 
 
 @dataclass
@@ -31,6 +31,14 @@ class Episode:
         return float((self.log_probs - self.reference_log_probs).sum())
 
 
+def as_tensors(episodes: dict[int, Episode]) -> dict[str, Tensor]:
+    return {f"{row}/{name}": tensor for row, episode in episodes.items() for name, tensor in vars(episode).items()}
+
+
+def as_episodes(tensors: dict[str, Tensor], count: int) -> list[Episode]:
+    return [Episode(*(tensors[f"{row}/{field.name}"] for field in fields(Episode))) for row in range(count)]
+
+
 def pack_actions(episodes: Sequence[Episode]) -> PackedBatch:
     """A batch whose wanted positions are those at which the answers' tokens were chosen."""
     sequences = [(torch.cat([episode.prompt, episode.answer]), len(episode.prompt)) for episode in episodes]
@@ -46,50 +54,46 @@ class ExperienceMaker:
     config: PPOConfig
     actor: TrainedModel[LanguageModel]
     critic: TrainedModel[ScalarModel]
-    reference: LanguageModel
-    reward_model: ScalarModel
+    reference: Callable[[], AbstractContextManager[LanguageModel]]
+    reward_model: Callable[[], AbstractContextManager[ScalarModel]]
+    rollout: Rollout
     stop_ids: list[int]  # the first is the one that the reward model was trained to read
     position_limit: float
 
     @torch.no_grad()
     def collect(self, prompts: Sequence[Tensor], step: int, with_values: bool = True) -> list[Episode]:
         ranks = self.actor.ranks
-        own = range(ranks.rank, len(prompts), ranks.size)
+        own = range(ranks.replica, len(prompts), ranks.replicas)
         episodes = self._sample([Request(prompts[row], (self.config.seed, step, row)) for row in own])
-        self._fill(episodes, "reference_log_probs", lambda batch: self._log_probs(self.reference, batch))
-        self._fill(episodes, "score", self._scores)
+        with self.reference() as reference:
+            self._fill(episodes, "reference_log_probs", lambda batch: self._log_probs(reference, batch))
+        with self.reward_model() as reward_model:
+            self._fill(episodes, "score", lambda batch: self._scores(reward_model, batch))
         if with_values:
-            with self.critic.whole() as critic:
+            with self.critic.weights.reading() as critic:
                 self._fill(episodes, "values", lambda batch: critic(pack_actions(batch)))
-        names = [field.name for field in fields(Episode)]
-        merged = ranks.merge(
-            {
-                f"{row}/{name}": getattr(episode, name)
-                for row, episode in zip(own, episodes, strict=True)
-                for name in names
-            }
-        )
-        return [Episode(*(merged[f"{row}/{name}"] for name in names)) for row in range(len(prompts))]
+        return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(prompts))
 
     def _sample(self, requests: Sequence[Request]) -> list[Episode]:
         sampling = Sampling(self.config.max_answer_seq_len, self.stop_ids, self.config.temperature)
         unset = torch.empty(0)
-        with self.actor.whole() as actor:
-            completions = rollout_for(actor)(actor, requests, sampling, self.config.per_device_generation_batch_size)
-            episodes = [
-                Episode(request.prompt, completion.tokens, completion.log_probs, unset, unset, unset)
-                for request, completion in zip(requests, completions, strict=True)
-            ]
+        with self.actor.weights.reading() as actor:
+            completions = self.rollout(actor, requests, sampling, self.config.per_device_generation_batch_size)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
-            if not (actor.packed and actor.transformer.dtype == torch.float32):
-                self._fill(episodes, "log_probs", lambda batch: self._log_probs(actor, batch))
+            trusted = actor.packed and actor.transformer.dtype == torch.float32
+            episodes = [
+                Episode(request.prompt, tokens, log_probs if trusted and log_probs is not None else unset, *[unset] * 3)
+                for request, (tokens, log_probs) in zip(requests, completions, strict=True)
+            ]
+            lacking = [episode for episode in episodes if episode.log_probs is unset]
+            self._fill(lacking, "log_probs", lambda batch: self._log_probs(actor, batch))
         return episodes
 
     def _log_probs(self, model: LanguageModel, episodes: Sequence[Episode]) -> Tensor:
         return model(pack_actions(episodes), actions(episodes), self.config.temperature)[0]
 
-    def _scores(self, episodes: Sequence[Episode]) -> Tensor:
-        return self.reward_model(pack([[last_token(self._as_scored(episode))] for episode in episodes]))
+    def _scores(self, model: ScalarModel, episodes: Sequence[Episode]) -> Tensor:
+        return model(pack([[last_token(self._as_scored(episode))] for episode in episodes]))
 
     def _as_scored(self, episode: Episode) -> Tensor:
         """The sequence as stage 2 would have encoded it: ending in the stop token, even if the answer was cut off."""

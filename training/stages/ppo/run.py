@@ -1,131 +1,112 @@
 """Stage 3: sets up the four models and runs PPO."""
 
-import copy
+import itertools
 import logging
 import math
-from contextlib import closing
 from typing import Any
 
-from data_utils.chat_format import ChatFormat
 from data_utils.splits import Phase
 from training.config.commands import PPOConfig
-from training.engine.ds_config import ZeroConfig, read_zero_config
-from training.engine.ranks import Ranks
-from training.engine.runtime import choose_dtype, start_ranks
-from training.engine.trained_model import TrainedModel
-from training.errors import UserError
-from training.loop import StepPlan, run_steps
-from training.models.loading import ModelSource
-from training.models.saving import stop_ids
+from training.engine.ema import MovingAverage
+from training.engine.rendezvous import all_ranks_or_none
+from training.loop import StepPlan
+from training.memory.plans import largest_pass
 from training.reporting.run_folder import RunFolder
-from training.stages.finishing import save_and_finish
 from training.stages.phase_data import load_phase, open_corpus
-from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.learner import PPOLearner, batch_sizes
+from training.stages.ppo.learner import Extras, PPOLearner
+from training.stages.ppo.models import PPOModels
+from training.stages.ppo.pretraining import open_text
+from training.stages.stage_run import StageRun
 
 logger = logging.getLogger(__name__)
 
 LENGTH_FLAGS = "--max_prompt_seq_len or --max_answer_seq_len"
-_DEFAULT_EVAL_ROWS = 64
+_DEFAULT_EVAL_ROWS, _DEFAULT_EMA_DECAY = 64, 0.992
+_UPDATE = "--per_device_training_batch_size x --gradient_accumulation_steps"
+_POOL = "--per_device_generation_batch_size x --generation_batches"
+
+
+def batch_products(config: PPOConfig) -> dict[str, int]:
+    return {
+        _UPDATE: config.per_device_training_batch_size * config.gradient_accumulation_steps,
+        _POOL: config.per_device_generation_batch_size * config.generation_batches,
+    }
 
 
 def run_ppo(config: PPOConfig) -> dict[str, Any]:
     """Run PPO, save `actor/` and `critic/` to `config.output_dir`, and return the summary."""
+    return train_ppo(config, None)
+
+
+@all_ranks_or_none()
+def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     corpus = open_corpus(config, Phase.PPO)
     folder = RunFolder(config, inputs=[config.actor_model_name_or_path, config.critic_model_name_or_path])
-    zero = [
-        read_zero_config(stage, config.ds_config_dir) for stage in (config.actor_zero_stage, config.critic_zero_stage)
-    ]
-    actor = ModelSource(config.actor_model_name_or_path, "--actor_model_name_or_path", config.allow_pickle)
-    critic = ModelSource(config.critic_model_name_or_path, "--critic_model_name_or_path", config.allow_pickle)
-    chat_format = actor.chat_format(config.prompt_format)
-    critic_format = _matching_format(critic, actor, chat_format)
-    data = load_phase(config, corpus, Phase.PPO, chat_format, config.max_prompt_seq_len)
+    models = PPOModels(config)
+    data = load_phase(config, corpus, Phase.PPO, models.actor_format, config.max_prompt_seq_len)
     del corpus  # a user's loader may hold all its rows
     longest = data.longest + config.max_answer_seq_len
-    for source in (actor, critic):
+    sources = list(zip((models.actor, models.critic), models.engine_configs, strict=True))
+    for source, _ in sources:
         source.check_length(longest, LENGTH_FLAGS)
+    models.engine_configs[0].settle_output_limit(longest)
     eval_prompts = [row["prompt"] for row in data.eval_rows(config, _DEFAULT_EVAL_ROWS)]
+    block = text_length(config, models.actor.position_limit)
+    text = open_text(config, models.actor_format, block)
+    contents = data.fingerprints | ({"--unsupervised_dataset_name": text.fingerprint} if text else {})
 
-    ranks = start_ranks()
-    generation_batch, training_batch = batch_sizes(config, ranks.size)
-    plan = StepPlan.of(len(data.train), generation_batch * config.generation_batches, config)
-    if training_batch > plan.batch_size:
+    run = StageRun(Phase.PPO.label, config, folder, sources, contents, batch_products(config), batch_replicas)
+    if run.finished:
+        return run.finished
+    pool, update = run.batches.sizes[_POOL], run.batches.sizes[_UPDATE]
+    plan = StepPlan.of(len(data.train), pool, config)
+    if update > pool:
         logger.warning(
             "A pool holds %d answers, so an update takes that many and not %d. Raise --generation_batches.",
-            *(plan.batch_size, training_batch),
+            *(pool, update),
         )
-    updates = config.ppo_epochs * sum(math.ceil(len(rows) / training_batch) for rows in plan)
-    maker = _load_models(config, ranks, (actor, critic), zero, chat_format, longest, updates)
-    with closing(maker.actor), closing(maker.critic), folder.running():
-        learner = PPOLearner(config, maker)
-        summary = run_steps(
-            Phase.PPO.label,
-            plan,
+    size, row_tokens = config.per_device_training_batch_size, data.train.row_tokens() + config.max_answer_seq_len
+    placement = run.placement(
+        models.plans(),
+        max(longest + 1, block if text else 0),  # a cut-off answer is scored with a stop token after it
+        "--per_device_training_batch_size",
+        pass_tokens=size * block if text else largest_pass(row_tokens, plan, size, run.ranks.replicas),
+        cached_tokens=config.per_device_generation_batch_size * longest,
+    )
+    maker = models.load(placement, config.ppo_epochs * sum(math.ceil(len(rows) / update) for rows in plan))
+    decay = _DEFAULT_EMA_DECAY if config.ema_decay is None else config.ema_decay
+    average = MovingAverage(maker.actor, decay) if config.enable_ema else None
+    with run.running({"actor": maker.actor, "critic": maker.critic}):
+        extras = Extras(average, text, models.actor.tokenizer.decode)
+        learner = PPOLearner(config, maker, pool, update, extras, run.checkpoints.reached)
+        run.checkpoints.include("ppo", learner)
+        if average:
+            run.checkpoints.include("ema", average)
+        summary = run.run_steps(
+            plan.steps,
+            itertools.islice(plan, run.steps_done, None),
             lambda step, rows: learner.step(step, [data.train[row]["prompt"] for row in rows]),
             (lambda: learner.evaluate(eval_prompts)) if eval_prompts else None,
-            config.eval_interval,
-            folder,
-            ranks,
         )
         summary |= {"data": data.counts(), "eval_rows": len(eval_prompts)}
         if eval_prompts:
-            before, after = summary["before"], summary["after"]
-            logger.info(
-                f"  held-out reward {before['eval_reward']:.3g} +/- {before['eval_reward_margin']:.2g} -> "
-                f"{after['eval_reward']:.3g} +/- {after['eval_reward_margin']:.2g}, "
-                f"KL {after['eval_kl']:.2f} per answer"
-            )
-        save_and_finish(folder, {"actor": (maker.actor, chat_format), "critic": (maker.critic, critic_format)}, summary)
+            _log_outcome(summary["before"], summary["after"])
+        run.save(maker.actor, models.actor, models.actor_format, "actor")
+        run.save(maker.critic, models.critic, models.critic_format, "critic")
+        if average:
+            average.overwrite_model()
+            run.save(maker.actor, models.actor, models.actor_format, "actor_ema")
+        run.finish(summary)
     return summary
 
 
-def _matching_format(critic: ModelSource, actor: ModelSource, chat_format: ChatFormat) -> ChatFormat:
-    """The critic reads the actor's token ids as they are, so both must mean the same by them."""
-    critic.check_reward_model()
-    way_out = f"Train the reward model from the actor: d3rlhf reward --model_name_or_path {actor.name}"
-    if not actor.tokenizer.get_vocab().items() <= critic.tokenizer.get_vocab().items() or (
-        actor.config.get_text_config().vocab_size > critic.config.get_text_config().vocab_size
-    ):
-        raise UserError(f"{critic.name} and {actor.name} have different vocabularies. {way_out}")
-    if critic.tokenizer.chat_template and critic.tokenizer.get_chat_template() != chat_format.template:
-        logger.warning("%s was saved with another prompt format than the actor's. %s", critic.name, way_out)
-    critic.tokenizer.chat_template = chat_format.template
-    return critic.chat_format("chat_template")
+def text_length(config: PPOConfig, position_limit: float) -> int:
+    return int(min(config.max_prompt_seq_len + config.max_answer_seq_len, position_limit))
 
 
-def _load_models(
-    config: PPOConfig,
-    ranks: Ranks,
-    sources: tuple[ModelSource, ModelSource],
-    zero: list[ZeroConfig],
-    chat_format: ChatFormat,
-    longest: int,
-    updates: int,
-) -> ExperienceMaker:
-    dtype = choose_dtype(config.dtype, ranks.device)
-    policy = sources[0].language_model(dtype, ranks.device, longest)
-    scorer = sources[1].scalar_model(dtype, ranks.device, longest + 1, trained=True)
-    reference, reward_model = copy.deepcopy(policy).requires_grad_(False), copy.deepcopy(scorer).requires_grad_(False)
-    actor = TrainedModel(
-        "actor",
-        policy,
-        ranks,
-        config,
-        zero[0],
-        learning_rate=config.actor_learning_rate,
-        weight_decay=config.actor_weight_decay,
-        total_steps=updates,
+def _log_outcome(before: dict[str, float], after: dict[str, float]) -> None:
+    logger.info(
+        f"  held-out reward {before['eval_reward']:.3g} +/- {before['eval_reward_margin']:.2g} -> "
+        f"{after['eval_reward']:.3g} +/- {after['eval_reward_margin']:.2g}, "
+        f"KL {after['eval_kl']:.2f} per answer"
     )
-    critic = TrainedModel(
-        "critic",
-        scorer,
-        ranks,
-        config,
-        zero[1],
-        learning_rate=config.critic_learning_rate,
-        weight_decay=config.critic_weight_decay,
-        total_steps=updates,
-    )
-    stops = stop_ids(policy, chat_format)
-    return ExperienceMaker(config, actor, critic, reference, reward_model, stops, sources[1].position_limit)

@@ -1,0 +1,146 @@
+"""Runs a stage with something going wrong at a chosen moment, in a test's own process or under the launcher."""
+
+import itertools
+import json
+import os
+import resource
+import signal
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import training
+from training.checkpoint import store
+from training.checkpoint.checkpointer import Checkpointer
+from training.engine import placement
+from training.engine.ema import MovingAverage
+from training.engine.runtime import load_deepspeed
+from training.errors import Interrupted, UserError
+from training.memory import budget
+from training.reporting.run_folder import RunFolder
+from training.stages.language_loss import SFTObjective
+from training.stages.ppo.objectives import PolicyObjective, ValueObjective
+
+STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "train": "TrainConfig"}
+MOMENTS = {
+    "pause": (Checkpointer, "reached"),
+    "log": (RunFolder, "log"),
+    "write": (torch, "save"),
+    "publish": (store.CheckpointStore, "_publish"),
+    "prune": (store.CheckpointStore, "_remove"),
+    "finish": (RunFolder, "finish"),
+}
+
+
+def start(stage, troubles=None, may_stop=False, **settings):
+    """With `may_stop`, what stopped the run is written to `<output_dir>.stopped<rank>` and not raised."""
+    with ExitStack() as stack:
+        for name, arguments in (troubles or {}).items():
+            stack.enter_context(globals()[name](settings["output_dir"], *arguments))
+        run_stage = getattr(training, "run_pipeline" if stage == "train" else f"run_{stage}")
+        try:
+            return run_stage(getattr(training, STAGES[stage])(**settings))
+        except (Interrupted, UserError) as error:
+            if not may_stop:
+                raise
+            Path(f"{settings['output_dir']}.stopped{os.environ.get('RANK', 0)}").write_text(str(error))
+
+
+def _on_last_rank():
+    return int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+
+
+def _before(moment, count, action):
+    owner, name = MOMENTS[moment]
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def wrapped(*arguments, **options):
+        if next(calls) == count and _on_last_rank():
+            action()
+        return original(*arguments, **options)
+
+    return mock.patch.object(owner, name, wrapped)
+
+
+def signalled(_, name, moment, count):
+    return _before(moment, count, lambda: os.kill(os.getpid(), getattr(signal, name)))
+
+
+@contextmanager
+def disk_fills(_, moment, count):
+    """From then on no file grows beyond 20 kB, so the kernel itself fails the writes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with _before(moment, count, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def not_finite(_, objective, what, passes):
+    """`what` is "loss" or "gradient"; `passes` counts the training passes from 1."""
+    owner = {"sft": SFTObjective, "actor": PolicyObjective, "critic": ValueObjective}[objective]
+    original, calls = owner.sums, itertools.count(1)
+
+    def sums(*arguments):
+        found = original(*arguments)
+        if found["loss"].requires_grad and next(calls) in passes and _on_last_rank():
+            if what == "loss":
+                found["loss"] = found["loss"] + torch.inf  # its gradient stays finite
+            else:
+                found["loss"].register_hook(lambda gradient: gradient * torch.inf)
+        return found
+
+    return mock.patch.object(owner, "sums", sums)
+
+
+def no_room(_):
+    return mock.patch.object(budget, "capacity", return_value=1)
+
+
+def fp16_on_any_cpu(_):
+    """PyTorch emulates it where DeepSpeed finds no instructions."""
+    return mock.patch.object(type(load_deepspeed().get_accelerator()), "is_fp16_supported", return_value=True)
+
+
+@contextmanager
+def watching_weights(folder):
+    """Records each model's share of its weights just after loading, and how often a first block is gathered."""
+    seen = {"loaded": [], "gathers": 0}
+    checked, gathered = placement.Placement._checked, load_deepspeed().zero.GatheredParameters.__enter__
+
+    def checking(self, model, *arguments, **options):
+        held = sum(getattr(each, "ds_tensor", each).numel() for each in model.parameters())
+        seen["loaded"].append(held / sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters()))
+        return checked(self, model, *arguments, **options)
+
+    def gathering(self):
+        seen["gathers"] += self.enabled
+        return gathered(self)
+
+    with (
+        mock.patch.object(placement.Placement, "_checked", checking),
+        mock.patch.object(load_deepspeed().zero.GatheredParameters, "__enter__", gathering),
+    ):
+        yield
+    Path(f"{folder}.weights.json").write_text(json.dumps(seen))
+
+
+@contextmanager
+def recording_the_actor(folder):
+    """Saves the actor's whole weights as they are at the start and at each update of its average."""
+    history, create, update = [], MovingAverage.__init__, MovingAverage.update
+
+    def record(average):
+        if (model := average._trained.weights.on_host()) is not None:
+            history.append({name: value.clone() for name, value in model.transformer.named_parameters()})
+
+    with (
+        mock.patch.object(MovingAverage, "__init__", lambda self, *given: create(self, *given) or record(self)),
+        mock.patch.object(MovingAverage, "update", lambda self: update(self) or record(self)),
+    ):
+        yield
+    if history:
+        torch.save(history, f"{folder}.history")

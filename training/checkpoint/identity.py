@@ -1,0 +1,71 @@
+"""What decides a run's result. A run resumes only if all of it is unchanged."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from training.config.fields import default_of
+from training.config.groups import RunSettings
+
+# These change speed, memory or what is written, and not the weights.
+_FREE = (
+    "output_dir", "overwrite", "resume", "save_steps", "save_total_limit", "save_adapter_only", "allow_pickle",
+    "data_output_path", "ds_config_dir", "deepspeed_config", "eval_interval", "per_device_eval_batch_size",
+    "print_loss", "print_answers", "print_answers_interval", "enable_tensorboard", "tensorboard_path",
+    "gradient_checkpointing", "actor_gradient_checkpointing", "critic_gradient_checkpointing",
+    "offload_reference_model", "offload_reward_model", "unpin_actor_parameters", "release_inference_cache",
+)  # fmt: skip
+# These count by what they lead to: the content of files, which may move, and the global batch.
+_INDIRECT = (
+    "data_path", "sft_only_data_path", "dataset_module", "unsupervised_dataset_name", "dtype",
+    "model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path",
+    "per_device_train_batch_size", "per_device_training_batch_size", "per_device_generation_batch_size",
+    "gradient_accumulation_steps", "generation_batches",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Global batch sizes, by the flags whose product gives one replica's share."""
+
+    sizes: dict[str, int]
+    replicas: int  # what those products were multiplied by
+
+    @classmethod
+    def of(cls, products: dict[str, int], replicas: int, earlier: dict[str, Any] | None = None) -> "Batches":
+        """The flags of an `earlier` start give its batches again, on any number of ranks."""
+        if earlier:
+            again = cls.of(products, earlier["replicas"])
+            if again.sizes == earlier["sizes"] or cls.of(products, replicas).sizes != earlier["sizes"]:
+                return again
+        return cls({flags: product * replicas for flags, product in products.items()}, replicas)
+
+
+def identity_of(config: RunSettings, dtype: str, contents: dict[str, str], batches: Batches) -> dict[str, Any]:
+    """`contents` has a fingerprint for each flag that names data or a model."""
+    settings = {name: value for name, value in asdict(config).items() if name not in (*_FREE, *_INDIRECT)}
+    return {"settings": settings | {"dtype": dtype}, "contents": contents, "batches": asdict(batches)}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any], config: RunSettings) -> list[str]:
+    defaults = {declared.name: default_of(declared) for declared in fields(config)}
+    found = [
+        f"--{name} was {_shown(earlier)} and is {_shown(value)}"
+        for name, value in now["settings"].items()
+        if (earlier := before["settings"].get(name, defaults[name])) != value
+    ]
+    found += [
+        f"{flags} gave {earlier} rows over all ranks and gives {rows}"
+        for flags, rows in now["batches"]["sizes"].items()
+        if (earlier := before["batches"]["sizes"].get(flags)) != rows
+    ]
+    # Many settings change the data's fingerprint, and are the better clue.
+    changed = [
+        flag
+        for flag in before["contents"] | now["contents"]
+        if before["contents"].get(flag) != now["contents"].get(flag)
+    ]
+    return found or [f"the content of {flag} differs" for flag in changed]
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)

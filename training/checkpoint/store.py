@@ -1,0 +1,220 @@
+"""Checkpoint folders. One is written under a hidden name, and published by a rename once its checksums are on disk."""
+
+import json
+import logging
+import os
+import re
+import secrets
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+
+from training.engine.ranks import Ranks
+from training.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_NAME = re.compile(r"step-(\d+)(?:-update-(\d+))?")
+_SECONDS_FOR_A_FILE_TO_SHOW = 20  # on a network file system
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    state: dict[str, Any]
+
+
+def checkpoint_name(step: int, update: int | None) -> str:
+    """`update` counts the updates that PPO has made in the step after `step`."""
+    return f"step-{step:06}" + ("" if update is None else f"-update-{update}")
+
+
+class CheckpointStore:
+    """All ranks call each method together."""
+
+    def __init__(self, root: Path, ranks: Ranks) -> None:
+        self.root, self._ranks, self._staging = root, ranks, root / ".saving"
+
+    def newest(self) -> tuple[Checkpoint | None, list[str]]:
+        """The newest whole checkpoint, and the names of the damaged ones after it."""
+        damaged: list[str] = []
+        for name in self._ranks.on_main(self._names)[::-1]:
+            folder = self.root / name
+            manifest = self._ranks.on_main(lambda folder=folder: _read_manifest(folder))  # type: ignore[misc]
+            if not (fault := self._fault(folder, manifest)):
+                return Checkpoint(folder, manifest["state"]), damaged
+            logger.warning("The checkpoint %s is damaged (%s), so the one before it is tried.", folder, fault)
+            damaged.append(name)
+        if damaged:
+            raise UserError(
+                f"No checkpoint in {self.root} is whole. Restore one from a copy, "
+                "or start again with --overwrite in place of --resume."
+            )
+        return None, damaged
+
+    def set_aside(self, names: list[str]) -> None:
+        """Damaged checkpoints are kept for a look, under names that are no longer taken for checkpoints."""
+
+        def rename() -> None:
+            for name in names:
+                shutil.rmtree(self.root / f"{name}.damaged", ignore_errors=True)
+                (self.root / name).rename(self.root / f"{name}.damaged")
+
+        self._ranks.on_main(lambda: self._explained(rename))
+
+    def check_shared(self) -> None:
+        with self._staged():
+            pass
+
+    def write(self, name: str, parts: dict[str, Callable[[Path], Any]], keep: int) -> Path:
+        """Each part writes into a folder of its name, and returns what JSON can hold of its state."""
+        ranks, state = self._ranks, {}
+        with self._staged(*parts):
+            for part, save in parts.items():
+                state[part] = self._on_each(lambda save=save, part=part: save(self._staging / part))[0]  # type: ignore[misc]
+            names = ranks.on_main(lambda: self._explained(lambda: _files_below(self._staging)))
+            shares = self._on_each(lambda: _checksums(self._staging, names[ranks.rank :: ranks.size], flush=True))
+            files = {name: checksum for share in shares for name, checksum in share.items()}
+            ranks.on_main(lambda: self._explained(lambda: self._publish(name, {"state": state, "files": files}, keep)))
+        return self.root / name
+
+    def remove_all(self) -> None:
+        self._ranks.on_main(lambda: self._remove(self._names()))
+
+    def _names(self) -> list[str]:
+        """Oldest first."""
+        matches = filter(None, (_NAME.fullmatch(path.name) for path in self.root.glob("step-*")))
+        return [match[0] for match in sorted(matches, key=lambda match: (int(match[1]), int(match[2] or -1)))]
+
+    def _fault(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
+        if manifest is None:
+            return f"its {_MANIFEST} is missing or changed"
+        self._check_visible(folder / _MANIFEST)
+        own = sorted(manifest["files"])[self._ranks.rank :: self._ranks.size]
+
+        def first_fault() -> str | None:
+            for name in own:
+                try:
+                    if _checksums(folder, [name])[name] != manifest["files"][name]:
+                        return f"{name} has changed"
+                except OSError as error:
+                    return f"{name}: {error.strerror}"
+            return None
+
+        return next(filter(None, self._ranks.each(first_fault)), None)
+
+    @contextmanager
+    def _staged(self, *subfolders: str) -> Iterator[None]:
+        def prepare() -> str:
+            shutil.rmtree(self._staging, ignore_errors=True)  # left by a run that was killed
+            marker = f".{secrets.token_hex(8)}"
+            for name in (*subfolders, marker):
+                (self._staging / name).mkdir(parents=True)
+            return marker
+
+        try:
+            marker = self._ranks.on_main(lambda: self._explained(prepare))
+            self._check_visible(self._staging / marker)
+            yield
+        finally:
+            if self._ranks.is_main:
+                shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _check_visible(self, path: Path) -> None:
+        def look() -> None:
+            deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
+            while not path.exists():
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"Rank {self._ranks.rank} does not see rank 0's files in {self.root}. "
+                        "Checkpoints need an --output_dir that all nodes share."
+                    )
+                time.sleep(0.2)
+
+        self._ranks.each(look)
+
+    def _publish(self, name: str, content: dict[str, Any], keep: int) -> None:
+        for folder in self._staging.iterdir():
+            if not any(folder.iterdir()):
+                folder.rmdir()
+        manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(content), **content}
+        (self._staging / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        for path in (*self._staging.iterdir(), self._staging):
+            _flush(path)
+        self._staging.rename(self.root / name)
+        _flush(self.root)
+        self._remove(self._names()[:-keep])
+
+    def _remove(self, names: list[str]) -> None:
+        trash = self.root / ".removing"
+        for name in names:
+            shutil.rmtree(trash, ignore_errors=True)
+            (self.root / name).rename(trash)  # so that a kill leaves no half of a checkpoint
+        shutil.rmtree(trash, ignore_errors=True)
+        if self.root.is_dir() and not any(self.root.iterdir()):
+            self.root.rmdir()
+
+    def _on_each(self, action: Callable[[], Any]) -> list[Any]:
+        return self._ranks.each(lambda: self._explained(action))
+
+    def _explained(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except (OSError, SafetensorError) as error:
+            earlier = self._names()
+            left = f"--resume goes on from {earlier[-1]}" if earlier else "there is no earlier one"
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise UserError(
+                f"A checkpoint could not be written to {self.root} ({cause}). Check its free space; {left}."
+            ) from None
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if (version := manifest["format_version"]) != FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf."
+            )
+        content = {"state": manifest["state"], "files": manifest["files"]}
+        return content if manifest["crc32"] == _crc_of(content) else None
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _crc_of(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def _files_below(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def _checksums(folder: Path, names: list[str], flush: bool = False) -> dict[str, dict[str, int]]:
+    checksums = {}
+    for name in names:
+        crc = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**24):
+                crc = zlib.crc32(block, crc)
+            checksums[name] = {"bytes": file.tell(), "crc32": crc}
+        if flush:
+            _flush(folder / name)
+    return checksums
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,87 @@
+"""Reads DeepSpeed's JSON files, and finds the settings that a `--deepspeed_config` file stands for."""
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from training.errors import UserError
+
+# A key of the file, and the settings that mean the same in one command or another.
+_SAME_AS = {
+    "zero_optimization.stage": ("zero_stage", "actor_zero_stage", "critic_zero_stage"),
+    "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", "per_device_training_batch_size"),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
+    "gradient_clipping": ("max_grad_norm",),
+    "tensor_parallel.autotp_size": ("tensor_parallel_size",),
+    "hybrid_engine.enabled": ("enable_hybrid_engine",),
+}
+_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+
+
+def read_json(path: Path, advice: str) -> dict[str, Any]:
+    """Without its "auto" values, which leave a key to the flags or to DeepSpeed's default."""
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). {advice}") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold one JSON object. {advice}")
+    return _without_auto(values)
+
+
+def read_own_file(name: str) -> tuple[Path, dict[str, Any]]:
+    path = Path(os.path.expanduser(name))
+    return path, read_json(path, "Check --deepspeed_config.")
+
+
+def lookup(values: dict[str, Any], dotted_key: str) -> Any:
+    found: Any = values
+    for key in dotted_key.split("."):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
+def implied_settings(name: str, known: Collection[str], chosen: dict[str, Any]) -> dict[str, Any]:
+    """The `known` settings that the file gives. One that was `chosen` otherwise is an error."""
+    path, values = read_own_file(name)
+    implied: dict[str, Any] = {}
+    for key, setting, value in _equivalents(values):
+        if setting in known:
+            other = implied.get(setting, chosen.get(setting))
+            if other is not None and not _same(other, value):
+                raise UserError(
+                    f'{path} has "{key}": {json.dumps(lookup(values, key))}, but --{setting} is {other}. '
+                    'Make them agree, or write "auto" in the file.'
+                )
+            implied[setting] = value
+    return implied
+
+
+def _equivalents(values: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    for key, settings in _SAME_AS.items():
+        if (value := lookup(values, key)) is not None:
+            for setting in settings:
+                yield key, setting, (value or 1) if setting == "tensor_parallel_size" else value
+    for section, dtype in _PRECISIONS.items():
+        if lookup(values, f"{section}.enabled"):
+            yield f"{section}.enabled", "dtype", dtype
+
+
+def _same(chosen: Any, value: Any) -> bool:
+    """A flag's value is still text here."""
+    try:
+        return chosen == value or float(chosen) == float(value)
+    except (TypeError, ValueError):
+        return False
+
+
+def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value != "auto"
+    }

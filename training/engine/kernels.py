@@ -1,0 +1,53 @@
+"""The Hybrid Engine's inference kernels. DeepSpeed injects them by a layer's class, whether or not they can run."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from training.engine.runtime import load_deepspeed, without_prints
+from training.overriding import overriding
+
+_ENGINE_LISTS = ("_inference_containers", "_orig_modules", "_orig_fwds", "_orig_modules_others", "_orig_fwds_others")
+
+
+def without_kernels() -> AbstractContextManager[None]:
+    """A Hybrid Engine that is built in here finds no kernels for any model."""
+
+    def find_none(engine: Any) -> None:
+        engine.inference_policies = {}
+
+    return overriding(load_deepspeed().DeepSpeedHybridEngine, "populate_all_inference_policies", find_none)
+
+
+def kernels_exist() -> bool:
+    accelerator = load_deepspeed().get_accelerator()
+    if accelerator.device_name() == "cpu":
+        return False
+    with without_prints():
+        return bool(accelerator.create_op_builder("InferenceBuilder").is_compatible())
+
+
+def inject(engine: Any) -> bool:
+    """False if DeepSpeed has no kernels for this layout."""
+    with without_prints():
+        engine.create_inference_module()
+    return bool(engine._inference_containers)
+
+
+def withdraw(engine: Any) -> None:
+    """Undoes `inject`, also one that failed half-way."""
+    for name in _ENGINE_LISTS:
+        setattr(engine, name, [])
+    vars(engine.module).pop("generate", None)
+
+
+@contextmanager
+def kernels_running(engine: Any) -> Iterator[None]:
+    """The engine's `eval` puts the kernels in the layers' place, and its `train` takes them out."""
+    try:
+        with without_prints():
+            engine.eval()
+        yield
+    finally:
+        engine.train()
+        engine.module.eval()

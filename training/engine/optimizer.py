@@ -1,0 +1,62 @@
+"""AdamW and its learning-rate schedule."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from transformers import get_scheduler
+
+from training.config.groups import RunSettings
+from training.config.roles import Role
+from training.errors import UserError
+from training.models.lora import is_lora
+
+logger = logging.getLogger(__name__)
+
+
+class ScheduledAdamW:
+    """The rates follow from the count of updates alone, so that is all a checkpoint needs of the schedule."""
+
+    def __init__(self, model: nn.Module, role: Role, settings: RunSettings, total_steps: int) -> None:
+        groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+                groups.setdefault((is_lora(name), is_matrix), []).append(parameter)
+        kinds = sorted(groups, reverse=True)  # LoRA's rate is the one that is reported
+        self._peaks = [role.lora.learning_rate if lora and role.lora else role.learning_rate for lora, _ in kinds]
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": groups[kind], "lr": peak, "weight_decay": role.weight_decay if kind[1] else 0.0}
+                for kind, peak in zip(kinds, self._peaks, strict=True)
+            ],
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            fused=True,
+        )
+        self._factor = _schedule(self._peaks[0], settings, total_steps)
+        self.updates = 0
+
+    @property
+    def learning_rate(self) -> float:
+        return self._peaks[0] * self._factor(self.updates)
+
+    def set_rates(self) -> None:
+        for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * self._factor(self.updates)
+
+
+def _schedule(peak: float, settings: RunSettings, total_steps: int) -> Callable[[int], float]:
+    if settings.lr_scheduler_type == "polynomial":
+        # Transformers' version divides by the steps after the warm-up, and ends at 1e-7.
+        if settings.num_warmup_steps >= total_steps or peak <= 1e-7:
+            raise UserError(
+                f"--lr_scheduler_type polynomial needs a learning rate above 1e-7 and a warm-up shorter than the "
+                f"run's {total_steps} optimizer steps."
+            )
+    elif settings.num_warmup_steps >= total_steps:
+        logger.warning("The warm-up lasts all %d optimizer steps; the peak learning rate is never used.", total_steps)
+    # Transformers' "constant" ignores the warm-up.
+    name = "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
+    stand_in = torch.optim.SGD([torch.zeros(())], lr=peak)
+    return get_scheduler(name, stand_in, settings.num_warmup_steps, total_steps).lr_lambdas[0]

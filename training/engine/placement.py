@@ -1,0 +1,95 @@
+"""Loads a model to where its weights will live: whole on the device, sharded by ZeRO-3, or in host memory."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from training.config.roles import Role
+from training.engine.ds_config import EngineConfig, tensor_parallel_section
+from training.engine.ranks import Ranks
+from training.engine.runtime import DTYPE_NAMES, load_deepspeed, without_prints
+from training.engine.tensor_parallel import check_split
+from training.engine.weights import Model, Weights, is_sharded
+from training.models.blocks import recompute_in_backward
+from training.models.lora import add_lora
+from training.models.self_check import adopt_path, choose_path
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: Ranks
+    dtype: torch.dtype
+    longest: int
+    seed: int
+    gathers_whole: bool  # there is room for a whole model beside the shards
+
+    def trainable(
+        self, load: Callable[[], Model], name: str, role: Role, config: EngineConfig, unpinned: bool = False
+    ) -> Weights[Model]:
+        """Ready for an engine, which splits it for tensor parallelism and shards the adapters."""
+        with self._sharding(config, config.offloads("param")):
+            model = load()
+        if role.lora:
+            add_lora(model, role.lora, f"--{role.prefix}lora_module_name", self.seed)
+        weights = self._checked(model, name, config.stage < 3, unpinned)
+        if role.gradient_checkpointing:
+            for each in (weights.model, weights.twin):
+                recompute_in_backward(each.transformer)
+        return weights
+
+    def frozen(self, load: Callable[[], Model], name: str, like: EngineConfig, offload: bool) -> Weights[Model]:
+        """Sharded or split as the trained model that it was the start of."""
+        with self._sharding(like, offload or like.offloads("param")):
+            model = load().requires_grad_(False)
+        weights = self._checked(model, name, like.stage < 3 and not offload, unpinned=False, quiet=True)
+        if self.ranks.tensor_size > 1 and not offload:
+            split = {"tensor_parallel": tensor_parallel_section(self.ranks.tensor_size)}
+            with without_prints():
+                engine, *_ = load_deepspeed().initialize(model=model, config=self._base_config() | split)
+            engine.destroy()  # the split layers stay
+            check_split(weights, name, self.ranks)
+        return weights
+
+    def _checked(self, model: Model, name: str, in_place: bool, unpinned: bool, quiet: bool = False) -> Weights[Model]:
+        whole_here = in_place and self.ranks.tensor_size == 1
+        for module in model.modules():
+            for key, buffer in module.named_buffers(recurse=False):
+                setattr(module, key, buffer.to(self.ranks.device))
+        if whole_here:
+            model.to(self.ranks.device)
+        weights = Weights(model, self.ranks, in_place, not whole_here and (unpinned or not self.gathers_whole))
+        with torch.no_grad(), weights.lent() as twin:
+            choose_path(twin, self.longest, name, quiet)
+        adopt_path(model, twin)
+        sharded = any(map(is_sharded, model.parameters()))
+        logger.debug("%s is loaded %s.", name, "sharded" if sharded else "whole")
+        return weights
+
+    def _base_config(self) -> dict[str, Any]:
+        half = {} if self.dtype == torch.float32 else {DTYPE_NAMES[self.dtype]: {"enabled": True}}
+        return {"train_micro_batch_size_per_gpu": 1, **half}
+
+    @contextmanager
+    def _sharding(self, config: EngineConfig, on_host: bool) -> Iterator[None]:
+        """While this holds, Transformers builds each layer sharded and fills it from rank 0."""
+        if config.stage < 3:
+            yield
+            return
+        from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+        zero = dict(config.values["zero_optimization"])
+        if on_host:
+            zero.setdefault("offload_param", {"device": "cpu"})
+        announced = HfDeepSpeedConfig(self._base_config() | {"zero_optimization": zero})
+        try:
+            with without_prints():
+                yield
+        finally:
+            del announced  # Transformers holds it only by a weak reference
+            unset_hf_deepspeed_config()

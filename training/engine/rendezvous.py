@@ -1,0 +1,85 @@
+"""The ranks find each other before any work, so that none waits for one that has failed."""
+
+import functools
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as distributed
+
+from training.engine.lifeline import Lifeline
+from training.errors import RankLostError, UserError, first_line
+
+_TIME_TO_START = timedelta(minutes=30)
+
+
+class Meeting(NamedTuple):
+    rank: int
+    size: int
+    store: distributed.Store
+    lifeline: Lifeline | None
+
+
+@functools.cache
+def meet() -> Meeting:
+    """A run on one machine listens on loopback only."""
+    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    host = os.environ.get("MASTER_ADDR", "")
+    on_loopback = size == 1 or host in ("127.0.0.1", "localhost")
+    if on_loopback and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if size == 1:
+        return Meeting(0, 1, distributed.HashStore(), None)
+    try:
+        # torchrun's store outlives a restart of the ranks.
+        prefix = f"d3rlhf/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        store = distributed.PrefixStore(prefix, _open_store(rank, size, on_loopback))
+        lifeline = Lifeline(store, rank, size, "127.0.0.1" if on_loopback else host, on_loopback)
+    except (distributed.DistError, OSError) as error:
+        raise UserError(
+            f"The {size} ranks could not meet at {host} ({first_line(error)}). "
+            "Check that every node has started, and that it can reach --master_addr on any port."
+        ) from None
+    return Meeting(rank, size, store, lifeline)
+
+
+class _Nesting:
+    depth = 0
+
+
+@contextmanager
+def all_ranks_or_none() -> Iterator[None]:
+    """If another rank's process ends inside this block, so does this one."""
+    lifeline = meet().lifeline
+    if lifeline is None:
+        yield
+        return
+    _Nesting.depth += 1
+    lifeline.set_at_work(True)
+    try:
+        yield
+    except RuntimeError:
+        if message := lifeline.loss():
+            raise RankLostError(message) from None
+        raise
+    finally:
+        _Nesting.depth -= 1
+    # Not after an error: the others may be waiting for this rank, and must learn of its end.
+    lifeline.set_at_work(_Nesting.depth > 0)
+
+
+def _open_store(rank: int, size: int, on_loopback: bool) -> distributed.Store:
+    if distributed.is_initialized():
+        return distributed.distributed_c10d._get_default_store()
+    if not on_loopback or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
+        return next(distributed.rendezvous("env://", rank, size, timeout=_TIME_TO_START))[0]
+    port = int(os.environ["MASTER_PORT"])
+    try:
+        listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+    except OSError as error:
+        raise UserError(f"Port {port}: {error.strerror}. Give the launcher another --master_port.") from None
+    return distributed.TCPStore("127.0.0.1", port, size, rank == 0, _TIME_TO_START, master_listen_fd=listener)

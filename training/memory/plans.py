@@ -1,0 +1,42 @@
+"""From a stage's settings to the plan that is estimated."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from training.config.roles import Role
+from training.engine.ds_config import EngineConfig
+from training.memory.estimate import ModelPlan
+from training.memory.outline import Outline
+
+_STEPS_LOOKED_AT = 1000
+
+
+def model_plan(
+    transformer: Any, scalar: bool, role: Role, config: EngineConfig, frozen_copy: bool = False, offloaded: bool = False
+) -> ModelPlan:
+    """`frozen_copy` is its reference or reward model, and `offloaded` says where that is kept."""
+    lora = role.lora
+    bucket = config.values["zero_optimization"].get("reduce_bucket_size", 500_000_000)
+    return ModelPlan(
+        role.prefix,
+        Outline.of(transformer, scalar, lora.module_name if lora else None, f"--{role.prefix}lora_module_name"),
+        config.stage,
+        offloads_optimizer=config.offloads("optimizer"),
+        offloads_weights=config.offloads("param"),
+        checkpointing=role.gradient_checkpointing,
+        lora_rank=lora.rank if lora else 0,
+        lora_alone=bool(lora and lora.alone),
+        bucket=int(float(bucket)),
+        has_frozen_copy=frozen_copy,
+        offloads_frozen_copy=frozen_copy and offloaded,
+    )
+
+
+def largest_pass(row_tokens: NDArray[np.int64], steps: Iterable[list[int]], batch_size: int, replicas: int) -> int:
+    """The tokens of a step's first pass, which has its longest rows."""
+    first_steps = itertools.islice(steps, _STEPS_LOOKED_AT)
+    return max(int(np.sort(row_tokens[rows])[::-replicas][:batch_size].sum()) for rows in first_steps)

@@ -1,0 +1,60 @@
+"""What a model's weight files say of it without being loaded."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers.utils import cached_file
+
+_SAMPLES, _SAMPLE_BYTES = 256, 2**14
+_CHAT_HEAD = "v_head.weight"
+_CHAT_BODY = r"^rwtranr?sformer\."  # misspelt in early releases
+
+
+def weight_files(location: str, allow_pickle: bool) -> list[Path]:
+    """Those that Transformers would read. A model of the Hub is fetched."""
+
+    def find(name: str) -> Any:
+        return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
+
+    for name in ("model.safetensors", "pytorch_model.bin")[: 1 + allow_pickle]:
+        if single := find(name):
+            return [Path(single)]
+        if index := find(f"{name}.index.json"):
+            shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+            return [Path(path) for path in map(find, shards) if path]
+    return []
+
+
+def fingerprint(files: list[Path]) -> str:
+    """From samples all through the files. Any training changes those, and reading everything would take minutes."""
+    digest = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb") as file:
+            # The end too: a score head is small and comes last.
+            for start in (*range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), max(0, size - _SAMPLE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def is_chat_reward_model(files: list[Path]) -> bool:
+    """Whether DeepSpeed-Chat saved these as a reward model. Its config.json is that of the language model."""
+    if len(files) != 1:
+        return False
+    if files[0].suffix == ".safetensors":
+        with safe_open(files[0], "pt") as file:
+            names = list(file.keys())
+    else:
+        names = list(torch.load(files[0], map_location="meta", weights_only=True))
+    return _CHAT_HEAD in names and any(re.match(_CHAT_BODY, name) for name in names)
+
+
+def chat_key_mapping(base_model_prefix: str) -> dict[str, str]:
+    return {_CHAT_BODY: f"{base_model_prefix}.", r"^v_head\.": "score."}

@@ -1,0 +1,139 @@
+"""Generation through DeepSpeed's `HybridEngineRollout`, on the fastest path that gives the plain model's tokens."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from data_utils.collators import pad_rows
+from training.engine import kernels
+from training.engine.runtime import rollout_library, seeded
+from training.engine.trained_model import TrainedModel
+from training.errors import UserError, first_line
+from training.models.wrappers import LanguageModel
+from training.overriding import overriding
+from training.rollout.protocol import NOT_FINITE, Completion, Request, Sampling
+
+logger = logging.getLogger(__name__)
+
+_KERNELS, _GRAPH, _PLAIN = "injected kernels", "a captured graph", "the model's own layers"
+_PROBE_LENGTHS, _PROBE_TOKENS = (9, 4), 8
+# How far below the plain model's best a greedy token may be, as a share of the spread of its logits.
+_LARGEST_GAP = 0.1
+
+
+class HybridRollout:
+    """Its sampling is seeded by batch and not by row, so an answer depends on the prompts beside it."""
+
+    def __init__(self, actor: TrainedModel[LanguageModel]) -> None:
+        assert actor.config.hybrid is not None
+        self._actor, self._settings = actor, actor.config.hybrid
+        self._rollout: Any = None
+        self.path, passed_over = _PLAIN, []
+        for path in (_KERNELS, *([_GRAPH] if self._settings.get("enable_graph_capture") else [])):
+            reasons = actor.ranks.each(lambda path=path: self._obstacle(path) or self._fault(path))  # type: ignore[misc]
+            if not any(reasons):
+                self.path = path
+                break
+            passed_over.append(f"not {path}: {next(filter(None, reasons))}")
+            kernels.withdraw(actor.engine)
+            self._rollout = None
+        logger.info("  rollouts: the Hybrid Engine, on %s", "; ".join([self.path, *passed_over]))
+
+    @torch.no_grad()
+    def __call__(
+        self, model: LanguageModel, requests: Sequence[Request], sampling: Sampling, batch_size: int
+    ) -> list[Completion]:
+        order = sorted(range(len(requests)), key=lambda row: len(requests[row].prompt))
+        size = batch_size if model.packed or model.masks_left_padding else 1
+        answers: dict[int, Tensor] = {}
+        with self._generating(model, sampling, self.path):
+            for start in range(0, len(order), size):
+                rows = order[start : start + size]
+                answers |= dict(zip(rows, self._generate([requests[row] for row in rows], sampling), strict=True))
+        if self._settings["release_inference_cache"]:
+            self._rollout = None
+            gc.collect()
+            torch.cuda.empty_cache()
+        return [Completion(answers[row], None) for row in range(len(requests))]
+
+    def _obstacle(self, path: str) -> str | None:
+        actor = self._actor
+        if path == _KERNELS and not kernels.kernels_exist():
+            return f"DeepSpeed cannot build them for this {actor.ranks.device.type}"
+        if path == _GRAPH and actor.ranks.device.type != "cuda":
+            return "that needs CUDA"
+        if actor.config.stage == 3 or actor.ranks.tensor_size > 1:
+            return "the weights are sharded"
+        return "LoRA's layers would be left out" if path == _KERNELS and actor.role.lora else None
+
+    @torch.no_grad()
+    def _fault(self, path: str) -> str | None:
+        """Decodes greedily on `path`, and has the plain model judge every token."""
+        model, sampling = self._actor.model, Sampling(_PROBE_TOKENS, [], temperature=0)
+        vocabulary = model.transformer.get_input_embeddings().num_embeddings
+        generator = torch.Generator().manual_seed(0)
+        prompts = [torch.randint(vocabulary, (length,), generator=generator) for length in _PROBE_LENGTHS]
+        try:
+            if path == _KERNELS and not kernels.inject(self._actor.engine):
+                return f"DeepSpeed has none for {model.config.model_type} models"
+            with self._generating(model, sampling, path):
+                answers = self._generate([Request(prompt, (0,)) for prompt in prompts], sampling)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the kernels were written for older models, and fail in many ways
+            logger.debug("The trial of %s failed", path, exc_info=True)
+            return f"a trial failed ({first_line(error)[:120]})"
+        with model.plain_attention():
+            for prompt, answer in zip(prompts, answers, strict=True):
+                ids = torch.cat([prompt, answer]).to(model.device)
+                logits = model.transformer(ids[None, :-1]).logits[0, len(prompt) - 1 :].float()
+                gaps = logits.amax(dim=1) - logits.gather(1, ids[len(prompt) :, None]).squeeze(1)
+                if not (gaps <= _LARGEST_GAP * logits.std(dim=1)).all():
+                    return "in a trial, the tokens differed from the plain model's"
+        return None
+
+    @contextmanager
+    def _generating(self, model: LanguageModel, sampling: Sampling, path: str) -> Iterator[None]:
+        stops = list(sampling.stop_ids)
+        with ExitStack() as stack:
+            stack.enter_context(model.plain_attention())
+            stack.enter_context(model.generating_with(GenerationConfig(eos_token_id=stops or None)))
+            if path == _KERNELS:
+                stack.enter_context(kernels.kernels_running(self._actor.engine))
+            if self._rollout is None:  # it is kept for its captured graph
+                library, pad_only = rollout_library(), SimpleNamespace(pad_token_id=0, eos_token_id=None)
+                options = library.HybridEngineRolloutConfig(use_graph_capture=path == _GRAPH)
+                self._rollout = library.HybridEngineRollout(self._actor.engine, pad_only, options)
+            if path != _KERNELS:
+                # `model` has its weights at hand, so the rollout need not keep ranks in step as it would under ZeRO-3.
+                view = SimpleNamespace(module=model.transformer, autotp_size=lambda: 1)
+                stack.enter_context(overriding(self._rollout, "engine", view))
+            yield
+
+    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Tensor]:
+        library, ranks = rollout_library(), self._actor.ranks
+        ids, mask = pad_rows([request.prompt for request in requests], fill=0, left=True)
+        options = library.SamplingConfig(sampling.max_new_tokens, temperature=sampling.temperature)
+        try:
+            with seeded([number for request in requests for number in request.seed], ranks):
+                batch = self._rollout.generate(
+                    library.RolloutRequest(ids.to(ranks.device), mask.to(ranks.device)), options
+                )
+        except RuntimeError as error:
+            if "probability tensor contains" not in str(error):
+                raise
+            raise UserError(NOT_FINITE) from None
+        # Not by the returned mask, which takes every sampled pad token for padding.
+        return [_up_to_stop(row, sampling) for row in batch.input_ids[:, ids.shape[1] :].cpu()]
+
+
+def _up_to_stop(tokens: Tensor, sampling: Sampling) -> Tensor:
+    stops = (place for place, token in enumerate(tokens.tolist()) if token in sampling.stop_ids)
+    return tokens[: next(stops, len(tokens)) + 1].clone()

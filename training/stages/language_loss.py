@@ -1,0 +1,31 @@
+"""The objective of SFT, which PPO's pre-training loss shares."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_utils.batching import pack, predicting
+from data_utils.phase_dataset import IGNORED_LABEL
+
+Row = dict[str, Any]
+
+
+class SFTObjective:
+    """Cross-entropy on the labelled tokens."""
+
+    def tokens(self, row: Row) -> int:
+        return len(row["input_ids"])
+
+    def count(self, row: Row) -> int:
+        return len(_labelled(row))
+
+    def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:
+        batch = pack([[predicting(row["input_ids"], _labelled(row))] for row in rows])
+        log_probs, _ = model(batch, torch.cat([row["labels"][_labelled(row)] for row in rows]))
+        return {"loss": -log_probs.sum()}
+
+
+def _labelled(row: Row) -> Tensor:
+    return (row["labels"] != IGNORED_LABEL).nonzero().squeeze(1)

@@ -1,0 +1,59 @@
+"""The language-model loss on plain text that is mixed into the actor's, so that it forgets less."""
+
+import logging
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from data_utils.cache import cache_folder
+from data_utils.chat_format import ChatFormat
+from data_utils.errors import DataError
+from data_utils.phase_dataset import IGNORED_LABEL
+from data_utils.sources.base import SourceOptions
+from data_utils.sources.lookup import find_source
+from data_utils.text_blocks import TextBlocks
+from training.config.commands import PPOConfig
+
+logger = logging.getLogger(__name__)
+
+_FLAG = "--unsupervised_dataset_name"
+_MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
+
+
+def open_text(config: PPOConfig, chat_format: ChatFormat, length: int) -> TextBlocks | None:
+    if (name := config.unsupervised_dataset_name) is None:
+        return None
+    if subset := config.unsupervised_dataset_config_name:
+        name = f"{_MOVED.get(name, name)}:{subset}"
+    root = cache_folder(config.data_output_path)
+    try:
+        source = find_source(name, SourceOptions(str(root), config.data_seed, encoding=config.data_encoding))
+        blocks = TextBlocks(source, chat_format, length, root, config.skip_bad_rows)
+    except DataError as error:
+        raise DataError(f"{_FLAG}: {str(error).replace('--data_path', _FLAG)}") from None
+    skipped = f", {blocks.bad_rows:,} bad rows skipped" if blocks.bad_rows else ""
+    logger.info(
+        f"  pre-training text: {blocks.documents:,} documents in {len(blocks):,} blocks of {length} tokens{skipped}"
+    )
+    return blocks
+
+
+def text_rows(blocks: TextBlocks, seed: int, start: int, count: int) -> list[dict[str, Any]]:
+    """Rows for SFT's objective, from place `start` of an endless run of shuffled passes over the blocks."""
+    places = (divmod(place, len(blocks)) for place in range(start, start + count))
+    chosen = (blocks[int(_order(len(blocks), seed, epoch)[index])] for epoch, index in places)
+    return [{"input_ids": ids, "labels": _all_but_first(ids)} for ids in chosen]
+
+
+def _all_but_first(ids: Tensor) -> Tensor:
+    labels = ids.clone()
+    labels[0] = IGNORED_LABEL
+    return labels
+
+
+@lru_cache(maxsize=2)
+def _order(blocks: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(blocks)

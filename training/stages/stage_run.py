@@ -1,0 +1,181 @@
+"""What every stage does around its training: it joins the ranks, resumes, places its models and saves them."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from safetensors import SafetensorError
+
+from data_utils.chat_format import ChatFormat
+from training.checkpoint.checkpointer import Checkpointer
+from training.checkpoint.identity import Batches, differences, identity_of
+from training.checkpoint.store import Checkpoint, CheckpointStore
+from training.config.groups import RunSettings
+from training.engine.ds_config import EngineConfig
+from training.engine.placement import Placement
+from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
+from training.engine.tensor_parallel import check_splittable
+from training.engine.trained_model import TrainedModel
+from training.errors import UserError, first_line
+from training.loop import Loop, Metrics
+from training.memory.budget import settle_memory
+from training.memory.estimate import ModelPlan, RunPlan
+from training.models.loading import ModelSource
+from training.models.saving import save_adapter, save_model
+from training.reporting.run_folder import CHECKPOINTS, RunFolder
+from training.reporting.tensorboard import TensorBoard
+
+logger = logging.getLogger(__name__)
+
+
+class StageRun:
+    """`finished` is the summary of a run that --resume finds complete. Then there is nothing more to call."""
+
+    def __init__(
+        self,
+        label: str,
+        config: RunSettings,
+        folder: RunFolder,
+        models: Sequence[tuple[ModelSource, EngineConfig]],
+        data: dict[str, str],
+        batch_products: dict[str, int],
+        batch_replicas: int | None,
+    ) -> None:
+        """`data` has a fingerprint by flag. `batch_replicas` keeps the batches of a pipeline's first start."""
+        self._label, self._config, self.folder = label, config, folder
+        for source, _ in models if config.tensor_parallel_size > 1 else ():
+            check_splittable(source.config, source.name, config.tensor_parallel_size)
+        contents = data | {source.flag: source.fingerprint() for source, _ in models}
+        self.ranks = ranks = start_ranks(config.tensor_parallel_size)
+        self.dtype = choose_dtype(config.dtype, ranks.device)
+        self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks)
+        self._resumed: Checkpoint | None = None
+        self._damaged: list[str] = []
+        self.finished: dict[str, Any] | None
+        self.finished, earlier = ranks.on_main(folder.finished_run) if config.resume else (None, None)
+        if config.resume and self.finished is None:
+            self._resumed, self._damaged = self._store.newest()
+            earlier = self._resumed.state["run"] if self._resumed else None
+
+        def identify(earlier: dict[str, Any] | None) -> dict[str, Any]:
+            self.batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])
+            return identity_of(config, DTYPE_NAMES[self.dtype], contents, self.batches)
+
+        self._identity = identify(earlier)
+        if earlier and (changes := differences(earlier, self._identity, config)):
+            if not (self.finished and config.overwrite):
+                raise UserError(
+                    f"The run in {folder.path} cannot be resumed: {'; '.join(changes)}. "
+                    "Put that back, or start again with --overwrite in place of --resume."
+                )
+            self.finished, self._identity = None, identify(None)
+        self._check_ranks_agree()
+        for _, engine in models:
+            engine.check(DTYPE_NAMES[self.dtype], next(iter(self.batches.sizes.values())))
+        self._log_start()
+
+    def placement(self, models: Sequence[ModelPlan], longest: int, batch_flag: str, **work: Any) -> Placement:
+        """`work` has the sizes that `RunPlan` takes from the stage."""
+        ranks = self.ranks
+        plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
+        gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
+        return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole)
+
+    @contextmanager
+    def running(self, models: dict[str, TrainedModel[Any]]) -> Iterator[None]:
+        """Takes the output folder, and puts `models` back if the run resumes."""
+        config, resumed = self._config, self._resumed
+        self.checkpoints = Checkpointer(self._store, config, self.ranks, resumed)
+        with ExitStack() as stack:
+            for model in models.values():
+                stack.enter_context(closing(model))
+            stack.enter_context(self.folder.running(self._identity, is_resumed=resumed is not None))
+            self._store.set_aside(self._damaged)
+            if config.save_steps:
+                self._store.check_shared()
+            self.checkpoints.include("run", self.folder)
+            for name, model in models.items():
+                self.checkpoints.include(name, model)
+            self._loop = Loop(self._label, config, self.ranks, self.checkpoints)
+            self._sinks: list[Callable[[Metrics], None]] = [self.folder.log]
+            if config.enable_tensorboard and self.ranks.is_main:
+                board = TensorBoard(config, self._label, self._loop.step + (resumed is not None))
+                self._sinks.append(stack.enter_context(closing(board)).log)
+            with self.checkpoints.catching_signals():
+                yield
+
+    @property
+    def steps_done(self) -> int:
+        return self._loop.step
+
+    def run_steps(
+        self,
+        total: int,
+        upcoming: Iterable[list[int]],
+        train: Callable[[int, list[int]], Metrics],
+        evaluate: Callable[[], Metrics] | None,
+    ) -> dict[str, Any]:
+        summary = self._loop.run(total, upcoming, train, evaluate, self._sinks)
+        return summary | {"estimated_bytes": self._estimated_bytes}
+
+    def save(
+        self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str = ""
+    ) -> None:
+        model, target = trained.weights.on_host(), self.folder.model_folder(subfolder)
+
+        def write() -> None:
+            assert model is not None
+            if not all(parameter.isfinite().all() for parameter in model.parameters()):
+                raise UserError(
+                    f"The {trained.name}'s weights diverged, so no model was saved. Lower its learning rate."
+                )
+            alone = trained.role.lora is not None and trained.role.lora.alone
+            if alone:
+                save_adapter(model, chat_format, target / "adapter", source.name_from_anywhere)
+            if not (alone and self._config.save_adapter_only):
+                save_model(model, chat_format, target)
+
+        self._on_main(write)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Returns on every rank only once the folder is complete."""
+        self._on_main(lambda: self.folder.finish(summary))
+        if not self._config.save_steps:
+            self._store.remove_all()  # only signals have asked for them
+        logger.info("  saved to %s", self.folder.path)
+
+    def _on_main(self, write: Callable[[], None]) -> None:
+        def explained() -> None:
+            try:
+                write()
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"Saving to {self.folder.path} failed ({first_line(error)}). Check its free space."
+                ) from None
+
+        self.ranks.on_main(explained)
+
+    def _check_ranks_agree(self) -> None:
+        """With node-local files, a node may have an older copy of the data."""
+        first, *others = self.ranks.each(lambda: self._identity)
+        for rank, other in enumerate(others, start=1):
+            if changes := differences(first, other, self._config):
+                raise UserError(
+                    f"Rank {rank} has another run than rank 0: {'; '.join(changes)}. "
+                    "Give every node the same flags, and the same copy of the data and the models."
+                )
+
+    def _log_start(self) -> None:
+        if self.finished:
+            logger.info("  %s is finished already", self.folder.path)
+            return
+        if self._resumed:
+            logger.info("  resuming from %s", self._resumed.folder)
+        elif self._config.resume:
+            logger.info("  %s has no checkpoint, so the run starts from its beginning", self.folder.path)
+        if self.batches.replicas != self.ranks.replicas:
+            logger.info(
+                "  the global batch of %d rows is kept, and is now shared by %d in place of %d",
+                *(next(iter(self.batches.sizes.values())), self.ranks.replicas, self.batches.replicas),
+            )
