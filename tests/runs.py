@@ -25,17 +25,24 @@ def flags(**values):
     return [part for name, value in values.items() for part in (f"--{name}", str(value))]
 
 
-def run(command, cwd, status=0, timeout=400, **environment):
-    """Run as from an activated environment; return stdout and stderr."""
+@contextmanager
+def started(command, cwd, **environment):
+    """As from an activated environment."""
     variables = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
     variables |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=cwd, env=variables, text=True, start_new_session=True, **pipes) as process:
         try:
-            out, err = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # the launcher's ranks too
-            raise
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # the launcher's ranks too
+
+
+def run(command, cwd, status=0, timeout=400, **environment):
+    """Returns stdout and stderr."""
+    with started(command, cwd, **environment) as process:
+        out, err = process.communicate(timeout=timeout)
     assert process.returncode == status, out[-3000:] + err[-3000:]
     return out, err
 

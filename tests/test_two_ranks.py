@@ -41,7 +41,7 @@ WITH_HYBRID_ENGINE = {
     "hybrid_by_block": Z3 | {"unpin_actor_parameters": True, "release_inference_cache": True},
 }
 # Each is stopped in the middle of its second pool.
-RESUMED = {"zero2": 8, "zero3": 8, "offload3": 8, "lora3": 17, "split0": 17}
+RESUMED = {"zero2": 8, "zero3": 8, "offload3": 8, "lora3": 20, "split0": 20}
 ON_OTHER_RANKS = {
     "plain": {},
     "zero1": {"actor_zero_stage": 1, "critic_zero_stage": 2},
@@ -80,13 +80,17 @@ def folder(tmp_path_factory, stage_settings):
     jobs.append(named("hybrid_split", stage_settings("ppo") | HYBRID | SPLIT))
     start(**named("hybrid_split-alone", stage_settings("ppo") | HYBRID))
 
+    decaying = {"enable_ema": True, "actor_weight_decay": 1.0}
     for name, how in ON_OTHER_RANKS.items():
         # The flags stay as they were, so two ranks take 2 rows each from the 4 that one rank had.
-        alone, both = (stage_settings("ppo", ranks=ranks) | how | {"enable_ema": True} for ranks in (1, 2))
+        alone, both = (stage_settings("ppo", ranks=ranks) | how | decaying for ranks in (1, 2))
         start(**named(f"{name}-unbroken", alone))
         start(**named(f"{name}-grown", alone) | stopping(8))
         jobs += [named(f"{name}-grown", alone | {"resume": True}), named(f"{name}-shrunk", both) | stopping(8)]
         afterwards.append(named(f"{name}-shrunk", both | {"resume": True}))
+    early = stage_settings("ppo") | Z3 | decaying
+    start(**named("early", early) | stopping(2))
+    jobs.append(named("early", early | {"resume": True}))
     pipeline = stage_settings("train") | {"zero_stage": 2}
     start(**named("pipeline-unbroken", pipeline))
     for name in ("pipeline-grown", "pipeline-halved"):
@@ -103,6 +107,9 @@ def folder(tmp_path_factory, stage_settings):
     jobs += [full | {"troubles": {"disk_fills": ["pause", 3]}, "may_stop": True}, full | {"resume": True}]
     jobs.append(named("full-unbroken", full))
     jobs.append(named("unsplittable", stage_settings("sft", "gpt2") | SPLIT | {"may_stop": True}))
+
+    jobs.sort(key=lambda job: "tensor_parallel_size" in job)  # once split, a process stays so
+    jobs.append(named("whole_again", ppo | {"may_stop": True}))
 
     launch(folder, {"runs": jobs}, timeout=1500)
     for settings in afterwards:
@@ -130,8 +137,8 @@ def test_the_runs_have_uneven_answers_and_a_pool_of_one_row(folder):
 def test_zero3_loads_every_model_sharded_and_gathers_by_block_only_without_room(folder):
     whole, by_block = (json.loads((folder / f"{name}.weights.json").read_text()) for name in ("zero3", "by_block"))
     assert whole["loaded"] == pytest.approx([0.5] * 4, abs=0.01)
-    # Four self-checks, four models for each of three pools and three for two evaluations, and the saving.
-    assert 0 < whole["gathers"] - (4 + 4 * 3 + 3 * 2) < 100 < by_block["gathers"] - whole["gathers"]
+    assert whole["gathers"] == 4 * 3 + 3 * 2  # four models for each of three pools, and three for two evaluations
+    assert by_block["gathers"] > 5 * whole["gathers"]
     assert_identical(folder / "by_block", folder / "zero3")
 
 
@@ -179,6 +186,11 @@ def test_a_run_resumes_on_another_number_of_ranks(name, change, folder):
     assert not list((folder / f"{name}-{change}").glob("checkpoints"))
 
 
+def test_a_run_stopped_before_its_first_update_resumes_on_other_ranks_too(folder):
+    assert "step-000000-update-0" in (folder / "early.stopped0").read_text()
+    assert_equal_but_for_rounding(folder / "early", folder / "zero3-unbroken")
+
+
 @pytest.mark.parametrize("name", ["grown", "halved"])
 def test_the_pipelines_later_stages_keep_the_global_batch_too(name, folder):
     assert_equal_but_for_rounding(folder / f"pipeline-{name}", folder / "pipeline-unbroken")
@@ -204,3 +216,7 @@ def test_a_full_disk_on_one_rank_stops_both_and_leaves_the_last_checkpoint(folde
 
 def test_a_layout_that_autotp_cannot_split_is_refused(folder):
     assert "no plan for gpt2 models" in stopped(folder, "unsplittable")
+
+
+def test_another_tensor_parallel_size_in_the_same_process_is_refused(folder):
+    assert "Start a new process for size 1" in stopped(folder, "whole_again")

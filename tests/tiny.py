@@ -99,6 +99,7 @@ def make_config(layout, tokenizer):
         "llama": lambda: transformers.LlamaConfig(**rotary, attention_dropout=0.1),
         "qwen2": lambda: transformers.Qwen2Config(**rotary, tie_word_embeddings=True),
         "opt": lambda: transformers.OPTConfig(**common, **size, ffn_dim=64, word_embed_proj_dim=16, init_std=0.1),
+        "neox": lambda: transformers.GPTNeoXConfig(**common, **size, intermediate_size=64, initializer_range=0.1),
         "bloom": lambda: transformers.BloomConfig(**common, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.1),
         "mistral_window": lambda: transformers.MistralConfig(**rotary, sliding_window=16),
         "granite": lambda: transformers.GraniteConfig(**rotary, logits_scaling=4.0),

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import training
-from training.checkpoint import store
+from training.checkpoint import shared_folder, store
 from training.checkpoint.checkpointer import Checkpointer
 from training.engine import placement
 from training.engine.ema import MovingAverage
@@ -21,6 +21,7 @@ from training.errors import Interrupted, UserError
 from training.memory import budget
 from training.reporting.run_folder import RunFolder
 from training.stages.language_loss import SFTObjective
+from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.objectives import PolicyObjective, ValueObjective
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "train": "TrainConfig"}
@@ -68,6 +69,15 @@ def signalled(_, name, moment, count):
     return _before(moment, count, lambda: os.kill(os.getpid(), getattr(signal, name)))
 
 
+def crash(_, moment, count):
+    """An end with no checkpoint, that leaves the process alive."""
+    return _before(moment, count, mock.Mock(side_effect=KeyboardInterrupt))
+
+
+def impatient(_):
+    return mock.patch.object(shared_folder, "_SECONDS_FOR_A_FILE_TO_SHOW", 1)
+
+
 @contextmanager
 def disk_fills(_, moment, count):
     """From then on no file grows beyond 20 kB, so the kernel itself fails the writes."""
@@ -107,7 +117,7 @@ def fp16_on_any_cpu(_):
 
 @contextmanager
 def watching_weights(folder):
-    """Records each model's share of its weights just after loading, and how often a first block is gathered."""
+    """Records each model's share of its weights just after loading, and how often rollouts gather weights."""
     seen = {"loaded": [], "gathers": 0}
     checked, gathered = placement.Placement._checked, load_deepspeed().zero.GatheredParameters.__enter__
 
@@ -120,9 +130,13 @@ def watching_weights(folder):
         seen["gathers"] += self.enabled
         return gathered(self)
 
+    def collecting(*arguments, collect=ExperienceMaker.collect, **options):
+        with mock.patch.object(load_deepspeed().zero.GatheredParameters, "__enter__", gathering):
+            return collect(*arguments, **options)
+
     with (
         mock.patch.object(placement.Placement, "_checked", checking),
-        mock.patch.object(load_deepspeed().zero.GatheredParameters, "__enter__", gathering),
+        mock.patch.object(ExperienceMaker, "collect", collecting),
     ):
         yield
     Path(f"{folder}.weights.json").write_text(json.dumps(seen))

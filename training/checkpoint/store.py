@@ -4,9 +4,7 @@ import json
 import logging
 import os
 import re
-import secrets
 import shutil
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
+from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line
 
@@ -23,7 +22,6 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)(?:-update-(\d+))?")
-_SECONDS_FOR_A_FILE_TO_SHOW = 20  # on a network file system
 
 
 class Checkpoint(NamedTuple):
@@ -69,10 +67,6 @@ class CheckpointStore:
 
         self._ranks.on_main(lambda: self._explained(rename))
 
-    def check_shared(self) -> None:
-        with self._staged():
-            pass
-
     def write(self, name: str, parts: dict[str, Callable[[Path], Any]], keep: int) -> Path:
         """Each part writes into a folder of its name, and returns what JSON can hold of its state."""
         ranks, state = self._ranks, {}
@@ -96,7 +90,7 @@ class CheckpointStore:
     def _fault(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
         if manifest is None:
             return f"its {_MANIFEST} is missing or changed"
-        self._check_visible(folder / _MANIFEST)
+        wait_to_see(folder / _MANIFEST, self._ranks)
         own = sorted(manifest["files"])[self._ranks.rank :: self._ranks.size]
 
         def first_fault() -> str | None:
@@ -112,33 +106,18 @@ class CheckpointStore:
 
     @contextmanager
     def _staged(self, *subfolders: str) -> Iterator[None]:
-        def prepare() -> str:
+        def prepare() -> None:
             shutil.rmtree(self._staging, ignore_errors=True)  # left by a run that was killed
-            marker = f".{secrets.token_hex(8)}"
-            for name in (*subfolders, marker):
+            for name in subfolders:
                 (self._staging / name).mkdir(parents=True)
-            return marker
 
         try:
-            marker = self._ranks.on_main(lambda: self._explained(prepare))
-            self._check_visible(self._staging / marker)
+            self._ranks.on_main(lambda: self._explained(prepare))
+            check_shared(self._staging, self._ranks)
             yield
         finally:
             if self._ranks.is_main:
                 shutil.rmtree(self._staging, ignore_errors=True)
-
-    def _check_visible(self, path: Path) -> None:
-        def look() -> None:
-            deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
-            while not path.exists():
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"Rank {self._ranks.rank} does not see rank 0's files in {self.root}. "
-                        "Checkpoints need an --output_dir that all nodes share."
-                    )
-                time.sleep(0.2)
-
-        self._ranks.each(look)
 
     def _publish(self, name: str, content: dict[str, Any], keep: int) -> None:
         for folder in self._staging.iterdir():

@@ -29,8 +29,16 @@ def kernels_exist() -> bool:
 
 def inject(engine: Any) -> bool:
     """False if DeepSpeed has no kernels for this layout."""
-    with without_prints():
-        engine.create_inference_module()
+    before = {parameter: (parameter.requires_grad, dict(vars(parameter))) for parameter in engine.module.parameters()}
+    try:
+        with without_prints():
+            engine.create_inference_module()
+    finally:
+        # It freezes the output layer, and marks it as split over ranks.
+        for parameter, (trains, attributes) in before.items():
+            parameter.requires_grad_(trains)
+            for name in vars(parameter).keys() - attributes.keys():
+                delattr(parameter, name)
     return bool(engine._inference_containers)
 
 

@@ -26,11 +26,10 @@ class ScheduledAdamW:
                 groups.setdefault((is_lora(name), is_matrix), []).append(parameter)
         kinds = sorted(groups, reverse=True)  # LoRA's rate is the one that is reported
         self._peaks = [role.lora.learning_rate if lora and role.lora else role.learning_rate for lora, _ in kinds]
+        self._decays = [role.weight_decay if is_matrix else 0.0 for _, is_matrix in kinds]
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": groups[kind], "lr": peak, "weight_decay": role.weight_decay if kind[1] else 0.0}
-                for kind, peak in zip(kinds, self._peaks, strict=True)
-            ],
+            [{"params": groups[kind]} for kind in kinds],
+            weight_decay=0.0,
             betas=(settings.adam_beta1, settings.adam_beta2),
             fused=True,
         )
@@ -42,8 +41,15 @@ class ScheduledAdamW:
         return self._peaks[0] * self._factor(self.updates)
 
     def set_rates(self) -> None:
-        for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
-            group["lr"] = peak * self._factor(self.updates)
+        """The decay too: ZeRO-3's universal loader gives every group the first one's."""
+        for group, peak, decay in zip(self.optimizer.param_groups, self._peaks, self._decays, strict=True):
+            group.update(lr=peak * self._factor(self.updates), weight_decay=decay)
+
+    def resume(self, updates: int) -> None:
+        self.updates = updates
+        for state in self.optimizer.state.values():
+            if "step" in state:  # that loader also gives them one counter, which each would advance
+                state["step"] = state["step"].clone()
 
 
 def _schedule(peak: float, settings: RunSettings, total_steps: int) -> Callable[[int], float]:

@@ -80,6 +80,11 @@ def start_ranks(tensor_size: int = 1) -> Ranks:
             f"--tensor_parallel_size {tensor_size} must divide the number of ranks, which is {size}. "
             "The launcher's --num_accelerators sets that."
         )
+    groups = load_deepspeed().utils.groups
+    if groups._TENSOR_MODEL_PARALLEL_GROUP and (kept := groups.get_tensor_model_parallel_world_size()) != tensor_size:
+        raise UserError(
+            f"This process is bound to --tensor_parallel_size {kept}. Start a new process for size {tensor_size}."
+        )
     return replace(_start_group(), tensor_size=tensor_size)
 
 

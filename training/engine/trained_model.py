@@ -83,7 +83,9 @@ class TrainedModel(Generic[Model]):
 
     def backward(self, loss: Tensor) -> None:
         """Add to the step's gradient, which is the sum over all calls on all replicas."""
-        self.engine.backward(loss * self.ranks.replicas)  # DeepSpeed takes the mean
+        # Under ZeRO-0 DeepSpeed divides fp16 gradients by the loss scale, but never multiplies the loss by it.
+        scale = self.engine.optimizer.loss_scale if self._dtype == "fp16" and self.config.stage == 0 else 1
+        self.engine.backward(loss * (self.ranks.replicas * scale))  # it takes the mean over the replicas
 
     def step(self, loss: float, others_agree: Callable[[], bool] = lambda: True) -> bool:
         """Use the gradient up, and say whether the weights have moved.
@@ -123,8 +125,10 @@ class TrainedModel(Generic[Model]):
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         reshards = self.config.stage > 0 and state["replicas"] != self.ranks.replicas
-        engine_files.load(self.engine, folder, self.ranks, reshards)
-        self._steps, self._adam.updates, self._faults = state["steps"], state["updates"], state["faults"]
+        if state["updates"] or not reshards:  # before the first update there is no state that could be cut
+            engine_files.load(self.engine, folder, self.ranks, reshards)
+        self._adam.resume(state["updates"])
+        self._steps, self._faults = state["steps"], state["faults"]
 
     def close(self) -> None:
         self.engine.destroy()
@@ -137,7 +141,8 @@ class TrainedModel(Generic[Model]):
 
     def _count_faults(self, loss: float, gradient_is_finite: bool) -> None:
         # In fp16 an overflow is how the loss scale finds its level.
-        if math.isfinite(loss) and (gradient_is_finite or self._dtype == "fp16"):
+        adapts = self._dtype == "fp16" and self.engine.dynamic_loss_scale() and self.engine.optimizer.loss_scale > 1
+        if math.isfinite(loss) and (gradient_is_finite or adapts):
             self._faults = 0
             return
         self._faults += 1

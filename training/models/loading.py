@@ -95,7 +95,8 @@ class ModelSource:
         self.check_scalar_head()
         options: dict[str, Any] = {"num_labels": 1}
         if self._is_from_chat:
-            options["key_mapping"] = chat_key_mapping(self.outline(scalar=True).base_model_prefix)
+            classifier: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+            options["key_mapping"] = chat_key_mapping(classifier.base_model_prefix)
         transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, dropout, **options)
         if self._is_from_chat:
             transformer._weight_conversions = []  # or Transformers would save it under the old names again

@@ -9,6 +9,7 @@ from typing import Any
 from data_utils.phases import open_phase
 from data_utils.splits import Phase
 from training.checkpoint.identity import Batches
+from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, RewardConfig, SFTConfig, TrainConfig, stage_configs
 from training.config.resolve import uses_example
 from training.config.roles import Role
@@ -52,6 +53,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
 
     summary: dict[str, Any] = {"stage": "train"}
     with folder.running({"batches": asdict(batches)}):
+        check_shared(folder.path, ranks)
         for phase, train, stage_config in stages:
             logger.info("\nStage %d of %d", phase, len(stages))
             summary[phase.label] = train(stage_config, batches.replicas)

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from data_utils.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
 from training.checkpoint.identity import Batches, differences, identity_of
+from training.checkpoint.shared_folder import check_shared
 from training.checkpoint.store import Checkpoint, CheckpointStore
 from training.config.groups import RunSettings
 from training.engine.ds_config import EngineConfig
@@ -93,7 +94,7 @@ class StageRun:
             stack.enter_context(self.folder.running(self._identity, is_resumed=resumed is not None))
             self._store.set_aside(self._damaged)
             if config.save_steps:
-                self._store.check_shared()
+                check_shared(self.folder.path, self.ranks)
             self.checkpoints.include("run", self.folder)
             for name, model in models.items():
                 self.checkpoints.include(name, model)

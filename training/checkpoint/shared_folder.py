@@ -1,0 +1,48 @@
+"""Finds out whether all nodes see the same output folder."""
+
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from training.engine.ranks import Ranks
+from training.engine.runtime import local_ranks
+from training.errors import UserError
+
+_SECONDS_FOR_A_FILE_TO_SHOW = 90  # NFS may answer from its cache for a minute
+
+
+def check_shared(folder: Path, ranks: Ranks) -> None:
+    """Rank 0 has `folder`."""
+    if ranks.size == local_ranks():
+        return
+
+    def mark() -> str:
+        marker = folder / f".{secrets.token_hex(8)}"
+        try:
+            marker.touch()
+        except OSError as error:
+            raise UserError(f"{folder} cannot be written ({error.strerror}). Check its free space.") from None
+        return marker.name
+
+    marker = folder / ranks.on_main(mark)
+    try:
+        wait_to_see(marker, ranks)
+    finally:
+        if ranks.is_main:
+            with suppress(OSError):
+                marker.unlink()
+
+
+def wait_to_see(path: Path, ranks: Ranks) -> None:
+    def look() -> None:
+        deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
+        while not path.exists():
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Rank {ranks.rank} does not see rank 0's files in {path.parent}. "
+                    "Checkpoints, and the stages of `train`, need an --output_dir that all nodes share."
+                )
+            time.sleep(0.2)
+
+    ranks.each(look)
