@@ -14,10 +14,13 @@ from data_utils.sources.local import FileSource
 from training import TrainConfig, run_pipeline
 from training.cli import main
 from training.engine.runtime import load_deepspeed
+from training.reporting.console import set_up_console
 
 job = json.loads(Path(sys.argv[-1]).read_text())
 fingerprint = FileSource.fingerprint
 
+if job.get("console"):
+    set_up_console(sys.stdout, verbose=False)
 if "collective_timeout" in job:
     load_deepspeed().constants.default_pg_timeout = timedelta(seconds=job["collective_timeout"])
 if os.environ["RANK"] == "1" and "trouble" in job:

@@ -53,9 +53,9 @@ def deepspeed(ranks=None):
     return ["deepspeed", "--master_port", str(port), *(["--num_accelerators", str(ranks)] if ranks else [])]
 
 
-def launch(folder, job, **options):
+def launch(folder, job, ranks=2, **options):
     (folder / "job.json").write_text(json.dumps(job))
-    return run([*deepspeed(2), PROGRAM, "job.json"], folder, **options)
+    return run([*deepspeed(ranks), PROGRAM, "job.json"], folder, **options)
 
 
 def metrics(folder):

@@ -220,3 +220,12 @@ def test_a_layout_that_autotp_cannot_split_is_refused(folder):
 
 def test_another_tensor_parallel_size_in_the_same_process_is_refused(folder):
     assert "Start a new process for size 1" in stopped(folder, "whole_again")
+
+
+def test_two_replicas_that_are_each_split_resume_from_one(stage_settings, tmp_path):
+    settings = stage_settings("ppo") | {"enable_ema": True, "actor_zero_stage": 1, "max_steps": 2}
+    start(**settings, output_dir="alone")
+    settings |= SPLIT | {"output_dir": "run"}
+    launch(tmp_path, {"runs": [settings | stopping(3)]})
+    launch(tmp_path, {"runs": [settings | {"resume": True}]}, ranks=4)
+    assert_equal_but_for_rounding("run", "alone")

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from data_utils.allocator import MMAP_MAX, TRIM_THRESHOLD, tune_allocator
+from data_utils.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
 from training.engine.ranks import Ranks, wait_at
 from training.engine.rendezvous import meet
 from training.errors import UserError, first_line
@@ -101,7 +101,6 @@ def _start_group() -> Ranks:
     if on_cpu:
         _check_compiler(deepspeed)
         _share_cores()
-        _keep_freed_memory()
     else:
         accelerator.set_device(local_rank)
     rank, size, store, _ = meet()
@@ -164,9 +163,13 @@ def _share_cores() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, so each step would fault all its pages in again."""
-    tune_allocator({MMAP_MAX: 0, TRIM_THRESHOLD: -1})
+def keep_freed_memory(large_blocks_too: bool) -> None:
+    """glibc hands large tensors back to the kernel, so each step would fault all their pages in again.
+
+    The flat buffers of ZeRO and of gradient reduction must go back, or the holes that they leave would double the heap.
+    """
+    mapped = {MMAP_MAX: 0} if large_blocks_too else {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**25}
+    tune_allocator(mapped | {TRIM_THRESHOLD: -1})
 
 
 def _forget_shared_memory_file(ranks: Ranks) -> None:

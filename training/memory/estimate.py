@@ -18,14 +18,15 @@ class ModelPlan:
     prefix: str
     outline: Outline
     zero_stage: int
-    offloads_optimizer: bool = False
-    offloads_weights: bool = False
-    checkpointing: bool = False
-    lora_rank: int = 0
-    lora_alone: bool = False
-    bucket: int = 50_000_000  # gradients that ZeRO reduces at once
-    has_frozen_copy: bool = False
-    offloads_frozen_copy: bool = False
+    offloads_optimizer: bool
+    offloads_weights: bool
+    checkpointing: bool
+    lora_rank: int
+    lora_alone: bool
+    bucket: int  # gradients that ZeRO reduces at once
+    live_limit: int  # weights that ZeRO-3 keeps gathered for the backward pass
+    has_frozen_copy: bool
+    offloads_frozen_copy: bool
 
     @property
     def trained(self) -> int:
@@ -84,7 +85,9 @@ def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
     copies = 2 if stage == 0 and size == _FP32 else 3
     state["optimizer"] += int(trained * _FP32 * copies / (plan.replicas if stage else 1))
     if model.offloads_optimizer:
-        result.host["gradients"] += int(trained * _FP32 / plan.replicas)
+        result.host["gradients"] += int(trained * (_FP32 + size) / plan.replicas)
+    if stage == 3:
+        result.device["buffers"] += model.bucket * size
     if stage < 2 or not model.offloads_optimizer:
         result.device["gradients"] += int(trained * size / (plan.replicas if stage >= 2 else 1))
 
@@ -101,12 +104,11 @@ def _training(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     outline = model.outline
     head = outline.vocabulary * outline.width
     buffers = 0 if model.lora_alone else head * _FP32  # the output layer's gradient
-    if model.zero_stage >= 2:
+    if model.zero_stage == 2:
         buffers += min(model.bucket, model.trained) * plan.element_bytes
     if model.zero_stage == 3:
-        buffers += (
-            outline.parameters - outline.in_blocks + 2 * outline.in_blocks // outline.blocks
-        ) * plan.element_bytes
+        in_use = outline.parameters - outline.in_blocks + 2 * outline.in_blocks // outline.blocks
+        buffers += min(outline.parameters, in_use + model.live_limit) * plan.element_bytes
     return Counter({"activations": _activations(model, plan, outline.blocks), "buffers": buffers})
 
 

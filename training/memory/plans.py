@@ -20,7 +20,7 @@ def model_plan(
 ) -> ModelPlan:
     """`frozen_copy` is its reference or reward model, and `offloaded` says where that is kept."""
     lora = role.lora
-    bucket = config.values["zero_optimization"].get("reduce_bucket_size", 500_000_000)
+    zero = config.values["zero_optimization"]
     return ModelPlan(
         role.prefix,
         Outline.of(transformer, scalar, lora.module_name if lora else None, f"--{role.prefix}lora_module_name"),
@@ -30,7 +30,8 @@ def model_plan(
         checkpointing=role.gradient_checkpointing,
         lora_rank=lora.rank if lora else 0,
         lora_alone=bool(lora and lora.alone),
-        bucket=int(float(bucket)),
+        bucket=int(float(zero.get("reduce_bucket_size", 5e8))),  # DeepSpeed's defaults
+        live_limit=int(float(zero.get("stage3_max_live_parameters", 1e9))),
         has_frozen_copy=frozen_copy,
         offloads_frozen_copy=frozen_copy and offloaded,
     )

@@ -15,7 +15,7 @@ from training.checkpoint.store import Checkpoint, CheckpointStore
 from training.config.groups import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
-from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
+from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError, first_line
@@ -79,6 +79,8 @@ class StageRun:
     def placement(self, models: Sequence[ModelPlan], longest: int, batch_flag: str, **work: Any) -> Placement:
         """`work` has the sizes that `RunPlan` takes from the stage."""
         ranks = self.ranks
+        if ranks.device.type == "cpu":
+            keep_freed_memory(large_blocks_too=ranks.size == 1 and not any(model.zero_stage for model in models))
         plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
         gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
         return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole)

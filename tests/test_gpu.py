@@ -1,0 +1,54 @@
+"""The paths that only CUDA has. `make test-gpu` runs them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from runs import launch, metrics, steps
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+FROZEN_AWAY = {"offload_reference_model": True, "offload_reward_model": True}
+
+
+def on_cuda(folder, ranks, *runs):
+    return launch(folder, {"runs": runs, "console": True}, ranks, DS_ACCELERATOR="cuda")[0]
+
+
+def assert_trained(folder):
+    first, *_, last = metrics(f"{folder}/sft")
+    assert last["eval_loss"] < first["eval_loss"]
+    assert steps(f"{folder}/ppo")[0]["kl"] == pytest.approx(0, abs=1e-2)
+    assert Path(folder, "ppo/actor/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [
+        (1, {"dtype": "fp16"}),
+        (1, {"dtype": "fp16", "zero_stage": 2}),
+        (1, {"zero_stage": 2, "offload": True, "enable_ema": True} | FROZEN_AWAY),
+        (1, {"zero_stage": 3, "offload": True, "enable_ema": True, "data_order": "d3"}),
+        (1, {"lora_dim": 4, "only_optimize_lora": True, "gradient_checkpointing": True, "lora_learning_rate": 1e-2}),
+        pytest.param(2, {"zero_stage": 3, "unpin_actor_parameters": True}, marks=two_gpus),
+        pytest.param(2, {"zero_stage": 3, "enable_hybrid_engine": True}, marks=two_gpus),
+        pytest.param(2, {"zero_stage": 1, "tensor_parallel_size": 2}, marks=two_gpus),
+    ],
+    ids=str,
+)
+def test_the_pipeline_trains_stops_and_resumes(ranks, changes, stage_settings, tmp_path):
+    settings = stage_settings("train", "llama") | changes | {"output_dir": "run", "max_steps": 12}
+    stop = {"troubles": {"signalled": ["SIGTERM", "pause", 30]}, "may_stop": True}
+    out = on_cuda(tmp_path, ranks, settings | stop, settings | {"resume": True})
+    assert "cuda rank" in out
+    assert "resuming from run/ppo/checkpoints" in out
+    assert_trained("run")
+
+
+@pytest.mark.parametrize("layout", ["llama", "gpt2", "qwen2"])
+def test_the_hybrid_engine_takes_a_fast_path_or_says_why_not(layout, stage_settings, tmp_path):
+    Path("ds_configs").mkdir()
+    Path("ds_configs/hybrid_engine.json").write_text('{"hybrid_engine": {"enable_graph_capture": true}}')
+    out = on_cuda(tmp_path, 1, stage_settings("train", layout) | {"enable_hybrid_engine": True, "output_dir": "run"})
+    assert "on injected kernels" in out or "on a captured graph; not injected kernels" in out
+    assert_trained("run")
