@@ -14,3 +14,8 @@ def tune_allocator(settings: Mapping[int, int]) -> None:
         libc = ctypes.CDLL(None)
         for setting, value in settings.items():
             libc.mallopt(setting, value)
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -26,7 +26,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, int]:
     """Print the estimate. Returns whether sharded weights are gathered whole for reading, and the estimated bytes."""
     on_cpu = ranks.device.type == "cpu"
-    runtime = psutil.Process().memory_info().rss if on_cpu else GPU_RUNTIME_BYTES
+    runtime = _runtime_bytes(ranks.device)
     room = min(ranks.each(lambda: capacity(ranks.device)))
 
     def needs(plan: RunPlan) -> Counter[str]:
@@ -57,6 +57,10 @@ def capacity(device: torch.device) -> int:
         with suppress(OSError, ValueError):
             shared = min(shared, int(Path(path).read_text()))
     return shared // local_ranks()
+
+
+def _runtime_bytes(device: torch.device) -> int:
+    return psutil.Process().memory_info().rss if device.type == "cpu" else GPU_RUNTIME_BYTES
 
 
 def _advice(plan: RunPlan, total: Callable[[RunPlan], int], batch_flag: str) -> str:

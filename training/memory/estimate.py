@@ -76,7 +76,8 @@ def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
     size, stage = plan.element_bytes, model.zero_stage
     trained = _local(model.trained, model, plan)
     base = _local(model.outline.parameters, model, plan) * size / (plan.replicas if stage == 3 else 1)
-    (result.host if model.offloads_weights else result.device)["weights"] += int(base)
+    adapters = model.lora_rank * model.outline.per_lora_rank * size / (plan.replicas if stage == 3 else 1)
+    (result.host if model.offloads_weights else result.device)["weights"] += int(base + adapters)
     if model.has_frozen_copy:
         on_host = model.offloads_frozen_copy or model.offloads_weights
         (result.host if on_host else result.device)["frozen models"] += int(base)

@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from data_utils.allocator import release_freed_memory
 from data_utils.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
 from training.checkpoint.identity import Batches, differences, identity_of
@@ -125,6 +126,7 @@ class StageRun:
     def save(
         self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str = ""
     ) -> None:
+        release_freed_memory()  # a whole copy is about to be made
         model, target = trained.weights.on_host(), self.folder.model_folder(subfolder)
 
         def write() -> None:

@@ -1,0 +1,13 @@
+# A 1B actor on 1 GPU of 80 GB, all weights trained. It has not been run.
+# Estimated GB per GPU, with every row at the length limit: sft 0, reward 0, ppo 0
+#
+#   deepspeed --module training train --config launch/actor_1b.yaml --data_path pairs.jsonl
+model_name_or_path: meta-llama/Llama-3.2-1B
+output_dir: output/1b
+dtype: bf16
+gradient_checkpointing: true
+per_device_train_batch_size: 16
+gradient_accumulation_steps: 2
+per_device_generation_batch_size: 64
+learning_rate: 2e-5
+save_steps: 200

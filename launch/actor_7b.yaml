@@ -1,0 +1,15 @@
+# A 7B actor on 8 GPUs of 80 GB, all weights trained. It has not been run.
+# Estimated GB per GPU, with every row at the length limit: sft 0, reward 0, ppo 0
+#
+#   deepspeed --module training train --config launch/actor_7b.yaml --data_path pairs.jsonl
+model_name_or_path: Qwen/Qwen2.5-7B
+output_dir: output/7b
+dtype: bf16
+zero_stage: 3
+gradient_checkpointing: true
+per_device_train_batch_size: 8
+per_device_generation_batch_size: 32
+learning_rate: 1e-5
+actor_learning_rate: 1e-6
+num_warmup_steps: 10
+save_steps: 100
