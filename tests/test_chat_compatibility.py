@@ -129,7 +129,11 @@ def test_a_deepspeed_config_of_ones_own_sets_what_flags_would(sft_with, capsys):
         ({"optimizer": {"type": "Lion"}}, 'sets "optimizer", which comes from the learning rate'),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, "--lr_scheduler_type"),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "no effect below ZeRO-3"),
+        ({"gradient_clipping": "n/a"}, '"gradient_clipping" in ds.json stands for a flag, and --max_grad_norm must be'),
         ({"zero_optimization": True}, "must be an object"),
+        ({"zero_optimization": {"stage": 2, "round_robin_gradients": True}}, "does not offer"),
+        ({"zero_optimization": {"stage": 2, "elastic_checkpoint": True}}, "does not offer"),
+        ({"data_types": {"grad_accum_dtype": "fp32"}}, "needs ZeRO-2 or ZeRO-3"),
         ({"pipeline": {"stages": 2}}, "does not offer"),
         ([], "must hold one JSON object"),
     ],
@@ -137,6 +141,18 @@ def test_a_deepspeed_config_of_ones_own_sets_what_flags_would(sft_with, capsys):
 def test_a_deepspeed_config_that_would_be_overridden_is_refused(content, message, sft_with, capsys):
     assert sft_with(content, "--gradient_accumulation_steps", "2") == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_config_that_only_ppo_or_the_dtype_contradicts_stops_train_before_its_first_stage(stage_settings):
+    Path("ds.json").write_text('{"train_batch_size": 4, "bf16": {"enabled": false}}')
+    settings = stage_settings("train") | {"deepspeed_config": "ds.json", "output_dir": "run"}
+    for changes, message in (
+        ({"per_device_training_batch_size": 2}, "ranks is 2"),
+        ({"dtype": "bf16"}, 'turns "bf16" off'),
+    ):
+        with pytest.raises(UserError, match=message):
+            start(**settings | changes)
+    assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(

@@ -50,5 +50,7 @@ def test_the_hybrid_engine_takes_a_fast_path_or_says_why_not(layout, stage_setti
     Path("ds_configs").mkdir()
     Path("ds_configs/hybrid_engine.json").write_text('{"hybrid_engine": {"enable_graph_capture": true}}')
     out = on_cuda(tmp_path, 1, stage_settings("train", layout) | {"enable_hybrid_engine": True, "output_dir": "run"})
-    assert "on injected kernels" in out or "on a captured graph; not injected kernels" in out
+    # The graph counts left padding among the positions, which only relative ones survive.
+    without_kernels = "not a captured graph: in a trial" if layout == "gpt2" else "on a captured graph"
+    assert "on injected kernels" in out or without_kernels in out
     assert_trained("run")

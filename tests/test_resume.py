@@ -85,6 +85,7 @@ def test_the_pipeline_skips_its_finished_stages(stage_settings, caplog):
         start(**settings)
     with pytest.raises(UserError, match=r"run/sft cannot be resumed: --learning_rate was 0.001 and is 0.5"):
         start(**settings | {"learning_rate": 0.5}, resume=True)
+    assert "learning_rate: 0.5" not in Path("run/config.yaml").read_text()
     summary = start(**settings, resume=True)
     assert_identical("run", "unbroken")
     assert Path("run/sft/model.safetensors").stat().st_mtime_ns == written
@@ -93,6 +94,33 @@ def test_the_pipeline_skips_its_finished_stages(stage_settings, caplog):
     with pytest.raises(UserError, match=r"--kl_coef was 0\.1 and is 0\.2"):
         start(**settings, kl_coef=0.2, resume=True)
     assert Path("run/summary.json").exists()
+
+
+def test_a_pipeline_that_replaces_another_resumes_as_itself(stage_settings):
+    settings = stage_settings("train") | {"max_steps": 2}
+    start(**settings, output_dir="unbroken")
+    settings["output_dir"] = "run"
+    stop(settings | {"seed": 1}, 9)
+    stop(settings | {"overwrite": True}, 2)
+    assert Path("run/reward/.previous_run/model.safetensors").exists()
+    start(**settings, resume=True)
+    assert_identical("run", "unbroken")
+
+
+def test_zeros_bucket_sizes_may_change_and_its_layout_may_not(sft):
+    def write(**more):
+        Path("ds_configs").mkdir(exist_ok=True)
+        Path("ds_configs/zero3.json").write_text(json.dumps({"zero_optimization": {"stage": 3, **more}}))
+
+    sft["zero_stage"] = 3
+    start(**sft | {"output_dir": "unbroken"})
+    stop(sft, 3)
+    write(sub_group_size=1000)
+    with pytest.raises(UserError, match=r'"sub_group_size" .* was unset and is 1000'):
+        start(**sft, resume=True)
+    write(reduce_bucket_size=1000, stage3_param_persistence_threshold=0)
+    start(**sft, resume=True)
+    assert_identical("run", "unbroken")
 
 
 def test_only_the_newest_checkpoints_are_kept(sft):
@@ -153,7 +181,10 @@ def test_changes_are_refused_by_name_and_moves_are_not(sft, model_folder, tmp_pa
     edited = tiny.write_rows(tmp_path / "edited.jsonl", [*rows[:-1], rows[-1] | {"chosen": " cat"}])
     other_model = shutil.copytree(sft["model_name_or_path"], "other")
     flip_a_bit(Path(other_model, "model.safetensors"))
+    other_config = Path(shutil.copytree(sft["model_name_or_path"], "gelu"), "config.json")
+    other_config.write_text(other_config.read_text().replace("silu", "gelu"))
     for changes, message in [
+        ({"model_name_or_path": "gelu"}, "the content of --model_name_or_path differs"),
         ({"learning_rate": 0.01, "seed": 7}, "--seed was 1234 and is 7; --learning_rate was 0.001 and is 0.01"),
         ({"max_steps": None}, "--max_steps was 8 and is unset"),
         ({"data_split": "2,1,1"}, "--data_split was 1,1,1 and is 2,1,1\\. "),

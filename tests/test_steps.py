@@ -113,3 +113,14 @@ def test_an_overflow_at_every_scale_stops_the_run(zero_stage, stage_settings):
             output_dir="run",
             troubles=troubles,
         )
+
+
+def test_in_bf16_the_first_update_is_as_large_under_zero0_as_under_zero2(stage_settings):
+    settings, moved = stage_settings("sft") | {"dtype": "bf16", "max_steps": 1, "learning_rate": 0.1}, []
+    name = "model.layers.0.mlp.up_proj.weight"
+    for zero_stage in (0, 2):
+        start(**settings, zero_stage=zero_stage, output_dir=str(zero_stage))
+        moved.append(
+            float((weights(str(zero_stage))[name] - weights(settings["model_name_or_path"])[name]).abs().median())
+        )
+    assert moved == pytest.approx([0.1, 0.1], rel=0.02)  # Adam's first step is the learning rate

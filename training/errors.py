@@ -2,6 +2,10 @@ class UserError(ValueError):
     """A fault that the user can mend. The message names the cause and the fix."""
 
 
+class ChangedRunError(UserError):
+    """--resume was given other settings or inputs than the run had."""
+
+
 class RankLostError(RuntimeError):
     """Another rank's process has ended in the middle of a run."""
 

@@ -8,7 +8,7 @@ from training.config.groups import RunSettings
 
 # These change speed, memory or what is written, and not the weights.
 _FREE = (
-    "output_dir", "overwrite", "resume", "save_steps", "save_total_limit", "save_adapter_only", "allow_pickle",
+    "output_dir", "overwrite", "resume", "save_steps", "save_total_limit", "allow_pickle",
     "data_output_path", "ds_config_dir", "deepspeed_config", "eval_interval", "per_device_eval_batch_size",
     "print_loss", "print_answers", "print_answers_interval", "enable_tensorboard", "tensorboard_path",
     "gradient_checkpointing", "actor_gradient_checkpointing", "critic_gradient_checkpointing",
@@ -40,10 +40,12 @@ class Batches:
         return cls({flags: product * replicas for flags, product in products.items()}, replicas)
 
 
-def identity_of(config: RunSettings, dtype: str, contents: dict[str, str], batches: Batches) -> dict[str, Any]:
-    """`contents` has a fingerprint for each flag that names data or a model."""
+def identity_of(
+    config: RunSettings, dtype: str, contents: dict[str, str], zero: dict[str, Any], batches: Batches
+) -> dict[str, Any]:
+    """`contents` has a fingerprint for each flag that names data or a model, and `zero` has keys of DeepSpeed's."""
     settings = {name: value for name, value in asdict(config).items() if name not in (*_FREE, *_INDIRECT)}
-    return {"settings": settings | {"dtype": dtype}, "contents": contents, "batches": asdict(batches)}
+    return {"settings": settings | {"dtype": dtype}, "contents": contents, "zero": zero, "batches": asdict(batches)}
 
 
 def differences(before: dict[str, Any], now: dict[str, Any], config: RunSettings) -> list[str]:
@@ -57,6 +59,11 @@ def differences(before: dict[str, Any], now: dict[str, Any], config: RunSettings
         f"{flags} gave {earlier} rows over all ranks and gives {rows}"
         for flags, rows in now["batches"]["sizes"].items()
         if (earlier := before["batches"]["sizes"].get(flags)) != rows
+    ]
+    found += [
+        f"ZeRO's {key} was {_shown(before['zero'].get(key))} and is {_shown(now['zero'].get(key))}"
+        for key in before["zero"] | now["zero"]
+        if before["zero"].get(key) != now["zero"].get(key)
     ]
     # Many settings change the data's fingerprint, and are the better clue.
     changed = [

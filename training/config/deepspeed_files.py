@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from training.config.fields import checked
 from training.errors import UserError
 
 # A key of the file, and the settings that mean the same in one command or another.
@@ -45,14 +47,19 @@ def lookup(values: dict[str, Any], dotted_key: str) -> Any:
     return found
 
 
-def implied_settings(name: str, known: Collection[str], chosen: dict[str, Any]) -> dict[str, Any]:
-    """The `known` settings that the file gives. One that was `chosen` otherwise is an error."""
+def implied_settings(name: str, kind: Any, chosen: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the config class `kind` that the file gives. One that was `chosen` otherwise is an error."""
     path, values = read_own_file(name)
+    known = {declared.name: declared for declared in fields(kind)}
     implied: dict[str, Any] = {}
     for key, setting, value in _equivalents(values):
         if setting in known:
+            try:
+                value = checked(known[setting], value)
+            except UserError as error:
+                raise UserError(f'"{key}" in {path} stands for a flag, and {error}') from None
             other = implied.get(setting, chosen.get(setting))
-            if other is not None and not _same(other, value):
+            if other is not None and checked(known[setting], other) != value:
                 raise UserError(
                     f'{path} has "{key}": {json.dumps(lookup(values, key))}, but --{setting} is {other}. '
                     'Make them agree, or write "auto" in the file.'
@@ -69,14 +76,6 @@ def _equivalents(values: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     for section, dtype in _PRECISIONS.items():
         if lookup(values, f"{section}.enabled"):
             yield f"{section}.enabled", "dtype", dtype
-
-
-def _same(chosen: Any, value: Any) -> bool:
-    """A flag's value is still text here."""
-    try:
-        return chosen == value or float(chosen) == float(value)
-    except (TypeError, ValueError):
-        return False
 
 
 def _without_auto(values: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def given_settings(kind: Any, yaml_files: Sequence[Path], flags: dict[str, Any])
 def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any]) -> Config:
     given = given_settings(kind, yaml_files, flags)
     if isinstance(given.get("deepspeed_config"), str):
-        given |= implied_settings(given["deepspeed_config"], [declared.name for declared in fields(kind)], flags)
+        given |= implied_settings(given["deepspeed_config"], kind, flags)
     earlier = _earlier_runs(kind(**given))
     given = _inherited(kind(**given), given, earlier) | given
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")

@@ -2,7 +2,9 @@
 
 import copy
 import difflib
+import logging
 import os
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from training.config.roles import Role
 from training.config.scale import RolloutSettings
 from training.engine.runtime import load_deepspeed
 from training.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # Keys that a run sets from its flags. In a file they would be overridden in silence.
 _SET_BY_FLAGS = {
@@ -34,8 +38,15 @@ _SET_BY_FLAGS = {
 }
 _NOT_OFFERED = (
     "pipeline", "sequence_parallel_size", "compile.deepcompile", "zero_optimization.cpu_offload",
-    "zero_optimization.zero_quantized_nontrainable_weights", "checkpoint.use_node_local_storage",
+    "zero_optimization.zero_quantized_nontrainable_weights",
+    # With these a checkpoint cannot be read back, or is cut wrongly for other ranks.
+    "zero_optimization.round_robin_gradients", "zero_optimization.elastic_checkpoint", "checkpoint.writer",
+    "checkpoint.use_node_local_storage", "checkpoint.load_universal",
 )  # fmt: skip
+# ZeRO's keys that are known not to change how its state is laid out.
+_ONLY_FOR_SPEED = re.compile(
+    r"stage|stage3_.*|.*_bucket_size|offload_.*|overlap_comm|contiguous_gradients|reduce_scatter|allgather_partitions"
+)
 _OFFLOADS = ("offload_optimizer", "offload_param")
 _HYBRID_KEYS = (
     "enabled", "max_out_tokens", "inference_tp_size", "tp_gather_partition_size", "release_inference_cache",
@@ -57,6 +68,12 @@ class EngineConfig:
     @property
     def hybrid(self) -> dict[str, Any] | None:
         return self.values.get("hybrid_engine")
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """What a checkpoint may depend on."""
+        zero = self.values["zero_optimization"]
+        return {key: value for key, value in zero.items() if not _ONLY_FOR_SPEED.fullmatch(key)}
 
     def offloads(self, what: str) -> bool:
         """`what` is "optimizer" or "param"."""
@@ -84,6 +101,10 @@ class EngineConfig:
                 f'{self.path} has "train_batch_size": {self.global_batch}, but batch size x accumulation x ranks is '
                 f'{global_batch}. Make them agree, or write "auto" in the file.'
             )
+        if lookup(self.values, f"{dtype}.enabled") is False:
+            raise UserError(
+                f'{self.path} turns "{dtype}" off, which this run uses. Give another --dtype, or write "auto".'
+            )
         deepspeed = load_deepspeed()
         try:
             deepspeed.DeepSpeedConfig(self.in_precision(dtype))
@@ -96,6 +117,8 @@ def engine_config(settings: RunSettings, role: Role) -> EngineConfig:
     for key in _NOT_OFFERED:
         if lookup(given, key) and (key, lookup(given, key)) != ("sequence_parallel_size", 1):
             raise UserError(f'{path} sets "{key}", which d3-rlhf does not offer. Remove it from the file.')
+    if lookup(given, "data_types.grad_accum_dtype") and role.zero_stage < 2:
+        raise UserError(f'"grad_accum_dtype" in {path} needs ZeRO-2 or ZeRO-3. Remove it from the file.')
     values = {key: value for key, value in given.items() if key not in _SET_BY_FLAGS}
     values |= {"fp16": given.get("fp16", {}), "bf16": given.get("bf16", given.get("bfloat16", {}))}
     values["zero_optimization"] = _zero_section(path, given.get("zero_optimization", {}), role, settings.offload)
@@ -129,7 +152,7 @@ def _stage_file(settings: RunSettings, stage: int) -> tuple[Path, dict[str, Any]
 def _own_file(settings: RunSettings) -> tuple[Path, dict[str, Any]]:
     assert settings.deepspeed_config is not None
     path, values = read_own_file(settings.deepspeed_config)
-    implied_settings(settings.deepspeed_config, asdict(settings), asdict(settings))
+    implied_settings(settings.deepspeed_config, type(settings), asdict(settings))
     for key in ("zero_optimization", "fp16", "bf16", "bfloat16", "hybrid_engine", "tensor_parallel"):
         if not isinstance(values.get(key, {}), dict):
             raise UserError(f'"{key}" in {path} must be an object.')
@@ -142,6 +165,10 @@ def _own_file(settings: RunSettings) -> tuple[Path, dict[str, Any]]:
         agreed.add("optimizer")
     if not lookup(values, "scheduler.params"):
         agreed.add("scheduler")
+        if "scheduler" in values:
+            logger.info(
+                'The "scheduler" of %s is not used: --lr_scheduler_type is %s.', path, settings.lr_scheduler_type
+            )
     _refuse_keys(path, [key for key in values if key not in agreed])
     return path, values
 

@@ -12,9 +12,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 
 import torch.distributed as distributed
 
+TIME_TO_START = timedelta(minutes=30)
 _AT_WORK, _AT_REST = b"w", b"r"
 _SECONDS_TO_LEAVE_IN_ORDER = 12  # longer than a rank waits before it reports a fault of its own
 _SECONDS_FOR_A_GREETING = 10
@@ -82,6 +84,7 @@ def _accept_all(store: distributed.Store, size: int, on_loopback: bool) -> dict[
     address, token = ("127.0.0.1" if on_loopback else "", 0), secrets.token_hex(16).encode()
     peers: dict[socket.socket, int] = {}
     with socket.create_server(address, family=family, backlog=size, dualstack_ipv6=both_families) as server:
+        server.settimeout(TIME_TO_START.total_seconds())
         store.set("lifeline", f"{server.getsockname()[1]} {token.decode()}")
         while len(peers) < size - 1:
             connection, greeting = server.accept()[0], b""

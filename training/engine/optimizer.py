@@ -45,6 +45,12 @@ class ScheduledAdamW:
         for group, peak, decay in zip(self.optimizer.param_groups, self._peaks, self._decays, strict=True):
             group.update(lr=peak * self._factor(self.updates), weight_decay=decay)
 
+    def forget_trial_step(self) -> None:
+        """Under ZeRO-0 in half precision DeepSpeed takes an empty step, which would upset Adam's bias correction."""
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].zero_()
+
     def resume(self, updates: int) -> None:
         self.updates = updates
         for state in self.optimizer.state.values():

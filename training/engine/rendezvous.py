@@ -6,15 +6,12 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as distributed
 
-from training.engine.lifeline import Lifeline
+from training.engine.lifeline import TIME_TO_START, Lifeline
 from training.errors import RankLostError, UserError, first_line
-
-_TIME_TO_START = timedelta(minutes=30)
 
 
 class Meeting(NamedTuple):
@@ -76,10 +73,10 @@ def _open_store(rank: int, size: int, on_loopback: bool) -> distributed.Store:
     if distributed.is_initialized():
         return distributed.distributed_c10d._get_default_store()
     if not on_loopback or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
-        return next(distributed.rendezvous("env://", rank, size, timeout=_TIME_TO_START))[0]
+        return next(distributed.rendezvous("env://", rank, size, timeout=TIME_TO_START))[0]
     port = int(os.environ["MASTER_PORT"])
     try:
         listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
     except OSError as error:
         raise UserError(f"Port {port}: {error.strerror}. Give the launcher another --master_port.") from None
-    return distributed.TCPStore("127.0.0.1", port, size, rank == 0, _TIME_TO_START, master_listen_fd=listener)
+    return distributed.TCPStore("127.0.0.1", port, size, rank == 0, TIME_TO_START, master_listen_fd=listener)

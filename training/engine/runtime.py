@@ -163,13 +163,13 @@ def _share_cores() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
 
 
-def keep_freed_memory(large_blocks_too: bool) -> None:
+def keep_freed_memory(zero_stage: int, ranks: int) -> None:
     """glibc hands large tensors back to the kernel, so each step would fault all their pages in again.
 
-    The flat buffers of ZeRO and of gradient reduction must go back, or the holes that they leave would double the heap.
+    The buffers of gradient reduction and ZeRO-3's gathered weights must go back, or their holes would double the heap.
     """
-    mapped = {MMAP_MAX: 0} if large_blocks_too else {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**25}
-    tune_allocator(mapped | {TRIM_THRESHOLD: -1})
+    mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
+    tune_allocator((mapped if zero_stage or ranks > 1 else {MMAP_MAX: 0}) | {TRIM_THRESHOLD: -1})
 
 
 def _forget_shared_memory_file(ranks: Ranks) -> None:

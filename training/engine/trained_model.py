@@ -51,6 +51,7 @@ class TrainedModel(Generic[Model]):
             self.engine, *_ = load_deepspeed().initialize(
                 model=self.model, optimizer=self._adam.optimizer, config=config.in_precision(self._dtype)
             )
+        self._adam.forget_trial_step()
         self.model.eval()
         if config.stage == 0 and ranks.replicas == 1:
             # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
@@ -164,4 +165,5 @@ class TrainedModel(Generic[Model]):
         if self.config.offloads("optimizer"):
             yield "optimizer and weights offloaded" if self.config.offloads("param") else "optimizer offloaded"
         if self.role.lora:
-            yield f"LoRA of rank {self.role.lora.rank}" + (" alone" if self.role.lora.alone else "")
+            lora, alone = self.role.lora, " alone" if self.role.lora.alone else ""
+            yield f"LoRA of rank {lora.rank}{alone} at --{self.role.prefix}lora_learning_rate {lora.learning_rate:g}"

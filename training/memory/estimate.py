@@ -44,6 +44,7 @@ class RunPlan:
     tensor_size: int
     pass_tokens: int  # of the largest forward pass
     cached_tokens: int = 0  # of the decoder's slots
+    has_average: bool = False  # of the first model
     probes: str | None = None  # the --data_order, if it is one of D3's
     gathers_whole: bool = True
 
@@ -60,6 +61,10 @@ def estimate(plan: RunPlan) -> Estimate:
     result = Estimate(Counter(), Counter())
     for model in plan.models:
         _add_lasting(result, model, plan)
+    if plan.has_average:
+        actor = plan.models[0]
+        place = result.host if actor.offloads_optimizer else result.device
+        place["EMA"] += int(_local(actor.trained, actor, plan) * _FP32 / plan.replicas)
     # Training, the update and reading take turns, so only the largest counts.
     turns = [turn(model, plan) for model in plan.models for turn in (_training, _updating, _reading)]
     result.device.update(max(turns, key=lambda turn: sum(turn.values())))

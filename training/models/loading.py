@@ -25,7 +25,7 @@ from training.config.yaml_files import full_path
 from training.errors import UserError, first_line
 from training.models.saving import stored_settings, without_progress_bars
 from training.models.self_check import choose_path
-from training.models.weight_files import chat_key_mapping, fingerprint, is_chat_reward_model, weight_files
+from training.models.weight_files import chat_key_mapping, config_files, fingerprint, is_chat_reward_model, weight_files
 from training.models.wrappers import LanguageModel, ScalarModel
 
 logger = logging.getLogger(__name__)
@@ -120,10 +120,9 @@ class ModelSource:
             return auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
 
     def fingerprint(self) -> str:
-        """Of the weights and the score's offset, wherever the model lies."""
+        """Of the weights and the config files, wherever the model lies."""
         with self._explaining("cannot be loaded"):
-            files = weight_files(self._location, self._allow_pickle)
-            return f"{fingerprint(files)[:24]}{self._stored.get('score_offset', 0):+}"
+            return fingerprint([*weight_files(self._location, self._allow_pickle), *config_files(self._location)])
 
     def check_scalar_head(self) -> None:
         if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:

@@ -1,10 +1,9 @@
-"""What a model's weight files say of it without being loaded."""
+"""What a model's files say of it without being loaded."""
 
 import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -17,17 +16,21 @@ _CHAT_BODY = r"^rwtranr?sformer\."  # misspelt in early releases
 
 def weight_files(location: str, allow_pickle: bool) -> list[Path]:
     """Those that Transformers would read. A model of the Hub is fetched."""
-
-    def find(name: str) -> Any:
-        return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
-
     for name in ("model.safetensors", "pytorch_model.bin")[: 1 + allow_pickle]:
-        if single := find(name):
+        if single := _find(location, name):
             return [Path(single)]
-        if index := find(f"{name}.index.json"):
+        if index := _find(location, f"{name}.index.json"):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            return [Path(path) for path in map(find, shards) if path]
+            return [Path(path) for path in (_find(location, shard) for shard in shards) if path]
     return []
+
+
+def config_files(location: str) -> list[Path]:
+    return [Path(path) for name in ("config.json", "generation_config.json") if (path := _find(location, name))]
+
+
+def _find(location: str, name: str) -> str | None:
+    return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
 
 
 def fingerprint(files: list[Path]) -> str:
@@ -41,7 +44,7 @@ def fingerprint(files: list[Path]) -> str:
             for start in (*range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), max(0, size - _SAMPLE_BYTES)):
                 file.seek(start)
                 digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+    return digest.hexdigest()[:24]
 
 
 def is_chat_reward_model(files: list[Path]) -> bool:

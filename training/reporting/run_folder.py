@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from d3.scheduler import Window
 from training.config.groups import RunSettings
 from training.config.yaml_files import RUN_CONFIG, settings_as_yaml
-from training.errors import UserError
+from training.errors import ChangedRunError, UserError
 from training.reporting.tensorboard import check_tensorboard
 
 FORMAT_VERSION = 1
@@ -106,20 +106,35 @@ class RunFolder:
         if not self._writes:
             yield
             return
+        with self._locked():
+            self._check(())  # another run may have finished here since the first check
+            with self._writing():
+                self._clear(is_resumed)
+                records = [self.path / RUN_CONFIG, self.path / _IDENTITY]
+                earlier = {path: path.read_text("utf-8", "replace") for path in records if path.exists()}
+                _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
+                _write_record(self.path / _IDENTITY, identity)
+            try:
+                yield
+            except ChangedRunError:  # a stage of this pipeline has refused the new settings
+                for path, text in earlier.items():
+                    _write_atomically(path, text)
+                raise
+
+    def retire(self) -> None:
+        """Set the run that is here aside now, ahead of the one that will replace it."""
+        if self._writes and self.path.exists():
+            with self._locked(), self._writing():
+                self._clear(is_resumed=False)
+
+    def _locked(self) -> AbstractContextManager[Any]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            return FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise UserError(f"Another run is writing to {self.path}. Choose another --output_dir.") from None
         except OSError as error:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Choose another --output_dir.") from None
-        with lock:
-            self._check(())  # another run may have finished here since the first check
-            with self._writing():
-                self._clear(is_resumed)
-                _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
-                _write_record(self.path / _IDENTITY, identity)
-            yield
 
     def _clear(self, is_resumed: bool) -> None:
         earlier = [*self._model_entries(), *self._checkpoints()]

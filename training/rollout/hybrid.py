@@ -35,6 +35,7 @@ class HybridRollout:
         assert actor.config.hybrid is not None
         self._actor, self._settings = actor, actor.config.hybrid
         self._rollout: Any = None
+        self._graph_width = 0
         self.path, passed_over = _PLAIN, []
         for path in (_KERNELS, *([_GRAPH] if self._settings.get("enable_graph_capture") else [])):
             reasons = actor.ranks.each(lambda path=path: self._obstacle(path) or self._fault(path))  # type: ignore[misc]
@@ -69,6 +70,8 @@ class HybridRollout:
             return f"DeepSpeed cannot build them for this {actor.ranks.device.type}"
         if path == _GRAPH and actor.ranks.device.type != "cuda":
             return "that needs CUDA"
+        if not actor.model.packed:
+            return "the model's attention is not the usual one"  # a window, say, which a short trial would not reach
         if actor.config.stage == 3 or actor.ranks.tensor_size > 1:
             return "the weights are sharded"
         return "LoRA's layers would be left out" if path == _KERNELS and actor.role.lora else None
@@ -120,6 +123,9 @@ class HybridRollout:
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Tensor]:
         library, ranks = rollout_library(), self._actor.ranks
         ids, mask = pad_rows([request.prompt for request in requests], fill=0, left=True)
+        if self.path == _GRAPH:  # each new width is captured anew
+            self._graph_width = max(self._graph_width, ids.shape[1])
+            ids, mask = (torch.nn.functional.pad(each, (self._graph_width - each.shape[1], 0)) for each in (ids, mask))
         options = library.SamplingConfig(sampling.max_new_tokens, temperature=sampling.temperature)
         try:
             with seeded([number for request in requests for number in request.seed], ranks):

@@ -19,7 +19,7 @@ from training.engine.placement import Placement
 from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
-from training.errors import UserError, first_line
+from training.errors import ChangedRunError, UserError, first_line
 from training.loop import Loop, Metrics
 from training.memory.budget import settle_memory
 from training.memory.estimate import ModelPlan, RunPlan
@@ -49,6 +49,9 @@ class StageRun:
         for source, _ in models if config.tensor_parallel_size > 1 else ():
             check_splittable(source.config, source.name, config.tensor_parallel_size)
         contents = data | {source.flag: source.fingerprint() for source, _ in models}
+        zero = {
+            f'"{key}" for {source.flag}': value for source, engine in models for key, value in engine.layout.items()
+        }
         self.ranks = ranks = start_ranks(config.tensor_parallel_size)
         self.dtype = choose_dtype(config.dtype, ranks.device)
         self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks)
@@ -62,12 +65,12 @@ class StageRun:
 
         def identify(earlier: dict[str, Any] | None) -> dict[str, Any]:
             self.batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])
-            return identity_of(config, DTYPE_NAMES[self.dtype], contents, self.batches)
+            return identity_of(config, DTYPE_NAMES[self.dtype], contents, zero, self.batches)
 
         self._identity = identify(earlier)
         if earlier and (changes := differences(earlier, self._identity, config)):
             if not (self.finished and config.overwrite):
-                raise UserError(
+                raise ChangedRunError(
                     f"The run in {folder.path} cannot be resumed: {'; '.join(changes)}. "
                     "Put that back, or start again with --overwrite in place of --resume."
                 )
@@ -81,7 +84,7 @@ class StageRun:
         """`work` has the sizes that `RunPlan` takes from the stage."""
         ranks = self.ranks
         if ranks.device.type == "cpu":
-            keep_freed_memory(large_blocks_too=ranks.size == 1 and not any(model.zero_stage for model in models))
+            keep_freed_memory(max(model.zero_stage for model in models), ranks.size)
         plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
         gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
         return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole)

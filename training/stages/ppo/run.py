@@ -71,6 +71,7 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
         max(longest + 1, block if text else 0),  # a cut-off answer is scored with a stop token after it
         "--per_device_training_batch_size",
         pass_tokens=size * block if text else largest_pass(row_tokens, plan, size, run.ranks.replicas),
+        has_average=config.enable_ema,
         cached_tokens=config.per_device_generation_batch_size * longest,
     )
     maker = models.load(placement, config.ppo_epochs * sum(math.ceil(len(rows) / update) for rows in plan))
