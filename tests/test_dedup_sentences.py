@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 
+import faiss
 import numpy as np
 import pytest
 import tokenizers
@@ -116,6 +117,13 @@ def test_faiss_finds_what_brute_force_does(count):
     expected = {(one, other) for one, other in close if one != other}
     assert len(expected) == 200
     assert len(expected & set(map(tuple, pairs.tolist()))) >= 198
+
+
+def test_the_layer_leaves_the_threads_of_a_later_training_run_alone(semantic):
+    before = torch.get_num_threads(), faiss.omp_get_max_threads()
+    sentence = text(0, 16)
+    assert run([sentence, reworded(sentence)], **semantic | {"threads": max(before) + 1}).gone == {1: 0}
+    assert (torch.get_num_threads(), faiss.omp_get_max_threads()) == before
 
 
 @pytest.mark.parametrize(

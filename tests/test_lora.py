@@ -77,12 +77,11 @@ def test_a_lora_only_reward_model_trains_its_head_and_scores_the_same_merged_or_
     assert weights("run")["score.weight"].abs().min() > 0
     base = transformers.AutoModelForSequenceClassification.from_pretrained(settings["model_name_or_path"], num_labels=1)
     tokenizer = transformers.AutoTokenizer.from_pretrained("run")
-    rows = create_prompt_dataset(-1, settings["data_path"], "1,1,1", None, 2, 1234, tokenizer, 512, eval_fraction=0.3)[
-        1
-    ]
-    merged = transformers.AutoModelForSequenceClassification.from_pretrained("run")
+    paths = settings["data_path"]
+    _, rows = create_prompt_dataset(-1, paths, "1,1,1", None, 2, 1234, tokenizer, 512, eval_fraction=0.3)
+    merged, sides = transformers.AutoModelForSequenceClassification.from_pretrained("run"), ("chosen", "rejected")
     for model in (merged, peft.PeftModel.from_pretrained(base, "run/adapter")):
-        scores = torch.tensor([[model(row[side][None]).logits for side in ("chosen", "rejected")] for row in rows])
+        scores = torch.tensor([[model(row[side][None]).logits.item() for side in sides] for row in rows])
         loss = -torch.nn.functional.logsigmoid(scores[:, 0] - scores[:, 1]).mean()
         assert loss.item() == pytest.approx(summary["after"]["eval_loss"], abs=1e-5)
     stored = json.loads(Path("run/adapter/d3rlhf.json").read_text())

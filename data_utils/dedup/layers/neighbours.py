@@ -19,8 +19,15 @@ Vectors = Callable[[], Iterable[tuple[Array, Array]]]  # rows with their vectors
 
 def search(stored: Vectors, count: int, queries: Vectors, lowest: float, threads: int | None) -> tuple[Array, Array]:
     """Pairs of a query and a neighbour of about `lowest` or more, and the queries that may have more of them."""
-    if threads:
-        faiss.omp_set_num_threads(threads)
+    before = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(threads or before)
+    try:
+        return _search(stored, count, queries, lowest)
+    finally:
+        faiss.omp_set_num_threads(before)  # PyTorch shares the setting, and its rounding depends on it
+
+
+def _search(stored: Vectors, count: int, queries: Vectors, lowest: float) -> tuple[Array, Array]:
     index = _index(stored, count)
     for rows, vectors in stored():
         index.add_with_ids(vectors.astype(np.float32), rows)
