@@ -43,23 +43,13 @@ def main() -> None:
         }
         for stage, flags in STAGES.items():
             command = [sys.executable, "-m", "training", stage, *starts[stage], *flags.split()]
-            command += [
-                "--max_steps",
-                str(steps),
-                "--max_eval_rows",
-                "8",
-                "--save_steps",
-                "2",
-                "--resume",
-                "--output_dir",
-            ]
+            command += f"--max_steps {steps} --max_eval_rows 8 --save_steps 2 --resume --output_dir".split()
             unbroken, broken = root / stage, root / f"{stage}-killed"
             subprocess.run([*command, unbroken], check=True, stdout=subprocess.DEVNULL)
             step_seconds = json.loads((unbroken / "summary.json").read_text())["seconds"] / steps
             in_a_save = repeated = 0
             for target in sorted(generator.sample(range(1, steps - 6), arguments.kills)):
-                kill_once([*command, str(broken)], broken, target, step_seconds, generator)
-                in_a_save += is_saving(broken)
+                in_a_save += kill_once([*command, str(broken)], broken, target, step_seconds, generator)
                 saved = [int(path.name.split("-")[1]) for path in broken.glob("checkpoints/step-*")]
                 repeated += steps_logged(broken) - max(saved, default=0)
             subprocess.run([*command, broken], check=True, stdout=subprocess.DEVNULL)
@@ -70,8 +60,8 @@ def main() -> None:
     sys.exit(lost)
 
 
-def kill_once(command: list[str], folder: Path, step: int, step_seconds: float, generator: random.Random) -> None:
-    """At a random time after `step` is logged, or a few milliseconds into the next save."""
+def kill_once(command: list[str], folder: Path, step: int, step_seconds: float, generator: random.Random) -> bool:
+    """At a random time after `step` is logged, or a few milliseconds into the next save. True if it hit a save."""
     started = time.time()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
 
@@ -83,15 +73,20 @@ def kill_once(command: list[str], folder: Path, step: int, step_seconds: float, 
 
         wait_until(lambda: steps_logged(folder, since=started) >= step)
         if generator.random() < SHARE_AIMED_AT_SAVES:
-            wait_until(lambda: is_saving(folder))
+            wait_until(lambda: is_saving(folder, started))
             time.sleep(generator.uniform(0, 0.1))
         else:
             time.sleep(generator.uniform(0, step_seconds))
         os.kill(process.pid, signal.SIGKILL)
+    return is_saving(folder, started)
 
 
-def is_saving(folder: Path) -> bool:
-    return (folder / "checkpoints/.saving/loop").exists()
+def is_saving(folder: Path, since: float) -> bool:
+    """An earlier kill may have left an unfinished save."""
+    try:
+        return (folder / "checkpoints/.saving/loop").stat().st_mtime > since
+    except FileNotFoundError:
+        return False
 
 
 def steps_logged(folder: Path, since: float = 0) -> int:
