@@ -34,7 +34,7 @@ _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 class _Picked(NamedTuple):
     side: str
     example: Example
-    columns: str | None  # JSON; for PPO only
+    beside: dict[str, str]  # the JSON that travels with a PPO prompt
     standing: tuple[int, int, float] | None  # its cluster, quality and score, for a schedule
 
 
@@ -66,7 +66,12 @@ class _Side:
 
 
 def build_phase(
-    folder: Path, members: Sequence[Member], selection: PhaseSelection, encoder: PhaseEncoder, id_limit: int
+    folder: Path,
+    members: Sequence[Member],
+    selection: PhaseSelection,
+    encoder: PhaseEncoder,
+    id_limit: int,
+    keeps_turns: bool,
 ) -> cache.Manifest:
     phase = encoder.phase
     schema = row_schema(phase, id_limit)
@@ -88,11 +93,11 @@ def build_phase(
             sides[name] = _Side(stack.enter_context(pa.ipc.new_file(file, schema)), schema, phase)
         for member in members:
             before = {name: side.rows for name, side in sides.items()}
-            picked = with_progress(_picked(member, selection, phase, cut), f"tokenising for {phase.label}")
+            picked = with_progress(_picked(member, selection, phase, cut, keeps_turns), f"tokenising for {phase.label}")
             for batch, encoded in _encoded(_batches(picked), encoder.encode):
                 for name, side in sides.items():
                     rows = [(batch[index], row) for index, row in encoded.rows if batch[index].side == name]
-                    side.write([(each.example, row | {"columns": each.columns}) for each, row in rows])
+                    side.write([(each.example, row | each.beside) for each, row in rows])
                 for index, _ in encoded.rows:
                     if standing := batch[index].standing:
                         for column, value in zip(standings.values(), (samples + index, *standing), strict=True):
@@ -128,26 +133,30 @@ def build_phase(
     }
 
 
-def _picked(member: Member, selection: PhaseSelection, phase: Phase, cut: Counter[str]) -> Iterator[_Picked]:
+def _picked(
+    member: Member, selection: PhaseSelection, phase: Phase, cut: Counter[str], keeps_turns: bool
+) -> Iterator[_Picked]:
     source = member.source
     for side, sample, verdicts, number in selection.samples(member):
         if isinstance(sample, BadRow):
             raise changed_while_read()
-        columns = columns_as_json(source.extra_columns(sample)) if phase is Phase.PPO else None
+        beside = {"columns": columns_as_json(source.extra_columns(sample))} if phase is Phase.PPO else {}
         example, standing = source.example(sample), None
+        if keeps_turns:
+            beside["dialogue"] = json.dumps([example.prompt, source.has_messages(sample)], ensure_ascii=False)
         if verdicts and phase is Phase.SFT and example.text and number in verdicts.cuts:
             example = example._replace(text=without(example.text, verdicts.cuts[number]))
             cut["repeated passages removed (--dedup)"] += 1
         if verdicts and selection.keeps_duplicates and side == "train":
             standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
-        yield _Picked(side, example, columns, standing)
+        yield _Picked(side, example, beside, standing)
 
 
 def _batches(rows: Iterable[_Picked]) -> Iterator[list[_Picked]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
-        size += row.example.size + len(row.columns or "")
+        size += row.example.size + sum(map(len, row.beside.values()))
         if len(batch) == _ROWS_PER_BATCH or size > _CHARACTERS_PER_BATCH:
             yield batch
             batch, size = [], 0

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from data_utils import cache
+from data_utils.conversation import Turn
 from data_utils.duplicates import read_columns
 from data_utils.splits import Phase
 
@@ -21,13 +22,13 @@ IGNORED_LABEL = -100
 COLUMNS = {
     Phase.SFT: ("input_ids", "label_spans"),
     Phase.REWARD: ("shared", "chosen", "rejected"),
-    Phase.PPO: ("prompt", "columns"),
+    Phase.PPO: ("prompt", "columns", "dialogue"),
 }
 
 
 def row_schema(phase: Phase, id_limit: int) -> pa.Schema:
     ids = pa.list_(pa.uint16() if id_limit <= 2**16 else pa.int32())
-    other = {"label_spans": pa.list_(pa.int32()), "columns": pa.string()}
+    other = {"label_spans": pa.list_(pa.int32()), "columns": pa.string(), "dialogue": pa.string()}
     return pa.schema([(name, other.get(name, ids)) for name in COLUMNS[phase]])
 
 
@@ -84,9 +85,12 @@ class PhaseDataset(Dataset[dict[str, Any]]):
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": _labels(ids, label_spans)}
         if self.phase is Phase.REWARD:
             shared, chosen, rejected = map(_tensor, cells)
-            row = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
+            row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
         else:
             row = {"prompt": _tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
+            if cells[2].is_valid:
+                turns, as_messages = json.loads(cells[2].as_py())
+                row |= {"turns": tuple(Turn(*turn) for turn in turns), "as_messages": as_messages}
         return {**row, "pad_token_id": self._pad_token_id}
 
     def standings(self) -> dict[str, NDArray[Any]]:
@@ -106,7 +110,7 @@ class PhaseDataset(Dataset[dict[str, Any]]):
 
 
 def token_columns(phase: Phase) -> list[str]:
-    return [name for name in COLUMNS[phase] if name not in ("label_spans", "columns")]
+    return [name for name in COLUMNS[phase] if name not in ("label_spans", "columns", "dialogue")]
 
 
 def _tensor(cell: pa.ListScalar) -> Tensor:

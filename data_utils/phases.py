@@ -16,7 +16,7 @@ from data_utils.sources.base import hash_of
 from data_utils.splits import Phase, parse_split
 
 # Raise this when the same input would give other rows, so that no older cache is taken for a hit.
-_ENCODING_REVISION = 2
+_ENCODING_REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class PhaseRequest:
     max_length: int
     train_on: str = "assistant"
     keeps_duplicates: bool = False  # for a schedule
+    keeps_turns: bool = False  # PPO's prompts as text too, for rewards that read it
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:
@@ -57,6 +58,8 @@ def open_phase(
     }
     if corpus.dedup:
         identity["dedup"] = [duplicates.REVISION, corpus.dedup, request.keeps_duplicates]
+    if request.keeps_turns:
+        identity["turns"] = True
 
     def build(folder: Path) -> cache.Manifest:
         corpus.check_columns()
@@ -64,7 +67,7 @@ def open_phase(
             corpus.scans(phase, reload), shares, phase, request.eval_fraction, request.keeps_duplicates
         )
         encoder = PhaseEncoder(chat_format, phase, request.max_length, request.train_on)
-        built = build_phase(folder, members, selection, encoder, chat_format.id_limit)
+        built = build_phase(folder, members, selection, encoder, chat_format.id_limit, request.keeps_turns)
         for member in members:
             member.check_unchanged()
         return {"identity": identity, **built}

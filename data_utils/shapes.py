@@ -55,6 +55,11 @@ class Shape:
     def extra_columns(self, row: Row) -> dict[str, Any]:
         return {name.strip(): row[name] for name in self._extra}
 
+    def has_messages(self, row: Row) -> bool:
+        values = self.values(row)
+        main = next((values[role] for role in ("messages", "prompt", "chosen") if role in values), None)
+        return is_list(main) or isinstance(main, Mapping)
+
     def values(self, row: Row) -> dict[str, Any]:
         values = {role: column.read(row) for role, column in self._roles.items()}
         for role, value in values.items():

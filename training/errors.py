@@ -6,6 +6,10 @@ class ChangedRunError(UserError):
     """--resume was given other settings or inputs than the run had."""
 
 
+class RewardError(UserError):
+    """An answer could not be scored."""
+
+
 class RankLostError(RuntimeError):
     """Another rank's process has ended in the middle of a run."""
 

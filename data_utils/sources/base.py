@@ -48,6 +48,10 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """A hash of all that decides the rows, taken anew on each call."""
 
+    def has_messages(self, sample: Any) -> bool:
+        """Whether the row has its dialogue as a list of messages, and not as text."""
+        return False
+
     def select(self, held_out: bool, wanted: Iterator[int]) -> Iterator[Any]:
         """The samples whose flags are set."""
         return compress(self.samples(held_out), wanted)

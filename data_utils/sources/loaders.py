@@ -6,32 +6,21 @@ They are kept apart so that no attribute of a user's subclass can collide with o
 import hashlib
 import json
 import logging
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from data_utils.conversation import ColumnNames, Example, make_example, with_markers
-from data_utils.errors import DataError, summary_of
+from data_utils.errors import DataError
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions, columns_as_json
 from data_utils.sources.hub import HubSource
+from data_utils.user_code import raised
 
 logger = logging.getLogger(__name__)
 
 _GETTERS = ColumnNames("get_prompt", "get_chosen", "get_rejected")
-
-
-def raised(error: BaseException) -> str:
-    """An error in a user's code, with the line of theirs that it came from."""
-    logger.debug("The user's code failed", exc_info=error)
-    package = str(Path(__file__).parent.parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = next((frame for frame in frames if not frame.filename.startswith((package, "<frozen"))), None)
-    where = f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
-    return f"{type(error).__name__}: {summary_of(error)}{where}"
 
 
 class LoaderSource(Source):

@@ -1,9 +1,6 @@
 """Users' own loaders: registered in a file of theirs, or by an installed package."""
 
-import hashlib
-import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -13,8 +10,8 @@ from typing import TypeVar
 from data_utils.errors import DataError
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.sources.base import SourceOptions
-from data_utils.sources.loaders import raised
 from data_utils.synthetic import EXAMPLE_NAME, SyntheticTickets
+from data_utils.user_code import raised
 
 ENTRY_POINT_GROUP = "d3rlhf.datasets"
 Loader = TypeVar("Loader", bound=type[PromptRawDataset])
@@ -38,26 +35,6 @@ def register_dataset(name: str) -> Callable[[Loader], Loader]:
         return loader
 
     return register
-
-
-def load_dataset_module(name: str) -> None:
-    """Run a user's file, once per process, so that its classes register."""
-    path = Path(os.path.expanduser(name)).resolve()
-    module_name = f"d3rlhf_dataset_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if module_name in sys.modules:
-        return
-    spec = importlib.util.spec_from_file_location(module_name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise DataError(f"--dataset_module {name} {'is not a .py file' if path.exists() else 'does not exist'}.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the files beside it; last, so that they hide no library
-    sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
-    try:
-        # From the source: stale bytecode is trusted when an edit keeps the file's size and time.
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    except Exception as error:
-        del sys.modules[module_name]
-        raise DataError(f"--dataset_module {name} failed with {raised(error)}.") from None
 
 
 def registered_names() -> list[str]:

@@ -36,5 +36,8 @@ class TabularSource(Source):
         shape = self.shape(sample)
         return shape.example(shape.values(sample))
 
+    def has_messages(self, sample: Any) -> bool:
+        return self.shape(sample).has_messages(sample)
+
     def extra_columns(self, sample: Any) -> Mapping[str, Any]:
         return self.shape(sample).extra_columns(sample)

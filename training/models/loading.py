@@ -57,6 +57,15 @@ class ModelSource:
         config = self.config.get_text_config()
         return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or float("inf")
 
+    @property
+    def score_count(self) -> int:
+        """Of its trained head; 0 for a plain language model."""
+        return self.config.num_labels if self._classifies else int(self._is_from_chat)
+
+    @property
+    def score_offset(self) -> float:
+        return self._stored.get("score_offset", 0.0)
+
     def chat_format(self, prompt_format: str) -> ChatFormat:
         return ChatFormat(self.tokenizer, prompt_format)
 
@@ -93,13 +102,7 @@ class ModelSource:
     def load_scalar_model(self, dtype: torch.dtype, trained: bool, dropout: float = 0.0) -> ScalarModel:
         """With `trained` the head must be in the checkpoint; otherwise a missing one starts at zero."""
         self.check_scalar_head()
-        options: dict[str, Any] = {"num_labels": 1}
-        if self._is_from_chat:
-            classifier: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
-            options["key_mapping"] = chat_key_mapping(classifier.base_model_prefix)
-        transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, dropout, **options)
-        if self._is_from_chat:
-            transformer._weight_conversions = []  # or Transformers would save it under the old names again
+        transformer, missing = self._classifier(dtype, dropout, 1)
         if not isinstance(getattr(transformer, "score", None), torch.nn.Linear):
             raise UserError(f"{self.name} is not a decoder with a linear score head. Give {self.flag} one that is.")
         if lacking := [name for name in missing if trained or not name.startswith("score.")]:
@@ -109,7 +112,14 @@ class ModelSource:
             for parameter in transformer.score.parameters():
                 parameter.data.zero_()
                 getattr(parameter, "ds_tensor", parameter).data.zero_()  # this rank's shard, under ZeRO-3
-        return ScalarModel(transformer, self._stored.get("score_offset", 0.0) if trained else 0.0).eval()
+        return ScalarModel(transformer, self.score_offset if trained else 0.0).eval()
+
+    def load_classifier(self, dtype: torch.dtype) -> Any:
+        """As Transformers has it, with all its labels."""
+        transformer, missing = self._classifier(dtype, 0.0, self.score_count)
+        if missing:
+            raise UserError(f"{self.name} lacks weights such as {missing[0]}. Give {self.flag} a whole model.")
+        return transformer.eval().requires_grad_(False)
 
     def outline(self, scalar: bool) -> Any:
         """The model's modules and shapes, with no weights."""
@@ -131,12 +141,12 @@ class ModelSource:
                 f"cannot become a reward model. Give {self.flag} a model of another family."
             )
 
-    def check_reward_model(self) -> None:
-        if not ((self._classifies and self.config.num_labels == 1) or self._is_from_chat):
+    def check_classifier(self) -> None:
+        if not self.score_count:
             advice = f"Train one with `d3rlhf reward`, and give its folder to {self.flag}."
             if not self._allow_pickle and Path(self._location, "pytorch_model.bin").is_file():
                 advice = "If DeepSpeed-Chat saved it as one and you trust it, pass --allow_pickle."
-            raise UserError(f"{self.name} has no trained head with one score, so it cannot be a reward model. {advice}")
+            raise UserError(f"{self.name} has no trained head, so it cannot be a reward model. {advice}")
 
     @property
     def _classifies(self) -> bool:
@@ -146,6 +156,16 @@ class ModelSource:
     def _is_from_chat(self) -> bool:
         with self._explaining("cannot be loaded"):
             return is_chat_reward_model(weight_files(self._location, self._allow_pickle))
+
+    def _classifier(self, dtype: torch.dtype, dropout: float, labels: int) -> tuple[Any, list[str]]:
+        options: dict[str, Any] = {"num_labels": 1} if labels == 1 else {}
+        if self._is_from_chat:
+            classifier: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+            options["key_mapping"] = chat_key_mapping(classifier.base_model_prefix)
+        transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, dropout, **options)
+        if self._is_from_chat:
+            transformer._weight_conversions = []  # or Transformers would save it under the old names again
+        return transformer, missing
 
     def _weights(self, auto_class: Any, dtype: torch.dtype, dropout: float, **options: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the weights that its files lack."""

@@ -14,8 +14,8 @@ from data_utils.corpus import Corpus
 from data_utils.phase_dataset import PhaseDataset
 from data_utils.phases import PhaseRequest, open_phase
 from data_utils.sources.base import SourceOptions
-from data_utils.sources.registry import load_dataset_module
 from data_utils.splits import Phase, parse_split
+from data_utils.user_code import load_module
 from training.config import trusted_code
 from training.config.groups import DataSettings, LabelSettings, RunSettings
 from training.reporting import data_report
@@ -57,7 +57,7 @@ def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
     """Finds the sources, so that a wrong name is refused before a tokenizer is fetched."""
     parse_split(settings.data_split)
     for name in settings.dataset_module or ():
-        load_dataset_module(name)
+        load_module(name, "--dataset_module")
         trusted_code.remember(name)
     options = SourceOptions(
         str(cache_folder(settings.data_output_path)),
@@ -82,7 +82,7 @@ def phase_request(settings: DataSettings, phase: Phase, max_length: int) -> Phas
     request = PhaseRequest(phase, settings.data_split, settings.eval_fraction, max_length)
     if phase is Phase.SFT and isinstance(settings, LabelSettings):
         return replace(request, train_on=settings.train_on, keeps_duplicates=settings.dedup_schedule)
-    return request
+    return replace(request, keeps_turns=phase is Phase.PPO and getattr(settings, "scores_text", False))
 
 
 def load_phase(

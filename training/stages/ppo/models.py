@@ -82,7 +82,7 @@ def _base_of(actor: TrainedModel[LanguageModel]) -> Iterator[LanguageModel]:
 
 def _matching_format(critic: ModelSource, actor: ModelSource, chat_format: ChatFormat) -> ChatFormat:
     """The critic reads the actor's token ids as they are, so both must mean the same by them."""
-    critic.check_reward_model()
+    critic.check_classifier()
     way_out = f"Train the reward model from the actor: d3rlhf reward --model_name_or_path {actor.name}"
     if not actor.tokenizer.get_vocab().items() <= critic.tokenizer.get_vocab().items() or (
         actor.config.get_text_config().vocab_size > critic.config.get_text_config().vocab_size

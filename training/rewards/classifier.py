@@ -1,0 +1,107 @@
+"""A reward model that reads text with its own tokenizer: any of Transformers' sequence classifiers."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_utils.chat_format import UnrenderableError
+from data_utils.errors import listed
+from training.errors import RewardError, UserError
+from training.models.loading import ModelSource
+from training.rewards.sample import Sample
+
+logger = logging.getLogger(__name__)
+
+_NO_LIMIT = 10**6  # a tokenizer without a limit names a huge one
+
+
+class TextRewardModel:
+    """Constructing one loads no weights."""
+
+    def __init__(self, source: ModelSource, label: str | None = None, answer_only: bool = False) -> None:
+        source.check_classifier()
+        self.source, self._answer_only = source, answer_only
+        self._label = _label_index(source, label)
+        self._tokenizer = copy.deepcopy(source.tokenizer)
+        self._tokenizer.truncation_side = "right" if answer_only else "left"  # the answer is what is judged
+        self._tokenizer.padding_side = "right"
+        self._format = source.chat_format("auto") if source.tokenizer.chat_template and not answer_only else None
+        self._limit = int(min(source.position_limit, source.tokenizer.model_max_length, _NO_LIMIT))
+        self.cut = 0  # samples that were longer than that
+
+    def load(self, dtype: torch.dtype, device: torch.device, batch_size: int, offload: bool = False) -> None:
+        """With `offload` it waits in host memory between calls."""
+        self._device, self._home = device, torch.device("cpu") if offload else device
+        self._model = self.source.load_classifier(dtype).to(self._home)
+        # A decoder finds its last token by the config's pad token.
+        pad = self._tokenizer.pad_token_id
+        can_pad = pad is not None and pad == self._model.config.get_text_config().pad_token_id
+        self._batch_size = batch_size if can_pad else 1
+
+    @torch.no_grad()
+    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        encoded = [self._encode(sample) for sample in samples]
+        order = sorted(range(len(samples)), key=lambda row: len(encoded[row]["input_ids"]))
+        scores = torch.empty(len(samples))
+        self._model.to(self._device)
+        try:
+            for start in range(0, len(order), self._batch_size):
+                rows = order[start : start + self._batch_size]
+                batch = self._tokenizer.pad([encoded[row] for row in rows], padding=len(rows) > 1, return_tensors="pt")
+                scores[rows] = self._score(self._model(**batch.to(self._device)).logits.float()).cpu()
+        finally:
+            self._model.to(self._home)
+        for sample, is_finite in zip(samples, scores.isfinite(), strict=True):
+            if not is_finite:
+                raise RewardError(f"The reward model {self.source.name} gives no finite score to {sample}.")
+        return scores.tolist()
+
+    def _score(self, logits: Tensor) -> Tensor:
+        """Among several labels, the log-odds of the good one: a probability would flatten out near 0 and 1."""
+        own = logits[:, self._label]
+        if logits.shape[1] == 1 or self._model.config.problem_type in ("multi_label_classification", "regression"):
+            return own - self.source.score_offset
+        return own - logits.index_fill(1, torch.tensor([self._label], device=logits.device), -torch.inf).logsumexp(1)
+
+    def _encode(self, sample: Sample) -> dict[str, Any]:
+        texts = [sample.completion] if self._answer_only else [sample.prompt, sample.completion]
+        if self._format:
+            try:
+                texts = [self._format.render(sample.turns, sample.completion).text]
+            except UnrenderableError as error:
+                raise RewardError(f"The chat template of {self.source.name} refuses {sample} ({error}).") from None
+
+        def encode(**options: Any) -> dict[str, Any]:
+            # As a batch of one, because an empty second text is otherwise taken for none.
+            batch = self._tokenizer(*([text] for text in texts), add_special_tokens=not self._format, **options)
+            return {name: rows[0] for name, rows in batch.items()}
+
+        encoded = encode(verbose=False)
+        if not encoded["input_ids"]:  # an empty answer alone
+            texts = [self._tokenizer.eos_token or " "]
+            return encode()
+        if len(encoded["input_ids"]) <= self._limit:
+            return encoded
+        if not self.cut:
+            logger.warning("%s reads only %d tokens, so longer samples are cut.", self.source.name, self._limit)
+        self.cut += 1
+        return encode(truncation=True, max_length=self._limit)
+
+
+def _label_index(source: ModelSource, label: str | None) -> int:
+    names = dict(source.config.id2label) if source.score_count > 1 else {0: source.config.id2label[0]}
+    if label is None and len(names) == 1:
+        return 0
+    for matches in (lambda index: names[index] == label, lambda index: names[index].lower() == str(label).lower()):
+        if label is not None and (found := list(filter(matches, names))):
+            return found[0]
+    if label in map(str, names):
+        return int(str(label))
+    raise UserError(
+        f"{source.name} has the labels {listed(names.values())}"
+        + (". Name the good one with --reward_label." if label is None else f", and none is --reward_label {label}.")
+    )

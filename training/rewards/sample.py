@@ -1,0 +1,42 @@
+"""An answer to be scored, as text."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from data_utils.conversation import Dialogue
+from data_utils.errors import quoted
+
+_MARKERS = {"user": "Human: ", "assistant": "Assistant: "}
+_SHOWN = 300
+
+
+class Sample(NamedTuple):
+    turns: Dialogue  # the prompt as the data has it, uncut
+    completion: str
+    completion_ids: Sequence[int] = ()  # with the stop token, if there is one
+    stopped: bool = True  # by itself, before the limit
+    columns: Mapping[str, Any] = {}
+    as_messages: bool = False  # the data has its prompt as a list of messages
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], ids: Sequence[int], tokenizer: Any, stop_ids: Collection[int]) -> "Sample":
+        """`row` is of a PPO cache that has kept its turns."""
+        stopped = ids[-1] in stop_ids
+        text = answer_text(ids[:-1] if stopped else ids, tokenizer)
+        return cls(row["turns"], text, list(ids), stopped, row["columns"], row["as_messages"])
+
+    @property
+    def prompt(self) -> str:
+        """A lone question as it is, and a longer dialogue with the Human:/Assistant: markers."""
+        if len(self.turns) == 1:
+            return self.turns[0].content
+        return "".join(f"\n\n{_MARKERS.get(role, '')}{content}" for role, content in self.turns) + "\n\nAssistant:"
+
+    def __str__(self) -> str:
+        prompt = self.prompt if len(self.prompt) <= _SHOWN else "..." + self.prompt[3 - _SHOWN :]
+        return f"the prompt {quoted(prompt, _SHOWN)} with the answer {quoted(self.completion, _SHOWN)}"
+
+
+def answer_text(ids: Sequence[int], tokenizer: Any) -> str:
+    """Less the space that the marker format has between its cue and the answer."""
+    return tokenizer.decode(ids, skip_special_tokens=True).removeprefix(" ")
