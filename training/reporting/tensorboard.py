@@ -32,5 +32,9 @@ class TensorBoard:
                 tag = name.replace("eval_", "eval/") if name.startswith("eval_") else f"train/{name}"
                 self._writer.add_scalar(tag, value, int(line["step"]))
 
-    def close(self) -> None:
+    def write(self, step: int, values: dict[str, float]) -> None:
+        for tag, value in values.items():
+            self._writer.add_scalar(tag, value, step)
+
+    def close(self, completed: bool = True) -> None:
         self._writer.close()

@@ -1,0 +1,109 @@
+"""What the page says in words and bars: results, warnings, the funnel, answers and time."""
+
+from typing import NamedTuple
+
+from training.reporting.report.records import Record, Run, Stage
+from training.reporting.report.wording import number, percent
+
+_HEADLINES = {
+    "sft": ("eval_perplexity", "held-out perplexity", number),
+    "reward": ("eval_accuracy", "held-out accuracy", percent),
+    "dpo": ("eval_accuracy", "held-out accuracy", percent),
+    "ppo": ("eval_reward", "held-out reward", number),
+}
+
+
+class Headline(NamedTuple):
+    title: str
+    measure: str
+    before: str | None
+    after: str
+    notes: list[str]
+
+
+class Concern(NamedTuple):
+    """A stage's warnings of one kind."""
+
+    stage: Stage
+    kind: str
+    warnings: list[Record]
+
+
+class Bar(NamedTuple):
+    label: str
+    amount: float
+    role: str
+
+
+class Answers(NamedTuple):
+    before: Record | None
+    after: Record | None
+    prompt: str
+
+
+def headlines(run: Run) -> list[Headline]:
+    found = [_headline(stage) for stage in run.stages]
+    if rule := run.summary.get("rule"):
+        before, after = percent(rule["sft_pass_rate"]), percent(rule["ppo_pass_rate"])
+        notes = [f"SFT against PPO, on {rule['prompts']:,} unseen prompts"]
+        found.append(Headline("The example's rule", "answers that pass", before, after, notes))
+    return found
+
+
+def _headline(stage: Stage) -> Headline:
+    key, measure, style = _HEADLINES.get(stage.name, ("eval_loss", "held-out loss", number))
+    done, planned = stage.steps_done, stage.steps_planned
+    notes = [] if stage.summary else [f"unfinished: step {done:,}" + (f" of {planned:,}" if planned else "")]
+    if key not in stage.series:
+        key = "reward" if stage.name == "ppo" else "loss"
+        measure, style = f"training {key}; nothing was evaluated", number
+    if key not in stage.series:
+        return Headline(stage.title, "no metrics", None, number(None), notes)
+    steps, values = stage.series[key]
+    if stage.summary:
+        notes.append(f"after {done:,} steps")
+    elif key.startswith("eval_"):
+        notes.append(f"last evaluated at step {steps[-1]:,}")
+    if interval := stage.summary.get("accuracy_interval"):
+        notes.append("95% interval " + " to ".join(map(percent, interval)))
+    if {"eval_reward_margin", "eval_kl"} <= stage.series.keys():
+        margin, kl = (number(stage.series[name][1][-1]) for name in ("eval_reward_margin", "eval_kl"))
+        notes.append(f"\u00b1{margin} (95%), at a KL of {kl}")
+    if (best := stage.summary.get("best")) and best["step"] != done:
+        notes.append(f"best: {number(best['eval_reward'])} at step {best['step']:,}")
+    return Headline(stage.title, measure, style(values[0]) if len(values) > 1 else None, style(values[-1]), notes)
+
+
+def concerns(run: Run) -> list[Concern]:
+    found = []
+    for stage in run.stages:
+        logged, kinds = {each["message"] for each in stage.warnings}, dict[str, list[Record]]()
+        audited = [each for each in stage.audit.get("warnings", ()) if each["message"] not in logged]
+        for warning in (*stage.warnings, *audited):
+            kinds.setdefault(warning["kind"], []).append(warning)
+        found += [Concern(stage, kind, warnings) for kind, warnings in kinds.items()]
+    return found
+
+
+def funnel(data: Record) -> list[Bar]:
+    """The bars after the first add up to it. Blending, which repeats and thins rows, comes later."""
+    read, train, held_out = (sum(source[key] for source in data["sources"]) for key in ("rows_read", "train", "eval"))
+    elsewhere = read - train - held_out - sum(data["dropped"].values())
+    return [
+        Bar("read", read, "guide"),
+        *([Bar("left to the other stages (--data_split)", elsewhere, "guide")] if elsewhere > 0 else []),
+        *(Bar(f"dropped: {reason}", count, "dropped") for reason, count in data["dropped"].items()),
+        Bar("held out", held_out, "held-out"),
+        Bar("for training", train, "training"),
+    ]
+
+
+def activities(stage: Stage) -> list[Bar]:
+    return [Bar(name, spent, "training") for name, spent in sorted(stage.seconds.items(), key=lambda each: -each[1])]
+
+
+def answers(stage: Stage) -> list[Answers]:
+    last = max((sample["step"] for sample in stage.samples), default=0)
+    before = {sample["row"]: sample for sample in stage.samples if sample["step"] == 0}
+    after = {sample["row"]: sample for sample in stage.samples if last and sample["step"] == last}
+    return [Answers(before.get(row), after.get(row), sample["prompt"]) for row, sample in (before | after).items()]

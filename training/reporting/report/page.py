@@ -1,0 +1,68 @@
+"""Fills the templates with a run, and writes the page."""
+
+import base64
+import hashlib
+import os
+import time
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from training.errors import UserError
+from training.reporting.report import curves, findings, ordering, wording
+from training.reporting.report.records import read_run
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def write_report(run: Path, output: Path | None = None) -> Path:
+    """Write the report of a stage's folder or of a `train` folder, finished or not. Returns where it is."""
+    run = Path(os.path.expanduser(run))
+    target = run / "report.html" if output is None else Path(os.path.expanduser(output))
+    page = _template().render(run=read_run(run), written=time.strftime("%Y-%m-%d %H:%M %Z"))
+    if target.is_dir():
+        raise UserError(f"{target} is a folder. Give the report a file's name.")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")  # the run and `d3rlhf report` may write at once
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_text(wording.visible(page), encoding="utf-8")
+        temporary.replace(target)
+    except OSError as error:
+        raise UserError(f"{target} cannot be written ({error.strerror}). Write the report somewhere else.") from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    return target
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {
+        "number": wording.number,
+        "percent": wording.percent,
+        "duration": wording.duration,
+        "excerpt": wording.excerpt,
+        "thousands": "{:,}".format,
+    }
+    style = (_TEMPLATES / "report.css").read_text("utf-8")
+    environment.globals |= {
+        "style": Markup(style),
+        "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        "findings": findings,
+        "curves": curves.curves,
+        "calibration": curves.calibration,
+        "ordering": ordering.ordering,
+    }
+    return environment.get_template("report.html")

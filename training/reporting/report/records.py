@@ -1,0 +1,146 @@
+"""Reads what a run has written so far. Any file may be absent, and a log may end in the middle of a line."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from training.errors import UserError
+from training.reporting.report.shapes import SHAPES, fits
+
+Record = dict[str, Any]
+_FORMAT_VERSION = 1
+_TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "ppo": "PPO"}
+_TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    summary: Record  # empty until the stage has finished
+    data: Record
+    series: dict[str, tuple[list[int], list[float | None]]]  # each metric's steps and values
+    seconds: dict[str, float]
+    windows: list[Record]
+    samples: list[Record]
+    warnings: list[Record]
+    audit: Record
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.name, self.name)
+
+    @property
+    def steps_done(self) -> int:
+        return max((steps[-1] for steps, _ in self.series.values()), default=self.summary.get("steps") or 0)
+
+    @property
+    def steps_planned(self) -> int | None:
+        return self.summary.get("steps") or self.data.get("steps")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    stages: list[Stage]
+    summary: Record  # the pipeline's own
+    is_finished: bool
+
+
+def read_run(folder: Path) -> Run:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the --output_dir of a run.")
+    name, summary = folder.resolve().name, _record(folder / "summary.json")
+    if summary.get("stage") != "train" and (stage := _stage(folder)):
+        return Run(name, [stage], {}, bool(stage.summary))
+    stages = [stage for each in _TITLES if (stage := _stage(folder / each))]
+    has_begun = next(_lines(folder / "config.yaml"), b"").startswith(b"format_version:")
+    if not (stages or summary or has_begun):
+        raise UserError(f"{folder} holds no run. Give the --output_dir of `train` or of one stage.")
+    # The launch scripts fill the same folders with no pipeline around them.
+    return Run(name, stages, summary, bool(summary) or (not has_begun and all(stage.summary for stage in stages)))
+
+
+def _stage(folder: Path) -> Stage | None:
+    if not any((folder / name).is_file() for name in SHAPES):
+        return None
+    summary, data = _record(folder / "summary.json"), _record(folder / "data.json")
+    series: dict[str, tuple[list[int], list[float | None]]] = {}
+    for line in _log(folder / "metrics.jsonl"):
+        step = line.pop("step")
+        for key, value in line.items():
+            steps, values = series.get(key) or series.setdefault(key, ([], []))
+            steps.append(step)
+            values.append(value)
+    told = (name for name, keys in _TELLING_METRICS.items() if any(key in series for key in keys))
+    return Stage(
+        summary.get("stage") or data.get("stage") or (folder.name if folder.name in _TITLES else next(told, "sft")),
+        summary,
+        data or summary.get("data") or {},
+        series,
+        _record(folder / "times.json").get("seconds", {}),
+        list(_windows(folder / "d3_windows.jsonl")),
+        list(_log(folder / "samples.jsonl")),
+        list(_log(folder / "warnings.jsonl")),
+        _record(folder / "audit.json"),
+    )
+
+
+def _windows(path: Path) -> Iterator[Record]:
+    for window in _log(path):
+        size = len(window["order"])
+        try:
+            advantage = np.array(window["advantage"], float).reshape(size, size)
+        except (ValueError, TypeError):
+            raise _damaged(path) from None
+        if not size or sorted(window["order"]) != list(range(size)):
+            raise _damaged(path)
+        yield window | {"advantage": np.nan_to_num(advantage, posinf=0, neginf=0)}
+
+
+def _record(path: Path) -> Record:
+    lines = list(_lines(path))
+    return _checked(_decoded(b"".join(lines)), path) if lines or path.is_file() else {}
+
+
+def _log(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(_lines(path), start=1):
+        record = _decoded(line)
+        if record is None and not line.endswith(b"\n"):
+            return  # the run is writing it, or was killed while it did
+        yield _checked(record, path, number)
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from file
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check what it is and who may read it.") from None
+
+
+def _decoded(content: bytes) -> Any:
+    try:
+        return _DECODER.decode(content.decode())
+    except (ValueError, RecursionError):
+        return None
+
+
+def _checked(record: Any, path: Path, line: int | None = None) -> Record:
+    version = record.pop("format_version", _FORMAT_VERSION) if isinstance(record, dict) else None
+    if isinstance(version, int) and version > _FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this release reads {_FORMAT_VERSION}. Upgrade d3-rlhf.")
+    if version != _FORMAT_VERSION or not fits(record, SHAPES[path.name]):
+        raise _damaged(path, line)
+    return record
+
+
+def _damaged(path: Path, line: int | None = None) -> UserError:
+    place = f" at line {line}" if line else ""
+    return UserError(f"{path} is damaged{place}. Move it away to get a report of the rest.")
