@@ -1,5 +1,6 @@
 """What deduplication found in a training run's sources, as the split and the phase caches need it."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 REASONS = ("", *LAYERS)  # by a verdict's `layer`; the first is for a row that stays
 # Raise this when the same rows would get other verdicts, so that no older cache is taken for a hit.
-REVISION = 1
+REVISION = 2
+_FIGURES = ("rows", "layers", "clusters", "cluster_sizes", "largest_clusters", "diversity")
 
 
 class Verdicts(NamedTuple):
@@ -83,8 +85,7 @@ def _open(members: Sequence["Member"], request: DedupRequest, root: str, reload:
             member.check_unchanged()
         return manifest
 
-    identity = [cache.FORMAT_VERSION, REVISION, request, [[member.fingerprint, member.sft_only] for member in members]]
-    folder = Path(root, f"dedup-{hash_of(identity)[:24]}")
+    folder = _folder(Path(root), request, [[member.fingerprint, member.sft_only] for member in members])
     manifest, _ = cache.open_or_build(folder, build, reload)
     counts = ", ".join(f"{layer} {figures['removed']:,}" for layer, figures in manifest["layers"].items())
     logger.info("Duplicates among %s rows, by layer: %s", f"{manifest['rows']:,}", counts)
@@ -93,6 +94,24 @@ def _open(members: Sequence["Member"], request: DedupRequest, root: str, reload:
     if manifest["conflicts"]:
         logger.warning("%s pairs come again with their sides flipped. d3rlhf dedup lists them.", manifest["conflicts"])
     return [read_columns(cache.arrow_file(folder, name)) for name in ("rows", "cuts")]
+
+
+def _folder(root: Path, request: Sequence[Any], sources: list[list[Any]]) -> Path:
+    return root / f"dedup-{hash_of([cache.FORMAT_VERSION, REVISION, request, sources])[:24]}"
+
+
+def duplicate_figures(phase_cache: Path) -> dict[str, Any] | None:
+    """On all the sources of a phase. None without deduplication, or once its cache has been removed."""
+    try:
+        identity = json.loads((phase_cache / "manifest.json").read_bytes())["identity"]
+        folder = _folder(phase_cache.parent, identity["dedup"][1], identity["sources"])
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        figures = {name: manifest[name] for name in _FIGURES}
+    except (OSError, ValueError, KeyError):
+        return None
+    for layer in figures["layers"].values():
+        del layer["seconds"]  # they are those of whichever run built the cache
+    return figures
 
 
 def write_columns(path: Path, columns: Mapping[str, Any]) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 
 from data_utils import cache
 from data_utils.dedup import store
+from data_utils.dedup.clusters import cluster_figures
 from data_utils.dedup.config import PRESETS, DedupRequest
 from data_utils.dedup.decisions import NOBODY, Decisions
+from data_utils.dedup.diversity import Diversity, survey_shard
 from data_utils.dedup.engine import NOTHING_CUT, Outcome, make_job, make_shards, remove_copies, run_layers
 from data_utils.dedup.job import Job
 from data_utils.dedup.kernels.buckets import components
@@ -64,6 +66,7 @@ def build_verdicts(folder: Path, members: Sequence["Member"], request: DedupRequ
     ] = -1  # only a part
     write_columns(cache.arrow_file(folder, "rows"), columns)
     write_columns(cache.arrow_file(folder, "cuts"), _cuts_in_characters(job, outcome))
+    figures = cluster_figures(job, decisions) | {"diversity": _diversity(job, outcome)}
     store.remove_folder(work)
     return {
         "sources": [{"name": member.source.name} for member in members],
@@ -71,7 +74,19 @@ def build_verdicts(folder: Path, members: Sequence["Member"], request: DedupRequ
         "layers": layer_figures(job, outcome),
         "conflicts": len(outcome.conflicts),
         "notes": [note for note in job.notes if note != NOTHING_CUT],
+        **figures,
     }
+
+
+def _diversity(job: Job, outcome: Outcome) -> dict[str, dict[str, float]]:
+    before, after, weights = Diversity(), Diversity(), job.statistics.weights()
+    for shard, rows in job.shards:
+        cuts = outcome.cuts[slice(*outcome.cuts["row"].searchsorted([rows.start, rows.stop]))].copy()
+        cuts["row"] -= rows.start
+        own_before, own_after = survey_shard(shard.open(), outcome.decisions.kept[rows], cuts, weights)
+        before.add(own_before)
+        after.add(own_after)
+    return {"before": before.figures(before), "after": after.figures(before)}
 
 
 def _groups(job: Job, decisions: Decisions, work: str) -> Array:

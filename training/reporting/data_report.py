@@ -8,6 +8,7 @@ import numpy as np
 
 from data_utils.batching import shared_prefix_length
 from data_utils.cache import BAD_ROWS
+from data_utils.duplicates import duplicate_figures
 from data_utils.errors import listed, printable
 from data_utils.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
 from data_utils.selection import BAD_ROW
@@ -23,6 +24,7 @@ _BRACKETS, _COLOUR = ("\u27e6", "\u27e7"), ("\x1b[1;32m", "\x1b[0m")
 def figures(train: PhaseDataset, held_out: PhaseDataset) -> dict[str, Any]:
     report = train.report
     kept = sum(source["train"] + source["eval"] for source in report.sources)
+    duplicates = duplicate_figures(report.folder)
     return {
         "train": len(train),
         "eval": len(held_out),
@@ -35,6 +37,7 @@ def figures(train: PhaseDataset, held_out: PhaseDataset) -> dict[str, Any]:
         "uncut_lengths": report.uncut_lengths,
         "overlap": report.overlap,
         "sources": report.sources,
+        **({"dedup": duplicates} if duplicates else {}),
     }
 
 

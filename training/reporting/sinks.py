@@ -23,15 +23,14 @@ class Sink(Protocol):
 
 class _Kind(NamedTuple):
     title: str
-    module: str  # also in the name of its flag
-    package: str
+    module: str  # also its package, and in the name of its flag
     open: Callable[[RunSettings, str, int], Sink]
 
 
 _KINDS = (
-    _Kind("TensorBoard", "tensorboard", "tensorboard", TensorBoard),
-    _Kind("Weights & Biases", "wandb", "wandb", WeightsAndBiases),
-    _Kind("MLflow", "mlflow", "mlflow-skinny", MLflow),
+    _Kind("TensorBoard", "tensorboard", TensorBoard),
+    _Kind("Weights & Biases", "wandb", WeightsAndBiases),
+    _Kind("MLflow", "mlflow", MLflow),
 )
 
 
@@ -42,7 +41,7 @@ def _enabled(settings: RunSettings) -> list[_Kind]:
 def check_sinks(settings: RunSettings) -> None:
     for kind in _enabled(settings):
         if find_spec(kind.module) is None:
-            raise UserError(f"--enable_{kind.module} needs {kind.title}: pip install {kind.package}")
+            raise UserError(f"--enable_{kind.module} needs {kind.title}: pip install {kind.module}")
 
 
 @contextmanager
