@@ -13,7 +13,7 @@ from markupsafe import Markup
 from numpy.typing import NDArray
 from PIL import Image
 
-_WIDTH, _HEIGHT, _FONT_SIZE = 330, 170, 11
+_WIDTH, _HEIGHT, _FONT_SIZE = 330, 170, 13
 _MOST_POINTS, _MOST_DOTS = 150, 30
 _LARGEST = 1e150  # an axis over larger values would overflow
 _STYLE = pygal.style.Style(label_font_size=_FONT_SIZE, major_label_font_size=_FONT_SIZE)
@@ -86,8 +86,8 @@ def _axis(values: Sequence[float], whole: bool) -> tuple[Point, list[dict[str, o
     """Its range and its ticks. pygal's own ticks fall on steps such as 0.16, and a flat line leaves it no range."""
     low, high = min(values), max(values)
     if high - low <= max(1e-6 * abs(high), 1 / _LARGEST):
-        room = 1 if whole or abs(high) < 1 / _LARGEST else abs(high) / 10
-        low, high = (low if whole else low - room), high + room
+        from_here = whole or abs(high) < 1 / _LARGEST
+        low, high = (low, low + max(1, abs(low))) if from_here else (low - abs(low) / 10, high + abs(high) / 10)
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(size for size in (power, 2 * power, 5 * power, 10 * power, 20 * power) if (high - low) / size <= 5)
     step = max(step, 1) if whole else step

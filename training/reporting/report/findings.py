@@ -77,8 +77,8 @@ def _headline(stage: Stage) -> Headline:
 def concerns(run: Run) -> list[Concern]:
     found = []
     for stage in run.stages:
-        logged, kinds = {each["message"] for each in stage.warnings}, dict[str, list[Record]]()
-        audited = [each for each in stage.audit.get("warnings", ()) if each["message"] not in logged]
+        logged, kinds = {each["kind"] for each in stage.warnings}, dict[str, list[Record]]()
+        audited = [each for each in stage.audit.get("warnings", ()) if each["kind"] not in logged]
         for warning in (*stage.warnings, *audited):
             kinds.setdefault(warning["kind"], []).append(warning)
         found += [Concern(stage, kind, warnings) for kind, warnings in kinds.items()]

@@ -1,4 +1,4 @@
-"""D3's windows: a few as heat maps, and all of them as curves."""
+"""D3's windows: a few as heat maps, and all of them as a curve."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class HeatMaps(NamedTuple):
 
 class Ordering(NamedTuple):
     heat_maps: list[HeatMaps]
-    charts: list[Chart]
+    costs: Chart | None
     not_finite: int
 
 
@@ -31,12 +31,11 @@ def ordering(stage: Stage) -> Ordering:
     def line(label: str, role: str, key: str) -> Line:
         return Line(label, role, [window["start"] + 1 for window in orderable], [window[key] for window in orderable])
 
-    charts = []
+    chart = None
     if len(orderable) > 1:
         costs = [line("before", "guide", "cost_before"), line("after", "training", "cost_after")]
-        cycles = [line("cycles", "training", "cyclic_share")]
-        charts = [line_chart("Violation cost", costs), line_chart("Share of triples that form a cycle", cycles)]
-    return Ordering([_heat_maps(orderable[place]) for place in places], charts, len(stage.windows) - len(solved))
+        chart = line_chart("Violation cost of each window", costs)
+    return Ordering([_heat_maps(orderable[place]) for place in places], chart, len(stage.windows) - len(solved))
 
 
 def _heat_maps(window: Record) -> HeatMaps:

@@ -45,6 +45,7 @@ SHAPES: dict[str, Any] = {
         "accuracy_interval": [_NUMBER],
         "longer_answer_accuracy": _NUMBER,
         "length_correlation": _NUMBER,
+        "prefers_longer?": {"reward": _NUMBER, "labels": _NUMBER},
         "calibration": {"error": _NUMBER, "bins": [{"confidence": _NUMBER, "accuracy": _NUMBER, "pairs": int}]},
         "mistakes": [
             {"prompt": str, "chosen": str, "rejected": str, "chosen_score": _NUMBER, "rejected_score": _NUMBER}
