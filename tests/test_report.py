@@ -228,7 +228,8 @@ def test_what_cannot_be_read_is_refused_by_name(name, content, message):
 def test_the_report_goes_where_it_is_asked_to_or_says_why_not():
     folder = write("run", metrics=losses([1.0]))
     assert write_report(folder, Path("shared/a.html")) == Path("shared/a.html")
-    for output, message in (("shared", "is a folder"), ("shared/a.html/b.html", "cannot be written")):
+    refused = {"shared": "would replace", "run/metrics.jsonl": "would replace", "shared/a.html/b": "cannot be written"}
+    for output, message in refused.items():
         with pytest.raises(UserError, match=message):
             write_report(folder, Path(output))
     assert [path.name for path in Path("shared").iterdir()] == ["a.html"]

@@ -1,17 +1,10 @@
 """The metrics again, for TensorBoard."""
 
-import math
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
 from training.config.groups import RunSettings
 from training.errors import UserError
-
-
-def check_tensorboard(settings: RunSettings) -> None:
-    if settings.enable_tensorboard and find_spec("tensorboard") is None:
-        raise UserError("--enable_tensorboard needs TensorBoard: pip install tensorboard")
 
 
 class TensorBoard:
@@ -26,15 +19,9 @@ class TensorBoard:
         except OSError as error:
             raise UserError(f"{folder} cannot be written ({error.strerror}). Choose a --tensorboard_path.") from None
 
-    def log(self, line: dict[str, float]) -> None:
-        for name, value in line.items():
-            if name != "step" and math.isfinite(value):
-                tag = name.replace("eval_", "eval/") if name.startswith("eval_") else f"train/{name}"
-                self._writer.add_scalar(tag, value, int(line["step"]))
-
     def write(self, step: int, values: dict[str, float]) -> None:
         for tag, value in values.items():
             self._writer.add_scalar(tag, value, step)
 
-    def close(self, completed: bool = True) -> None:
+    def close(self, completed: bool) -> None:
         self._writer.close()
