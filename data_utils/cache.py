@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
 STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
-_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text)-[0-9a-f]{24})(\.building)?")
+_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
 Manifest = dict[str, Any]
 
 
@@ -40,7 +40,7 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
 
     Ranks meet at a file lock and not in a collective, so no build is slow enough to time one out.
     """
-    if not rebuild and (manifest := _read_manifest(folder)):
+    if not rebuild and (manifest := read_manifest(folder)):
         return manifest, False
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
             logger.info("Waiting for another process that is building %s", folder)
             lock.acquire()
         try:
-            if not rebuild and (manifest := _read_manifest(folder)):
+            if not rebuild and (manifest := read_manifest(folder)):
                 return manifest, False
             if not rebuild and folder.exists():
                 logger.warning("The cache %s is damaged and will be built again.", folder)
@@ -84,7 +84,7 @@ def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manif
     return manifest
 
 
-def _read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Path) -> Manifest | None:
     """The manifest, if the cache is there and whole."""
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
@@ -108,7 +108,7 @@ def list_caches(root: Path) -> list[dict[str, Any]]:
     for folder in root.glob("*"):
         if _FOLDER_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
             with suppress(FileNotFoundError):  # a build has just ended
-                manifest = _read_manifest(folder)
+                manifest = read_manifest(folder)
                 found.append(
                     {
                         "path": str(folder),

@@ -125,7 +125,7 @@ def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected
 
     def recording(model, objective, rows, size):
         if model.name == "actor":
-            updates.append(frozenset(tuple(row.episode.prompt.tolist()) for row in rows))
+            updates.append(frozenset(tuple(row.episodes[0].prompt.tolist()) for row in rows))
         return accumulate(model, objective, rows, size)
 
     monkeypatch.setattr(learner, "accumulate", recording)

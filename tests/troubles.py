@@ -24,7 +24,7 @@ from training.stages.language_loss import SFTObjective
 from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.objectives import PolicyObjective, ValueObjective
 
-STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "train": "TrainConfig"}
+STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
 MOMENTS = {
     "pause": (Checkpointer, "reached"),
     "log": (RunFolder, "log"),

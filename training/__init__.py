@@ -1,19 +1,37 @@
-"""The three RLHF stages. Only the names in `__all__` are public."""
+"""The RLHF stages. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from training.config.commands import PPOConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.commands import DPOConfig, PPOConfig, RewardConfig, SFTConfig, TrainConfig
 
 if TYPE_CHECKING:
+    from training.stages.dpo import run_dpo
     from training.stages.pipeline import run_pipeline
     from training.stages.ppo.run import run_ppo
     from training.stages.reward import run_reward
     from training.stages.sft import run_sft
 
-__all__ = ["PPOConfig", "RewardConfig", "SFTConfig", "TrainConfig", "run_pipeline", "run_ppo", "run_reward", "run_sft"]
+__all__ = [
+    "DPOConfig",
+    "PPOConfig",
+    "RewardConfig",
+    "SFTConfig",
+    "TrainConfig",
+    "run_dpo",
+    "run_pipeline",
+    "run_ppo",
+    "run_reward",
+    "run_sft",
+]
 
-_STAGE_MODULES = {"run_sft": "sft", "run_reward": "reward", "run_ppo": "ppo.run", "run_pipeline": "pipeline"}
+_STAGE_MODULES = {
+    "run_sft": "sft",
+    "run_reward": "reward",
+    "run_ppo": "ppo.run",
+    "run_dpo": "dpo",
+    "run_pipeline": "pipeline",
+}
 
 
 def __getattr__(name: str) -> Any:

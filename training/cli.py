@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
@@ -17,12 +19,13 @@ from data_utils.dedup import DedupConfig, deduplicate
 from data_utils.errors import DataError
 from training.bundled_files import copy_bundled
 from training.config.chat_flags import add_chat_flags, take_chat_flags, with_chat_flags
-from training.config.commands import PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings, checked
 from training.config.flags import FlagParser
 from training.config.resolve import given_settings, resolve
 from training.config.yaml_files import nearest
-from training.errors import Interrupted, RankLostError, UserError
+from training.errors import Interrupted, RankLostError, UserError, first_line, see
+from training.judging import commands as judging
 from training.reporting.console import set_up_console
 
 logger = logging.getLogger(__name__)
@@ -32,9 +35,11 @@ COMMANDS: dict[str, type[Settings]] = {
     "sft": SFTConfig,
     "reward": RewardConfig,
     "ppo": PPOConfig,
+    "dpo": DPOConfig,
     "prepare": PrepareConfig,
 }
 _INIT_HELP = "Write launch/ and ds_configs/ into a folder."
+_REPORT_HELP = "Write one HTML page about a run, finished or not."
 _STAGES = ("sft", "reward", "ppo")
 _SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
 
@@ -76,7 +81,7 @@ def _dispatch(arguments: list[str]) -> None:
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help"):
         descriptions = {name: kind.__doc__ for name, kind in COMMANDS.items()}
-        descriptions |= {"dedup": DedupConfig.__doc__, "init": _INIT_HELP}
+        descriptions |= judging.HELP | {"report": _REPORT_HELP, "dedup": DedupConfig.__doc__, "init": _INIT_HELP}
         print("usage: d3rlhf COMMAND [flags]\n")
         print(*(f"  {name:<8} {text}" for name, text in descriptions.items()), sep="\n")
         print("\nd3rlhf COMMAND --help lists a command's flags.")
@@ -86,10 +91,15 @@ def _dispatch(arguments: list[str]) -> None:
         _init(arguments[1:])
     elif command == "dedup":
         _dedup(arguments[1:])
+    elif command == "report":
+        _report(arguments[1:])
+    elif command in judging.HELP:
+        judging.run(command, arguments[1:])
     elif command in COMMANDS:
         _run(command, arguments[1:])
     else:
-        raise UserError(f"d3rlhf has no command {command}. {nearest(command, [*COMMANDS, 'dedup', 'init'])}")
+        known = [*COMMANDS, *judging.HELP, "report", "dedup", "init"]
+        raise UserError(f"d3rlhf has no command {command}. {nearest(command, known)}")
 
 
 def _init(arguments: list[str]) -> None:
@@ -100,6 +110,16 @@ def _init(arguments: list[str]) -> None:
     copy_bundled(parsed.folder, parsed.overwrite)
     print(f"Wrote launch/ and ds_configs/ into {parsed.folder.resolve()}")
     print("Next, in that folder: deepspeed launch/stage1.sh")
+
+
+def _report(arguments: list[str]) -> None:
+    parser = FlagParser("report", _REPORT_HELP, "RUN [--output FILE]")
+    parser.add_argument("run", metavar="RUN", type=Path, help="the --output_dir of a stage or of train")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="where to (default: report.html in RUN)")
+    parsed = parser.parse(arguments)
+    from training.reporting.report import write_report
+
+    print(f"Wrote {write_report(parsed.run, parsed.output)}")
 
 
 def _dedup(arguments: list[str]) -> None:
@@ -149,20 +169,29 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
         if as_json:
             print(json.dumps(report))
         return
-    getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
+    with _pointing_to_help():
+        getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
     if not config.save_adapter_only:
         logger.info("Next: %s", _next_command(command, config, script))
 
 
+@contextmanager
+def _pointing_to_help() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{error} {see('data-that-will-not-load')}") from None
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise
+        logger.debug("Memory ran out", exc_info=True)
+        raise UserError(f"Memory ran out ({first_line(error)[:200]}). {see('running-out-of-memory')}") from None
+
+
 def _next_command(command: str, config: Any, script: Path | None) -> str:
     output = Path(config.output_dir)
-    if command in ("ppo", "train"):
-        actor = output / ("actor" if command == "ppo" else "ppo/actor")
-        program = (
-            "import sys, transformers; chat = transformers.pipeline('text-generation', sys.argv[1]); "
-            "print(chat([{'role': 'user', 'content': input('You: ')}])[0]['generated_text'][-1]['content'])"
-        )
-        return f'python -c "{program}" {shlex.quote(str(actor))}'
+    if subfolder := {"dpo": ".", "ppo": "actor", "train": "ppo/actor"}.get(command):
+        return shlex.join(["d3rlhf", "chat", "--model_name_or_path", str(output / subfolder)])
     stage = _STAGES.index(command) + 1
     if command == "sft":
         values = {"model_name_or_path": str(output)}

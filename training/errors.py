@@ -22,5 +22,9 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + signal_number
 
 
+def see(topic: str) -> str:
+    return f"See docs/tuning.md#{topic}."
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

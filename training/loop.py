@@ -16,6 +16,7 @@ from training.checkpoint.checkpointer import Checkpointer
 from training.config.groups import RunSettings
 from training.engine.ranks import Ranks
 from training.reporting.progress import Progress, duration
+from training.reporting.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,12 @@ class StepPlan:
 class Loop:
     """It keeps its own place in the run's checkpoints."""
 
-    def __init__(self, label: str, settings: RunSettings, ranks: Ranks, checkpoints: Checkpointer) -> None:
+    def __init__(
+        self, label: str, settings: RunSettings, ranks: Ranks, checkpoints: Checkpointer, stopwatch: Stopwatch
+    ) -> None:
         self._label, self._settings, self._ranks, self._checkpoints = label, settings, ranks, checkpoints
-        self.step = self._tokens = 0
+        self._timing = stopwatch.timing
+        self.step = self._tokens = self._evaluated = 0
         self._before: Metrics | None = None
         self._started = time.perf_counter()
         checkpoints.include("loop", self)
@@ -65,6 +69,7 @@ class Loop:
         train: Callable[[int, list[int]], Metrics],
         evaluate: Callable[[], Metrics] | None,
         sinks: Sequence[Callable[[Metrics], None]],
+        eval_interval: int | None,
     ) -> dict[str, Any]:
         """Call `train(step, row indexes)` for the steps that are left. Returns the run's summary."""
 
@@ -76,21 +81,32 @@ class Loop:
         def evaluation() -> Metrics:
             if evaluate and self.step in (0, total):  # no progress bar is up, and this can take minutes
                 logger.info("  evaluating at step %d of %d", self.step, total)
-            return log(evaluate()) if evaluate else {}
+            with self._timing("evaluating"):
+                metrics = log(evaluate()) if evaluate else {}
+            self._evaluated = self.step
+            return metrics
+
+        def evaluation_if_due() -> None:
+            if eval_interval and self.step % eval_interval == 0 and self._evaluated < self.step < total:
+                evaluation()
 
         settings, batches = self._settings, iter(upcoming)
+        evaluation_if_due()  # a reward that failed in it has left a checkpoint just before it
         if self._before is None:
             self._before = evaluation()
             self._checkpoints.reached(0)
         with Progress(self._label, total, self.step, self._ranks.is_main, settings.print_loss) as progress:
             while self.step < total:
                 step_started = time.perf_counter()  # ordering a window counts toward its first step
-                metrics = train(self.step + 1, next(batches))
+                with self._timing("ordering"):
+                    rows = next(batches)
+                with self._timing("training"):
+                    metrics = train(self.step + 1, rows)
                 self.step, self._tokens = self.step + 1, self._tokens + int(metrics["tokens"])
                 progress.advance(log(metrics | {"seconds": time.perf_counter() - step_started}))
-                if settings.eval_interval and self.step % settings.eval_interval == 0 and self.step < total:
-                    evaluation()
-                self._checkpoints.reached(self.step)
+                evaluation_if_due()
+                with self._timing("saving"):
+                    self._checkpoints.reached(self.step)
         after, seconds = evaluation(), time.perf_counter() - self._started
         logger.info("  trained on %s tokens in %s", f"{self._tokens:,}", duration(seconds))
         counts = {"stage": self._label, "steps": total, "tokens": self._tokens, "seconds": seconds}
@@ -98,8 +114,10 @@ class Loop:
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         seconds = time.perf_counter() - self._started
-        return {"step": self.step, "tokens": self._tokens, "seconds": seconds, "before": self._before}
+        counts = {"step": self.step, "tokens": self._tokens, "evaluated": self._evaluated}
+        return counts | {"seconds": seconds, "before": self._before}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         self.step, self._tokens, self._before = state["step"], state["tokens"], state["before"]
+        self._evaluated = state["evaluated"]
         self._started -= state["seconds"]

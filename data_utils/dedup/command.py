@@ -30,7 +30,7 @@ from data_utils.readers.text_files import PlainLines
 from data_utils.sources.base import Source, SourceOptions, hash_of
 from data_utils.sources.local import FileSource
 from data_utils.sources.lookup import find_source
-from data_utils.sources.registry import load_dataset_module
+from data_utils.user_code import load_module
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class _Run:
         if config.workers or config.cluster:
             require_extra("cluster", "--workers" if config.workers else "--cluster")
         for name in config.dataset_module or ():
-            load_dataset_module(name)
+            load_module(name, "--dataset_module")
         if config.data_encoding:
             check_encoding(config.data_encoding)
         named = (tuple(names or ()) for names in (config.text_column, config.data_columns))

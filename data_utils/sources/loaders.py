@@ -5,7 +5,6 @@ They are kept apart so that no attribute of a user's subclass can collide with o
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,8 +16,6 @@ from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions, columns_as_json
 from data_utils.sources.hub import HubSource
 from data_utils.user_code import raised
-
-logger = logging.getLogger(__name__)
 
 _GETTERS = ColumnNames("get_prompt", "get_chosen", "get_rejected")
 

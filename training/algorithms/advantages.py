@@ -27,3 +27,15 @@ def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and variance 1 over the sampled tokens."""
     sampled = advantages[mask]
     return (advantages - sampled.mean()) * torch.rsqrt(sampled.var(correction=0) + 1e-8) * mask
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """GRPO's, for rewards of [prompts, answers]: each answer's standard score among its prompt's."""
+    rewards = rewards.double()  # in fp32 the mean of equal rewards can differ from them, and the division shows it
+    return ((rewards - rewards.mean(dim=1, keepdim=True)) / (rewards.std(dim=1, keepdim=True) + 1e-4)).float()
+
+
+def leave_one_out_advantages(rewards: Tensor) -> Tensor:
+    """RLOO's, for rewards of [prompts, answers]: each answer's reward less the mean of its prompt's others."""
+    rewards, answers = rewards.double(), rewards.shape[1]
+    return ((rewards - rewards.mean(dim=1, keepdim=True)) * answers / (answers - 1)).float()

@@ -1,7 +1,9 @@
-"""The weight of the KL penalty."""
+"""The KL penalty: its weight, and its form in a loss."""
 
 import math
 from dataclasses import dataclass
+
+from torch import Tensor
 
 _LARGEST_ERROR = 0.2
 
@@ -18,3 +20,9 @@ class KLController:
         if self.target is not None:
             error = min(max(kl / self.target - 1, -_LARGEST_ERROR), _LARGEST_ERROR)
             self.coefficient *= math.exp(error * answers / self.horizon)
+
+
+def kl_estimate(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+    """Per sampled token, an estimate of KL that is never negative: r - 1 - log r, for r = reference / policy."""
+    log_ratio = reference_log_probs - log_probs
+    return log_ratio.expm1() - log_ratio

@@ -45,11 +45,8 @@ class Checkpointer:
         """A point at which all parts can be saved: after `step`, or after so many updates of the next."""
         stopping, interval = self._ranks.max(self._signal), self._settings.save_steps
         is_due = interval and update is None and step and step % interval == 0
-        name = checkpoint_name(step, update)
-        if (stopping or is_due) and not (self._newest and self._newest.name == name):
-            savers = {name: part.save_state for name, part in self._parts.items()}
-            self._newest = self._store.write(name, savers, self._settings.save_total_limit)  # type: ignore[arg-type]
-            logger.debug("Saved %s", self._newest)
+        if stopping or is_due:
+            self.save(step, update)
         if stopping:
             self._signal = 0
             raise Interrupted(
@@ -57,6 +54,14 @@ class Checkpointer:
                 "The same command with --resume goes on from there.",
                 stopping,
             )
+
+    def save(self, step: int, update: int | None = None) -> Path:
+        name = checkpoint_name(step, update)
+        if not (self._newest and self._newest.name == name):
+            savers = {name: part.save_state for name, part in self._parts.items()}
+            self._newest = self._store.write(name, savers, self._settings.save_total_limit)  # type: ignore[arg-type]
+            logger.debug("Saved %s", self._newest)
+        return self._newest
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from training.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_ANY, _LATER, _PPO = ("sft", "reward", "ppo", "train"), ("reward", "ppo", "train"), ("ppo", "train")
+_ANY, _LATER, _PPO = ("sft", "reward", "dpo", "ppo", "train"), ("reward", "ppo", "train"), ("ppo", "train")
 _ALWAYS_STOPS = "every answer ends with the model's own stop token"
 # A flag's type, the commands that take it, and why it is not needed.
 _FLAGS: dict[str, tuple[type, tuple[str, ...], str | None]] = {

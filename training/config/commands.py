@@ -17,6 +17,7 @@ from training.config.groups import (
     SplitSettings,
     SupervisedSettings,
 )
+from training.config.rewards import RewardModelSettings
 from training.config.roles import Role, check_roles
 from training.config.scale import ModelSettings, no_effect
 from training.errors import UserError
@@ -47,22 +48,39 @@ class RewardConfig(_OneModel):
 
 
 @dataclass(kw_only=True)
-class PPOConfig(PPOSettings, RunSettings):
-    """Stage 3: PPO against the reward model."""
+class DPOConfig(_OneModel):
+    """Direct preference optimisation on the chosen and rejected answers, in place of stages 2 and 3."""
+
+    model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "the model to start from, and its reference")
+    output_dir: str = setting(f"{DEFAULT_OUTPUT}/dpo", "where the results go")
+    learning_rate: float = setting(1e-6, "peak learning rate", at_least=0)
+    beta: float = setting(0.1, "how closely the model is held to its reference", above=0)
+
+
+@dataclass(kw_only=True)
+class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
+    """Stage 3: PPO, GRPO or RLOO against a reward model, reward functions or both."""
 
     actor_model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "the policy to start from, and its reference")
-    critic_model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/reward", "the reward model, and the critic's start")
+    critic_model_name_or_path: str | None = setting(
+        None,
+        f"the reward model, and the critic's start (default: {DEFAULT_OUTPUT}/reward; "
+        "with another reward, the critic starts from the actor)",
+    )
     output_dir: str = setting(f"{DEFAULT_OUTPUT}/ppo", "where the results go")
-    per_device_generation_batch_size: int = setting(16, "answers decoded at once on each rank", at_least=1)
-    per_device_training_batch_size: int = setting(16, "answers per forward pass on each rank", at_least=1)
+    per_device_generation_batch_size: int = setting(16, "prompts decoded at once on each rank", at_least=1)
+    per_device_training_batch_size: int = setting(16, "prompts per forward pass on each rank", at_least=1)
     actor_zero_stage: int = setting(0, "the actor's ZeRO stage", at_least=0, at_most=3)
     critic_zero_stage: int = setting(0, "the critic's ZeRO stage", at_least=0, at_most=3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not (self.critic_model_name_or_path or self.reward_model_name_or_path or self.reward_function):
+            self.critic_model_name_or_path = f"{DEFAULT_OUTPUT}/reward"
+        self._check_rewards()
         if self.target_kl is not None and self.kl_coef == 0:
             raise UserError("--target_kl adapts --kl_coef by factors, so --kl_coef must be above 0.")
-        check_roles(self, [Role.of(self, "actor_"), Role.of(self, "critic_")])
+        check_roles(self, [Role.of(self, prefix) for prefix in ("actor_", "critic_")[: 1 + self.has_critic]])
         if self.unpin_actor_parameters and self.actor_zero_stage != 3:
             raise no_effect("unpin_actor_parameters", "--actor_zero_stage 3")
         if self.offload_reference_model and self.actor_is_own_reference:
@@ -73,6 +91,22 @@ class PPOConfig(PPOSettings, RunSettings):
     @property
     def actor_is_own_reference(self) -> bool:
         return bool(self.actor_lora_dim and self.only_optimize_lora)
+
+    @property
+    def has_reward_model(self) -> bool:
+        return bool(self.reward_model_weight and (self.reward_model_name_or_path or self.critic_model_name_or_path))
+
+    def _check_rewards(self) -> None:
+        critic_is_reward = self.reward_model_weight and not self.reward_model_name_or_path
+        if self.critic_model_name_or_path and not (self.has_critic or critic_is_reward):
+            raise UserError(
+                f"--advantage {self.advantage} has no critic, and the reward is another, so the model "
+                f"{self.critic_model_name_or_path} would go unused. Run `d3rlhf ppo` without "
+                "--critic_model_name_or_path."
+            )
+        for name, unset in (("reward_model_weight", (0, 1)), ("offload_reward_model", (False,))):
+            if getattr(self, name) not in unset and not self.has_reward_model:
+                raise no_effect(name, "--reward_model_name_or_path")
 
 
 @dataclass(kw_only=True)
@@ -91,10 +125,10 @@ class TrainConfig(PPOSettings, AllPhases, LabelSettings, SupervisedSettings):
     reward_max_steps: int | None = setting(None, "the reward model's (default: --max_steps)", at_least=1)
     ppo_max_steps: int | None = setting(None, "PPO's limit of pool fills (default: --max_steps)", at_least=1)
     per_device_generation_batch_size: int | None = setting(
-        None, "answers decoded at once on each rank (default: --per_device_train_batch_size)", at_least=1
+        None, "prompts decoded at once on each rank (default: --per_device_train_batch_size)", at_least=1
     )
     per_device_training_batch_size: int | None = setting(
-        None, "answers per PPO forward pass on each rank (default: --per_device_train_batch_size)", at_least=1
+        None, "prompts per PPO forward pass on each rank (default: --per_device_train_batch_size)", at_least=1
     )
     actor_zero_stage: int | None = setting(None, "the actor's (default: --zero_stage)", at_least=0, at_most=3)
     critic_zero_stage: int | None = setting(None, "the critic's (default: --zero_stage)", at_least=0, at_most=3)
@@ -136,7 +170,8 @@ def stage_configs(config: TrainConfig) -> tuple[SFTConfig, RewardConfig, PPOConf
         ppo.setdefault(name, config.per_device_train_batch_size)
     for prefix in ("actor_", "critic_"):
         has_no_lora = ppo.get(f"{prefix}lora_dim") == 0
-        for name in (declared.name for declared in fields(ModelSettings)):
+        is_trained = prefix == "actor_" or config.has_critic
+        for name in (declared.name for declared in fields(ModelSettings)) if is_trained else ["zero_stage"]:
             if ppo.get(prefix + name, False) is False and not (has_no_lora and name.startswith("lora_")):
                 ppo[prefix + name] = getattr(config, name)
     for needed, names in (("lora_dim", ("only_optimize_lora", "lora_alpha")), ("zero_stage", ("offload",))):

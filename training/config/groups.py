@@ -5,6 +5,7 @@ from typing import Literal
 
 from data_utils.dedup.config import LAYERS, DedupRequest, dedup_request
 from training.config.fields import Settings, setting
+from training.config.rewards import RewardSettings
 from training.config.scale import (
     ActorCriticSettings,
     CheckpointSettings,
@@ -17,6 +18,10 @@ from training.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_OUTPUT = "output"
+_FOR_THE_CRITIC = (
+    "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
+    "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
+)  # fmt: skip
 
 
 @dataclass(kw_only=True)
@@ -87,7 +92,9 @@ class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
     adam_beta1: float = setting(0.9, "AdamW's first beta", at_least=0, below=1)
     adam_beta2: float = setting(0.95, "AdamW's second beta", at_least=0, below=1)
     max_grad_norm: float = setting(1.0, "gradient clipping; 0 turns it off", at_least=0)
-    eval_interval: int = setting(0, "also evaluate every this many steps", at_least=0)
+    eval_interval: int | None = setting(
+        None, "also evaluate every this many steps (default: never; PPO: up to ten times)", at_least=0
+    )
     max_eval_rows: int | None = setting(
         None, "evaluate on a sample of at most this many held-out rows (default: 1024; PPO: 64)", at_least=1
     )
@@ -95,6 +102,8 @@ class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
     print_loss: bool = setting(False, "print a line for every step")
     enable_tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
     tensorboard_path: str | None = setting(None, "where to (default: tensorboard in --output_dir)")
+    enable_wandb: bool = setting(False, "also send the metrics to Weights & Biases")
+    enable_mlflow: bool = setting(False, "also send the metrics to MLflow")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,7 +174,11 @@ class PromptSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class PPOSettings(RolloutSettings, ActorCriticSettings, PromptSettings):
+class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings):
+    advantage: Literal["gae", "grpo", "rloo"] = setting(
+        "gae", "gae has a critic; grpo and rloo compare the answers to one prompt, and need none"
+    )
+    samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
     max_answer_seq_len: int = setting(256, "token limit of a sampled answer", at_least=1)
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
     ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
@@ -202,3 +215,22 @@ class PPOSettings(RolloutSettings, ActorCriticSettings, PromptSettings):
         ):
             if getattr(self, name) != unset and not getattr(self, needed):
                 raise no_effect(name, f"--{needed}")
+        if not self.has_critic:
+            if self.samples_per_prompt == 1:
+                raise UserError(f"--advantage {self.advantage} compares answers. Raise --samples_per_prompt above 1.")
+            for name in _FOR_THE_CRITIC:
+                if getattr(self, name) != getattr(PPOSettings, name):
+                    raise UserError(f"--{name} has no effect with --advantage {self.advantage}. Leave it out.")
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def group_size(self) -> int:
+        return self.samples_per_prompt or (1 if self.has_critic else 4)
+
+    @property
+    def scores_text(self) -> bool:
+        # Without a critic, the reward model may have any vocabulary.
+        return super().scores_text or not self.has_critic or bool(getattr(self, "reward_model_name_or_path", None))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from training.config import trusted_code
-from training.config.commands import Config, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.commands import Config, DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.deepspeed_files import implied_settings
 from training.config.fields import Settings
 from training.config.groups import DedupSettings, SourceSettings, SplitSettings
@@ -31,6 +31,7 @@ _EXAMPLE_PPO = {"max_answer_seq_len": 24, "actor_learning_rate": 2e-5, "critic_l
 _EXAMPLE_SETTINGS: dict[type[Settings], dict[str, Any]] = {
     SFTConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED},
     RewardConfig: _EXAMPLE_SUPERVISED,
+    DPOConfig: _EXAMPLE_SUPERVISED | {"learning_rate": 1e-5},
     PPOConfig: {**_EXAMPLE_PPO, "per_device_generation_batch_size": 8, "per_device_training_batch_size": 8},
     TrainConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED, **_EXAMPLE_PPO},
     PrepareConfig: _EXAMPLE_MODEL,
@@ -53,14 +54,16 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: dict[str, Any
     given = given_settings(kind, yaml_files, flags)
     if isinstance(given.get("deepspeed_config"), str):
         given |= implied_settings(given["deepspeed_config"], kind, flags)
-    earlier = _earlier_runs(kind(**given))
-    given = _inherited(kind(**given), given, earlier) | given
+    starts = _starting_models(kind(**given))
+    given = with_inherited_data(kind(**given), given, starts, 2 if kind is PPOConfig else 1)
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")
     if uses_example(kind(**given)) and not only_manages_caches:
         logger.info("Using the built-in synthetic example and its settings. --data_path names your own data.")
-        given = _EXAMPLE_SPLIT | _EXAMPLE_SETTINGS[kind] | given
+        has_critic = given.get("advantage", "gae") == "gae"
+        example = {name: value for name, value in _EXAMPLE_SETTINGS[kind].items() if has_critic or "critic" not in name}
+        given = _EXAMPLE_SPLIT | example | given
     config = kind(**given)
-    _warn_of_other_splits(config, earlier)
+    _warn_of_other_splits(config, _earlier_runs(starts))
     return config
 
 
@@ -72,35 +75,46 @@ def _is_example(data_path: list[str]) -> bool:
     return data_path == SplitSettings().data_path
 
 
-def _earlier_runs(config: Settings) -> dict[str, dict[str, Any]]:
-    """The data settings of the runs that made the starting models, by the models' names."""
-    names = []
-    if isinstance(config, RewardConfig):
-        names = [config.model_name_or_path]
-    elif isinstance(config, PPOConfig):
-        names = [config.actor_model_name_or_path, config.critic_model_name_or_path]
+def saved_run(model_name: str) -> dict[str, Any] | None:
+    """The settings of the finished run that made a model's folder."""
+    folder = Path(os.path.expanduser(model_name))
+    if folder.name in ("actor", "actor_best", "actor_ema", "critic"):
+        folder = folder.parent
+    is_finished = (folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file()
+    return read_settings(folder / RUN_CONFIG) if is_finished else None
+
+
+def with_inherited_data(config: Any, given: dict[str, Any], model_names: Sequence[str], share: int) -> dict[str, Any]:
+    """`share` is the place in --data_split, from 0, of the rows that are wanted."""
+    return _inherited(config, given, _earlier_runs(model_names), share) | given
+
+
+def _starting_models(config: Settings) -> list[str]:
+    if isinstance(config, PPOConfig):
+        names = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
+        return [name for name in names if name]
+    return [config.model_name_or_path] if isinstance(config, RewardConfig | DPOConfig) else []
+
+
+def _earlier_runs(model_names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """The data settings of the runs that made those models, by the models' names."""
     keys = [*(declared.name for declared in fields(SplitSettings)), "data_output_path"]
-    runs = {}
-    for name in names:
-        folder = Path(os.path.expanduser(name))
-        if folder.name in ("actor", "actor_ema", "critic"):
-            folder = folder.parent
-        if (folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file():
-            saved = read_settings(folder / RUN_CONFIG)
-            if saved.keys() >= set(keys):
-                runs[name] = {key: saved[key] for key in (*keys, *_SOURCE_KEYS) if key in saved}
-    return runs
+    return {
+        name: {key: saved[key] for key in (*keys, *_SOURCE_KEYS) if key in saved}
+        for name in model_names
+        if (saved := saved_run(name)) and saved.keys() >= set(keys)
+    }
 
 
-def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, Any]], share: int) -> dict[str, Any]:
     """The first earlier run's split, so that this stage takes its own share of the same data."""
     if not earlier:
         return {}
     name, saved = next(iter(earlier.items()))
     if "data_path" in given:
         # Another path may be the same file, moved. But the example is not, and a share of 0 is of no use.
-        share = saved["data_split"].split(",")[1 if isinstance(config, RewardConfig) else 2]
-        if uses_example(config) != _is_example(saved["data_path"]) or float(share) == 0:
+        size = float(saved["data_split"].split(",")[share])
+        if uses_example(config) != _is_example(saved["data_path"]) or size == 0:
             return {}
         # How one source is read and weighted says nothing about another.
         if not _same_sources(config.data_path, saved["data_path"]):

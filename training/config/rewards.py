@@ -34,6 +34,11 @@ class RewardSettings(Settings):
         if self.reward_model_weight == 0 and not functions:
             raise UserError("--reward_model_weight 0 leaves no reward. Add a --reward_function.")
 
+    @property
+    def scores_text(self) -> bool:
+        """Then the cache keeps the prompts' turns beside their token ids."""
+        return bool(self.reward_function)
+
 
 @dataclass(kw_only=True)
 class RewardModelSettings(RewardSettings):

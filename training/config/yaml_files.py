@@ -10,12 +10,13 @@ from typing import Any
 import yaml
 
 from training.config.fields import Settings
+from training.config.rewards import split_function
 from training.errors import UserError
 
 FORMAT_VERSION = 1
 RUN_CONFIG = "config.yaml"
 # These hold a name or a path. Paths are stored in full, so that the file repeats the run from any folder.
-_NAMES_OR_PATHS = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path")
+_NAMES_OR_PATHS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path")
 
 
@@ -46,8 +47,10 @@ def settings_as_yaml(config: Settings) -> str:
     for name in ("data_path", "sft_only_data_path"):
         values[name] = values[name] and [from_any_folder(source) for source in values[name]]
     values["dataset_module"] = values["dataset_module"] and [full_path(name) for name in values["dataset_module"]]
+    if functions := values.get("reward_function"):
+        values["reward_function"] = [f"{file.resolve()}:{name}" for file, name in map(split_function, functions)]
     for name, value in values.items():
-        if (name in _PATHS and value) or (name in _NAMES_OR_PATHS and Path(os.path.expanduser(value)).is_dir()):
+        if value and (name in _PATHS or (name in _NAMES_OR_PATHS and Path(os.path.expanduser(value)).is_dir())):
             values[name] = full_path(value)
     return yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
 

@@ -21,7 +21,7 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import DTYPE_NAMES, load_deepspeed, seeded, without_prints
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
-from training.errors import UserError
+from training.errors import UserError, see
 from training.overriding import overriding
 
 logger = logging.getLogger(__name__)
@@ -151,7 +151,8 @@ class TrainedModel(Generic[Model]):
         if self._faults == _FAULTS_IN_A_ROW:
             advice = "Use --dtype bf16, or lower" if self._dtype == "fp16" else "Lower"
             raise UserError(
-                f"{fault}, {self._faults} steps in a row, so no model was saved. {advice} its learning rate."
+                f"{fault}, {self._faults} steps in a row, so no model was saved. {advice} its learning rate. "
+                + see("unstable-training")
             )
         logger.warning("%s, so the step is skipped.", fault)
 

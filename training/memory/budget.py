@@ -13,6 +13,7 @@ import torch
 
 from training.engine.ranks import Ranks
 from training.engine.runtime import local_ranks
+from training.errors import see
 from training.memory.estimate import ModelPlan, RunPlan, estimate
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, i
     if not plan.gathers_whole and "gathered weights" in parts:
         logger.info("  no room for a whole model beside that, so weights are gathered block by block, which is slower")
     if parts.total() > room:
-        logger.warning("That will probably not fit. %s", _advice(plan, lambda plan: needs(plan).total(), batch_flag))
+        advice = _advice(plan, lambda plan: needs(plan).total(), batch_flag)
+        logger.warning("That will probably not fit. %s %s", advice, see("running-out-of-memory"))
     if host > (host_room := capacity(torch.device("cpu"))):
         logger.warning("A rank has only %.1f GB of host memory for what is offloaded. Use more nodes.", host_room / 1e9)
     return plan.gathers_whole, parts.total()

@@ -37,6 +37,15 @@ class ModelPlan:
 
 
 @dataclass(frozen=True)
+class ScorerPlan:
+    """A reward model that is no trained model's start."""
+
+    parameters: int
+    is_sharded: bool
+    is_offloaded: bool
+
+
+@dataclass(frozen=True)
 class RunPlan:
     models: tuple[ModelPlan, ...]  # an actor comes first
     element_bytes: int
@@ -46,6 +55,7 @@ class RunPlan:
     cached_tokens: int = 0  # of the decoder's slots
     has_average: bool = False  # of the first model
     probes: str | None = None  # the --data_order, if it is one of D3's
+    scorer: ScorerPlan | None = None
     gathers_whole: bool = True
 
 
@@ -61,12 +71,17 @@ def estimate(plan: RunPlan) -> Estimate:
     result = Estimate(Counter(), Counter())
     for model in plan.models:
         _add_lasting(result, model, plan)
+    if scorer := plan.scorer:
+        share = scorer.parameters * plan.element_bytes // (plan.replicas if scorer.is_sharded else 1)
+        (result.host if scorer.is_offloaded else result.device)["frozen models"] += share
     if plan.has_average:
         actor = plan.models[0]
         place = result.host if actor.offloads_optimizer else result.device
         place["EMA"] += int(_local(actor.trained, actor, plan) * _FP32 / plan.replicas)
     # Training, the update and reading take turns, so only the largest counts.
     turns = [turn(model, plan) for model in plan.models for turn in (_training, _updating, _reading)]
+    if scorer and (scorer.is_sharded or scorer.is_offloaded):
+        turns.append(Counter({"gathered weights": scorer.parameters * plan.element_bytes}))
     result.device.update(max(turns, key=lambda turn: sum(turn.values())))
     return result
 

@@ -16,13 +16,15 @@ from d3.scheduler import Window
 from training.config.groups import RunSettings
 from training.config.yaml_files import RUN_CONFIG, settings_as_yaml
 from training.errors import ChangedRunError, UserError
-from training.reporting.tensorboard import check_tensorboard
+from training.reporting.sinks import check_sinks
 
 FORMAT_VERSION = 1
 _SUMMARY, _METRICS, _WINDOWS = "summary.json", "metrics.jsonl", "d3_windows.jsonl"
 _IDENTITY, CHECKPOINTS = "identity.json", "checkpoints"
-_LOGS = (_METRICS, _WINDOWS)
-_MODEL_FOLDERS = ("actor", "actor_ema", "critic", "adapter")
+SAMPLES, WARNINGS, BEST = "samples.jsonl", "warnings.jsonl", "actor_best"
+_LOGS = (_METRICS, _WINDOWS, SAMPLES, WARNINGS)
+_RECORDS, _REPORT, _BEST_RECORD = ("data.json", "times.json", "audit.json"), "report.html", "best.json"
+_MODEL_FOLDERS = ("actor", BEST, "actor_ema", "critic", "adapter")
 # What Transformers reads from a model's folder. One left over from another model would mix into the new one.
 _MODEL_FILES = (
     "config.json", "generation_config.json", "adapter_config.json", "model*.safetensors*", "pytorch_model*.bin*",
@@ -41,7 +43,7 @@ class RunFolder:
         self._previous, self._staging = self.path / ".previous_run", self.path / ".saving"
         self._identity: dict[str, Any] = {}
         self._check(inputs)
-        check_tensorboard(config)
+        check_sinks(config)
 
     def _check(self, inputs: Sequence[str]) -> None:
         written = {(self.path / name).resolve() for name in (".", *_MODEL_FOLDERS)}
@@ -51,6 +53,9 @@ class RunFolder:
         existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"{existing} is not a folder that can be written. Choose another --output_dir.")
+        for path in (self.path / name for name in (SAMPLES, WARNINGS, *_RECORDS)):
+            if _is_foreign(path):  # with names as common as these, it may be the user's data
+                raise UserError(f"The run would replace {path}, which is not a run's. Choose another --output_dir.")
         if self._config.overwrite or (self._config.resume and (self.path / _IDENTITY).exists()):
             return
         advice = "Choose another --output_dir, or pass --overwrite to replace it."
@@ -65,7 +70,7 @@ class RunFolder:
             raise UserError(f"{self.path} holds a model's files, such as {entries[0]}. {advice}")
         config = self.path / RUN_CONFIG
         if not (config.is_file() and config.read_bytes().startswith(b"format_version:")):
-            for name in (RUN_CONFIG, _IDENTITY, *_LOGS):
+            for name in (RUN_CONFIG, _IDENTITY, _REPORT, *_LOGS):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path} holds a {name} that no run of ours wrote. {advice}")
 
@@ -140,9 +145,13 @@ class RunFolder:
         earlier = [*self._model_entries(), *self._checkpoints()]
         if not is_resumed and (earlier or (self.path / _SUMMARY).exists()):
             # The checkpoints first: without the summary, --resume would take them for an unfinished run's.
-            self._set_aside([*self._checkpoints(), _SUMMARY, *self._model_entries(), RUN_CONFIG, _IDENTITY, *_LOGS])
+            self._set_aside([*self._checkpoints(), _SUMMARY, *self._model_entries(), RUN_CONFIG, _IDENTITY])
+            self._set_aside([*_LOGS, *_RECORDS, _REPORT])
+        replaced = self._staging / f"{BEST}.replaced"
+        if is_resumed and replaced.exists() and not (self.path / BEST).exists():  # killed between two renames
+            replaced.rename(self.path / BEST)
         shutil.rmtree(self._staging, ignore_errors=True)
-        for name in _LOGS:
+        for name in (*_LOGS, *_RECORDS, _REPORT):
             (self.path / name).unlink(missing_ok=True)
 
     def save_state(self, folder: Path) -> dict[str, Any]:
@@ -170,7 +179,27 @@ class RunFolder:
 
     def log_window(self, window: Window) -> None:
         advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
-        self._append(_WINDOWS, {"format_version": FORMAT_VERSION, **asdict(window), "advantage": advantage})
+        self.add_line(_WINDOWS, {**asdict(window), "advantage": advantage})
+
+    def add_line(self, name: str, line: dict[str, Any]) -> None:
+        self._append(name, {"format_version": FORMAT_VERSION, **line})
+
+    def record(self, name: str, content: dict[str, Any]) -> None:
+        if self._writes:
+            with self._writing():
+                _write_record(self.path / name, content)
+
+    def best(self) -> dict[str, Any] | None:
+        return self._read(f"{BEST}/{_BEST_RECORD}")
+
+    def publish_best(self, record: dict[str, Any]) -> None:
+        """The model in `model_folder(BEST)` takes the place of the last best one, now and not at the run's end."""
+        replaced = self._staging / f"{BEST}.replaced"
+        _write_record(self._staging / BEST / _BEST_RECORD, record)
+        if (self.path / BEST).exists():
+            (self.path / BEST).rename(replaced)
+        (self._staging / BEST).rename(self.path / BEST)
+        shutil.rmtree(replaced, ignore_errors=True)
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         if self._writes:
@@ -199,6 +228,17 @@ class RunFolder:
                 (self._previous / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.rmtree(self._previous / name, ignore_errors=True)
                 (self.path / name).replace(self._previous / name)
+
+
+def _is_foreign(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return bool(start) and b'"format_version"' not in start
 
 
 def _write_record(path: Path, content: dict[str, Any]) -> None:

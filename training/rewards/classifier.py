@@ -99,7 +99,7 @@ def _label_index(source: ModelSource, label: str | None) -> int:
     for matches in (lambda index: names[index] == label, lambda index: names[index].lower() == str(label).lower()):
         if label is not None and (found := list(filter(matches, names))):
             return found[0]
-    if label in map(str, names):
+    if label in [str(index) for index in names]:
         return int(str(label))
     raise UserError(
         f"{source.name} has the labels {listed(names.values())}"

@@ -20,10 +20,10 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, row: Mapping[str, Any], ids: Sequence[int], tokenizer: Any, stop_ids: Collection[int]) -> "Sample":
-        """`row` is of a PPO cache that has kept its turns."""
+        """`row` is of a PPO cache, which has the turns only where a reward reads them."""
         stopped = ids[-1] in stop_ids
         text = answer_text(ids[:-1] if stopped else ids, tokenizer)
-        return cls(row["turns"], text, list(ids), stopped, row["columns"], row["as_messages"])
+        return cls(row.get("turns", ()), text, list(ids), stopped, row["columns"], row.get("as_messages", False))
 
     @property
     def prompt(self) -> str:

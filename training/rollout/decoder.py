@@ -1,7 +1,8 @@
 """Continuous batching on the packed path: a finished answer's slot goes straight to a waiting prompt."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import torch
 
@@ -23,18 +24,35 @@ def decode_packed(
     answers = [Answer(request, sampling) for request in requests]
     longest_prompt = max((len(answer.prompt) for answer in answers), default=0)
     cache = KVCache(min(batch_size, len(answers)), longest_prompt + sampling.max_new_tokens)
-    waiting = deque(answers)
+    waiting = deque(_by_prompt(answers, batch_size))
     live: list[Answer] = []  # an answer's index here is its slot
     while live or waiting:
-        admitted = [waiting.popleft() for _ in range(min(batch_size - len(live), len(waiting)))]
-        prompts = [answer.prompt for answer in admitted]
+        admitted, free = [], batch_size - len(live)
+        while waiting and len(waiting[0]) <= free:
+            free -= len(waiting[0])
+            admitted.append(waiting.popleft())
+        prompts = [group[0].prompt for group in admitted]
         plan = CachedAttention(cache, list(map(_cached_length, live)), list(map(len, prompts)), model.device)
         newest = torch.tensor([answer.tokens[-1] for answer in live], dtype=torch.long)
         hidden = model.run_packed(torch.cat([newest, *prompts]), plan.positions, plan)
-        live += admitted
-        extend(live, model.head.logits(hidden[plan.last_tokens]), sampling.temperature)
+        first_new = len(live)
+        live += [group[0] for group in admitted]
+        sources = list(range(len(live)))
+        for slot, group in enumerate(admitted, start=first_new):
+            for answer in group[1:]:
+                cache.move(slot, len(live), len(answer.prompt))
+                live.append(answer)
+                sources.append(slot)
+        extend(live, model.head.logits(hidden[plan.last_tokens[sources]]), sampling.temperature)
         _retire_finished(live, cache)
     return [answer.completion() for answer in answers]
+
+
+def _by_prompt(answers: Sequence[Answer], most: int) -> Iterator[list[Answer]]:
+    """Neighbours that were given the very same prompt, which is then computed once."""
+    for _, same in groupby(answers, key=lambda answer: id(answer.prompt)):
+        group = list(same)
+        yield from (group[start : start + most] for start in range(0, len(group), most))
 
 
 def _cached_length(answer: Answer) -> int:

@@ -6,9 +6,12 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from training.errors import see
 from training.models.wrappers import LanguageModel
 
-NOT_FINITE = "The actor's outputs are no longer finite, so no model was saved. Lower its learning rate."
+NOT_FINITE = "The actor's outputs are no longer finite, so no model was saved. Lower its learning rate. " + see(
+    "unstable-training"
+)
 
 
 class Request(NamedTuple):

@@ -19,6 +19,7 @@ from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.models.loading import ModelSource
 from training.models.lora import lora_targets
 from training.reporting.run_folder import RunFolder
+from training.rewards.mixture import RewardMixture
 from training.stages import supervised
 from training.stages.example_verdict import judge_example
 from training.stages.phase_data import PhaseData, open_corpus, phase_request
@@ -26,6 +27,7 @@ from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.run import LENGTH_FLAGS, batch_products, text_length, train_ppo
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
+from training.stages.stage_run import leave_report
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +72,8 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
         if uses_example(config) and ranks.is_main and not config.save_adapter_only:
             summary["rule"] = judge_example(ppo, ranks)
         folder.finish(summary)
+        if ranks.is_main:
+            leave_report(folder)
     ranks.wait_for_all()
     return summary
 
@@ -80,6 +84,7 @@ def _checked_ahead(config: TrainConfig, stages: list[Any], roles: list[Role], ac
     folder = RunFolder(config)
     for stage_config in stages:
         RunFolder(stage_config, inputs=[config.model_name_or_path])
+    RewardMixture(config, has_model=True)
     source = ModelSource(config.model_name_or_path, "--model_name_or_path")
     source.check_scalar_head()
     for role in roles:

@@ -19,16 +19,26 @@ from training.engine.placement import Placement
 from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
-from training.errors import ChangedRunError, UserError, first_line
+from training.errors import ChangedRunError, RewardError, UserError, first_line, see
 from training.loop import Loop, Metrics
 from training.memory.budget import settle_memory
 from training.memory.estimate import ModelPlan, RunPlan
 from training.models.loading import ModelSource
 from training.models.saving import save_adapter, save_model
-from training.reporting.run_folder import CHECKPOINTS, RunFolder
-from training.reporting.tensorboard import TensorBoard
+from training.reporting.report import write_report
+from training.reporting.run_folder import CHECKPOINTS, WARNINGS, RunFolder
+from training.reporting.sinks import open_sinks
+from training.reporting.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
+
+
+def leave_report(folder: RunFolder) -> None:
+    """The models are saved by now, so a failure here is not the run's."""
+    try:
+        write_report(folder.path)
+    except UserError as error:
+        logger.warning("No report was written: %s", error)
 
 
 class StageRun:
@@ -46,6 +56,7 @@ class StageRun:
     ) -> None:
         """`data` has a fingerprint by flag. `batch_replicas` keeps the batches of a pipeline's first start."""
         self._label, self._config, self.folder = label, config, folder
+        self.stopwatch = Stopwatch()
         for source, _ in models if config.tensor_parallel_size > 1 else ():
             check_splittable(source.config, source.name, config.tensor_parallel_size)
         contents = data | {source.flag: source.fingerprint() for source, _ in models}
@@ -104,11 +115,12 @@ class StageRun:
             self.checkpoints.include("run", self.folder)
             for name, model in models.items():
                 self.checkpoints.include(name, model)
-            self._loop = Loop(self._label, config, self.ranks, self.checkpoints)
-            self._sinks: list[Callable[[Metrics], None]] = [self.folder.log]
-            if config.enable_tensorboard and self.ranks.is_main:
-                board = TensorBoard(config, self._label, self._loop.step + (resumed is not None))
-                self._sinks.append(stack.enter_context(closing(board)).log)
+            self._loop = Loop(self._label, config, self.ranks, self.checkpoints, self.stopwatch)
+            self.checkpoints.include("times", self.stopwatch)
+            self._sinks: list[Callable[[Metrics], None]] = [self.folder.log, lambda _: self._record_times()]
+            if self.ranks.is_main:
+                first_step = self._loop.step + (resumed is not None)
+                self._sinks += stack.enter_context(open_sinks(config, self._label, first_step))
             with self.checkpoints.catching_signals():
                 yield
 
@@ -122,9 +134,23 @@ class StageRun:
         upcoming: Iterable[list[int]],
         train: Callable[[int, list[int]], Metrics],
         evaluate: Callable[[], Metrics] | None,
+        data: dict[str, Any],
+        eval_interval: int | None,
     ) -> dict[str, Any]:
-        summary = self._loop.run(total, upcoming, train, evaluate, self._sinks)
-        return summary | {"estimated_bytes": self._estimated_bytes}
+        """`data` has the figures of the rows."""
+        self.folder.record("data.json", {"stage": self._label, "steps": total, **data})
+        try:
+            summary = self._loop.run(total, upcoming, train, evaluate, self._sinks, eval_interval)
+        except RewardError as error:
+            saved = self.checkpoints.save(self.steps_done)
+            raise UserError(f"{error} Saved {saved}; mend that, and --resume goes on from there.") from None
+        return summary | {"estimated_bytes": self._estimated_bytes, "data": data}
+
+    def warn(self, kind: str, message: str, step: int | None = None) -> None:
+        """`kind` is a heading of the tuning page."""
+        message = f"{message} {see(kind)}"
+        logger.warning("%s", message)
+        self.folder.add_line(WARNINGS, {"step": step or self.steps_done, "kind": kind, "message": message})
 
     def save(
         self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str = ""
@@ -136,7 +162,8 @@ class StageRun:
             assert model is not None
             if not all(parameter.isfinite().all() for parameter in model.parameters()):
                 raise UserError(
-                    f"The {trained.name}'s weights diverged, so no model was saved. Lower its learning rate."
+                    f"The {trained.name}'s weights diverged, so no model was saved. Lower its learning rate. "
+                    + see("unstable-training")
                 )
             alone = trained.role.lora is not None and trained.role.lora.alone
             if alone:
@@ -144,25 +171,31 @@ class StageRun:
             if not (alone and self._config.save_adapter_only):
                 save_model(model, chat_format, target)
 
-        self._on_main(write)
+        with self.stopwatch.timing("saving"):
+            self.on_main(write)
 
     def finish(self, summary: dict[str, Any]) -> None:
         """Returns on every rank only once the folder is complete."""
-        self._on_main(lambda: self.folder.finish(summary))
+        self._record_times()
+        self.on_main(lambda: self.folder.finish(summary))
         if not self._config.save_steps:
             self._store.remove_all()  # only signals have asked for them
-        logger.info("  saved to %s", self.folder.path)
+        self.on_main(lambda: leave_report(self.folder))
+        logger.info("  saved to %s, with report.html", self.folder.path)
 
-    def _on_main(self, write: Callable[[], None]) -> None:
-        def explained() -> None:
+    def on_main(self, write: Callable[[], Any]) -> Any:
+        def explained() -> Any:
             try:
-                write()
+                return write()
             except (OSError, SafetensorError) as error:
                 raise UserError(
                     f"Saving to {self.folder.path} failed ({first_line(error)}). Check its free space."
                 ) from None
 
-        self.ranks.on_main(explained)
+        return self.ranks.on_main(explained)
+
+    def _record_times(self) -> None:
+        self.folder.record("times.json", self.stopwatch.read())
 
     def _check_ranks_agree(self) -> None:
         """With node-local files, a node may have an older copy of the data."""

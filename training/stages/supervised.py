@@ -1,4 +1,4 @@
-"""The wiring that SFT and the reward stage share."""
+"""The wiring that SFT, the reward stage and DPO share."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -33,25 +33,34 @@ def batch_products(config: SupervisedSettings) -> dict[str, int]:
 class SupervisedStage:
     """Constructing one makes every check that needs no weights, then joins the other ranks."""
 
-    def __init__(self, config: SupervisedSettings, phase: Phase, batch_replicas: int | None) -> None:
-        self._config, self._is_scalar, self._role = config, phase is Phase.REWARD, Role.of(config)
+    def __init__(
+        self, config: SupervisedSettings, phase: Phase, batch_replicas: int | None, label: str | None = None
+    ) -> None:
+        label = label or phase.label
+        self._config, self._is_scalar, self._role = config, label == Phase.REWARD.label, Role.of(config)
         corpus = open_corpus(config, phase)
         folder = RunFolder(config, inputs=[config.model_name_or_path])
         self._engine_config = engine_config(config, self._role)
-        self._source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
+        self.source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
         self._chat_format = source.chat_format(config.prompt_format)
         self.data = load_phase(config, corpus, phase, self._chat_format, config.max_seq_len)
         source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
         models, products = [(source, self._engine_config)], batch_products(config)
-        self.run = StageRun(phase.label, config, folder, models, self.data.fingerprints, products, batch_replicas)
+        self.run = StageRun(label, config, folder, models, self.data.fingerprints, products, batch_replicas)
         is_scheduled = isinstance(config, LabelSettings) and config.dedup_schedule
         schedule = DedupSchedule(self.data.train.standings(), config.seed) if is_scheduled else None
         self._plan = StepPlan.of(len(self.data.train), self.run.batches.sizes[_BATCH], config, schedule)
 
+    def used_rows(self) -> list[int]:
+        return sorted({index for rows in self._plan for index in rows})
+
     @contextmanager
-    def training(self, name: str) -> Iterator[TrainedModel[Any]]:
-        config, role, source, run = self._config, self._role, self._source, self.run
+    def training(
+        self, name: str, before_resuming: Callable[[TrainedModel[Any]], None] | None = None
+    ) -> Iterator[TrainedModel[Any]]:
+        """`before_resuming` gets the model with its starting weights, whether or not the run resumes."""
+        config, role, source, run = self._config, self._role, self.source, self.run
         batch_size, row_tokens = config.per_device_train_batch_size, self.data.train.row_tokens()
         placement = run.placement(
             [model_plan(source.outline(self._is_scalar), self._is_scalar, role, self._engine_config)],
@@ -65,14 +74,20 @@ class SupervisedStage:
             partial(load, run.dtype, dropout=role.dropout), source.name, role, self._engine_config
         )
         trained = TrainedModel(name, weights, run.ranks, config, role, self._engine_config, self._plan.steps)
+        if before_resuming:
+            before_resuming(trained)
         with run.running({"model": trained}):
             yield trained
 
     def fit(
-        self, model: TrainedModel[Any], objective: Objective[Row], evaluate: Callable[[], Metrics]
+        self,
+        model: TrainedModel[Any],
+        objective: Objective[Row],
+        evaluate: Callable[[], Metrics],
+        row_at: Callable[[int], Row] | None = None,
     ) -> dict[str, Any]:
         def rows_of(indexes: list[int]) -> list[Row]:
-            return [self.data.train[index] for index in indexes]
+            return [row_at(index) if row_at else self.data.train[index] for index in indexes]
 
         def train(step: int, indexes: list[int]) -> Metrics:
             rows = rows_of(indexes)
@@ -84,9 +99,10 @@ class SupervisedStage:
         upcoming: Iterable[list[int]] = itertools.islice(self._plan, run.steps_done, None)
         if self._config.data_order != "random":
             upcoming = reordered(self._plan, rows_of, model, objective, self._config, run.folder, run.checkpoints)
-        summary = run.run_steps(self._plan.steps, upcoming, train, evaluate if self.eval_rows else None)
-        return summary | {"data": self.data.counts(), "eval_rows": len(self.eval_rows)}
+        evaluation, interval = evaluate if self.eval_rows else None, self._config.eval_interval
+        summary = run.run_steps(self._plan.steps, upcoming, train, evaluation, self.data.counts(), interval)
+        return summary | {"eval_rows": len(self.eval_rows)}
 
     def finish(self, model: TrainedModel[Any], summary: dict[str, Any]) -> None:
-        self.run.save(model, self._source, self._chat_format)
+        self.run.save(model, self.source, self._chat_format)
         self.run.finish(summary)

@@ -1,113 +1,100 @@
 """Prompts in, scored answers out. Each rank works on its share, and all end up with every episode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from data_utils.batching import PackedBatch, last_token, pack, predicting
+from data_utils.batching import TokenRow, last_token
 from training.config.commands import PPOConfig
 from training.engine.trained_model import TrainedModel
 from training.models.wrappers import LanguageModel, ScalarModel
+from training.reporting.stopwatch import Stopwatch
 from training.rollout.protocol import Request, Rollout, Sampling
+from training.stages.ppo.episodes import (
+    Episode,
+    as_episodes,
+    as_tensors,
+    at_actions,
+    group_tokens,
+    in_groups,
+    joined,
+    pack_groups,
+)
+from training.stages.ppo.scoring import Scorer
 
-
-@dataclass
-class Episode:
-    """A prompt and one sampled answer. Per-token tensors have an entry for each sampled token and no more."""
-
-    prompt: Tensor
-    answer: Tensor
-    log_probs: Tensor
-    reference_log_probs: Tensor
-    values: Tensor
-    score: Tensor  # one number, centred as the reward model was saved
-
-    @property
-    def kl(self) -> float:
-        return float((self.log_probs - self.reference_log_probs).sum())
-
-
-def as_tensors(episodes: dict[int, Episode]) -> dict[str, Tensor]:
-    return {f"{row}/{name}": tensor for row, episode in episodes.items() for name, tensor in vars(episode).items()}
-
-
-def as_episodes(tensors: dict[str, Tensor], count: int) -> list[Episode]:
-    return [Episode(*(tensors[f"{row}/{field.name}"] for field in fields(Episode))) for row in range(count)]
-
-
-def pack_actions(episodes: Sequence[Episode]) -> PackedBatch:
-    """A batch whose wanted positions are those at which the answers' tokens were chosen."""
-    sequences = [(torch.cat([episode.prompt, episode.answer]), len(episode.prompt)) for episode in episodes]
-    return pack([[predicting(ids, torch.arange(start, len(ids)))] for ids, start in sequences])
-
-
-def actions(episodes: Sequence[Episode]) -> Tensor:
-    return torch.cat([episode.answer for episode in episodes])
+Groups = Sequence[Sequence[Episode]]
 
 
 @dataclass
 class ExperienceMaker:
     config: PPOConfig
     actor: TrainedModel[LanguageModel]
-    critic: TrainedModel[ScalarModel]
+    critic: TrainedModel[ScalarModel] | None
     reference: Callable[[], AbstractContextManager[LanguageModel]]
-    reward_model: Callable[[], AbstractContextManager[ScalarModel]]
+    reward_model: Callable[[], AbstractContextManager[ScalarModel]] | None  # one that reads the actor's token ids
+    scorer: Scorer
     rollout: Rollout
     stop_ids: list[int]  # the first is the one that the reward model was trained to read
     position_limit: float
+    stopwatch: Stopwatch
 
     @torch.no_grad()
-    def collect(self, prompts: Sequence[Tensor], step: int, with_values: bool = True) -> list[Episode]:
-        ranks = self.actor.ranks
-        own = range(ranks.replica, len(prompts), ranks.replicas)
-        episodes = self._sample([Request(prompts[row], (self.config.seed, step, row)) for row in own])
-        with self.reference() as reference:
-            self._fill(episodes, "reference_log_probs", lambda batch: self._log_probs(reference, batch))
-        with self.reward_model() as reward_model:
-            self._fill(episodes, "score", lambda batch: self._scores(reward_model, batch))
-        if with_values:
-            with self.critic.weights.reading() as critic:
-                self._fill(episodes, "values", lambda batch: critic(pack_actions(batch)))
-        return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(prompts))
+    def collect(self, rows: Sequence[Mapping[str, Any]], step: int, to_learn: bool = True) -> list[Episode]:
+        """The answers to one prompt follow each other. An evaluation has one for each."""
+        ranks, size = self.actor.ranks, self.config.group_size if to_learn else 1
+        own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
+        requests = [Request(rows[place // size]["prompt"], (self.config.seed, step, place)) for place in own]
+        with self.stopwatch.timing("generating"):
+            episodes = self._sample(requests, size)
+        with self.stopwatch.timing("scoring"):
+            groups = in_groups(episodes, size)
+            with self.reference() as reference:
+                self._fill(groups, "reference_log_probs", partial(self._log_probs, reference))
+            if self.reward_model:
+                with self.reward_model() as reward_model:
+                    self._fill(groups, "score", lambda batch: reward_model(pack_groups(batch, self._as_scored)))
+            self.scorer.score([rows[place // size] for place in own], episodes)
+            if self.critic and to_learn:
+                with self.critic.weights.reading() as critic:
+                    self._fill(groups, "values", lambda batch: critic(pack_groups(batch, at_actions)))
+        return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
 
-    def _sample(self, requests: Sequence[Request]) -> list[Episode]:
-        sampling = Sampling(self.config.max_answer_seq_len, self.stop_ids, self.config.temperature)
-        unset = torch.empty(0)
+    def _sample(self, requests: Sequence[Request], size: int) -> list[Episode]:
+        config = self.config
+        sampling = Sampling(config.max_answer_seq_len, self.stop_ids, config.temperature)
         with self.actor.weights.reading() as actor:
-            completions = self.rollout(actor, requests, sampling, self.config.per_device_generation_batch_size)
+            slots = config.per_device_generation_batch_size * config.group_size
+            completions = self.rollout(actor, requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
             trusted = actor.packed and actor.transformer.dtype == torch.float32
             episodes = [
-                Episode(request.prompt, tokens, log_probs if trusted and log_probs is not None else unset, *[unset] * 3)
+                Episode(request.prompt, tokens, log_probs if trusted and log_probs is not None else torch.empty(0))
                 for request, (tokens, log_probs) in zip(requests, completions, strict=True)
             ]
-            lacking = [episode for episode in episodes if episode.log_probs is unset]
-            self._fill(lacking, "log_probs", lambda batch: self._log_probs(actor, batch))
+            lacking = [group for group in in_groups(episodes, size) if not len(group[0].log_probs)]
+            self._fill(lacking, "log_probs", partial(self._log_probs, actor))
         return episodes
 
-    def _log_probs(self, model: LanguageModel, episodes: Sequence[Episode]) -> Tensor:
-        return model(pack_actions(episodes), actions(episodes), self.config.temperature)[0]
+    def _log_probs(self, model: LanguageModel, groups: Groups) -> Tensor:
+        return model(pack_groups(groups, at_actions), joined(groups, "answer"), self.config.temperature)[0]
 
-    def _scores(self, model: ScalarModel, episodes: Sequence[Episode]) -> Tensor:
-        return model(pack([[last_token(self._as_scored(episode))] for episode in episodes]))
-
-    def _as_scored(self, episode: Episode) -> Tensor:
+    def _as_scored(self, episode: Episode) -> TokenRow:
         """The sequence as stage 2 would have encoded it: ending in the stop token, even if the answer was cut off."""
         text = episode.answer[:-1] if int(episode.answer[-1]) in self.stop_ids else episode.answer
         ids = torch.cat([episode.prompt, text])
-        return torch.cat([ids[: int(min(len(ids), self.position_limit - 1))], torch.tensor(self.stop_ids[:1])])
+        kept = ids[: int(min(len(ids), self.position_limit - 1))]
+        return last_token(torch.cat([kept, torch.tensor(self.stop_ids[:1])]))
 
-    def _fill(self, episodes: Sequence[Episode], name: str, compute: Callable[[Sequence[Episode]], Any]) -> None:
+    def _fill(self, groups: Groups, name: str, compute: Callable[[Groups], Tensor]) -> None:
         """Set one field of every episode, in batches of similar length."""
-        ordered = sorted(episodes, key=lambda episode: len(episode.prompt) + len(episode.answer), reverse=True)
-        size = self.config.per_device_training_batch_size
-        for start in range(0, len(ordered), size):
-            batch = ordered[start : start + size]
-            results = compute(batch).cpu()
-            parts = results if name == "score" else results.split([len(episode.answer) for episode in batch])
-            for episode, part in zip(batch, parts, strict=True):
+        ordered = sorted(groups, key=group_tokens, reverse=True)
+        for batch in in_groups(ordered, self.config.per_device_training_batch_size):
+            episodes, results = [episode for group in batch for episode in group], compute(batch).cpu()
+            parts = results if name == "score" else results.split([len(episode.answer) for episode in episodes])
+            for episode, part in zip(episodes, parts, strict=True):
                 setattr(episode, name, part)

@@ -1,13 +1,13 @@
 """One PPO step: fill the pool, then learn from it for some epochs."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from data_utils import MiniDataset
 from data_utils.text_blocks import TextBlocks
@@ -15,103 +15,99 @@ from training.algorithms.kl import KLController
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.loop import Metrics
-from training.reporting.intervals import margin_of_mean
+from training.rewards.mixture import MODEL
 from training.stages.language_loss import SFTObjective
-from training.stages.ppo.experience import Episode, ExperienceMaker, as_episodes, as_tensors
+from training.stages.ppo.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
+from training.stages.ppo.experience import ExperienceMaker
+from training.stages.ppo.held_out import outcome
 from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObjective, with_advantages
 from training.stages.ppo.pretraining import text_rows
+from training.stages.ppo.watch import Signs, Watch, repetition
+from training.stages.stage_run import StageRun
 from training.step import accumulate, step_together
 
 logger = logging.getLogger(__name__)
 
-# Training steps count from 1. Every evaluation takes the same random draws, so they compare pair by pair.
-_EVALUATION_STEP = 0
 _POOL_FILE = "pool.safetensors"
 
 
 class Extras(NamedTuple):
     average: MovingAverage | None
     text: TextBlocks | None
-    decode: Callable[[Tensor], str]
+    watch: Watch
 
 
 class PPOLearner:
     def __init__(
-        self,
-        config: PPOConfig,
-        maker: ExperienceMaker,
-        pool: int,
-        update: int,
-        extras: Extras,
-        reached: Callable[..., None],
+        self, config: PPOConfig, maker: ExperienceMaker, pool: int, update: int, extras: Extras, run: StageRun
     ) -> None:
-        """`pool` and `update` are rows over all ranks. `reached` is told of each point that can be resumed from."""
-        self._config, self._maker, self._extras, self._reached = config, maker, extras, reached
+        """`pool` and `update` are prompts over all ranks."""
+        self._config, self._maker, self._extras, self._run = config, maker, extras, run
         self._generation_batch = -(-pool // config.generation_batches)
         self._pool = MiniDataset(config.generation_batches, update)
         self._kl = KLController(config.kl_coef, config.target_kl, config.kl_horizon)
         self._centre: float | None = None
-        self._blocks_taken = 0
+        self._value_shift, self._blocks_taken = 0.0, 0
         # The step in progress.
         self._episodes: list[Episode] = []
         self._updates: list[Metrics] = []
         self._learning_rate = 0.0
 
-    def step(self, step: int, prompts: Sequence[Tensor]) -> Metrics:
+    def step(self, step: int, rows: Sequence[Mapping[str, Any]]) -> Metrics:
         config = self._config
         if not self._episodes:
-            self._episodes, self._learning_rate = self._maker.collect(prompts, step), self._maker.actor.learning_rate
+            self._episodes, self._learning_rate = self._maker.collect(rows, step), self._maker.actor.learning_rate
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
         episodes, updates = self._episodes, self._updates
-        experiences = with_advantages(episodes, self._centre_on_first(episodes), self._kl.coefficient, config)
-        pieces = self._fill_pool(experiences)
+        centre = self._centre_on_first(episodes)
+        pieces = self._fill_pool(with_advantages(episodes, centre, self._kl.coefficient, config))
         epochs = (self._pool.reshuffle(pieces, (config.seed, step, epoch)) for epoch in range(config.ppo_epochs))
-        for rows in [rows for epoch in epochs for rows in epoch][len(updates) :]:
-            self._reached(step - 1, len(updates))
-            updates.append(self._update(rows))
+        for batch in [batch for epoch in epochs for batch in epoch][len(updates) :]:
+            self._run.checkpoints.reached(step - 1, len(updates))
+            updates.append(self._update(batch))
         self._episodes, self._updates = [], []
-        outcome = self._outcome(episodes) | {"kl_coef": self._kl.coefficient, "learning_rate": self._learning_rate}
-        self._kl.update(outcome["kl"], len(episodes))
-        means = {name: fmean(update[name] for update in updates) for name in updates[0]}
-        tokens = sum(len(episode.prompt) + len(episode.answer) for episode in episodes)
+        found = {name: fmean(update[name] for update in updates) for name in updates[0]}
+        found |= outcome(episodes, self._maker) | {"reward_spread": self._reward_spread(episodes)}
+        found |= {"kl_coef": self._kl.coefficient, "learning_rate": self._learning_rate}
+        self._kl.update(found["kl"], len(episodes))
+        self._watch(step, episodes, centre, found)
+        tokens = sum(map(group_tokens, in_groups(episodes, config.group_size)))
         skipped = sum(update["skipped"] for update in updates)
-        return (
-            means | outcome | {"answers": len(episodes), "updates": len(updates), "skipped": skipped, "tokens": tokens}
-        )
-
-    def evaluate(self, prompts: Sequence[Tensor]) -> Metrics:
-        episodes = self._maker.collect(prompts, _EVALUATION_STEP, with_values=False)
-        margin = margin_of_mean([float(episode.score) for episode in episodes])
-        return {f"eval_{name}": value for name, value in (self._outcome(episodes) | {"reward_margin": margin}).items()}
+        return found | {"answers": len(episodes), "updates": len(updates), "skipped": skipped, "tokens": tokens}
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         if self._episodes and self._maker.actor.ranks.is_main:
             tensors = as_tensors(dict(enumerate(self._episodes)))
             save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / _POOL_FILE)
-        lasting = {"kl_coef": self._kl.coefficient, "centre": self._centre, "text_blocks": self._blocks_taken}
-        return lasting | {"pool": len(self._episodes), "updates": self._updates, "learning_rate": self._learning_rate}
+        lasting = {"kl_coef": self._kl.coefficient, "centre": self._centre, "value_shift": self._value_shift}
+        lasting |= {"text_blocks": self._blocks_taken}
+        under_way = {"pool": len(self._episodes), "updates": self._updates, "learning_rate": self._learning_rate}
+        return {**lasting, **under_way, "watch": self._extras.watch.state()}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         self._kl.coefficient, self._blocks_taken = state["kl_coef"], state["text_blocks"]
         self._updates, self._learning_rate = state["updates"], state["learning_rate"]
-        if state["centre"] is not None:
-            self._set_centre(state["centre"])
+        self._set_centre(state["centre"], state["value_shift"])
+        self._extras.watch.restore(state["watch"])
         if state["pool"]:
             self._episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"])
 
     def _update(self, rows: Sequence[Experience]) -> Metrics:
         config, actor, critic = self._config, self._maker.actor, self._maker.critic
         size = config.per_device_training_batch_size
-        means = accumulate(actor, PolicyObjective(config), rows, size)
+        means = accumulate(actor, PolicyObjective(config, self._kl.coefficient), rows, size)
         actor_loss = means["loss"]
         if self._extras.text:
             text = text_rows(self._extras.text, config.seed, self._blocks_taken, len(rows))
             self._blocks_taken += len(rows)
             means["unsupervised_loss"] = accumulate(actor, SFTObjective(), text, size, config.unsup_coef)["loss"]
             actor_loss += means["unsupervised_loss"]
-        means["value_loss"] = accumulate(critic, ValueObjective(config), rows, size)["loss"]
-        applied = step_together([(actor, actor_loss), (critic, means["value_loss"])])
+        losses: list[tuple[Any, float]] = [(actor, actor_loss)]
+        if critic:
+            means["value_loss"] = accumulate(critic, ValueObjective(config), rows, size)["loss"]
+            losses.append((critic, means["value_loss"]))
+        applied = step_together(losses)
         if applied and self._extras.average:
             self._extras.average.update()
         return means | {"skipped": int(not applied)}
@@ -121,14 +117,47 @@ class PPOLearner:
         if self._centre is not None:
             return self._centre
         centre = fmean(float(episode.score) for episode in episodes)
-        self._set_centre(centre)
+        shift = 0.0
+        if self._maker.critic:
+            # The critic moves to the same level. A reward model, which it may start as, is read on the last token.
+            is_whole_reward = (
+                self._maker.scorer.mixture.weights == {MODEL: 1} and not self._config.reward_model_name_or_path
+            )
+            shift = centre if is_whole_reward else fmean(float(episode.values[-1]) for episode in episodes)
+        self._set_centre(centre, shift)
         for episode in episodes:
-            episode.values = episode.values - centre
+            episode.values = episode.values - shift
         return centre
 
-    def _set_centre(self, centre: float) -> None:
-        self._centre = centre
-        self._maker.critic.model.offset.add_(centre)  # the critic starts as the reward model, so it moves as much
+    def _set_centre(self, centre: float | None, value_shift: float) -> None:
+        self._centre, self._value_shift = centre, value_shift
+        if self._maker.critic:
+            self._maker.critic.model.offset.add_(value_shift)
+
+    def _reward_spread(self, episodes: Sequence[Episode]) -> float:
+        """The standard deviation among the answers that are compared with each other."""
+        scores = torch.stack([episode.score for episode in episodes]).double()
+        size = len(scores) if self._maker.critic else self._config.group_size
+        return fmean(float(group.std(correction=0)) for group in scores.split(size))
+
+    def _watch(self, step: int, episodes: Sequence[Episode], centre: float, metrics: Metrics) -> None:
+        limit = self._config.cliprange_reward if self._maker.critic else float("inf")
+        # A lone answer can be compared only with those of earlier steps.
+        constant = metrics["reward_spread"] == 0 if len(episodes) > 1 else metrics["reward"] == centre
+        signs = [
+            Signs(
+                length=len(episode.answer),
+                stopped=int(episode.answer[-1]) in self._maker.stop_ids,
+                kl=episode.kl,
+                repetition=repetition(episode.answer.tolist()),
+                clipped=abs(float(episode.score) - centre) > limit,
+                entropy=metrics["entropy"],
+                constant=constant,
+            )
+            for episode in episodes
+        ]
+        for kind, message in self._extras.watch.see(signs).items():
+            self._run.warn(kind, message, step)
 
     def _fill_pool(self, experiences: list[Experience]) -> list[list[Experience]]:
         for start in range(0, len(experiences), self._generation_batch):
@@ -139,13 +168,5 @@ class PPOLearner:
     def _print_answers(self, step: int) -> None:
         for episode in self._episodes:
             # As literals, so that no control character in the text reaches the terminal.
-            prompt, answer = map(self._extras.decode, (episode.prompt, episode.answer))
+            prompt, answer = map(self._maker.scorer.tokenizer.decode, (episode.prompt, episode.answer))
             logger.info("  step %d, score %.3f: %r -> %r", step, float(episode.score), prompt, answer)
-
-    def _outcome(self, episodes: Sequence[Episode]) -> Metrics:
-        return {
-            "reward": fmean(float(episode.score) for episode in episodes),
-            "kl": fmean(episode.kl for episode in episodes),
-            "answer_length": fmean(len(episode.answer) for episode in episodes),
-            "eos_rate": fmean(int(episode.answer[-1]) in self._maker.stop_ids for episode in episodes),
-        }

@@ -1,4 +1,4 @@
-"""PPO's four models: where they come from, what memory they need and how they are loaded."""
+"""PPO's models: where they come from, what memory they need and how they are loaded."""
 
 import logging
 from collections.abc import Iterator
@@ -9,69 +9,133 @@ from typing import Any
 from data_utils.chat_format import ChatFormat
 from training.config.commands import PPOConfig
 from training.config.roles import Role
-from training.engine.ds_config import engine_config
+from training.engine.ds_config import EngineConfig, engine_config
 from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError
-from training.memory.estimate import ModelPlan
+from training.memory.estimate import ModelPlan, ScorerPlan
 from training.memory.plans import model_plan
 from training.models.loading import ModelSource
 from training.models.lora import without_lora
 from training.models.saving import stop_ids
 from training.models.wrappers import LanguageModel
+from training.reporting.stopwatch import Stopwatch
+from training.rewards.classifier import TextRewardModel
+from training.rewards.mixture import RewardMixture
 from training.rollout.decoder import rollout_for
 from training.rollout.hybrid import HybridRollout
 from training.stages.ppo.experience import ExperienceMaker
+from training.stages.ppo.scoring import Scorer
 
 logger = logging.getLogger(__name__)
 
 
 class PPOModels:
-    """Constructing one loads no weights."""
+    """Constructing one loads no weights. A reward model is either `reward`, on the actor's ids, or `text_model`."""
 
     def __init__(self, config: PPOConfig) -> None:
         self._config = config
         self._roles = Role.of(config, "actor_"), Role.of(config, "critic_")
         self.engine_configs = [engine_config(config, role) for role in self._roles]
-        self.actor = ModelSource(config.actor_model_name_or_path, "--actor_model_name_or_path", config.allow_pickle)
-        self.critic = ModelSource(config.critic_model_name_or_path, "--critic_model_name_or_path", config.allow_pickle)
+        self.mixture = RewardMixture(config, has_model=config.has_reward_model)
+        self.actor = self._open("actor_model_name_or_path")
         self.actor_format = self.actor.chat_format(config.prompt_format)
-        self.critic_format = _matching_format(self.critic, self.actor, self.actor_format)
+        self.critic: ModelSource | None = None
+        self.reward: ModelSource | None = None
+        self.text_model: TextRewardModel | None = None
+        if config.has_critic:
+            self.critic = self._open("critic_model_name_or_path", otherwise=self.actor.name)
+        if config.reward_model_name_or_path:
+            self._settle_reward_model(self._open("reward_model_name_or_path"))
+        elif config.has_reward_model:
+            self._settle_reward_model(self.critic or self._open("critic_model_name_or_path"))
+        if self.critic:
+            self.critic_format = _matching_format(self.critic, self.actor, self.actor_format)
+
+    @property
+    def sources(self) -> list[tuple[ModelSource, EngineConfig]]:
+        """Those that DeepSpeed places."""
+        scalar = dict.fromkeys(filter(None, (self.critic, self.reward)))
+        return [(self.actor, self.engine_configs[0]), *((source, self.engine_configs[1]) for source in scalar)]
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the other parts of the reward. Functions count by name, so that one can be mended before resuming."""
+        found = {self.text_model.source.flag: self.text_model.source.fingerprint()} if self.text_model else {}
+        return found | ({"--reward_function": " ".join(self.mixture.functions)} if self.mixture.functions else {})
 
     def plans(self) -> list[ModelPlan]:
         config, (actor, critic), engines = self._config, self._roles, self.engine_configs
         has_reference = not config.actor_is_own_reference
-        return [
-            model_plan(
-                self.actor.outline(False), False, actor, engines[0], has_reference, config.offload_reference_model
-            ),
-            model_plan(self.critic.outline(True), True, critic, engines[1], True, config.offload_reward_model),
-        ]
+        outline = self.actor.outline(False)
+        plans = [model_plan(outline, False, actor, engines[0], has_reference, config.offload_reference_model)]
+        if self.critic:
+            outline, has_copy = self.critic.outline(True), self.reward is self.critic
+            plans.append(model_plan(outline, True, critic, engines[1], has_copy, config.offload_reward_model))
+        return plans
 
-    def load(self, placement: Placement, updates: int) -> ExperienceMaker:
+    def scorer_plan(self) -> ScorerPlan | None:
+        """Of a reward model that is not the critic's start."""
+        source = self.text_model.source if self.text_model else self.reward
+        if source is None or source is self.critic:
+            return None
+        is_sharded = source is self.reward and self.engine_configs[1].stage == 3
+        return ScorerPlan(source.outline(True).num_parameters(), is_sharded, self._config.offload_reward_model)
+
+    def load(self, placement: Placement, updates: int, stopwatch: Stopwatch) -> ExperienceMaker:
         config, ranks, (actor_config, critic_config) = self._config, placement.ranks, self.engine_configs
         load_policy = partial(self.actor.load_language_model, placement.dtype)
-        load_scorer = partial(self.critic.load_scalar_model, placement.dtype, trained=True)
 
-        def trained(name: str, index: int, load: Any, unpinned: bool = False) -> TrainedModel[Any]:
-            role, engine, source = self._roles[index], self.engine_configs[index], (self.actor, self.critic)[index]
+        def trained(name: str, index: int, source: ModelSource, load: Any, unpinned: bool = False) -> TrainedModel[Any]:
+            role, engine = self._roles[index], self.engine_configs[index]
             weights = placement.trainable(partial(load, dropout=role.dropout), source.name, role, engine, unpinned)
             return TrainedModel(name, weights, ranks, config, role, engine, updates)
 
         unpinned = config.unpin_actor_parameters or not (actor_config.hybrid or {}).get("pin_parameters", True)
-        actor, critic = trained("actor", 0, load_policy, unpinned), trained("critic", 1, load_scorer)
+        actor, critic, reward_model = trained("actor", 0, self.actor, load_policy, unpinned), None, None
+        if self.critic:
+            load = partial(self.critic.load_scalar_model, placement.dtype, trained=bool(self.critic.score_count))
+            critic = trained("critic", 1, self.critic, load)
+            if not self.critic.score_count:
+                logger.info("  the critic starts from %s, with a head of zeros", self.critic.name)
         if config.actor_is_own_reference:
             logger.info("  reference: the actor without its LoRA")
             reference: Any = partial(_base_of, actor)
         else:
             frozen = placement.frozen(load_policy, self.actor.name, actor_config, config.offload_reference_model)
             reference = frozen.reading
-        reward_model = placement.frozen(load_scorer, self.critic.name, critic_config, config.offload_reward_model)
+        if self.reward:
+            load = partial(self.reward.load_scalar_model, placement.dtype, trained=True)
+            reward_model = placement.frozen(load, self.reward.name, critic_config, config.offload_reward_model).reading
+        if self.text_model:
+            logger.info("  reward model: %s, which reads text with its own tokenizer", self.text_model.source.name)
+            size = config.per_device_training_batch_size * config.group_size
+            self.text_model.load(placement.dtype, ranks.device, size, config.offload_reward_model)
+        if len(self.mixture.weights) > 1 or self.mixture.functions:
+            logger.info("  reward: %s", " ".join(f"{each:+g} x {name}" for name, each in self.mixture.weights.items()))
         rollout = HybridRollout(actor) if actor_config.hybrid else rollout_for(actor.model)
-        stops = stop_ids(actor.model, self.actor_format)
-        return ExperienceMaker(
-            config, actor, critic, reference, reward_model.reading, rollout, stops, self.critic.position_limit
-        )
+        stops, limit = stop_ids(actor.model, self.actor_format), (self.reward or self.actor).position_limit
+        scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, stops, ranks)
+        return ExperienceMaker(config, actor, critic, reference, reward_model, scorer, rollout, stops, limit, stopwatch)
+
+    def _open(self, setting: str, otherwise: str = "") -> ModelSource:
+        return ModelSource(getattr(self._config, setting) or otherwise, f"--{setting}", self._config.allow_pickle)
+
+    def _settle_reward_model(self, source: ModelSource) -> None:
+        config = self._config
+        source.check_classifier()
+        if source is self.critic or (
+            config.reward_model_input == "dialogue"
+            and config.reward_label is None
+            and source.score_count == 1
+            and _shares_vocabulary(source, self.actor)
+            and _template(source) in (self.actor_format.template, None)
+            and (_template(source) or not config.reward_model_name_or_path)
+            and hasattr(source.outline(True), "score")
+        ):
+            self.reward = source
+        else:
+            self.text_model = TextRewardModel(source, config.reward_label, config.reward_model_input == "answer")
 
 
 @contextmanager
@@ -80,15 +144,27 @@ def _base_of(actor: TrainedModel[LanguageModel]) -> Iterator[LanguageModel]:
         yield model
 
 
+def _template(source: ModelSource) -> str | None:
+    return source.tokenizer.get_chat_template() if source.tokenizer.chat_template else None
+
+
+def _shares_vocabulary(source: ModelSource, actor: ModelSource) -> bool:
+    return actor.tokenizer.get_vocab().items() <= source.tokenizer.get_vocab().items() and (
+        actor.config.get_text_config().vocab_size <= source.config.get_text_config().vocab_size
+    )
+
+
 def _matching_format(critic: ModelSource, actor: ModelSource, chat_format: ChatFormat) -> ChatFormat:
     """The critic reads the actor's token ids as they are, so both must mean the same by them."""
-    critic.check_classifier()
-    way_out = f"Train the reward model from the actor: d3rlhf reward --model_name_or_path {actor.name}"
-    if not actor.tokenizer.get_vocab().items() <= critic.tokenizer.get_vocab().items() or (
-        actor.config.get_text_config().vocab_size > critic.config.get_text_config().vocab_size
-    ):
+    way_out = (
+        f"Give it to --reward_model_name_or_path in place of {critic.flag}, or train the reward model from the actor: "
+        f"d3rlhf reward --model_name_or_path {actor.name}"
+    )
+    if critic.score_count > 1:
+        raise UserError(f"{critic.name} has {critic.score_count} labels, so it cannot be a critic. {way_out}")
+    if not _shares_vocabulary(critic, actor):
         raise UserError(f"{critic.name} and {actor.name} have different vocabularies. {way_out}")
-    if critic.tokenizer.chat_template and critic.tokenizer.get_chat_template() != chat_format.template:
+    if critic.score_count and _template(critic) not in (chat_format.template, None):
         logger.warning("%s was saved with another prompt format than the actor's. %s", critic.name, way_out)
     critic.tokenizer.chat_template = chat_format.template
     return critic.chat_format("chat_template")

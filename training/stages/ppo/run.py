@@ -1,8 +1,9 @@
-"""Stage 3: sets up the four models and runs PPO."""
+"""Stage 3: sets up the models and runs PPO."""
 
 import itertools
 import logging
 import math
+from functools import partial
 from typing import Any
 
 from data_utils.splits import Phase
@@ -13,9 +14,11 @@ from training.loop import StepPlan
 from training.memory.plans import largest_pass
 from training.reporting.run_folder import RunFolder
 from training.stages.phase_data import load_phase, open_corpus
+from training.stages.ppo.held_out import HeldOut, default_interval
 from training.stages.ppo.learner import Extras, PPOLearner
 from training.stages.ppo.models import PPOModels
 from training.stages.ppo.pretraining import open_text
+from training.stages.ppo.watch import Watch
 from training.stages.stage_run import StageRun
 
 logger = logging.getLogger(__name__)
@@ -41,73 +44,76 @@ def run_ppo(config: PPOConfig) -> dict[str, Any]:
 @all_ranks_or_none()
 def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     corpus = open_corpus(config, Phase.PPO)
-    folder = RunFolder(config, inputs=[config.actor_model_name_or_path, config.critic_model_name_or_path])
+    starts = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
+    folder = RunFolder(config, inputs=[name for name in starts if name])
     models = PPOModels(config)
     data = load_phase(config, corpus, Phase.PPO, models.actor_format, config.max_prompt_seq_len)
     del corpus  # a user's loader may hold all its rows
     longest = data.longest + config.max_answer_seq_len
-    sources = list(zip((models.actor, models.critic), models.engine_configs, strict=True))
-    for source, _ in sources:
+    for source, _ in models.sources:
         source.check_length(longest, LENGTH_FLAGS)
     models.engine_configs[0].settle_output_limit(longest)
-    eval_prompts = [row["prompt"] for row in data.eval_rows(config, _DEFAULT_EVAL_ROWS)]
+    eval_rows = data.eval_rows(config, _DEFAULT_EVAL_ROWS)
     block = text_length(config, models.actor.position_limit)
     text = open_text(config, models.actor_format, block)
-    contents = data.fingerprints | ({"--unsupervised_dataset_name": text.fingerprint} if text else {})
+    contents = data.fingerprints | models.fingerprints
+    contents |= {"--unsupervised_dataset_name": text.fingerprint} if text else {}
 
-    run = StageRun(Phase.PPO.label, config, folder, sources, contents, batch_products(config), batch_replicas)
+    run = StageRun(Phase.PPO.label, config, folder, models.sources, contents, batch_products(config), batch_replicas)
     if run.finished:
         return run.finished
     pool, update = run.batches.sizes[_POOL], run.batches.sizes[_UPDATE]
     plan = StepPlan.of(len(data.train), pool, config)
     if update > pool:
         logger.warning(
-            "A pool holds %d answers, so an update takes that many and not %d. Raise --generation_batches.",
+            "A pool holds %d prompts, so an update takes that many and not %d. Raise --generation_batches.",
             *(pool, update),
         )
-    size, row_tokens = config.per_device_training_batch_size, data.train.row_tokens() + config.max_answer_seq_len
+    size, answers = config.per_device_training_batch_size, config.group_size
+    row_tokens = data.train.row_tokens() + answers * config.max_answer_seq_len
     placement = run.placement(
         models.plans(),
         max(longest + 1, block if text else 0),  # a cut-off answer is scored with a stop token after it
         "--per_device_training_batch_size",
-        pass_tokens=size * block if text else largest_pass(row_tokens, plan, size, run.ranks.replicas),
+        pass_tokens=max(size * block if text else 0, largest_pass(row_tokens, plan, size, run.ranks.replicas)),
         has_average=config.enable_ema,
-        cached_tokens=config.per_device_generation_batch_size * longest,
+        cached_tokens=config.per_device_generation_batch_size * answers * longest,
+        scorer=models.scorer_plan(),
     )
-    maker = models.load(placement, config.ppo_epochs * sum(math.ceil(len(rows) / update) for rows in plan))
+    updates = config.ppo_epochs * sum(math.ceil(len(rows) / update) for rows in plan)
+    maker = models.load(placement, updates, run.stopwatch)
     decay = _DEFAULT_EMA_DECAY if config.ema_decay is None else config.ema_decay
     average = MovingAverage(maker.actor, decay) if config.enable_ema else None
-    with run.running({"actor": maker.actor, "critic": maker.critic}):
-        extras = Extras(average, text, models.actor.tokenizer.decode)
-        learner = PPOLearner(config, maker, pool, update, extras, run.checkpoints.reached)
+    interval = config.eval_interval
+    interval = default_interval(plan.steps, pool * answers, len(eval_rows)) if interval is None else interval
+    save_actor = partial(run.save, maker.actor, models.actor, models.actor_format)
+    with run.running({"actor": maker.actor, **({"critic": maker.critic} if maker.critic else {})}):
+        extras = Extras(average, text, Watch(pool * answers, plan.steps, config.target_kl))
+        learner = PPOLearner(config, maker, pool, update, extras, run)
+        held_out = HeldOut(eval_rows, maker, run, save_actor if 0 < interval < plan.steps else None)
         run.checkpoints.include("ppo", learner)
         if average:
             run.checkpoints.include("ema", average)
         summary = run.run_steps(
             plan.steps,
             itertools.islice(plan, run.steps_done, None),
-            lambda step, rows: learner.step(step, [data.train[row]["prompt"] for row in rows]),
-            (lambda: learner.evaluate(eval_prompts)) if eval_prompts else None,
+            lambda step, rows: learner.step(step, [data.train[row] for row in rows]),
+            held_out.evaluate if eval_rows else None,
+            data.counts(),
+            interval,
         )
-        summary |= {"data": data.counts(), "eval_rows": len(eval_prompts)}
-        if eval_prompts:
-            _log_outcome(summary["before"], summary["after"])
-        run.save(maker.actor, models.actor, models.actor_format, "actor")
-        run.save(maker.critic, models.critic, models.critic_format, "critic")
+        summary |= {"eval_rows": len(eval_rows), **({"best": held_out.best} if held_out.best else {})}
+        if eval_rows:
+            held_out.log_outcome(summary["before"], summary["after"])
+        save_actor("actor")
+        if maker.critic and models.critic:
+            run.save(maker.critic, models.critic, models.critic_format, "critic")
         if average:
             average.overwrite_model()
-            run.save(maker.actor, models.actor, models.actor_format, "actor_ema")
+            save_actor("actor_ema")
         run.finish(summary)
     return summary
 
 
 def text_length(config: PPOConfig, position_limit: float) -> int:
     return int(min(config.max_prompt_seq_len + config.max_answer_seq_len, position_limit))
-
-
-def _log_outcome(before: dict[str, float], after: dict[str, float]) -> None:
-    logger.info(
-        f"  held-out reward {before['eval_reward']:.3g} +/- {before['eval_reward_margin']:.2g} -> "
-        f"{after['eval_reward']:.3g} +/- {after['eval_reward_margin']:.2g}, "
-        f"KL {after['eval_kl']:.2f} per answer"
-    )

@@ -1,0 +1,107 @@
+"""Compares the latest answers with the run's first, and says in plain words what is going wrong."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, pvariance
+from typing import Any, NamedTuple
+
+_KL_LIMIT, _TIMES_THE_TARGET = 25.0, 4
+_ENTROPY_LEFT = 0.3
+_LENGTH_FACTOR, _STANDARD_ERRORS = 1.3, 4
+_ADDED_REPETITION = 0.2
+_FEWEST, _MOST = 16, 128  # answers in a window
+
+
+class Signs(NamedTuple):
+    """Of one answer. The last two are those of its whole step."""
+
+    length: int
+    stopped: bool
+    kl: float
+    repetition: float
+    clipped: bool
+    entropy: float
+    constant: bool  # no reward differed from one that it is compared with
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of an answer's token trigrams that it has had before."""
+    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
+
+
+class Watch:
+    """Each kind of warning is given once."""
+
+    def __init__(self, pool: int, steps: int, target_kl: float | None) -> None:
+        self._window = max(pool, min(max(pool * steps // 5, _FEWEST), _MOST))
+        self._kl_limit = _KL_LIMIT if target_kl is None else _TIMES_THE_TARGET * target_kl
+        self._first: list[Signs] = []
+        self._latest: list[Signs] = []
+        self._given: list[str] = []
+
+    def see(self, signs: Sequence[Signs]) -> dict[str, str]:
+        """One step's answers. Returns the new warnings, by their kinds."""
+        if len(self._first) < self._window:
+            self._first += signs
+        else:
+            self._latest = [*self._latest, *signs][-self._window :]
+        found = {kind: message for kind, message in self._faults() if kind not in self._given}
+        self._given += found
+        return found
+
+    def state(self) -> dict[str, Any]:
+        return {"first": self._first, "latest": self._latest, "given": self._given}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._first, self._latest = ([Signs(*each) for each in state[name]] for name in ("first", "latest"))
+        self._given = state["given"]
+
+    def _faults(self) -> Iterator[tuple[str, str]]:
+        recent = [*self._first, *self._latest][-self._window :]
+        if len(recent) < self._window:
+            return
+        then, now = _means(self._first), _means(recent)
+        if now["constant"] == 1:
+            yield (
+                "constant-reward",
+                f"The reward did not tell any of the last {len(recent)} answers from another, so it teaches nothing.",
+            )
+        if now["clipped"] > 0.5:
+            yield (
+                "clipped-rewards",
+                f"{now['clipped']:.0%} of the rewards are beyond --cliprange_reward, where they all look alike.",
+            )
+        if now["kl"] > self._kl_limit:
+            yield (
+                "runaway-kl",
+                f"KL is {now['kl']:.3g} per answer: the policy is far from its start, where a reward is easy to fool.",
+            )
+        if len(self._latest) < self._window:
+            return
+        if now["entropy"] < _ENTROPY_LEFT * then["entropy"]:
+            yield (
+                "entropy-collapse",
+                f"Entropy fell from {then['entropy']:.2f} to {now['entropy']:.2f}: the answers are becoming the same.",
+            )
+        has_grown = now["length"] > _LENGTH_FACTOR * then["length"] and self._beyond_chance("length")
+        if has_grown or (now["stopped"] < then["stopped"] / 2 and self._beyond_chance("stopped")):
+            yield (
+                "length-growth",
+                f"Answers went from {then['length']:.0f} to {now['length']:.0f} tokens, and {now['stopped']:.0%} stop "
+                f"by themselves where {then['stopped']:.0%} did. The reward may be paying for length.",
+            )
+        if now["repetition"] > then["repetition"] + _ADDED_REPETITION and self._beyond_chance("repetition"):
+            yield (
+                "repetition",
+                f"Answers repeat {now['repetition']:.0%} of their own phrases, up from {then['repetition']:.0%}.",
+            )
+
+    def _beyond_chance(self, name: str) -> bool:
+        first, latest = ([float(getattr(each, name)) for each in side] for side in (self._first, self._latest))
+        error = math.sqrt(pvariance(first) / len(first) + pvariance(latest) / len(latest))
+        return abs(fmean(latest) - fmean(first)) > _STANDARD_ERRORS * error
+
+
+def _means(signs: Sequence[Signs]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in zip(Signs._fields, zip(*signs, strict=True), strict=True)}

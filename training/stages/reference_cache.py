@@ -1,0 +1,75 @@
+"""DPO's reference log-probs. They are computed once, before training, so no second model is ever in memory."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_utils import cache
+from data_utils.corpus import with_progress
+from data_utils.duplicates import read_columns, write_columns
+from training.config.groups import SupervisedSettings
+from training.engine.trained_model import TrainedModel
+from training.models.loading import ModelSource
+from training.stages.supervised import Row
+
+logger = logging.getLogger(__name__)
+
+_REVISION = 1  # raise it when the same model and pairs would give other numbers
+_SIDES = ("chosen", "rejected")
+_FILE = "log_probs"
+
+
+def reference_log_probs(
+    count: int,
+    row_at: Callable[[int], Row],
+    compute: Callable[[Any, Sequence[Row]], Tensor],
+    model: TrainedModel[Any],
+    source: ModelSource,
+    settings: SupervisedSettings,
+) -> Tensor:
+    """[count, 2], from the cache or from `model`, which is still as `source` has it. All ranks call it together."""
+    made_of = [_REVISION, source.fingerprint(), model.model.transformer.dtype, settings.max_seq_len]
+    digest, lengths = hashlib.sha256(str(made_of).encode()), np.zeros(count, np.int64)
+    for place in range(count):
+        row = row_at(place)
+        for ids in (row[side] for side in _SIDES):
+            digest.update(len(ids).to_bytes(8) + ids.numpy().tobytes())
+            lengths[place] += len(ids)
+    folder = cache.cache_folder(settings.data_output_path) / f"reference-{digest.hexdigest()[:24]}"
+    # With caches of their own, one node may have it and another not.
+    is_missing = model.ranks.any(cache.read_manifest(folder) is None)
+    logger.info("  reference log-probs of %s pairs: %s", f"{count:,}", "computing" if is_missing else "cache hit")
+    if is_missing:
+        values = _computed(np.argsort(-lengths, kind="stable"), row_at, compute, model, settings)
+
+        def build(fresh: Path) -> cache.Manifest:
+            write_columns(cache.arrow_file(fresh, _FILE), dict(zip(_SIDES, values.T.contiguous().numpy(), strict=True)))
+            return {"sources": [{"name": source.name}], "rows": count}
+
+        cache.open_or_build(folder, build, rebuild=False)
+    columns = read_columns(cache.arrow_file(folder, _FILE))
+    return torch.from_numpy(np.stack([columns[side] for side in _SIDES], axis=1))
+
+
+@torch.no_grad()
+def _computed(
+    longest_first: Any,
+    row_at: Callable[[int], Row],
+    compute: Callable[[Any, Sequence[Row]], Tensor],
+    model: TrainedModel[Any],
+    settings: SupervisedSettings,
+) -> Tensor:
+    ranks, size = model.ranks, settings.per_device_eval_batch_size
+    own, values = longest_first[ranks.replica :: ranks.replicas].tolist(), torch.zeros(len(longest_first), 2)
+    with model.weights.reading() as reference:
+        for at, _ in enumerate(with_progress(iter(own), "reference log-probs", len(own))):
+            if at % size == 0:
+                places = own[at : at + size]
+                values[places] = compute(reference, [row_at(place) for place in places]).cpu()
+    return torch.stack(ranks.gather_over_replicas(values.flatten())).sum(dim=0).view(-1, 2).cpu()
