@@ -154,11 +154,11 @@ def _warnings(found: Audit) -> Iterator[tuple[str, str]]:
         yield "fooled-reward-model", message
 
 
-def log_audit(found: Audit, mistakes: int = 1) -> None:
+def log_audit(found: Audit, opening: str = "", mistakes: int = 1) -> None:
     """All but the warnings."""
     low, high = found["accuracy_interval"]
     lines = [
-        f"accuracy {found['accuracy']:.1%} on {found['pairs']} pairs (95% interval {low:.1%} to {high:.1%}); "
+        f"{opening}accuracy {found['accuracy']:.1%} on {found['pairs']} pairs (95% interval {low:.1%} to {high:.1%}); "
         f"the longer answer wins {found['longer_answer_accuracy']:.1%}",
         f"calibration error {found['calibration']['error']:.3f}; "
         f"correlation of score and length {found['length_correlation']:+.2f}",

@@ -1,10 +1,10 @@
 """Stage 2: the reward model."""
 
-import logging
-import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from data_utils.batching import last_token, pack, shared_prefix_length
@@ -12,13 +12,16 @@ from data_utils.splits import Phase
 from training.algorithms.losses import pairwise_loss
 from training.config.commands import RewardConfig
 from training.engine.rendezvous import all_ranks_or_none
+from training.engine.trained_model import TrainedModel
+from training.judging.audit import log_audit
+from training.judging.token_audit import Groups, audit_tokens
 from training.loop import Metrics
-from training.reporting.intervals import wilson_interval
+from training.reporting.intervals import share_above_zero, wilson_interval
 from training.stages.phase_data import sample_rows
 from training.stages.supervised import DEFAULT_EVAL_ROWS, Row, SupervisedStage
 from training.step import measure
 
-logger = logging.getLogger(__name__)
+_ROOM_FOR_PROBES = 128  # tokens beyond the longest pair: few, since the stage's memory was planned for that pair
 
 
 class RewardObjective:
@@ -43,8 +46,7 @@ class RewardObjective:
 
 def longer_answer_accuracy(rows: Sequence[Row]) -> float:
     """The accuracy of "the longer answer wins", in tokens as the model sees them."""
-    margins = (len(row["chosen"]) - len(row["rejected"]) for row in rows)
-    return statistics.fmean(0.5 if margin == 0 else margin > 0 for margin in margins)
+    return share_above_zero(len(row["chosen"]) - len(row["rejected"]) for row in rows)
 
 
 def run_reward(config: RewardConfig) -> dict[str, Any]:
@@ -69,12 +71,34 @@ def train_reward(config: RewardConfig, batch_replicas: int | None) -> dict[str, 
         summary["score_offset"] = final["eval_score"]
         trained.model.offset.fill_(final["eval_score"])
         if stage.eval_rows:
-            accuracy, pairs = final["eval_accuracy"], len(stage.eval_rows)
-            summary["accuracy_interval"] = low, high = list(wilson_interval(accuracy, pairs))
-            summary["longer_answer_accuracy"] = baseline = longer_answer_accuracy(stage.eval_rows)
-            logger.info(
-                f"  held-out accuracy {accuracy:.1%} on {pairs} pairs (95% interval {low:.1%} to {high:.1%}); "
-                f"the longer answer wins {baseline:.1%}"
-            )
+            summary["accuracy_interval"] = list(wilson_interval(final["eval_accuracy"], len(stage.eval_rows)))
+            summary["longer_answer_accuracy"] = longer_answer_accuracy(stage.eval_rows)
+            _audit(stage, trained, config)
         stage.finish(trained, summary)
     return summary
+
+
+def _audit(stage: SupervisedStage, trained: TrainedModel[Any], config: RewardConfig) -> None:
+    source = stage.source
+    limit = int(min(config.max_seq_len, source.position_limit, stage.data.longest + _ROOM_FOR_PROBES))
+    score = partial(_scores, trained, config.per_device_eval_batch_size)
+    if found := audit_tokens(stage.eval_rows, source.chat_format(config.prompt_format), limit, score):
+        log_audit(found, "held-out ")
+        stage.run.folder.record("audit.json", found)
+        for warning in found["warnings"]:
+            stage.run.warn(warning["kind"], warning["message"])
+
+
+@torch.no_grad()
+def _scores(trained: TrainedModel[Any], batch_size: int, groups: Groups) -> list[list[float]]:
+    """Each replica scores its share, and every rank gets all the scores."""
+    ranks, scores = trained.ranks, dict[str, Tensor]()
+    own = sorted(range(len(groups)), key=lambda at: -max(map(len, groups[at])))[ranks.replica :: ranks.replicas]
+    with trained.weights.reading() as model:
+        while own:
+            size = max(1, 2 * batch_size // max(len(groups[at]) for at in own[:batch_size]))  # as many as in evaluation
+            batch, own = own[:size], own[size:]
+            flat = model(pack([[last_token(ids) for ids in groups[at]] for at in batch])).cpu()
+            scores.update(zip(map(str, batch), flat.split([len(groups[at]) for at in batch]), strict=True))
+    merged = ranks.merge(scores)
+    return [merged[str(at)].tolist() for at in range(len(groups))]

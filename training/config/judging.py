@@ -1,0 +1,108 @@
+"""The settings of the commands that look at a result: eval, score and chat."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from training.config.fields import Settings, setting
+from training.config.groups import DEFAULT_OUTPUT, DataSettings, DedupSettings, RunSettings, SplitSettings
+from training.config.rewards import RewardModelSettings
+from training.errors import UserError
+
+DEFAULT_ACTOR, DEFAULT_REWARD_MODEL = f"{DEFAULT_OUTPUT}/ppo/actor", f"{DEFAULT_OUTPUT}/reward"
+DEFAULT_TOKENS, DEFAULT_EVAL_PROMPTS = 256, 256
+
+
+def _as_in_training(name: str) -> Any:
+    declared = next(each for each in fields(RunSettings) if each.name == name)
+    return field(default=declared.default, metadata=declared.metadata)
+
+
+@dataclass(kw_only=True)
+class InferenceSettings(Settings):
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
+    allow_pickle: bool = _as_in_training("allow_pickle")
+
+
+@dataclass(kw_only=True)
+class JudgingSettings(InferenceSettings, RewardModelSettings):
+    """Rows from sources, a reward for their answers, and a file for the result."""
+
+    data_columns: list[str] | None = _as_in_training("data_columns")
+    data_encoding: str | None = _as_in_training("data_encoding")
+    dataset_module: list[str] | None = _as_in_training("dataset_module")
+    skip_bad_rows: bool = _as_in_training("skip_bad_rows")
+    data_output_path: str | None = _as_in_training("data_output_path")
+    per_device_eval_batch_size: int = setting(16, "answers in one pass of a model", at_least=1)
+    overwrite: bool = setting(False, "replace the file that --output names")
+    output: str | None = setting(None, "a JSON file for the figures and every answer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overwrite and not self.output:
+            raise UserError("--overwrite has no effect without --output. Add that, or leave it out.")
+
+    def data_settings(self) -> DataSettings:
+        names = (declared.name for declared in fields(DataSettings))
+        return DataSettings(**{name: getattr(self, name) for name in names if hasattr(self, name)})
+
+
+@dataclass(kw_only=True)
+class EvalConfig(JudgingSettings, DedupSettings, SplitSettings):
+    """Compare two models' answers to held-out prompts, under a reward."""
+
+    model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to judge")
+    baseline_model_name_or_path: str | None = setting(None, "the model to beat (default: the one its run started from)")
+    all_rows: bool = setting(False, "take every row of --data_path, and not only the held-out share")
+    max_eval_rows: int | None = setting(
+        None, f"judge on a sample of this many (default: {DEFAULT_EVAL_PROMPTS}; with --all_rows, all)", at_least=1
+    )
+    max_prompt_seq_len: int = setting(DEFAULT_TOKENS, "token limit of a prompt; a PPO run's own goes first", at_least=1)
+    max_answer_seq_len: int = setting(DEFAULT_TOKENS, "that of an answer; a PPO run's own goes first", at_least=1)
+    temperature: float = setting(1.0, "of sampling, where 0 is greedy; a PPO run's own goes first", at_least=0)
+    seed: int = setting(1234, "seed of sampling", at_least=0, below=2**63)
+    prompt_format: Literal["auto", "human_assistant", "chat_template"] = _as_in_training("prompt_format")
+    show_rows: int = setting(4, "prompts whose answers are shown side by side", at_least=0)
+
+
+@dataclass(kw_only=True)
+class ScoreConfig(JudgingSettings):
+    """Score the answers in a file with a reward, or audit that reward."""
+
+    data_path: list[str] | None = setting(None, "the same as INPUT: files, folders, globs, registered or Hub names")
+    output: str | None = setting(None, "a JSON Lines file for the scored rows (default: standard output)")
+    score_column: str = setting("reward", "name of the added column; a pair gets chosen_NAME and rejected_NAME")
+    tokenizer_name_or_path: str | None = setting(
+        None, "the model whose tokens make an answer's length and completion_ids (default: the reward model)"
+    )
+    audit: bool = setting(False, "audit the reward on the pairs; the rows are then written only to --output")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data_path:
+            raise UserError("Name the file to score: d3rlhf score INPUT [flags].")
+        if self.missing_eos_penalty:
+            raise UserError("--missing_eos_penalty has no effect on a file, whose answers are whole. Leave it out.")
+        if self.score_column != "reward" and self.audit and not self.output:
+            raise UserError("--score_column has no effect on --audit without --output. Add that, or leave it out.")
+
+
+@dataclass(kw_only=True)
+class ChatConfig(InferenceSettings):
+    """Talk to a model, in the format that it was trained in."""
+
+    model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to talk to")
+    system: str | None = setting(None, "a system turn, which always stays in the context")
+    max_seq_len: int | None = setting(None, "tokens of context (default: the model's positions)", at_least=2)
+    max_answer_seq_len: int | None = setting(
+        None, f"token limit of an answer (default: {DEFAULT_TOKENS}, or half the context if that is less)", at_least=1
+    )
+    temperature: float = setting(1.0, "of sampling, where 0 is greedy", at_least=0)
+    top_p: float = setting(1.0, "sample from the likeliest tokens that hold this much probability", above=0, at_most=1)
+    seed: int | None = setting(None, "seed of sampling (default: a new one each time)", at_least=0, below=2**63)
+    prompt_format: Literal["auto", "human_assistant", "chat_template"] = _as_in_training("prompt_format")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, unset in (("top_p", 1.0), ("seed", None)):
+            if self.temperature == 0 and getattr(self, name) != unset:
+                raise UserError(f"--{name} has no effect at --temperature 0, which samples nothing. Leave one out.")

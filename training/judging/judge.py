@@ -1,0 +1,58 @@
+"""The reward that `eval` and `score` judge with, and where they compute."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from training.config.judging import InferenceSettings, JudgingSettings
+from training.engine.runtime import choose_dtype
+from training.errors import UserError
+from training.models.loading import ModelSource
+from training.rewards.classifier import TextRewardModel
+from training.rewards.mixture import MODEL, Parts, RewardMixture
+from training.rewards.sample import Sample
+
+
+def hardware(settings: InferenceSettings) -> tuple[torch.dtype, torch.device]:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return choose_dtype(settings.dtype, device), device
+
+
+class Judge:
+    """The reward model's weights are loaded at the first call, so that a policy need not share the device with it."""
+
+    def __init__(self, settings: JudgingSettings) -> None:
+        self._settings, self._is_loaded, self.model = settings, False, None
+        if name := settings.reward_model_name_or_path:
+            source = ModelSource(name, "--reward_model_name_or_path", settings.allow_pickle)
+            self.model = TextRewardModel(source, settings.reward_label, settings.reward_model_input == "answer")
+        elif settings.reward_model_weight not in (0, 1):
+            raise UserError("--reward_model_weight has no effect without --reward_model_name_or_path. Leave it out.")
+        self._mixture = RewardMixture(settings, self.model is not None)
+
+    def __call__(self, samples: Sequence[Sample]) -> tuple[list[float], Parts]:
+        """Each sample's reward, and its parts before their weights."""
+        parts = self._mixture.parts(samples, self._model_scores(samples))
+        return self._mixture.totals(parts), parts
+
+    def description(self) -> dict[str, Any]:
+        settings = self._settings
+        found = {"model": settings.reward_model_name_or_path, "functions": settings.reward_function or []}
+        return found | {"weights": self._mixture.weights, "cut_samples": self.model.cut if self.model else 0}
+
+    def __str__(self) -> str:
+        names = {MODEL: self._settings.reward_model_name_or_path}
+        weighted = self._mixture.weights.items()
+        return " + ".join(f"{'' if each == 1 else f'{each:g} x '}{names.get(name) or name}" for name, each in weighted)
+
+    def _model_scores(self, samples: Sequence[Sample]) -> list[float]:
+        if self.model is None or not samples:
+            return []
+        if not self._is_loaded:
+            self.model.load(*hardware(self._settings), self._settings.per_device_eval_batch_size)
+            self._is_loaded = True
+        # Equal texts are scored once, or the rounding of different batches would break their tie.
+        distinct = {(sample.turns, sample.completion): sample for sample in samples}
+        scores = dict(zip(distinct, self.model(list(distinct.values())), strict=True))
+        return [scores[sample.turns, sample.completion] for sample in samples]
