@@ -129,7 +129,7 @@ def test_a_run_that_has_only_begun_has_a_report():
 
 def test_the_funnel_accounts_for_every_row():
     text = words(page_of(write("run", data={"stage": "sft", "steps": 1, **DATA})))
-    assert "(--data_split) 61 61.0% dropped: too long 4 4.0% held out 5 5.0% for training 30 30.0%" in text
+    assert "other stages 61 61.0% dropped: too long 4 4.0% held out 5 5.0% for training 30 30.0%" in text
 
 
 def test_answers_are_paired_by_row_from_the_first_and_the_last_evaluation():

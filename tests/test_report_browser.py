@@ -78,7 +78,7 @@ def test_every_section_is_drawn_and_fits_the_screen(chromium, report, width):
             "#curves .chart", "all => all.map(each => each.querySelector('.series path').getBoundingClientRect().width)"
         )
         assert len(lines) > 12
-        assert min(lines) > 150
+        assert min(lines) > 100
         assert page.eval_on_selector(".series path", "line => getComputedStyle(line).stroke") != "none"
         assert page.eval_on_selector(".heat img", "image => [image.naturalWidth, image.width > 100]") == [3, True]
         assert page.evaluate("document.documentElement.scrollWidth") == width

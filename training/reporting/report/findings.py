@@ -91,7 +91,7 @@ def funnel(data: Record) -> list[Bar]:
     elsewhere = read - train - held_out - sum(data["dropped"].values())
     return [
         Bar("read", read, "guide"),
-        *([Bar("left to the other stages (--data_split)", elsewhere, "guide")] if elsewhere > 0 else []),
+        *([Bar("left to other stages", elsewhere, "guide")] if elsewhere > 0 else []),
         *(Bar(f"dropped: {reason}", count, "dropped") for reason, count in data["dropped"].items()),
         Bar("held out", held_out, "held-out"),
         Bar("for training", train, "training"),
