@@ -138,6 +138,14 @@ def test_a_reward_model_that_has_learnt_length_sets_off_the_warning(hackable):
     assert found["mean_chosen_score"] + found["mean_rejected_score"] == pytest.approx(0, abs=1e-4)
 
 
+def test_an_audit_on_the_training_data_says_so(hackable, capsys):
+    folder, settings, *_ = hackable
+    other = tiny.write_rows(Path("other.jsonl"), pairs_of_any_length(4))
+    for name in (settings["data_path"][0], other):
+        assert main(["score", name, "--audit", "--reward_model_name_or_path", str(folder / "one")]) == 0
+        assert ("was trained on some of these pairs" in capsys.readouterr().out) == (name != other)
+
+
 def test_the_stages_scores_are_those_of_the_saved_model(stage_settings):
     start(**stage_settings("reward") | {"learning_rate": 1e-6, "max_steps": 1}, eval_fraction=0.8, output_dir="run")
     mistake = json.loads(Path("run/audit.json").read_text())["mistakes"][0]

@@ -83,6 +83,23 @@ def test_a_run_without_ppo_is_judged_on_its_own_held_out_side_by_the_reward_besi
     assert (found["judge"]["model"], found["judge"]["trained_on"]) == (str(Path("output/reward").resolve()), False)
 
 
+def test_a_dpo_run_is_held_against_its_start(trained, moved, evaluate):
+    assert main(["dpo", "--max_steps", "1", "--learning_rate", "1e-2"]) == 0
+    found, out = evaluate("output/dpo", "--max_answer_seq_len", "4")
+    assert found["baseline"]["name"] == str(Path("output/sft").resolve())
+    assert "held-out prompts of the ppo phase" in out
+    assert found["kl"] != 0
+    everything = ["--all_rows", "--data_path", *trained[1]["data_path"], "--max_eval_rows", "2"]
+    assert "includes prompts that it was trained on" in evaluate(*everything)[1]
+
+
+def test_a_run_on_a_function_alone_is_judged_by_that_function_alone(moved, evaluate):
+    settings = flags(output_dir="output/own", max_steps=1, max_answer_seq_len=4, length_penalty=0.5)
+    assert main(["ppo", *settings, *BY_LENGTH]) == 0
+    judge = evaluate("output/own", *BY_LENGTH)[0]["judge"]
+    assert (judge["model"], judge["weights"], judge["trained_on"]) == (None, {"characters": 1, "length": -0.5}, True)
+
+
 @pytest.mark.parametrize("key", ["reward_function", "dataset_module"])
 def test_code_that_only_a_models_config_names_is_not_run(key, moved, evaluate, capsys):
     Path("theirs.py").write_text(f"open('ran', 'w').close()\n{FUNCTIONS}")

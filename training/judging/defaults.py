@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from training.config.groups import DataSettings, DedupSettings, SplitSettings
+from training.config.groups import DEFAULT_OUTPUT, DataSettings, DedupSettings, SplitSettings
 from training.config.judging import DEFAULT_ACTOR, EvalConfig
 from training.config.resolve import saved_run, with_inherited_data
 from training.config.rewards import RewardModelSettings, split_function
@@ -33,10 +34,15 @@ def model_folder(name: str) -> str:
     return name if inner == "." else str(Path(name, inner))
 
 
+def was_trained_on(model: str, sources: Sequence[str]) -> bool:
+    """Whether the run that made a model had one of these sources, going by their names."""
+    return bool(set(map(full_path, sources)) & set(map(full_path, (saved_run(model) or {}).get("data_path", ()))))
+
+
 def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     model = model_folder(given.get("model_name_or_path", DEFAULT_ACTOR))
     run = saved_run(model) or {}
-    if model.startswith((DEFAULT_ACTOR, "/", ".", "~")) and not Path(full_path(model)).exists():
+    if model.startswith((f"{DEFAULT_OUTPUT}/", "/", ".", "~")) and not Path(full_path(model)).exists():
         raise UserError(f"The model {model} does not exist. Train it first, or name another with --model_name_or_path.")
     folder = Path(full_path(model))
     folder = folder if (folder / "summary.json").is_file() else folder.parent
@@ -48,7 +54,9 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     values = {name: run[name] for name in _SAMPLING if name in run}
     values |= _default_reward(given, trained_on, model, folder if run else None)
     values |= _data(given, run, [model, baseline])
-    config = EvalConfig(**values | given | {"model_name_or_path": model, "baseline_model_name_or_path": baseline})
+    values |= given
+    values.update(model_name_or_path=model, baseline_model_name_or_path=baseline)
+    config = EvalConfig(**values)
 
     same_judge = bool(_parts(vars(config)) & _parts(trained_on))
     notes = []
@@ -57,7 +65,7 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
             "The model was trained on this reward, so a win may only show that it has learnt the reward's faults. "
             "Read the answers, or judge with another reward."
         )
-    if config.all_rows and set(map(full_path, config.data_path)) & set(map(full_path, run.get("data_path", ()))):
+    if config.all_rows and was_trained_on(model, config.data_path):
         notes.append("The model's run had this data too, so --all_rows includes prompts that it was trained on.")
     elif not config.all_rows and not run:
         notes.append(f"No finished run says what {model} was trained on, so these prompts may not be new to it.")

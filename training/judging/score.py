@@ -19,6 +19,7 @@ from training.config.judging import ScoreConfig
 from training.config.rewards import split_function
 from training.errors import UserError, see
 from training.judging.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit, probe_answers, probed
+from training.judging.defaults import was_trained_on
 from training.judging.judge import Judge
 from training.judging.output_file import FORMAT_VERSION, check_output, writing
 from training.judging.rows import Row, all_rows
@@ -96,11 +97,13 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
         if not counts["answers"]:
             problem = "No row has an answer that can be read" if counts["rows"] else "The data is empty"
             raise UserError(f"{problem}. Check the input, or name its answers with --data_columns chosen=COLUMN.")
-        summary = {"format_version": FORMAT_VERSION, **counts, "mean_reward": total / counts["answers"]}
-        summary["judge"] = scorer.judge.description()
+        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **counts}
+        summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
         _log_counts(summary, str(scorer.judge))
         if config.audit:
             summary |= _audit(pairs, scorer, counts["rows"])
+            if (model := config.reward_model_name_or_path) and was_trained_on(model, config.data_path or ()):
+                logger.warning("%s was trained on some of these pairs. Its audit.json has the held-out ones.", model)
         check_output(config, ())  # a file of that name may have appeared since
     if config.output:
         logger.info("Wrote %s", config.output)
