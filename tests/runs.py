@@ -89,9 +89,13 @@ def assert_identical(folder, expected):
 
 
 def assert_equal_but_for_rounding(folder, expected):
-    lines = ([line for line in records(each) if "step" in line] for each in (folder, expected))
+    lines = ([line for line in records(each) if "step" in line and "kind" not in line] for each in (folder, expected))
     for line, expected_line in zip(*lines, strict=True):
-        assert line == pytest.approx(expected_line, abs=1e-4, rel=1e-4)
+        texts = {name: value for name, value in expected_line.items() if isinstance(value, str)}
+        figures = {
+            name: pytest.approx(value, abs=1e-4, rel=1e-4) for name, value in expected_line.items() - texts.items()
+        }
+        assert line == texts | figures
     ours, theirs = all_weights(folder), all_weights(expected)
     assert {key: value.shape for key, value in ours.items()} == {key: value.shape for key, value in theirs.items()}
     # Adam scales the rounding noise of a gradient that is truly zero up to a full step, so a few entries may differ.

@@ -9,11 +9,14 @@ import transformers
 from runs import assert_equal_but_for_rounding, assert_identical, launch, steps, weights
 from troubles import start
 
+from training import PPOConfig
+
 Z2, Z3 = ({"actor_zero_stage": stage, "critic_zero_stage": stage} for stage in (2, 3))
 HYBRID, SPLIT = {"enable_hybrid_engine": True}, {"tensor_parallel_size": 2}
 LORA = {"lora_dim": 2, "lora_learning_rate": 1e-2, "only_optimize_lora": True}
 FROZEN_AWAY = {"offload_reference_model": True, "offload_reward_model": True}
 D3 = {"data_order": "d3", "d3_window": 3}
+GRPO = {"advantage": "grpo", "samples_per_prompt": 2, "critic_learning_rate": PPOConfig.critic_learning_rate}
 WATCHED, CRAMPED = {"watching_weights": []}, {"watching_weights": [], "no_room": []}
 
 # A name, then the stage, the layout, what the run is, and how it is spread over the ranks.
@@ -25,6 +28,8 @@ AGAINST_ONE_RANK = {
     "offload2": ("ppo", "qwen2", {"enable_ema": True}, Z2 | FROZEN_AWAY | {"offload": True}),
     "offload3": ("ppo", "qwen2", {"enable_ema": True}, Z3 | FROZEN_AWAY | {"offload": True}),
     "lora3": ("train", "gpt2", LORA, {"zero_stage": 3, "gradient_checkpointing": True}),
+    "grpo3": ("ppo", "qwen2", GRPO, Z3 | {"troubles": CRAMPED}),
+    "dpo3": ("dpo", "qwen2", D3, {"zero_stage": 3, "data_output_path": "own-cache", "troubles": CRAMPED}),
     "d3_by_block": ("sft", "opt", D3, {"zero_stage": 3, "troubles": CRAMPED}),
     "split0": ("train", "qwen2", D3 | {"enable_ema": True}, SPLIT),
     "split2": (
@@ -106,6 +111,10 @@ def folder(tmp_path_factory, stage_settings):
     full = named("full", stage_settings("sft", ranks=2) | {"zero_stage": 2, "save_steps": 1})
     jobs += [full | {"troubles": {"disk_fills": ["pause", 3]}, "may_stop": True}, full | {"resume": True}]
     jobs.append(named("full-unbroken", full))
+    (folder / "rewards.py").write_text(
+        "import os\ndef f(prompts):\n    return [1 / (1 - int(os.environ['RANK']))] * len(prompts)"
+    )
+    jobs.append(named("unscored", ppo | {"reward_function": f"{folder}/rewards.py:f", "may_stop": True}))
     jobs.append(named("unsplittable", stage_settings("sft", "gpt2") | SPLIT | {"may_stop": True}))
 
     jobs.sort(key=lambda job: "tensor_parallel_size" in job)  # once split, a process stays so
@@ -212,6 +221,11 @@ def test_repeats_stop_both_ranks_and_name_the_model(folder):
 def test_a_full_disk_on_one_rank_stops_both_and_leaves_the_last_checkpoint(folder):
     assert "--resume goes on from step-000001" in stopped(folder, "full")
     assert_identical(folder / "full", folder / "full-unbroken")
+
+
+def test_a_reward_function_that_fails_on_one_rank_stops_both_after_a_checkpoint(folder):
+    assert "The reward function f raised ZeroDivisionError" in stopped(folder, "unscored")
+    assert (folder / "unscored/checkpoints/step-000000").is_dir()
 
 
 def test_a_layout_that_autotp_cannot_split_is_refused(folder):

@@ -94,7 +94,8 @@ def _dispatch(arguments: list[str]) -> None:
     elif command == "report":
         _report(arguments[1:])
     elif command in judging.HELP:
-        judging.run(command, arguments[1:])
+        with _pointing_to_help():
+            judging.run(command, arguments[1:])
     elif command in COMMANDS:
         _run(command, arguments[1:])
     else:

@@ -63,6 +63,11 @@ class ModelSource:
         return self.config.num_labels if self._classifies else int(self._is_from_chat)
 
     @property
+    def knows_dialogues(self) -> bool:
+        """DeepSpeed-Chat's reward models have no template, but were trained on the markers."""
+        return bool(self.tokenizer.chat_template) or self._is_from_chat
+
+    @property
     def score_offset(self) -> float:
         return self._stored.get("score_offset", 0.0)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from data_utils.chat_format import UnrenderableError
 from data_utils.errors import listed
+from data_utils.tokenizing import DialogueTokenizer
 from training.errors import RewardError, UserError
 from training.models.loading import ModelSource
 from training.rewards.sample import Sample
@@ -29,7 +30,8 @@ class TextRewardModel:
         self._tokenizer = copy.deepcopy(source.tokenizer)
         self._tokenizer.truncation_side = "right" if answer_only else "left"  # the answer is what is judged
         self._tokenizer.padding_side = "right"
-        self._format = source.chat_format("auto") if source.tokenizer.chat_template and not answer_only else None
+        self._format = source.chat_format("auto") if source.knows_dialogues and not answer_only else None
+        self._tokenize = self._format and DialogueTokenizer(self._format)
         self._limit = int(min(source.position_limit, source.tokenizer.model_max_length, _NO_LIMIT))
         self.cut = 0  # samples that were longer than that
 
@@ -68,28 +70,41 @@ class TextRewardModel:
         return own - logits.index_fill(1, torch.tensor([self._label], device=logits.device), -torch.inf).logsumexp(1)
 
     def _encode(self, sample: Sample) -> dict[str, Any]:
-        texts = [sample.completion] if self._answer_only else [sample.prompt, sample.completion]
         if self._format:
-            try:
-                texts = [self._format.render(sample.turns, sample.completion).text]
-            except UnrenderableError as error:
-                raise RewardError(f"The chat template of {self.source.name} refuses {sample} ({error}).") from None
+            return {"input_ids": self._dialogue_ids(sample)}
 
-        def encode(**options: Any) -> dict[str, Any]:
+        def encode(*texts: str, **options: Any) -> dict[str, Any]:
             # As a batch of one, because an empty second text is otherwise taken for none.
-            batch = self._tokenizer(*([text] for text in texts), add_special_tokens=not self._format, **options)
+            batch = self._tokenizer(*([text] for text in texts), split_special_tokens=True, **options)
             return {name: rows[0] for name, rows in batch.items()}
 
-        encoded = encode(verbose=False)
+        texts = [sample.completion] if self._answer_only else [sample.prompt, sample.completion]
+        encoded = encode(*texts, verbose=False)
         if not encoded["input_ids"]:  # an empty answer alone
-            texts = [self._tokenizer.eos_token or " "]
-            return encode()
-        if len(encoded["input_ids"]) <= self._limit:
-            return encoded
-        if not self.cut:
-            logger.warning("%s reads only %d tokens, so longer samples are cut.", self.source.name, self._limit)
-        self.cut += 1
-        return encode(truncation=True, max_length=self._limit)
+            return encode(" ")
+        return encoded if self._fits(encoded["input_ids"]) else encode(*texts, truncation=True, max_length=self._limit)
+
+    def _dialogue_ids(self, sample: Sample) -> list[int]:
+        """Of one that is too long, the template's opening, the prompt's end, the answer's start and the stop stay."""
+        assert self._format is not None
+        assert self._tokenize is not None
+        try:
+            (sequence,) = self._tokenize([self._format.render(sample.turns, sample.completion)])
+        except UnrenderableError as error:
+            raise RewardError(f"The chat template of {self.source.name} refuses {sample} ({error}).") from None
+        ids, opening, start = sequence.ids, sequence.turn_start(0), sequence.turn_start(-1)
+        if self._fits(ids):
+            return ids
+        room = self._limit - opening - 1
+        answer = ids[start:-1][: max(room - (start - opening), room // 2)]
+        return [*ids[:opening], *ids[max(opening, start - room + len(answer)) : start], *answer, ids[-1]]
+
+    def _fits(self, ids: Sequence[int]) -> bool:
+        if len(ids) > self._limit:
+            if not self.cut:
+                logger.warning("%s reads only %d tokens, so longer samples are cut.", self.source.name, self._limit)
+            self.cut += 1
+        return len(ids) <= self._limit
 
 
 def _label_index(source: ModelSource, label: str | None) -> int:

@@ -82,7 +82,7 @@ def _audit(stage: SupervisedStage, trained: TrainedModel[Any], config: RewardCon
     source = stage.source
     limit = int(min(config.max_seq_len, source.position_limit, stage.data.longest + _ROOM_FOR_PROBES))
     score = partial(_scores, trained, config.per_device_eval_batch_size)
-    if found := audit_tokens(stage.eval_rows, source.chat_format(config.prompt_format), limit, score):
+    if found := audit_tokens(stage.eval_rows, stage.chat_format, limit, score):
         log_audit(found, "held-out ")
         stage.run.folder.record("audit.json", found)
         for warning in found["warnings"]:

@@ -42,8 +42,8 @@ class SupervisedStage:
         folder = RunFolder(config, inputs=[config.model_name_or_path])
         self._engine_config = engine_config(config, self._role)
         self.source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
-        self._chat_format = source.chat_format(config.prompt_format)
-        self.data = load_phase(config, corpus, phase, self._chat_format, config.max_seq_len)
+        self.chat_format = source.chat_format(config.prompt_format)
+        self.data = load_phase(config, corpus, phase, self.chat_format, config.max_seq_len)
         source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
         models, products = [(source, self._engine_config)], batch_products(config)
@@ -104,5 +104,5 @@ class SupervisedStage:
         return summary | {"eval_rows": len(self.eval_rows)}
 
     def finish(self, model: TrainedModel[Any], summary: dict[str, Any]) -> None:
-        self.run.save(model, self.source, self._chat_format)
+        self.run.save(model, self.source, self.chat_format)
         self.run.finish(summary)
