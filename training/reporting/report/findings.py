@@ -46,7 +46,7 @@ def headlines(run: Run) -> list[Headline]:
     if rule := run.summary.get("rule"):
         before, after = percent(rule["sft_pass_rate"]), percent(rule["ppo_pass_rate"])
         notes = [f"SFT against PPO, on {rule['prompts']:,} unseen prompts"]
-        found.append(Headline("The example's rule", "answers that pass", before, after, notes))
+        found.append(Headline("The example's rule", "pass rate", before, after, notes))
     return found
 
 
