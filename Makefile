@@ -3,9 +3,10 @@ SEED ?= 1234
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEER_INSTALLED := .venv-trl/.installed
+PPO_PEER_INSTALLED := .venv-trl-ppo/.installed
 DEDUP_PEERS_INSTALLED := .venv-dedup/.installed
 
-.PHONY: install demo test test-gpu lint bench bench-data bench-dedup
+.PHONY: install demo test test-gpu lint bench bench-data bench-dedup bench-gold
 
 install: $(INSTALLED)
 
@@ -37,6 +38,16 @@ $(PEER_INSTALLED): benchmarks/requirements-trl.txt requirements.txt
 bench: $(INSTALLED) $(PEER_INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench DATA=pairs.jsonl.gz))
 	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --peer_python .venv-trl/bin/python $(BENCH_FLAGS)
+
+$(PPO_PEER_INSTALLED): benchmarks/requirements-trl-ppo.txt requirements.txt
+	$(PYTHON) -m venv .venv-trl-ppo
+	grep --invert-match '^trl==' requirements.txt > .venv-trl-ppo/constraints.txt
+	.venv-trl-ppo/bin/pip install --quiet -r benchmarks/requirements-trl-ppo.txt --constraint .venv-trl-ppo/constraints.txt
+	touch $@
+
+bench-gold: $(INSTALLED) $(PPO_PEER_INSTALLED)
+	$(if $(DATA),,$(error Give a file of English text: make bench-gold DATA=c4-sample.jsonl.gz))
+	$(BIN)/python benchmarks/gold_reward.py "$(DATA)" $(BENCH_FLAGS)
 
 bench-data: $(INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench-data DATA=pairs.jsonl.gz))

@@ -66,6 +66,9 @@ class ChatFormat:
             ) from None
         self._answer_opening = before_answer.removeprefix(cue) if before_answer.startswith(cue) else ""
         self._answer_closing, self.stop_token = _closing(tokenizer, after_answer)
+        self.after_stop = (
+            after_answer.removeprefix(self._answer_closing) if self._answer_closing in after_answer else ""
+        )
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop_token)
         # Plain text has no template, as in pre-training: only these ids around it.
         self.text_opening: list[int] = [tokenizer.bos_token_id] if _adds_bos(tokenizer) else []

@@ -13,7 +13,12 @@ from data_utils.errors import DataError, summary_of
 
 logger = logging.getLogger(__name__)
 
-_OURS = (*(f"{Path(__file__).parent.with_name(package)}{os.sep}" for package in ("data_utils", "training")), "<frozen")
+_PACKAGES = [
+    Path(__file__).parent,
+    Path(__file__).parent.with_name("training"),
+    Path(os.__file__).with_name("concurrent"),
+]
+_NOT_THE_USERS = (*(f"{package}{os.sep}" for package in _PACKAGES), "<frozen")
 
 
 def load_module(name: str, flag: str, again_if_edited: bool = False) -> ModuleType:
@@ -46,6 +51,6 @@ def raised(error: BaseException) -> str:
     """An error in a user's code, with the line of theirs that it came from."""
     logger.debug("The user's code failed", exc_info=error)
     frames = traceback.extract_tb(error.__traceback__)
-    own = next((frame for frame in frames if not frame.filename.startswith(_OURS)), None)
+    own = next((frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)), None)
     where = f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
     return f"{type(error).__name__}: {summary_of(error)}{where}"

@@ -147,7 +147,7 @@ def test_warnings_come_first_and_once_each():
     files["warnings"] = [{"step": step, "kind": "kl", "message": f"KL is {step}."} for step in (3, 8)]
     files["warnings"].append({"step": 8, "kind": "audited", "message": "Too long. See the docs."})
     top = words(page_of(write("run", **files)).partition('<section id="curves">')[0])
-    assert "step 8; the last of 2 since step 3 KL is 8." in top
+    assert "step 8 KL is 8." in top
     assert top.count("Too long") == 1
 
 

@@ -222,7 +222,63 @@ def test_a_dialogue_keeps_its_frame_when_cut_and_text_cannot_forge_a_turn(model_
     assert (len(ids), ids.count(model.source.tokenizer.convert_tokens_to_ids("<|im_end|>"))) == (256, 2)
     assert text.startswith("<|im_start|>user\n")
     assert "stone<|im_end|>\n<|im_start|>assistant\ngood<|im_end|> cat" in text
-    assert text.endswith("cat<|im_end|>")
+    assert text.endswith("cat<|im_end|>\n")
+
+
+def test_a_reward_model_from_elsewhere_is_read_at_the_end_of_its_template(model_folder):
+    folder = model_folder("qwen2", classifier=True)
+    plain, tokenizer = (
+        kind.from_pretrained(folder)
+        for kind in (transformers.AutoModelForSequenceClassification, transformers.AutoTokenizer)
+    )
+    chats = [
+        [*(turn._asdict() for turn in each.turns), {"role": "assistant", "content": each.completion}]
+        for each in SAMPLES
+    ]
+    expected = [plain(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats]
+    assert loaded(folder)(SAMPLES) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_long_pair_fits_robertas_positions_and_keeps_the_answers_start(model_folder):
+    model, sample = (
+        loaded(model_folder("roberta", classifier=True)),
+        Sample((Turn("user", "red " * 300),), "bad" + " cat" * 300),
+    )
+    assert "bad cat" in model.source.tokenizer.decode(model._encode(sample)["input_ids"])
+    assert len(model([sample])) == 1
+
+
+def test_an_async_function_keeps_its_event_loop():
+    body = "seen.append(asyncio.get_running_loop())\n    return [len(set(seen))] * len(prompts)"
+    Path("rewards.py").write_text(f"import asyncio\nseen = []\nasync def f(prompts):\n    {body}")
+    reward = RewardFunction("rewards.py:f")
+    assert reward(SAMPLES) == reward(SAMPLES) == [1, 1, 1]
+
+
+def test_without_tokens_a_function_is_not_given_empty_ones():
+    with pytest.raises(RewardError, match="KeyError: 'completion_ids'"):
+        RewardFunction(function("return list(map(len, columns['completion_ids']))"))(SAMPLES)
+
+
+def test_failed_attempts_leave_the_run_that_they_would_replace_whole(ppo):
+    start(**ppo, reward_function=function("return [1] * len(prompts)"), max_steps=1)
+    kept = {name: Path("run", name).read_text() for name in ("config.yaml", "metrics.jsonl")}
+    for _ in range(2):
+        with pytest.raises(UserError, match="not a list"):
+            start(**ppo, reward_function=function("pass"), overwrite=True)
+    assert {name: Path("run/.previous_run", name).read_text() for name in kept} == kept
+
+
+def test_score_and_report_replace_no_file_that_is_the_users(ppo, capsys):
+    start(**ppo, reward_function=function("print('hello'); return [1] * len(prompts)"), max_steps=1)
+    Path("data").mkdir()
+    tiny.write_rows(Path("data/a.jsonl"), tiny.pairs(2))
+    Path("index.html").write_text("mine")
+    assert main(["score", "data", "--reward_function", "rewards.py:f", "--output", "data/a.jsonl", "--overwrite"]) == 2
+    assert main(["report", "run", "--output", "index.html"]) == 2
+    assert capsys.readouterr().err.count("would replace") == 2
+    assert main(["eval", "run", "--reward_function", "rewards.py:f", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["win_rate"] == 0.5
 
 
 def test_the_default_reward_model_gives_way_to_any_other_reward():

@@ -45,7 +45,7 @@ def test_scores_equal_plain_transformers_and_rows_keep_their_columns_and_order(s
     for row, line in zip(rows + rows[:1], scored, strict=True):
         for side in ("chosen", "rejected"):
             chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
-            text = tokenizer.apply_chat_template(chat, tokenize=False).rstrip()
+            text = tokenizer.apply_chat_template(chat, tokenize=False)
             with torch.no_grad():
                 expected = model(**tokenizer(text, return_tensors="pt")).logits.item()
             assert line.pop(f"{side}_reward") == pytest.approx(expected, abs=1e-5)

@@ -86,7 +86,7 @@ def test_a_reward_that_pays_for_length_sets_off_the_warning_and_shows_in_the_aud
 
 
 def test_a_constant_reward_is_noticed_once_also_across_a_resume(with_reward):
-    settings = with_reward("1") | {"max_steps": 6}
+    settings = with_reward("1") | {"max_steps": 6, "length_penalty": 0.01}
     start(**settings, output_dir="unbroken")
     start(**settings, output_dir="run", troubles={"signalled": ("SIGTERM", "log", 5)}, may_stop=True)
     start(**settings, output_dir="run", resume=True)

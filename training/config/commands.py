@@ -81,6 +81,8 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
         if self.target_kl is not None and self.kl_coef == 0:
             raise UserError("--target_kl adapts --kl_coef by factors, so --kl_coef must be above 0.")
         check_roles(self, [Role.of(self, prefix) for prefix in ("actor_", "critic_")[: 1 + self.has_critic]])
+        if not self.has_critic and self.critic_zero_stage == 3 and self.tensor_parallel_size > 1:
+            raise UserError("--tensor_parallel_size and ZeRO-3 both split the reward model. Lower --critic_zero_stage.")
         if self.unpin_actor_parameters and self.actor_zero_stage != 3:
             raise no_effect("unpin_actor_parameters", "--actor_zero_stage 3")
         if self.offload_reference_model and self.actor_is_own_reference:

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,8 @@ def _eval(given: dict[str, Any]) -> dict[str, Any]:
     check_output(config, config.data_path, (".json",))
     from training.judging.evaluate import run_eval
 
-    return run_eval(config, provenance)
+    with redirect_stdout(sys.stderr):  # what a reward function prints must not land before the JSON
+        return run_eval(config, provenance)
 
 
 def _score(given: dict[str, Any]) -> dict[str, Any]:

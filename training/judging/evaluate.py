@@ -20,7 +20,7 @@ from training.judging.defaults import Provenance
 from training.judging.judge import Judge
 from training.judging.output_file import FORMAT_VERSION, check_output, writing
 from training.judging.policy import Policy
-from training.judging.rows import Row, all_rows, held_out_rows
+from training.judging.rows import Row, all_rows, files_of, held_out_rows
 from training.rewards.sample import Sample
 from training.stages.phase_data import open_corpus
 
@@ -69,6 +69,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
 
 def _candidates(config: EvalConfig, dropped: Counter[str]) -> list[Row]:
     corpus = open_corpus(config.data_settings(), Phase.PPO)
+    check_output(config, files_of(corpus))
     if config.all_rows:
         read = list(all_rows(corpus))
         rows, limit = [row for row in read if not row.problem], config.max_eval_rows
@@ -122,7 +123,7 @@ def _judged(samples: list[Sample], judge: Judge, log_ratios: Sequence[float | No
     rewards, parts = judge(samples)
     described = [
         {"text": sample.completion, "reward": rewards[at], "reward_parts": {name: parts[name][at] for name in parts}}
-        | {"length": len(sample.completion_ids), "stopped": sample.stopped}
+        | {"length": sample.length, "stopped": sample.stopped}
         for at, sample in enumerate(samples)
     ]
     return [

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.conversation import Example, Turn
@@ -43,6 +44,12 @@ class Row(NamedTuple):
         if example.rejected is not None:
             return [first or "", example.rejected]
         return [] if first is None else [first]
+
+
+def files_of(corpus: Corpus) -> list[Path]:
+    """With folders and globs resolved."""
+    sources = (member.source for member in corpus.members(Phase.PPO))
+    return [file.path for source in sources if isinstance(source, FileSource) for file in source.files]
 
 
 def all_rows(corpus: Corpus) -> Iterator[Row]:

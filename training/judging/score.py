@@ -22,7 +22,7 @@ from training.judging.audit import Audit, ScoredAnswer, ScoredPair, audit, log_a
 from training.judging.defaults import was_trained_on
 from training.judging.judge import Judge
 from training.judging.output_file import FORMAT_VERSION, check_output, writing
-from training.judging.rows import Row, all_rows
+from training.judging.rows import Row, all_rows, files_of
 from training.judging.terminal import harmless_json
 from training.models.loading import ModelSource
 from training.rewards.sample import Sample
@@ -54,17 +54,15 @@ class _Scorer:
 
     def __call__(self, groups: Sequence[Sequence[Sample]]) -> list[list[_Scored]]:
         samples = [sample for group in groups for sample in group]
-        lengths = [len(sample.completion) for sample in samples]
         if self._tokenizer is not None and samples:
             ids = self._tokenizer([each.completion for each in samples], add_special_tokens=False, verbose=False)
             samples = [
                 sample._replace(completion_ids=own + self._ending)
                 for sample, own in zip(samples, ids["input_ids"], strict=True)
             ]
-            lengths = [len(sample.completion_ids) for sample in samples]
         rewards, parts = self.judge(samples)
         scored = (
-            _Scored(ScoredAnswer(sample.completion, lengths[at], rewards[at]), {key: parts[key][at] for key in parts})
+            _Scored(ScoredAnswer(sample.completion, sample.length, rewards[at]), {key: parts[key][at] for key in parts})
             for at, sample in enumerate(samples)
         )
         return [list(islice(scored, len(group))) for group in groups]
@@ -85,6 +83,7 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
         file: IO[bytes] | None = None if config.audit else sys.stdout.buffer
         stack.enter_context(redirect_stdout(sys.stderr))  # what a reward function prints must not land among the rows
         corpus, scorer = open_corpus(config.data_settings(), Phase.PPO), _Scorer(config)
+        check_output(config, files_of(corpus))
         file = stack.enter_context(writing(config.output)) if config.output else file
         for row, samples, scored in _scored_rows(all_rows(corpus), scorer):
             counts.update(rows=1, answers=len(scored), bad_rows=bool(row.problem))

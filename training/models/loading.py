@@ -68,6 +68,10 @@ class ModelSource:
         return bool(self.tokenizer.chat_template) or self._is_from_chat
 
     @property
+    def was_saved_here(self) -> bool:
+        return bool(self._stored)
+
+    @property
     def score_offset(self) -> float:
         return self._stored.get("score_offset", 0.0)
 

@@ -145,8 +145,10 @@ class RunFolder:
         earlier = [*self._model_entries(), *self._checkpoints()]
         if not is_resumed and (earlier or (self.path / _SUMMARY).exists()):
             # The checkpoints first: without the summary, --resume would take them for an unfinished run's.
-            self._set_aside([*self._checkpoints(), _SUMMARY, *self._model_entries(), RUN_CONFIG, _IDENTITY])
-            self._set_aside([*_LOGS, *_RECORDS, _REPORT])
+            names = [*self._checkpoints(), _SUMMARY, *self._model_entries(), RUN_CONFIG, _IDENTITY]
+            # An attempt that failed must not take the place of the finished run that it was to replace.
+            is_attempt = (self._previous / _SUMMARY).exists() and not (self.path / _SUMMARY).exists()
+            self._set_aside([*names, *_LOGS, *_RECORDS, _REPORT], "unfinished" if is_attempt else "")
         replaced = self._staging / f"{BEST}.replaced"
         if is_resumed and replaced.exists() and not (self.path / BEST).exists():  # killed between two renames
             replaced.rename(self.path / BEST)
@@ -222,12 +224,13 @@ class RunFolder:
         for leftover in (self._staging, self._previous):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def _set_aside(self, names: Sequence[str]) -> None:
+    def _set_aside(self, names: Sequence[str], subfolder: str = "") -> None:
         for name in names:
             if (self.path / name).exists():
-                (self._previous / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.rmtree(self._previous / name, ignore_errors=True)
-                (self.path / name).replace(self._previous / name)
+                target = self._previous / subfolder / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.rmtree(target, ignore_errors=True)
+                (self.path / name).replace(target)
 
 
 def _is_foreign(path: Path) -> bool:

@@ -31,8 +31,13 @@ class TextRewardModel:
         self._tokenizer.truncation_side = "right" if answer_only else "left"  # the answer is what is judged
         self._tokenizer.padding_side = "right"
         self._format = source.chat_format("auto") if source.knows_dialogues and not answer_only else None
-        self._tokenize = self._format and DialogueTokenizer(self._format)
-        self._limit = int(min(source.position_limit, source.tokenizer.model_max_length, _NO_LIMIT))
+        self._tokenize = DialogueTokenizer(self._format) if self._format else None
+        # Others train a head on the template's very last token, which may be a line break after the stop token.
+        tail = self._format.after_stop if self._format and not source.was_saved_here else ""
+        self._tail: list[int] = self._tokenizer.encode(tail, add_special_tokens=False) if tail else []
+        self._limit = int(
+            min(source.position_limit - _unused_positions(source), source.tokenizer.model_max_length, _NO_LIMIT)
+        )
         self.cut = 0  # samples that were longer than that
 
     def load(self, dtype: torch.dtype, device: torch.device, batch_size: int, offload: bool = False) -> None:
@@ -82,7 +87,17 @@ class TextRewardModel:
         encoded = encode(*texts, verbose=False)
         if not encoded["input_ids"]:  # an empty answer alone
             return encode(" ")
-        return encoded if self._fits(encoded["input_ids"]) else encode(*texts, truncation=True, max_length=self._limit)
+        if self._fits(encoded["input_ids"]):
+            return encoded
+        if not self._answer_only:  # or the tokenizer would cut the answer at its start too
+            room = self._limit - self._tokenizer.num_special_tokens_to_add(pair=True)
+            prompt, answer = (
+                encode(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+                for text in texts
+            )
+            if len(answer) > (kept := max(room - len(prompt), room // 2)):
+                texts[1] = texts[1][: answer[kept][0]]
+        return encode(*texts, truncation=True, max_length=self._limit)
 
     def _dialogue_ids(self, sample: Sample) -> list[int]:
         """Of one that is too long, the template's opening, the prompt's end, the answer's start and the stop stay."""
@@ -93,11 +108,11 @@ class TextRewardModel:
         except UnrenderableError as error:
             raise RewardError(f"The chat template of {self.source.name} refuses {sample} ({error}).") from None
         ids, opening, start = sequence.ids, sequence.turn_start(0), sequence.turn_start(-1)
-        if self._fits(ids):
-            return ids
-        room = self._limit - opening - 1
+        if self._fits(ids + self._tail):
+            return ids + self._tail
+        room = self._limit - opening - 1 - len(self._tail)
         answer = ids[start:-1][: max(room - (start - opening), room // 2)]
-        return [*ids[:opening], *ids[max(opening, start - room + len(answer)) : start], *answer, ids[-1]]
+        return [*ids[:opening], *ids[max(opening, start - room + len(answer)) : start], *answer, ids[-1], *self._tail]
 
     def _fits(self, ids: Sequence[int]) -> bool:
         if len(ids) > self._limit:
@@ -105,6 +120,13 @@ class TextRewardModel:
                 logger.warning("%s reads only %d tokens, so longer samples are cut.", self.source.name, self._limit)
             self.cut += 1
         return len(ids) <= self._limit
+
+
+def _unused_positions(source: ModelSource) -> int:
+    """RoBERTa and its kin count positions from after the pad token's id."""
+    embeddings = getattr(source.outline(True).base_model, "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return 0 if padding is None else padding + 1
 
 
 def _label_index(source: ModelSource, label: str | None) -> int:

@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
+import threading
 from collections.abc import Awaitable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from data_utils.errors import did_you_mean, quoted
@@ -50,8 +51,9 @@ class RewardFunction:
         arguments |= {
             "prompts": [_prompt(sample) for sample in samples],
             "completions": [_completion(sample) for sample in samples],
-            "completion_ids": [list(sample.completion_ids) for sample in samples],
         }
+        if all(sample.completion_ids is not None for sample in samples):
+            arguments["completion_ids"] = [sample.completion_ids for sample in samples]
         taken = {name: value for name, value in arguments.items() if self._taken is None or name in self._taken}
         returned = self._function(**copy.deepcopy(taken))  # it may edit them, and other functions come after it
         return _awaited(returned) if inspect.isawaitable(returned) else returned
@@ -87,9 +89,16 @@ def _is_finite_number(value: Any) -> bool:
         return False
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a function's clients bind to it; in a thread, since a notebook's has a loop already."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="reward functions", daemon=True).start()
+    return loop
+
+
 def _awaited(result: Awaitable[Any]) -> Any:
     async def wait() -> Any:
         return await result
 
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a loop already
-        return thread.submit(asyncio.run, wait()).result()
+    return asyncio.run_coroutine_threadsafe(wait(), _event_loop()).result()

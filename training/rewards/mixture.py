@@ -29,7 +29,7 @@ class RewardMixture:
         """Before their weights, and in the order of `weights`."""
         found = {
             MODEL: list(model_scores),
-            LENGTH: [float(len(sample.completion_ids)) for sample in samples],
+            LENGTH: [float(sample.length) for sample in samples],
             MISSING_EOS: [float(not sample.stopped) for sample in samples],
         }
         found |= {name: function(samples) for name, function in self.functions.items()}

@@ -13,7 +13,7 @@ _SHOWN = 300
 class Sample(NamedTuple):
     turns: Dialogue  # the prompt as the data has it, uncut
     completion: str
-    completion_ids: Sequence[int] = ()  # with the stop token, if there is one
+    completion_ids: list[int] | None = None  # with the stop token, if there is one
     stopped: bool = True  # by itself, before the limit
     columns: Mapping[str, Any] = {}
     as_messages: bool = False  # the data has its prompt as a list of messages
@@ -31,6 +31,11 @@ class Sample(NamedTuple):
         if len(self.turns) == 1:
             return self.turns[0].content
         return "".join(f"\n\n{_MARKERS.get(role, '')}{content}" for role, content in self.turns) + "\n\nAssistant:"
+
+    @property
+    def length(self) -> int:
+        """In tokens, or without a tokenizer in characters."""
+        return len(self.completion if self.completion_ids is None else self.completion_ids)
 
     def __str__(self) -> str:
         prompt = self.prompt if len(self.prompt) <= _SHOWN else "..." + self.prompt[3 - _SHOWN :]

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 def leave_report(folder: RunFolder) -> None:
     """The models are saved by now, so a failure here is not the run's."""
     try:
-        write_report(folder.path)
+        logger.info("  report: %s", write_report(folder.path))
     except UserError as error:
         logger.warning("No report was written: %s", error)
 
@@ -181,7 +181,7 @@ class StageRun:
         if not self._config.save_steps:
             self._store.remove_all()  # only signals have asked for them
         self.on_main(lambda: leave_report(self.folder))
-        logger.info("  saved to %s, with report.html", self.folder.path)
+        logger.info("  saved to %s", self.folder.path)
 
     def on_main(self, write: Callable[[], Any]) -> Any:
         def explained() -> Any:

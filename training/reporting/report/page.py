@@ -24,8 +24,8 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     run = Path(os.path.expanduser(run))
     target = run / "report.html" if output is None else Path(os.path.expanduser(output))
     page = _template().render(run=read_run(run), written=time.strftime("%Y-%m-%d %H:%M %Z"))
-    if target.is_dir() or (target.exists() and target.suffix != ".html"):
-        raise UserError(f"The report would replace {target}, which is not an HTML file. Choose a name with .html.")
+    if target.is_dir() or (target.exists() and not _is_a_report(target)):
+        raise UserError(f"The report would replace {target}, which is not a report. Choose another name.")
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")  # the run and `d3rlhf report` may write at once
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,6 +37,12 @@ def write_report(run: Path, output: Path | None = None) -> Path:
         with suppress(OSError):
             temporary.unlink()
     return target
+
+
+def _is_a_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return b'<meta name="generator" content="d3-rlhf">' in file.read(1000)
+    return False
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from data_utils import MiniDataset
 from data_utils.text_blocks import TextBlocks
@@ -15,7 +16,7 @@ from training.algorithms.kl import KLController
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.loop import Metrics
-from training.rewards.mixture import MODEL
+from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
 from training.stages.language_loss import SFTObjective
 from training.stages.ppo.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
 from training.stages.ppo.experience import ExperienceMaker
@@ -68,7 +69,7 @@ class PPOLearner:
             updates.append(self._update(batch))
         self._episodes, self._updates = [], []
         found = {name: fmean(update[name] for update in updates) for name in updates[0]}
-        found |= outcome(episodes, self._maker) | {"reward_spread": self._reward_spread(episodes)}
+        found |= outcome(episodes, self._maker) | {"reward_spread": self._spread([each.score for each in episodes])}
         found |= {"kl_coef": self._kl.coefficient, "learning_rate": self._learning_rate}
         self._kl.update(found["kl"], len(episodes))
         self._watch(step, episodes, centre, found)
@@ -134,16 +135,21 @@ class PPOLearner:
         if self._maker.critic:
             self._maker.critic.model.offset.add_(value_shift)
 
-    def _reward_spread(self, episodes: Sequence[Episode]) -> float:
+    def _spread(self, values: Sequence[Tensor]) -> float:
         """The standard deviation among the answers that are compared with each other."""
-        scores = torch.stack([episode.score for episode in episodes]).double()
+        scores = torch.stack(list(values)).double()
         size = len(scores) if self._maker.critic else self._config.group_size
         return fmean(float(group.std(correction=0)) for group in scores.split(size))
 
     def _watch(self, step: int, episodes: Sequence[Episode], centre: float, metrics: Metrics) -> None:
         limit = self._config.cliprange_reward if self._maker.critic else float("inf")
         # A lone answer can be compared only with those of earlier steps.
-        constant = metrics["reward_spread"] == 0 if len(episodes) > 1 else metrics["reward"] == centre
+        constant = metrics["reward"] == centre
+        if len(episodes) > 1:  # the penalties aside, which would hide that all else is dead
+            parts = [
+                at for at, name in enumerate(self._maker.scorer.mixture.weights) if name not in (LENGTH, MISSING_EOS)
+            ]
+            constant = not any(self._spread([episode.parts[at] for episode in episodes]) for at in parts)
         signs = [
             Signs(
                 length=len(episode.answer),

@@ -49,6 +49,8 @@ class PPOModels:
             self._settle_reward_model(self._open("reward_model_name_or_path"))
         elif config.has_reward_model:
             self._settle_reward_model(self.critic or self._open("critic_model_name_or_path"))
+        if config.critic_zero_stage and not (self.critic or self.reward):
+            logger.info("There is no critic, and no reward model that --critic_zero_stage could shard.")
         if self.critic:
             self.critic_format = _matching_format(self.critic, self.actor, self.actor_format)
 
@@ -130,10 +132,16 @@ class PPOModels:
             and source.score_count == 1
             and _shares_vocabulary(source, self.actor)
             and _template(source) in (self.actor_format.template, None)
-            and (_template(source) or not config.reward_model_name_or_path)
+            and (source.was_saved_here or not config.reward_model_name_or_path)
             and hasattr(source.outline(True), "score")
         ):
             self.reward = source
+            if self.actor_format.after_stop and _template(source) and not source.was_saved_here:
+                logger.warning(
+                    "%s is read on the stop token, but its template goes on after that. If it was trained on the "
+                    "last token, as TRL does it, give it to --reward_model_name_or_path too.",
+                    source.name,
+                )
         else:
             self.text_model = TextRewardModel(source, config.reward_label, config.reward_model_input == "answer")
 

@@ -1,0 +1,182 @@
+"""Trains on a model-labelled set of pairs, and judges unseen prompts with the labelling classifier itself.
+
+What is finished in --folder is not run again, so --methods and --seeds can be spread over several processes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from gold_data import GOLD, GOLD_LABEL, NEW_TOKENS, build
+
+from training import DPOConfig, PPOConfig, RewardConfig, SFTConfig, run_dpo, run_ppo, run_reward, run_sft
+from training.cli import main as d3rlhf
+from training.stages.ppo.held_out import HeldOut
+
+BATCH, LEARNING_RATE, KL_COEF, SNAPSHOTS = 32, 1e-5, 0.2, 3
+ONLINE = {
+    "ppo": {"critic_learning_rate": LEARNING_RATE},
+    "reuse": {"critic_learning_rate": LEARNING_RATE, "generation_batches": 4, "ppo_epochs": 4},
+    "grpo": {"advantage": "grpo", "samples_per_prompt": 4},
+}
+METHODS = [*ONLINE, "dpo", "trl"]
+SMOOTHED_OVER = 256  # answers
+_ENVIRONMENT = dict(os.environ)  # before DeepSpeed sets LOCAL_RANK, which TRL would take for a launcher's
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", help="English documents in the column text of a .jsonl.gz")
+    parser.add_argument("--folder", type=Path, default=Path("output/gold"))
+    parser.add_argument("--model", default="EleutherAI/pythia-14m")
+    parser.add_argument("--samples", type=int, default=2304, help="answers that each method learns from")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the later ones run only ppo")
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--peer_python", default=".venv-trl-ppo/bin/python", help="an environment with TRL 1.12")
+    arguments = parser.parse_args()
+    if not (arguments.folder / "unseen.jsonl").exists():
+        build(arguments.text, arguments.model, arguments.folder)
+    trials = [Trial(arguments, seed) for seed in arguments.seeds]
+    runs = [(trials[0], method) for method in arguments.methods]
+    runs += [(trial, "ppo") for trial in trials[1:] if "ppo" in arguments.methods]
+    rows = [trial.row(method) for trial, method in runs]
+    print(
+        "| Method | Seed | Win rate | 95% interval | Gold reward | KL | Distinct 2-grams | Tokens |",
+        "|---" * 8 + "|",
+        *rows,
+        sep="\n",
+    )
+    for trial in trials:
+        accuracy = json.loads((trial.folder / "reward/summary.json").read_text())["after"]["eval_accuracy"]
+        print(
+            f"Seed {trial.seed}: the reward model ranks {accuracy:.1%} of its held-out pairs as the gold reward does."
+        )
+    if {"ppo", "reuse"} <= set(arguments.methods):
+        trials[0].compare_reuse()
+    if {"ppo", "trl"} <= set(arguments.methods):
+        trials[0].compare_at_equal_kl()
+
+
+class Trial:
+    def __init__(self, arguments: argparse.Namespace, seed: int) -> None:
+        self.seed, self.root, self.folder = seed, arguments.folder, arguments.folder / f"seed{seed}"
+        self._samples, self._peer_python = arguments.samples, arguments.peer_python
+        self._steps = arguments.samples // BATCH
+        self._pairs = {"data_path": self.root / "pairs.jsonl", "data_split": "1,9,0", "per_device_train_batch_size": 16}
+        run_sft(
+            SFTConfig(model_name_or_path=self.root / "base", learning_rate=2e-5, **self._pairs, **self._into("sft"))
+        )
+        self._pairs["model_name_or_path"] = self.folder / "sft"
+        run_reward(RewardConfig(learning_rate=1e-4, num_train_epochs=2, **self._pairs, **self._into("reward")))
+
+    def row(self, method: str) -> str:
+        result = self._judged(self._trained(method))
+        (low, high), sides = result["win_rate_interval"], (result["baseline"], result["model"])
+        cells = [method, str(self.seed), f"{result['win_rate']:.1%}", f"{low:.0%} to {high:.0%}"]
+        cells += [" → ".join(f"{side['reward']:.2f}" for side in sides), f"{result['kl']:.1f}"]
+        cells += [" → ".join(f"{side['distinct_2']:.2f}" for side in sides), f"{sides[1]['answer_length']:.1f}"]
+        return f"| {' | '.join(cells)} |"
+
+    def compare_reuse(self) -> None:
+        curves = {method: self._rewards_by_samples(method) for method in ("ppo", "reuse")}
+        goal = curves["ppo"][self._samples]
+        for method, curve in curves.items():
+            needed = next((samples for samples, reward in curve.items() if reward >= goal), None)
+            print(f"{method} reaches {goal:.2f}, one epoch's last training reward, after {needed} samples.")
+
+    def compare_at_equal_kl(self) -> None:
+        curves = {}
+        for method in ("ppo", "trl"):
+            steps = range(self._steps // SNAPSHOTS, self._steps, self._steps // SNAPSHOTS)
+            models = [*(self.folder / method / f"step-{step}" for step in steps), self._trained(method)]
+            results = [self._judged(model) for model in models]
+            start = (0.0, results[0]["baseline"]["reward"])
+            curves[method] = [start, *sorted((result["kl"], result["model"]["reward"]) for result in results)]
+            print(f"{method}, KL and gold reward:", "; ".join(f"{kl:.1f}, {gold:.2f}" for kl, gold in curves[method]))
+        kl = min(curve[-1][0] for curve in curves.values())
+        for method, curve in curves.items():
+            print(f"At KL {kl:.1f}, {method} has a gold reward of {np.interp(kl, *zip(*curve, strict=True)):.2f}.")
+
+    def _into(self, name: str) -> dict[str, Any]:
+        return {"output_dir": self.folder / name, "seed": self.seed, "resume": True}
+
+    def _trained(self, method: str) -> Path:
+        if method == "trl":
+            return self._trained_by_trl()
+        if method == "dpo":
+            steps = {"max_steps": self._steps, "lr_scheduler_type": "constant"}
+            run_dpo(DPOConfig(learning_rate=LEARNING_RATE, **steps, **self._pairs, **self._into(method)))
+            return self.folder / method
+        own = ONLINE[method]
+        steps, prompts = self._steps // own.get("generation_batches", 1), BATCH // own.get("samples_per_prompt", 1)
+        config = PPOConfig(
+            actor_model_name_or_path=self.folder / "sft",
+            critic_model_name_or_path=self.folder / "reward",
+            data_path=self.root / "prompts.jsonl",
+            data_split="0,0,1",
+            eval_fraction=0.02,
+            max_answer_seq_len=NEW_TOKENS,
+            per_device_generation_batch_size=prompts,
+            per_device_training_batch_size=prompts,
+            actor_learning_rate=LEARNING_RATE,
+            lr_scheduler_type="constant",
+            kl_coef=KL_COEF,
+            max_steps=steps,
+            eval_interval=steps // SNAPSHOTS,
+            **own,
+            **self._into(method),
+        )
+
+        def with_snapshot(held_out: HeldOut, evaluate: Any = HeldOut.evaluate) -> dict[str, float]:
+            if 0 < (step := held_out._run.steps_done) < steps:
+                held_out._save_actor(name := f"step-{step}")
+                held_out._run.folder.model_folder(name).rename(held_out._run.folder.path / name)
+            return evaluate(held_out)
+
+        with mock.patch.object(HeldOut, "evaluate", with_snapshot):
+            run_ppo(config)
+        return self.folder / method / "actor"
+
+    def _trained_by_trl(self) -> Path:
+        folder, ours = self.folder / "trl", PPOConfig()
+        if not (folder / "summary.json").exists():
+            settings = {name: getattr(ours, name) for name in ("temperature", "adam_beta2", "lam", "gamma")}
+            settings |= {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "kl_coef": KL_COEF}
+            settings |= {"total_episodes": self._samples, "per_device_train_batch_size": BATCH, "num_ppo_epochs": 1}
+            settings |= {"response_length": NEW_TOKENS, "seed": self.seed}
+            prompts = [json.loads(line)["prompt"] for line in (self.root / "prompts.jsonl").read_text().splitlines()]
+            job = {"sft": str(self.folder / "sft"), "reward": str(self.folder / "reward"), "prompts": prompts}
+            folder.mkdir(exist_ok=True)
+            job |= {"settings": settings, "snapshot_steps": self._steps // SNAPSHOTS}
+            (folder / "job.json").write_text(json.dumps(job))
+            program = Path(__file__).with_name("trl_ppo.py")
+            subprocess.run([self._peer_python, program, folder], check=True, stdout=sys.stderr, env=_ENVIRONMENT)
+        return folder / f"step-{self._steps}"
+
+    def _judged(self, model: Path) -> dict[str, Any]:
+        output = self.folder / f"{'-'.join(model.relative_to(self.folder).parts)}.json"
+        flags = {"model_name_or_path": model, "baseline_model_name_or_path": self.folder / "sft", "output": output}
+        flags |= {"reward_model_name_or_path": GOLD, "reward_label": GOLD_LABEL, "reward_model_input": "answer"}
+        flags |= {"data_path": self.root / "unseen.jsonl", "max_answer_seq_len": NEW_TOKENS, "seed": self.seed}
+        flags |= {"per_device_eval_batch_size": 64}
+        command = ["eval", "--all_rows", *(part for name, value in flags.items() for part in (f"--{name}", str(value)))]
+        if not output.exists() and d3rlhf(command):
+            raise SystemExit(f"{model} could not be judged.")
+        return json.loads(output.read_text())
+
+    def _rewards_by_samples(self, method: str) -> dict[int, float]:
+        lines = map(json.loads, (self.folder / method / "metrics.jsonl").read_text().splitlines())
+        rewards = [line["reward"] for line in lines if "loss" in line for _ in range(line["answers"])]
+        ends = range(SMOOTHED_OVER, len(rewards) + 1, SMOOTHED_OVER // 2)
+        return {end: fmean(rewards[end - SMOOTHED_OVER : end]) for end in ends}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""TRL 1.12's side of gold_reward.py. It runs in TRL's own environment and imports nothing of ours."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
+
+
+def main(folder: Path) -> None:
+    job = json.loads((folder / "job.json").read_text())
+    saved_tokenizer = AutoTokenizer.from_pretrained(job["sft"])
+    # TRL finds the ends of answers by the pad token, so it must differ from EOS, as the reward model's does.
+    tokenizer = AutoTokenizer.from_pretrained(job["reward"], padding_side="left")
+    policy, reference = (AutoModelForCausalLM.from_pretrained(job["sft"], dtype=torch.float32) for _ in range(2))
+    reward, value = (AutoModelForSequenceClassification.from_pretrained(job["reward"]) for _ in range(2))
+    rows = Dataset.from_list([{"input_ids": tokenizer.encode(prompt)} for prompt in job["prompts"]])
+
+    def on_the_stop_token(model, ids, pad, prompt_length, plain=ppo_trainer.get_reward):
+        """The reward model was trained on EOS, which TRL does not add to an answer that hit the limit."""
+        if model is reward:
+            has_stopped = (ids[:, prompt_length:] == tokenizer.eos_token_id).any(dim=1, keepdim=True)
+            ids = torch.cat([ids, torch.where(has_stopped, pad, tokenizer.eos_token_id)], dim=1)
+        return plain(model, ids, pad, prompt_length)
+
+    ppo_trainer.get_reward = on_the_stop_token
+
+    class Snapshots(TrainerCallback):
+        def on_step_end(self, _: object, state: object, *rest: object, **options: object) -> None:
+            if state.global_step % job["snapshot_steps"] == 0:
+                for each in (policy, saved_tokenizer):
+                    each.save_pretrained(folder / f"step-{state.global_step}")
+
+    config = PPOConfig(
+        output_dir=str(folder / "trl"),
+        **job["settings"],
+        stop_token="eos",
+        num_sample_generations=0,
+        bf16=False,
+        gradient_checkpointing=False,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = PPOTrainer(config, tokenizer, policy, reference, reward, rows, value, None, rows, callbacks=[Snapshots()])
+    assert trainer.reward_model is reward
+    trainer.train()
+    (folder / "summary.json").write_text(json.dumps(trainer.state.log_history))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
