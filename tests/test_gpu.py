@@ -1,10 +1,13 @@
 """The paths that only CUDA has. `make test-gpu` runs them."""
 
+import math
 from pathlib import Path
 
 import pytest
 import torch
 from runs import launch, metrics, steps
+
+from training import PPOConfig
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
@@ -54,3 +57,16 @@ def test_the_hybrid_engine_takes_a_fast_path_or_says_why_not(layout, stage_setti
     without_kernels = "not a captured graph: in a trial" if layout == "gpt2" else "on a captured graph"
     assert "on injected kernels" in out or without_kernels in out
     assert_trained("run")
+
+
+def test_grpo_and_dpo_start_at_their_reference_and_move_away(stage_settings, tmp_path):
+    grpo = {"advantage": "grpo", "samples_per_prompt": 4, "critic_learning_rate": PPOConfig.critic_learning_rate}
+    runs = {"grpo": stage_settings("ppo") | grpo, "dpo": stage_settings("dpo")}
+    out = on_cuda(tmp_path, 1, *(settings | {"output_dir": name, "max_steps": 6} for name, settings in runs.items()))
+    assert "cuda rank" in out
+    first, *_, last = steps("grpo")
+    assert first["kl"] == pytest.approx(0, abs=1e-2)
+    assert abs(last["kl"]) > abs(first["kl"])
+    first, *_, last = steps("dpo")
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-2)
+    assert last["loss"] < first["loss"]
