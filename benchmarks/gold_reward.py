@@ -21,11 +21,15 @@ from training.cli import main as d3rlhf
 from training.stages.ppo.held_out import HeldOut
 
 BATCH, LEARNING_RATE, KL_COEF, SNAPSHOTS = 32, 1e-5, 0.2, 3
-ONLINE = {
-    "ppo": {"critic_learning_rate": LEARNING_RATE},
-    "reuse": {"critic_learning_rate": LEARNING_RATE, "generation_batches": 4, "ppo_epochs": 4},
-    "grpo": {"advantage": "grpo", "samples_per_prompt": 4},
+RATES = {"actor_learning_rate": LEARNING_RATE, "critic_learning_rate": LEARNING_RATE}
+WITH_CRITIC = {
+    "ppo": RATES,
+    # Reuse takes four times the steps, so it is also compared with steps four times as large.
+    "large_steps": dict.fromkeys(RATES, 4 * LEARNING_RATE),
+    "reuse": RATES | {"generation_batches": 4, "ppo_epochs": 4},
+    "reuse_wide": RATES | {"generation_batches": 4, "ppo_epochs": 4, "cliprange": 0.9},
 }
+ONLINE = WITH_CRITIC | {"grpo": {"actor_learning_rate": LEARNING_RATE, "advantage": "grpo", "samples_per_prompt": 4}}
 METHODS = [*ONLINE, "dpo", "trl"]
 SMOOTHED_OVER = 256  # answers
 _ENVIRONMENT = dict(os.environ)  # before DeepSpeed sets LOCAL_RANK, which TRL would take for a launcher's
@@ -58,7 +62,7 @@ def main() -> None:
         print(
             f"Seed {trial.seed}: the reward model ranks {accuracy:.1%} of its held-out pairs as the gold reward does."
         )
-    if {"ppo", "reuse"} <= set(arguments.methods):
+    if set(WITH_CRITIC) <= set(arguments.methods):
         trials[0].compare_reuse()
     if {"ppo", "trl"} <= set(arguments.methods):
         trials[0].compare_at_equal_kl()
@@ -85,11 +89,11 @@ class Trial:
         return f"| {' | '.join(cells)} |"
 
     def compare_reuse(self) -> None:
-        curves = {method: self._rewards_by_samples(method) for method in ("ppo", "reuse")}
-        goal = curves["ppo"][self._samples]
-        for method, curve in curves.items():
-            needed = next((samples for samples, reward in curve.items() if reward >= goal), None)
-            print(f"{method} reaches {goal:.2f}, one epoch's last training reward, after {needed} samples.")
+        curves = {method: self._rewards_by_samples(method) for method in WITH_CRITIC}
+        start, highest = curves["ppo"][SMOOTHED_OVER], min(max(curve.values()) for curve in curves.values())
+        for goal in np.arange(np.ceil(2 * start) / 2, highest, 0.5):
+            needed = {name: min(end for end in curve if curve[end] >= goal) for name, curve in curves.items()}
+            print(f"Samples until the training reward is {goal:.1f}: {needed}")
 
     def compare_at_equal_kl(self) -> None:
         curves = {}
@@ -125,7 +129,6 @@ class Trial:
             max_answer_seq_len=NEW_TOKENS,
             per_device_generation_batch_size=prompts,
             per_device_training_batch_size=prompts,
-            actor_learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             kl_coef=KL_COEF,
             max_steps=steps,
