@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+import signal
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["DS_ACCELERATOR"] = "cpu"  # the tolerances are those of fp32; tests marked gpu ask for CUDA themselves
@@ -12,6 +13,9 @@ import transformers
 
 from data_utils import create_prompt_dataset
 from data_utils.sources import registry
+
+# A shell's background job starts with Ctrl-C ignored, and so would the runs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,11 @@
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from runs import steps
+from runs import run, steps
 from troubles import start
 
 from training.algorithms.advantages import group_advantages, leave_one_out_advantages
@@ -23,8 +22,7 @@ def trl(tmp_path_factory, model_folder):
     job = {"model": model_folder("gpt2"), "rows": ROWS, "rewards": REWARDS, "dpo": DPO}
     (folder / "job.json").write_text(json.dumps(job))
     command = [sys.executable, Path(__file__).with_name("trl_program.py"), "job.json", "found.json"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
+    run(command, folder, timeout=600)
     return json.loads((folder / "found.json").read_text())
 
 

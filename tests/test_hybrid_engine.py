@@ -16,6 +16,7 @@ from training.engine import kernels
 from training.engine.placement import Placement
 from training.engine.runtime import load_deepspeed, start_ranks
 from training.errors import UserError
+from training.reporting.stopwatch import Stopwatch
 from training.rollout.protocol import Request, Sampling
 from training.stages.ppo.models import PPOModels
 
@@ -28,7 +29,7 @@ def make_rollout(model_folder):
         critic = model_folder("gpt2" if layout == "rwkv" else layout, True)
         paths = {"actor_model_name_or_path": model_folder(layout), "critic_model_name_or_path": critic}
         models = PPOModels(PPOConfig(**paths, enable_hybrid_engine=hybrid))
-        maker = models.load(Placement(start_ranks(), torch.float32, 256, 0, True), updates=1)
+        maker = models.load(Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
 
         def answers(sampling, requests=REQUESTS):
             return [tokens.tolist() for tokens, _ in maker.rollout(maker.actor.model, requests, sampling, 3)]

@@ -36,6 +36,8 @@ def test_the_pipeline_leaves_folders_that_plain_transformers_loads(layout, model
         first, *middle, last = metrics(output / stage)
         assert (first["step"], last["step"]) == (0, summary[stage]["steps"])
         assert evaluated in first.keys() & last.keys()
+        if stage == "ppo":  # it also evaluates as it goes
+            middle = [line for line in middle if evaluated not in line]
         assert [line["step"] for line in middle] == list(range(1, last["step"] + 1))
         assert all(line.keys() >= STEP_KEYS | (PPO_KEYS if stage == "ppo" else set()) for line in middle)
         assert json.loads((output / stage / "summary.json").read_text())["format_version"] == 1

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from runs import assert_equal_but_for_rounding, assert_identical, launch, steps, weights
+from runs import assert_equal_but_for_rounding, assert_identical, launch, metrics, steps, weights
 from troubles import start
 
 from training import PPOConfig
@@ -146,7 +146,8 @@ def test_the_runs_have_uneven_answers_and_a_pool_of_one_row(folder):
 def test_zero3_loads_every_model_sharded_and_gathers_by_block_only_without_room(folder):
     whole, by_block = (json.loads((folder / f"{name}.weights.json").read_text()) for name in ("zero3", "by_block"))
     assert whole["loaded"] == pytest.approx([0.5] * 4, abs=0.01)
-    assert whole["gathers"] == 4 * 3 + 3 * 2  # four models for each of three pools, and three for two evaluations
+    assert [line["step"] for line in metrics(folder / "zero3") if "eval_reward" in line] == [0, 2, 3]
+    assert whole["gathers"] == 4 * 3 + 3 * 3  # four models for each of three pools, and three for each evaluation
     assert by_block["gathers"] > 5 * whole["gathers"]
     assert_identical(folder / "by_block", folder / "zero3")
 
