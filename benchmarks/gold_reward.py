@@ -32,6 +32,7 @@ WITH_CRITIC = {
 ONLINE = WITH_CRITIC | {"grpo": {"actor_learning_rate": LEARNING_RATE, "advantage": "grpo", "samples_per_prompt": 4}}
 METHODS = [*ONLINE, "dpo", "trl"]
 SMOOTHED_OVER = 256  # answers
+OPENINGS = ("The hotel near the station", "After reading the first chapter", "Our team spent the week")
 _ENVIRONMENT = dict(os.environ)  # before DeepSpeed sets LOCAL_RANK, which TRL would take for a launcher's
 
 
@@ -66,6 +67,8 @@ def main() -> None:
         trials[0].compare_reuse()
     if {"ppo", "trl"} <= set(arguments.methods):
         trials[0].compare_at_equal_kl()
+    if "ppo" in arguments.methods:
+        trials[0].show_answers()
 
 
 class Trial:
@@ -107,6 +110,12 @@ class Trial:
         kl = min(curve[-1][0] for curve in curves.values())
         for method, curve in curves.items():
             print(f"At KL {kl:.1f}, {method} has a gold reward of {np.interp(kl, *zip(*curve, strict=True)):.2f}.")
+
+    def show_answers(self) -> None:
+        (self.root / "openings.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in OPENINGS))
+        for row in self._judged(self._trained("ppo"), "openings")["answers"]:
+            cells = row["prompt"], row["baseline"]["text"], row["model"]["text"]
+            print(f"| {' | '.join(' '.join(cell.split()) for cell in cells)} |")
 
     def _into(self, name: str) -> dict[str, Any]:
         return {"output_dir": self.folder / name, "seed": self.seed, "resume": True}
@@ -163,11 +172,11 @@ class Trial:
             subprocess.run([self._peer_python, program, folder], check=True, stdout=sys.stderr, env=_ENVIRONMENT)
         return folder / f"step-{self._steps}"
 
-    def _judged(self, model: Path) -> dict[str, Any]:
-        output = self.folder / f"{'-'.join(model.relative_to(self.folder).parts)}.json"
+    def _judged(self, model: Path, prompts: str = "unseen") -> dict[str, Any]:
+        output = self.folder / f"{'-'.join(model.relative_to(self.folder).parts)}-{prompts}.json"
         flags = {"model_name_or_path": model, "baseline_model_name_or_path": self.folder / "sft", "output": output}
         flags |= {"reward_model_name_or_path": GOLD, "reward_label": GOLD_LABEL, "reward_model_input": "answer"}
-        flags |= {"data_path": self.root / "unseen.jsonl", "max_answer_seq_len": NEW_TOKENS, "seed": self.seed}
+        flags |= {"data_path": self.root / f"{prompts}.jsonl", "max_answer_seq_len": NEW_TOKENS, "seed": self.seed}
         flags |= {"per_device_eval_batch_size": 64}
         command = ["eval", "--all_rows", *(part for name, value in flags.items() for part in (f"--{name}", str(value)))]
         if not output.exists() and d3rlhf(command):
