@@ -35,9 +35,9 @@ $(PEER_INSTALLED): benchmarks/requirements-trl.txt requirements.txt
 	.venv-trl/bin/pip install --quiet -r benchmarks/requirements-trl.txt --constraint requirements.txt
 	touch $@
 
-bench: $(INSTALLED) $(PEER_INSTALLED)
+bench: $(INSTALLED) $(PEER_INSTALLED) $(PPO_PEER_INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench DATA=pairs.jsonl.gz))
-	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --peer_python .venv-trl/bin/python $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/speed/compare.py "$(DATA)" $(BENCH_FLAGS)
 
 $(PPO_PEER_INSTALLED): benchmarks/requirements-trl-ppo.txt requirements.txt
 	$(PYTHON) -m venv .venv-trl-ppo

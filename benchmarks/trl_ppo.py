@@ -1,4 +1,4 @@
-"""TRL 1.12's side of gold_reward.py. It runs in TRL's own environment and imports nothing of ours."""
+"""TRL 1.12's PPO, for gold_reward.py and the speed table. It runs in TRL's own environment and imports nothing of ours."""
 
 import json
 import sys
@@ -10,14 +10,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
 
-def main(folder: Path) -> None:
-    job = json.loads((folder / "job.json").read_text())
-    saved_tokenizer = AutoTokenizer.from_pretrained(job["sft"])
+def make_trainer(sft: str, reward_model: str, rows: list[dict], settings: dict, callback: TrainerCallback) -> PPOTrainer:
     # TRL finds the ends of answers by the pad token, so it must differ from EOS, as the reward model's does.
-    tokenizer = AutoTokenizer.from_pretrained(job["reward"], padding_side="left")
-    policy, reference = (AutoModelForCausalLM.from_pretrained(job["sft"], dtype=torch.float32) for _ in range(2))
-    reward, value = (AutoModelForSequenceClassification.from_pretrained(job["reward"]) for _ in range(2))
-    rows = Dataset.from_list([{"input_ids": tokenizer.encode(prompt)} for prompt in job["prompts"]])
+    tokenizer = AutoTokenizer.from_pretrained(reward_model, padding_side="left")
+    policy, reference = (AutoModelForCausalLM.from_pretrained(sft, dtype=torch.float32) for _ in range(2))
+    reward, value = (AutoModelForSequenceClassification.from_pretrained(reward_model) for _ in range(2))
 
     def on_the_stop_token(model, ids, pad, prompt_length, plain=ppo_trainer.get_reward):
         """The reward model was trained on EOS, which TRL does not add to an answer that hit the limit."""
@@ -27,26 +24,26 @@ def main(folder: Path) -> None:
         return plain(model, ids, pad, prompt_length)
 
     ppo_trainer.get_reward = on_the_stop_token
+    config, prompts = PPOConfig(**settings, stop_token="eos", num_sample_generations=0), Dataset.from_list(rows)
+    trainer = PPOTrainer(config, tokenizer, policy, reference, reward, prompts, value, None, prompts, callbacks=[callback])
+    assert trainer.reward_model is reward
+    return trainer
+
+
+def main(folder: Path) -> None:
+    job = json.loads((folder / "job.json").read_text())
+    tokenizer = AutoTokenizer.from_pretrained(job["sft"])
 
     class Snapshots(TrainerCallback):
         def on_step_end(self, _: object, state: object, *rest: object, **options: object) -> None:
             if state.global_step % job["snapshot_steps"] == 0:
-                for each in (policy, saved_tokenizer):
+                for each in (trainer.policy_model, tokenizer):
                     each.save_pretrained(folder / f"step-{state.global_step}")
 
-    config = PPOConfig(
-        output_dir=str(folder / "trl"),
-        **job["settings"],
-        stop_token="eos",
-        num_sample_generations=0,
-        bf16=False,
-        gradient_checkpointing=False,
-        use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
-        report_to="none",
-    )
-    trainer = PPOTrainer(config, tokenizer, policy, reference, reward, rows, value, None, rows, callbacks=[Snapshots()])
-    assert trainer.reward_model is reward
+    settings = job["settings"] | {"output_dir": str(folder / "trl"), "bf16": False, "gradient_checkpointing": False}
+    settings |= {"use_cpu": not torch.cuda.is_available(), "save_strategy": "no", "report_to": "none"}
+    rows = [{"input_ids": tokenizer.encode(prompt)} for prompt in job["prompts"]]
+    trainer = make_trainer(job["sft"], job["reward"], rows, settings, Snapshots())
     trainer.train()
     (folder / "summary.json").write_text(json.dumps(trainer.state.log_history))
 

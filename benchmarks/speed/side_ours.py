@@ -1,0 +1,111 @@
+"""Our side: the stages as `d3rlhf` runs them, with a meter around each step."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from arithmetic import matmul_rate
+from meter import DEVICE, DTYPES, Meter, now
+
+from training.cli import main as d3rlhf
+from training.engine.runtime import keep_freed_memory
+from training.loop import Loop
+from training.models.loading import ModelSource
+from training.rollout.decoder import rollout_for
+from training.rollout.protocol import Completion, Request, Sampling
+from training.stages import reference_cache
+from training.stages.ppo.experience import ExperienceMaker
+
+meter = Meter()
+job = meter.job
+found: dict[str, Any] = {}
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    plain = getattr(owner, name)
+    return lambda wrapper: setattr(owner, name, lambda *inputs, **options: wrapper(plain, *inputs, **options))
+
+
+@wrap(reference_cache, "_computed")
+def _(plain: Any, *inputs: Any) -> Any:
+    """DPO's reference pass comes before the steps, and each is charged its share."""
+    started, values = now(), plain(*inputs)
+    found["reference_seconds"] = now() - started
+    return values
+
+
+@wrap(ExperienceMaker, "collect")
+def _(plain: Any, maker: ExperienceMaker, *inputs: Any) -> Any:
+    """The warm-up learns from the peer's answers, so that the two sides' figures can be compared."""
+    rollout = maker.rollout
+
+    def replayed(*request: Any) -> list[Completion]:
+        rollout(*request)
+        return [Completion(torch.tensor(answer), None) for answer in job["first_answers"]]
+
+    maker.rollout = rollout if meter.steps or "first_answers" not in job else replayed
+    found["episodes"] = plain(maker, *inputs)
+    maker.rollout = rollout
+    return found["episodes"]
+
+
+@wrap(Loop, "run")
+def _(plain: Any, loop: Loop, total: int, upcoming: Any, train: Any, *rest: Any) -> Any:
+    def metered(step: int, rows: list[int]) -> Any:
+        meter.start()
+        metrics = train(step, rows)
+        meter.stop(check=metrics, answers=[episode.answer.tolist() for episode in found.get("episodes", ())])
+        last = meter.steps[-1]
+        if "episodes" in found:
+            last["check"] = metrics | {"log_prob": fmean(float(each.log_probs.sum()) for each in found["episodes"])}
+        if "flops" in job:
+            last["seconds"] += found.get("reference_seconds", 0) * job["flops"][step - 1] / sum(job["flops"])
+            last["matmul_rate"] = matmul_rate(job["model"], DTYPES[job["dtype"]])  # now, as a machine's speed drifts
+        meter.finish_if_done()
+        return metrics
+
+    return plain(loop, total, upcoming, metered, *rest)
+
+
+def generate() -> None:
+    keep_freed_memory(0, 1)  # as in PPO
+    source = ModelSource(job["model"], "--model")
+    model = source.language_model(DTYPES[job["dtype"]], DEVICE, job["prompt_tokens"] + job["new_tokens"])
+    stops = [source.tokenizer.eos_token_id]
+    for index, step in enumerate(job["steps"]):
+        requests = [Request(torch.tensor(row["prompt"]), (index, place)) for place, row in enumerate(step)]
+        sampling = Sampling(job["new_tokens"], stops) if index else Sampling(job["greedy_tokens"], stops, 0)
+        meter.start()
+        completions = rollout_for(model)(model, requests, sampling, len(requests))
+        meter.stop(answers=[completion.tokens.tolist() for completion in completions])
+        meter.finish_if_done()
+
+
+def train() -> None:
+    work, size = job["work"], len(job["steps"][0])
+    flags = {name: job[name] for name in ("data_path", "dtype", "seed")}
+    flags |= {"max_steps": len(job["steps"]), "lr_scheduler_type": "constant", "eval_fraction": 0}
+    flags |= {"output_dir": meter.folder / "ours"}
+    if work in ("ppo", "grpo"):
+        flags |= {"actor_model_name_or_path": job["model"], "actor_learning_rate": job["learning_rate"]}
+        flags |= {"per_device_generation_batch_size": size, "per_device_training_batch_size": size}
+        flags |= {"max_prompt_seq_len": job["prompt_tokens"], "max_answer_seq_len": job["new_tokens"]}
+        flags |= {"kl_coef": job["kl_coef"]}
+    else:
+        flags |= {"model_name_or_path": job["model"], "learning_rate": job["learning_rate"]}
+        flags |= {"per_device_train_batch_size": size, "max_seq_len": job["row_tokens"]}
+    if work == "dpo":
+        flags |= {"data_output_path": meter.folder / "cache"}  # or the reference pass would be a cache hit
+    if work == "ppo":
+        flags |= {"critic_model_name_or_path": job["reward_model"], "critic_learning_rate": job["learning_rate"]}
+    if work == "grpo":
+        function = f"{Path(__file__).with_name('reward_function.py')}:distinct_words"
+        flags |= {"advantage": "grpo", "samples_per_prompt": job["samples"], "reward_function": function}
+    words = [str(part) for name, value in flags.items() for part in (f"--{name}", value)]
+    sys.exit(d3rlhf(["ppo" if work == "grpo" else work, *words]))
+
+
+generate() if job["work"] == "generation" else train()
