@@ -6,7 +6,7 @@ PEER_INSTALLED := .venv-trl/.installed
 PPO_PEER_INSTALLED := .venv-trl-ppo/.installed
 DEDUP_PEERS_INSTALLED := .venv-dedup/.installed
 
-.PHONY: install demo test test-gpu lint bench bench-data bench-dedup bench-gold
+.PHONY: install demo test test-gpu lint bench bench-growth bench-data bench-dedup bench-gold
 
 install: $(INSTALLED)
 
@@ -38,6 +38,10 @@ $(PEER_INSTALLED): benchmarks/requirements-trl.txt requirements.txt
 bench: $(INSTALLED) $(PEER_INSTALLED) $(PPO_PEER_INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench DATA=pairs.jsonl.gz))
 	$(BIN)/python benchmarks/speed/compare.py "$(DATA)" $(BENCH_FLAGS)
+
+bench-growth: $(INSTALLED)
+	$(if $(DATA),,$(error Give a file of preference pairs: make bench-growth DATA=pairs.jsonl.gz))
+	$(BIN)/python benchmarks/speed/growth.py "$(DATA)" $(BENCH_FLAGS)
 
 $(PPO_PEER_INSTALLED): benchmarks/requirements-trl-ppo.txt requirements.txt
 	$(PYTHON) -m venv .venv-trl-ppo

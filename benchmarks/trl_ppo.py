@@ -1,4 +1,4 @@
-"""TRL 1.12's PPO, for gold_reward.py and the speed table. It runs in TRL's own environment and imports nothing of ours."""
+"""TRL 1.12's PPO, for gold_reward.py and the speed table. It runs in TRL's environment, without our code."""
 
 import json
 import sys
@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
 
-def make_trainer(sft: str, reward_model: str, rows: list[dict], settings: dict, callback: TrainerCallback) -> PPOTrainer:
+def make_trainer(
+    sft: str, reward_model: str, rows: list[dict], settings: dict, callback: TrainerCallback
+) -> PPOTrainer:
     # TRL finds the ends of answers by the pad token, so it must differ from EOS, as the reward model's does.
     tokenizer = AutoTokenizer.from_pretrained(reward_model, padding_side="left")
     policy, reference = (AutoModelForCausalLM.from_pretrained(sft, dtype=torch.float32) for _ in range(2))
@@ -25,7 +27,9 @@ def make_trainer(sft: str, reward_model: str, rows: list[dict], settings: dict, 
 
     ppo_trainer.get_reward = on_the_stop_token
     config, prompts = PPOConfig(**settings, stop_token="eos", num_sample_generations=0), Dataset.from_list(rows)
-    trainer = PPOTrainer(config, tokenizer, policy, reference, reward, prompts, value, None, prompts, callbacks=[callback])
+    trainer = PPOTrainer(
+        config, tokenizer, policy, reference, reward, prompts, value, None, prompts, callbacks=[callback]
+    )
     assert trainer.reward_model is reward
     return trainer
 

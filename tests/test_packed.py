@@ -77,6 +77,34 @@ def test_the_chunked_head_handles_a_bias():
     assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs))
 
 
+@pytest.mark.parametrize("rows", [11, 29], ids=["logits kept", "loss fused"])
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_loss_given_to_the_head_has_the_plain_gradient_for_three_matmuls(rows, has_gradient, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
+    linear, hidden, targets = torch.nn.Linear(8, 30), torch.randn(rows, 8, requires_grad=True), torch.arange(rows)
+    weights, inputs, head = torch.linspace(-1, 2, rows), [hidden, *linear.parameters()], heads.LogProbHead(linear)
+    plain = torch.distributions.Categorical(logits=linear(hidden) / 0.7)
+    expected = (plain.log_prob(targets).exp() * weights).sum()
+    gradients = list(torch.autograd.grad(0.3 * expected, inputs))
+    if has_gradient:
+        head.accumulates_in_place, linear.weight.grad = True, torch.ones(30, 8)
+        gradients[1] += 1
+
+    with tiny.counting_flops() as counter:
+        found = head(hidden, targets, 0.7, True, lambda log_probs, at: (log_probs.exp() * weights[at]).sum())
+        (0.3 * found[2]).backward()
+    assert_close(found, (plain.log_prob(targets), plain.entropy(), expected))
+    assert_close([each.grad for each in inputs], gradients)
+    assert counter.get_total_flops() == 3 * 2 * rows * 8 * 30
+
+
+@pytest.mark.parametrize("rows", [1, 7, 40])
+@pytest.mark.parametrize("vocabulary", [30, 192, 301])
+def test_the_decoders_logits_are_the_layers_own(rows, vocabulary):
+    linear, hidden = torch.nn.Linear(8, vocabulary), torch.randn(rows, 8)
+    assert_close(heads.LogProbHead(linear).logits(hidden), linear(hidden))
+
+
 def test_a_pair_computes_its_prompt_once_and_no_padding(model_folder):
     model, seen = tiny.load_scalar_model(model_folder("llama", classifier=True)), []
     model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))

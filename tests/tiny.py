@@ -9,6 +9,7 @@ import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch.utils.flop_counter import FlopCounterMode
 
 from training.models.loading import ModelSource
 from training.models.self_check import choose_path
@@ -98,6 +99,9 @@ def make_config(layout, tokenizer):
         "gpt2": lambda: transformers.GPT2Config(**common, **size, initializer_range=0.1),
         "llama": lambda: transformers.LlamaConfig(**rotary, attention_dropout=0.1),
         "qwen2": lambda: transformers.Qwen2Config(**rotary, tie_word_embeddings=True),
+        "qwen3": lambda: transformers.Qwen3Config(**rotary, head_dim=16),
+        "mistral": lambda: transformers.MistralConfig(**rotary, sliding_window=None),
+        "llama_gelu": lambda: transformers.LlamaConfig(**rotary, hidden_act="gelu", mlp_bias=True),
         "opt": lambda: transformers.OPTConfig(**common, **size, ffn_dim=64, word_embed_proj_dim=16, init_std=0.1),
         "neox": lambda: transformers.GPTNeoXConfig(**common, **size, intermediate_size=64, initializer_range=0.1),
         "bloom": lambda: transformers.BloomConfig(**common, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.1),
@@ -148,6 +152,12 @@ def load_scalar_model(folder):
     model = ModelSource(str(folder), "--model").load_scalar_model(torch.float32, trained=True)
     choose_path(model, 256, str(folder))
     return model
+
+
+def counting_flops():
+    """Of matmuls. PyTorch's counter does not know the one that adds in place."""
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    return FlopCounterMode(display=False, custom_mapping=in_place)
 
 
 def random_ids(length, seed):

@@ -15,6 +15,7 @@ from training.checkpoint.checkpointer import Checkpointer
 from training.config.groups import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.blocks import blocks_of
+from training.models.passes import passes_alone
 from training.models.wrappers import ScalarModel, WrappedModel
 from training.reporting.run_folder import RunFolder
 from training.step import Objective
@@ -58,9 +59,7 @@ def reordered(
     size = 1 if config.estimator == "fisher" else settings.per_device_train_batch_size
 
     def loss(indexes: list[int]) -> Iterator[Part]:
-        rows = sorted(rows_of(indexes), key=objective.tokens, reverse=True)
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
+        for batch in passes_alone(rows_of(indexes), objective.tokens, size, twin):
             yield objective.sums(twin, batch)["loss"], sum(map(objective.count, batch))
 
     def record(window: Window) -> None:

@@ -1,14 +1,13 @@
 """One optimizer step, for every stage. Its result does not depend on how its rows are cut up."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from training.engine.ranks import Ranks
 from training.engine.trained_model import TrainedModel
+from training.models.passes import share_out
 
 Row = TypeVar("Row", contravariant=True)
 
@@ -70,7 +69,7 @@ def _run(
 ) -> dict[str, float]:
     count = sum(objective.count(row) for row in rows)
     totals: dict[str, Tensor] = {}
-    for batch, weight in _batches(sorted(rows, key=objective.tokens, reverse=True), batch_size, model.ranks):
+    for batch, weight in _batches(model, rows, list(map(objective.tokens, rows)), batch_size):
         if coefficient is None:
             sums = objective.sums(model, batch)
         else:
@@ -81,10 +80,11 @@ def _run(
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
-def _batches(longest_first: Sequence[Row], batch_size: int, ranks: Ranks) -> Iterator[tuple[Sequence[Row], int]]:
-    """This rank's batches. Dealing sorted rows in turn evens out the ranks, and groups lengths for the padded path."""
-    own = longest_first[ranks.replica :: ranks.replicas]
-    for start in range(0, math.ceil(len(longest_first) / ranks.replicas), batch_size):
-        batch = own[start : start + batch_size]
+def _batches(
+    model: TrainedModel[Any], rows: Sequence[Row], tokens: Sequence[int], batch_size: int
+) -> Iterator[tuple[Sequence[Row], int]]:
+    """This rank's batches, with their weights."""
+    ranks, wrapped = model.ranks, model.model
+    for places in share_out(tokens, batch_size, ranks.replicas, wrapped.tokens_per_pass, wrapped.packed)[ranks.replica]:
         # ZeRO needs every rank in every pass, so a rank without rows runs the shortest one at weight 0.
-        yield (batch, 1) if batch else (longest_first[-1:], 0)
+        yield ([rows[place] for place in places], 1) if places else ([rows[tokens.index(min(tokens))]], 0)

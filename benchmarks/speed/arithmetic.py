@@ -21,7 +21,9 @@ def _outline(model: str) -> tuple[Any, list[tuple[int, int]]]:
     """The config, and the (outputs, inputs) of a block's matrices."""
     with torch.device("meta"):
         transformer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    layers = [each for each in blocks_of(transformer)[0].modules() if getattr(each, "weight", torch.empty(0)).dim() == 2]
+    layers = [
+        each for each in blocks_of(transformer)[0].modules() if getattr(each, "weight", torch.empty(0)).dim() == 2
+    ]
     shapes = [each.weight.shape if isinstance(each, torch.nn.Linear) else each.weight.shape[::-1] for each in layers]
     return transformer.config, [(outputs, inputs) for outputs, inputs in shapes]
 
@@ -30,7 +32,10 @@ def matmul_rate(model: str, dtype: torch.dtype, rows: int = FULL_RATE_ROWS) -> f
     """FLOP/s in the products of one block, over and over with nothing between them."""
     shapes = _outline(model)[1]
     products = [
-        [torch.ones(shape, dtype=dtype, device=DEVICE) for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))]
+        [
+            torch.ones(shape, dtype=dtype, device=DEVICE)
+            for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
+        ]
         for outputs, inputs in shapes
     ]
     for left, right, _ in products:

@@ -77,7 +77,9 @@ def run(command: list[str]) -> None:
 def _taught_to_stop(model: str, data_path: str, folder: Path) -> str:
     """A base model never ends its answers, so generation starts from a short SFT, as it does in practice."""
     if not (folder / "summary.json").exists():
-        flags = "--max_steps 40 --per_device_train_batch_size 4 --max_seq_len 256 --learning_rate 2e-4 --eval_fraction 0"
+        flags = (
+            "--max_steps 40 --per_device_train_batch_size 4 --max_seq_len 256 --learning_rate 2e-4 --eval_fraction 0"
+        )
         places = ["--model_name_or_path", model, "--data_path", data_path, "--output_dir", str(folder)]
         run([sys.executable, "-m", "training", "sft", *flags.split(), *places, "--overwrite"])
     return str(folder)
@@ -88,7 +90,6 @@ def _with_score_head(model: str, folder: Path) -> str:
     torch.manual_seed(int(SETTINGS["seed"]))
     tokenizer = AutoTokenizer.from_pretrained(model)
     scorer = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, dtype=torch.float32)
-    vars(scorer.config).pop("d3rlhf", None)
     # TRL finds a row's end by the pad token, which must therefore be one that no text has.
     tokenizer.pad_token = tokenizer.tokenize("\x01")[-1]
     scorer.config.pad_token_id = tokenizer.pad_token_id
@@ -108,7 +109,9 @@ def _rows_by_step(job: Job, size: int, steps: int) -> list[list[dict[str, list[i
 
     def converted(row: dict[str, Any]) -> dict[str, list[int]]:
         if phase is not Phase.REWARD:
-            return {name: row[name].tolist() for name in (["prompt"] if phase is Phase.PPO else ["input_ids", "labels"])}
+            return {
+                name: row[name].tolist() for name in (["prompt"] if phase is Phase.PPO else ["input_ids", "labels"])
+            }
         chosen, rejected = row["chosen"].tolist(), row["rejected"].tolist()
         if job["work"] == "reward":
             return {"chosen_ids": chosen, "rejected_ids": rejected}

@@ -38,7 +38,7 @@ def _(plain: Any, *inputs: Any) -> Any:
 
 
 @wrap(ExperienceMaker, "collect")
-def _(plain: Any, maker: ExperienceMaker, *inputs: Any) -> Any:
+def _(plain: Any, maker: ExperienceMaker, *inputs: Any, **options: Any) -> Any:
     """The warm-up learns from the peer's answers, so that the two sides' figures can be compared."""
     rollout = maker.rollout
 
@@ -47,7 +47,7 @@ def _(plain: Any, maker: ExperienceMaker, *inputs: Any) -> Any:
         return [Completion(torch.tensor(answer), None) for answer in job["first_answers"]]
 
     maker.rollout = rollout if meter.steps or "first_answers" not in job else replayed
-    found["episodes"] = plain(maker, *inputs)
+    found["episodes"] = plain(maker, *inputs, **options)
     maker.rollout = rollout
     return found["episodes"]
 

@@ -16,6 +16,7 @@ from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights, is_sharded
 from training.models.blocks import recompute_in_backward
 from training.models.lora import add_lora
+from training.models.passes import tokens_per_pass
 from training.models.self_check import adopt_path, choose_path
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Placement:
         if role.lora:
             add_lora(model, role.lora, f"--{role.prefix}lora_module_name", self.seed)
         weights = self._checked(model, name, config.stage < 3, unpinned)
+        self._limit_passes(weights, config.stage > 1)
         if role.gradient_checkpointing:
             for each in (weights.model, weights.twin):
                 recompute_in_backward(each.transformer)
@@ -48,6 +50,7 @@ class Placement:
         with self._sharding(like, offload or like.offloads("param")):
             model = load().requires_grad_(False)
         weights = self._checked(model, name, like.stage < 3 and not offload, unpinned=False, quiet=True)
+        self._limit_passes(weights, weights.by_block)
         if self.ranks.tensor_size > 1 and not offload:
             split = {"tensor_parallel": tensor_parallel_section(self.ranks.tensor_size)}
             with without_prints():
@@ -70,6 +73,10 @@ class Placement:
         sharded = any(map(is_sharded, model.parameters()))
         logger.debug("%s is loaded %s.", name, "sharded" if sharded else "whole")
         return weights
+
+    def _limit_passes(self, weights: Weights[Model], fetches_or_reduces: bool) -> None:
+        limit = tokens_per_pass(weights.model.config, self.ranks.device, fetches_or_reduces)
+        weights.model.tokens_per_pass = weights.twin.tokens_per_pass = limit
 
     def _base_config(self) -> dict[str, Any]:
         half = {} if self.dtype == torch.float32 else {DTYPE_NAMES[self.dtype]: {"enabled": True}}

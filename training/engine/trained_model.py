@@ -22,6 +22,7 @@ from training.engine.runtime import DTYPE_NAMES, load_deepspeed, seeded, without
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
 from training.errors import UserError, see
+from training.models.in_place import accumulate_in_place
 from training.overriding import overriding
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,12 @@ class TrainedModel(Generic[Model]):
         if config.stage == 0 and ranks.replicas == 1:
             # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
             self.engine.enable_backward_allreduce = False
+        self._owns_gradient = config.stage == 0 and self._dtype == "fp32" and ranks.tensor_size == 1
+        if self._owns_gradient:
+            self.engine.clip_fp32_gradients = lambda: None  # one norm serves both the clip and our check
+        if self._owns_gradient and ranks.device.type == "cpu":
+            accumulate_in_place(self.model)
+            self.engine.zero_grad = functools.partial(self.model.zero_grad, set_to_none=False)
         if ranks.tensor_size > 1:
             self.engine.first_dataloader_check.remove()  # it sends pickles, and our rows follow from the seed
             check_split(weights, f"the {name}", ranks)
@@ -98,7 +105,7 @@ class TrainedModel(Generic[Model]):
         @functools.cache
         def applies() -> bool:
             nonlocal gradient_is_finite
-            gradient_is_finite = self._gradient_is_finite()
+            gradient_is_finite = self._check_and_clip()
             return gradient_is_finite and math.isfinite(loss) and others_agree()
 
         def gated(update: Callable[[], Any] = optimizer.step) -> None:
@@ -134,11 +141,16 @@ class TrainedModel(Generic[Model]):
     def close(self) -> None:
         self.engine.destroy()
 
-    def _gradient_is_finite(self) -> bool:
+    def _check_and_clip(self) -> bool:
+        """Whether the gradient is finite."""
         if self.config.stage > 0 or self._dtype != "fp32":
             return True  # DeepSpeed has looked
         gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-        return not self.ranks.any(not torch.nn.utils.get_total_norm(gradients).isfinite())
+        # A dot product is twice as fast as PyTorch's norm on a CPU, and rounds less.
+        norm = math.sqrt(sum(each.flatten().dot(each.flatten()) for each in gradients))
+        if self._owns_gradient and 0 < (limit := self.config.values["gradient_clipping"]) < norm:
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        return not self.ranks.any(not math.isfinite(norm))
 
     def _count_faults(self, loss: float, gradient_is_finite: bool) -> None:
         # In fp16 an overflow is how the loss scale finds its level.

@@ -25,7 +25,7 @@ class Weights(Generic[Model]):
 
     def __init__(self, model: Model, ranks: Ranks, in_place: bool, by_block: bool) -> None:
         self.model, self.twin = model, _weightless_copy(model, ranks.device)
-        self._ranks, self._in_place, self._by_block = ranks, in_place, by_block
+        self._ranks, self._in_place, self.by_block = ranks, in_place, by_block
         self._streamed: list[list[str]] = []
 
     def reading(self) -> Any:
@@ -36,7 +36,7 @@ class Weights(Generic[Model]):
     def lent(self, dtype: torch.dtype | None = None) -> Iterator[Model]:
         """The twin, on this rank's device. The engine sees none of its passes."""
         pairs = self._pairs(self.twin)
-        blocks = self._blocks_without_gradients() if self._by_block else []
+        blocks = self._blocks_without_gradients() if self.by_block else []
         self._streamed = _names_by_block(self.twin, blocks)
         streamed = {name for names in self._streamed for name in names}
         with ExitStack() as stack:

@@ -8,7 +8,7 @@ from training.models.heads import LOGITS_PER_CHUNK
 
 _FP32 = 4
 # What a block keeps of each token for the backward pass, in multiples of its two widths.
-_KEPT_WIDTHS, _KEPT_INNER_WIDTHS = 10, 4.5
+_KEPT_WIDTHS, _KEPT_INNER_WIDTHS = 9, 3.5
 
 
 @dataclass(frozen=True)

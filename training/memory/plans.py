@@ -11,6 +11,7 @@ from training.config.roles import Role
 from training.engine.ds_config import EngineConfig
 from training.memory.estimate import ModelPlan
 from training.memory.outline import Outline
+from training.models.passes import share_out
 
 _STEPS_LOOKED_AT = 1000
 
@@ -37,7 +38,14 @@ def model_plan(
     )
 
 
-def largest_pass(row_tokens: NDArray[np.int64], steps: Iterable[list[int]], batch_size: int, replicas: int) -> int:
-    """The tokens of a step's first pass, which has its longest rows."""
-    first_steps = itertools.islice(steps, _STEPS_LOOKED_AT)
-    return max(int(np.sort(row_tokens[rows])[::-replicas][:batch_size].sum()) for rows in first_steps)
+def largest_pass(
+    row_tokens: NDArray[np.int64], steps: Iterable[list[int]], batch_size: int, replicas: int, token_limit: float
+) -> int:
+    """In tokens, on the packed path."""
+    first_steps = (row_tokens[rows].tolist() for rows in itertools.islice(steps, _STEPS_LOOKED_AT))
+    return max(
+        sum(tokens[place] for place in places)
+        for tokens in first_steps
+        for passes in share_out(tokens, batch_size, replicas, token_limit)
+        for places in passes
+    )

@@ -22,6 +22,8 @@ _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
 
 
 class AttentionPlan(Protocol):
+    wanted: Tensor | None  # the positions whose last hidden states will be read, each once; None for all
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[tokens, heads, dim] in and out. Keys and values may have fewer heads."""
         ...
@@ -30,8 +32,8 @@ class AttentionPlan(Protocol):
 class PackedAttention:
     """Each segment attends causally to itself, and fully to the prefix that it continues."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
+    def __init__(self, segments: Sequence[Segment], device: torch.device, wanted: Tensor | None = None) -> None:
+        self._segments, self._device, self.wanted = segments, device, wanted
         self._lengths = [segment.length for segment in segments]
         self.calls = 0
 

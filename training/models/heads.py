@@ -4,14 +4,20 @@ Each is a module that shares the model's own head parameters, so ZeRO-3 gathers 
 many chunks a rank has.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 LOGITS_PER_CHUNK = 2**24
+# With this many rows, one product with a large matrix is half as fast on a CPU as one per block that fits its cache.
+_ROWS_IN_BLOCKS, _BLOCK = range(4, 16), 96
+
+# The summed loss of some of the wanted positions, from their log-probs and their place among all.
+TokenLoss = Callable[[Tensor, slice], Tensor]
 
 
 class SharedLinear(nn.Module):
@@ -28,70 +34,154 @@ class ScalarHead(SharedLinear):
 
 
 class LogProbHead(SharedLinear):
-    def forward(self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
-        return _ChunkedLogProbs.apply(hidden, self.weight, self.bias, targets, temperature, with_entropy)
+    """Holds no more logits than a chunk and the size of its own weight."""
+
+    accumulates_in_place = False
+
+    def forward(
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: TokenLoss | None = None
+    ) -> tuple[Tensor, ...]:
+        """The log-probs and entropies. With `loss`, its sum comes third, and it alone has a gradient."""
+        inputs = hidden, self.weight, self.bias, targets, temperature, with_entropy
+        # Fusing holds a gradient of the weight's size, so for few positions it is less to keep their logits.
+        are_few = len(hidden) <= self.weight.shape[1] + LOGITS_PER_CHUNK // len(self.weight)
+        if loss and torch.is_grad_enabled() and not are_few:
+            return _FusedLoss.apply(*inputs, loss)
+        into = self.weight.grad if self.accumulates_in_place else None
+        log_probs, entropy = _LogProbs.apply(*inputs, are_few and torch.is_grad_enabled(), into)
+        return with_loss(log_probs, entropy, loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return functional.linear(hidden, self.weight, self.bias)
+        if len(hidden) not in _ROWS_IN_BLOCKS or hidden.device.type != "cpu" or hidden.dtype != torch.float32:
+            return functional.linear(hidden, self.weight, self.bias)
+        whole = len(self.weight) // _BLOCK * _BLOCK
+        blocks = self.weight[:whole].unflatten(0, (whole // _BLOCK, _BLOCK))
+        parts = torch.bmm(hidden.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1)
+        logits = torch.cat([parts, hidden @ self.weight[whole:].T], dim=1)
+        return logits if self.bias is None else logits + self.bias
 
 
 def target_log_probs(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
     """The targets' log-probs, and the entropies (0 unless asked for; no gradient)."""
-    log_probs = _log_softmax(logits, temperature)
+    log_probs = torch.log_softmax(logits.float() if temperature == 1 else logits.float() / temperature, dim=-1)
     picked = log_probs.gather(1, targets[:, None]).squeeze(1)
     entropy = torch.special.entr(log_probs.detach().exp()).sum(dim=1) if with_entropy else torch.zeros_like(picked)
     return picked, entropy
 
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return torch.log_softmax(logits.float() if temperature == 1 else logits.float() / temperature, dim=-1)
+def with_loss(log_probs: Tensor, entropy: Tensor, loss: TokenLoss | None) -> tuple[Tensor, ...]:
+    return (log_probs.detach(), entropy, loss(log_probs, slice(None))) if loss else (log_probs, entropy)
 
 
-def _chunks(rows: int, vocabulary: int) -> Iterator[slice]:
-    size = max(1, LOGITS_PER_CHUNK // vocabulary)
-    return (slice(start, start + size) for start in range(0, rows, size))
+class _Softmax:
+    """Of one chunk. It works in place, as every copy of the logits is a trip through main memory."""
+
+    def __init__(self, logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> None:
+        self._targets, self._temperature, self._dtype = targets[:, None], temperature, logits.dtype
+        shifted = logits.float()
+        shifted.sub_(shifted.amax(dim=1, keepdim=True))
+        if temperature != 1:
+            shifted.div_(temperature)
+        picked = shifted.gather(1, self._targets).squeeze(1)
+        self._weights = shifted.exp() if with_entropy else shifted.exp_()
+        self._total = self._weights.sum(dim=1)
+        self.log_probs, self.entropy = picked - self._total.log(), torch.zeros_like(picked)
+        if with_entropy:  # nansum: a logit of minus infinity adds nothing
+            self.entropy = self._total.log() - shifted.mul_(self._weights).nansum(dim=1) / self._total
+
+    def logits_gradient(self, slopes: Tensor) -> Tensor:
+        """d log p(target) / d logits = (one-hot - p) / temperature. It uses the chunk up."""
+        slopes = slopes[:, None] / self._temperature
+        gradient = self._weights.mul_(-slopes / self._total[:, None]).scatter_add_(1, self._targets, slopes)
+        self.release()
+        return gradient.to(self._dtype)
+
+    def release(self) -> None:
+        del self._weights
 
 
-class _ChunkedLogProbs(torch.autograd.Function):
-    """Never holds more than one chunk of logits: the backward pass computes them again."""
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, with_entropy: bool
+) -> Iterator[tuple[slice, _Softmax]]:
+    count = -(-len(hidden) // max(1, LOGITS_PER_CHUNK // len(weight)))
+    for index in range(count):  # of even size: a short last one would still cost a whole read of the weights
+        rows = slice(len(hidden) * index // count, len(hidden) * (index + 1) // count)
+        yield rows, _Softmax(functional.linear(hidden[rows], weight, bias), targets[rows], temperature, with_entropy)
+
+
+class _Gradients:
+    """Of the head's inputs. Those of the parameters are summed in fp32, or the chunks' rounding would add up."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, needed: tuple[bool, ...], into: Tensor | None = None) -> None:
+        self._hidden, self._weight, self._needed = hidden, weight, needed
+        self.found: list[Tensor | None] = [torch.empty_like(hidden), into, None]
+
+    def add(self, rows: slice, logits_gradient: Tensor) -> None:
+        hidden, weight, bias = self.found
+        assert hidden is not None
+        torch.mm(logits_gradient, self._weight, out=hidden[rows])
+        if self._needed[1] and weight is None:
+            self.found[1] = (logits_gradient.T @ self._hidden[rows]).float()
+        elif weight is not None and logits_gradient.dtype == torch.float32:
+            weight.addmm_(logits_gradient.T, self._hidden[rows])
+        elif weight is not None:
+            weight += logits_gradient.T @ self._hidden[rows]
+        if self._needed[2]:
+            self.found[2] = logits_gradient.sum(dim=0, dtype=torch.float32) + (0 if bias is None else bias)
+
+
+class _LogProbs(torch.autograd.Function):
+    """The backward pass computes the logits again, unless they are kept."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        temperature: float,
-        with_entropy: bool,
-    ) -> tuple[Tensor, Tensor]:
-        parts = [
-            target_log_probs(functional.linear(hidden[rows], weight, bias), targets[rows], temperature, with_entropy)
-            for rows in _chunks(len(hidden), len(weight))
-        ]
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        keeps, ctx.into, ctx.kept, parts = *inputs[-2:], [], []
+        for rows, softmax in _chunks(*inputs[:-2]):
+            parts.append((softmax.log_probs, softmax.entropy))
+            if keeps:
+                ctx.kept.append((rows, softmax))
+            else:
+                softmax.release()
         log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.temperature = temperature
+        ctx.save_for_backward(*inputs[:4])
+        ctx.temperature = inputs[4]
         ctx.mark_non_differentiable(entropy)
         return log_probs, entropy
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        hidden_grad = torch.empty_like(hidden)
-        # Summed in fp32, or the chunks' rounding would add up.
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for rows in _chunks(len(hidden), len(weight)):
-            # d log p(target) / d logits = (one-hot - p) / temperature
-            logits_grad = _log_softmax(functional.linear(hidden[rows], weight, bias), ctx.temperature).exp_()
-            logits_grad[torch.arange(len(logits_grad), device=hidden.device), targets[rows]] -= 1
-            logits_grad = logits_grad.mul_(upstream[rows, None] / -ctx.temperature).to(hidden.dtype)
-            hidden_grad[rows] = logits_grad @ weight
-            if weight_grad is not None and hidden.dtype == torch.float32:
-                weight_grad.addmm_(logits_grad.T, hidden[rows])
-            elif weight_grad is not None:
-                weight_grad += logits_grad.T @ hidden[rows]
-            if bias_grad is not None:
-                bias_grad += logits_grad.sum(dim=0)
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        gradients = _Gradients(hidden, weight, ctx.needs_input_grad, ctx.into)
+        for rows, softmax in ctx.kept or _chunks(hidden, weight, bias, targets, ctx.temperature, False):
+            gradients.add(rows, softmax.logits_gradient(upstream[rows]))
+        if ctx.into is not None:
+            gradients.found[1] = None
+        return *gradients.found, None, None, None, None, None
+
+
+class _FusedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand: three matmuls in place of four."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        gradients, loss, parts = _Gradients(inputs[0], inputs[1], ctx.needs_input_grad), inputs[-1], []
+        for rows, softmax in _chunks(*inputs[:-1]):
+            with torch.enable_grad():
+                leaf = softmax.log_probs.detach().requires_grad_()
+                part = loss(leaf, rows)
+                (slopes,) = torch.autograd.grad(part, leaf)
+            parts.append((softmax.log_probs, softmax.entropy, part.detach()[None]))
+            gradients.add(rows, softmax.logits_gradient(slopes))
+        log_probs, entropy, losses = (torch.cat(column) for column in zip(*parts, strict=True))
+        ctx.gradients = gradients.found
+        ctx.mark_non_differentiable(log_probs, entropy)
+        return log_probs, entropy, losses.sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, *parameters = ctx.gradients
+        del ctx.gradients  # so that autograd can keep them without a copy
+        scaled = (None if each is None else each.mul_(upstream[2]) for each in parameters)
+        return hidden.float().mul_(upstream[2]), *scaled, None, None, None, None

@@ -23,6 +23,7 @@ from data_utils.chat_format import ChatFormat
 from training.config.groups import DEFAULT_OUTPUT
 from training.config.yaml_files import full_path
 from training.errors import UserError, first_line
+from training.models.passes import tokens_per_pass
 from training.models.saving import stored_settings, without_progress_bars
 from training.models.self_check import choose_path
 from training.models.weight_files import chat_key_mapping, config_files, fingerprint, is_chat_reward_model, weight_files
@@ -96,6 +97,7 @@ class ModelSource:
         """Whole on `device`, and checked."""
         model = self.load_language_model(dtype).to(device)
         choose_path(model, longest, self.name)
+        model.tokens_per_pass = tokens_per_pass(self.config, device)
         return model
 
     def load_language_model(self, dtype: torch.dtype, dropout: float = 0.0) -> LanguageModel:

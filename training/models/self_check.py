@@ -2,13 +2,15 @@
 
 import inspect
 import logging
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from data_utils.batching import PackedBatch, TokenRow, pack
 from training.errors import UserError, first_line
-from training.models.attention import IMPLEMENTATION, PackedAttention
+from training.models.attention import IMPLEMENTATION
+from training.models.shortcuts import add_shortcuts, remove_shortcuts
 from training.models.wrappers import LanguageModel, WrappedModel
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,8 @@ def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = Fals
     """Switch `model` to the packed path if that is exact for sequences of up to `longest` tokens."""
     reason = _window_within(model, longest) or _switch_and_compare(model)
     model.packed = reason is None
+    if model.packed:
+        _try_shortcuts(model, name, quiet)
     if reason:
         _check_plain_pass(model, name)
     if reason and not quiet:
@@ -32,6 +36,9 @@ def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
     model.packed, model.masks_left_padding = checked.packed, checked.masks_left_padding
     if model.packed:
         model.transformer.set_attn_implementation(IMPLEMENTATION)
+    model.has_shortcuts = checked.has_shortcuts
+    if model.has_shortcuts:
+        add_shortcuts(model.transformer)
 
 
 def same_outputs(model: WrappedModel, expected: WrappedModel) -> bool:
@@ -55,7 +62,7 @@ def _switch_and_compare(model: WrappedModel) -> str | None:
     transformer, batch = model.transformer, _probe(model.transformer.get_input_embeddings().num_embeddings)
     plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else transformer.base_model)
     original = transformer.config._attn_implementation
-    plan = PackedAttention(batch.segments, model.device)
+    plan = model.plan(batch)
     try:
         transformer.set_attn_implementation(IMPLEMENTATION)
         packed = model.wanted_packed(batch, plan)
@@ -73,6 +80,23 @@ def _switch_and_compare(model: WrappedModel) -> str | None:
         reason = f"the packed pass fails ({first_line(error)})"
     transformer.set_attn_implementation(original)
     return reason
+
+
+@torch.no_grad()
+def _try_shortcuts(model: WrappedModel, name: str, quiet: bool) -> None:
+    transformer, batch = model.transformer, _probe(model.transformer.get_input_embeddings().num_embeddings)
+    batch, reason = replace(batch, wanted=batch.wanted[::2]), "their outputs differ"
+    expected = model.wanted_packed(batch)
+    add_shortcuts(transformer)
+    try:
+        model.has_shortcuts = _agree(model.wanted_packed(batch), expected, transformer.dtype)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # as above
+        reason = f"they fail ({first_line(error)})"
+    if not model.has_shortcuts:
+        remove_shortcuts(transformer)
+        logger.log(logging.DEBUG if quiet else logging.INFO, "  %s runs without our faster layers: %s", name, reason)
 
 
 @torch.no_grad()

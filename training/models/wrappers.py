@@ -1,5 +1,6 @@
 """A Transformers model behind one interface: a packed batch in, one number per wanted position out."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,18 +11,18 @@ from torch import Tensor, nn
 from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
-from training.models.heads import LogProbHead, ScalarHead, target_log_probs
+from training.models.heads import LogProbHead, ScalarHead, TokenLoss, target_log_probs, with_loss
 from training.overriding import overriding
 
 
 class WrappedModel(nn.Module):
-    """The start-up self-check sets the two flags. Without `packed`, the batch is padded and the plain pass runs."""
+    """The start-up self-check sets the flags. Without `packed`, the batch is padded and the plain pass runs."""
 
     def __init__(self, transformer: Any) -> None:
         super().__init__()
         self.transformer = transformer
-        self.packed = False
-        self.masks_left_padding = False
+        self.packed = self.has_shortcuts = self.masks_left_padding = False
+        self.tokens_per_pass = math.inf  # fewer where a larger pass would only take more memory
         self._own_attention = transformer.config._attn_implementation
 
     @property
@@ -53,8 +54,11 @@ class WrappedModel(nn.Module):
         )
         return output.last_hidden_state[0]
 
+    def plan(self, batch: PackedBatch) -> PackedAttention:
+        return PackedAttention(batch.segments, self.device, batch.wanted.unique().to(self.device))
+
     def wanted_packed(self, batch: PackedBatch, plan: PackedAttention | None = None) -> Tensor:
-        hidden = self.run_packed(batch.input_ids, batch.positions, plan or PackedAttention(batch.segments, self.device))
+        hidden = self.run_packed(batch.input_ids, batch.positions, plan or self.plan(batch))
         return hidden[batch.wanted.to(self.device)]
 
     def wanted_padded(self, batch: PackedBatch, module: nn.Module) -> Tensor:
@@ -86,13 +90,19 @@ class LanguageModel(WrappedModel):
         return self.transformer.generate(*inputs, **options)
 
     def forward(
-        self, batch: PackedBatch, targets: Tensor, temperature: float = 1.0, with_entropy: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """The log-prob of each wanted position's target, and the entropy there."""
+        self,
+        batch: PackedBatch,
+        targets: Tensor,
+        temperature: float = 1.0,
+        with_entropy: bool = False,
+        loss: TokenLoss | None = None,
+    ) -> tuple[Tensor, ...]:
+        """The log-prob of each wanted position's target, and the entropy there. Then the sum of `loss`, if given."""
         targets = targets.to(self.device)
         if self.packed:
-            return self.head(self.wanted_packed(batch), targets, temperature, with_entropy)
-        return target_log_probs(self.wanted_padded(batch, self.transformer), targets, temperature, with_entropy)
+            return self.head(self.wanted_packed(batch), targets, temperature, with_entropy, loss)
+        logits = self.wanted_padded(batch, self.transformer)
+        return with_loss(*target_log_probs(logits, targets, temperature, with_entropy), loss)
 
 
 class ScalarModel(WrappedModel):

@@ -1,6 +1,8 @@
 """The decoder's keys and values: one slot per answer in progress, allocated once."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from data_utils.batching import Segment
 from training.models.attention import PackedAttention
 
+_CALL_COST = 400  # what one more attention call costs on a CPU, in cached positions that it could have read
+
 
 class KVCache:
     def __init__(self, slots: int, capacity: int) -> None:
-        self._slots, self._capacity = slots, capacity
+        self.slots, self.capacity = slots, capacity
         self._layers: list[tuple[Tensor, Tensor]] = []
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,8 +24,7 @@ class KVCache:
         if index == len(self._layers):
             # Zeros, because masking does not undo a NaN left in unwritten memory.
             keys, values = (
-                states.new_zeros(self._slots, states.shape[1], self._capacity, states.shape[2])
-                for states in (key, value)
+                states.new_zeros(self.slots, states.shape[1], self.capacity, states.shape[2]) for states in (key, value)
             )
             self._layers.append((keys, values))
         return self._layers[index]
@@ -32,37 +35,77 @@ class KVCache:
                 states[target, :, :length] = states[source, :, :length]
 
 
+class Span(NamedTuple):
+    """Neighbouring slots whose attention is one call."""
+
+    slots: slice
+    width: int
+
+
 class CachedAttention:
-    """One pass of the decoder: a new token for each of the first slots, then whole prompts for the next ones."""
+    """One pass of the decoder: a new token for each slot of `spans`, then whole prompts for the next ones.
+
+    `slots` and `positions` say where each token goes in the cache.
+    """
 
     def __init__(
-        self, cache: KVCache, cached_lengths: Sequence[int], prompt_lengths: Sequence[int], device: torch.device
+        self,
+        cache: KVCache,
+        slots: Tensor,
+        positions: Tensor,
+        spans: Sequence[Span],
+        prefill: PackedAttention | None = None,
+        wanted: Tensor | None = None,
     ) -> None:
-        self._cache, self._layer = cache, 0
-        self._decoding = len(cached_lengths)
-        self._prefill = (
-            PackedAttention([Segment(length) for length in prompt_lengths], device) if prompt_lengths else None
-        )
-        cached = torch.tensor(cached_lengths, dtype=torch.long)
-        self.positions = torch.cat([cached, *map(torch.arange, prompt_lengths)]).to(device)
-        tokens_per_slot = torch.tensor([1] * self._decoding + list(prompt_lengths))
-        self._slots = torch.repeat_interleave(tokens_per_slot).to(device)
-        self.last_tokens = (tokens_per_slot.cumsum(0) - 1).to(device)
-        self._width = max(cached_lengths, default=0) + 1
-        self._visible = (torch.arange(self._width) <= cached[:, None, None, None]).to(device)
+        self._cache, self._slots, self._spans, self._prefill = cache, slots, spans, prefill
+        self.positions, self.wanted, self._layer = positions, wanted, 0
+        self._masks: list[Tensor] = []
+
+    @classmethod
+    def of(
+        cls, cache: KVCache, cached_lengths: Sequence[int], prompt_lengths: Sequence[int], device: torch.device
+    ) -> "CachedAttention":
+        """With prompts, only each slot's last token is wanted."""
+        positions = torch.cat([torch.tensor(cached_lengths, dtype=torch.long), *map(torch.arange, prompt_lengths)])
+        tokens_per_slot = torch.tensor([1] * len(cached_lengths) + list(prompt_lengths))
+        slots = torch.repeat_interleave(tokens_per_slot)
+        spans = _spans([length + 1 for length in cached_lengths], _CALL_COST if device.type == "cpu" else torch.inf)
+        if not prompt_lengths:
+            return cls(cache, slots.to(device), positions.to(device), spans)
+        prefill = PackedAttention([Segment(length) for length in prompt_lengths], device)
+        last_tokens = tokens_per_slot.cumsum(0) - 1
+        return cls(cache, slots.to(device), positions.to(device), spans, prefill, last_tokens.to(device))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys, values = self._cache.layer(self._layer, key, value)
         self._layer += 1
+        self._masks = self._masks or [self._mask(span, query.dtype) for span in self._spans]
         keys[self._slots, :, self.positions] = key
         values[self._slots, :, self.positions] = value
-        rows, outputs = self._decoding, []
-        if rows:
-            # The query heads that share a key head act as its queries, so the cache is read once and never copied.
-            grouped = query[:rows].unflatten(1, (key.shape[1], -1))
-            seen = slice(rows), slice(None), slice(self._width)
-            output = scaled_dot_product_attention(grouped, keys[seen], values[seen], self._visible, scale=scale)
-            outputs.append(output.flatten(1, 2))
+        # The query heads that share a key head act as its queries, so the cache is read once and never copied.
+        grouped, outputs, rows = query.unflatten(1, (key.shape[1], -1)), [], 0
+        for (slots, width), mask in zip(self._spans, self._masks, strict=True):
+            seen = keys[slots, :, :width], values[slots, :, :width]
+            outputs.append(scaled_dot_product_attention(grouped[slots], *seen, mask, scale=scale).flatten(1, 2))
+            rows = slots.stop
         if self._prefill:
             outputs.append(self._prefill(query[rows:], key[rows:], value[rows:], scale))
-        return torch.cat(outputs)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _mask(self, span: Span, dtype: torch.dtype) -> Tensor:
+        """Additive, or every layer would convert it."""
+        unseen = torch.arange(span.width, device=self._slots.device) > self.positions[span.slots, None, None, None]
+        return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+
+
+def _spans(widths: Sequence[int], call_cost: float) -> list[Span]:
+    """A span is read up to its longest slot. It ends once its waste and the saving of the rest outweigh a call."""
+    widest_after = [*accumulate(reversed(widths), max, initial=0)][-2::-1]
+    spans, start, width, needed = [], 0, 0, 0
+    for end, (own, later) in enumerate(zip(widths, widest_after, strict=True), start=1):
+        width, needed = max(width, own), needed + own
+        wasted, saved = width * (end - start) - needed, (width - later) * (len(widths) - end)
+        if end == len(widths) or min(wasted, saved) > call_cost:
+            spans.append(Span(slice(start, end), width))
+            start, width, needed = end, 0, 0
+    return spans

@@ -25,34 +25,57 @@ class Answer:
         stopped = bool(self.tokens) and self.tokens[-1] in self._sampling.stop_ids
         return stopped or len(self.tokens) == self._sampling.max_new_tokens
 
+    @property
+    def cached_length(self) -> int:
+        """Its newest token has yet to go through the model."""
+        return len(self.prompt) + len(self.tokens) - 1
+
+    def append(self, token: int, log_prob: float) -> None:
+        if not math.isfinite(log_prob):
+            raise UserError(NOT_FINITE)
+        self.tokens.append(token)
+        self.log_probs.append(log_prob)
+
     def completion(self) -> Completion:
         return Completion(torch.tensor(self.tokens), torch.tensor(self.log_probs))
 
 
 def extend(answers: Sequence[Answer], logits: Tensor, temperature: float) -> Tensor:
     """Append a token to each answer from its row of `logits`, and return those tokens."""
-    log_probs = torch.log_softmax(logits.float() / (temperature or 1), dim=-1)
-    tokens = _draw(log_probs.exp(), answers) if temperature else log_probs.argmax(dim=-1)
-    picked = log_probs.gather(1, tokens.clamp(max=logits.shape[1] - 1)[:, None]).squeeze(1)
-    for answer, token, log_prob in zip(answers, tokens.tolist(), picked.tolist(), strict=True):
-        if not math.isfinite(log_prob):
-            raise UserError(NOT_FINITE)
-        answer.tokens.append(token)
-        answer.log_probs.append(log_prob)
+    waits = draw_waits(answers, 1, logits.shape[1])[:, 0].to(logits.device)
+    tokens, log_probs = choose(logits, temperature, waits)
+    for answer, token, log_prob in zip(answers, tokens.tolist(), log_probs.tolist(), strict=True):
+        answer.append(token, log_prob)
     return tokens
 
 
-def _draw(probabilities: Tensor, answers: Sequence[Answer]) -> Tensor:
-    """An exact draw in two exponential races: one for a block of the vocabulary, one for a token in it.
+def block_size(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
 
-    That takes two square roots of the vocabulary in random numbers. Unlike a search of the cumulative sum, it is
-    almost never changed by the rounding that differs between batch shapes.
+
+def draw_waits(answers: Sequence[Answer], steps: int, vocabulary: int) -> Tensor:
+    """[answers, steps, 2, block size]: the random numbers of the next tokens, the same however many come at once."""
+    draws = np.stack([answer.generator.standard_exponential((steps, 2, block_size(vocabulary))) for answer in answers])
+    return torch.from_numpy(draws).float().clamp_(min=1e-30)
+
+
+def choose(logits: Tensor, temperature: float, waits: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probs, by two exponential races: for a block of the vocabulary, and for a token in it.
+
+    The draw is exact, and takes two square roots of the vocabulary in random numbers. Unlike a search of the
+    cumulative sum, it is almost never changed by the rounding that differs between batch shapes.
     """
-    rows, vocabulary = probabilities.shape
-    side = math.isqrt(vocabulary - 1) + 1
-    blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
-    draws = np.stack([answer.generator.standard_exponential((2, side)) for answer in answers])
-    waits = torch.from_numpy(draws).float().clamp_(min=1e-30).to(probabilities.device)
-    block = (blocks.sum(dim=2) / waits[:, 0]).argmax(dim=1)
-    within = (blocks[torch.arange(rows, device=block.device), block] / waits[:, 1]).argmax(dim=1)
-    return block * side + within
+    (rows, vocabulary), side = logits.shape, waits.shape[-1]
+    weights = torch.nn.functional.pad(logits.float(), (0, side * side - vocabulary), value=-math.inf)
+    weights.sub_(weights.amax(dim=1, keepdim=True))
+    if temperature not in (0, 1):
+        weights.div_(temperature)
+    blocks = weights.exp_().view(rows, side, side)
+    sums = blocks.sum(dim=2)
+    if temperature:
+        block = (sums / waits[:, 0]).argmax(dim=1)
+        within = (blocks[torch.arange(rows, device=block.device), block] / waits[:, 1]).argmax(dim=1)
+        tokens = (block * side + within).clamp_(max=vocabulary - 1)  # NaN can win anywhere
+    else:
+        tokens = logits.argmax(dim=1)
+    return tokens, (weights.gather(1, tokens[:, None]).squeeze(1) / sums.sum(dim=1)).log_()

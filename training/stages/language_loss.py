@@ -23,8 +23,9 @@ class SFTObjective:
 
     def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:
         batch = pack([[predicting(row["input_ids"], _labelled(row))] for row in rows])
-        log_probs, _ = model(batch, torch.cat([row["labels"][_labelled(row)] for row in rows]))
-        return {"loss": -log_probs.sum()}
+        targets = torch.cat([row["labels"][_labelled(row)] for row in rows])
+        *_, loss = model(batch, targets, loss=lambda log_probs, _: -log_probs.sum())
+        return {"loss": loss}
 
 
 def _labelled(row: Row) -> Tensor:

@@ -16,6 +16,7 @@ from data_utils.duplicates import read_columns, write_columns
 from training.config.groups import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource
+from training.models.passes import passes_alone
 from training.stages.supervised import Row
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def reference_log_probs(
     is_missing = model.ranks.any(cache.read_manifest(folder) is None)
     logger.info("  reference log-probs of %s pairs: %s", f"{count:,}", "computing" if is_missing else "cache hit")
     if is_missing:
-        values = _computed(np.argsort(-lengths, kind="stable"), row_at, compute, model, settings)
+        values = _computed(lengths.tolist(), row_at, compute, model, settings)
 
         def build(fresh: Path) -> cache.Manifest:
             write_columns(cache.arrow_file(fresh, _FILE), dict(zip(_SIDES, values.T.contiguous().numpy(), strict=True)))
@@ -59,17 +60,18 @@ def reference_log_probs(
 
 @torch.no_grad()
 def _computed(
-    longest_first: Any,
+    lengths: list[int],
     row_at: Callable[[int], Row],
     compute: Callable[[Any, Sequence[Row]], Tensor],
     model: TrainedModel[Any],
     settings: SupervisedSettings,
 ) -> Tensor:
     ranks, size = model.ranks, settings.per_device_eval_batch_size
-    own, values = longest_first[ranks.replica :: ranks.replicas].tolist(), torch.zeros(len(longest_first), 2)
+    longest_first = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+    own, values = longest_first[ranks.replica :: ranks.replicas], torch.zeros(len(lengths), 2)
     with model.weights.reading() as reference:
         for at, _ in enumerate(with_progress(iter(own), "reference log-probs", len(own))):
             if at % size == 0:
-                places = own[at : at + size]
-                values[places] = compute(reference, [row_at(place) for place in places]).cpu()
+                for places in passes_alone(own[at : at + size], lengths.__getitem__, size, reference):
+                    values[places] = compute(reference, [row_at(place) for place in places]).cpu()
     return torch.stack(ranks.gather_over_replicas(values.flatten())).sum(dim=0).view(-1, 2).cpu()

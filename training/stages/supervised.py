@@ -15,6 +15,7 @@ from training.engine.trained_model import TrainedModel
 from training.loop import Metrics, StepPlan
 from training.memory.plans import largest_pass, model_plan
 from training.models.loading import ModelSource
+from training.models.passes import tokens_per_pass
 from training.ordering import reordered
 from training.reporting.run_folder import RunFolder
 from training.stages.phase_data import load_phase, open_corpus
@@ -62,11 +63,12 @@ class SupervisedStage:
         """`before_resuming` gets the model with its starting weights, whether or not the run resumes."""
         config, role, source, run = self._config, self._role, self.source, self.run
         batch_size, row_tokens = config.per_device_train_batch_size, self.data.train.row_tokens()
+        limit = tokens_per_pass(source.config, run.ranks.device, role.zero_stage > 1)
         placement = run.placement(
             [model_plan(source.outline(self._is_scalar), self._is_scalar, role, self._engine_config)],
             self.data.longest,
             "--per_device_train_batch_size",
-            pass_tokens=largest_pass(row_tokens, self._plan, batch_size, run.ranks.replicas),
+            pass_tokens=largest_pass(row_tokens, self._plan, batch_size, run.ranks.replicas, limit),
             probes=None if config.data_order == "random" else config.data_order,
         )
         load: Any = partial(source.load_scalar_model, trained=False) if self._is_scalar else source.load_language_model

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from data_utils.batching import TokenRow, last_token
 from training.config.commands import PPOConfig
 from training.engine.trained_model import TrainedModel
+from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel, ScalarModel
 from training.reporting.stopwatch import Stopwatch
 from training.rollout.protocol import Request, Rollout, Sampling
@@ -44,7 +44,9 @@ class ExperienceMaker:
     stopwatch: Stopwatch
 
     @torch.no_grad()
-    def collect(self, rows: Sequence[Mapping[str, Any]], step: int, to_learn: bool = True) -> list[Episode]:
+    def collect(
+        self, rows: Sequence[Mapping[str, Any]], step: int, to_learn: bool = True, with_values: bool = False
+    ) -> list[Episode]:
         """The answers to one prompt follow each other. An evaluation has one for each."""
         ranks, size = self.actor.ranks, self.config.group_size if to_learn else 1
         own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
@@ -54,14 +56,14 @@ class ExperienceMaker:
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
             with self.reference() as reference:
-                self._fill(groups, "reference_log_probs", partial(self._log_probs, reference))
+                self._fill(groups, "reference_log_probs", reference, self._log_probs)
             if self.reward_model:
                 with self.reward_model() as reward_model:
-                    self._fill(groups, "score", lambda batch: reward_model(pack_groups(batch, self._as_scored)))
+                    self._fill(groups, "score", reward_model, self._scores)
             self.scorer.score([rows[place // size] for place in own], episodes)
-            if self.critic and to_learn:
+            if self.critic and with_values:
                 with self.critic.weights.reading() as critic:
-                    self._fill(groups, "values", lambda batch: critic(pack_groups(batch, at_actions)))
+                    self._fill(groups, "values", critic, lambda model, batch: model(pack_groups(batch, at_actions)))
         return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
 
     def _sample(self, requests: Sequence[Request], size: int) -> list[Episode]:
@@ -77,11 +79,14 @@ class ExperienceMaker:
                 for request, (tokens, log_probs) in zip(requests, completions, strict=True)
             ]
             lacking = [group for group in in_groups(episodes, size) if not len(group[0].log_probs)]
-            self._fill(lacking, "log_probs", partial(self._log_probs, actor))
+            self._fill(lacking, "log_probs", actor, self._log_probs)
         return episodes
 
     def _log_probs(self, model: LanguageModel, groups: Groups) -> Tensor:
         return model(pack_groups(groups, at_actions), joined(groups, "answer"), self.config.temperature)[0]
+
+    def _scores(self, model: ScalarModel, groups: Groups) -> Tensor:
+        return model(pack_groups(groups, self._as_scored))
 
     def _as_scored(self, episode: Episode) -> TokenRow:
         """The sequence as stage 2 would have encoded it: ending in the stop token, even if the answer was cut off."""
@@ -90,11 +95,10 @@ class ExperienceMaker:
         kept = ids[: int(min(len(ids), self.position_limit - 1))]
         return last_token(torch.cat([kept, torch.tensor(self.stop_ids[:1])]))
 
-    def _fill(self, groups: Groups, name: str, compute: Callable[[Groups], Tensor]) -> None:
-        """Set one field of every episode, in batches of similar length."""
-        ordered = sorted(groups, key=group_tokens, reverse=True)
-        for batch in in_groups(ordered, self.config.per_device_training_batch_size):
-            episodes, results = [episode for group in batch for episode in group], compute(batch).cpu()
+    def _fill(self, groups: Groups, name: str, model: Any, compute: Callable[[Any, Groups], Tensor]) -> None:
+        """Set one field of every episode, in passes like those of training."""
+        for batch in passes_alone(groups, group_tokens, self.config.per_device_training_batch_size, model):
+            episodes, results = [episode for group in batch for episode in group], compute(model, batch).cpu()
             parts = results if name == "score" else results.split([len(episode.answer) for episode in episodes])
             for episode, part in zip(episodes, parts, strict=True):
                 setattr(episode, name, part)

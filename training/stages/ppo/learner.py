@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -15,13 +16,14 @@ from data_utils.text_blocks import TextBlocks
 from training.algorithms.kl import KLController
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
+from training.engine.trained_model import TrainedModel
 from training.loop import Metrics
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
 from training.stages.language_loss import SFTObjective
 from training.stages.ppo.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
 from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.held_out import outcome
-from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObjective, with_advantages
+from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObjective, returns_of, with_advantages
 from training.stages.ppo.pretraining import text_rows
 from training.stages.ppo.watch import Signs, Watch, repetition
 from training.stages.stage_run import StageRun
@@ -45,7 +47,7 @@ class PPOLearner:
         """`pool` and `update` are prompts over all ranks."""
         self._config, self._maker, self._extras, self._run = config, maker, extras, run
         self._generation_batch = -(-pool // config.generation_batches)
-        self._pool = MiniDataset(config.generation_batches, update)
+        self._pool, self._update_size = MiniDataset(config.generation_batches, update), update
         self._kl = KLController(config.kl_coef, config.target_kl, config.kl_horizon)
         self._centre: float | None = None
         self._value_shift, self._blocks_taken = 0.0, 0
@@ -57,16 +59,22 @@ class PPOLearner:
     def step(self, step: int, rows: Sequence[Mapping[str, Any]]) -> Metrics:
         config = self._config
         if not self._episodes:
-            self._episodes, self._learning_rate = self._maker.collect(rows, step), self._maker.actor.learning_rate
+            self._episodes = self._maker.collect(rows, step, with_values=not self._training_gives_values(len(rows)))
+            self._learning_rate = self._maker.actor.learning_rate
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
         episodes, updates = self._episodes, self._updates
         centre = self._centre_on_first(episodes)
+        value_loss = None
+        if self._maker.critic and not len(episodes[0].values):
+            self._run.checkpoints.reached(step - 1, 0)  # here, as a checkpoint holds no gradient
+            value_loss = self._learn_values(self._maker.critic, episodes, centre)
         pieces = self._fill_pool(with_advantages(episodes, centre, self._kl.coefficient, config))
         epochs = (self._pool.reshuffle(pieces, (config.seed, step, epoch)) for epoch in range(config.ppo_epochs))
         for batch in [batch for epoch in epochs for batch in epoch][len(updates) :]:
-            self._run.checkpoints.reached(step - 1, len(updates))
-            updates.append(self._update(batch))
+            if value_loss is None:
+                self._run.checkpoints.reached(step - 1, len(updates))
+            updates.append(self._update(batch, value_loss))
         self._episodes, self._updates = [], []
         found = {name: fmean(update[name] for update in updates) for name in updates[0]}
         found |= outcome(episodes, self._maker) | {"reward_spread": self._spread([each.score for each in episodes])}
@@ -94,7 +102,27 @@ class PPOLearner:
         if state["pool"]:
             self._episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"])
 
-    def _update(self, rows: Sequence[Experience]) -> Metrics:
+    def _training_gives_values(self, prompts: int) -> bool:
+        """If the pool is one update, the critic's training pass computes the very values that scoring would."""
+        is_one_update = self._config.ppo_epochs == 1 and prompts <= self._update_size
+        # The first pool's values set the critic's level before it learns.
+        return is_one_update and self._centre is not None and not self._config.critic_dropout
+
+    def _learn_values(self, critic: TrainedModel[Any], episodes: Sequence[Episode], centre: float) -> float:
+        """Take the critic's gradient, and leave its values in the episodes of every rank."""
+        config = self._config
+        objective = ValueObjective(
+            config, partial(returns_of, centre=centre, kl_coef=self._kl.coefficient, config=config)
+        )
+        rows = [Experience(group) for group in in_groups(episodes, config.group_size)]
+        loss = accumulate(critic, objective, rows, config.per_device_training_batch_size)["loss"]
+        values = critic.ranks.merge({str(at): each.values for at, each in enumerate(episodes) if len(each.values)})
+        for at, episode in enumerate(episodes):
+            episode.values = values[str(at)]
+        return loss
+
+    def _update(self, rows: Sequence[Experience], value_loss: float | None) -> Metrics:
+        """With `value_loss`, the critic has its gradient already."""
         config, actor, critic = self._config, self._maker.actor, self._maker.critic
         size = config.per_device_training_batch_size
         means = accumulate(actor, PolicyObjective(config, self._kl.coefficient), rows, size)
@@ -106,8 +134,10 @@ class PPOLearner:
             actor_loss += means["unsupervised_loss"]
         losses: list[tuple[Any, float]] = [(actor, actor_loss)]
         if critic:
-            means["value_loss"] = accumulate(critic, ValueObjective(config), rows, size)["loss"]
-            losses.append((critic, means["value_loss"]))
+            if value_loss is None:
+                value_loss = accumulate(critic, ValueObjective(config), rows, size)["loss"]
+            means["value_loss"] = value_loss
+            losses.append((critic, value_loss))
         applied = step_together(losses)
         if applied and self._extras.average:
             self._extras.average.update()

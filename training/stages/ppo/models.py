@@ -115,7 +115,8 @@ class PPOModels:
             self.text_model.load(placement.dtype, ranks.device, size, config.offload_reward_model)
         if len(self.mixture.weights) > 1 or self.mixture.functions:
             logger.info("  reward: %s", " ".join(f"{each:+g} x {name}" for name, each in self.mixture.weights.items()))
-        rollout = HybridRollout(actor) if actor_config.hybrid else rollout_for(actor.model)
+        communicates = actor.weights.by_block or ranks.tensor_size > 1
+        rollout = HybridRollout(actor) if actor_config.hybrid else rollout_for(actor.model, communicates)
         stops, limit = stop_ids(actor.model, self.actor_format), (self.reward or self.actor).position_limit
         scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, stops, ranks)
         return ExperienceMaker(config, actor, critic, reference, reward_model, scorer, rollout, stops, limit, stopwatch)

@@ -12,6 +12,7 @@ from training.engine.ema import MovingAverage
 from training.engine.rendezvous import all_ranks_or_none
 from training.loop import StepPlan
 from training.memory.plans import largest_pass
+from training.models.passes import tokens_per_pass
 from training.reporting.run_folder import RunFolder
 from training.stages.phase_data import load_phase, open_corpus
 from training.stages.ppo.held_out import HeldOut, default_interval
@@ -71,11 +72,13 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
         )
     size, answers = config.per_device_training_batch_size, config.group_size
     row_tokens = data.train.row_tokens() + answers * config.max_answer_seq_len
+    limit = max(tokens_per_pass(source.config, run.ranks.device, engine.stage > 1) for source, engine in models.sources)
+    text_tokens = int(min(size * block, limit + block)) if text else 0
     placement = run.placement(
         models.plans(),
         max(longest + 1, block if text else 0),  # a cut-off answer is scored with a stop token after it
         "--per_device_training_batch_size",
-        pass_tokens=max(size * block if text else 0, largest_pass(row_tokens, plan, size, run.ranks.replicas)),
+        pass_tokens=max(text_tokens, largest_pass(row_tokens, plan, size, run.ranks.replicas, limit)),
         has_average=config.enable_ema,
         cached_tokens=config.per_device_generation_batch_size * answers * longest,
         scorer=models.scorer_plan(),

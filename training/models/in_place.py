@@ -1,0 +1,74 @@
+"""Layers that add their weight's gradient straight to its `.grad`.
+
+Autograd makes a new tensor for it in every pass and then adds that, which on a CPU costs page faults and fragments
+the heap. Hooks on a weight never see these gradients, so this is not for ZeRO, which reduces them from hooks.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from training.models.heads import LogProbHead
+
+
+def accumulate_in_place(model: nn.Module) -> None:
+    """It takes effect once a weight has a `.grad`, so the caller zeroes those rather than dropping them."""
+    module: Any
+    for module in model.modules():
+        if isinstance(module, LogProbHead):
+            module.accumulates_in_place = True
+        elif (kind := type(module)) in (nn.Linear, Conv1D):
+            module.forward = partial(_linear, module)
+        elif kind is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq):
+            module.forward = partial(_embedding, module)
+
+
+def _linear(layer: Any, hidden: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or layer.weight.grad is None:
+        return type(layer).forward(layer, hidden)
+    weight, gradient = layer.weight, layer.weight.grad
+    if isinstance(layer, Conv1D):
+        weight, gradient = weight.T, gradient.T
+    return _Linear.apply(hidden.flatten(0, -2), weight, layer.bias, gradient).unflatten(0, hidden.shape[:-1])
+
+
+def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or layer.weight.grad is None:
+        return nn.Embedding.forward(layer, ids)
+    return _Embedding.apply(layer.weight, ids, layer)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.gradient = gradient
+        return functional.linear(hidden, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        ctx.gradient.addmm_(upstream.T, hidden)
+        return upstream @ weight if needed[0] else None, None, upstream.sum(dim=0) if needed[2] else None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, layer: nn.Embedding) -> Tensor:
+        ctx.ids, ctx.layer = ids.flatten(), layer
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
+        ids, rows = ctx.ids, upstream.flatten(0, -2)
+        if (padding := ctx.layer.padding_idx) is not None:
+            ids, rows = ids[ids != padding], rows[ids != padding]
+        ctx.layer.weight.grad.index_add_(0, ids, rows)
+        return None, None, None

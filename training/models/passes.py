@@ -1,0 +1,54 @@
+"""Cuts a step's rows into the forward passes of each replica."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from training.models.wrappers import WrappedModel
+
+Row = TypeVar("Row")
+
+# A CPU's matmuls gain next to nothing beyond this many tokens times width, or this many tokens of a wide model.
+_CPU_PASS_NUMBERS, _CPU_PASS_TOKENS = 400_000, 512
+
+
+def tokens_per_pass(config: Any, device: torch.device, fetches_or_reduces: bool = False) -> float:
+    """A limit only where more passes cost nothing: not on a GPU, nor if each pass moves weights or gradients."""
+    width = getattr(config.get_text_config(), "hidden_size", None)
+    if device.type != "cpu" or fetches_or_reduces or not width:
+        return math.inf
+    return max(_CPU_PASS_TOKENS, _CPU_PASS_NUMBERS // width)
+
+
+def share_out(
+    tokens: Sequence[int], batch_size: int, replicas: int, token_limit: float, packed: bool = True
+) -> list[list[list[int]]]:
+    """By replica, its passes as places in `tokens`. All replicas have equally many, of which some may be empty.
+
+    Packed passes get equal tokens, and so `batch_size` rows only on average. Padded ones get rows of like length.
+    """
+    longest_first = sorted(range(len(tokens)), key=lambda place: -tokens[place])
+    count = math.ceil(len(tokens) / replicas / batch_size)
+    if not packed:
+        shares = (longest_first[replica::replicas] for replica in range(replicas))
+        return [[own[turn * batch_size : (turn + 1) * batch_size] for turn in range(count)] for own in shares]
+    count = max(count, min(math.ceil(sum(tokens) / replicas / token_limit), len(tokens) // replicas))
+    passes: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(count * replicas)]
+    for place in longest_first:
+        load, index, rows = passes[0]
+        heapq.heapreplace(passes, (load + tokens[place], index, [*rows, place]))
+    heaviest_first = [rows for *_, rows in sorted(passes, key=lambda each: (-each[0], each[1]))]
+    # Dealt back and forth, so that no replica has the heaviest pass of every turn.
+    turns = [heaviest_first[turn * replicas : (turn + 1) * replicas][:: -1 if turn % 2 else 1] for turn in range(count)]
+    return [[turn[replica] for turn in turns] for replica in range(replicas)]
+
+
+def passes_alone(
+    rows: Sequence[Row], tokens: Callable[[Row], int], batch_size: int, model: WrappedModel
+) -> list[list[Row]]:
+    """For rows that are all one replica's."""
+    (passes,) = share_out(list(map(tokens, rows)), batch_size, 1, model.tokens_per_pass, model.packed)
+    return [[rows[place] for place in places] for places in passes]
