@@ -1,5 +1,8 @@
 """The GPU's way of decoding, run on a CPU with a stand-in for graph capture."""
 
+import gc
+import weakref
+
 import pytest
 import tiny
 import torch
@@ -23,6 +26,7 @@ class Graph(TorchDispatchMode):
     def __init__(self, step):
         super().__init__()
         self._calls = []
+        step()  # the warm-up
         with self:
             step()
 
@@ -44,6 +48,7 @@ class Graph(TorchDispatchMode):
 
 def in_bursts(monkeypatch, capture):
     monkeypatch.setattr(bursts, "_WIDTH_STEP", 32)
+    monkeypatch.setattr(bursts, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(decoder, "_bursts", lambda *given: bursts.Bursts(*given[:3], capture))
     bursts._warn_once.cache_clear()
 
@@ -67,8 +72,21 @@ def test_a_graph_replaces_the_models_python_and_the_host_reads_once_a_burst(mode
     monkeypatch.setattr(bursts, "_WIDTH_STEP", 256)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: reads.append(1) or tolist(self))
     decode_packed(model, REQUESTS[:3], Sampling(1 + 4 * bursts.STEPS_PER_BURST, []), 3)
-    assert len(passes) == 3  # the prompts, a warm-up and the capture
+    assert len(passes) == 4  # the prompts, the step to compare with, a warm-up and the capture
     assert len(reads) == 2 * (1 + 4)  # tokens and log-probs
+
+
+def test_the_cache_is_freed_when_the_rollout_ends(model_folder, monkeypatch):
+    model, caches = tiny.load_language_model(model_folder("llama")), []
+    monkeypatch.setattr(
+        decoder, "_bursts", lambda *given: caches.append(weakref.ref(given[1])) or bursts.Bursts(*given[:3], None)
+    )
+    gc.disable()
+    try:
+        decode_packed(model, REQUESTS, SAMPLING, 3)
+        assert caches[0]() is None
+    finally:
+        gc.enable()
 
 
 def refusing(step):

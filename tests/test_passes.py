@@ -39,6 +39,10 @@ def test_replicas_get_equal_tokens_rather_than_equal_rows():
     assert loads(tokens, share_out(tokens, 1, 2, math.inf)) == [[400, 100], [300, 200]]
 
 
+def test_a_padded_pass_keeps_to_the_limit_too():
+    assert share_out([100, 300, 200, 50], 4, 1, 700, packed=False) == [[[1, 2], [0, 3]]]
+
+
 def test_only_a_cpu_whose_passes_move_nothing_has_a_limit():
     config, cpu = transformers.LlamaConfig(hidden_size=576, num_attention_heads=9), torch.device("cpu")
     assert 512 < tokens_per_pass(config, cpu) < 1024

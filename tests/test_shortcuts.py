@@ -49,7 +49,7 @@ def test_two_passes_give_twice_the_plain_gradient_without_a_new_tensor(layout, c
         matrix.register_hook(handed_over.append)
     loss = loss_on_last_three(model)
     loss.backward()
-    assert handed_over == [None] * len(handed_over)
+    assert set(handed_over) == {None}
 
     logits = torch.cat([plain(ids[None]).logits[0, -4:-1] for ids in ROWS])
     expected = torch.nn.functional.cross_entropy(logits, torch.cat([ids[-3:] for ids in ROWS]))
@@ -78,3 +78,9 @@ def test_a_model_that_the_shortcuts_do_not_fit_keeps_its_own_layers(wrong, reaso
     assert (model.packed, model.has_shortcuts) == (True, False)
     assert f"runs without our faster layers: {reason}" in caplog.text
     assert_close(loss_on_last_three(model), expected)
+
+
+def test_no_kernels_of_the_hub_take_their_place_in_training_mode(model_folder):
+    model = tiny.load_language_model(model_folder("llama")).train().eval()
+    assert not model.transformer.use_kernels
+    assert model.transformer.model.norm.forward.func is shortcuts._norm

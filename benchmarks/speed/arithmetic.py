@@ -12,7 +12,7 @@ from data_utils.batching import shared_prefix_length
 from data_utils.phase_dataset import IGNORED_LABEL
 from training.models.blocks import blocks_of
 
-FULL_RATE_ROWS = 16384 if ON_GPU else 1024
+FULL_RATE_ROWS, SQUARE = (16384, 8192) if ON_GPU else (1024, 2048)
 _SECONDS_PER_RATE = 1.0
 
 
@@ -30,7 +30,14 @@ def _outline(model: str) -> tuple[Any, list[tuple[int, int]]]:
 
 def matmul_rate(model: str, dtype: torch.dtype, rows: int = FULL_RATE_ROWS) -> float:
     """FLOP/s in the products of one block, over and over with nothing between them."""
-    shapes = _outline(model)[1]
+    return _rate(_outline(model)[1], dtype, rows)
+
+
+def square_rate(dtype: torch.dtype) -> float:
+    return _rate([(SQUARE, SQUARE)], dtype, SQUARE)
+
+
+def _rate(shapes: list[tuple[int, int]], dtype: torch.dtype, rows: int) -> float:
     products = [
         [
             torch.ones(shape, dtype=dtype, device=DEVICE)

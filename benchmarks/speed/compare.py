@@ -16,7 +16,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from arithmetic import FULL_RATE_ROWS, matmul_rate
+from arithmetic import FULL_RATE_ROWS, SQUARE, matmul_rate, square_rate
 from jobs import ROWS_PER_STEP, TUNINGS, Job, make_job, run
 from meter import DTYPES, ON_GPU
 from transformers import logging
@@ -52,6 +52,7 @@ def main() -> None:
     logging.disable_progress_bar()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print(f"{_hardware()}, {torch.get_num_threads()} threads, {arguments.dtype}")
+    print(f"{square_rate(DTYPES[arguments.dtype]) / 1e9:.0f} GFLOP/s in a product of two squares of {SQUARE}")
     for model in arguments.models:
         rates = {rows: matmul_rate(model, DTYPES[arguments.dtype], rows) for rows in (8, 64, FULL_RATE_ROWS)}
         print(f"\n{model}; GFLOP/s:", ", ".join(f"{rate / 1e9:.0f} at {rows} rows" for rows, rate in rates.items()))

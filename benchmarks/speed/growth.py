@@ -1,6 +1,7 @@
 """How time and memory grow with the rows and their length, and how soon the command answers."""
 
 import argparse
+import gzip
 import json
 import subprocess
 import sys
@@ -10,71 +11,73 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
-from meter import ON_GPU, now, resident_bytes
+from meter import forget_peak, now, peak_bytes
 
-STEPS, BATCH = 20, 4
-_FUNCTION = f"{Path(__file__).with_name('reward_function.py')}:distinct_words"
-# By stage: its flags for sequences of a length.
-STAGES = {
-    "sft": lambda model, length: {
-        "model_name_or_path": model,
-        "data_split": "1,0,0",
-        "per_device_train_batch_size": BATCH,
-        "max_seq_len": length,
-    },
-    "ppo": lambda model, length: {
-        "actor_model_name_or_path": model,
-        "data_split": "0,0,1",
-        "reward_function": _FUNCTION,
-        "per_device_generation_batch_size": BATCH,
-        "per_device_training_batch_size": BATCH,
-        "max_prompt_seq_len": length * 3 // 4,
-        "max_answer_seq_len": length // 4,
-    },
-}
+ROWS, BATCH = 80, 4
 COMMANDS = ("--help", "sft --help", "sft --learning_rat 1", "sft --data_path no.jsonl", "sft --model_name_or_path ./no")
+Steps = list[dict[str, float]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_path", help="preference pairs")
+    parser.add_argument("data_path", type=Path, help="preference pairs, as JSON Lines")
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     arguments = parser.parse_args()
-    print("| Stage | Change | Tokens | Time | Peak memory, GB |\n|---|---|---|---|---|")
-    for stage, flags in STAGES.items():
-        short, long = (_steps(stage, flags(arguments.model, length), arguments, STEPS) for length in (128, 512))
-        more = _steps(stage, flags(arguments.model, 128), arguments, 10 * STEPS)
-        for change, steps in ((f"{STEPS} to {10 * STEPS} steps", more), ("128 to 512 tokens", long)):
-            tokens, seconds = (_total(steps, name) / _total(short, name) for name in ("tokens", "seconds"))
-            peaks = " to ".join(f"{each[-1]['peak'] / 1e9:.2f}" for each in (short, steps))
-            print(f"| {stage} | {change} | {tokens:.1f} times | {seconds:.1f} times | {peaks} |")
-        peaks = ", ".join(f"{more[step - 1]['peak'] / 1e9:.2f}" for step in range(50, len(more) + 1, 50))
-        print(f"| {stage} | after every 50 steps | | | {peaks} |", flush=True)
+    with (gzip.open if arguments.data_path.suffix == ".gz" else open)(arguments.data_path, "rb") as file:
+        lines = file.readlines()
+    few, many = (lines[:: max(1, len(lines) // count)][:count] for count in (ROWS, 10 * ROWS))
+    print("| Stage | Change | Tokens | Time of the steps | Of the whole run | Peak memory, GB |\n" + "|---" * 6 + "|")
+    for stage in ("sft", "ppo"):
+        base, more, longer = (
+            _run(stage, arguments.model, rows, length) for rows, length in ((few, 128), (many, 128), (few, 512))
+        )
+        for change, run in ((f"{ROWS} to {10 * ROWS} rows", more), ("128 to 512 tokens", longer)):
+            factors = [_total(run[0], name) / _total(base[0], name) for name in ("tokens", "seconds")]
+            cells = [f"{factor:.1f} times" for factor in (*factors, run[1] / base[1])]
+            print(f"| {stage} | {change} | {' | '.join(cells)} | {_peak(base[0])} to {_peak(run[0])} |")
+        steps, quarter = more[0], -(-len(more[0]) // 4)
+        peaks = ", ".join(_peak(steps[start : start + quarter]) for start in range(0, len(steps), quarter))
+        print(f"| {stage} | each quarter of {len(steps)} steps | | | | {peaks} |", flush=True)
     print("\n| `d3rlhf` | Status | Seconds |\n|---|---|---|")
     for command in COMMANDS:
         runs = [_timed(command) for _ in range(3)]
         print(f"| `{command}` | {runs[0][0]} | {median(seconds for _, seconds in runs):.2f} |")
 
 
-def _total(steps: list[dict[str, float]], name: str) -> float:
+def _total(steps: Steps, name: str) -> float:
     return sum(step[name] for step in steps[1:])  # the first is the warm-up
 
 
-def _steps(stage: str, flags: dict[str, Any], arguments: argparse.Namespace, steps: int) -> list[dict[str, float]]:
+def _peak(steps: Steps) -> str:
+    return f"{max(step['peak'] for step in steps) / 1e9:.2f}"
+
+
+def _flags(stage: str, model: str, length: int) -> dict[str, Any]:
+    if stage == "sft":
+        return {"model_name_or_path": model, "per_device_train_batch_size": BATCH, "max_seq_len": length}
+    return {
+        "actor_model_name_or_path": model,
+        "reward_function": f"{Path(__file__).with_name('reward_function.py')}:distinct_words",
+        "per_device_generation_batch_size": BATCH,
+        "per_device_training_batch_size": BATCH,
+        "max_prompt_seq_len": length * 3 // 4,
+        "max_answer_seq_len": length // 4,
+    }
+
+
+def _run(stage: str, model: str, lines: list[bytes], length: int) -> tuple[Steps, float]:
+    """The steps, and the seconds from the start of the process to its end. It builds its cache anew."""
     with tempfile.TemporaryDirectory() as folder:
-        flags |= {
-            "data_path": arguments.data_path,
-            "eval_fraction": 0,
-            "max_steps": steps,
-            "output_dir": f"{folder}/run",
-        }
-        words = [str(part) for name, value in flags.items() for part in (f"--{name}", value)]
-        record = Path(folder, "steps.json")
+        data, record = Path(folder, "pairs.jsonl"), Path(folder, "steps.json")
+        data.write_bytes(b"".join(lines))
+        flags = _flags(stage, model, length) | {"max_steps": len(lines) // BATCH, "eval_fraction": 0}
+        flags |= {"data_path": data, "data_split": "1,0,0" if stage == "sft" else "0,0,1"}
+        flags |= {"output_dir": f"{folder}/run", "data_output_path": f"{folder}/cache"}
+        words, started = [str(part) for name, value in flags.items() for part in (f"--{name}", value)], now()
         done = subprocess.run([sys.executable, __file__, "--record", record, stage, *words], capture_output=True)
         if done.returncode:
             sys.exit((done.stdout + done.stderr).decode())
-        return json.loads(record.read_text())
+        return json.loads(record.read_text()), now() - started
 
 
 def _timed(command: str) -> tuple[int, float]:
@@ -92,9 +95,9 @@ def _record(path: str, *command: str) -> None:
 
     def run(loop: Loop, total: int, upcoming: Any, train: Any, *rest: Any) -> Any:
         def recorded(*inputs: Any) -> Any:
+            forget_peak()
             started, metrics = now(), train(*inputs)
-            peak = torch.cuda.max_memory_allocated() if ON_GPU else resident_bytes("VmHWM")
-            steps.append({"seconds": now() - started, "tokens": metrics["tokens"], "peak": peak})
+            steps.append({"seconds": now() - started, "tokens": metrics["tokens"], "peak": peak_bytes()})
             return metrics
 
         return plain(loop, total, upcoming, recorded, *rest)

@@ -1,5 +1,6 @@
 """The work of each row of the table: its models, its rows and the peers' tunings."""
 
+import os
 import re
 import subprocess
 import sys
@@ -25,7 +26,8 @@ _GREEDY_PROMPTS, _GRPO_SAMPLES = 8, 4
 
 _ONE = {"batch 1": {"per_device_train_batch_size": 1}}
 _GROUPED = {"length groups of 2": {"per_device_train_batch_size": 2}}
-_GRAPHS = {"use_graph_capture": True} if ON_GPU else {}
+# DeepSpeed takes only one of the two, and its adaptive prefill cannot sample.
+_ROLLOUT = {"use_graph_capture" if ON_GPU else "align_decode_fronts": True}
 # By work and peer. The likeliest winner comes first, as it decides which of the others are repeated.
 TUNINGS: dict[str, dict[str, dict[str, Job]]] = {
     "sft": {"TRL": _ONE | _GROUPED | {"packed in twos": {"per_device_train_batch_size": 2, "padding_free": True}}},
@@ -34,8 +36,7 @@ TUNINGS: dict[str, dict[str, dict[str, Job]]] = {
     "generation": {
         "generate": {f"length groups of {size}": {"batch_size": size} for size in (16, 32)},
         "DeepSpeed": {
-            f"adaptive prefill, {size} slots": {"batch_size": size, "adaptive_prefill": True, **_GRAPHS}
-            for size in (32, 16)
+            f"{'graphs' if ON_GPU else 'aligned'}, {size} slots": {"batch_size": size, **_ROLLOUT} for size in (32, 16)
         },
     },
     "ppo": {"TRL 1.12": {"batch 2": {"per_device_train_batch_size": 2}} | _ONE},
@@ -69,7 +70,9 @@ def make_job(work: str, model: str, data_path: str, steps: int, scale: int, fold
 
 
 def run(command: list[str]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True)
+    # Given several GPUs, TRL would take a batch for each.
+    first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | first_gpu)
     if result.returncode:
         raise ChildProcessError(f"status {result.returncode}\n{result.stdout}{result.stderr}")
 

@@ -22,7 +22,15 @@ def now() -> float:
     return time.perf_counter()
 
 
-def resident_bytes(field: str = "VmRSS") -> int:
+def forget_peak() -> None:
+    torch.cuda.reset_peak_memory_stats() if ON_GPU else Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
+    return torch.cuda.max_memory_allocated() if ON_GPU else _resident_bytes("VmHWM")
+
+
+def _resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -36,14 +44,11 @@ class Meter:
         self._started = 0.0
 
     def start(self) -> None:
-        if len(self.steps) == 1:
-            Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-            if ON_GPU:
-                torch.cuda.reset_peak_memory_stats()
+        forget_peak()
         self._started = now()
 
     def stop(self, **figures: Any) -> None:
-        self.steps.append({"seconds": now() - self._started, **figures})
+        self.steps.append({"seconds": now() - self._started, "peak": peak_bytes(), **figures})
 
     def finish_if_done(self) -> None:
         """A tuning that is clearly slower than an earlier one is not repeated."""
@@ -52,17 +57,18 @@ class Meter:
             self._finish()
 
     def _finish(self) -> NoReturn:
-        result = {"steps": self.steps, "bytes_above_state": _peak_above_state()}
+        above = max(step["peak"] for step in self.steps[1:]) - _state_bytes(DTYPES[self.job["dtype"]], self.job["peer"])
+        result = {"steps": self.steps, "bytes_above_state": above}
         (self.folder / "result.json").write_text(json.dumps(result))
         sys.exit()  # no side need save its model
 
 
-def _peak_above_state() -> int:
-    """The peak, less what stays between steps (libraries, weights, optimizer state) and less the gradients."""
-    peak = torch.cuda.max_memory_allocated() if ON_GPU else resident_bytes("VmHWM")
+def _state_bytes(dtype: torch.dtype, side: str) -> int:
+    """What stays between steps (libraries, weights, optimizer state), and the gradients."""
     gc.collect()
     optimizers = [each for each in gc.get_objects() if torch.optim.AdamW in type(each).__mro__]
     trained = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
-    freed_gradients = sum(each.nbytes for each in trained if each.grad is None)
+    size = dtype.itemsize if side == "d3-rlhf" else 4  # TRL's gradients are fp32 in any precision
+    freed_gradients = sum(each.numel() * size for each in trained if each.grad is None)
     ctypes.CDLL(None).malloc_trim(0)
-    return peak - (torch.cuda.memory_allocated() if ON_GPU else resident_bytes()) - freed_gradients
+    return (torch.cuda.memory_allocated() if ON_GPU else _resident_bytes("VmRSS")) + freed_gradients

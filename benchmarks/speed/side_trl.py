@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from meter import DEVICE, ON_GPU, Meter
+from meter import DEVICE, DTYPES, ON_GPU, Meter
 from reward_function import distinct_words
 from transformers import AutoTokenizer, TrainerCallback
 
@@ -114,6 +114,8 @@ def ppo() -> Any:
     settings |= {"num_ppo_epochs": 1, "total_episodes": sum(map(len, steps))}
     rows = [row for step in steps for row in step]
     trainer = make_trainer(job["model"], job["reward_model"], rows, common | settings | tuning, Iterations())
+    for frozen in (trainer.ref_model, trainer.reward_model):  # it gives these no autocast
+        frozen.to(DTYPES[job["dtype"]])
     trainer.dataloader = [trainer.data_collator(step).to(DEVICE) for step in steps]  # its own always shuffles
     return trainer
 

@@ -41,11 +41,12 @@ def model_plan(
 def largest_pass(
     row_tokens: NDArray[np.int64], steps: Iterable[list[int]], batch_size: int, replicas: int, token_limit: float
 ) -> int:
-    """In tokens, on the packed path."""
+    """In tokens, on either path: which one a model takes is known only once it is loaded."""
     first_steps = (row_tokens[rows].tolist() for rows in itertools.islice(steps, _STEPS_LOOKED_AT))
     return max(
         sum(tokens[place] for place in places)
         for tokens in first_steps
-        for passes in share_out(tokens, batch_size, replicas, token_limit)
+        for packed in (True, False)
+        for passes in share_out(tokens, batch_size, replicas, token_limit, packed)
         for places in passes
     )

@@ -17,7 +17,10 @@ from training.models.heads import LogProbHead
 
 
 def accumulate_in_place(model: nn.Module) -> None:
-    """It takes effect once a weight has a `.grad`, so the caller zeroes those rather than dropping them."""
+    """The caller must zero the gradients rather than drop them."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # from the first pass on, or a resumed run would round differently
+            parameter.grad = torch.zeros_like(parameter)
     module: Any
     for module in model.modules():
         if isinstance(module, LogProbHead):

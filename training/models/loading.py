@@ -190,6 +190,7 @@ class ModelSource:
                 self._location,
                 dtype=dtype,
                 trust_remote_code=False,
+                use_kernels=False,  # or Transformers fetches code from the Hub, and puts it in place of our layers
                 use_safetensors=None if self._allow_pickle else True,
                 output_loading_info=True,
                 **options | dict.fromkeys(rates if dropout else (), dropout),

@@ -31,6 +31,8 @@ def share_out(
     Packed passes get equal tokens, and so `batch_size` rows only on average. Padded ones get rows of like length.
     """
     longest_first = sorted(range(len(tokens)), key=lambda place: -tokens[place])
+    if not packed and tokens:
+        batch_size = max(1, int(min(batch_size, token_limit / max(tokens))))
     count = math.ceil(len(tokens) / replicas / batch_size)
     if not packed:
         shares = (longest_first[replica::replicas] for replica in range(replicas))

@@ -27,7 +27,8 @@ class Encoder:
         library_logging.disable_progress_bar()
         try:
             _refuse_pickles(name)
-            self._model = SentenceTransformer(name, trust_remote_code=False, model_kwargs={"use_safetensors": True})
+            options = {"use_safetensors": True, "use_kernels": False}  # its kernels are code from the Hub
+            self._model = SentenceTransformer(name, trust_remote_code=False, model_kwargs=options)
             vocabulary = self._model.tokenizer.get_vocab()
         except Exception as error:  # the network, the Hub and each kind of module have errors of their own
             logger.debug("Loading %s failed", name, exc_info=True)
