@@ -11,6 +11,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from logging import getLogger
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -50,6 +51,7 @@ def main() -> None:
         parser.error(f"{arguments.data_path} does not exist.")
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    getLogger("DeepSpeed").disabled = True  # saving a model imports it, and it would log into the table
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print(f"{_hardware()}, {torch.get_num_threads()} threads, {arguments.dtype}")
     print(f"{square_rate(DTYPES[arguments.dtype]) / 1e9:.0f} GFLOP/s in a product of two squares of {SQUARE}")
