@@ -46,7 +46,7 @@ def _(plain: Any, maker: ExperienceMaker, *inputs: Any, **options: Any) -> Any:
         rollout(*request)
         return [Completion(torch.tensor(answer), None) for answer in job["first_answers"]]
 
-    maker.rollout = rollout if meter.steps or "first_answers" not in job else replayed
+    maker.rollout = rollout if meter.steps else replayed
     found["episodes"] = plain(maker, *inputs, **options)
     maker.rollout = rollout
     return found["episodes"]
