@@ -1,14 +1,17 @@
 """How a step is cut into passes, and the passes that it can do without."""
 
 import math
+import platform
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from runs import assert_equal_but_for_rounding
 from troubles import start
 
+from training.memory.plans import largest_pass
 from training.models import passes
 from training.models.passes import share_out, tokens_per_pass
 from training.models.wrappers import ScalarModel, WrappedModel
@@ -88,3 +91,24 @@ def test_a_pool_of_one_update_takes_its_values_from_the_critics_training_pass(sa
     start(**settings, output_dir="scored")
     assert sum(reads) == 2 + 3 * 2
     assert_equal_but_for_rounding("skipped", "scored")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or torch.cuda.is_available(), reason="is about an x86 CPU")
+@pytest.mark.parametrize(("dtype", "uses_one_dnn"), [("fp32", False), ("bf16", True)])
+def test_passes_in_fp32_leave_no_kernel_behind_for_each_length(dtype, uses_one_dnn, stage_settings, monkeypatch):
+    seen, run_packed = [], WrappedModel.run_packed
+
+    def recording(*inputs):
+        seen.append(torch.backends.mkldnn.enabled)
+        return run_packed(*inputs)
+
+    monkeypatch.setattr(WrappedModel, "run_packed", recording)
+    start(**stage_settings("sft"), dtype=dtype, max_steps=1, output_dir="run")
+    assert seen[-1] == uses_one_dnn
+    assert torch.backends.mkldnn.enabled
+
+
+def test_the_largest_pass_is_sought_in_a_bounded_number_of_rows():
+    steps = iter([[0] * 40_000, [0] * 39_999 + [1], [0] * 40_000, [2]])
+    assert largest_pass(np.array([3, 50, 999]), steps, 1, 2, math.inf) == 50
+    assert list(steps) == [[2]]

@@ -66,6 +66,11 @@ class EngineConfig:
         return self.values["zero_optimization"]["stage"]
 
     @property
+    def communicates_each_pass(self) -> bool:
+        """From ZeRO-2 on, gradients are reduced after every pass, not once a step."""
+        return self.stage > 1
+
+    @property
     def hybrid(self) -> dict[str, Any] | None:
         return self.values.get("hybrid_engine")
 

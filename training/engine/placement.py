@@ -39,7 +39,7 @@ class Placement:
         if role.lora:
             add_lora(model, role.lora, f"--{role.prefix}lora_module_name", self.seed)
         weights = self._checked(model, name, config.stage < 3, unpinned)
-        self._limit_passes(weights, config.stage > 1)
+        self._limit_passes(weights, config.communicates_each_pass)
         if role.gradient_checkpointing:
             for each in (weights.model, weights.twin):
                 recompute_in_backward(each.transformer)

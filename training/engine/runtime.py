@@ -1,13 +1,16 @@
 """Starts DeepSpeed: the accelerator, the process group and this rank's share of the cores."""
 
+import atexit
 import contextlib
 import functools
 import io
 import logging
 import os
+import platform
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SECONDS_BEFORE_COMPILE_NOTICE = 5
+_SECONDS_FOR_GLOO_TO_LET_GO = 0.1
 _COMPILE_NOTICE = (
     "  DeepSpeed is compiling an op, which takes about a minute the first time. "
     "(If it never ends, a killed build left its lock: delete ~/.cache/torch_extensions.)"
@@ -117,6 +121,9 @@ def _start_group() -> Ranks:
     ranks = Ranks(rank, size, torch.device("cpu" if on_cpu else accelerator.device_name(local_rank)), store)
     if on_cpu:
         _forget_shared_memory_file(ranks)
+        # Gloo's threads need the GIL to drop the last collective's tensors. If they get it only once Python is
+        # shutting down, they abort the process. Destroying the group does not end them while DeepSpeed refers to it.
+        atexit.register(time.sleep, _SECONDS_FOR_GLOO_TO_LET_GO)
     return ranks
 
 
@@ -170,6 +177,22 @@ def keep_freed_memory(zero_stage: int, ranks: int) -> None:
     """
     mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
     tune_allocator((mapped if zero_stage or ranks > 1 else {MMAP_MAX: 0}) | {TRIM_THRESHOLD: -1})
+
+
+@contextlib.contextmanager
+def without_kernels_per_shape(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """oneDNN keeps a kernel for each shape, and packed passes all differ, so those would split the heap ever further.
+
+    In fp32 on x86 it has only GELU to offer. Elsewhere it multiplies the matrices, and stays.
+    """
+    one_dnn: Any = torch.backends.mkldnn
+    enabled = one_dnn.enabled
+    if device.type == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":
+        one_dnn.enabled = False
+    try:
+        yield
+    finally:
+        one_dnn.enabled = enabled
 
 
 def _forget_shared_memory_file(ranks: Ranks) -> None:

@@ -13,7 +13,7 @@ from training.memory.estimate import ModelPlan
 from training.memory.outline import Outline
 from training.models.passes import share_out
 
-_STEPS_LOOKED_AT = 1000
+_STEPS_LOOKED_AT, _ROWS_LOOKED_AT = 1000, 100_000
 
 
 def model_plan(
@@ -42,11 +42,12 @@ def largest_pass(
     row_tokens: NDArray[np.int64], steps: Iterable[list[int]], batch_size: int, replicas: int, token_limit: float
 ) -> int:
     """In tokens, on either path: which one a model takes is known only once it is loaded."""
-    first_steps = (row_tokens[rows].tolist() for rows in itertools.islice(steps, _STEPS_LOOKED_AT))
-    return max(
-        sum(tokens[place] for place in places)
-        for tokens in first_steps
-        for packed in (True, False)
-        for passes in share_out(tokens, batch_size, replicas, token_limit, packed)
-        for places in passes
-    )
+    largest = seen = 0
+    for rows in itertools.islice(steps, _STEPS_LOOKED_AT):
+        tokens = row_tokens[rows].tolist()
+        for packed in (True, False):
+            passes = itertools.chain.from_iterable(share_out(tokens, batch_size, replicas, token_limit, packed))
+            largest = max(largest, *(sum(tokens[place] for place in places) for places in passes))
+        if (seen := seen + len(rows)) >= _ROWS_LOOKED_AT:
+            break
+    return largest

@@ -5,6 +5,7 @@ many chunks a rank has.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +19,15 @@ _ROWS_IN_BLOCKS, _BLOCK = range(4, 16), 96
 
 # The summed loss of some of the wanted positions, from their log-probs and their place among all.
 TokenLoss = Callable[[Tensor, slice], Tensor]
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """What the head is asked for. None of it has a gradient."""
+
+    targets: Tensor
+    temperature: float
+    with_entropy: bool
 
 
 class SharedLinear(nn.Module):
@@ -42,7 +52,7 @@ class LogProbHead(SharedLinear):
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: TokenLoss | None = None
     ) -> tuple[Tensor, ...]:
         """The log-probs and entropies. With `loss`, its sum comes third, and it alone has a gradient."""
-        inputs = hidden, self.weight, self.bias, targets, temperature, with_entropy
+        inputs = hidden, self.weight, self.bias, _Asked(targets, temperature, with_entropy)
         # Fusing holds a gradient of the weight's size, so for few positions it is less to keep their logits.
         are_few = len(hidden) <= self.weight.shape[1] + LOGITS_PER_CHUNK // len(self.weight)
         if loss and torch.is_grad_enabled() and not are_few:
@@ -100,13 +110,12 @@ class _Softmax:
         del self._weights
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, with_entropy: bool
-) -> Iterator[tuple[slice, _Softmax]]:
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, asked: _Asked) -> Iterator[tuple[slice, _Softmax]]:
     count = -(-len(hidden) // max(1, LOGITS_PER_CHUNK // len(weight)))
     for index in range(count):  # of even size: a short last one would still cost a whole read of the weights
         rows = slice(len(hidden) * index // count, len(hidden) * (index + 1) // count)
-        yield rows, _Softmax(functional.linear(hidden[rows], weight, bias), targets[rows], temperature, with_entropy)
+        wanted = asked.targets[rows], asked.temperature, asked.with_entropy
+        yield rows, _Softmax(functional.linear(hidden[rows], weight, bias), *wanted)
 
 
 class _Gradients:
@@ -134,39 +143,42 @@ class _LogProbs(torch.autograd.Function):
     """The backward pass computes the logits again, unless they are kept."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        keeps, ctx.into, ctx.kept, parts = *inputs[-2:], [], []
-        for rows, softmax in _chunks(*inputs[:-2]):
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, asked: _Asked, keeps: bool, into: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        ctx.asked, ctx.into, ctx.kept, parts = replace(asked, with_entropy=False), into, [], []
+        for rows, softmax in _chunks(hidden, weight, bias, asked):
             parts.append((softmax.log_probs, softmax.entropy))
             if keeps:
                 ctx.kept.append((rows, softmax))
             else:
                 softmax.release()
         log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
-        ctx.save_for_backward(*inputs[:4])
-        ctx.temperature = inputs[4]
+        ctx.save_for_backward(hidden, weight, bias)
         ctx.mark_non_differentiable(entropy)
         return log_probs, entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden, weight, bias = ctx.saved_tensors
         gradients = _Gradients(hidden, weight, ctx.needs_input_grad, ctx.into)
-        for rows, softmax in ctx.kept or _chunks(hidden, weight, bias, targets, ctx.temperature, False):
+        for rows, softmax in ctx.kept or _chunks(hidden, weight, bias, ctx.asked):
             gradients.add(rows, softmax.logits_gradient(upstream[rows]))
         if ctx.into is not None:
             gradients.found[1] = None
-        return *gradients.found, None, None, None, None, None
+        return *gradients.found, None, None, None
 
 
 class _FusedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand: three matmuls in place of four."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        gradients, loss, parts = _Gradients(inputs[0], inputs[1], ctx.needs_input_grad), inputs[-1], []
-        for rows, softmax in _chunks(*inputs[:-1]):
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, asked: _Asked, loss: TokenLoss
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
+        for rows, softmax in _chunks(hidden, weight, bias, asked):
             with torch.enable_grad():
                 leaf = softmax.log_probs.detach().requires_grad_()
                 part = loss(leaf, rows)
@@ -180,8 +192,8 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _log_probs: Tensor, _entropy: Tensor, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, *parameters = ctx.gradients
         del ctx.gradients  # so that autograd can keep them without a copy
-        scaled = (None if each is None else each.mul_(upstream[2]) for each in parameters)
-        return hidden.float().mul_(upstream[2]), *scaled, None, None, None, None
+        scaled = (None if each is None else each.mul_(upstream) for each in parameters)
+        return hidden.float().mul_(upstream), *scaled, None, None

@@ -16,7 +16,7 @@ from training.checkpoint.store import Checkpoint, CheckpointStore
 from training.config.groups import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
-from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks
+from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks, without_kernels_per_shape
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import ChangedRunError, RewardError, UserError, first_line, see
@@ -105,7 +105,7 @@ class StageRun:
         """Takes the output folder, and puts `models` back if the run resumes."""
         config, resumed = self._config, self._resumed
         self.checkpoints = Checkpointer(self._store, config, self.ranks, resumed)
-        with ExitStack() as stack:
+        with without_kernels_per_shape(self.ranks.device, self.dtype), ExitStack() as stack:
             for model in models.values():
                 stack.enter_context(closing(model))
             stack.enter_context(self.folder.running(self._identity, is_resumed=resumed is not None))

@@ -63,7 +63,7 @@ class SupervisedStage:
         """`before_resuming` gets the model with its starting weights, whether or not the run resumes."""
         config, role, source, run = self._config, self._role, self.source, self.run
         batch_size, row_tokens = config.per_device_train_batch_size, self.data.train.row_tokens()
-        limit = tokens_per_pass(source.config, run.ranks.device, role.zero_stage > 1)
+        limit = tokens_per_pass(source.config, run.ranks.device, self._engine_config.communicates_each_pass)
         placement = run.placement(
             [model_plan(source.outline(self._is_scalar), self._is_scalar, role, self._engine_config)],
             self.data.longest,

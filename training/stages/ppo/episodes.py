@@ -12,7 +12,8 @@ from data_utils.batching import PackedBatch, TokenRow, pack, predicting
 Item = TypeVar("Item")
 
 
-def _unset() -> Any:
+def unset() -> Any:
+    """The default of a tensor field that is filled in later."""
     return field(default_factory=lambda: torch.empty(0))
 
 
@@ -22,11 +23,11 @@ class Episode:
 
     prompt: Tensor
     answer: Tensor
-    log_probs: Tensor = _unset()
-    reference_log_probs: Tensor = _unset()
-    values: Tensor = _unset()
-    score: Tensor = _unset()  # one number; a reward model's part is centred as that model was saved
-    parts: Tensor = _unset()  # of the score, before their weights
+    log_probs: Tensor = unset()
+    reference_log_probs: Tensor = unset()
+    values: Tensor = unset()
+    score: Tensor = unset()  # one number; a reward model's part is centred as that model was saved
+    parts: Tensor = unset()  # of the score, before their weights
 
     @property
     def kl(self) -> float:

@@ -18,9 +18,7 @@ from training.algorithms.advantages import (
 from training.algorithms.kl import kl_estimate
 from training.algorithms.losses import clipped_policy_loss, clipped_value_loss
 from training.config.commands import PPOConfig
-from training.stages.ppo.episodes import Episode, at_actions, group_tokens, in_groups, joined, pack_groups
-
-_NOT_YET = torch.empty(0)
+from training.stages.ppo.episodes import Episode, at_actions, group_tokens, in_groups, joined, pack_groups, unset
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,8 @@ class Experience:
     """A prompt's answers, which stay together so that it is computed once. The tensors run through their tokens."""
 
     episodes: Sequence[Episode]
-    advantages: Tensor = _NOT_YET
-    returns: Tensor = _NOT_YET
+    advantages: Tensor = unset()
+    returns: Tensor = unset()
 
 
 def with_advantages(episodes: Sequence[Episode], centre: float, kl_coef: float, config: PPOConfig) -> list[Experience]:

@@ -72,7 +72,10 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
         )
     size, answers = config.per_device_training_batch_size, config.group_size
     row_tokens = data.train.row_tokens() + answers * config.max_answer_seq_len
-    limit = max(tokens_per_pass(source.config, run.ranks.device, engine.stage > 1) for source, engine in models.sources)
+    limit = max(
+        tokens_per_pass(source.config, run.ranks.device, engine.communicates_each_pass)
+        for source, engine in models.sources
+    )
     text_tokens = int(min(size * block, limit + block)) if text else 0
     placement = run.placement(
         models.plans(),
