@@ -1,6 +1,7 @@
 """Times d3-rlhf and its peers in turn, each in a process of its own, on the same models and rows.
 
-No ratio is printed unless both sides computed the same thing. Every step's figures are kept in --folder.
+No ratio is printed unless both sides computed the same thing. In PPO and GRPO that is checked with the same flags only,
+as each tuning samples answers of its own. Every step's figures are kept in --folder.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 from arithmetic import FULL_RATE_ROWS, SQUARE, matmul_rate, square_rate
-from jobs import ROWS_PER_STEP, TUNINGS, Job, make_job, run
+from jobs import OUR_ALLOCATOR, ROWS_PER_STEP, TUNINGS, Job, make_job, run
 from meter import DTYPES, ON_GPU
 from transformers import logging
 
@@ -28,8 +29,8 @@ Result = dict[str, Any]
 _TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 _CLEARLY_SLOWER = 1.15
 _COLUMNS = (
-    "Work", "Peer", "Ours", "Same flags", "Ratio", "Tuned", "Ratio", "Best tuning", "Share of matmul rate",
-    "Memory, GB: ours, same flags, tuned", "Tokens sampled: ours, same flags, tuned",
+    "Work", "Peer", "Ours", "Same flags", "Ratio", "Tuned", "Ratio", "Best tuning", "Also with our allocator", "Ratio",
+    "Share of matmul rate", "Memory, GB: ours, same flags, tuned", "Tokens sampled: ours, same flags, tuned",
 )  # fmt: skip
 
 
@@ -78,14 +79,16 @@ def _compare(job: Job, arguments: argparse.Namespace) -> Iterator[list[str]]:
         for name, tuning in tunings.items():
             limit = {"give_up_above": _CLEARLY_SLOWER * best["steps"][1]["seconds"]}
             tuned = _measure(program, job | {"peer": peer, "tuning": tuning} | limit, name, arguments.folder)
-            if work not in ("ppo", "grpo"):  # there, each tuning samples answers of its own
+            if work not in ("ppo", "grpo"):
                 _check(job, ours, tuned)
-            if len(tuned["steps"]) == len(job["steps"]) and median(_ratios(tuned, best)) < 1:
+            if len(tuned["steps"]) == len(job["steps"]) and median(_ratios(tuned, ours)) < median(_ratios(best, ours)):
                 best_name, best = name, tuned
+        last = job | {"peer": peer, "tuning": tunings.get(best_name, {}), "environment": OUR_ALLOCATOR}
+        allocated = _measure(program, last, f"{best_name}, our allocator", arguments.folder)
         sides = ours, same, best
         yield [
             *(work, peer, _seconds(ours), _seconds(same), _ratio(same, ours), _seconds(best), _ratio(best, ours)),
-            *(best_name, _share_of_matmul_rate(job, ours)),
+            *(best_name, _seconds(allocated), _ratio(allocated, ours), _share_of_matmul_rate(job, ours)),
             ", ".join(f"{side['bytes_above_state'] / 1e9:.2f}" for side in sides),
             "" if "flops" in job else ", ".join(map(_tokens_sampled, sides)),
         ]
@@ -95,7 +98,7 @@ def _measure(program: list[str], job: Job, name: str, folder: Path) -> Result:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         Path(scratch, "job.json").write_text(json.dumps(job))
         try:
-            run([program[0], str(Path(__file__).with_name(program[1])), scratch])
+            run([program[0], str(Path(__file__).with_name(program[1])), scratch], job.get("environment"))
         except ChildProcessError as error:
             sys.exit(f"{job['peer']} ({name}) failed on {job['work']} with {error}")
         result = json.loads(Path(scratch, "result.json").read_text())

@@ -23,6 +23,8 @@ SETTINGS = {"seed": 1234, "learning_rate": 1e-5, "kl_coef": 0.05}
 SETTINGS |= {"row_tokens": 512, "prompt_tokens": 256, "new_tokens": 64, "greedy_tokens": 8}
 ROWS_PER_STEP = {"sft": 8, "reward": 4, "dpo": 4, "generation": 64, "ppo": 8, "grpo": 4}
 _GREEDY_PROMPTS, _GRPO_SAMPLES = 8, 4
+# What keep_freed_memory does for our side, a peer's user can do with these.
+OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 _ONE = {"batch 1": {"per_device_train_batch_size": 1}}
 _GROUPED = {"length groups of 2": {"per_device_train_batch_size": 2}}
@@ -39,7 +41,13 @@ TUNINGS: dict[str, dict[str, dict[str, Job]]] = {
             f"{'graphs' if ON_GPU else 'aligned'}, {size} slots": {"batch_size": size, **_ROLLOUT} for size in (32, 16)
         },
     },
-    "ppo": {"TRL 1.12": {"batch 2": {"per_device_train_batch_size": 2}} | _ONE},
+    "ppo": {
+        "TRL 1.12": {
+            "batch 2": {"per_device_train_batch_size": 2},
+            **_ONE,
+            "batch 2, rollouts of 4": {"per_device_train_batch_size": 2, "local_rollout_forward_batch_size": 4},
+        }
+    },
     "grpo": {
         "TRL": {
             "a prompt at a time": {"per_device_train_batch_size": _GRPO_SAMPLES, "steps_per_generation": 1},
@@ -69,10 +77,10 @@ def make_job(work: str, model: str, data_path: str, steps: int, scale: int, fold
     return job
 
 
-def run(command: list[str]) -> None:
+def run(command: list[str], environment: dict[str, str] | None = None) -> None:
     # Given several GPUs, TRL would take a batch for each.
     first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | first_gpu)
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | first_gpu | (environment or {}))
     if result.returncode:
         raise ChildProcessError(f"status {result.returncode}\n{result.stdout}{result.stderr}")
 
