@@ -14,6 +14,7 @@ from data_utils.sources.local import FileSource
 from training import TrainConfig, run_pipeline
 from training.cli import main
 from training.engine.runtime import load_deepspeed
+from training.models import heads
 from training.reporting.console import set_up_console
 
 job = json.loads(Path(sys.argv[-1]).read_text())
@@ -21,6 +22,8 @@ fingerprint = FileSource.fingerprint
 
 if job.get("console"):
     set_up_console(sys.stdout, verbose=False)
+if "logits_per_chunk" in job:
+    heads.LOGITS_PER_CHUNK = job["logits_per_chunk"]
 if "collective_timeout" in job:
     load_deepspeed().constants.default_pg_timeout = timedelta(seconds=job["collective_timeout"])
 if os.environ["RANK"] == "1" and "trouble" in job:

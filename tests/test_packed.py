@@ -98,6 +98,17 @@ def test_a_loss_given_to_the_head_has_the_plain_gradient_for_three_matmuls(rows,
     assert counter.get_total_flops() == 3 * 2 * rows * 8 * 30
 
 
+@pytest.mark.parametrize(
+    ("is_trained", "rows", "matmuls"), [(True, 12, 3), (True, 13, 4), (False, 4, 2), (False, 5, 3)]
+)
+def test_logits_are_computed_again_beyond_a_chunk_and_the_heads_gradient(is_trained, rows, matmuls, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
+    head = heads.LogProbHead(torch.nn.Linear(8, 30).requires_grad_(is_trained))
+    with tiny.counting_flops() as counter:
+        head(torch.randn(rows, 8, requires_grad=True), torch.arange(rows), 1.0, False)[0].sum().backward()
+    assert counter.get_total_flops() == matmuls * 2 * rows * 8 * 30
+
+
 @pytest.mark.parametrize("rows", [1, 7, 40])
 @pytest.mark.parametrize("vocabulary", [30, 192, 301])
 def test_the_decoders_logits_are_the_layers_own(rows, vocabulary):

@@ -43,7 +43,8 @@ def outputs(tmp_path_factory, model_folder):
                 run_pipeline(TrainConfig(**settings))
         else:
             on_two_ranks.append(settings)
-    launch(folder, {"pipelines": on_two_ranks})
+    # With such small chunks the longer passes fuse the head with the loss, which the baseline's never do.
+    launch(folder, {"pipelines": on_two_ranks, "logits_per_chunk": 2000})
     return paths
 
 

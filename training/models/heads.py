@@ -44,7 +44,7 @@ class ScalarHead(SharedLinear):
 
 
 class LogProbHead(SharedLinear):
-    """Holds no more logits than a chunk and the size of its own weight."""
+    """Holds no more logits than a chunk and the size of its own gradient."""
 
     accumulates_in_place = False
 
@@ -53,8 +53,9 @@ class LogProbHead(SharedLinear):
     ) -> tuple[Tensor, ...]:
         """The log-probs and entropies. With `loss`, its sum comes third, and it alone has a gradient."""
         inputs = hidden, self.weight, self.bias, _Asked(targets, temperature, with_entropy)
-        # Fusing holds a gradient of the weight's size, so for few positions it is less to keep their logits.
-        are_few = len(hidden) <= self.weight.shape[1] + LOGITS_PER_CHUNK // len(self.weight)
+        # Fusing holds a gradient of a trained weight's size, so for few positions it is less to keep their logits.
+        room = LOGITS_PER_CHUNK + (self.weight.numel() if self.weight.requires_grad else 0)
+        are_few = len(hidden) * len(self.weight) <= room
         if loss and torch.is_grad_enabled() and not are_few:
             return _FusedLoss.apply(*inputs, loss)
         into = self.weight.grad if self.accumulates_in_place else None
