@@ -40,6 +40,7 @@ def given(model_folder, data_file):
         ("train --data_split 1,1", "Give three shares"),
         ("train", "but {model} has only 256 positions"),
         ("sft --output_dir broken.jsonl/run", "broken.jsonl is not a folder"),
+        ("sft --enable_tensorboard --tensorboard_path broken.jsonl/t", "Choose another --tensorboard_path"),
         ("sft --ds_config_dir clash", 'sets "bf16", which comes from --dtype'),
         ("sft --ds_config_dir clash --zero_stage 1", "DeepSpeed refuses clash/zero1.json"),
         ("sft --ds_config_dir clash --zero_stage 2", 'offloads to "nvme", which d3-rlhf does not offer'),

@@ -181,7 +181,8 @@ def test_the_command_prints_its_tables_and_needs_no_torch():
     program = "import sys, training.cli; sys.exit(training.cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, "dedup", write("in.jsonl", ROWS), "--output", "o.jsonl", "--json"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(result.stdout)["layers"]["url"]["removed"] == 1
+    summary = json.loads(result.stdout)
+    assert (summary["format_version"], summary["layers"]["url"]["removed"]) == (1, 1)
     assert all(part in result.stderr for part in ("passages cut", "trigram coverage", "Kept 3 of 4 rows"))
     assert 'compares "text" and ignores "id", "note"' in result.stderr
 

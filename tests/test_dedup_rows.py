@@ -100,7 +100,7 @@ def test_shards_and_threads_do_not_change_the_result(monkeypatch):
     monkeypatch.setattr("data_utils.dedup.key_tables._KEYS_PER_TASK", 2000)
     monkeypatch.setattr("data_utils.dedup.job._TOKENS_PER_TASK", 5000)
     divided = run(rows, threads=3)
-    assert {line["action"] for line in whole.log} == {"removed", "cut"}
+    assert {(line["format_version"], line["action"]) for line in whole.log} == {(1, "removed"), (1, "cut")}
     assert (divided.rows, divided.log) == (whole.rows, whole.log)
     assert divided.summary["diversity"] == whole.summary["diversity"]
 

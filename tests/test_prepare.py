@@ -40,6 +40,7 @@ def test_json_accounts_for_every_row(prepare):
     for state in ("built", "hit"):
         report = prepare("--json", "--skip_bad_rows", data_path=data, data_split="0,5,5")
         assert (report["rows_read"], report["dropped"]) == (52, {"empty prompt": 1, "bad row (--skip_bad_rows)": 1})
+        assert report["format_version"] == 1
         assert report["bad_rows"] == ['rows.jsonl, line 52: "prompt" must be text, not dict']
         assert sum(phase["train"] + phase["eval"] for phase in report["phases"].values()) == 50
         assert [(phase["cache"], phase["tokens"] > 0) for phase in report["phases"].values()] == [

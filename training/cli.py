@@ -163,12 +163,12 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
         resolve(kind, [*yaml_files, config_file] if config_file else yaml_files, flags), chat_flags
     )
     if command == "prepare":
-        from training.stages.prepare import manage_caches, run_prepare
+        from training.stages.prepare import FORMAT_VERSION, manage_caches, run_prepare
 
         colour = not as_json and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         report = manage_caches(config) if config.list_caches or config.clear_caches else run_prepare(config, colour)
         if as_json:
-            print(json.dumps(report))
+            print(json.dumps({"format_version": FORMAT_VERSION, **report}))
         return
     with _pointing_to_help():
         getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)

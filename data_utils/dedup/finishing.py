@@ -17,6 +17,8 @@ from data_utils.dedup.layers.cuts import CUTTING_LAYERS, character_ranges
 from data_utils.dedup.shards import Rules, Shard
 from data_utils.duplicates import without
 
+REPORT_VERSION = 1  # of the log and the summary
+
 
 class Origins(NamedTuple):
     """Tells a row of the inputs from one of an evaluation set or of an earlier run."""
@@ -99,7 +101,8 @@ def _finish(
         lines = sorted(
             _log_lines(share, origins, [each for own in ranges for each in own]), key=lambda line: line["row"]
         )
-        store.write_bytes(f"{url}.log", "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+        log = "".join(json.dumps({"format_version": REPORT_VERSION, **line}) + "\n" for line in lines)
+        store.write_bytes(f"{url}.log", log.encode())
     diversity = survey_shard(file, share.kept, share.cuts, statistics.weights())
     return Finished(url + shard.block.suffix, f"{url}.log", *diversity)
 

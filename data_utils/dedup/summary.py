@@ -9,7 +9,7 @@ from data_utils.dedup.config import DedupConfig
 from data_utils.dedup.decisions import NOBODY
 from data_utils.dedup.diversity import Diversity
 from data_utils.dedup.engine import BAD_ROW, Outcome
-from data_utils.dedup.finishing import Origins
+from data_utils.dedup.finishing import REPORT_VERSION, Origins
 from data_utils.dedup.job import Job
 from data_utils.dedup.layers.cuts import CUTTING_LAYERS
 from data_utils.errors import printable
@@ -52,6 +52,7 @@ def summarise(
     indexed = int(((job.first_indexed <= keepers) & (keepers < job.first_input)).sum())
     notes = [f"{indexed:,} rows went for rows of earlier runs, which the index stands for"] if indexed else []
     return {
+        "format_version": REPORT_VERSION,
         "rows_read": job.shards.rows - job.first_input,
         "rows_kept": int(outcome.decisions.kept[job.first_input :].sum()),
         "layers": layer_figures(job, outcome),

@@ -48,7 +48,7 @@ def find_source(given: Given, options: SourceOptions) -> Source:
         return HubSource(name, options, "Check the network." if name in NAMED_DATASETS else _known_names(name))
     if meant_a_path or "/" in name:
         beside = [str(each) for each in path.parent.glob("*")] if path.parent.is_dir() else []
-        raise DataError(f"The data file {name} does not exist. Check --data_path.{did_you_mean(name, beside)}")
+        raise DataError(f"The data file {name} does not exist.{did_you_mean(name, beside)}")
     raise DataError(f"{name} is no file and no known data set. {_known_names(name)}")
 
 

@@ -44,15 +44,15 @@ class RunFolder:
         self._identity: dict[str, Any] = {}
         self._check(inputs)
         check_sinks(config)
+        if config.tensorboard_path and self._writes:
+            _check_writable(Path(os.path.expanduser(config.tensorboard_path)), "--tensorboard_path")
 
     def _check(self, inputs: Sequence[str]) -> None:
         written = {(self.path / name).resolve() for name in (".", *_MODEL_FOLDERS)}
         for source in inputs:
             if Path(os.path.expanduser(source)).resolve() in written:
                 raise UserError(f"The run would replace {source}, which it starts from. Choose another --output_dir.")
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise UserError(f"{existing} is not a folder that can be written. Choose another --output_dir.")
+        _check_writable(self.path, "--output_dir")
         for path in (self.path / name for name in (SAMPLES, WARNINGS, *_RECORDS)):
             if _is_foreign(path):  # with names as common as these, it may be the user's data
                 raise UserError(f"The run would replace {path}, which is not a run's. Choose another --output_dir.")
@@ -231,6 +231,12 @@ class RunFolder:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.rmtree(target, ignore_errors=True)
                 (self.path / name).replace(target)
+
+
+def _check_writable(folder: Path, flag: str) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(f"{existing} is not a folder that can be written. Choose another {flag}.")
 
 
 def _is_foreign(path: Path) -> bool:

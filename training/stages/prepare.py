@@ -19,6 +19,8 @@ from training.stages.phase_data import PhaseData, open_corpus, phase_request
 
 logger = logging.getLogger(__name__)
 
+FORMAT_VERSION = 1  # of what --json prints
+
 
 def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
     """Returns what `prepare --json` prints. Data that serves only some phases is no mistake here."""
