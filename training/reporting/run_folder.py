@@ -72,7 +72,7 @@ class RunFolder:
         if not (config.is_file() and config.read_bytes().startswith(b"format_version:")):
             for name in (RUN_CONFIG, _IDENTITY, _REPORT, *_LOGS):
                 if (self.path / name).exists():
-                    raise UserError(f"{self.path} holds a {name} that no run of ours wrote. {advice}")
+                    raise UserError(f"{self.path} holds a {name}, which the run would replace. {advice}")
 
     def _model_entries(self) -> list[str]:
         return [path.name for pattern in (*_MODEL_FILES, *_MODEL_FOLDERS) for path in self.path.glob(pattern)]
