@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from training.models import few_rows
+
 LOGITS_PER_CHUNK = 2**24
 # With this many rows, one product with a large matrix is half as fast on a CPU as one per block that fits its cache.
 _ROWS_IN_BLOCKS, _BLOCK = range(4, 16), 96
@@ -64,7 +66,7 @@ class LogProbHead(SharedLinear):
 
     def logits(self, hidden: Tensor) -> Tensor:
         if len(hidden) not in _ROWS_IN_BLOCKS or hidden.device.type != "cpu" or hidden.dtype != torch.float32:
-            return functional.linear(hidden, self.weight, self.bias)
+            return few_rows.linear(hidden, self.weight, self.bias)
         whole = len(self.weight) // _BLOCK * _BLOCK
         blocks = self.weight[:whole].unflatten(0, (whole // _BLOCK, _BLOCK))
         parts = torch.bmm(hidden.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1)

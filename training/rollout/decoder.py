@@ -7,6 +7,7 @@ from itertools import groupby
 
 import torch
 
+from training.models.few_rows import with_few_rows
 from training.models.wrappers import LanguageModel
 from training.rollout.bursts import Bursts, CudaGraphs
 from training.rollout.kv_cache import CachedAttention, KVCache
@@ -31,13 +32,14 @@ def decode_packed(
     cache = KVCache(min(batch_size, len(answers)), longest_prompt + sampling.max_new_tokens)
     bursts = _bursts(model, cache, sampling, communicates)
     live: list[Answer] = []  # an answer's index here is its slot
-    while live or waiting:
-        admitted = _admit(waiting, batch_size - len(live), model.tokens_per_pass)
-        if bursts and not admitted:
-            bursts.extend(live)
-        else:
-            _one_pass(model, cache, live, admitted, sampling.temperature)
-        _retire_finished(live, cache)
+    with with_few_rows(model):
+        while live or waiting:
+            admitted = _admit(waiting, batch_size - len(live), model.tokens_per_pass)
+            if bursts and not admitted:
+                bursts.extend(live)
+            else:
+                _one_pass(model, cache, live, admitted, sampling.temperature)
+            _retire_finished(live, cache)
     return [answer.completion() for answer in answers]
 
 
