@@ -7,15 +7,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from meter import forget_peak, now, peak_bytes
 
-ROWS, BATCH = 80, 4
+ROWS, BATCH, REPEATS = 80, 4, 3
 COMMANDS = ("--help", "sft --help", "sft --learning_rat 1", "sft --data_path no.jsonl", "sft --model_name_or_path ./no")
 Steps = list[dict[str, float]]
+
+
+class Run(NamedTuple):
+    steps: Steps
+    whole: float  # the seconds from the start of the process to its end
 
 
 def main() -> None:
@@ -28,16 +34,20 @@ def main() -> None:
     few, many = (lines[:: max(1, len(lines) // count)][:count] for count in (ROWS, 10 * ROWS))
     print("| Stage | Change | Tokens | Time of the steps | Of the whole run | Peak memory, GB |\n" + "|---" * 6 + "|")
     for stage in ("sft", "ppo"):
-        base, more, longer = (
-            _run(stage, arguments.model, rows, length) for rows, length in ((few, 128), (many, 128), (few, 512))
-        )
-        for change, run in ((f"{ROWS} to {10 * ROWS} rows", more), ("128 to 512 tokens", longer)):
-            factors = [_total(run[0], name) / _total(base[0], name) for name in ("tokens", "seconds")]
-            cells = [f"{factor:.1f} times" for factor in (*factors, run[1] / base[1])]
-            print(f"| {stage} | {change} | {' | '.join(cells)} | {_peak(base[0])} to {_peak(run[0])} |")
-        steps, quarter = more[0], -(-len(more[0]) // 4)
-        peaks = ", ".join(_peak(steps[start : start + quarter]) for start in range(0, len(steps), quarter))
-        print(f"| {stage} | each quarter of {len(steps)} steps | | | | {peaks} |", flush=True)
+        sizes = (few, 128), (many, 128), (few, 512)
+        # In turn, as a machine's speed drifts.
+        rounds = [[_run(stage, arguments.model, rows, length) for rows, length in sizes] for _ in range(REPEATS)]
+        base, more, longer = zip(*rounds, strict=True)
+        for change, runs in ((f"{ROWS} to {10 * ROWS} rows", more), ("128 to 512 tokens", longer)):
+            cells = [_growth(base, runs, name) for name in ("tokens", "seconds", "whole")]
+            peaks = (_peak(run.steps for run in each) for each in (base, runs))
+            print(f"| {stage} | {change} | {' | '.join(cells)} | {' to '.join(peaks)} |")
+        count = len(more[0].steps)
+        quarter = -(-count // 4)
+        quarters = [[run.steps[start : start + quarter] for run in more] for start in range(0, count, quarter)]
+        paces = ", ".join(f"{1e3 * median(map(_seconds_per_token, each)):.2f}" for each in quarters)
+        peaks = ", ".join(map(_peak, quarters))
+        print(f"| {stage} | each quarter of {count} steps | | {paces} ms a token | | {peaks} |", flush=True)
     print("\n| `d3rlhf` | Status | Seconds |\n|---|---|---|")
     for command in COMMANDS:
         runs = [_timed(command) for _ in range(3)]
@@ -48,8 +58,19 @@ def _total(steps: Steps, name: str) -> float:
     return sum(step[name] for step in steps[1:])  # the first is the warm-up
 
 
-def _peak(steps: Steps) -> str:
-    return f"{max(step['peak'] for step in steps) / 1e9:.2f}"
+def _growth(small: Sequence[Run], large: Sequence[Run], name: str) -> str:
+    sizes = ([run.whole if name == "whole" else _total(run.steps, name) for run in runs] for runs in (small, large))
+    factors = [after / before for before, after in zip(*sizes, strict=True)]
+    spread = "" if name == "tokens" else f" ({min(factors):.1f} to {max(factors):.1f})"
+    return f"{median(factors):.1f} times{spread}"
+
+
+def _seconds_per_token(steps: Steps) -> float:
+    return _total(steps, "seconds") / _total(steps, "tokens")
+
+
+def _peak(runs: Iterable[Steps]) -> str:
+    return f"{max(step['peak'] for steps in runs for step in steps) / 1e9:.2f}"
 
 
 def _flags(stage: str, model: str, length: int) -> dict[str, Any]:
@@ -65,8 +86,8 @@ def _flags(stage: str, model: str, length: int) -> dict[str, Any]:
     }
 
 
-def _run(stage: str, model: str, lines: list[bytes], length: int) -> tuple[Steps, float]:
-    """The steps, and the seconds from the start of the process to its end. It builds its cache anew."""
+def _run(stage: str, model: str, lines: list[bytes], length: int) -> Run:
+    """It builds its cache anew."""
     with tempfile.TemporaryDirectory() as folder:
         data, record = Path(folder, "pairs.jsonl"), Path(folder, "steps.json")
         data.write_bytes(b"".join(lines))
@@ -77,7 +98,7 @@ def _run(stage: str, model: str, lines: list[bytes], length: int) -> tuple[Steps
         done = subprocess.run([sys.executable, __file__, "--record", record, stage, *words], capture_output=True)
         if done.returncode:
             sys.exit((done.stdout + done.stderr).decode())
-        return json.loads(record.read_text()), now() - started
+        return Run(json.loads(record.read_text()), now() - started)
 
 
 def _timed(command: str) -> tuple[int, float]:
