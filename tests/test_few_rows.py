@@ -28,6 +28,17 @@ def test_twenty_answers_at_once_are_those_decoded_one_by_one(layout, model_folde
         assert_close(one.log_probs, other.log_probs, atol=1e-5, rtol=0)
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the order is changed only for MKL")
+def test_the_decoder_takes_no_product_of_twenty_rows_in_the_usual_order(model_folder, monkeypatch):
+    model, usual, linear = tiny.load_language_model(model_folder("llama")), [], torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *inputs: usual.append(inputs) or linear(*inputs))
+    requests = [Request(tiny.random_ids(1, row), (7, row)) for row in range(20)]
+    rollout_for(model)(model, requests, Sampling(3, []), 20)
+    assert not usual
+    rollout_for(model)(model, requests, Sampling(3, []), 1)
+    assert usual
+
+
 def test_the_layers_get_their_training_passes_back(model_folder):
     model = tiny.load_language_model(model_folder("llama"))
     accumulate_in_place(model)

@@ -66,7 +66,8 @@ def _growth(small: Sequence[Run], large: Sequence[Run], name: str) -> str:
 
 
 def _seconds_per_token(steps: Steps) -> float:
-    return _total(steps, "seconds") / _total(steps, "tokens")
+    timed = steps[1:] or steps  # the first may be the warm-up
+    return sum(step["seconds"] for step in timed) / sum(step["tokens"] for step in timed)
 
 
 def _peak(runs: Iterable[Steps]) -> str:
