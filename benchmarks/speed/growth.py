@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -39,7 +39,9 @@ def main() -> None:
         rounds = [[_run(stage, arguments.model, rows, length) for rows, length in sizes] for _ in range(REPEATS)]
         base, more, longer = zip(*rounds, strict=True)
         for change, runs in ((f"{ROWS} to {10 * ROWS} rows", more), ("128 to 512 tokens", longer)):
-            cells = [_growth(base, runs, name) for name in ("tokens", "seconds", "whole")]
+            tokens, *times = zip(*map(_growth, base, runs), strict=True)
+            cells = [f"{median(tokens):.1f} times"]
+            cells += [f"{median(each):.1f} times ({min(each):.1f} to {max(each):.1f})" for each in times]
             peaks = (_peak(run.steps for run in each) for each in (base, runs))
             print(f"| {stage} | {change} | {' | '.join(cells)} | {' to '.join(peaks)} |")
         count = len(more[0].steps)
@@ -58,11 +60,10 @@ def _total(steps: Steps, name: str) -> float:
     return sum(step[name] for step in steps[1:])  # the first is the warm-up
 
 
-def _growth(small: Sequence[Run], large: Sequence[Run], name: str) -> str:
-    sizes = ([run.whole if name == "whole" else _total(run.steps, name) for run in runs] for runs in (small, large))
-    factors = [after / before for before, after in zip(*sizes, strict=True)]
-    spread = "" if name == "tokens" else f" ({min(factors):.1f} to {max(factors):.1f})"
-    return f"{median(factors):.1f} times{spread}"
+def _growth(small: Run, large: Run) -> tuple[float, float, float]:
+    """Of the tokens, the steps' time and the whole run's."""
+    tokens, seconds = (_total(large.steps, name) / _total(small.steps, name) for name in ("tokens", "seconds"))
+    return tokens, seconds, large.whole / small.whole
 
 
 def _seconds_per_token(steps: Steps) -> float:
