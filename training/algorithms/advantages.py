@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 
-def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coef: float, cliprange: float) -> Tensor:
-    """The KL penalty on every token, and the clipped score on the last sampled one."""
+def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coef: float, cliprange: float | None) -> Tensor:
+    """The KL penalty on every token, and the score, clipped if asked, on the last sampled one."""
+    if cliprange is not None:
+        scores = scores.clamp(-cliprange, cliprange)
     rewards = -kl_coef * log_ratios * mask
-    rewards[torch.arange(len(scores)), mask.sum(dim=1) - 1] += scores.clamp(-cliprange, cliprange)
+    rewards[torch.arange(len(scores)), mask.sum(dim=1) - 1] += scores
     return rewards
 
 

@@ -192,7 +192,7 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
     kl_horizon: int = setting(10000, "answers over which the adaptive weight moves by about a fifth", at_least=1)
     cliprange: float = setting(0.2, "clip of the policy ratio", above=0)
     cliprange_value: float = setting(0.2, "clip of the change in value", above=0)
-    cliprange_reward: float = setting(5.0, "clip of the centred score", above=0)
+    cliprange_reward: float | None = setting(None, "clip of the centred score (default: none)", above=0)
     gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
     lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
     unsupervised_dataset_name: str | None = setting(None, "plain text whose language-model loss joins the actor's")

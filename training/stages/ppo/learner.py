@@ -144,7 +144,7 @@ class PPOLearner:
         return means | {"skipped": int(not applied)}
 
     def _centre_on_first(self, episodes: Sequence[Episode]) -> float:
-        """The starting policy's mean score. If its answers all score far from 0, clipping would leave no signal."""
+        """The starting policy's mean score. Scores are taken from it, so their level matters to neither critic nor clip."""
         if self._centre is not None:
             return self._centre
         centre = fmean(float(episode.score) for episode in episodes)
@@ -172,7 +172,7 @@ class PPOLearner:
         return fmean(float(group.std(correction=0)) for group in scores.split(size))
 
     def _watch(self, step: int, episodes: Sequence[Episode], centre: float, metrics: Metrics) -> None:
-        limit = self._config.cliprange_reward if self._maker.critic else float("inf")
+        limit = self._config.cliprange_reward or float("inf")
         # A lone answer can be compared only with those of earlier steps.
         constant = metrics["reward"] == centre
         if len(episodes) > 1:  # the penalties aside, which would hide that all else is dead
