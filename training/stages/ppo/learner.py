@@ -144,7 +144,7 @@ class PPOLearner:
         return means | {"skipped": int(not applied)}
 
     def _centre_on_first(self, episodes: Sequence[Episode]) -> float:
-        """The starting policy's mean score. Scores are taken from it, so their level matters to neither critic nor clip."""
+        """The starting policy's mean score. It is taken off every score, so that their level does not matter."""
         if self._centre is not None:
             return self._centre
         centre = fmean(float(episode.score) for episode in episodes)
