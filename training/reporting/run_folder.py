@@ -203,6 +203,10 @@ class RunFolder:
         (self._staging / BEST).rename(self.path / BEST)
         shutil.rmtree(replaced, ignore_errors=True)
 
+    def rescore_best(self, record: dict[str, Any]) -> None:
+        """The best model stays, with another record."""
+        self.record(f"{BEST}/{_BEST_RECORD}", record)
+
     def _append(self, name: str, line: dict[str, Any]) -> None:
         if self._writes:
             with self._writing(), (self.path / name).open("a") as file:
