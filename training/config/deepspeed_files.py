@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from training.config.fields import checked
+from training.config.limits import BeyondLimitsError, load_json
 from training.errors import UserError
 
 # A key of the file, and the settings that mean the same in one command or another.
@@ -25,10 +26,12 @@ _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
 def read_json(path: Path, advice: str) -> dict[str, Any]:
     """Without its "auto" values, which leave a key to the flags or to DeepSpeed's default."""
     try:
-        values = json.loads(path.read_bytes())
+        values = load_json(path.read_bytes())
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). {advice}") from None
-    except (ValueError, RecursionError) as error:
+    except BeyondLimitsError as error:
+        raise UserError(f"{path} {error}. {advice}") from None
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold one JSON object. {advice}")

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from training.config.fields import Settings
+from training.config.limits import BeyondLimitsError, load_yaml
 from training.config.rewards import split_function
 from training.errors import UserError
 
@@ -22,9 +23,11 @@ _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config",
 
 def read_settings(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = load_yaml(path.read_bytes())
     except OSError as error:
         raise UserError(f"The config file {path} cannot be read ({error.strerror}).") from None
+    except BeyondLimitsError as error:
+        raise UserError(f"{path} {error}. It must hold one `name: value` per line, with the flags' names.") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict | None):
