@@ -1,0 +1,137 @@
+# The flags that the first release documents, by command. "=" marks one that takes a value, and its choices follow.
+train: >
+  --config= --verbose --data_path= --data_split= --data_seed= --eval_fraction= --sft_only_data_path= --data_weights=
+  --data_columns= --data_encoding= --dataset_module= --skip_bad_rows --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --data_output_path=
+  --prompt_format=auto|human_assistant|chat_template --save_steps= --save_total_limit= --resume
+  --dtype=auto|fp32|bf16|fp16 --ds_config_dir= --deepspeed_config= --offload --tensor_parallel_size=
+  --only_optimize_lora --lora_alpha= --save_adapter_only --output_dir= --overwrite --seed= --num_train_epochs=
+  --max_steps= --gradient_accumulation_steps=
+  --lr_scheduler_type=cosine|linear|constant|constant_with_warmup|cosine_with_restarts|polynomial --num_warmup_steps=
+  --adam_beta1= --adam_beta2= --max_grad_norm= --eval_interval= --max_eval_rows= --allow_pickle --print_loss
+  --enable_tensorboard --tensorboard_path= --enable_wandb --enable_mlflow --model_name_or_path= --max_seq_len=
+  --data_order=random|d3|d3_paper --d3_window= --d3_sketch_dim=
+  --d3_estimator=hutchinson|layer_fisher|directional|fisher|first_order|oracle
+  --d3_solver=rsr|greedy_insertion|row_sum|balanced|keep --zero_stage= --gradient_checkpointing --dropout= --lora_dim=
+  --lora_module_name= --lora_learning_rate= --per_device_train_batch_size= --per_device_eval_batch_size=
+  --learning_rate= --weight_decay= --train_on=assistant|last_answer|all --dedup_schedule --max_prompt_seq_len=
+  --actor_gradient_checkpointing --critic_gradient_checkpointing --actor_dropout= --critic_dropout= --actor_lora_dim=
+  --critic_lora_dim= --actor_lora_module_name= --critic_lora_module_name= --actor_lora_learning_rate=
+  --critic_lora_learning_rate= --offload_reference_model --offload_reward_model --enable_hybrid_engine
+  --release_inference_cache --unpin_actor_parameters --reward_function= --reward_function_weights=
+  --reward_model_weight= --length_penalty= --missing_eos_penalty= --advantage=gae|grpo|rloo --samples_per_prompt=
+  --max_answer_seq_len= --generation_batches= --ppo_epochs= --actor_learning_rate= --critic_learning_rate=
+  --actor_weight_decay= --critic_weight_decay= --temperature= --kl_coef= --target_kl= --kl_horizon= --cliprange=
+  --cliprange_value= --cliprange_reward= --gamma= --lam= --unsupervised_dataset_name=
+  --unsupervised_dataset_config_name= --unsup_coef= --enable_ema --ema_decay= --print_answers
+  --print_answers_interval= --sft_learning_rate= --reward_learning_rate= --sft_max_steps= --reward_max_steps=
+  --ppo_max_steps= --per_device_generation_batch_size= --per_device_training_batch_size= --actor_zero_stage=
+  --critic_zero_stage= --deepspeed --compute_fp32_loss --add_eot_token --eot_token= --num_padding_at_beginning=
+  --preprocessing_num_workers= --align_overflow --tp_gather_partition_size= --inference_tp_size=
+  --enable_mixed_precision_lora --enable_test_mode --test_stop_step=
+sft: >
+  --config= --verbose --data_path= --data_split= --data_seed= --eval_fraction= --sft_only_data_path= --data_weights=
+  --data_columns= --data_encoding= --dataset_module= --skip_bad_rows --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --data_output_path=
+  --prompt_format=auto|human_assistant|chat_template --save_steps= --save_total_limit= --resume
+  --dtype=auto|fp32|bf16|fp16 --ds_config_dir= --deepspeed_config= --offload --tensor_parallel_size=
+  --only_optimize_lora --lora_alpha= --save_adapter_only --output_dir= --overwrite --seed= --num_train_epochs=
+  --max_steps= --gradient_accumulation_steps=
+  --lr_scheduler_type=cosine|linear|constant|constant_with_warmup|cosine_with_restarts|polynomial --num_warmup_steps=
+  --adam_beta1= --adam_beta2= --max_grad_norm= --eval_interval= --max_eval_rows= --allow_pickle --print_loss
+  --enable_tensorboard --tensorboard_path= --enable_wandb --enable_mlflow --model_name_or_path= --max_seq_len=
+  --data_order=random|d3|d3_paper --d3_window= --d3_sketch_dim=
+  --d3_estimator=hutchinson|layer_fisher|directional|fisher|first_order|oracle
+  --d3_solver=rsr|greedy_insertion|row_sum|balanced|keep --zero_stage= --gradient_checkpointing --dropout= --lora_dim=
+  --lora_module_name= --lora_learning_rate= --per_device_train_batch_size= --per_device_eval_batch_size=
+  --learning_rate= --weight_decay= --train_on=assistant|last_answer|all --dedup_schedule --deepspeed
+  --compute_fp32_loss --add_eot_token --eot_token=
+reward: >
+  --config= --verbose --data_path= --data_split= --data_seed= --eval_fraction= --sft_only_data_path= --data_weights=
+  --data_columns= --data_encoding= --dataset_module= --skip_bad_rows --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --data_output_path=
+  --prompt_format=auto|human_assistant|chat_template --save_steps= --save_total_limit= --resume
+  --dtype=auto|fp32|bf16|fp16 --ds_config_dir= --deepspeed_config= --offload --tensor_parallel_size=
+  --only_optimize_lora --lora_alpha= --save_adapter_only --output_dir= --overwrite --seed= --num_train_epochs=
+  --max_steps= --gradient_accumulation_steps=
+  --lr_scheduler_type=cosine|linear|constant|constant_with_warmup|cosine_with_restarts|polynomial --num_warmup_steps=
+  --adam_beta1= --adam_beta2= --max_grad_norm= --eval_interval= --max_eval_rows= --allow_pickle --print_loss
+  --enable_tensorboard --tensorboard_path= --enable_wandb --enable_mlflow --model_name_or_path= --max_seq_len=
+  --data_order=random|d3|d3_paper --d3_window= --d3_sketch_dim=
+  --d3_estimator=hutchinson|layer_fisher|directional|fisher|first_order|oracle
+  --d3_solver=rsr|greedy_insertion|row_sum|balanced|keep --zero_stage= --gradient_checkpointing --dropout= --lora_dim=
+  --lora_module_name= --lora_learning_rate= --per_device_train_batch_size= --per_device_eval_batch_size=
+  --learning_rate= --weight_decay= --deepspeed --compute_fp32_loss --add_eot_token --num_padding_at_beginning=
+  --eval_iters=
+ppo: >
+  --config= --verbose --data_path= --data_split= --data_seed= --eval_fraction= --sft_only_data_path= --data_weights=
+  --data_columns= --data_encoding= --dataset_module= --skip_bad_rows --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --data_output_path=
+  --prompt_format=auto|human_assistant|chat_template --save_steps= --save_total_limit= --resume
+  --dtype=auto|fp32|bf16|fp16 --ds_config_dir= --deepspeed_config= --offload --tensor_parallel_size=
+  --only_optimize_lora --lora_alpha= --save_adapter_only --output_dir= --overwrite --seed= --num_train_epochs=
+  --max_steps= --gradient_accumulation_steps=
+  --lr_scheduler_type=cosine|linear|constant|constant_with_warmup|cosine_with_restarts|polynomial --num_warmup_steps=
+  --adam_beta1= --adam_beta2= --max_grad_norm= --eval_interval= --max_eval_rows= --allow_pickle --print_loss
+  --enable_tensorboard --tensorboard_path= --enable_wandb --enable_mlflow --max_prompt_seq_len=
+  --actor_gradient_checkpointing --critic_gradient_checkpointing --actor_dropout= --critic_dropout= --actor_lora_dim=
+  --critic_lora_dim= --actor_lora_module_name= --critic_lora_module_name= --actor_lora_learning_rate=
+  --critic_lora_learning_rate= --offload_reference_model --offload_reward_model --enable_hybrid_engine
+  --release_inference_cache --unpin_actor_parameters --reward_function= --reward_function_weights=
+  --reward_model_weight= --length_penalty= --missing_eos_penalty= --advantage=gae|grpo|rloo --samples_per_prompt=
+  --max_answer_seq_len= --generation_batches= --ppo_epochs= --actor_learning_rate= --critic_learning_rate=
+  --actor_weight_decay= --critic_weight_decay= --temperature= --kl_coef= --target_kl= --kl_horizon= --cliprange=
+  --cliprange_value= --cliprange_reward= --gamma= --lam= --unsupervised_dataset_name=
+  --unsupervised_dataset_config_name= --unsup_coef= --enable_ema --ema_decay= --print_answers
+  --print_answers_interval= --reward_model_name_or_path= --reward_label= --reward_model_input=dialogue|answer
+  --actor_model_name_or_path= --critic_model_name_or_path= --per_device_generation_batch_size=
+  --per_device_training_batch_size= --actor_zero_stage= --critic_zero_stage= --deepspeed --compute_fp32_loss
+  --add_eot_token --num_padding_at_beginning= --preprocessing_num_workers= --align_overflow
+  --tp_gather_partition_size= --inference_tp_size= --enable_mixed_precision_lora --enable_test_mode --test_stop_step=
+dpo: >
+  --config= --verbose --data_path= --data_split= --data_seed= --eval_fraction= --sft_only_data_path= --data_weights=
+  --data_columns= --data_encoding= --dataset_module= --skip_bad_rows --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --data_output_path=
+  --prompt_format=auto|human_assistant|chat_template --save_steps= --save_total_limit= --resume
+  --dtype=auto|fp32|bf16|fp16 --ds_config_dir= --deepspeed_config= --offload --tensor_parallel_size=
+  --only_optimize_lora --lora_alpha= --save_adapter_only --output_dir= --overwrite --seed= --num_train_epochs=
+  --max_steps= --gradient_accumulation_steps=
+  --lr_scheduler_type=cosine|linear|constant|constant_with_warmup|cosine_with_restarts|polynomial --num_warmup_steps=
+  --adam_beta1= --adam_beta2= --max_grad_norm= --eval_interval= --max_eval_rows= --allow_pickle --print_loss
+  --enable_tensorboard --tensorboard_path= --enable_wandb --enable_mlflow --model_name_or_path= --max_seq_len=
+  --data_order=random|d3|d3_paper --d3_window= --d3_sketch_dim=
+  --d3_estimator=hutchinson|layer_fisher|directional|fisher|first_order|oracle
+  --d3_solver=rsr|greedy_insertion|row_sum|balanced|keep --zero_stage= --gradient_checkpointing --dropout= --lora_dim=
+  --lora_module_name= --lora_learning_rate= --per_device_train_batch_size= --per_device_eval_batch_size=
+  --learning_rate= --weight_decay= --beta= --deepspeed --compute_fp32_loss --add_eot_token
+prepare: >
+  --config= --verbose --json --data_path= --data_split= --data_seed= --eval_fraction= --sft_only_data_path=
+  --data_weights= --data_columns= --data_encoding= --dataset_module= --skip_bad_rows --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --data_output_path=
+  --prompt_format=auto|human_assistant|chat_template --model_name_or_path= --max_seq_len= --max_prompt_seq_len=
+  --train_on=assistant|last_answer|all --dedup_schedule --show_rows= --list_caches --clear_caches
+eval: >
+  --config= --verbose --json --data_path= --data_split= --data_seed= --eval_fraction= --dedup --dedup_layers=
+  --dedup_preset=general|technical|creative|records --dedup_encoder= --reward_function= --reward_function_weights=
+  --reward_model_weight= --length_penalty= --missing_eos_penalty= --reward_model_name_or_path= --reward_label=
+  --reward_model_input=dialogue|answer --dtype=auto|fp32|bf16|fp16 --allow_pickle --data_columns= --data_encoding=
+  --dataset_module= --skip_bad_rows --data_output_path= --per_device_eval_batch_size= --overwrite --output=
+  --model_name_or_path= --baseline_model_name_or_path= --all_rows --max_eval_rows= --max_prompt_seq_len=
+  --max_answer_seq_len= --temperature= --seed= --prompt_format=auto|human_assistant|chat_template --show_rows=
+score: >
+  --config= --verbose --json --reward_function= --reward_function_weights= --reward_model_weight= --length_penalty=
+  --missing_eos_penalty= --reward_model_name_or_path= --reward_label= --reward_model_input=dialogue|answer
+  --dtype=auto|fp32|bf16|fp16 --allow_pickle --data_columns= --data_encoding= --dataset_module= --skip_bad_rows
+  --data_output_path= --per_device_eval_batch_size= --overwrite --output= --data_path= --score_column=
+  --tokenizer_name_or_path= --audit
+chat: >
+  --config= --verbose --dtype=auto|fp32|bf16|fp16 --allow_pickle --model_name_or_path= --system= --max_seq_len=
+  --max_answer_seq_len= --temperature= --top_p= --seed= --prompt_format=auto|human_assistant|chat_template
+report: >
+  --output=
+dedup: >
+  --config= --verbose --json --output= --removed= --layers= --preset= --against= --index= --text_column= --url_column=
+  --topic_column= --topic_floor= --domain_cap= --domain_terms= --multilingual --encoder= --threads= --workers=
+  --cluster= --work_dir= --data_columns= --data_encoding= --dataset_module= --skip_bad_rows
+init: >
+  --overwrite
