@@ -72,7 +72,9 @@ def weights(folder):
 
 def all_weights(folder):
     """Of every model and adapter that a run has saved."""
-    files = sorted(path for path in Path(folder).rglob("*model.safetensors") if ".previous_run" not in path.parts)
+    files = sorted(
+        path for path in Path(folder).rglob("*model.safetensors") if ".new_run" not in path.relative_to(folder).parts
+    )
     assert files
     return {f"{path.relative_to(folder)}/{name}": value for path in files for name, value in load_file(path).items()}
 

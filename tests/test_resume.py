@@ -102,7 +102,7 @@ def test_a_pipeline_that_replaces_another_resumes_as_itself(stage_settings):
     settings["output_dir"] = "run"
     stop(settings | {"seed": 1}, 9)
     stop(settings | {"overwrite": True}, 2)
-    assert Path("run/reward/.previous_run/model.safetensors").exists()
+    assert Path("run/reward/model.safetensors").exists()
     start(**settings, resume=True)
     assert_identical("run", "unbroken")
 

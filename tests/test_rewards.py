@@ -266,7 +266,7 @@ def test_failed_attempts_leave_the_run_that_they_would_replace_whole(ppo):
     for _ in range(2):
         with pytest.raises(UserError, match="not a list"):
             start(**ppo, reward_function=function("pass"), overwrite=True)
-    assert {name: Path("run/.previous_run", name).read_text() for name in kept} == kept
+    assert {name: Path("run", name).read_text() for name in kept} == kept
 
 
 def test_score_and_report_replace_no_file_that_is_the_users(ppo, capsys):

@@ -113,27 +113,26 @@ def test_a_finished_run_is_kept_unless_asked_and_until_its_replacement_is_done(s
         patch.setattr(supervised, "optimizer_step", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             sft(overwrite=True)
-    assert not (tmp_path / "sft/summary.json").exists()
-    assert_close(weights("sft/.previous_run"), first, atol=0, rtol=0)
+    assert (tmp_path / "sft/summary.json").exists()
+    assert_close(weights("sft"), first, atol=0, rtol=0)
 
     sft(learning_rate=1e-2, overwrite=True)
     assert not weights("sft")["transformer.wte.weight"].equal(first["transformer.wte.weight"])
     assert len(steps("sft")) == 1
     assert (tmp_path / "sft/notes.txt").read_text() == "mine"
-    assert not (tmp_path / "sft/.previous_run").exists()
+    assert not (tmp_path / "sft/.new_run").exists()
 
 
 @pytest.mark.parametrize(
     "name", ["config.json", "tokenizer.json", "metrics.jsonl", "config.yaml", "special_tokens_map.json"]
 )
-def test_someone_elses_file_is_replaced_only_when_asked_and_then_wholly(name, sft, tmp_path):
+def test_someone_elses_file_is_refused_by_name_and_stays(name, sft, tmp_path):
     (tmp_path / "sft").mkdir()
     (path := tmp_path / "sft" / name).write_text("mine")
-    with pytest.raises(UserError, match=name):
-        sft()
+    for overwrite in (False, True):
+        with pytest.raises(UserError, match=name):
+            sft(overwrite=overwrite)
     assert path.read_text() == "mine"
-    sft(overwrite=True)
-    assert not path.exists() or "mine" not in path.read_text()
 
 
 @pytest.mark.parametrize(("layout", "message"), [("roberta", "Only causal"), ("longrope", "depend on its neighbours")])

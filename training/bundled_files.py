@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from training.errors import UserError
+from training.folders.files import temporary_of
 
 _FOLDERS = ("launch", "ds_configs")
 
@@ -33,8 +34,10 @@ def copy_bundled(target: Path, overwrite: bool) -> None:
             raise UserError(f"These differ from the shipped files: {', '.join(edited)}. --overwrite replaces them.")
         for source, copy in needed.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
+            temporary = temporary_of(copy)
+            shutil.copyfile(source, temporary)
             if copy.suffix == ".sh":
-                copy.chmod(0o755)
+                temporary.chmod(0o755)
+            temporary.replace(copy)  # whole or not at all, and never through a link into another file
     except OSError as error:
         raise UserError(f"{target} cannot be written ({error.strerror}). Choose another folder.") from None

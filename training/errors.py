@@ -10,6 +10,10 @@ class RewardError(UserError):
     """An answer could not be scored."""
 
 
+class SaveError(UserError):
+    """A trained model could not be written."""
+
+
 class RankLostError(RuntimeError):
     """Another rank's process has ended in the middle of a run."""
 

@@ -2,8 +2,8 @@
 
 import logging
 import signal
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,9 +11,14 @@ from typing import Any, Protocol
 from training.checkpoint.store import Checkpoint, CheckpointStore, checkpoint_name
 from training.config.scale import CheckpointSettings
 from training.engine.ranks import Ranks
-from training.errors import Interrupted
+from training.errors import Interrupted, UserError
+from training.signals import handled_by
 
 logger = logging.getLogger(__name__)
+
+_USUAL_SECONDS = 10 * 60  # leaves time for a step that is slower than the last, or for an evaluation
+_MOST_SECONDS = 15 * 60
+_TRAINING_PER_SAVING = 2  # on a disk so slow that both cannot be had, the run must still get on
 
 
 class Stateful(Protocol):
@@ -26,14 +31,50 @@ class Stateful(Protocol):
     def load_state(self, folder: Path, state: dict[str, Any]) -> None: ...
 
 
+class Timer:
+    """Says when a checkpoint is needed, so that a kill never costs more than a quarter of an hour."""
+
+    def __init__(self) -> None:
+        self._saved = self._asked = time.monotonic()
+        self._saving_seconds = 0.0
+
+    def is_due(self) -> bool:
+        """Asked at every point where the run can be saved."""
+        now = time.monotonic()
+        unsaved = now - self._saved
+        at_next_chance = unsaved + (now - self._asked) + self._saving_seconds
+        self._asked = now
+        is_late = unsaved >= _USUAL_SECONDS or at_next_chance >= _MOST_SECONDS
+        return is_late and unsaved >= _TRAINING_PER_SAVING * self._saving_seconds
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A save that fails starts the time anew too, or every step would try again."""
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._saved = self._asked = time.monotonic()
+            self._saving_seconds = self._saved - started
+
+
 class Checkpointer:
     def __init__(
-        self, store: CheckpointStore, settings: CheckpointSettings, ranks: Ranks, resumed: Checkpoint | None
+        self,
+        store: CheckpointStore,
+        settings: CheckpointSettings,
+        ranks: Ranks,
+        resumed: Checkpoint | None,
+        room: Callable[[], int],
     ) -> None:
+        """`room` says how many checkpoints that nobody asked for may be kept, or raises a UserError with why none."""
         self._store, self._settings, self._ranks, self._resumed = store, settings, ranks, resumed
+        self._room = room
         self._parts: dict[str, Stateful] = {}
         self._newest = resumed.folder if resumed else None
         self._signal = 0
+        self._timer = Timer()
+        self._has_warned = False
 
     def include(self, name: str, part: Stateful) -> None:
         """If the run resumes, the part is put back now."""
@@ -43,10 +84,12 @@ class Checkpointer:
 
     def reached(self, step: int, update: int | None = None) -> None:
         """A point at which all parts can be saved: after `step`, or after so many updates of the next."""
-        stopping, interval = self._ranks.max(self._signal), self._settings.save_steps
-        is_due = interval and update is None and step and step % interval == 0
-        if stopping or is_due:
+        # One collective carries both, and a signal on any rank outweighs the clocks.
+        stopping, is_time = divmod(self._ranks.max(2 * self._signal + self._timer.is_due()), 2)
+        if stopping or self._is_asked_for(step, update):
             self.save(step, update)
+        elif is_time:
+            self._save_unasked(step, update)
         if stopping:
             self._signal = 0
             raise Interrupted(
@@ -55,31 +98,41 @@ class Checkpointer:
                 stopping,
             )
 
-    def save(self, step: int, update: int | None = None) -> Path:
+    def save(self, step: int, update: int | None = None, keep: int | None = None) -> Path:
+        """Unless --save_steps asks for this one, it goes when the run has finished."""
         name = checkpoint_name(step, update)
         if not (self._newest and self._newest.name == name):
             savers = {name: part.save_state for name, part in self._parts.items()}
-            self._newest = self._store.write(name, savers, self._settings.save_total_limit)  # type: ignore[arg-type]
+            is_temporary = not self._is_asked_for(step, update)
+            with self._timer.saving():
+                self._newest = self._store.write(name, savers, self._settings.save_total_limit, is_temporary, keep)  # type: ignore[arg-type]
             logger.debug("Saved %s", self._newest)
         return self._newest
 
+    def _is_asked_for(self, step: int, update: int | None) -> bool:
+        interval = self._settings.save_steps
+        return bool(interval and update is None and step and step % interval == 0)
+
+    def _save_unasked(self, step: int, update: int | None) -> None:
+        """The run can finish without it, so a failure does not end the run."""
+        try:
+            with self._timer.saving():
+                self.save(step, update, self._room())
+            self._has_warned = False
+        except UserError as error:
+            if not self._has_warned:
+                logger.warning("%s Training goes on, but a kill would lose all since the last checkpoint.", error)
+            self._has_warned = True
+
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """SIGTERM and Ctrl-C wait for the next point that is `reached`, or for the end of this block."""
-        if threading.current_thread() is not threading.main_thread():
+        """SIGTERM, SIGHUP and Ctrl-C wait for the next point that is `reached`, or for the end of this block."""
+        with handled_by(self._note):
             yield
-            return
-        numbers = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) is not signal.SIG_IGN]
-        before = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._signal:
             signal.raise_signal(self._signal)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int) -> None:
         # Only Ctrl-C counts twice: the launcher follows one Ctrl-C with a SIGTERM of its own.
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt

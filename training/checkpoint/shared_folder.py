@@ -1,13 +1,16 @@
 """Finds out whether all nodes see the same output folder."""
 
 import secrets
+import shutil
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from training.engine.ranks import Ranks
 from training.engine.runtime import local_ranks
 from training.errors import UserError
+from training.folders.layout import PROBE
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 90  # NFS may answer from its cache for a minute
 
@@ -32,6 +35,27 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
         if ranks.is_main:
             with suppress(OSError):
                 marker.unlink()
+
+
+@contextmanager
+def sharing_probe(folder: Path, ranks: Ranks) -> Iterator[Callable[[], bool]]:
+    """Gives a collective that says whether `folder` is shared. Its marker is laid long before, so it never waits."""
+    if ranks.size == local_ranks():
+        yield lambda: True
+        return
+
+    def mark() -> str:
+        name = secrets.token_hex(8)
+        with suppress(OSError):
+            (folder / PROBE / name).mkdir(parents=True)
+        return name
+
+    marker = folder / PROBE / ranks.on_main(mark)
+    try:
+        yield lambda: all(ranks.each(marker.exists))
+    finally:
+        if ranks.is_main:
+            shutil.rmtree(folder / PROBE, ignore_errors=True)
 
 
 def wait_to_see(path: Path, ranks: Ranks) -> None:

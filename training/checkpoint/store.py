@@ -2,12 +2,10 @@
 
 import json
 import logging
-import os
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +14,14 @@ from safetensors import SafetensorError
 from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line
+from training.folders.files import files_below, flush, remove_files
+from training.folders.layout import CHECKPOINT_MANIFEST, CHECKPOINT_NAME, REMOVING, SAVING
+from training.folders.ownership import checkpoint_files
+from training.folders.swap import check_room
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_MANIFEST = "checkpoint.json"
-_NAME = re.compile(r"step-(\d+)(?:-update-(\d+))?")
 
 
 class Checkpoint(NamedTuple):
@@ -38,7 +38,7 @@ class CheckpointStore:
     """All ranks call each method together."""
 
     def __init__(self, root: Path, ranks: Ranks) -> None:
-        self.root, self._ranks, self._staging = root, ranks, root / ".saving"
+        self.root, self._ranks, self._staging = root, ranks, root / SAVING
 
     def newest(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest whole checkpoint, and the names of the damaged ones after it."""
@@ -62,35 +62,66 @@ class CheckpointStore:
 
         def rename() -> None:
             for name in names:
-                shutil.rmtree(self.root / f"{name}.damaged", ignore_errors=True)
-                (self.root / name).rename(self.root / f"{name}.damaged")
+                self._discard(f"{name}.damaged")
+                _move(self.root / name, self.root / f"{name}.damaged", checkpoint_files(self.root / name))
 
         self._ranks.on_main(lambda: self._explained(rename))
 
-    def write(self, name: str, parts: dict[str, Callable[[Path], Any]], keep: int) -> Path:
-        """Each part writes into a folder of its name, and returns what JSON can hold of its state."""
+    def write(
+        self, name: str, parts: dict[str, Callable[[Path], Any]], limit: int, is_temporary: bool, keep: int | None
+    ) -> Path:
+        """Each part writes into a folder of its name, and returns what JSON can hold of its state.
+
+        `limit` checkpoints stay, and temporary ones only while they are among the newest `keep` (default: `limit`).
+        """
         ranks, state = self._ranks, {}
         with self._staged(*parts):
             for part, save in parts.items():
                 state[part] = self._on_each(lambda save=save, part=part: save(self._staging / part))[0]  # type: ignore[misc]
-            names = ranks.on_main(lambda: self._explained(lambda: _files_below(self._staging)))
-            shares = self._on_each(lambda: _checksums(self._staging, names[ranks.rank :: ranks.size], flush=True))
+            names = ranks.on_main(lambda: self._explained(lambda: files_below(self._staging)))
+            shares = self._on_each(lambda: _checksums(self._staging, names[ranks.rank :: ranks.size], flushes=True))
             files = {name: checksum for share in shares for name, checksum in share.items()}
-            ranks.on_main(lambda: self._explained(lambda: self._publish(name, {"state": state, "files": files}, keep)))
+            content = {"state": state, "files": files}
+            ranks.on_main(lambda: self._explained(lambda: self._publish(name, content, is_temporary)))
+            ranks.on_main(lambda: self._explained(lambda: self._remove(self._outdated(limit, keep or limit))))
         return self.root / name
 
     def remove_all(self) -> None:
-        self._ranks.on_main(lambda: self._remove(self._names()))
+        self._ranks.on_main(lambda: self._explained(lambda: self._remove(self._names())))
+
+    def remove_temporary(self, spare_newest: bool = False) -> bool:
+        """Those that --save_steps did not ask for. Returns whether there were any."""
+
+        def remove() -> bool:
+            names = list(filter(self._is_temporary, self._names()[: -1 if spare_newest else None]))
+            if names:
+                self._remove(names)
+            return bool(names)
+
+        return self._ranks.on_main(lambda: self._explained(remove))
+
+    def count_temporary(self) -> int:
+        return self._ranks.on_main(lambda: sum(map(self._is_temporary, self._names())))
 
     def _names(self) -> list[str]:
         """Oldest first."""
-        matches = filter(None, (_NAME.fullmatch(path.name) for path in self.root.glob("step-*")))
-        return [match[0] for match in sorted(matches, key=lambda match: (int(match[1]), int(match[2] or -1)))]
+        matches = [CHECKPOINT_NAME.fullmatch(path.name) for path in self.root.glob("step-*") if checkpoint_files(path)]
+        ordered = sorted(filter(None, matches), key=lambda match: (int(match[1]), int(match[2] or -1)))
+        return [match[0] for match in ordered]
+
+    def _is_temporary(self, name: str) -> bool:
+        return bool((_read_manifest(self.root / name) or {}).get("temporary"))
+
+    def _outdated(self, limit: int, keep: int) -> list[str]:
+        """A temporary checkpoint never pushes out one that was asked for."""
+        names = self._names()
+        asked_for = [name for name in names if not self._is_temporary(name)]
+        return [name for name in names if name not in (*asked_for[-limit:], *names[-keep:])]
 
     def _fault(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
         if manifest is None:
-            return f"its {_MANIFEST} is missing or changed"
-        wait_to_see(folder / _MANIFEST, self._ranks)
+            return f"its {CHECKPOINT_MANIFEST} is missing or changed"
+        wait_to_see(folder / CHECKPOINT_MANIFEST, self._ranks)
         own = sorted(manifest["files"])[self._ranks.rank :: self._ranks.size]
 
         def first_fault() -> str | None:
@@ -119,26 +150,29 @@ class CheckpointStore:
             if self._ranks.is_main:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _publish(self, name: str, content: dict[str, Any], keep: int) -> None:
+    def _publish(self, name: str, content: dict[str, Any], is_temporary: bool) -> None:
         for folder in self._staging.iterdir():
             if not any(folder.iterdir()):
                 folder.rmdir()
-        manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(content), **content}
-        (self._staging / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(content), "temporary": is_temporary, **content}
+        (self._staging / CHECKPOINT_MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
         for path in (*self._staging.iterdir(), self._staging):
-            _flush(path)
-        self._staging.rename(self.root / name)
-        _flush(self.root)
-        self._remove(self._names()[:-keep])
+            flush(path)
+        _move(self._staging, self.root / name, [*content["files"], CHECKPOINT_MANIFEST])
+        flush(self.root)
 
     def _remove(self, names: list[str]) -> None:
-        trash = self.root / ".removing"
         for name in names:
-            shutil.rmtree(trash, ignore_errors=True)
-            (self.root / name).rename(trash)  # so that a kill leaves no half of a checkpoint
-        shutil.rmtree(trash, ignore_errors=True)
-        if self.root.is_dir() and not any(self.root.iterdir()):
+            self._discard(name)
+        with suppress(OSError):
             self.root.rmdir()
+
+    def _discard(self, name: str) -> None:
+        trash = self.root / REMOVING
+        shutil.rmtree(trash, ignore_errors=True)
+        if own := checkpoint_files(self.root / name):
+            _move(self.root / name, trash, own)  # so that a kill leaves no half of a checkpoint
+            shutil.rmtree(trash, ignore_errors=True)
 
     def _on_each(self, action: Callable[[], Any]) -> list[Any]:
         return self._ranks.each(lambda: self._explained(action))
@@ -157,13 +191,13 @@ class CheckpointStore:
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads((folder / CHECKPOINT_MANIFEST).read_bytes())
         if (version := manifest["format_version"]) != FORMAT_VERSION:
             raise UserError(
                 f"{folder} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf."
             )
         content = {"state": manifest["state"], "files": manifest["files"]}
-        return content if manifest["crc32"] == _crc_of(content) else None
+        return manifest if manifest["crc32"] == _crc_of(content) else None
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError):
@@ -174,11 +208,19 @@ def _crc_of(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-def _files_below(folder: Path) -> list[str]:
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+def _move(source: Path, target: Path, names: list[str]) -> None:
+    """By one rename, unless either folder has files of others, which stay where they are."""
+    if not target.exists() and set(files_below(source)) <= set(names):
+        source.rename(target)
+        return
+    check_room(target, names, ())
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).rename(target / name)
+    remove_files(source, names)
 
 
-def _checksums(folder: Path, names: list[str], flush: bool = False) -> dict[str, dict[str, int]]:
+def _checksums(folder: Path, names: list[str], flushes: bool = False) -> dict[str, dict[str, int]]:
     checksums = {}
     for name in names:
         crc = 0
@@ -186,14 +228,6 @@ def _checksums(folder: Path, names: list[str], flush: bool = False) -> dict[str,
             while block := file.read(2**24):
                 crc = zlib.crc32(block, crc)
             checksums[name] = {"bytes": file.tell(), "crc32": crc}
-        if flush:
-            _flush(folder / name)
+        if flushes:
+            flush(folder / name)
     return checksums
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -25,7 +25,9 @@ def _lora_learning_rate(whose: str) -> Any:
 
 @dataclass(kw_only=True)
 class CheckpointSettings(Settings):
-    save_steps: int | None = setting(None, "write a checkpoint every this many steps", at_least=1)
+    save_steps: int | None = setting(
+        None, "keep a checkpoint of every this many steps (default: one every 10 minutes, until the end)", at_least=1
+    )
     save_total_limit: int = setting(2, "checkpoints to keep; a second one is what a damaged one falls back to", above=0)
     resume: bool = setting(False, "go on from the newest checkpoint in --output_dir, if there is one")
 

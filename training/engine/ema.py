@@ -32,14 +32,22 @@ class MovingAverage:
 
     def overwrite_model(self) -> None:
         """Make the average the model's weights, for saving. All ranks call it together."""
+        self._exchange()
+        self._trained.restore_weights = self._exchange
+
+    def _exchange(self) -> None:
+        """The slices take the model's weights in turn, so a second call puts those back."""
         ranks = self._ranks
         self._trained.engine.empty_partition_cache()  # ZeRO-3 keeps small weights gathered
         for name, average in self._slices.items():
-            if is_sharded(parameter := self._parameters[name]):
+            parameter = self._parameters[name]
+            weights = self._own_slice(parameter).clone()
+            if is_sharded(parameter):
                 parameter.ds_tensor.data.copy_(average)
             else:
                 whole = torch.cat(ranks.gather_over_replicas(average))
                 parameter.data.copy_(whole[: parameter.numel()].view_as(parameter))
+            average.copy_(weights)
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         save_file(self._slices, self._file(folder, self._ranks.replica))

@@ -48,6 +48,7 @@ class TrainedModel(Generic[Model]):
         self._dtype = DTYPE_NAMES[self.model.transformer.dtype]
         self._adam = ScheduledAdamW(self.model, role, settings, total_steps)
         self._steps = self._passes = self._faults = 0  # steps count the skipped ones too
+        self.restore_weights: Callable[[], None] | None = None  # set while other weights stand in, to be saved
         with without_prints(), without_kernels() if config.hybrid else nullcontext():
             self.engine, *_ = load_deepspeed().initialize(
                 model=self.model, optimizer=self._adam.optimizer, config=config.in_precision(self._dtype)
@@ -127,6 +128,9 @@ class TrainedModel(Generic[Model]):
         return applied
 
     def save_state(self, folder: Path) -> dict[str, Any]:
+        if self.restore_weights:
+            self.restore_weights()
+            self.restore_weights = None
         engine_files.save(self.engine, folder)
         counts = {"steps": self._steps, "updates": self._adam.updates, "faults": self._faults}
         return counts | {"replicas": self.ranks.replicas}

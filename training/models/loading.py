@@ -23,6 +23,7 @@ from data_utils.chat_format import ChatFormat
 from training.config.groups import DEFAULT_OUTPUT
 from training.config.yaml_files import full_path
 from training.errors import UserError, first_line
+from training.folders.swap import finish_swaps
 from training.models.passes import tokens_per_pass
 from training.models.saving import stored_settings, without_progress_bars
 from training.models.self_check import choose_path
@@ -221,6 +222,7 @@ class ModelSource:
 
 def _locate(name: str, flag: str) -> str:
     path = Path(os.path.expanduser(name))
+    finish_swaps(path)
     if (path / "config.json").is_file():
         return str(path)
     if (path / "adapter").is_dir() or (path / "adapter_config.json").is_file():

@@ -1,10 +1,15 @@
-"""A stage's output folder. `summary.json` is written last and marks a finished run."""
+"""A run's output folder. `summary.json` is written last and marks a finished run.
 
+A run that replaces another works in a hidden subfolder, and takes the old one's place only once it has finished.
+"""
+
+import copy
 import json
+import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -14,160 +19,216 @@ from filelock import FileLock, Timeout
 
 from d3.scheduler import Window
 from training.config.groups import RunSettings
-from training.config.yaml_files import RUN_CONFIG, settings_as_yaml
+from training.config.yaml_files import RUN_CONFIG, read_settings, settings_as_yaml
 from training.errors import ChangedRunError, UserError
-from training.reporting.sinks import check_sinks
+from training.folders import layout, replacement
+from training.folders.conflicts import input_paths, refuse_foreign, refuse_inputs
+from training.folders.files import (
+    FORMAT_VERSION,
+    files_below,
+    read_record,
+    remove_files,
+    write_atomically,
+    write_record,
+)
+from training.folders.layout import BEST, SAMPLES, WARNINGS
+from training.folders.ownership import claim, holds_work, own_files
+from training.folders.swap import check_room, finish_swaps, swap
+from training.reporting.sinks import check_sinks, open_sinks
 
-FORMAT_VERSION = 1
-_SUMMARY, _METRICS, _WINDOWS = "summary.json", "metrics.jsonl", "d3_windows.jsonl"
-_IDENTITY, CHECKPOINTS = "identity.json", "checkpoints"
-SAMPLES, WARNINGS, BEST = "samples.jsonl", "warnings.jsonl", "actor_best"
-_LOGS = (_METRICS, _WINDOWS, SAMPLES, WARNINGS)
-_RECORDS, _REPORT, _BEST_RECORD = ("data.json", "times.json", "audit.json"), "report.html", "best.json"
-_MODEL_FOLDERS = ("actor", BEST, "actor_ema", "critic", "adapter")
-# What Transformers reads from a model's folder. One left over from another model would mix into the new one.
-_MODEL_FILES = (
-    "config.json", "generation_config.json", "adapter_config.json", "model*.safetensors*", "pytorch_model*.bin*",
-    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "merges.txt", "chat_template.j*", "additional_chat_templates",
-)  # fmt: skip
+__all__ = ["BEST", "SAMPLES", "WARNINGS", "RunFolder"]
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Checks the folder on every rank, before any work; only rank 0 writes to it."""
+    """Checks the folder on every rank, before any work; only rank 0 writes to it.
+
+    `home` is --output_dir, and `path` is where the run works: the same, unless it `is_aside`.
+    """
 
     def __init__(self, config: RunSettings, inputs: Sequence[str] = ()) -> None:
-        self.path = Path(os.path.expanduser(config.output_dir))
+        """`inputs` are files and model folders that the run reads, beyond those that `config` names."""
+        self.home = Path(os.path.expanduser(config.output_dir))
         self._config = config
         self._writes = os.environ.get("RANK", "0") == "0"
-        self._previous, self._staging = self.path / ".previous_run", self.path / ".saving"
         self._identity: dict[str, Any] = {}
-        self._check(inputs)
+        self._claimed: set[str] = set()
+        self._log_sizes: dict[str, int] = {}
+        _check_writable(self.home, "--output_dir")
+        finish_swaps(self.home / layout.NEW_RUN, follows_links=True)
+        self.is_aside = config.resume and replacement.is_under_way(self.home)
+        self._check([*inputs, *input_paths(config)])
         check_sinks(config)
         if config.tensorboard_path and self._writes:
             _check_writable(Path(os.path.expanduser(config.tensorboard_path)), "--tensorboard_path")
 
+    @property
+    def path(self) -> Path:
+        return self.home / layout.NEW_RUN if self.is_aside else self.home
+
     def _check(self, inputs: Sequence[str]) -> None:
-        written = {(self.path / name).resolve() for name in (".", *_MODEL_FOLDERS)}
-        for source in inputs:
-            if Path(os.path.expanduser(source)).resolve() in written:
-                raise UserError(f"The run would replace {source}, which it starts from. Choose another --output_dir.")
-        _check_writable(self.path, "--output_dir")
-        for path in (self.path / name for name in (SAMPLES, WARNINGS, *_RECORDS)):
-            if _is_foreign(path):  # with names as common as these, it may be the user's data
-                raise UserError(f"The run would replace {path}, which is not a run's. Choose another --output_dir.")
-        if self._config.overwrite or (self._config.resume and (self.path / _IDENTITY).exists()):
-            return
-        advice = "Choose another --output_dir, or pass --overwrite to replace it."
-        if (self.path / _SUMMARY).exists():
-            raise UserError(f"{self.path} holds a finished run. {advice}")
-        if self._checkpoints() and not self._config.resume:
+        config, home = self._config, self.home
+        own = own_files(home)
+        refuse_inputs(home, own | replacement.replacement_files(home), config, inputs)
+        goes_on = config.resume and (layout.IDENTITY in own or replacement.is_under_way(home))
+        if not (config.overwrite or goes_on):
+            self._refuse_earlier_runs(own)
+        refuse_foreign(home, own, config)
+        earlier = self.identity() if goes_on else None
+        is_pipeline = hasattr(config, "ppo_max_steps")
+        if earlier and ("settings" in earlier) == is_pipeline:
             raise UserError(
-                f"{self.path} holds the checkpoints of an unfinished run. "
-                "--resume goes on with it, and --overwrite starts again."
+                f"{self.path} holds the run of {'a single stage' if is_pipeline else '`train`'}, which this command "
+                "cannot resume. Choose another --output_dir, or start again with --overwrite in place of --resume."
             )
-        if entries := self._model_entries():
-            raise UserError(f"{self.path} holds a model's files, such as {entries[0]}. {advice}")
-        config = self.path / RUN_CONFIG
-        if not (config.is_file() and config.read_bytes().startswith(b"format_version:")):
-            for name in (RUN_CONFIG, _IDENTITY, _REPORT, *_LOGS):
-                if (self.path / name).exists():
-                    raise UserError(f"{self.path} holds a {name}, which the run would replace. {advice}")
 
-    def _model_entries(self) -> list[str]:
-        return [path.name for pattern in (*_MODEL_FILES, *_MODEL_FOLDERS) for path in self.path.glob(pattern)]
+    def _refuse_earlier_runs(self, own: set[str]) -> None:
+        home = self.home
+        choice = "--resume goes on with it, and --overwrite starts again."
+        advice = "Choose another --output_dir, or pass --overwrite to replace it."
+        if (home / layout.PREVIOUS_RUN).exists() and not self._config.resume:
+            raise UserError(f"{self._previous_run()} With --resume or --overwrite a run goes ahead, and leaves it.")
+        if replacement.is_under_way(home):
+            old = "a finished run" if layout.SUMMARY in own else "a run"
+            raise UserError(f"{home} holds {old}, and in {home / layout.NEW_RUN} an unfinished replacement. {choice}")
+        if layout.SUMMARY in own:
+            raise UserError(f"{home} holds a finished run. {advice}")
+        if any(name.startswith(f"{layout.CHECKPOINTS}/") for name in own):
+            if not self._config.resume:
+                raise UserError(f"{home} holds the checkpoints of an unfinished run. {choice}")
+        elif holds_work(home):
+            model_file = min(own.difference(layout.RUN_FILES, layout.TRACKER_IDS.values()))
+            raise UserError(f"{home} holds a model's files, such as {model_file}. {advice}")
 
-    def _checkpoints(self) -> list[str]:
-        return [f"{CHECKPOINTS}/{path.name}" for path in self.path.glob(f"{CHECKPOINTS}/step-[0-9]*")]
+    def _previous_run(self) -> str:
+        return (
+            f"{self.home / layout.PREVIOUS_RUN} holds an earlier run, which an --overwrite set aside and never "
+            "replaced. Move it elsewhere to use it, or remove it."
+        )
+
+    def holds_work(self) -> bool:
+        """Whether a run that starts from its beginning has something in `home` to keep whole meanwhile."""
+        return holds_work(self.home)
 
     def identity(self) -> dict[str, Any] | None:
-        """What the run in this folder was started with."""
-        return self._read(_IDENTITY)
+        """What the run that --resume would go on with was started with."""
+        return read_record(self.path / layout.IDENTITY)
+
+    def settings(self) -> dict[str, Any] | None:
+        """The config.yaml of the run that --resume would go on with."""
+        has_run = (self.path / layout.IDENTITY).exists() and (self.path / RUN_CONFIG).exists()
+        return read_settings(self.path / RUN_CONFIG) if has_run else None
 
     def finished_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-        """Its summary and identity, if the folder holds one."""
-        summary, identity = self._read(_SUMMARY), self.identity()
+        """That run's summary and identity, if it has finished."""
+        summary = read_record(self.path / layout.SUMMARY)
+        identity = self.identity()
         return (summary, identity) if summary and identity else (None, None)
 
-    def _read(self, name: str) -> dict[str, Any] | None:
-        path = self.path / name
-        try:
-            record = json.loads(path.read_bytes())
-            version = record.pop("format_version")
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            raise UserError(f"{path} is damaged. Remove it, or choose another --output_dir.") from None
-        if version != FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf."
-            )
-        return record
+    def final_path(self, path: str) -> str:
+        """The path to store for a model: an earlier stage of the same `train` may yet be moved into place."""
+        return layout.final_path(path, self._config.output_dir)
 
     @contextmanager
     def running(self, identity: dict[str, Any], is_resumed: bool = False) -> Iterator[None]:
-        """Take the folder for this run. A run that it replaces is kept aside until this one has finished."""
+        """Take the folder for this run."""
         self._identity = identity
         if not self._writes:
             yield
             return
-        with self._locked():
+        with self.locked():
             self._check(())  # another run may have finished here since the first check
+            if not (is_resumed or self.is_aside) and self.holds_work():
+                raise UserError(f"Another run has just written to {self.home}. Choose another --output_dir.")
+            if (self.home / layout.PREVIOUS_RUN).exists():
+                logger.warning("%s", self._previous_run())
             with self._writing():
-                self._clear(is_resumed)
-                records = [self.path / RUN_CONFIG, self.path / _IDENTITY]
+                records = [self.path / name for name in (RUN_CONFIG, layout.IDENTITY, layout.SUMMARY)]
                 earlier = {path: path.read_text("utf-8", "replace") for path in records if path.exists()}
-                _write_atomically(self.path / RUN_CONFIG, settings_as_yaml(self._config))
-                _write_record(self.path / _IDENTITY, identity)
+                self._clear(is_resumed)
+                self._begin()
             try:
                 yield
             except ChangedRunError:  # a stage of this pipeline has refused the new settings
                 for path, text in earlier.items():
-                    _write_atomically(path, text)
+                    claim(self.path, [path.name])
+                    write_atomically(path, text)
                 raise
 
-    def retire(self) -> None:
-        """Set the run that is here aside now, ahead of the one that will replace it."""
-        if self._writes and self.path.exists():
-            with self._locked(), self._writing():
-                self._clear(is_resumed=False)
-
-    def _locked(self) -> AbstractContextManager[Any]:
+    def locked(self) -> AbstractContextManager[Any]:
+        """Keeps other runs out of `home`."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            return FileLock(self.path / ".lock").acquire(blocking=False)
+            self.home.mkdir(parents=True, exist_ok=True)
+            return FileLock(self.home / layout.LOCK).acquire(blocking=False)
         except Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Choose another --output_dir.") from None
+            raise UserError(f"Another run is writing to {self.home}. Choose another --output_dir.") from None
         except OSError as error:
-            raise UserError(f"{self.path} cannot be written ({error.strerror}). Choose another --output_dir.") from None
+            raise UserError(f"{self.home} cannot be written ({error.strerror}). Choose another --output_dir.") from None
 
     def _clear(self, is_resumed: bool) -> None:
-        earlier = [*self._model_entries(), *self._checkpoints()]
-        if not is_resumed and (earlier or (self.path / _SUMMARY).exists()):
-            # The checkpoints first: without the summary, --resume would take them for an unfinished run's.
-            names = [*self._checkpoints(), _SUMMARY, *self._model_entries(), RUN_CONFIG, _IDENTITY]
-            # An attempt that failed must not take the place of the finished run that it was to replace.
-            is_attempt = (self._previous / _SUMMARY).exists() and not (self.path / _SUMMARY).exists()
-            self._set_aside([*names, *_LOGS, *_RECORDS, _REPORT], "unfinished" if is_attempt else "")
-        replaced = self._staging / f"{BEST}.replaced"
-        if is_resumed and replaced.exists() and not (self.path / BEST).exists():  # killed between two renames
+        if not (is_resumed and self.is_aside):
+            replacement.discard(self.home)
+        self.path.mkdir(exist_ok=True)
+        replaced = self.model_folder(f"{BEST}.replaced")  # the first release, killed between two renames
+        if is_resumed and replaced.exists() and not (self.path / BEST).exists():
             replaced.rename(self.path / BEST)
-        shutil.rmtree(self._staging, ignore_errors=True)
-        for name in (*_LOGS, *_RECORDS, _REPORT):
-            (self.path / name).unlink(missing_ok=True)
+        claim(self.path, ())  # before anything goes that a folder with no list is judged by
+        replacement.clear_scratch(self.path)
+        outdated = {layout.SUMMARY, layout.REPORT, *layout.LOGS, *layout.RECORDS}
+        remove_files(self.path, own_files(self.path) & outdated)
+
+    def _begin(self) -> None:
+        config = copy.copy(self._config)
+        for name, value in vars(self._config).items():
+            if value and name.endswith(layout.PATHS_OF_STAGES):
+                setattr(config, name, self.final_path(value))
+        write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(config))
+        write_record(self.claimed(layout.IDENTITY), self._identity)
+
+    @contextmanager
+    def sinks(self, stage: str, first_step: int) -> Iterator[list[Callable[[dict[str, float]], None]]]:
+        """TensorBoard and the trackers, which keep their files with the run."""
+        config = copy.copy(self._config)
+        config.output_dir = str(self.path)
+        with self._writing():
+            claim(self.path, [name for flag, name in layout.TRACKER_IDS.items() if getattr(config, flag)])
+        with open_sinks(config, stage, first_step) as sinks:
+            yield sinks
+
+    def claimed(self, name: str) -> Path:
+        """The path of a file that is about to be written, and is listed as this run's from now on."""
+        if name not in self._claimed:
+            check_room(self.path, [name], own_files(self.path))
+            claim(self.path, [name])
+            self._claimed.add(name)
+        return self.path / name
 
     def save_state(self, folder: Path) -> dict[str, Any]:
-        self._copy_logs(self.path, folder)
+        for name in layout.LOGS:
+            if name in self._claimed:
+                shutil.copyfile(self.path / name, folder / name)
         return self._identity
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
-        with self._writing():
-            self._copy_logs(folder, self.path)
+        for name in layout.LOGS:
+            if self._writes and (folder / name).exists():
+                with self._writing():
+                    shutil.copyfile(folder / name, self.claimed(name))
 
-    def _copy_logs(self, source: Path, target: Path) -> None:
-        for name in _LOGS:
-            if self._writes and (source / name).exists():
-                shutil.copyfile(source / name, target / name)
+    def mark_logs(self) -> None:
+        """Note how far the logs have come, for `rewind_logs`."""
+        written = self._claimed.intersection(layout.LOGS)
+        with self._writing():
+            self._log_sizes = dict.fromkeys(layout.LOGS, 0) | {
+                name: (self.path / name).stat().st_size for name in written
+            }
+
+    def rewind_logs(self) -> None:
+        """Drop the lines since the mark, which a resumed run will write again."""
+        for name in self._claimed.intersection(self._log_sizes):
+            with self._writing():
+                os.truncate(self.path / name, self._log_sizes[name])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -177,88 +238,71 @@ class RunFolder:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Check its free space.") from None
 
     def log(self, line: dict[str, float]) -> None:
-        self._append(_METRICS, {name: value if math.isfinite(value) else None for name, value in line.items()})
+        self._append(layout.METRICS, {name: value if math.isfinite(value) else None for name, value in line.items()})
 
     def log_window(self, window: Window) -> None:
         advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
-        self.add_line(_WINDOWS, {**asdict(window), "advantage": advantage})
+        self.add_line(layout.WINDOWS, {**asdict(window), "advantage": advantage})
 
     def add_line(self, name: str, line: dict[str, Any]) -> None:
         self._append(name, {"format_version": FORMAT_VERSION, **line})
 
+    def _append(self, name: str, line: dict[str, Any]) -> None:
+        if self._writes:
+            with self._writing(), self.claimed(name).open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
     def record(self, name: str, content: dict[str, Any]) -> None:
         if self._writes:
             with self._writing():
-                _write_record(self.path / name, content)
+                write_record(self.claimed(name), content)
 
     def best(self) -> dict[str, Any] | None:
-        return self._read(f"{BEST}/{_BEST_RECORD}")
+        return read_record(self.path / BEST / layout.BEST_RECORD)
 
     def publish_best(self, record: dict[str, Any]) -> None:
         """The model in `model_folder(BEST)` takes the place of the last best one, now and not at the run's end."""
-        replaced = self._staging / f"{BEST}.replaced"
-        _write_record(self._staging / BEST / _BEST_RECORD, record)
-        if (self.path / BEST).exists():
-            (self.path / BEST).rename(replaced)
-        (self._staging / BEST).rename(self.path / BEST)
-        shutil.rmtree(replaced, ignore_errors=True)
+        write_record(self.model_folder(BEST) / layout.BEST_RECORD, record)
+        self._publish()
 
     def rescore_best(self, record: dict[str, Any]) -> None:
         """The best model stays, with another record."""
-        self.record(f"{BEST}/{_BEST_RECORD}", record)
-
-    def _append(self, name: str, line: dict[str, Any]) -> None:
-        if self._writes:
-            with self._writing(), (self.path / name).open("a") as file:
-                file.write(json.dumps(line) + "\n")
+        self.record(f"{BEST}/{layout.BEST_RECORD}", record)
 
     def model_folder(self, name: str = "") -> Path:
-        """Where to save a model; `finish` moves it into place."""
-        return self._staging / name
+        """Where to save a model. Whatever is written there becomes the run's, and `finish` moves it into place."""
+        return self.path / layout.SAVING / name
 
     def finish(self, summary: dict[str, Any]) -> None:
-        if not self._writes:
-            return
-        # config.json goes last: until it is there, nothing takes the folder for a model.
-        saved = sorted((path.name for path in self._staging.glob("*")), key=lambda name: name == "config.json")
-        self._set_aside(saved)
-        for name in saved:
-            (self._staging / name).rename(self.path / name)
-        _write_record(self.path / _SUMMARY, summary)
-        for leftover in (self._staging, self._previous):
-            shutil.rmtree(leftover, ignore_errors=True)
+        """Complete the run in `path`."""
+        if self._writes:
+            self.model_folder().mkdir(exist_ok=True)
+            write_record(self.model_folder() / layout.SUMMARY, summary)
+            self._publish()
 
-    def _set_aside(self, names: Sequence[str], subfolder: str = "") -> None:
-        for name in names:
-            if (self.path / name).exists():
-                target = self._previous / subfolder / name
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.rmtree(target, ignore_errors=True)
-                (self.path / name).replace(target)
+    def _publish(self) -> None:
+        new = files_below(self.model_folder())
+        own = own_files(self.path)
+        subfolders = tuple(f"{name.partition('/')[0]}/" for name in new)
+        old = {name for name in own if name in new or name.startswith(subfolders)}
+        check_room(self.path, new, old)
+        claim(self.path, new)
+        swap(self.path, layout.SAVING, new, old)
+
+    def take_place(self) -> None:
+        """A finished run that has worked aside replaces the old one."""
+        if self.is_aside and self._writes:
+            try:
+                replacement.take_place(self.home)
+            except OSError as error:
+                raise UserError(
+                    f"The finished run in {self.path} could not be moved into {self.home} ({error.strerror}). "
+                    "--resume tries again."
+                ) from None
+        self.is_aside = False
 
 
 def _check_writable(folder: Path, flag: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(f"{existing} is not a folder that can be written. Choose another {flag}.")
-
-
-def _is_foreign(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            start = file.read(32)
-    except FileNotFoundError:
-        return False
-    except OSError:
-        return True
-    return bool(start) and b'"format_version"' not in start
-
-
-def _write_record(path: Path, content: dict[str, Any]) -> None:
-    _write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.tmp")
-    temporary.write_text(text, encoding="utf-8")
-    temporary.replace(path)

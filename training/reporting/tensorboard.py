@@ -5,6 +5,7 @@ from pathlib import Path
 
 from training.config.groups import RunSettings
 from training.errors import UserError
+from training.folders.layout import TENSORBOARD
 
 
 class TensorBoard:
@@ -13,7 +14,7 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         given = settings.tensorboard_path
-        folder = os.path.expanduser(Path(given, stage) if given else Path(settings.output_dir, "tensorboard"))
+        folder = os.path.expanduser(Path(given, stage) if given else Path(settings.output_dir, TENSORBOARD))
         try:
             self._writer = SummaryWriter(folder, purge_step=first_step, flush_secs=10)
         except OSError as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from training.config.groups import RunSettings
 from training.errors import UserError, first_line
+from training.folders.layout import PATHS_OF_STAGES, TRACKER_IDS, final_path
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +22,13 @@ class WeightsAndBiases:
     def __init__(self, settings: RunSettings, stage: str, first_step: int) -> None:
         import wandb
 
-        id_file = _folder(settings) / "wandb_run_id"
+        id_file = _folder(settings) / TRACKER_IDS["enable_wandb"]
         earlier = _earlier_id(id_file, first_step, "Weights & Biases")
         try:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", _PROJECT),
                 name=os.environ.get("WANDB_NAME", _run_name(settings, stage)),
-                dir=os.environ.get("WANDB_DIR", _folder(settings)),
+                dir=os.environ.get("WANDB_DIR", _final_folder(settings)),
                 job_type=stage,
                 config=_parameters(settings),
                 id=earlier,
@@ -55,7 +56,7 @@ class MLflow:
     def __init__(self, settings: RunSettings, stage: str, first_step: int) -> None:
         from mlflow import MlflowClient
 
-        id_file = _folder(settings) / "mlflow_run_id"
+        id_file = _folder(settings) / TRACKER_IDS["enable_mlflow"]
         earlier = _earlier_id(id_file, first_step, "MLflow")
         try:
             self._client = MlflowClient()
@@ -108,8 +109,12 @@ def _folder(settings: RunSettings) -> Path:
     return Path(os.path.expanduser(settings.output_dir)).absolute()
 
 
+def _final_folder(settings: RunSettings) -> Path:
+    return Path(final_path(str(_folder(settings)), settings.output_dir))
+
+
 def _run_name(settings: RunSettings, stage: str) -> str:
-    folder = _folder(settings)
+    folder = _final_folder(settings)
     return f"{folder.parent.name if folder.name == stage else folder.name}-{stage}"
 
 
@@ -133,4 +138,7 @@ def _parameters(settings: RunSettings) -> dict[str, Any]:
         return value if isinstance(value, str | int | float) else type(value).__name__
 
     values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    for name, value in values.items():
+        if value and name.endswith(PATHS_OF_STAGES):
+            values[name] = final_path(value, settings.output_dir)
     return {name: plain(value) for name, value in values.items() if value is not None}

@@ -1,35 +1,51 @@
 """All three stages in a row. They meet only in the saved model folders."""
 
+import copy
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from data_utils.phases import open_phase
 from data_utils.splits import Phase
 from training.checkpoint.identity import Batches
 from training.checkpoint.shared_folder import check_shared
-from training.config.commands import TrainConfig, stage_configs
+from training.config.commands import PPOConfig, SFTConfig, TrainConfig, stage_configs
+from training.config.groups import RunSettings
 from training.config.resolve import uses_example
 from training.config.roles import Role
 from training.engine.ds_config import EngineConfig, engine_config
+from training.engine.ranks import Ranks
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
+from training.errors import ChangedRunError
+from training.folders.conflicts import input_paths
+from training.folders.layout import IDENTITY, PATHS_OF_STAGES
+from training.memory.plans import model_plan
 from training.models.loading import ModelSource
 from training.models.lora import lora_targets
 from training.reporting.run_folder import RunFolder
 from training.rewards.mixture import RewardMixture
 from training.stages import supervised
+from training.stages.disk_space import DiskNeeds, check_space
 from training.stages.example_verdict import judge_example
 from training.stages.phase_data import PhaseData, open_corpus, phase_request
 from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.run import LENGTH_FLAGS, batch_products, text_length, train_ppo
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
-from training.stages.stage_run import leave_report
+from training.stages.stage_run import leave_report, on_main_saving
 
 logger = logging.getLogger(__name__)
+
+_TRAINERS: dict[Phase, Callable[[Any, int], dict[str, Any]]] = {
+    Phase.SFT: train_sft,
+    Phase.REWARD: train_reward,
+    Phase.PPO: train_ppo,
+}
 
 
 @all_ranks_or_none()
@@ -48,42 +64,122 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     for engine, global_batch in zip(engines, (supervised_batch, update, update), strict=True):
         if not earlier:  # else the stages name what has changed
             engine.check(DTYPE_NAMES[choose_dtype(config.dtype, ranks.device)], global_batch)
-    stages: list[tuple[Phase, Callable[[Any, int], dict[str, Any]], Any]] = [
-        (Phase.SFT, train_sft, sft),
-        (Phase.REWARD, train_reward, reward),
-        (Phase.PPO, train_ppo, ppo),
-    ]
-    finished, _ = ranks.on_main(folder.finished_run) if config.resume and not config.overwrite else (None, None)
-    if finished and all(ranks.on_main(RunFolder(each).finished_run)[0] for _, _, each in stages):
-        for _, train, stage_config in stages:
-            train(stage_config, batches.replicas)  # it refuses settings that have changed
-        return finished
+    stages: dict[Phase, RunSettings] = {Phase.SFT: sft, Phase.REWARD: reward, Phase.PPO: ppo}
+
+    # An old run stays whole, with all its stages, until the new one has finished aside.
+    is_resumed = config.resume
+    kept: list[str] = (earlier or {}).get("kept", []) if folder.is_aside else []
+    if not config.resume:
+        folder.is_aside = ranks.on_main(
+            lambda: any(RunFolder(each).holds_work() for each in (config, sft, reward, ppo))
+        )
+    elif not folder.is_aside:
+        finished, _ = ranks.on_main(folder.finished_run)
+        if finished or config.overwrite:
+            kept, folder.is_aside = _unchanged_stages(stages, batches.replicas, ranks)
+            is_resumed = not folder.is_aside
+            if finished and len(kept) == len(stages):
+                return finished
+    homes = [RunFolder(each) for phase, each in stages.items() if folder.is_aside and phase.label not in kept]
+    ranks.on_main(lambda: _check_space(folder, stages, roles, engines, ranks, kept, is_resumed))
+    if folder.is_aside:
+        logger.info("The old run stays in place until this one, in %s, has finished.", folder.path)
+        stages = _aside(stages, folder.path, kept)
 
     summary: dict[str, Any] = {"stage": "train"}
-    with folder.running({"batches": asdict(batches)}):
+    identity = {"batches": asdict(batches), **({"kept": kept} if folder.is_aside else {})}
+    with ExitStack() as stack:
+        for home in homes if ranks.is_main else ():
+            stack.enter_context(home.locked())
+        stack.enter_context(folder.running(identity, is_resumed))
         check_shared(folder.path, ranks)
-        if config.overwrite and not config.resume:
-            for _, _, stage_config in stages:  # or a --resume would meet the old run's later stages
-                RunFolder(stage_config).retire()
-        for phase, train, stage_config in stages:
+        for phase, stage_config in stages.items():
             logger.info("\nStage %d of %d", phase, len(stages))
-            summary[phase.label] = train(stage_config, batches.replicas)
+            summary[phase.label] = _TRAINERS[phase](stage_config, batches.replicas)
             gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
         if uses_example(config) and ranks.is_main and not config.save_adapter_only:
-            summary["rule"] = judge_example(ppo, ranks)
-        folder.finish(summary)
-        if ranks.is_main:
-            leave_report(folder)
-    ranks.wait_for_all()
+            summary["rule"] = judge_example(cast(PPOConfig, stages[Phase.PPO]), ranks)
+        on_main_saving(folder, ranks, lambda: folder.finish(summary))
+        ranks.on_main(folder.take_place)
+        if homes:
+            logger.info("The new run has taken the old one's place in %s.", folder.home)
+        ranks.on_main(lambda: leave_report(folder))
     return summary
+
+
+def _unchanged_stages(stages: dict[Phase, RunSettings], replicas: int, ranks: Ranks) -> tuple[list[str], bool]:
+    """The first stages, as far as they have finished with these settings, and whether the next had others."""
+    kept: list[str] = []
+    for phase, config in stages.items():
+        if not ranks.on_main(RunFolder(config).finished_run)[0]:
+            break
+        try:
+            _TRAINERS[phase](_changed(config, overwrite=False), replicas)  # it only compares
+        except ChangedRunError:
+            if not config.overwrite:
+                raise
+            return kept, True
+        kept.append(phase.label)
+    return kept, False
+
+
+def _aside(stages: dict[Phase, RunSettings], folder: Path, kept: list[str]) -> dict[Phase, RunSettings]:
+    """The stages that are not `kept` work in `folder`, and find each other's models there."""
+    moved = {each.output_dir: str(folder / phase.label) for phase, each in stages.items() if phase.label not in kept}
+
+    def relocated(config: RunSettings) -> RunSettings:
+        paths = {name: value for name, value in vars(config).items() if name.endswith(PATHS_OF_STAGES)}
+        return _changed(config, **{name: moved.get(value, value) for name, value in paths.items()})
+
+    return {
+        phase: _changed(config, overwrite=False) if phase.label in kept else relocated(config)
+        for phase, config in stages.items()
+    }
+
+
+def _changed(config: RunSettings, **values: object) -> RunSettings:
+    changed = copy.copy(config)
+    vars(changed).update(values)
+    return changed
+
+
+def _check_space(
+    folder: RunFolder,
+    stages: dict[Phase, RunSettings],
+    roles: list[tuple[Any, Role]],
+    engines: list[EngineConfig],
+    ranks: Ranks,
+    kept: list[str],
+    is_resumed: bool,
+) -> None:
+    """For the models of all stages that have not begun. A stage checks for its checkpoints, once it knows its steps."""
+    config = cast(SFTConfig, stages[Phase.SFT])
+    source = ModelSource(config.model_name_or_path, "--model_name_or_path")
+    language, scalar = source.outline(scalar=False), source.outline(scalar=True)
+    supervised_role, actor_role, critic_role = (role for _, role in roles)
+    models = {
+        Phase.SFT: [model_plan(language, False, supervised_role, engines[0])],
+        Phase.REWARD: [model_plan(scalar, True, supervised_role, engines[0])],
+        Phase.PPO: [model_plan(language, False, actor_role, engines[1])],
+    }
+    if cast(PPOConfig, stages[Phase.PPO]).has_critic:
+        models[Phase.PPO].append(model_plan(scalar, True, critic_role, engines[2]))
+    element_bytes = choose_dtype(config.dtype, ranks.device).itemsize
+    needed = sum(
+        DiskNeeds.of(models[phase], each, element_bytes).kept(each, steps=0)
+        for phase, each in stages.items()
+        if phase.label not in kept and not (is_resumed and (folder.path / phase.label / IDENTITY).exists())
+    )
+    check_space(folder, needed, config, is_resumed)
 
 
 def _checked_ahead(config: TrainConfig, stages: list[Any], roles: list[Role], actor_engine: EngineConfig) -> RunFolder:
     """Whatever would stop a later stage stops the run now, before hours are spent on the earlier ones."""
     corpus = open_corpus(config, Phase.SFT)
     folder = RunFolder(config)
+    inputs = input_paths(config)
     for stage_config in stages:
-        RunFolder(stage_config, inputs=[config.model_name_or_path])
+        RunFolder(stage_config, inputs)
     RewardMixture(config, has_model=True)
     source = ModelSource(config.model_name_or_path, "--model_name_or_path")
     source.check_scalar_head()

@@ -1,6 +1,7 @@
 """What every stage does around its training: it joins the ranks, resumes, places its models and saves them."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -11,24 +12,26 @@ from data_utils.allocator import release_freed_memory
 from data_utils.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
 from training.checkpoint.identity import Batches, differences, identity_of
-from training.checkpoint.shared_folder import check_shared
+from training.checkpoint.shared_folder import check_shared, sharing_probe
 from training.checkpoint.store import Checkpoint, CheckpointStore
 from training.config.groups import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
+from training.engine.ranks import Ranks
 from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks, without_kernels_per_shape
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
-from training.errors import ChangedRunError, RewardError, UserError, first_line, see
+from training.errors import ChangedRunError, RewardError, SaveError, UserError, first_line, see
+from training.folders.layout import BEST, CHECKPOINTS, JOURNAL, WARNINGS
 from training.loop import Loop, Metrics
 from training.memory.budget import settle_memory
 from training.memory.estimate import ModelPlan, RunPlan
 from training.models.loading import ModelSource
 from training.models.saving import save_adapter, save_model
 from training.reporting.report import write_report
-from training.reporting.run_folder import CHECKPOINTS, WARNINGS, RunFolder
-from training.reporting.sinks import open_sinks
+from training.reporting.run_folder import RunFolder
 from training.reporting.stopwatch import Stopwatch
+from training.stages.disk_space import DiskNeeds, bytes_below, check_space, free_bytes, size
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,24 @@ def leave_report(folder: RunFolder) -> None:
         logger.info("  report: %s", write_report(folder.path))
     except UserError as error:
         logger.warning("No report was written: %s", error)
+
+
+def on_main_saving(folder: RunFolder, ranks: Ranks, write: Callable[[], Any]) -> Any:
+    """Call `write` on rank 0. Its failure is a SaveError on every rank."""
+
+    def explained() -> Any:
+        try:
+            return write()
+        except Exception as error:
+            # The tokenizers library reports a full disk as a bare Exception.
+            if not (isinstance(error, OSError | SafetensorError) or "(os error" in str(error)):
+                raise
+            raise UserError(f"Saving to {folder.path} failed ({first_line(error)}). Check its free space.") from None
+
+    try:
+        return ranks.on_main(explained)
+    except UserError as error:
+        raise SaveError(str(error)) from None
 
 
 class StageRun:
@@ -65,6 +86,7 @@ class StageRun:
         }
         self.ranks = ranks = start_ranks(config.tensor_parallel_size)
         self.dtype = choose_dtype(config.dtype, ranks.device)
+        folder.is_aside = ranks.on_main(lambda: folder.is_aside)  # another node's folder may be its own
         self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks)
         self._resumed: Checkpoint | None = None
         self._damaged: list[str] = []
@@ -89,6 +111,11 @@ class StageRun:
         self._check_ranks_agree()
         for _, engine in models:
             engine.check(DTYPE_NAMES[self.dtype], next(iter(self.batches.sizes.values())))
+        if self.finished:
+            self._tidy_finished()
+        elif not self._resumed:
+            folder.is_aside = ranks.on_main(folder.holds_work)
+            self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks)
         self._log_start()
 
     def placement(self, models: Sequence[ModelPlan], longest: int, batch_flag: str, **work: Any) -> Placement:
@@ -98,13 +125,15 @@ class StageRun:
             keep_freed_memory(max(model.zero_stage for model in models), ranks.size)
         plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
         gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
+        self._disk = DiskNeeds.of(models, self._config, self.dtype.itemsize)
+        self._check_space(steps=0)
         return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole)
 
     @contextmanager
     def running(self, models: dict[str, TrainedModel[Any]]) -> Iterator[None]:
         """Takes the output folder, and puts `models` back if the run resumes."""
         config, resumed = self._config, self._resumed
-        self.checkpoints = Checkpointer(self._store, config, self.ranks, resumed)
+        self.checkpoints = Checkpointer(self._store, config, self.ranks, resumed, self._room_for_checkpoints)
         with without_kernels_per_shape(self.ranks.device, self.dtype), ExitStack() as stack:
             for model in models.values():
                 stack.enter_context(closing(model))
@@ -112,17 +141,22 @@ class StageRun:
             self._store.set_aside(self._damaged)
             if config.save_steps:
                 check_shared(self.folder.path, self.ranks)
+            self._is_shared = stack.enter_context(sharing_probe(self.folder.path, self.ranks))
             self.checkpoints.include("run", self.folder)
             for name, model in models.items():
                 self.checkpoints.include(name, model)
             self._loop = Loop(self._label, config, self.ranks, self.checkpoints, self.stopwatch)
             self.checkpoints.include("times", self.stopwatch)
             self._sinks: list[Callable[[Metrics], None]] = [self.folder.log, lambda _: self._record_times()]
+            self._open_sinks = stack.enter_context(ExitStack())
             if self.ranks.is_main:
                 first_step = self._loop.step + (resumed is not None)
-                self._sinks += stack.enter_context(open_sinks(config, self._label, first_step))
+                self._sinks += self._open_sinks.enter_context(self.folder.sinks(self._label, first_step))
             with self.checkpoints.catching_signals():
-                yield
+                try:
+                    yield
+                except SaveError as error:
+                    raise UserError(f"{error} {self._keep_training()}") from None
 
     @property
     def steps_done(self) -> int:
@@ -138,9 +172,16 @@ class StageRun:
         eval_interval: int | None,
     ) -> dict[str, Any]:
         """`data` has the figures of the rows."""
+
+        def marked() -> Metrics:
+            assert evaluate
+            self.folder.mark_logs()
+            return evaluate()
+
+        self._check_space(total)
         self.folder.record("data.json", {"stage": self._label, "steps": total, **data})
         try:
-            summary = self._loop.run(total, upcoming, train, evaluate, self._sinks, eval_interval)
+            summary = self._loop.run(total, upcoming, train, marked if evaluate else None, self._sinks, eval_interval)
         except RewardError as error:
             saved = self.checkpoints.save(self.steps_done)
             raise UserError(f"{error} Saved {saved}; mend that, and --resume goes on from there.") from None
@@ -155,44 +196,121 @@ class StageRun:
     def save(
         self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str = ""
     ) -> None:
+        try:
+            self._save(trained, source, chat_format, subfolder)
+        except SaveError:
+            if not self._store.remove_temporary(spare_newest=True):
+                raise
+            self._save(trained, source, chat_format, subfolder)  # in the room that this has made
+
+    def _save(self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str) -> None:
         release_freed_memory()  # a whole copy is about to be made
         model, target = trained.weights.on_host(), self.folder.model_folder(subfolder)
 
+        def is_finite() -> bool:
+            assert model is not None
+            return all(parameter.isfinite().all() for parameter in model.parameters())
+
         def write() -> None:
             assert model is not None
-            if not all(parameter.isfinite().all() for parameter in model.parameters()):
-                raise UserError(
-                    f"The {trained.name}'s weights diverged, so no model was saved. Lower its learning rate. "
-                    + see("unstable-training")
-                )
             alone = trained.role.lora is not None and trained.role.lora.alone
             if alone:
-                save_adapter(model, chat_format, target / "adapter", source.name_from_anywhere)
+                save_adapter(model, chat_format, target / "adapter", self.folder.final_path(source.name_from_anywhere))
             if not (alone and self._config.save_adapter_only):
                 save_model(model, chat_format, target)
 
         with self.stopwatch.timing("saving"):
+            if not self.ranks.on_main(is_finite):
+                raise UserError(
+                    f"The {trained.name}'s weights diverged, so no model was saved. Lower its learning rate. "
+                    + see("unstable-training")
+                )
             self.on_main(write)
 
     def finish(self, summary: dict[str, Any]) -> None:
         """Returns on every rank only once the folder is complete."""
-        self._record_times()
+        self.on_main(self._record_times)
         self.on_main(lambda: self.folder.finish(summary))
-        if not self._config.save_steps:
-            self._store.remove_all()  # only signals have asked for them
-        self.on_main(lambda: leave_report(self.folder))
+        if self._config.save_steps:
+            self._store.remove_temporary()
+        else:
+            self._store.remove_all()
+        self._open_sinks.close()  # their files are about to move
+        self._take_place()
         logger.info("  saved to %s", self.folder.path)
 
     def on_main(self, write: Callable[[], Any]) -> Any:
-        def explained() -> Any:
-            try:
-                return write()
-            except (OSError, SafetensorError) as error:
-                raise UserError(
-                    f"Saving to {self.folder.path} failed ({first_line(error)}). Check its free space."
-                ) from None
+        """For saving, on rank 0. If that fails, the run ends with a checkpoint."""
+        return on_main_saving(self.folder, self.ranks, write)
 
-        return self.ranks.on_main(explained)
+    def _take_place(self) -> None:
+        self.ranks.on_main(self.folder.take_place)
+        self.folder.is_aside = False
+        self.ranks.on_main(lambda: leave_report(self.folder))
+
+    def _tidy_finished(self) -> None:
+        """A kill may have come between the run's end and what follows it."""
+        self._store.remove_temporary()
+        if self.folder.is_aside:
+            with ExitStack() as stack:
+                self.ranks.on_main(lambda: bool(stack.enter_context(self.folder.locked())))
+                self._take_place()
+
+    def _keep_training(self) -> str:
+        """After a failed save, a checkpoint lets --resume try again. Returns what to tell the user."""
+
+        def back_to_the_last_step() -> bool:
+            if (self.folder.path / JOURNAL).exists():
+                return False  # the files are whole, and the next command moves them
+            shutil.rmtree(self.folder.model_folder(), ignore_errors=True)
+            self.folder.rewind_logs()
+            return True
+
+        try:
+            if not self.ranks.on_main(back_to_the_last_step):
+                return "--resume tries again."
+            self._check_sharing()
+            return (
+                f"The training is kept in {self.checkpoints.save(self.steps_done)}, and --resume saves it from there."
+            )
+        except UserError as error:
+            return str(error)
+
+    def _check_sharing(self) -> None:
+        if not self._is_shared():
+            raise UserError("Checkpoints need an --output_dir that all nodes share.")
+
+    def _check_space(self, steps: int) -> None:
+        """The checkpoints of --save_steps count once the number of `steps` is known."""
+        folder, config, is_resumed = self.folder, self._config, self._resumed is not None
+
+        def check() -> None:
+            needed = self._disk.peak(config, steps)
+            if is_resumed:
+                needed -= bytes_below(folder.path / BEST)
+                needed -= min(bytes_below(self._store.root), self._disk.peak(config, steps) - self._disk.results)
+            check_space(folder, needed, config, is_resumed)
+            if steps and not is_resumed and free_bytes(folder.path) < needed + self._disk.checkpoint:
+                logger.warning(
+                    "%s has no room for a checkpoint of about %s beside the results. "
+                    "Until it has, a kill loses the training.",
+                    *(folder.home, size(self._disk.checkpoint)),
+                )
+
+        self.ranks.on_main(check)
+
+    def _room_for_checkpoints(self) -> int:
+        """A checkpoint that nobody asked for must leave room for the models."""
+        self._check_sharing()
+        disk = self._disk
+        free = self.ranks.on_main(lambda: free_bytes(self._store.root))
+        if free >= disk.checkpoint + disk.results:
+            return self._config.save_total_limit
+        if self._store.remove_temporary(spare_newest=True):
+            return self._room_for_checkpoints()
+        if free >= disk.checkpoint and self._store.count_temporary():
+            return 1  # it takes the place of the last one
+        raise UserError(f"{self.folder.home} has no room for a checkpoint of about {size(disk.checkpoint)}.")
 
     def _record_times(self) -> None:
         self.folder.record("times.json", self.stopwatch.read())
@@ -215,6 +333,8 @@ class StageRun:
             logger.info("  resuming from %s", self._resumed.folder)
         elif self._config.resume:
             logger.info("  %s has no checkpoint, so the run starts from its beginning", self.folder.path)
+        if self.folder.is_aside:
+            logger.info("  the old run stays in place until this one, in %s, has finished", self.folder.path)
         if self.batches.replicas != self.ranks.replicas:
             logger.info(
                 "  the global batch of %d rows is kept, and is now shared by %d in place of %d",

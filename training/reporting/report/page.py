@@ -13,6 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from training.errors import UserError
+from training.folders.layout import REPORT
+from training.folders.ownership import is_a_report
 from training.reporting.report import curves, findings, ordering, wording
 from training.reporting.report.records import read_run
 
@@ -22,9 +24,9 @@ _TEMPLATES = Path(__file__).with_name("templates")
 def write_report(run: Path, output: Path | None = None) -> Path:
     """Write the report of a stage's folder or of a `train` folder, finished or not. Returns where it is."""
     run = Path(os.path.expanduser(run))
-    target = run / "report.html" if output is None else Path(os.path.expanduser(output))
+    target = run / REPORT if output is None else Path(os.path.expanduser(output))
     page = _template().render(run=read_run(run), written=time.strftime("%Y-%m-%d %H:%M %Z"))
-    if target.is_dir() or (target.exists() and not _is_a_report(target)):
+    if target.is_dir() or (target.exists() and not is_a_report(target)):
         raise UserError(f"The report would replace {target}, which is not a report. Choose another name.")
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")  # the run and `d3rlhf report` may write at once
     try:
@@ -37,12 +39,6 @@ def write_report(run: Path, output: Path | None = None) -> Path:
         with suppress(OSError):
             temporary.unlink()
     return target
-
-
-def _is_a_report(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return b'<meta name="generator" content="d3-rlhf">' in file.read(1000)
-    return False
 
 
 @cache

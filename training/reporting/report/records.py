@@ -9,6 +9,10 @@ from typing import Any
 import numpy as np
 
 from training.errors import UserError
+from training.folders.files import read_record
+from training.folders.layout import IDENTITY, NEW_RUN
+from training.folders.replacement import is_under_way
+from training.folders.swap import finish_swaps
 from training.reporting.report.shapes import SHAPES, fits
 
 Record = dict[str, Any]
@@ -49,23 +53,36 @@ class Run:
     stages: list[Stage]
     summary: Record  # the pipeline's own
     is_finished: bool
+    is_replacement: bool  # the run that it will replace is still in the folder
 
 
-def read_run(folder: Path) -> Run:
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Give the --output_dir of a run.")
-    name, summary = folder.resolve().name, _record(folder / "summary.json")
-    if summary.get("stage") != "train" and (stage := _stage(folder)):
-        return Run(name, [stage], {}, bool(stage.summary))
-    stages = [stage for each in _TITLES if (stage := _stage(folder / each))]
+def read_run(home: Path) -> Run:
+    """While a run is being replaced, the new one is read."""
+    if not home.is_dir():
+        raise UserError(f"{home} is not a folder. Give the --output_dir of a run.")
+    name = home.resolve().name
+    folder = _newest(home)
+    summary = _record(folder / "summary.json")
+    if summary.get("stage") != "train" and (stage := _stage(folder, home.name)):
+        return Run(name, [stage], {}, bool(stage.summary), folder != home)
+    kept = (read_record(folder / IDENTITY) or {}).get("kept", ()) if folder != home else ()
+    places = {each: (home if each in kept else folder) / each for each in _TITLES}
+    stages = [stage for each, place in places.items() if (stage := _stage(_newest(place), each))]
     has_begun = next(_lines(folder / "config.yaml"), b"").startswith(b"format_version:")
     if not (stages or summary or has_begun):
-        raise UserError(f"{folder} holds no run. Give the --output_dir of `train` or of one stage.")
+        raise UserError(f"{home} holds no run. Give the --output_dir of `train` or of one stage.")
+    replaces_a_stage = any(map(is_under_way, places.values()))
     # The launch scripts fill the same folders with no pipeline around them.
-    return Run(name, stages, summary, bool(summary) or (not has_begun and all(stage.summary for stage in stages)))
+    is_finished = bool(summary) or (not has_begun and all(stage.summary for stage in stages))
+    return Run(name, stages, summary, is_finished and not replaces_a_stage, folder != home or replaces_a_stage)
 
 
-def _stage(folder: Path) -> Stage | None:
+def _newest(folder: Path) -> Path:
+    finish_swaps(folder)
+    return folder / NEW_RUN if is_under_way(folder) else folder
+
+
+def _stage(folder: Path, folder_name: str) -> Stage | None:
     if not any((folder / name).is_file() for name in SHAPES):
         return None
     summary, data = _record(folder / "summary.json"), _record(folder / "data.json")
@@ -78,7 +95,7 @@ def _stage(folder: Path) -> Stage | None:
             values.append(value)
     told = (name for name, keys in _TELLING_METRICS.items() if any(key in series for key in keys))
     return Stage(
-        summary.get("stage") or data.get("stage") or (folder.name if folder.name in _TITLES else next(told, "sft")),
+        summary.get("stage") or data.get("stage") or (folder_name if folder_name in _TITLES else next(told, "sft")),
         summary,
         data or summary.get("data") or {},
         series,

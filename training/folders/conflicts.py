@@ -1,0 +1,86 @@
+"""Finds, before any training, what a run would have to replace and may not."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from data_utils.errors import DataError, printable
+from data_utils.readers.files import find_files
+from training.config.groups import RunSettings
+from training.config.rewards import split_function
+from training.errors import UserError
+from training.folders import layout
+from training.folders.ownership import model_folders
+
+# What Transformers and PEFT read from a model's folder. One that is not the run's would mix into its model.
+_MODEL_PATTERNS = (
+    "config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors", "d3rlhf.json",
+    "model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-*[0-9].safetensors",
+    "tokenizer.json", "tokenizer_config.json", *layout.VOCABULARIES,
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", layout.SEEN_PROMPTS,
+)  # fmt: skip
+_MODELS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
+_DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name")
+
+
+def input_paths(config: RunSettings) -> list[str]:
+    """The models, data, code and settings that a run reads. Some may be names, and not paths."""
+
+    def given(*flags: str) -> list[str]:
+        values = [getattr(config, flag, None) for flag in flags]
+        return [name for value in values if value for name in (value if isinstance(value, list) else [value])]
+
+    names = given(*_MODELS, "dedup_encoder", "dataset_module", "deepspeed_config")
+    names += [str(split_function(function)[0]) for function in given("reward_function")]
+    for source in given(*_DATA):
+        with suppress(DataError):  # a data set's name
+            names += [str(found.path) for found in find_files(source)[0]]
+    return names
+
+
+def refuse_inputs(folder: Path, own: Collection[str], config: RunSettings, inputs: Sequence[str]) -> None:
+    """`own` are the files that the run would replace. A folder among `inputs` stands for the model in it."""
+    replaced = {(folder / name).parent.resolve() / Path(name).name for name in own}
+    written = {(folder / place).resolve() for place in _model_places(config)}
+    for source in inputs:
+        path = Path(os.path.expanduser(source))
+        files = [each for pattern in _MODEL_PATTERNS for each in path.glob(pattern)] if path.is_dir() else [path]
+        places = {place for file in files for place in (file.resolve(), file.parent.resolve() / file.name)}
+        if path.resolve() in written or places & replaced:
+            raise UserError(
+                f"The run would replace {printable(source)}, which it starts from. Choose another --output_dir."
+            )
+
+
+def refuse_foreign(folder: Path, own: Collection[str], config: RunSettings) -> None:
+    """Refuse a file that is not the earlier run's, if the new run needs its name or would be mixed with it."""
+    for name in _taken_names(folder, config):
+        if name not in own:
+            raise in_the_way(folder / name, "Move it away, or choose another --output_dir.")
+
+
+def in_the_way(path: Path, advice: str) -> UserError:
+    return UserError(f"The run would replace or take in {printable(str(path))}, which is not a run's. {advice}")
+
+
+def _taken_names(folder: Path, config: RunSettings) -> Iterator[str]:
+    names = [*layout.RUN_FILES, *(name for flag, name in layout.TRACKER_IDS.items() if getattr(config, flag))]
+    places = _model_places(config)
+    if layout.BEST in places:
+        names.append(f"{layout.BEST}/{layout.BEST_RECORD}")
+    yield from (name for name in names if os.path.lexists(folder / name))
+    for place in places:
+        path = folder / place
+        if place and (path.is_symlink() or path.is_file()):
+            yield place
+        yield from (str(found.relative_to(folder)) for pattern in _MODEL_PATTERNS for found in path.glob(pattern))
+    if places and (folder / layout.CHECKPOINTS).is_file():
+        yield layout.CHECKPOINTS
+
+
+def _model_places(config: RunSettings) -> list[str]:
+    if hasattr(config, "ppo_max_steps"):  # the stages of `train` have folders of their own
+        return []
+    places = model_folders(vars(config))
+    return places + [str(Path(place, layout.ADAPTER)) for place in places if config.only_optimize_lora]

@@ -1,0 +1,81 @@
+"""Small operations on files, each safe against a kill."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from training.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A versioned JSON object, or None if there is no such file."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = record.pop("format_version")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise damaged(path) from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+    return record
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged. Remove it, or choose another --output_dir.")
+
+
+def write_record(path: Path, content: Mapping[str, object], durably: bool = False) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n", durably)
+
+
+def write_atomically(path: Path, text: str, durably: bool = False) -> None:
+    """With `durably`, the file outlasts a power cut too."""
+    temporary = temporary_of(path)
+    temporary.write_text(text, encoding="utf-8")
+    if durably:
+        flush(temporary)
+    temporary.replace(path)
+    if durably:
+        flush(path.parent)
+
+
+def temporary_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tmp")
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def files_below(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove them in order, and then the subfolders that this leaves empty."""
+    parents: set[Path] = set()
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        parents.update(Path(name).parents[:-1])
+    for parent in sorted(parents, reverse=True):
+        with suppress(OSError):
+            (folder / parent).rmdir()
+
+
+def start_of(path: Path) -> bytes | None:
+    """Enough of a file to tell who wrote it; None if it cannot be read."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(1000)
+    return None

@@ -1,0 +1,58 @@
+"""The names in a run's folder."""
+
+import os
+import re
+from pathlib import Path
+
+from training.config.yaml_files import RUN_CONFIG
+
+SUMMARY = "summary.json"
+IDENTITY = "identity.json"
+METRICS = "metrics.jsonl"
+WINDOWS = "d3_windows.jsonl"
+SAMPLES = "samples.jsonl"
+WARNINGS = "warnings.jsonl"
+REPORT = "report.html"
+LOGS = (METRICS, WINDOWS, SAMPLES, WARNINGS)
+RECORDS = ("data.json", "times.json", "audit.json")
+RUN_FILES = (RUN_CONFIG, IDENTITY, SUMMARY, REPORT, *LOGS, *RECORDS)
+TRACKER_IDS = {"enable_wandb": "wandb_run_id", "enable_mlflow": "mlflow_run_id"}
+
+STAGES = ("sft", "reward", "ppo")
+BEST = "actor_best"
+BEST_RECORD = "best.json"
+ADAPTER = "adapter"
+PPO_MODELS = ("actor", BEST, "actor_ema", "critic")
+SEEN_PROMPTS = "seen_prompts.arrow"
+VOCABULARIES = ("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
+CHECKPOINTS = "checkpoints"
+CHECKPOINT_MANIFEST = "checkpoint.json"
+CHECKPOINT_NAME = re.compile(r"step-(\d+)(?:-update-(\d+))?")
+TENSORBOARD = "tensorboard"
+
+FILE_LIST = ".d3rlhf-files.json"
+JOURNAL = ".d3rlhf-swap.json"
+LOCK = ".lock"
+NEW_RUN = ".new_run"  # where a run works while the one that it will replace is still in place
+PREVIOUS_RUN = ".previous_run"  # where the first release put the run that it was replacing
+SAVING = ".saving"
+REMOVING = ".removing"
+PROBE = ".probe"
+SCRATCH = (SAVING, PROBE, *(f"{CHECKPOINTS}/{name}" for name in (SAVING, REMOVING, ".universal")))
+
+PATHS_OF_STAGES = ("output_dir", "model_name_or_path")  # how the settings end that may name a stage's folder
+
+
+def final_path(path: str, output_dir: str) -> str:
+    """Where `path` will be once the run that works in `output_dir` has taken its place."""
+    working = Path(os.path.expanduser(output_dir)).resolve()
+    resolved = Path(os.path.expanduser(path)).resolve()
+    for folder in (working, *working.parents):
+        if folder.name == NEW_RUN and resolved.is_relative_to(folder):
+            return final_path(str(folder.parent / resolved.relative_to(folder)), str(folder.parent))
+    return path
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether a name from a stored list stays below the folder that holds the list."""
+    return isinstance(name, str) and "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
