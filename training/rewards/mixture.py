@@ -32,8 +32,11 @@ class RewardMixture:
             LENGTH: [float(sample.length) for sample in samples],
             MISSING_EOS: [float(not sample.stopped) for sample in samples],
         }
-        found |= {name: function(samples) for name, function in self.functions.items()}
+        found |= self.function_parts(samples)
         return {name: found[name] for name in self.weights}
+
+    def function_parts(self, samples: Sequence[Sample]) -> Parts:
+        return {name: function(samples) for name, function in self.functions.items()}
 
     def totals(self, parts: Parts) -> list[float]:
         weighted = ([self.weights[name] * value for value in values] for name, values in parts.items())

@@ -14,6 +14,7 @@ from training.engine.trained_model import TrainedModel
 from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel, ScalarModel
 from training.reporting.stopwatch import Stopwatch
+from training.rollout.hybrid import HybridRollout
 from training.rollout.protocol import Request, Rollout, Sampling
 from training.stages.ppo.episodes import (
     Episode,
@@ -43,16 +44,27 @@ class ExperienceMaker:
     position_limit: float
     stopwatch: Stopwatch
 
+    @property
+    def reference_can_sample(self) -> bool:
+        """Not where the rollout is fitted to the actor's own engine or shards."""
+        is_sharded = self.config.actor_zero_stage == 3 or self.actor.ranks.tensor_size > 1
+        return not (is_sharded or isinstance(self.rollout, HybridRollout))
+
     @torch.no_grad()
     def collect(
-        self, rows: Sequence[Mapping[str, Any]], step: int, to_learn: bool = True, with_values: bool = False
+        self,
+        rows: Sequence[Mapping[str, Any]],
+        step: int,
+        to_learn: bool = True,
+        with_values: bool = False,
+        by_reference: bool = False,
     ) -> list[Episode]:
         """The answers to one prompt follow each other. An evaluation has one for each."""
         ranks, size = self.actor.ranks, self.config.group_size if to_learn else 1
         own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
         requests = [Request(rows[place // size]["prompt"], (self.config.seed, step, place)) for place in own]
         with self.stopwatch.timing("generating"):
-            episodes = self._sample(requests, size)
+            episodes = self._sample(requests, size, by_reference)
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
             with self.reference() as reference:
@@ -66,10 +78,10 @@ class ExperienceMaker:
                     self._fill(groups, "values", critic, lambda model, batch: model(pack_groups(batch, at_actions)))
         return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
 
-    def _sample(self, requests: Sequence[Request], size: int) -> list[Episode]:
+    def _sample(self, requests: Sequence[Request], size: int, by_reference: bool) -> list[Episode]:
         config = self.config
         sampling = Sampling(config.max_answer_seq_len, self.stop_ids, config.temperature)
-        with self.actor.weights.reading() as actor:
+        with self.reference() if by_reference else self.actor.weights.reading() as actor:
             slots = config.per_device_generation_batch_size * config.group_size
             completions = self.rollout(actor, requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.

@@ -22,7 +22,8 @@ from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
 from training.stages.language_loss import SFTObjective
 from training.stages.ppo.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
 from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.held_out import outcome
+from training.stages.ppo.held_out import HeldOut, outcome
+from training.stages.ppo.kept_answers import KeptAnswer, kept, read_answers, write_answers
 from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObjective, returns_of, with_advantages
 from training.stages.ppo.pretraining import text_rows
 from training.stages.ppo.watch import Signs, Watch, repetition
@@ -32,12 +33,15 @@ from training.step import accumulate, step_together
 logger = logging.getLogger(__name__)
 
 _POOL_FILE = "pool.safetensors"
+_FIRST_POOL_FILE = "first_pool.json"
+_FIRST_EVALUATION_FILE = "first_evaluation.json"
 
 
 class Extras(NamedTuple):
     average: MovingAverage | None
     text: TextBlocks | None
     watch: Watch
+    held_out: HeldOut
 
 
 class PPOLearner:
@@ -50,20 +54,21 @@ class PPOLearner:
         self._pool, self._update_size = MiniDataset(config.generation_batches, update), update
         self._kl = KLController(config.kl_coef, config.target_kl, config.kl_horizon)
         self._centre: float | None = None
+        self.first_pool: list[KeptAnswer] = []  # what the centre is the mean of
         self._value_shift, self._blocks_taken = 0.0, 0
         # The step in progress.
-        self._episodes: list[Episode] = []
+        self.episodes: list[Episode] = []
         self._updates: list[Metrics] = []
         self._learning_rate = 0.0
 
     def step(self, step: int, rows: Sequence[Mapping[str, Any]]) -> Metrics:
         config = self._config
-        if not self._episodes:
-            self._episodes = self._maker.collect(rows, step, with_values=not self._training_gives_values(len(rows)))
+        if not self.episodes:
+            self.episodes = self._maker.collect(rows, step, with_values=not self._training_gives_values(len(rows)))
             self._learning_rate = self._maker.actor.learning_rate
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
-        episodes, updates = self._episodes, self._updates
+        episodes, updates = self.episodes, self._updates
         centre = self._centre_on_first(episodes)
         value_loss = None
         if self._maker.critic and not len(episodes[0].values):
@@ -75,7 +80,7 @@ class PPOLearner:
             if value_loss is None:
                 self._run.checkpoints.reached(step - 1, len(updates))
             updates.append(self._update(batch, value_loss))
-        self._episodes, self._updates = [], []
+        self.episodes, self._updates = [], []
         found = {name: fmean(update[name] for update in updates) for name in updates[0]}
         found |= outcome(episodes, self._maker) | {"reward_spread": self._spread([each.score for each in episodes])}
         found |= {"kl_coef": self._kl.coefficient, "learning_rate": self._learning_rate}
@@ -86,12 +91,15 @@ class PPOLearner:
         return found | {"answers": len(episodes), "updates": len(updates), "skipped": skipped, "tokens": tokens}
 
     def save_state(self, folder: Path) -> dict[str, Any]:
-        if self._episodes and self._maker.actor.ranks.is_main:
-            tensors = as_tensors(dict(enumerate(self._episodes)))
+        if self.episodes and self._maker.actor.ranks.is_main:
+            tensors = as_tensors(dict(enumerate(self.episodes)))
             save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / _POOL_FILE)
+        if self._maker.scorer.mixture.functions and self._maker.actor.ranks.is_main:
+            write_answers(folder / _FIRST_POOL_FILE, self.first_pool)
+            write_answers(folder / _FIRST_EVALUATION_FILE, self._extras.held_out.first_answers)
         lasting = {"kl_coef": self._kl.coefficient, "centre": self._centre, "value_shift": self._value_shift}
         lasting |= {"text_blocks": self._blocks_taken}
-        under_way = {"pool": len(self._episodes), "updates": self._updates, "learning_rate": self._learning_rate}
+        under_way = {"pool": len(self.episodes), "updates": self._updates, "learning_rate": self._learning_rate}
         return {**lasting, **under_way, "watch": self._extras.watch.state()}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
@@ -100,7 +108,18 @@ class PPOLearner:
         self._set_centre(state["centre"], state["value_shift"])
         self._extras.watch.restore(state["watch"])
         if state["pool"]:
-            self._episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"])
+            self.episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"])
+        self.first_pool = read_answers(folder / _FIRST_POOL_FILE)
+        self._extras.held_out.first_answers = read_answers(folder / _FIRST_EVALUATION_FILE)
+
+    def take_scores(self, first_pool: list[KeptAnswer], pool: Sequence[KeptAnswer]) -> None:
+        """Those that a mended reward gives the first pool and the one under way."""
+        self.first_pool = first_pool
+        self._centre = fmean(answer.score for answer in first_pool) if first_pool else None
+        for episode, answer in zip(self.episodes, pool, strict=True):
+            episode.score = torch.tensor(answer.score)
+            episode.parts = torch.tensor(answer.parts)
+        self._extras.watch.forget_rewards()
 
     def _training_gives_values(self, prompts: int) -> bool:
         """If the pool is one update, the critic's training pass computes the very values that scoring would."""
@@ -147,7 +166,8 @@ class PPOLearner:
         """The starting policy's mean score. It is taken off every score, so that their level does not matter."""
         if self._centre is not None:
             return self._centre
-        centre = fmean(float(episode.score) for episode in episodes)
+        self.first_pool = kept(episodes, self._maker.stop_ids)
+        centre = fmean(answer.score for answer in self.first_pool)
         shift = 0.0
         if self._maker.critic:
             # The critic moves to the same level. A reward model, which it may start as, is read on the last token.
@@ -202,7 +222,7 @@ class PPOLearner:
         return self._pool.drain()  # an epoch's last pool may be part-filled
 
     def _print_answers(self, step: int) -> None:
-        for episode in self._episodes:
+        for episode in self.episodes:
             # As literals, so that no control character in the text reaches the terminal.
             prompt, answer = map(self._maker.scorer.tokenizer.decode, (episode.prompt, episode.answer))
             logger.info("  step %d, score %.3f: %r -> %r", step, float(episode.score), prompt, answer)

@@ -17,6 +17,7 @@ from training.reporting.run_folder import RunFolder
 from training.stages.phase_data import load_phase, open_corpus
 from training.stages.ppo.held_out import HeldOut, default_interval
 from training.stages.ppo.learner import Extras, PPOLearner
+from training.stages.ppo.mending import check_finished, follow_mended_reward
 from training.stages.ppo.models import PPOModels
 from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.watch import Watch
@@ -62,6 +63,7 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
 
     run = StageRun(Phase.PPO.label, config, folder, models.sources, contents, batch_products(config), batch_replicas)
     if run.finished:
+        check_finished(run, eval_rows, models.mixture, models.actor.tokenizer, config.max_answer_seq_len)
         return run.finished
     pool, update = run.batches.sizes[_POOL], run.batches.sizes[_UPDATE]
     plan = StepPlan.of(len(data.train), pool, config)
@@ -94,12 +96,13 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     interval = default_interval(plan.steps, pool * answers, len(eval_rows)) if interval is None else interval
     save_actor = partial(run.save, maker.actor, models.actor, models.actor_format)
     with run.running({"actor": maker.actor, **({"critic": maker.critic} if maker.critic else {})}):
-        extras = Extras(average, text, Watch(pool * answers, plan.steps, config.target_kl))
-        learner = PPOLearner(config, maker, pool, update, extras, run)
         held_out = HeldOut(eval_rows, maker, run, save_actor if 0 < interval < plan.steps else None)
+        extras = Extras(average, text, Watch(pool * answers, plan.steps, config.target_kl), held_out)
+        learner = PPOLearner(config, maker, pool, update, extras, run)
         run.checkpoints.include("ppo", learner)
         if average:
             run.checkpoints.include("ema", average)
+        follow_mended_reward(learner, held_out, maker, run, plan, data.train)
         summary = run.run_steps(
             plan.steps,
             itertools.islice(plan, run.steps_done, None),
@@ -110,8 +113,10 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
         )
         summary |= {"eval_rows": len(eval_rows), **({"best": held_out.best} if held_out.best else {})}
         if eval_rows:
+            summary["before"] |= held_out.rewards(held_out.first_answers)
             held_out.log_outcome(summary["before"], summary["after"])
         save_actor("actor")
+        held_out.save_answers("actor")
         if maker.critic and models.critic:
             run.save(maker.critic, models.critic, models.critic_format, "critic")
         if average:

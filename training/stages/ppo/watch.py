@@ -50,6 +50,12 @@ class Watch:
         self._given += found
         return found
 
+    def forget_rewards(self) -> None:
+        """What an earlier reward showed says nothing of a mended one."""
+        self._first = [each._replace(clipped=False, constant=False) for each in self._first]
+        self._latest = [each._replace(clipped=False, constant=False) for each in self._latest]
+        self._given = [kind for kind in self._given if kind not in ("constant-reward", "clipped-rewards")]
+
     def state(self) -> dict[str, Any]:
         return {"first": self._first, "latest": self._latest, "given": self._given}
 
