@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from release import command_of, contents, lines, unpack
-from runs import assert_identical, metrics, steps, weights
+from runs import assert_identical, launch, metrics, steps, weights
 from troubles import start
 
 from training.cli import main
@@ -99,6 +99,19 @@ def test_a_best_actor_that_is_newer_than_the_checkpoint_is_scored_anew_and_a_sec
     summary = start(**ppo, output_dir="run", resume=True)
     assert (summary["before"], summary["best"]) == (expected["before"], expected["best"])
     assert [line["kind"] for line in lines("run/warnings.jsonl")] == ["changed-reward"]
+
+
+def test_two_ranks_share_the_scoring_of_the_kept_answers(ppo, tmp_path):
+    ppo |= {"advantage": "rloo", "critic_learning_rate": 5e-6, "max_steps": 3}
+    expected = start(**ppo, output_dir="unbroken")
+    rule("points + 1024")
+    stop(ppo, "pause", 8)
+    assert Path("run/checkpoints/step-000001-update-1").exists()
+    rule("points")
+    launch(tmp_path, {"runs": [ppo | {"output_dir": "run", "resume": True}] * 2})  # the second finds it finished
+    for name in ("before", "best"):
+        assert read("run/summary.json")[name] == pytest.approx(expected[name], abs=1e-4)
+    assert steps("run")[1]["reward"] == steps("unbroken")[1]["reward"]
 
 
 def test_a_mend_that_is_constant_again_is_warned_of_again(ppo):
