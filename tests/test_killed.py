@@ -1,7 +1,6 @@
 """Real processes that die: by SIGKILL at chosen moments, and one rank of two, on one node and on two."""
 
 import json
-import multiprocessing
 import shutil
 import signal
 import time
@@ -10,11 +9,8 @@ from pathlib import Path
 import pytest
 import tiny
 from runs import PROGRAM, assert_equal_but_for_rounding, assert_identical, deepspeed, flags, launch, started
-from troubles import start
+from troubles import FORKS, start
 
-# A process that has imported the libraries and done nothing else, so that a start costs no seconds.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["troubles", "training.stages.pipeline", "transformers.models.qwen2.modeling_qwen2"])
 # Before a save's first byte, before its rename, before the oldest is removed, in a step, and after the last step.
 KILLS = [("log", 2), ("write", 3), ("publish", 2), ("prune", 1), ("log", 1), ("finish", 1)]
 
@@ -83,8 +79,9 @@ def test_two_nodes_train_with_shared_or_own_folders_and_one_leaves_when_the_othe
     sft = stage_settings("sft", ranks=2) | {"may_stop": True}
     shared = spread | {"data_output_path": str(tmp_path / "cache"), "output_dir": str(tmp_path / "shared")}
     runs = [
-        spread | {"data_output_path": "cache", "output_dir": str(tmp_path / "own")},
-        stage_settings("sft", ranks=2) | {"output_dir": "local"},
+        spread | {"data_output_path": "cache", "output_dir": str(tmp_path / "own"), "troubles": {"slow": [4]}},
+        stage_settings("sft", ranks=2) | {"output_dir": "local", "troubles": {"slow": [11]}},
+        stage_settings("sft", ranks=2) | {"output_dir": "local", "overwrite": True},
         spread | {"output_dir": "local-train", "may_stop": True, "troubles": {"impatient": []}},
         shared | {"save_steps": 1, "may_stop": True, "troubles": {"signalled": ["SIGTERM", "pause", 20]}},
         shared | {"save_steps": 1, "resume": True},
@@ -97,6 +94,7 @@ def test_two_nodes_train_with_shared_or_own_folders_and_one_leaves_when_the_othe
 
     assert (status, "Rank 1 has stopped" in err) == (1, True), err[-3000:]
     assert time.time() - Path("node0/killed/metrics.jsonl").stat().st_mtime < 60
+    assert err.count("Checkpoints need an --output_dir that all nodes share. Training goes on") in (1, 2)
     assert_equal_but_for_rounding("own", "alone")
     assert_equal_but_for_rounding("node0/local", "alone/sft")
     assert [len(list(Path(f"node{node}/cache").glob("[!.]*"))) for node in (0, 1)] == [3, 3]

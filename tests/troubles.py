@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import resource
 import signal
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -25,6 +27,9 @@ from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.objectives import PolicyObjective, ValueObjective
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
+# A process that has imported the libraries and done nothing else, so that a start costs no seconds.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["troubles", "training.stages.pipeline", "transformers.models.qwen2.modeling_qwen2"])
 MOMENTS = {
     "pause": (Checkpointer, "reached"),
     "log": (RunFolder, "log"),
@@ -72,6 +77,23 @@ def signalled(_, name, moment, count):
 def crash(_, moment, count):
     """An end with no checkpoint, that leaves the process alive."""
     return _before(moment, count, mock.Mock(side_effect=KeyboardInterrupt))
+
+
+@contextmanager
+def slow(_, minutes):
+    """The last rank's clock moves on by so much from each point where a run can be saved to the next."""
+    reached, monotonic, points = Checkpointer.reached, time.monotonic, []
+
+    def later(checkpointer, *place):
+        if place != (0,) and _on_last_rank():
+            points.append(place)
+        reached(checkpointer, *place)
+
+    with (
+        mock.patch.object(Checkpointer, "reached", later),
+        mock.patch.object(time, "monotonic", lambda: monotonic() + 60 * minutes * len(points)),
+    ):
+        yield
 
 
 def impatient(_):
