@@ -299,13 +299,13 @@ def test_an_overwrite_that_is_killed_anywhere_leaves_the_old_or_the_new_run_whol
         assert found == old or (found.keys() == new.keys() and models(found) == models(new))
         return "old" if found == old else "new"
 
-    overwrite()
-    new, changes, generator = contents("run"), int(Path("changes").read_text()), random.Random(0)
+    generator = random.Random(0)
+    overwrite(copied_at={number for number in range(2000) if generator.random() < 0.3})
+    new, changes = contents("run"), int(Path("changes").read_text())
     assert models(new) != models(old)
-    overwrite(copied_at=generator.sample(range(changes), 60))
     assert {check(folder) for folder in Path("copies").iterdir()} == {"old", "new"}
-    for third in range(3):
-        overwrite(killed_at=generator.randrange(third * changes // 3, (third + 1) * changes // 3))
+    for half in (range(changes // 2), range(changes // 2, changes)):
+        overwrite(killed_at=generator.choice(half))
         check("run")
         start(**settings, resume=True, overwrite=True)
         assert check("run") == "new"

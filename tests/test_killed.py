@@ -94,7 +94,7 @@ def test_two_nodes_train_with_shared_or_own_folders_and_one_leaves_when_the_othe
 
     assert (status, "Rank 1 has stopped" in err) == (1, True), err[-3000:]
     assert time.time() - Path("node0/killed/metrics.jsonl").stat().st_mtime < 60
-    assert err.count("Checkpoints need an --output_dir that all nodes share. Training goes on") in (1, 2)
+    assert err.count("Checkpoints need an --output_dir that all nodes share. Training goes on") == 1
     assert_equal_but_for_rounding("own", "alone")
     assert_equal_but_for_rounding("node0/local", "alone/sft")
     assert [len(list(Path(f"node{node}/cache").glob("[!.]*"))) for node in (0, 1)] == [3, 3]

@@ -39,7 +39,7 @@ def bytes_in(folder):
 def disk_of(size, folder="run"):
     """A disk that holds nothing but `folder`."""
     usage = shutil.disk_usage(".")
-    return mock.patch("shutil.disk_usage", lambda _: usage._replace(free=size - bytes_in(folder)))
+    return mock.patch("shutil.disk_usage", side_effect=lambda _: usage._replace(free=size - bytes_in(folder)))
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_checkpoint_by_the_clock_that_fails_does_not_end_the_run(sft, caplog):
 
 def test_checkpoints_by_the_clock_leave_room_for_the_model(sft, caplog):
     start(**sft | {"output_dir": "unbroken"})
-    with disk_of(bytes_in("unbroken") + 400_000), pytest.raises(KeyboardInterrupt):
+    with disk_of(bytes_in("unbroken") * 2), pytest.raises(KeyboardInterrupt):
         start(**sft, troubles={"slow": (11,), "crash": ("log", 14)})
     assert "no room for a checkpoint" in caplog.text
     assert not checkpoints()
@@ -147,7 +147,12 @@ def test_a_run_whose_terminal_closes_saves_its_last_step(ranks, sft):
 
 @pytest.mark.parametrize(
     ("stage", "changes"),
-    [("sft", {}), ("sft", {"save_steps": 1}), ("ppo", {"enable_ema": True, "eval_interval": 1}), ("train", {})],
+    [
+        ("sft", {}),
+        ("sft", {"save_steps": 1}),
+        ("ppo", {"enable_ema": True, "eval_interval": 1}),
+        ("train", {"save_steps": 1}),
+    ],
     ids=str,
 )
 def test_a_disk_that_is_too_small_is_found_before_the_first_step(stage, changes, stage_settings):

@@ -84,6 +84,9 @@ def slow(_, minutes):
     """The last rank's clock moves on by so much from each point where a run can be saved to the next."""
     reached, monotonic, points = Checkpointer.reached, time.monotonic, []
 
+    def clock():
+        return monotonic() + 60 * minutes * len(points)
+
     def later(checkpointer, *place):
         if place != (0,) and _on_last_rank():
             points.append(place)
@@ -91,7 +94,7 @@ def slow(_, minutes):
 
     with (
         mock.patch.object(Checkpointer, "reached", later),
-        mock.patch.object(time, "monotonic", lambda: monotonic() + 60 * minutes * len(points)),
+        mock.patch.object(time, "monotonic", clock),
     ):
         yield
 

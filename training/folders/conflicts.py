@@ -11,6 +11,7 @@ from training.config.groups import RunSettings
 from training.config.rewards import split_function
 from training.errors import UserError
 from training.folders import layout
+from training.folders.files import in_the_way
 from training.folders.ownership import model_folders
 
 # What Transformers and PEFT read from a model's folder. One that is not the run's would mix into its model.
@@ -58,10 +59,6 @@ def refuse_foreign(folder: Path, own: Collection[str], config: RunSettings) -> N
     for name in _taken_names(folder, config):
         if name not in own:
             raise in_the_way(folder / name, "Move it away, or choose another --output_dir.")
-
-
-def in_the_way(path: Path, advice: str) -> UserError:
-    return UserError(f"The run would replace or take in {printable(str(path))}, which is not a run's. {advice}")
 
 
 def _taken_names(folder: Path, config: RunSettings) -> Iterator[str]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from data_utils.errors import printable
 from training.errors import UserError
 
 FORMAT_VERSION = 1
@@ -28,6 +29,10 @@ def read_record(path: Path) -> dict[str, Any] | None:
 
 def damaged(path: Path) -> UserError:
     return UserError(f"{path} is damaged. Remove it, or choose another --output_dir.")
+
+
+def in_the_way(path: Path, advice: str) -> UserError:
+    return UserError(f"The run would replace or take in {printable(str(path))}, which is not a run's. {advice}")
 
 
 def write_record(path: Path, content: Mapping[str, object], durably: bool = False) -> None:

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from training.errors import UserError
 from training.folders import layout
-from training.folders.conflicts import in_the_way
-from training.folders.files import damaged, flush, read_record, remove_files, write_record
+from training.folders.files import damaged, flush, in_the_way, read_record, remove_files, write_record
 from training.signals import held_back
 
 _SUBFOLDERS = (*layout.STAGES, *layout.PPO_MODELS, layout.ADAPTER, layout.NEW_RUN)

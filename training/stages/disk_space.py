@@ -1,5 +1,6 @@
 """What a run will write, from shapes alone, against what its disk has free."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +8,24 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from training.config.commands import PPOConfig
+from training.checkpoint.store import CheckpointStore
+from training.config.commands import PPOConfig, RewardConfig
 from training.config.groups import RunSettings
+from training.config.roles import Role
+from training.engine.ds_config import engine_config
+from training.engine.ranks import Ranks
 from training.errors import UserError
 from training.folders import layout
 from training.memory.estimate import ModelPlan
+from training.memory.plans import model_plan
+from training.models.loading import ModelSource
 from training.reporting.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 _FP32 = 4
 _BYTES_PER_TOKEN = 70  # of a tokenizer's files
-_LOG_BYTES = 2**18
+_LOG_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -49,31 +58,98 @@ class DiskNeeds:
         )
 
 
-def check_space(folder: RunFolder, needed: int, config: RunSettings, is_resumed: bool) -> None:
+@dataclass(frozen=True)
+class DiskBudget:
+    """One stage's. All ranks call its methods together."""
+
+    needs: DiskNeeds
+    config: RunSettings
+    folder: RunFolder
+    store: CheckpointStore
+    ranks: Ranks
+    is_resumed: bool
+
+    def check(self, steps: int) -> None:
+        """The checkpoints of --save_steps count once the number of `steps` is known."""
+        self.ranks.on_main(lambda: self._check(steps))
+
+    def _check(self, steps: int) -> None:
+        needed = self.needs.peak(self.config, steps)
+        if self.is_resumed:
+            needed -= min(_bytes_below(self.store.root), needed - self.needs.results)
+            needed -= _bytes_below(self.folder.path / layout.BEST)
+        _check_space(self.folder, needed, self.config, self.is_resumed)
+        is_first_start = steps and not self.is_resumed
+        if is_first_start and _free_bytes(self.folder.path) < self.needs.results + self.needs.checkpoint:
+            logger.warning("%s Until it has, a kill loses the training.", self._no_room())
+
+    def room_for_checkpoints(self) -> int:
+        """How many may be kept that nobody asked for. They must leave room for the models."""
+        free = self.ranks.on_main(lambda: _free_bytes(self.store.root))
+        if free >= self.needs.checkpoint + self.needs.results:
+            return self.config.save_total_limit
+        if self.store.remove_temporary(spare_newest=True):
+            return self.room_for_checkpoints()
+        if free >= self.needs.checkpoint and self.store.count_temporary():
+            return 1  # it takes the place of the last one
+        raise UserError(self._no_room())
+
+    def _no_room(self) -> str:
+        return f"{self.folder.home} has no room for a checkpoint of about {_size(self.needs.checkpoint)}."
+
+
+def check_pipeline_space(
+    folder: RunFolder,
+    stages: Sequence[tuple[RunSettings, int]],
+    source: ModelSource,
+    element_bytes: int,
+    is_resumed: bool,
+) -> None:
+    """`stages` are those that have yet to begin, each with its number of steps. All descend from `source`."""
+    kept = needed = 0
+    for config, steps in stages:
+        needs = DiskNeeds.of(_plans(config, source), config, element_bytes)
+        needed = max(needed, kept + needs.peak(config, steps))
+        kept += needs.kept(config, steps)
+    if stages:
+        _check_space(folder, needed, stages[0][0], is_resumed)
+
+
+def _plans(config: RunSettings, source: ModelSource) -> list[ModelPlan]:
+    prefixes = ("actor_", "critic_")[: 1 + config.has_critic] if isinstance(config, PPOConfig) else ("",)
+    plans = []
+    for prefix in prefixes:
+        role = Role.of(config, prefix)
+        is_scalar = prefix == "critic_" or isinstance(config, RewardConfig)
+        plans.append(model_plan(source.outline(is_scalar), is_scalar, role, engine_config(config, role)))
+    return plans
+
+
+def _check_space(folder: RunFolder, needed: int, config: RunSettings, is_resumed: bool) -> None:
     """Refuse a run whose models, and the checkpoints that --save_steps asks for, will not fit."""
     # What a killed run has half written is about to go, and so is a replacement that is not resumed.
     leftovers = [folder.path / name for name in layout.SCRATCH]
     if not is_resumed:
         leftovers = [folder.home / name for name in (*layout.SCRATCH, layout.NEW_RUN)]
-    free = free_bytes(folder.home) + sum(map(bytes_below, leftovers))
+    free = _free_bytes(folder.home) + sum(map(_bytes_below, leftovers))
     if needed > free:
         what = "models and checkpoints" if config.save_steps else "models"
         beside = " beside the old run, which stays until the new one has finished" if folder.is_aside else ""
         raise UserError(
-            f"The run needs about {size(needed)} of disk space for its {what}{beside}, but {folder.home} has "
-            f"{size(free)} free. Make room, or choose another --output_dir."
+            f"The run needs about {_size(needed)} of disk space for its {what}{beside}, but {folder.home} has "
+            f"{_size(free)} free. Make room, or choose another --output_dir."
         )
 
 
-def free_bytes(folder: Path) -> int:
+def _free_bytes(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 
-def bytes_below(folder: Path) -> int:
+def _bytes_below(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def size(count: int) -> str:
+def _size(count: int) -> str:
     return tqdm.format_sizeof(count, "B")
 
 

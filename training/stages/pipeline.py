@@ -13,7 +13,7 @@ from data_utils.phases import open_phase
 from data_utils.splits import Phase
 from training.checkpoint.identity import Batches
 from training.checkpoint.shared_folder import check_shared
-from training.config.commands import PPOConfig, SFTConfig, TrainConfig, stage_configs
+from training.config.commands import PPOConfig, TrainConfig, stage_configs
 from training.config.groups import RunSettings
 from training.config.resolve import uses_example
 from training.config.roles import Role
@@ -24,13 +24,13 @@ from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.errors import ChangedRunError
 from training.folders.conflicts import input_paths
 from training.folders.layout import IDENTITY, PATHS_OF_STAGES
-from training.memory.plans import model_plan
+from training.loop import StepPlan
 from training.models.loading import ModelSource
 from training.models.lora import lora_targets
 from training.reporting.run_folder import RunFolder
 from training.rewards.mixture import RewardMixture
 from training.stages import supervised
-from training.stages.disk_space import DiskNeeds, check_space
+from training.stages.disk_space import check_pipeline_space
 from training.stages.example_verdict import judge_example
 from training.stages.phase_data import PhaseData, open_corpus, phase_request
 from training.stages.ppo.pretraining import open_text
@@ -54,13 +54,13 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     sft, reward, ppo = stage_configs(config)
     roles = [(sft, Role.of(sft)), (ppo, Role.of(ppo, "actor_")), (ppo, Role.of(ppo, "critic_"))]
     engines = [engine_config(*each) for each in roles]
-    folder = _checked_ahead(config, [sft, reward, ppo], [role for _, role in roles], engines[1])
+    folder, source, rows = _checked_ahead(config, [sft, reward, ppo], [role for _, role in roles], engines[1])
     ranks = start_ranks(config.tensor_parallel_size)
     earlier = ranks.on_main(folder.identity) if config.resume else None
     # The stages that have not begun keep the first start's global batches too.
     products = supervised.batch_products(sft) | batch_products(ppo)
     batches = Batches.of(products, ranks.replicas, earlier and earlier.get("batches"))
-    supervised_batch, update, _ = batches.sizes.values()
+    supervised_batch, update, pool = batches.sizes.values()
     for engine, global_batch in zip(engines, (supervised_batch, update, update), strict=True):
         if not earlier:  # else the stages name what has changed
             engine.check(DTYPE_NAMES[choose_dtype(config.dtype, ranks.device)], global_batch)
@@ -81,7 +81,16 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
             if finished and len(kept) == len(stages):
                 return finished
     homes = [RunFolder(each) for phase, each in stages.items() if folder.is_aside and phase.label not in kept]
-    ranks.on_main(lambda: _check_space(folder, stages, roles, engines, ranks, kept, is_resumed))
+
+    def check_space() -> None:
+        ahead = [
+            (each, StepPlan.of(rows[phase], pool if phase is Phase.PPO else supervised_batch, each).steps)
+            for phase, each in stages.items()
+            if phase.label not in kept and not (is_resumed and (folder.path / phase.label / IDENTITY).exists())
+        ]
+        check_pipeline_space(folder, ahead, source, choose_dtype(config.dtype, ranks.device).itemsize, is_resumed)
+
+    ranks.on_main(check_space)
     if folder.is_aside:
         logger.info("The old run stays in place until this one, in %s, has finished.", folder.path)
         stages = _aside(stages, folder.path, kept)
@@ -143,38 +152,13 @@ def _changed(config: RunSettings, **values: object) -> RunSettings:
     return changed
 
 
-def _check_space(
-    folder: RunFolder,
-    stages: dict[Phase, RunSettings],
-    roles: list[tuple[Any, Role]],
-    engines: list[EngineConfig],
-    ranks: Ranks,
-    kept: list[str],
-    is_resumed: bool,
-) -> None:
-    """For the models of all stages that have not begun. A stage checks for its checkpoints, once it knows its steps."""
-    config = cast(SFTConfig, stages[Phase.SFT])
-    source = ModelSource(config.model_name_or_path, "--model_name_or_path")
-    language, scalar = source.outline(scalar=False), source.outline(scalar=True)
-    supervised_role, actor_role, critic_role = (role for _, role in roles)
-    models = {
-        Phase.SFT: [model_plan(language, False, supervised_role, engines[0])],
-        Phase.REWARD: [model_plan(scalar, True, supervised_role, engines[0])],
-        Phase.PPO: [model_plan(language, False, actor_role, engines[1])],
-    }
-    if cast(PPOConfig, stages[Phase.PPO]).has_critic:
-        models[Phase.PPO].append(model_plan(scalar, True, critic_role, engines[2]))
-    element_bytes = choose_dtype(config.dtype, ranks.device).itemsize
-    needed = sum(
-        DiskNeeds.of(models[phase], each, element_bytes).kept(each, steps=0)
-        for phase, each in stages.items()
-        if phase.label not in kept and not (is_resumed and (folder.path / phase.label / IDENTITY).exists())
-    )
-    check_space(folder, needed, config, is_resumed)
+def _checked_ahead(
+    config: TrainConfig, stages: list[Any], roles: list[Role], actor_engine: EngineConfig
+) -> tuple[RunFolder, ModelSource, dict[Phase, int]]:
+    """Whatever would stop a later stage stops the run now, before hours are spent on the earlier ones.
 
-
-def _checked_ahead(config: TrainConfig, stages: list[Any], roles: list[Role], actor_engine: EngineConfig) -> RunFolder:
-    """Whatever would stop a later stage stops the run now, before hours are spent on the earlier ones."""
+    Returns the folder, the starting model and each phase's number of training rows.
+    """
     corpus = open_corpus(config, Phase.SFT)
     folder = RunFolder(config)
     inputs = input_paths(config)
@@ -195,4 +179,4 @@ def _checked_ahead(config: TrainConfig, stages: list[Any], roles: list[Role], ac
     source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")
     source.check_length(longest := data[Phase.PPO].longest + config.max_answer_seq_len, LENGTH_FLAGS)
     actor_engine.settle_output_limit(longest)
-    return folder
+    return folder, source, {phase: len(each.train) for phase, each in data.items()}

@@ -22,7 +22,7 @@ from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import ChangedRunError, RewardError, SaveError, UserError, first_line, see
-from training.folders.layout import BEST, CHECKPOINTS, JOURNAL, WARNINGS
+from training.folders.layout import CHECKPOINTS, JOURNAL, WARNINGS
 from training.loop import Loop, Metrics
 from training.memory.budget import settle_memory
 from training.memory.estimate import ModelPlan, RunPlan
@@ -31,7 +31,7 @@ from training.models.saving import save_adapter, save_model
 from training.reporting.report import write_report
 from training.reporting.run_folder import RunFolder
 from training.reporting.stopwatch import Stopwatch
-from training.stages.disk_space import DiskNeeds, bytes_below, check_space, free_bytes, size
+from training.stages.disk_space import DiskBudget, DiskNeeds
 
 logger = logging.getLogger(__name__)
 
@@ -125,8 +125,9 @@ class StageRun:
             keep_freed_memory(max(model.zero_stage for model in models), ranks.size)
         plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
         gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
-        self._disk = DiskNeeds.of(models, self._config, self.dtype.itemsize)
-        self._check_space(steps=0)
+        needs = DiskNeeds.of(models, self._config, self.dtype.itemsize)
+        self._disk = DiskBudget(needs, self._config, self.folder, self._store, ranks, self._resumed is not None)
+        self._disk.check(steps=0)
         return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole)
 
     @contextmanager
@@ -178,7 +179,7 @@ class StageRun:
             self.folder.mark_logs()
             return evaluate()
 
-        self._check_space(total)
+        self._disk.check(total)
         self.folder.record("data.json", {"stage": self._label, "steps": total, **data})
         try:
             summary = self._loop.run(total, upcoming, train, marked if evaluate else None, self._sinks, eval_interval)
@@ -280,37 +281,9 @@ class StageRun:
         if not self._is_shared():
             raise UserError("Checkpoints need an --output_dir that all nodes share.")
 
-    def _check_space(self, steps: int) -> None:
-        """The checkpoints of --save_steps count once the number of `steps` is known."""
-        folder, config, is_resumed = self.folder, self._config, self._resumed is not None
-
-        def check() -> None:
-            needed = self._disk.peak(config, steps)
-            if is_resumed:
-                needed -= bytes_below(folder.path / BEST)
-                needed -= min(bytes_below(self._store.root), self._disk.peak(config, steps) - self._disk.results)
-            check_space(folder, needed, config, is_resumed)
-            if steps and not is_resumed and free_bytes(folder.path) < needed + self._disk.checkpoint:
-                logger.warning(
-                    "%s has no room for a checkpoint of about %s beside the results. "
-                    "Until it has, a kill loses the training.",
-                    *(folder.home, size(self._disk.checkpoint)),
-                )
-
-        self.ranks.on_main(check)
-
     def _room_for_checkpoints(self) -> int:
-        """A checkpoint that nobody asked for must leave room for the models."""
         self._check_sharing()
-        disk = self._disk
-        free = self.ranks.on_main(lambda: free_bytes(self._store.root))
-        if free >= disk.checkpoint + disk.results:
-            return self._config.save_total_limit
-        if self._store.remove_temporary(spare_newest=True):
-            return self._room_for_checkpoints()
-        if free >= disk.checkpoint and self._store.count_temporary():
-            return 1  # it takes the place of the last one
-        raise UserError(f"{self.folder.home} has no room for a checkpoint of about {size(disk.checkpoint)}.")
+        return self._disk.room_for_checkpoints()
 
     def _record_times(self) -> None:
         self.folder.record("times.json", self.stopwatch.read())
