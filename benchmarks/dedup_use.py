@@ -55,7 +55,8 @@ def main() -> None:
         for count in range(len(LAYERS) + 1):
             write(whole if count else data / "train.jsonl", train + planted)
             if count:
-                deduplicate(DedupConfig(inputs=[whole], output=data / "train.jsonl", layers=",".join(LAYERS[:count])))
+                layers = ",".join(LAYERS[:count])
+                deduplicate(DedupConfig(inputs=[whole], output=data / "train.jsonl", layers=layers, overwrite=True))
             if (key := file_hash(data / "train.jsonl")) not in results:  # the same rows would give the same runs
                 results[key] = [perplexity(data, seed, arguments.steps) for seed in arguments.seeds]
             label, kept = f"+ {LAYERS[count - 1]}" if count else "none", (data / "train.jsonl").read_text().count("\n")

@@ -13,7 +13,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from data_utils.credentials import declare_url, is_url
 from data_utils.errors import DataError
+from data_utils.permissions import PRIVATE_FILE, make_private, make_private_folder
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +28,16 @@ Manifest = dict[str, Any]
 
 
 def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    if given and is_url(name := os.fspath(given)):
+        declare_url(name)
+        raise DataError(f"The cache folder {name} is a URL. Give --data_output_path a folder on this machine.")
     if given:
         return Path(os.path.expanduser(given))
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "d3-rlhf"
+
+
+def is_cache(folder: Path) -> bool:
+    return bool(_FOLDER_NAME.fullmatch(folder.name))
 
 
 def arrow_file(folder: Path, side: str) -> Path:
@@ -40,10 +49,13 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
 
     Ranks meet at a file lock and not in a collective, so no build is slow enough to time one out.
     """
+    _make_all_private(folder.parent)
     if not rebuild and (manifest := read_manifest(folder)):
         return manifest, False
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):
+            raise DataError(f"The cache {folder} is another user's. Choose a folder of yours with --data_output_path.")
+        make_private_folder(folder.parent)
         lock = _lock(folder)
         try:
             lock.acquire(timeout=5)
@@ -65,14 +77,25 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
         ) from None
 
 
+def _make_all_private(root: Path) -> None:
+    """Earlier releases left caches as the umask had them. The root itself may be a folder of the user's."""
+    with suppress(OSError):
+        for entry in root.iterdir():
+            if _FOLDER_NAME.fullmatch(entry.name.removesuffix(".lock")):
+                make_private(entry)
+        if root == cache_folder() and root.lstat().st_mode & 0o077:
+            make_private(root)
+
+
 def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manifest:
     staging = folder.with_name(f".{folder.name}.building")
     shutil.rmtree(staging, ignore_errors=True)  # left by a builder that was killed
     fresh = staging / "fresh"
-    fresh.mkdir(parents=True)
+    make_private_folder(fresh)
     try:
         manifest = {"format_version": FORMAT_VERSION, **build(fresh), "file_sizes": _file_sizes(fresh)}
         (fresh / "manifest.json").write_text(json.dumps(manifest, indent=2))
+        make_private(fresh)
         for path in fresh.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -86,10 +109,12 @@ def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manif
 
 def read_manifest(folder: Path) -> Manifest | None:
     """The manifest, if the cache is there and whole."""
+    if is_cache(folder):
+        make_private(folder)
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
         whole = manifest["format_version"] == FORMAT_VERSION and manifest["file_sizes"] == _file_sizes(folder)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
     return manifest if whole else None
 
@@ -99,7 +124,7 @@ def _file_sizes(folder: Path) -> dict[str, int]:
 
 
 def _lock(folder: Path) -> FileLock:
-    return FileLock(folder.with_name(f".{folder.name}.lock"))
+    return FileLock(folder.with_name(f".{folder.name}.lock"), mode=PRIVATE_FILE)
 
 
 def list_caches(root: Path) -> list[dict[str, Any]]:

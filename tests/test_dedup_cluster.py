@@ -96,7 +96,7 @@ def test_a_killed_run_resumes_from_its_finished_shards(during, expected, caplog)
     assert run(None, output="again.jsonl").log == expected.log
     assert f"Resuming: {finished} of" in caplog.text
     assert read("again.jsonl") == expected.rows
-    assert not list(Path().glob(".*"))
+    assert [path.name for path in Path().glob(".*") if not path.name.endswith(".dedup.json")] == []
 
 
 def test_an_input_that_was_edited_after_a_kill_is_read_again(expected):

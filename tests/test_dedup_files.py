@@ -66,7 +66,7 @@ def test_every_format_keeps_every_column_and_the_order(name, output, tmp_path, m
     [part] = open_file(Path(output), ReadOptions(lambda names: "text" in names))
     assert list(map(dict, part)) == KEPT
     assert Path(name).read_bytes() == before
-    assert set(tmp_path.iterdir()) - files == {tmp_path / output}
+    assert set(tmp_path.iterdir()) - files == {tmp_path / output, tmp_path / f".{output}.dedup.json"}
 
 
 def test_json_lines_are_kept_as_they_are_written():
@@ -214,7 +214,7 @@ def test_two_runs_do_not_write_one_output():
 def test_an_index_gives_what_one_run_over_all_the_days_would(index, tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "BLOCK_BYTES", 30_000)
     rows, index = [" ".join(tokens) for tokens in families(3)], index.format(tmp_path.name)
-    together, kept = run(rows, layers="url,document"), []
+    together, kept = run(rows, layers="url,document", output="together.jsonl"), []
     for day, start in enumerate(range(0, len(rows), 70)):
         result = run(
             rows[start : start + 70], f"day{day}.jsonl", layers="url,document", index=index, work_dir="memory://d3"

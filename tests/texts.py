@@ -65,6 +65,9 @@ def read(path):
 def run(rows, name="in.jsonl", **settings):
     """In the working folder. `gone` maps each removed row to its kept one."""
     settings = {"inputs": [write(name, rows)] if rows is not None else [name], "output": "out.jsonl"} | settings
+    Path("removed.jsonl").unlink(missing_ok=True)
+    if "index" not in settings:
+        settings.setdefault("overwrite", True)  # tests run many inputs into one output
     summary = deduplicate(DedupConfig(removed="removed.jsonl", **settings))
     kept, log = read(settings["output"]), read("removed.jsonl")
     gone = {line["row"]: line["kept_row"] for line in log if line["action"] == "removed"}

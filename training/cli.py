@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import training
+from data_utils.credentials import declare_url
 from data_utils.dedup import DedupConfig, deduplicate
 from data_utils.errors import DataError
 from training.bundled_files import copy_bundled
@@ -22,11 +23,12 @@ from training.config.chat_flags import add_chat_flags, take_chat_flags, with_cha
 from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings, checked
 from training.config.flags import FlagParser
+from training.config.locations import refuse_urls
 from training.config.resolve import given_settings, resolve
-from training.config.yaml_files import nearest
+from training.config.yaml_files import full_path, nearest
 from training.errors import Interrupted, RankLostError, UserError, first_line, see
 from training.judging import commands as judging
-from training.reporting.console import set_up_console
+from training.reporting.console import say, set_up_console
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +47,12 @@ _SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return _exit_status(lambda: _dispatch(_without_local_rank(sys.argv[1:] if arguments is None else arguments)))
+    return _exit_status(lambda: _dispatch(_own_arguments(sys.argv[1:] if arguments is None else arguments)))
 
 
 def launch(command: str, script: str) -> int:
     """The entry point of `launch/stageN.sh`: a command, with the defaults in the YAML file beside the script."""
-    return _exit_status(lambda: _run(command, _without_local_rank(sys.argv[1:]), Path(os.path.relpath(script))))
+    return _exit_status(lambda: _run(command, _own_arguments(sys.argv[1:]), Path(os.path.relpath(script))))
 
 
 def _exit_status(action: Callable[[], None]) -> int:
@@ -58,7 +60,7 @@ def _exit_status(action: Callable[[], None]) -> int:
         action()
     except Interrupted as interruption:
         if os.environ.get("RANK", "0") == "0":
-            print(interruption, file=sys.stderr)
+            say(interruption, sys.stderr)
         return interruption.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -67,13 +69,15 @@ def _exit_status(action: Callable[[], None]) -> int:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Usually every rank meets the same fault. Rank 0 reports it, and the launcher then ends the others.
             time.sleep(_SECONDS_FOR_RANK_ZERO_TO_REPORT)
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", sys.stderr)
         return 1 if isinstance(error, RankLostError) else 2
     return 0
 
 
-def _without_local_rank(arguments: Sequence[str]) -> list[str]:
+def _own_arguments(arguments: Sequence[str]) -> list[str]:
     """The launcher puts --local_rank first; the same number is in the environment."""
+    for argument in arguments:
+        declare_url(argument)  # before any message can quote it
     return [argument for argument in arguments if not argument.startswith("--local_rank=")]
 
 
@@ -108,8 +112,9 @@ def _init(arguments: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
     parser.add_argument("--overwrite", action="store_true", help="replace files that were edited")
     parsed = parser.parse(arguments)
+    refuse_urls({"DIR": arguments})
     copy_bundled(parsed.folder, parsed.overwrite)
-    print(f"Wrote launch/ and ds_configs/ into {parsed.folder.resolve()}")
+    say(f"Wrote launch/ and ds_configs/ into {parsed.folder.resolve()}")
     print("Next, in that folder: deepspeed launch/stage1.sh")
 
 
@@ -118,9 +123,10 @@ def _report(arguments: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="the --output_dir of a stage or of train")
     parser.add_argument("--output", metavar="FILE", type=Path, help="where to (default: report.html in RUN)")
     parsed = parser.parse(arguments)
+    refuse_urls({"RUN or --output": [argument.removeprefix("--output=") for argument in arguments]})
     from training.reporting.report import write_report
 
-    print(f"Wrote {write_report(parsed.run, parsed.output)}")
+    say(f"Wrote {write_report(parsed.run, parsed.output)}")
 
 
 def _dedup(arguments: list[str]) -> None:
@@ -137,6 +143,10 @@ def _dedup(arguments: list[str]) -> None:
         parser.error("Give the inputs first, and then --output FILE")
     declared = {each.name: each for each in fields(DedupConfig)}
     values = {name: checked(declared[name], value) for name, value in given.items() if value is not None}
+    if config_file and full_path(str(config_file)) in (
+        full_path(values.get(name, ".")) for name in ("output", "removed")
+    ):
+        raise UserError(f"The run would replace --config {config_file}, and an input is never written.")
     summary = deduplicate(DedupConfig(**values))
     if as_json:
         print(json.dumps(summary))
@@ -155,17 +165,18 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
     flags = vars(parser.parse(arguments))
     del flags["local_rank"]
     as_json, config_file = flags.pop("json", False), flags.pop("config")
-    set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"))
+    colour = command == "prepare" and not as_json and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"), colour)
 
     yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
     chat_flags = take_chat_flags(flags)
     config = with_chat_flags(
         resolve(kind, [*yaml_files, config_file] if config_file else yaml_files, flags), chat_flags
     )
+    refuse_urls({f"--{name}": value for name, value in vars(config).items()})
     if command == "prepare":
         from training.stages.prepare import FORMAT_VERSION, manage_caches, run_prepare
 
-        colour = not as_json and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         report = manage_caches(config) if config.list_caches or config.clear_caches else run_prepare(config, colour)
         if as_json:
             print(json.dumps({"format_version": FORMAT_VERSION, **report}))

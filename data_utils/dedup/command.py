@@ -8,15 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from data_utils.corpus import check_encoding, refusal
 from data_utils.dedup import store
 from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, require_extra
 from data_utils.dedup.diversity import Diversity
 from data_utils.dedup.engine import make_job, make_shards, run_layers
 from data_utils.dedup.finishing import Origins, finish_shards
-from data_utils.dedup.index import Index
+from data_utils.dedup.index import Index, is_index_file
 from data_utils.dedup.rows import outputs
 from data_utils.dedup.rows.blocks import Problem
 from data_utils.dedup.rows.fields import Layout
@@ -24,12 +22,15 @@ from data_utils.dedup.rows.inputs import KnownColumns, source_blocks
 from data_utils.dedup.runners import Runner, open_runner
 from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import log_summary, summarise
-from data_utils.errors import DataError, summary_of
+from data_utils.dedup.targets import Reading, Target
+from data_utils.errors import DataError
+from data_utils.output_files import locked, publish, staging
+from data_utils.permissions import make_private
 from data_utils.readers.records import BadRow, ReadOptions
 from data_utils.readers.text_files import PlainLines
 from data_utils.sources.base import Source, SourceOptions, hash_of
 from data_utils.sources.local import FileSource
-from data_utils.sources.lookup import find_source
+from data_utils.sources.lookup import find_source, from_any_folder
 from data_utils.user_code import load_module
 
 logger = logging.getLogger(__name__)
@@ -40,12 +41,16 @@ _SECONDS_WORTH_KEEPING = 60
 def run_command(config: DedupConfig) -> dict[str, Any]:
     started, run = time.perf_counter(), _Run(config)
     with ExitStack() as stack:
-        stack.enter_context(_locked(run.output, "--output"))
+        for target in run.targets:
+            stack.enter_context(locked(target.path, target.flag))
+        for target in run.targets:
+            target.settle()
+            target.check_at_start()
         index = None
-        if config.index:
-            if "://" not in (url := _url(config.index, "--index")):
-                stack.enter_context(_locked(Path(url), "--index"))
-            index = Index(url, config.preset, run.rules)
+        if run.index_url:
+            if folder := store.local_path(run.index_url):
+                stack.enter_context(locked(folder, "--index"))
+            index = Index(run.index_url, config.preset, run.rules)
         stack.enter_context(_work_folder(run.folder))
         summary = run.on(stack.enter_context(open_runner(config.threads, config.workers, config.cluster)), index)
     summary["seconds"] = time.perf_counter() - started
@@ -66,26 +71,34 @@ class _Run:
             check_encoding(config.data_encoding)
         named = (tuple(names or ()) for names in (config.text_column, config.data_columns))
         self.layout = Layout((), *named, config.url_column, config.topic_column, self.rules.preset.by_character)  # type: ignore[call-arg, arg-type]
-        options = SourceOptions(columns=KnownColumns(self.layout), encoding=config.data_encoding)
+        paths = {"--output": _target(config.output)} | (
+            {"--removed": _target(config.removed)} if config.removed else {}
+        )
+        names = [*map(from_any_folder, config.inputs), str(paths["--output"])]
+        self.targets = [Target(flag, path, names, config.overwrite) for flag, path in paths.items()]
+        self.output = self.targets[0]
+        self.removed = self.targets[1] if config.removed else None
+        own = tuple(target.path for target in self.targets if target.is_from_this_command())
+        options = SourceOptions(columns=KnownColumns(self.layout), encoding=config.data_encoding, outputs=own)
         self.inputs, self.evaluation = (
             [_source(name, options) for name in names or ()] for names in (config.inputs, config.against)
         )
-        self.output, self.removed = _target(config.output), _target(config.removed) if config.removed else None
-        outputs.check_format(self.output)
+        outputs.check_format(self.output.path)
+        self.index_url = _url(config.index, "--index") if config.index else None
         self._refuse_to_overwrite()
-        parent = _url(config.work_dir, "--work_dir") if config.work_dir else str(self.output.parent)
-        self.folder = f"{parent}/.dedup-{hash_of(str(self.output))[:16]}"
+        self.folder = _work_folder_url(config.work_dir, self.output.path)
 
     def _refuse_to_overwrite(self) -> None:
-        sources = [source for source in (*self.inputs, *self.evaluation) if isinstance(source, FileSource)]
-        read = [file.path for source in sources for file in source.files]
+        """What not even --overwrite allows."""
+        read = _files_of([*self.inputs, *self.evaluation])
         read += [_target(name) for name in (self.config.domain_terms, *(self.config.dataset_module or ())) if name]
-        for flag, path in (("--output", self.output), ("--removed", self.removed)):
-            if path and path.exists() and not path.is_file():
-                raise DataError(f"{flag} {path} is not a regular file. Name one.")
-            if path and path.exists() and any(path.samefile(other) for other in read):
+        index = store.local_path(self.index_url) if self.index_url else None
+        for flag, path in ((target.flag, target.path) for target in self.targets):
+            if path.exists() and any(other.exists() and path.samefile(other) for other in read):
                 raise DataError(f"{flag} {path} is also an input, and an input is never written. Name another file.")
-        if self.output == self.removed:
+            if index and any(each.parent == index and is_index_file(each.name) for each in (path, *path.parents)):
+                raise DataError(f"{flag} {path} is a file of the index. Name another.")
+        if self.removed and self.output.path == self.removed.path:
             raise DataError("--output and --removed name the same file.")
 
     def on(self, runner: Runner, index: Index | None) -> dict[str, Any]:
@@ -107,7 +120,11 @@ class _Run:
                 )
             if sum(shard.rows for shard in shards) == len(skipped):
                 raise DataError(f"--against {source.name} has no rows.")
-        if index and index.begin(inputs, self.output):
+        is_repeat = index is not None and index.begin(inputs, self.output, config.output, config.overwrite)
+        reading = Reading(hash_of([shard.name for shard in inputs]), index is not None, is_repeat)
+        for target in self.targets:
+            target.check_after_reading(reading)
+        if is_repeat:
             logger.info("The index has this run already, so only the runs before it are checked against.")
 
         job = make_job(
@@ -131,15 +148,43 @@ class _Run:
             after.add(finished.after)
             parts.append(finished.part)
             logs.append(finished.log)
-        outputs.write_output(self.output, parts, inputs[0].block.layout.names if inputs and inputs[0].block else ())
+        with self._replacing(index, reading):
+            self._stage(parts, logs, inputs[0].block.layout.names if inputs and inputs[0].block else ())
+            for target in self.targets:
+                target.check_staged(reading)
+            if index:
+                vectors = outcome.sentence.files_for_index(outcome.decisions.kept) if outcome.sentence else []
+                index.stage(job, outcome.decisions.kept, vectors, " ".join(config.inputs), self.output)
+        return summarise(job, outcome, origins, list(problems.values()), before, after)
+
+    def _stage(self, parts: Sequence[str], logs: Sequence[str], columns: Sequence[str]) -> None:
+        read = _files_of(self.inputs)
+        with staging(self.output.path, read) as file:
+            outputs.write_output(file, self.output.path, parts, columns)
         if self.removed:
-            with outputs.publishing(self.removed) as file:
+            with staging(self.removed.path, read) as file:
                 for log in logs:
                     file.write(store.read_bytes(log))
-        if index:
-            vectors = outcome.sentence.files_for_index(outcome.decisions.kept) if outcome.sentence else []
-            index.add(job, outcome.decisions.kept, vectors, " ".join(config.inputs))
-        return summarise(job, outcome, origins, list(problems.values()), before, after)
+
+    @contextmanager
+    def _replacing(self, index: Index | None, reading: Reading) -> Iterator[None]:
+        """The body stages the output, the log and the index. Only then is any of them replaced."""
+        try:
+            yield
+            for target in self.targets:
+                target.check_staged(reading)  # storing an index takes a while
+            if self.removed:
+                self.removed.announce(reading)
+            self.output.announce(reading, self.removed)
+            for target in self.targets:
+                publish(target.path)
+            if index:
+                index.commit()
+        finally:
+            for target in self.targets:
+                target.settle()
+            if index:
+                index.settle()
 
     def _shards(self, runner: Runner, sources: Sequence[Source], for_evaluation: bool) -> list[Shard]:
         blocks = [
@@ -189,6 +234,10 @@ def _source(name: str, options: SourceOptions) -> Source:
         raise DataError(str(error).replace("Check --data_path.", "Check its name.")) from None
 
 
+def _files_of(sources: Sequence[Source]) -> list[Path]:
+    return [file.path for source in sources if isinstance(source, FileSource) for file in source.files]
+
+
 def _target(name: str) -> Path:
     if "://" in name:
         raise DataError(f"{name} is a URL. Only --work_dir and --index may be one.")
@@ -200,40 +249,35 @@ def _url(name: str, flag: str) -> str:
         return str(_target(name))
     try:
         store.located(name)
-    except (ImportError, ValueError) as error:
-        raise DataError(f"{flag} {name} cannot be opened ({summary_of(error)}).") from None
+    except DataError as error:
+        raise DataError(f"{flag} {error}") from None
     return name.rstrip("/")
 
 
-@contextmanager
-def _locked(path: Path, flag: str) -> Iterator[None]:
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise DataError(f"Another run is writing {flag} {path}. Wait for it, or name another.") from None
-    except OSError as error:
-        raise DataError(f"{flag} {path} cannot be written ({error.strerror or error}).") from None
-    try:
-        yield
-    finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
+def _work_folder_url(work_dir: str | None, output: Path) -> str:
+    """Named by the way from it to the output, so that a run resumes after both have moved."""
+    parent = _url(work_dir, "--work_dir") if work_dir else str(output.parent)
+    by_full_path = f"{parent}/.dedup-{hash_of(str(output))[:16]}"  # as the first release named them all
+    if "://" in parent or store.exists(by_full_path):
+        return by_full_path
+    return f"{parent}/.dedup-{hash_of(os.path.relpath(output, parent))[:16]}"
 
 
 @contextmanager
 def _work_folder(url: str) -> Iterator[None]:
     """It outlives a run that did not finish, once that has got as far as work worth resuming."""
     was_there = store.exists(url)
+    if folder := store.local_path(url):
+        make_private(folder)
     store.write_bytes(f"{url}/README", b"Work files of an unfinished `d3rlhf dedup`. Run it again, or remove them.\n")
     started = time.monotonic()
     try:
         yield
     except BaseException as error:
         if isinstance(error, DataError) and not was_there and time.monotonic() - started < _SECONDS_WORTH_KEEPING:
-            with suppress(OSError):
-                store.remove_folder(url)
+            with suppress(DataError):
+                store.remove(url)
         else:
             logger.warning("The finished shards are in %s. The same command resumes from them.", url)
         raise
-    store.remove_folder(url)
+    store.remove(url)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_utils.credentials import declare_url
 from data_utils.errors import DataError, did_you_mean, quoted
 
 LAYERS = ("url", "document", "paragraph", "sentence", "span")
@@ -43,6 +44,7 @@ class DedupConfig:
     inputs: list[str] = field(metadata={"help": "files, folders, globs, registered names or Hub names"})
     output: str = field(metadata={"help": ".jsonl, .json, .csv, .tsv, .txt (also .gz, .zst), .parquet or .arrow"})
     removed: str | None = _flag(None, "JSON Lines file for every removal and cut")
+    overwrite: bool = _flag(False, "replace an --output or --removed that this command did not write")
     layers: str = _flag(LEXICAL_LAYERS, f"any of {','.join(LAYERS)}")
     preset: str = _flag("general", f"one of {', '.join(PRESETS)}")
     against: list[str] | None = _flag(None, "evaluation sets; rows that overlap them are removed")
@@ -70,6 +72,8 @@ class DedupConfig:
             if value is not None and "list" in str(declared.type):
                 value = [os.fspath(each) for each in (value if isinstance(value, list | tuple) else [value])]
             setattr(self, declared.name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+        for name in (self.work_dir, self.index, self.cluster, self.output, self.removed, self.domain_terms):
+            declare_url(name or "")
         if not self.inputs or not self.output:
             raise DataError("Give at least one input and an --output.")
         for name in ("inputs", "against", "text_column"):

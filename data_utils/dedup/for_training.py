@@ -67,7 +67,7 @@ def build_verdicts(folder: Path, members: Sequence["Member"], request: DedupRequ
     write_columns(cache.arrow_file(folder, "rows"), columns)
     write_columns(cache.arrow_file(folder, "cuts"), _cuts_in_characters(job, outcome))
     figures = cluster_figures(job, decisions) | {"diversity": _diversity(job, outcome)}
-    store.remove_folder(work)
+    store.remove(work)
     return {
         "sources": [{"name": member.source.name} for member in members],
         "rows": job.shards.rows,

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
-import shutil
+import logging
+import os
+import re
 from collections.abc import Sequence
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,34 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.kernels.row_tokens import BAD
 from data_utils.dedup.key_tables import key_file
-from data_utils.dedup.shards import Rules, Shard
+from data_utils.dedup.shards import Rules, Shard, ShardSet
+from data_utils.dedup.targets import Target
 from data_utils.errors import DataError, summary_of
-from data_utils.sources.base import hash_of
+from data_utils.permissions import make_private
+from data_utils.sources.base import file_hash, hash_of
+
+logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+_NEXT_MANIFEST = ".manifest.next"  # it takes over once the output that it stands for is in place
 _FLAGS = {"preset": "--preset", "terms": "--domain_terms", "encoder": "encoder for the sentence layer"}
 VectorFile = tuple[int, str]  # the number of a shard, and a file of some of its rows
+
+
+class _Likeness(IntEnum):
+    """What an earlier run's output has in common with this run's."""
+
+    NONE = 0
+    NAME = 1  # as the user gave it
+    PLACE = 2
+    BYTES = 3
+
+
+def is_index_file(name: str) -> bool:
+    """Of the names in an index's folder, which may be one of the user's."""
+    return name == _MANIFEST or bool(re.fullmatch(r"run-\d+-[0-9a-f]{12}", name))
 
 
 class Index:
@@ -30,20 +53,20 @@ class Index:
             "terms": (rules.terms and hash_of(rules.terms)) or None,
             "encoder": rules.encoder,
         }
+        self._folder = store.local_path(url)
+        self.settle()
         self._manifest = self._read_manifest()
+        for name in filter(is_index_file, store.names_in(url)):
+            if self._folder:
+                make_private(self._folder / name)  # earlier releases left them as the umask had them
         self.runs: list[dict[str, Any]] = self._manifest["runs"]
         self._rewound: list[dict[str, Any]] = []
-        self._own: dict[str, str] = {}
+        self._own: dict[str, Any] = {}
+        self._next: list[dict[str, Any]] | None = None  # the runs of the staged manifest
 
     def _read_manifest(self) -> dict[str, Any]:
-        system, path = store.located(self._url)
         if not store.exists(f"{self._url}/{_MANIFEST}"):
-            names = (
-                [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
-                if system.exists(path)
-                else []
-            )
-            if any(not name.startswith((".", "run-")) for name in names):
+            if any(not name.startswith((".", "run-")) for name in store.names_in(self._url)):
                 raise DataError(f"--index {self._url} holds other files and no index. Name a new or empty folder.")
             return {"format_version": store.FORMAT_VERSION, "settings": self._settings, "runs": []}
         try:
@@ -61,32 +84,73 @@ class Index:
                     )
             for run in manifest["runs"]:
                 for name, size in run["files"].items():
-                    if system.size(f"{path}/{run['folder']}/{name}") != size:
-                        raise ValueError(f"{run['folder']}/{name} has another size than was written")
+                    if store.size_of(self._file(run, name)) != size:
+                        raise ValueError(f"{run['folder']}/{name} is missing, or has another size than was written")
         except DataError:
             raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DataError(
                 f"The index {self._url} is damaged ({summary_of(error)}). Restore it, or make it anew."
             ) from None
         return manifest
 
-    def begin(self, inputs: Sequence[Shard], output: Path) -> bool:
-        """If this very run is in the index, leaves it and the later ones out: it would be a duplicate of itself."""
+    def begin(self, inputs: Sequence[Shard], output: Target, given: str, overwrite: bool) -> bool:
+        """If this very run is in the index, leaves it and the later ones out: it would be a duplicate of itself.
+
+        `given` is the output's name as the user wrote it.
+        """
+        names = [shard.name for shard in inputs]
         self._own = {
-            "identity": hash_of([[shard.name for shard in inputs], str(output)]),
-            "output": hash_of(str(output)),
+            "identity": hash_of([names, str(output.path)]),
+            "output": hash_of(str(output.path)),
+            "content": hash_of(names),
+            "output_names": [hash_of(self._seen_from_here(output.path)), hash_of(os.path.normpath(given))],
         }
-        writers = [run for run in self.runs if run["output"] == self._own["output"]]
-        if writers and writers[-1]["identity"] != self._own["identity"] and output.exists():
-            raise DataError(
-                f"--output {output} holds the rows of an earlier run, on {writers[-1]['inputs']}. The index would keep "
-                "them out of this one, so replacing the file would lose them. Name another --output, or move that file."
-            )
-        number = next((at for at, run in enumerate(self.runs) if run["identity"] == self._own["identity"]), None)
+        likeness = [self._likeness_of_output(run, output) for run in self.runs]
+        repeats = [at for at, run in enumerate(self.runs) if likeness[at] and self._has_inputs(run, inputs)]
+        number = max(repeats, key=likeness.__getitem__, default=None)
+        holder = max(reversed(range(len(self.runs))), key=likeness.__getitem__, default=None)
+        is_own = number is not None and (number == holder or likeness[number] is _Likeness.BYTES)
+        if holder is not None and likeness[holder] >= _Likeness.PLACE and output.sha256() and not is_own:
+            self._object_to_replacing(self.runs[holder], output.path, overwrite)
         if number is not None:
-            self.runs, self._rewound = self.runs[:number], self.runs[number:]
+            self._rewound = self.runs[number:]
+            self.runs = self.runs[:number]
         return number is not None
+
+    def _seen_from_here(self, path: Path) -> str:
+        """A name that stays the same when a project's folder moves, with the index in it."""
+        return os.path.relpath(path, self._folder) if self._folder else str(path)
+
+    def _likeness_of_output(self, run: dict[str, Any], output: Target) -> _Likeness:
+        place, name = run.get("output_names", (None, None))
+        own_place, own_name = self._own["output_names"]
+        if output.sha256() and run.get("output_sha256") == output.sha256():
+            return _Likeness.BYTES
+        if run["output"] == self._own["output"] or place == own_place:
+            return _Likeness.PLACE
+        # The first release kept only a hash of the full path. After a move, any file may be that run's.
+        may_be_its = name is None and output.path.exists()
+        return _Likeness.NAME if name == own_name or may_be_its else _Likeness.NONE
+
+    def _has_inputs(self, run: dict[str, Any], inputs: Sequence[Shard]) -> bool:
+        if run["identity"] == self._own["identity"] or run.get("content") == self._own["content"]:
+            return True
+        ours = ShardSet(inputs)
+        # A shard's name is of no use if the run did not keep it, or if a bad row's message has put a path into it.
+        if run["rows"] != ours.rows or ("content" in run and BAD not in ours.column("kinds", np.uint8)):
+            return False
+        theirs = ShardSet(self._shards_of(run))
+        return np.array_equal(ours.column("contents", np.uint64), theirs.column("contents", np.uint64))
+
+    def _object_to_replacing(self, run: dict[str, Any], output: Path, overwrite: bool) -> None:
+        holds = f"--output {output} holds the rows of an earlier run, on {run['inputs']}."
+        if not overwrite:
+            raise DataError(
+                f"{holds} The index would keep them out of this one, so replacing the file would lose them. "
+                "Name another --output, or move that file."
+            )
+        logger.warning("%s --overwrite replaces it, and the index keeps those rows out of the new one.", holds)
 
     def check_repeat(self, kept: Array) -> None:
         if self._rewound[1:] and not self._has(kept):
@@ -105,9 +169,11 @@ class Index:
         return f"{self._url}/{run['folder']}/{name}"
 
     def shards(self) -> list[Shard]:
+        return [shard for run in self.runs for shard in self._shards_of(run)]
+
+    def _shards_of(self, run: dict[str, Any]) -> list[Shard]:
         return [
             Shard(self._file(run, number), entry["rows"], None, tuple(entry["tables"]))
-            for run in self.runs
             for number, entry in enumerate(run["shards"])
         ]
 
@@ -124,11 +190,32 @@ class Index:
             (number, self._file(run, name)) for number, (run, entry) in enumerate(entries) for name in entry["vectors"]
         ]
 
-    def add(self, job: Job, kept: Array, vectors: Sequence[VectorFile], name: str) -> None:
-        """A repeat that keeps other rows takes the place of the run that it repeats."""
+    def stage(self, job: Job, kept: Array, vectors: Sequence[VectorFile], name: str, output: Target) -> None:
+        """Stores all but the manifest's last step. A repeat that keeps other rows takes its run's place."""
         kept = kept[job.first_input :]
-        if self._has(kept) or not len(kept):
+        if not len(kept):
             return
+        self._own["output_sha256"] = output.staged_sha256()
+        if self._has(kept):
+            runs = [*self.runs, self._rewound[0] | self._own, *self._rewound[1:]]
+        else:
+            runs = [*self.runs, self._store_run(job, kept, vectors, name)]
+        if runs == self._manifest["runs"]:
+            return
+        if self._read_manifest()["runs"] != self._manifest["runs"]:
+            raise DataError(
+                f"Another run added to the index {self._url} meanwhile. Run again, to check against it too."
+            )
+        change = {
+            "follows": hash_of(self._manifest["runs"]),
+            "output": self._seen_from_here(output.path),
+            "sha256": output.staged_sha256(),
+        }
+        manifest = self._manifest | {"runs": runs, "last_change": change}
+        store.write_bytes(f"{self._url}/{_NEXT_MANIFEST}", json.dumps(manifest).encode())
+        self._next = runs
+
+    def _store_run(self, job: Job, kept: Array, vectors: Sequence[VectorFile], name: str) -> dict[str, Any]:
         digest = hashlib.sha256(self._own["identity"].encode() + kept.tobytes()).hexdigest()
         run: dict[str, Any] = {"folder": f"run-{len(self.runs)}-{digest[:12]}", "inputs": name, **self._own}
         run |= {"rows": job.shards.rows - job.first_input, "shards": []}
@@ -148,20 +235,37 @@ class Index:
                     **{f"{own}.{table}": key_file(job, number, table) for table in tables},
                 }
                 run["shards"].append({"rows": shard.rows, "tables": tables, "vectors": list(files)})
+        store.remove(f"{self._url}/{run['folder']}")  # what a killed run has left of it
         tasks = [(source, self._file(run, target)) for target, source in copies.items()]
-        run["files"] = dict(zip(copies, job.runner.map(_copy, tasks, "storing the index"), strict=True))
+        run["files"] = dict(zip(copies, job.runner.map(store.copy, tasks, "storing the index"), strict=True))
         store.write_arrays(self._file(run, "kept"), {"kept": kept.astype(np.uint8)})
-        if self._read_manifest()["runs"] != self._manifest["runs"]:
-            raise DataError(
-                f"Another run added to the index {self._url} meanwhile. Run again, to check against it too."
-            )
-        store.write_bytes(f"{self._url}/{_MANIFEST}", json.dumps(self._manifest | {"runs": [*self.runs, run]}).encode())
-        for replaced in self._rewound:
-            store.remove_folder(f"{self._url}/{replaced['folder']}")
+        return run
 
+    def commit(self) -> None:
+        """Follows the output's rename at once."""
+        if self._next is not None:
+            self._take_over(self._manifest["runs"], self._next)
 
-def _copy(source: str, target: str) -> int:
-    system, path = store.located(source)
-    with system.open(path, "rb") as original, store.writing(target) as copy:
-        shutil.copyfileobj(original, copy, 2**22)
-        return int(original.tell())
+    def settle(self) -> None:
+        """After a run that was cut off: its manifest takes over if its output is in place, and goes if not."""
+        waiting = f"{self._url}/{_NEXT_MANIFEST}"
+        if not store.exists(waiting):
+            return
+        runs = self._read_manifest()["runs"]
+        content = store.read_bytes(waiting)
+        try:
+            manifest = json.loads(content)
+            change = manifest["last_change"]
+            output = Path(os.path.normpath((self._folder or Path()) / change["output"]))
+            is_due = change["follows"] == hash_of(runs) and output.is_file() and file_hash(output) == change["sha256"]
+        except (ValueError, KeyError, TypeError):  # a remote file may be cut short
+            is_due = False
+        if is_due:
+            self._take_over(runs, manifest["runs"])
+        else:
+            store.remove(waiting)
+
+    def _take_over(self, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> None:
+        store.move(f"{self._url}/{_NEXT_MANIFEST}", f"{self._url}/{_MANIFEST}")
+        for replaced in {run["folder"] for run in old} - {run["folder"] for run in new}:
+            store.remove(f"{self._url}/{replaced}")

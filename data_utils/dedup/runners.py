@@ -129,8 +129,9 @@ def open_runner(threads: int | None, workers: int | None, address: str | None) -
         target = address or stack.enter_context(local_cluster(workers or 1))
         try:
             client = stack.enter_context(Client(target, timeout=_SECONDS_TO_CONNECT, set_as_default=False))
-        except (OSError, ValueError) as error:
-            raise DataError(f"No Dask scheduler answers at --cluster {address} ({summary_of(error)}).") from None
+        except (OSError, ValueError, TypeError) as error:
+            cause = summary_of(error, address or "")
+            raise DataError(f"No Dask scheduler answers at --cluster {address} ({cause}).") from None
         if not client.nthreads():
             logger.warning("The cluster has no workers yet. Waiting for one.")
             client.wait_for_workers(1)

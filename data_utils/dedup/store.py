@@ -4,15 +4,18 @@ import json
 import mmap
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
+from data_utils.credentials import declare_url
 from data_utils.dedup.kernels.hashing import Array, joined_ranges, read_only
 from data_utils.errors import DataError, summary_of
+from data_utils.permissions import create_private_file, make_private_folder
 
 # Of work files and indexes. Raise it when a stored hash would change, and migrate the indexes.
 FORMAT_VERSION = 1
@@ -21,45 +24,107 @@ _TYPE_NAMES = {np.dtype(code): name for name, code in _TYPES.items()}
 _NEARBY = 2**16  # bytes between two ranges that are fetched as one
 
 
+@contextmanager
+def _accessing(url: str, action: str, advice: str = "") -> Iterator[None]:
+    """Makes any failure one message. Each remote file system has errors of its own, and few are an OSError."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        if "://" not in url and not isinstance(error, OSError):
+            raise
+        declare_url(url)  # a worker has not met it before
+        raise DataError(f"{url} cannot be {action} ({summary_of(error, url)}).{advice}") from None
+
+
 def located(url: str) -> tuple[Any, str]:
-    # A local path is taken as it is: fsspec would read "::" or a glob into it.
-    return fsspec.core.url_to_fs(url) if "://" in url else (LocalFileSystem(), url)
+    """Its file system, and its path there."""
+    with _accessing(url, "opened"):
+        # A local path is taken as it is: fsspec would read "::" or a glob into it.
+        return fsspec.core.url_to_fs(url) if "://" in url else (LocalFileSystem(), url)
+
+
+def local_path(url: str) -> Path | None:
+    system, path = located(url)
+    return Path(path) if isinstance(system, LocalFileSystem) else None
+
+
+def size_of(url: str) -> int | None:
+    """None if it is not there. fsspec's `exists` would say the same of a server that is down."""
+    system, path = located(url)
+    with _accessing(url, "read"), suppress(FileNotFoundError, NotADirectoryError):
+        system.invalidate_cache(path)
+        return int(system.info(path)["size"] or 0)
+    return None
 
 
 def exists(url: str) -> bool:
-    system, path = located(url)
-    system.invalidate_cache(path)
-    return bool(system.exists(path))
+    return size_of(url) is not None
 
 
-def remove_folder(url: str) -> None:
+def names_in(url: str) -> list[str]:
     system, path = located(url)
-    if system.exists(path):
-        system.rm(path, recursive=True)
+    with _accessing(url, "read"):
+        return [name.rstrip("/").rpartition("/")[2] for name in (system.ls(path, detail=False) if exists(url) else ())]
+
+
+def remove(url: str) -> None:
+    """A file, or a folder with all that it holds."""
+    system, path = located(url)
+    with _accessing(url, "removed"):
+        if exists(url):
+            system.rm(path, recursive=True)
+
+
+def move(url: str, target: str) -> None:
+    """Within one file system."""
+    system, path = located(url)
+    with _accessing(target, "written"):
+        system.mv(path, located(target)[1])
 
 
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
     system, path = located(url)
-    return system.cat_file(path, start=start, end=end)
+    with _accessing(url, "read"):
+        return system.cat_file(path, start=start, end=end)
+
+
+def copy(source: str, target: str) -> int:
+    """Returns the size."""
+    system, path = located(source)
+    with _accessing(source, "read"), system.open(path, "rb") as original, writing(target) as file:
+        while True:
+            with _accessing(source, "read"):
+                chunk = original.read(2**22)
+            if not chunk:
+                return int(original.tell())
+            file.write(chunk)
 
 
 @contextmanager
 def writing(url: str) -> Iterator[IO[bytes]]:
+    """A local file, and any folder that is made for it, is for its owner alone."""
     system, path = located(url)
     folder, _, name = path.rpartition("/")
     partial = f"{folder}/.{name[:64]}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        system.makedirs(folder or "/", exist_ok=True)
-        with system.open(partial, "wb") as file:
-            yield file
-        system.mv(partial, path)
-    except OSError as error:
-        raise DataError(
-            f"{url} cannot be written ({summary_of(error)}). Check its folder and the free space."
-        ) from None
-    finally:
-        if system.exists(partial):
+        with _accessing(url, "written", " Check its folder and the free space."):
+            with _create(system, partial) as file:
+                yield file
+            system.mv(partial, path)
+    except BaseException:
+        with suppress(Exception):  # the first failure is the one to report
             system.rm_file(partial)
+        raise
+
+
+def _create(system: Any, path: str) -> IO[bytes]:
+    if isinstance(system, LocalFileSystem):
+        make_private_folder(Path(path).parent)
+        return create_private_file(Path(path))
+    system.makedirs(path.rpartition("/")[0] or "/", exist_ok=True)
+    return system.open(path, "wb")
 
 
 def write_bytes(url: str, content: Any) -> None:
@@ -91,6 +156,7 @@ class ArrayFile:
 
     def __init__(self, url: str) -> None:
         self._system, self._path = located(url)
+        self._url = url
         self._mapped = None
         try:
             if isinstance(self._system, LocalFileSystem):
@@ -101,6 +167,8 @@ class ArrayFile:
             size = max(entry.get("data_offsets", [0])[-1] for entry in self._header.values())
             if self._mapped is not None and len(self._mapped) != self._start + size:
                 raise ValueError("it is cut short")
+        except DataError:
+            raise
         except (OSError, ValueError, IndexError) as error:
             raise DataError(
                 f"{url} cannot be read ({summary_of(error)}). Every worker must reach its folder; "
@@ -131,9 +199,10 @@ class ArrayFile:
         if source is None:
             is_first = starts - np.concatenate([[-2 * _NEARBY], ends[:-1]]) > _NEARBY
             firsts, lasts = starts[is_first], ends[np.roll(is_first, -1)]
-            pieces = self._system.cat_ranges(
-                [self._path] * len(firsts), firsts.tolist(), lasts.tolist(), on_error="raise"
-            )
+            with _accessing(self._url, "read"):
+                pieces = self._system.cat_ranges(
+                    [self._path] * len(firsts), firsts.tolist(), lasts.tolist(), on_error="raise"
+                )
             source = np.frombuffer(b"".join(pieces), np.uint8)
             moved = (lasts - np.cumsum(lasts - firsts))[np.cumsum(is_first) - 1]
             starts, ends = starts - moved, ends - moved
@@ -146,5 +215,5 @@ class ArrayFile:
     def _bytes(self, start: int, end: int) -> Array:
         if self._mapped is not None:
             return self._mapped[start:end]
-        content = self._system.cat_file(self._path, start=start, end=end) if end > start else b""
+        content = read_bytes(self._url, start, end) if end > start else b""
         return read_only(np.frombuffer(content, np.uint8))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.parquet as parquet
 
 from data_utils.errors import DataError, quoted
 from data_utils.readers.compression import open_bytes
-from data_utils.readers.records import BadRow, Part, Record
+from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, BadRow, Part, Record
 
 _ROWS_PER_BATCH = 256
 
@@ -25,7 +26,7 @@ class ColumnarFile(Part):
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with open_bytes(self.path, seekable=True) as file:
-            for batch in _batches(file):
+            for batch in _batches(file, self.path):
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
                 names = batch.schema.names
                 if repeated := next((name for name in names if names.count(name) > 1), None):
@@ -44,17 +45,29 @@ def python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any] | str]:
             yield row
 
 
-def _batches(file: IO[bytes]) -> Iterable[pa.RecordBatch]:
+def _batches(file: IO[bytes], path: Path) -> Iterable[pa.RecordBatch]:
     magic = file.read(6)
     file.seek(0)
     if magic.startswith(b"PAR1"):
         # Without a buffer size, a whole column of a row group is read at once.
         reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        _refuse_huge_texts(reader, path)
         return reader.iter_batches(_ROWS_PER_BATCH, use_threads=False)
     if magic == b"ARROW1":
         reader = pa.ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))
     return pa.ipc.open_stream(file)
+
+
+def _refuse_huge_texts(reader: parquet.ParquetFile, path: Path) -> None:
+    """From the sizes in the footer, since a page is unpacked whole. They tell only a row group's average."""
+    columns = range(len(reader.schema))
+    texts = [index for index in columns if reader.schema.column(index).logical_type.type == "STRING"]
+    first_row = 1
+    for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
+        if sum(group.column(index).total_uncompressed_size for index in texts) > max(group.num_rows, 1) * MAX_ROW_BYTES:
+            raise DataError(f"{path}, row {first_row} or soon after it: {TOO_LARGE}. Remove that row.")
+        first_row += group.num_rows
 
 
 def _with_short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -8,6 +8,7 @@ from typing import Any
 
 from data_utils.errors import DataError, quoted
 from data_utils.readers.compression import format_suffix
+from data_utils.readers.formulas import original_text
 from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
 from data_utils.readers.text_files import BLANK, TextPart
@@ -98,7 +99,7 @@ class DelimitedFile(TextPart):
                 return
             if any(cell.strip(BLANK) for cell in cells):
                 undecoded = (self.undecoded(cell, lines.first, index) for index, cell in enumerate(cells, start=1))
-                yield next(filter(None, undecoded), None) or (lines.first, cells)
+                yield next(filter(None, undecoded), None) or (lines.first, list(map(original_text, cells)))
 
 
 class _RowLines:

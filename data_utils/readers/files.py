@@ -4,11 +4,14 @@ import glob
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from data_utils.errors import DataError, summary_of
+from data_utils.readers.artifacts import is_artifact, is_artifact_folder
 from data_utils.readers.columnar import ColumnarFile
 from data_utils.readers.compression import COMPRESSION_SUFFIXES, format_suffix, open_bytes
 from data_utils.readers.delimited import DelimitedFile
@@ -46,21 +49,24 @@ class SplitName(NamedTuple):
     alone: bool  # the name says nothing else
 
 
-def find_files(name: str) -> tuple[list[FoundFile], list[str]]:
-    """The data files that a name stands for, in a fixed order, and the names of the other files there."""
+def find_files(name: str, outputs: Collection[Path] = ()) -> tuple[list[FoundFile], list[str]]:
+    """The data files that a name stands for, in a fixed order, and the names of the other files there.
+
+    A folder or a glob never stands for what our commands wrote there, nor for the resolved paths in `outputs`.
+    """
     path = Path(os.path.expanduser(name))
     if path.is_file():
         return [FoundFile(path, "")], []
     if path.is_dir():
-        files, others = _in_folder(path)
+        files, others = _in_folder(path, outputs)
     elif path.exists():
         raise DataError(f"{name} is not a regular file. The data is read more than once, so save it to one first.")
     else:
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
-        found = [match for match in matches if match.is_file()]
+        matches = _matches(path)
+        found = [match for match in matches if match.is_file() and not _is_ours(match, outputs)]
         files, others = _data_files(found) if any(map(_is_data, found)) else (found, [])
         if "**" not in name:
-            files += [file for match in matches if match.is_dir() for file in _in_folder(match)[0]]
+            files += [file for match in matches if match.is_dir() for file in _in_folder(match, outputs)[0]]
         path = Path(os.path.commonpath([file.parent for file in files] or [path]))
     if not files:
         raise DataError(f"{name} holds or matches no data files ({', '.join(DATA_SUFFIXES)}). Check --data_path.")
@@ -124,7 +130,19 @@ def open_file(path: Path, options: ReadOptions) -> list[Part]:
     return [PlainLines(path, options)]
 
 
-def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+def _matches(pattern: Path) -> list[Path]:
+    """Less those in a run's or a model's folder that only a wildcard has led to."""
+    named = len(list(takewhile(lambda part: not {*"*?["} & {*part}, pattern.parts)))
+    is_left_out = cache(lambda folder: len(folder.parts) > named and folder.is_dir() and is_artifact_folder(folder))
+    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
+    return [match for match in matches if not any(map(is_left_out, (match, *match.parents)))]
+
+
+def _is_ours(path: Path, outputs: Collection[Path]) -> bool:
+    return (bool(outputs) and path.resolve() in outputs) or is_artifact(path)
+
+
+def _in_folder(folder: Path, outputs: Collection[Path]) -> tuple[list[Path], list[Path]]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return _saved_by_datasets(folder), []
     files, others = [], []
@@ -133,8 +151,10 @@ def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     except OSError as error:
         raise DataError(f"The folder {folder} cannot be read ({error.strerror}).") from None
     for entry in entries:
-        if entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
-            inner_files, inner_others = _in_folder(entry)
+        if is_artifact_folder(entry) if entry.is_dir() else _is_data(entry) and _is_ours(entry, outputs):
+            others.append(entry)
+        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
+            inner_files, inner_others = _in_folder(entry, outputs)
             files += inner_files
             others += inner_others
         elif not entry.is_dir():
@@ -148,7 +168,7 @@ def _saved_by_datasets(folder: Path) -> list[Path]:
     try:
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / Path(entry["filename"]).name for entry in state["_data_files"]]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(f"{folder}/state.json cannot be read ({summary_of(error)}). Save the data set again.") from None
 
 

@@ -212,6 +212,8 @@ class _Cursor:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
+                if end - self._at > MAX_ROW_CHARACTERS and isinstance(value, float):
+                    raise ValueError("an endless number")
                 # A number at the end of what was read may go on.
                 if len(self._text) - end > 2 or not self._read_more():
                     break

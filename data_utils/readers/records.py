@@ -6,7 +6,10 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_utils.errors import safe_line
+
 MAX_ROW_CHARACTERS = 8_000_000
+MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS + 4  # more than this is too many characters, whichever they are
 MAX_NESTING = 64
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested too deeply, over the limit of {MAX_NESTING} levels"
@@ -19,7 +22,7 @@ class BadRow(NamedTuple):
     problem: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.problem}"
+        return safe_line(f"{self.place}: {self.problem}")
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Part:
         return record
 
     def note(self, text: str) -> None:
-        self.notes[text] = None
+        self.notes[safe_line(text)] = None
 
 
 def nested_too_deeply(value: Any) -> bool:

@@ -3,19 +3,21 @@
 import datetime
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import openpyxl
 
 from data_utils.errors import DataError, quoted, summary_of
 from data_utils.readers.compression import open_bytes
-from data_utils.readers.records import BadRow, Part, ReadOptions, Record, Unreadable
+from data_utils.readers.formulas import original_text
+from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, BadRow, Part, ReadOptions, Record, Unreadable
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;.*)?')
@@ -45,7 +47,7 @@ class Worksheet(Part):
 
 def worksheets(path: Path, options: ReadOptions) -> list[Part]:
     """The visible sheets that have a known header. Failing any, the first with rows, whose columns are then named."""
-    with _open_workbook(path) as workbook:
+    with _open_workbook(path, is_checked=False) as workbook:
         visible = {sheet.title: sheet.sheet_state == "visible" for sheet in workbook.worksheets}
     sheets = [Worksheet(path, options, title, unit="row") for title in visible]
     tables = [(sheet, sheet.header.known) for sheet in sheets if visible[str(sheet.sheet)] and sheet.header]
@@ -59,9 +61,11 @@ def worksheets(path: Path, options: ReadOptions) -> list[Part]:
 
 
 @contextmanager
-def _open_workbook(path: Path, formulas: bool = False) -> Iterator[Any]:
+def _open_workbook(path: Path, formulas: bool = False, is_checked: bool = True) -> Iterator[Any]:
     with open_bytes(path, seekable=True) as file:
         try:
+            if not is_checked:
+                _refuse_huge_cells(path, file)
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not keep
                 workbook = openpyxl.load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
             with closing(workbook):
@@ -73,6 +77,19 @@ def _open_workbook(path: Path, formulas: bool = False) -> Iterator[Any]:
                 f"{path} is a zip file, but no workbook that can be read ({summary_of(error)}). "
                 "Save it as .xlsx or CSV, or unpack it."
             ) from None
+
+
+def _refuse_huge_cells(path: Path, file: IO[bytes]) -> None:
+    """Before openpyxl, whose parser holds each text whole. Such a text is a long stretch without a tag."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.file_size > MAX_ROW_BYTES and member.filename.endswith(".xml"):
+                with archive.open(member) as xml:
+                    stretch = 0
+                    while chunk := xml.read(2**20):
+                        stretch = len(chunk) - chunk.rfind(b"<") if b"<" in chunk else stretch + len(chunk)
+                        if stretch > MAX_ROW_BYTES:
+                            raise DataError(f"{path} has a cell for which {TOO_LARGE}. Remove that cell.")
 
 
 def _shown(cell: Any, is_formula: bool) -> str | Unreadable:
@@ -91,7 +108,7 @@ def _shown(cell: Any, is_formula: bool) -> str | Unreadable:
         return _formatted(value, cell.number_format)
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
-    return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
+    return original_text(str(value).replace("_x000D_", "\r").replace("\r\n", "\n"))
 
 
 def _formatted(value: float, number_format: str) -> str:

@@ -25,6 +25,7 @@ class SourceOptions:
     local_rank: int = -1
     columns: ColumnMapping = field(default_factory=ColumnMapping)
     encoding: str | None = None
+    outputs: tuple[Path, ...] = ()  # what this command wrote before, which a folder or a glob leaves out
 
 
 class Source(ABC):

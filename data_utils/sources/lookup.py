@@ -4,6 +4,7 @@ import glob
 import os
 from pathlib import Path
 
+from data_utils.credentials import declare_url, is_url
 from data_utils.errors import DataError, did_you_mean
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.readers.compression import format_suffix
@@ -35,12 +36,15 @@ def find_source(given: Given, options: SourceOptions) -> Source:
     name = os.fspath(given)
     if isinstance(given, str) and name in registered_names():
         return LoaderSource(make_loader(name, options), name)
+    if is_url(name):
+        declare_url(name)
+        raise DataError(f"{name} is a URL, and data is read from files or the Hub. Download it, and give its path.")
     if name == LOCAL_JSON:
         if missing := [path for path in LOCAL_JSON_FILES.values() if not Path(path).is_file()]:
             raise DataError(f"{name} needs {missing[0]} in the working folder. --data_path also takes any file's path.")
         return FileSource(name, [FoundFile(Path(path), side) for side, path in LOCAL_JSON_FILES.items()], [], options)
     if _is_path(name):
-        return FileSource(name, *find_files(name), options)
+        return FileSource(name, *find_files(name, options.outputs), options)
     path = Path(os.path.expanduser(name))
     # A mistyped path must not be looked up on the Hub, where anyone could own that name.
     meant_a_path = format_suffix(path) in DATA_SUFFIXES or (len(path.parts) > 1 and Path(path.parts[0]).exists())

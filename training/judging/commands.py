@@ -12,7 +12,9 @@ from typing import Any
 from training.config.fields import checked
 from training.config.flags import FlagParser
 from training.config.judging import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ScoreConfig
+from training.config.locations import refuse_urls
 from training.config.resolve import given_settings
+from training.config.yaml_files import full_path
 from training.errors import UserError
 from training.judging.defaults import eval_settings, model_folder
 from training.judging.output_file import check_output
@@ -31,7 +33,10 @@ def run(command: str, arguments: list[str]) -> None:
     if type(given.get("reward_label")) is int:  # as YAML reads a label's number
         given["reward_label"] = str(given["reward_label"])
     given = {name: checked(declared[name], value) for name, value in given.items() if value is not None}
+    refuse_urls({f"--{name}": value for name, value in given.items()})
 
+    if config_file and given.get("output") and full_path(given["output"]) == full_path(str(config_file)):
+        raise UserError(f"--output {given['output']} would replace an input. Choose another name.")
     prints_rows = command == "score" and not (given.get("output") or given.get("audit"))
     if prints_rows and as_json:
         raise UserError("--json needs standard output for itself, where the rows would go. Add --output or --audit.")

@@ -84,7 +84,7 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
         stack.enter_context(redirect_stdout(sys.stderr))  # what a reward function prints must not land among the rows
         corpus, scorer = open_corpus(config.data_settings(), Phase.PPO), _Scorer(config)
         check_output(config, files_of(corpus))
-        file = stack.enter_context(writing(config.output)) if config.output else file
+        file = stack.enter_context(writing(config.output, files_of(corpus))) if config.output else file
         for row, samples, scored in _scored_rows(all_rows(corpus), scorer):
             counts.update(rows=1, answers=len(scored), bad_rows=bool(row.problem))
             counts.update(rows_without_answer=not (scored or row.problem))

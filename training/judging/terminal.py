@@ -1,26 +1,18 @@
 """Text from models and data, made fit for a terminal."""
 
-import re
 import textwrap
 import unicodedata
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from data_utils.errors import printable
+from data_utils.errors import CONTROLS, harmless
 
-# Not all that `printable` escapes: joiners and unusual spaces are part of ordinary writing.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _GUTTER = " | "
-
-
-def harmless(text: str) -> str:
-    """Control characters become visible escapes. Line breaks and tabs stay."""
-    return _CONTROLS.sub(lambda found: printable(found[0]), text)
 
 
 def harmless_json(line: str) -> str:
     """The same JSON, with escapes for the control characters that JSON lets stand."""
-    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+    return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def side_by_side(left: str, right: str, width: int) -> Iterator[str]:

@@ -23,7 +23,7 @@ from data_utils.errors import DataError
 from data_utils.readers.charsets import is_utf8
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_files import JsonFile
-from data_utils.readers.records import MAX_ROW_CHARACTERS, BadRow, ReadOptions
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, ReadOptions
 from data_utils.readers.text_files import BLANK, BYTE_ORDER_MARK
 
 Edit = Callable[[list[str]], list[str]]  # from the texts of the rows that are cut to what remains of them
@@ -84,10 +84,7 @@ class Block:
     suffix = ".jsonl"  # of what `rewrite` gives
 
     def read(self) -> bytes:
-        try:
-            return store.read_bytes(self.url, self.start, self.end)
-        except OSError as error:
-            raise DataError(f"{self.url} cannot be read ({error.strerror or error}).") from None
+        return store.read_bytes(self.url, self.start, self.end)
 
     def parse(self, content: bytes) -> Parsed:
         raise NotImplementedError
@@ -159,7 +156,8 @@ class LineBlock(Block):
         for index, line in enumerate(content.decode(errors="surrogateescape").split("\n")[:-1]):
             if line.startswith(BYTE_ORDER_MARK):
                 line, spans[index, 0] = line[1:], spans[index, 0] + len(BYTE_ORDER_MARK.encode())
-            if not line.strip(BLANK) or not (record := parser.parse_line(index + 1, line)):
+            text = BadRow("", TOO_LARGE) if len(line) > MAX_ROW_CHARACTERS else line
+            if not line.strip(BLANK) or not (record := parser.parse_line(index + 1, text)):
                 continue
             try:
                 fields = Fields() if isinstance(record, BadRow) else self.layout.read(record)
@@ -181,6 +179,21 @@ class LineBlock(Block):
         spans = spans.copy()
         spans[cut] = np.stack([ends[:-1], ends[1:]], axis=1)
         return joined_ranges(np.frombuffer(b"".join([content, *edited]), np.uint8), *spans[kept].T).data
+
+
+class OverlongLine(Block):
+    """Stands for a line that is too long to be a row, and is never read."""
+
+    unit = "line"
+
+    def read(self) -> bytes:
+        return b""
+
+    def parse(self, content: bytes) -> Parsed:
+        return Parsed.of([Fields()], problems=[Problem(0, 1, None, TOO_LARGE)], units=1)
+
+    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
+        return b""
 
 
 class TableBlock(Block):

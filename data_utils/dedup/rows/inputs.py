@@ -7,18 +7,19 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import IO, Any, TypeVar
 
 from data_utils.columns import ColumnMapping, plain
 from data_utils.corpus import with_progress
 from data_utils.dedup import store
-from data_utils.dedup.rows.blocks import Block, LineBlock, ReadBlock, TableBlock, table_bytes
+from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.readers.columnar import ColumnarFile
 from data_utils.readers.compression import open_bytes
 from data_utils.readers.json_files import JsonFile
-from data_utils.readers.records import BadRow, Part, Unreadable
+from data_utils.readers.records import MAX_ROW_BYTES, BadRow, Part, Unreadable
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource
 
@@ -93,23 +94,59 @@ def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:
     elif isinstance(part, JsonFile) and part.encoding == "utf-8" and part.is_json_lines():
         with open_bytes(part.path) as file, part.path.open("rb") as stored:
             if file.peek(8)[:8] == stored.read(8):  # type: ignore[attr-defined]
-                for start, end in _line_ranges(stored):
-                    yield LineBlock(os.fspath(part.path.resolve()), layout, source, start > 0, start, end)
+                yield from _blocks_in_place(stored, LineBlock(os.fspath(part.path.resolve()), layout, source))
             else:
-                for number, content in enumerate(iter(lambda: file.read(BLOCK_BYTES) + file.readline(), b"")):
-                    yield LineBlock(_spool(content, folder), layout, source, number > 0)
+                yield from _unpacked_blocks(file, LineBlock("", layout, source), folder)
     else:
         entries = (_entry(row, layout, row.place) for row in part)
         yield from spooled(entries, source, folder)
 
 
-def _line_ranges(file: IO[bytes]) -> Iterator[tuple[int, int]]:
+def _blocks_in_place(file: IO[bytes], block: LineBlock) -> Iterator[Block]:
     size, start = file.seek(0, os.SEEK_END), 0
     step = BLOCK_BYTES * min(math.ceil(size / BLOCK_BYTES / _BLOCKS_PER_FILE), _MOST_GROWTH)
     while start < size:
         file.seek(start + step)
-        file.readline()
-        yield start, (start := min(file.tell(), size))
+        is_overlong = _rest_of_line(file) is None
+        end = following = min(file.tell(), size)
+        if is_overlong:
+            file.seek(start)
+            end = start + len(_whole_lines(file.read(step)))
+        if end > start:
+            yield replace(block, continues=start > 0, start=start, end=end)
+        if is_overlong:
+            yield OverlongLine("", block.layout, block.source, continues=end > 0)
+        start = following
+
+
+def _unpacked_blocks(file: IO[bytes], block: LineBlock, folder: str) -> Iterator[Block]:
+    continues = False
+    while content := file.read(BLOCK_BYTES):
+        rest = _rest_of_line(file)
+        if content := _whole_lines(content) if rest is None else content + rest:
+            yield replace(block, url=_spool(content, folder), continues=continues)
+        if rest is None:
+            yield OverlongLine("", block.layout, block.source, continues=continues or bool(content))
+        continues = True
+
+
+def _rest_of_line(file: Any) -> bytes | None:
+    """Reads through the next LF, CRLF or CR. None for a line that is too long for a row, which is not held."""
+    rest = bytearray()
+    while ahead := file.peek(1):
+        ends = [at + 1 for at in (ahead.find(b"\n"), ahead.find(b"\r")) if at >= 0]
+        piece = file.read(min(ends, default=len(ahead)))
+        if piece.endswith(b"\r") and file.peek(1).startswith(b"\n"):
+            piece += file.read(1)
+        if len(rest) <= MAX_ROW_BYTES:
+            rest += piece
+        if ends:
+            break
+    return bytes(rest) if len(rest) <= MAX_ROW_BYTES else None
+
+
+def _whole_lines(content: bytes) -> bytes:
+    return content[: max(content.rfind(b"\n"), content.rfind(b"\r")) + 1]
 
 
 def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[Entry]:

@@ -1,13 +1,9 @@
 """Joins the blocks' kept rows into one file, in the format that its name asks for."""
 
 import csv
-import gzip
 import io
 import json
-import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +16,7 @@ from data_utils.dedup.rows.inputs import json_line
 from data_utils.errors import DataError, listed, summary_of
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.compression import COMPRESSION_SUFFIXES, format_suffix
+from data_utils.readers.formulas import as_text_cell
 from data_utils.readers.json_files import WrittenFloat
 from data_utils.readers.text_files import BLANK
 
@@ -37,42 +34,24 @@ def check_format(path: Path) -> None:
         )
 
 
-@contextmanager
-def publishing(path: Path) -> Iterator[IO[bytes]]:
-    """Compressed as its name says. It appears whole or not at all."""
-    with store.writing(str(path)) as file:
-        with suppress(OSError):  # a private file stays private
-            shutil.copymode(path, file.name)
-        if path.suffix.lower() == ".gz":
-            with gzip.GzipFile("", "wb", 6, file, mtime=0) as zipped:
-                yield zipped  # type: ignore[misc]
-        elif path.suffix.lower() == ".zst":
-            with pa.CompressedOutputStream(os.fspath(file.name), "zstd") as stream:
-                yield stream
-        else:
-            yield file
-        file.flush()
-
-
-def write_output(path: Path, parts: Sequence[str], names: Sequence[str]) -> None:
-    """`names` are columns to write even if no row is left."""
+def write_output(file: IO[bytes], path: Path, parts: Sequence[str], names: Sequence[str]) -> None:
+    """In the format of `path`. `names` are columns to write even if no row is left."""
     suffix = format_suffix(path)
-    with publishing(path) as file:
-        if suffix in _TABLE_FORMATS:
-            _write_table(file, parts, names, as_parquet=suffix in (".parquet", ".pq"))
-        elif suffix in (".csv", ".tsv"):
-            _write_delimited(file, parts, names, "," if suffix == ".csv" else "\t")
-        elif suffix == ".txt":
-            _write_plain_lines(file, parts)
-        elif suffix == ".json":
-            opening = b"[\n"
-            for lines in filter(None, map(_lines, parts)):
-                file.write(opening + lines[:-1].replace(b"\x1a", b"").replace(b"\n", b",\n"))
-                opening = b",\n"
-            file.write(b"[]\n" if opening == b"[\n" else b"\n]\n")
-        else:
-            for part in parts:
-                file.write(_lines(part))
+    if suffix in _TABLE_FORMATS:
+        _write_table(file, parts, names, as_parquet=suffix in (".parquet", ".pq"))
+    elif suffix in (".csv", ".tsv"):
+        _write_delimited(file, parts, names, "," if suffix == ".csv" else "\t")
+    elif suffix == ".txt":
+        _write_plain_lines(file, parts)
+    elif suffix == ".json":
+        opening = b"[\n"
+        for lines in filter(None, map(_lines, parts)):
+            file.write(opening + lines[:-1].replace(b"\x1a", b"").replace(b"\n", b",\n"))
+            opening = b",\n"
+        file.write(b"[]\n" if opening == b"[\n" else b"\n]\n")
+    else:
+        for part in parts:
+            file.write(_lines(part))
 
 
 def _lines(part: str) -> bytes:
@@ -120,7 +99,7 @@ def _write_delimited(file: IO[bytes], parts: Sequence[str], names: Sequence[str]
 
     def write(rows: Any) -> None:
         text = io.StringIO()
-        csv.writer(text, delimiter=separator).writerows(rows)
+        csv.writer(text, delimiter=separator).writerows(map(as_text_cell, row) for row in rows)
         file.write(text.getvalue().encode(errors="backslashreplace"))
 
     write([columns] if columns else [])

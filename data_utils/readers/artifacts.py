@@ -1,0 +1,107 @@
+"""Recognises what runs, models, caches and `init` leave in a folder, so that none of it is taken for data."""
+
+import json
+import re
+from pathlib import Path
+
+from data_utils.cache import is_cache
+from data_utils.errors import DataError
+from data_utils.readers.compression import open_bytes
+
+_RUN_RECORD = ".d3rlhf-files.json"
+_RUN_FOLDERS = ("checkpoints", "tensorboard", "wandb", "mlruns")
+_UNVERSIONED_RUN_FILES = (
+    "metrics.jsonl", "d3_windows.jsonl", "config.yaml", "report.html", "wandb_run_id", "mlflow_run_id",
+)  # fmt: skip
+# Names as common as these may be the user's data, so the file must also start as ours do.
+_RUN_FILES = (
+    "identity.json", "summary.json", "data.json", "times.json", "audit.json", "best.json", "samples.jsonl",
+    "warnings.jsonl",
+)  # fmt: skip
+_MODEL_FILES = re.compile(
+    r"((generation|adapter|tokenizer|preprocessor)_)?config\.json|(tokenizer|special_tokens_map|added_tokens)\.json"
+    r"|(chat_template|d3rlhf|vocab)\.json|(vocab|merges)\.txt|tokenizer\.model|chat_template\.jinja"
+    r"|(\w+_)?model.*\.(safetensors|bin)(\.index\.json)?|seen_prompts\.arrow"
+)
+_WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
+_VERSIONED = rb'\{\s*"format_version": \d+,\s*'
+# The log of `dedup --removed`, and the file of `eval --output`. Their names are the user's choice.
+REMOVAL_LOG = re.compile(_VERSIONED + rb'"row": \d+, "kept_row": ')
+_EVAL_RESULT = re.compile(_VERSIONED + rb'"prompts": \d+,\s*"win_rate": ')
+_INDEX_MANIFEST = re.compile(_VERSIONED + rb'"settings": \{"preset": ')
+_DEEPSPEED_KEYS = {"zero_optimization", "hybrid_engine", "train_micro_batch_size_per_gpu", "train_batch_size"}
+_LARGEST_CONFIG = 2**16
+
+
+def is_artifact_folder(folder: Path) -> bool:
+    """Whether nothing in it is data, unless the user names the folder itself."""
+    return (
+        folder.name == "ds_configs"
+        or is_cache(folder)
+        or _holds_run(folder)
+        or _holds_model(folder)
+        or _holds_index(folder)
+        or (folder.name in _RUN_FOLDERS and _holds_run(folder.parent))
+    )
+
+
+def is_artifact(path: Path) -> bool:
+    """For a file, which may lie beside the user's data after `--output_dir .`."""
+    return is_part_of_a_result(path) or starts_like(path, _EVAL_RESULT, REMOVAL_LOG) or _is_deepspeed_config(path)
+
+
+def is_part_of_a_result(path: Path) -> bool:
+    """Whether a run, a model or an index needs this file."""
+    folder = path.parent
+    if path.name in _UNVERSIONED_RUN_FILES + _RUN_FILES and _holds_run(folder):
+        return path.name in _UNVERSIONED_RUN_FILES or starts_like(path, re.compile(_VERSIONED + rb"|\Z"))
+    if _MODEL_FILES.fullmatch(path.name) and (_holds_model(folder) or _has(folder, "tokenizer_config.json")):
+        return True
+    return starts_like(path, _INDEX_MANIFEST)
+
+
+def starts_like(path: Path, *patterns: re.Pattern[bytes]) -> bool:
+    """False for a file that cannot be read; its reader will say why."""
+    try:
+        if not path.is_file():
+            return False
+        with open_bytes(path) as file:
+            head = file.read(128)
+    except (OSError, DataError):
+        return False
+    return any(pattern.match(head) for pattern in patterns)
+
+
+def _has(folder: Path, pattern: str) -> bool:
+    try:
+        return any(folder.glob(pattern))
+    except OSError:
+        return False
+
+
+def _holds_run(folder: Path) -> bool:
+    # Folders from before the record have only these. A config.yaml alone may be a copy that the user keeps.
+    records = (folder / name for name in ("identity.json", "summary.json"))
+    return _has(folder, _RUN_RECORD) or (
+        starts_like(folder / "config.yaml", re.compile(rb"format_version:"))
+        and any(starts_like(path, re.compile(_VERSIONED)) for path in records)
+    )
+
+
+def _holds_model(folder: Path) -> bool:
+    has_config = _has(folder, "config.json") or _has(folder, "adapter_config.json")
+    return has_config and any(_has(folder, pattern) for pattern in _WEIGHTS)
+
+
+def _holds_index(folder: Path) -> bool:
+    return starts_like(folder / "manifest.json", _INDEX_MANIFEST) and _has(folder, "run-*")
+
+
+def _is_deepspeed_config(path: Path) -> bool:
+    try:
+        if path.suffix != ".json" or not path.is_file() or path.stat().st_size > _LARGEST_CONFIG:
+            return False
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(values, dict) and bool(_DEEPSPEED_KEYS & values.keys())
