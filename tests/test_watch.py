@@ -124,7 +124,7 @@ def test_ppo_evaluates_at_intervals_unasked_and_accounts_for_its_time(stage_sett
 def test_a_users_file_with_a_name_of_ours_is_never_replaced(name, stage_settings):
     Path("run").mkdir()
     Path("run", name).write_text('{"prompt": "mine"}')
-    with pytest.raises(UserError, match=f"would replace run/{name}"):
+    with pytest.raises(UserError, match=f"would replace or take in run/{name}"):
         start(**stage_settings("sft"), output_dir="run", overwrite=True)
     assert Path("run", name).read_text() == '{"prompt": "mine"}'
 
