@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -133,11 +134,12 @@ def test_a_repeat_does_not_read_its_own_files_in_the_input_folder(source, projec
 
 
 @pytest.mark.parametrize("target", ["data/a.jsonl", "o.jsonl --removed settings.yaml", "index/manifest.json"])
-def test_overwrite_never_replaces_what_the_run_reads(target, project):
+def test_overwrite_never_replaces_what_the_run_reads(target, project, capsys):
     assert dedup("in.jsonl --output data/a.jsonl --index index") == 0
     Path("settings.yaml").write_text("index: index")
     before = contents()
     assert dedup(f"data --config settings.yaml --overwrite --output {target}") == 2
+    assert re.search("an input is never written|a file of the index", capsys.readouterr().err)
     assert contents() == before
 
 

@@ -25,6 +25,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from texts import read, text, write
 
 from data_utils import get_raw_dataset
+from data_utils.dedup import DedupConfig, deduplicate
 from training.cli import main
 
 SCORE = ["score", "--reward_function", "reward.py:size"]
@@ -212,6 +213,14 @@ def test_a_remote_file_system_may_fail_at_any_call(capsys, tmp_path):
         *map(Path.read_bytes, Path().glob("*.json*")),
     ]
     assert not any(SECRET.encode() in content for content in stored)
+
+
+def test_the_python_api_logs_no_password(monkeypatch, caplog):
+    monkeypatch.setattr("data_utils.dedup.command.run_layers", None)
+    with pytest.raises(TypeError):
+        deduplicate(DedupConfig(inputs=write("in.jsonl", ["red"]), output="o.jsonl", work_dir=f"memory://a:{SECRET}@b"))
+    assert "memory://a:***@b/" in caplog.text
+    MemoryFileSystem().rm(f"memory://a:{SECRET}@b", recursive=True)
 
 
 NAME = "a\x1b]0;title\x07\x1b[1;32m\x1b[0m\x9b2J\r\u202e\nerror: forged"

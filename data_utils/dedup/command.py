@@ -23,7 +23,7 @@ from data_utils.dedup.runners import Runner, open_runner
 from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import log_summary, summarise
 from data_utils.dedup.targets import Reading, Target
-from data_utils.errors import DataError
+from data_utils.errors import DataError, safe_line
 from data_utils.output_files import locked, publish, staging
 from data_utils.permissions import make_private
 from data_utils.readers.records import BadRow, ReadOptions
@@ -115,7 +115,7 @@ class _Run:
                 logger.warning(
                     "%d bad rows of %s are skipped; the first is %s",
                     len(skipped),
-                    source.name,
+                    safe_line(source.name),
                     next(iter(skipped.values())),
                 )
             if sum(shard.rows for shard in shards) == len(skipped):
@@ -278,6 +278,6 @@ def _work_folder(url: str) -> Iterator[None]:
             with suppress(DataError):
                 store.remove(url)
         else:
-            logger.warning("The finished shards are in %s. The same command resumes from them.", url)
+            logger.warning("The finished shards are in %s. The same command resumes from them.", safe_line(url))
         raise
     store.remove(url)

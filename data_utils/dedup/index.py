@@ -19,7 +19,7 @@ from data_utils.dedup.kernels.row_tokens import BAD
 from data_utils.dedup.key_tables import key_file
 from data_utils.dedup.shards import Rules, Shard, ShardSet
 from data_utils.dedup.targets import Target
-from data_utils.errors import DataError, summary_of
+from data_utils.errors import DataError, safe_line, summary_of
 from data_utils.permissions import make_private
 from data_utils.sources.base import file_hash, hash_of
 
@@ -144,7 +144,7 @@ class Index:
         return np.array_equal(ours.column("contents", np.uint64), theirs.column("contents", np.uint64))
 
     def _object_to_replacing(self, run: dict[str, Any], output: Path, overwrite: bool) -> None:
-        holds = f"--output {output} holds the rows of an earlier run, on {run['inputs']}."
+        holds = safe_line(f"--output {output} holds the rows of an earlier run, on {run['inputs']}.")
         if not overwrite:
             raise DataError(
                 f"{holds} The index would keep them out of this one, so replacing the file would lose them. "

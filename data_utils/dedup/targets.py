@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, safe_line
 from data_utils.output_files import beside, publish, staged, staging
 from data_utils.readers.artifacts import REMOVAL_LOG, starts_like
 from data_utils.sources.base import file_hash, hash_of
@@ -91,7 +91,9 @@ class Target:
             raise self._refusal("has changed since it was written")
         if self.flag == "--removed" and not starts_like(self.path, REMOVAL_LOG):
             raise self._refusal()
-        logger.info("%s exists. Unless the result has the very same bytes, that needs --overwrite.", self.path)
+        logger.info(
+            "%s exists. Unless the result has the very same bytes, that needs --overwrite.", safe_line(str(self.path))
+        )
 
     def check_after_reading(self, reading: Reading) -> None:
         if not self._may_replace(reading) and (written := self._written()) and written.content != reading.content:

@@ -52,7 +52,9 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
     parts = [*held_out, *unused] if for_evaluation and held_out else train
     if others := [part for part in (*train, *held_out, *unused) if part not in parts]:
         names = listed([f"{part.path.name} {part.sheet or ''}".strip() for part in others], 3)
-        logger.warning("%s: %s is another split, and is passed over. Name a file to include it.", source.name, names)
+        logger.warning(
+            "%s: %s is another split, and is passed over. Name a file to include it.", printable(source.name), names
+        )
     for part in parts:
         fitted = _fitted(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation)
         if part is parts[0] and not for_evaluation:
