@@ -91,6 +91,13 @@ def test_a_folder_of_the_first_release_loses_its_own_files_and_no_others(old, st
     assert contents("run").keys() - foreign.keys() == contents("fresh").keys()
 
 
+def test_a_copy_that_left_out_the_hidden_files_can_be_replaced(short):
+    start(**short("ppo") | {"output_dir": "first", "reward_function": function("return [1] * len(completions)")})
+    shutil.copytree("first", "run", ignore=shutil.ignore_patterns(".*"))
+    start(**short("sft"), overwrite=True)
+    assert not [name for name in contents("run") if "/" in name]
+
+
 def test_the_shards_of_a_run_without_a_list_are_found_by_its_index(release, short):
     shutil.copytree(release / "finished/train/sft", "run")
     model = transformers.AutoModelForCausalLM.from_pretrained("run")

@@ -19,7 +19,8 @@ _MODEL_PATTERNS = (
     "config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors", "d3rlhf.json",
     "model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-*[0-9].safetensors",
     "tokenizer.json", "tokenizer_config.json", *layout.VOCABULARIES,
-    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", layout.SEEN_PROMPTS,
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+    layout.SEEN_PROMPTS, layout.KEPT_ANSWERS,
 )  # fmt: skip
 _MODELS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name")

@@ -24,6 +24,7 @@ BEST_RECORD = "best.json"
 ADAPTER = "adapter"
 PPO_MODELS = ("actor", BEST, "actor_ema", "critic")
 SEEN_PROMPTS = "seen_prompts.arrow"
+KEPT_ANSWERS = "held_out_answers.json"
 VOCABULARIES = ("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 CHECKPOINTS = "checkpoints"
 CHECKPOINT_MANIFEST = "checkpoint.json"

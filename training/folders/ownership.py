@@ -12,7 +12,7 @@ from training.folders.files import damaged, read_record, start_of, write_record
 
 _MODEL_FILES = (
     "config.json", "generation_config.json", "model.safetensors",
-    "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", layout.SEEN_PROMPTS,
+    "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", layout.SEEN_PROMPTS, layout.KEPT_ANSWERS,
 )  # fmt: skip
 _ADAPTER_FILES = (
     "adapter_config.json", "adapter_model.safetensors", "d3rlhf.json",
@@ -137,7 +137,7 @@ def _saved_model(folder: Path) -> Iterator[str]:
             shards = _json_object(folder / _SHARD_INDEX).get("weight_map", {}).values()
             yield from (_SHARD_INDEX, *filter(layout.is_plain_name, shards))
     if _is_versioned(folder / layout.ADAPTER / "d3rlhf.json"):
-        yield layout.SEEN_PROMPTS
+        yield from (layout.SEEN_PROMPTS, layout.KEPT_ANSWERS)
         yield from (f"{layout.ADAPTER}/{name}" for name in _with_vocabulary(folder / layout.ADAPTER, _ADAPTER_FILES))
 
 
