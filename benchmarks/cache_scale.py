@@ -22,9 +22,9 @@ from data_utils import get_raw_dataset
 from data_utils.chat_format import ChatFormat
 from data_utils.phases import open_phase
 from data_utils.selection import PhaseSelection
-from data_utils.splits import Phase, parse_split
+from data_utils.splits import Phase, SplitPlan
 from training.config.commands import PrepareConfig
-from training.config.groups import DEFAULT_MODEL
+from training.config.groups import DEFAULT_MODEL, PIPELINE_SPLIT
 from training.stages.phase_data import open_corpus, phase_request
 
 PADDED_BYTES = 512 * 8
@@ -86,7 +86,9 @@ def bare_tokenizer(config: PrepareConfig) -> float:
     chat_format, seconds = ChatFormat(tokenizer), 0.0
     (member,) = open_corpus(config, Phase.SFT).members(Phase.SFT)
     for phase in Phase:
-        selection = PhaseSelection({member: member.scan}, parse_split(config.data_split), phase, config.eval_fraction)
+        selection = PhaseSelection(
+            {member: member.scan}, SplitPlan(PIPELINE_SPLIT, by_use=True), phase, config.eval_fraction
+        )
         examples = (member.source.example(sample) for _, sample, *_ in selection.samples(member))
         texts = (
             chat_format.render(example.prompt, answer).text

@@ -19,12 +19,12 @@ from torch.nn.functional import cross_entropy
 from d3 import D3Config, D3Scheduler
 from data_utils.batching import epoch_batches
 from data_utils.phase_dataset import IGNORED_LABEL
-from data_utils.splits import Phase
+from data_utils.splits import Phase, SplitPlan
 from training import SFTConfig, run_sft
 from training.models.loading import ModelSource
 from training.ordering import last_blocks
 from training.stages.language_loss import SFTObjective
-from training.stages.phase_data import load_phase, open_corpus
+from training.stages.phase_data import load_phase, open_corpus, phase_request
 
 WARM_UP_STEPS, LEARNING_RATE = 30, 4e-5
 # By name: the settings, and whether only the last blocks are probed.
@@ -56,7 +56,8 @@ def main() -> None:
         model = source.language_model(torch.float32, torch.device("cpu"), config.max_seq_len)
         exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     corpus = open_corpus(config, Phase.SFT)
-    rows = load_phase(config, corpus, Phase.SFT, source.chat_format("auto"), config.max_seq_len).train
+    request = phase_request(config, Phase.SFT, SplitPlan(config.data_split), config.max_seq_len)
+    rows = load_phase(corpus, request, source.chat_format("auto")).train
     unseen = epoch_batches(len(rows), BATCH["per_device_train_batch_size"], arguments.seed, 0)[WARM_UP_STEPS:]
     batches = ([rows[index] for index in batch] for batch in unseen)
 

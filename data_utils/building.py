@@ -19,7 +19,7 @@ from data_utils.conversation import Example
 from data_utils.corpus import Member, changed_while_read, with_progress
 from data_utils.duplicates import without, write_columns
 from data_utils.encoding import Encoded, PhaseEncoder, Row
-from data_utils.phase_dataset import row_schema, token_columns
+from data_utils.phase_dataset import HELD_OUT_OPENINGS, TRAINED_PROMPTS, row_schema, token_columns
 from data_utils.readers.records import BadRow
 from data_utils.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
 from data_utils.sources.base import columns_as_json
@@ -28,6 +28,7 @@ from data_utils.splits import Phase
 _ROWS_PER_BATCH, _CHARACTERS_PER_BATCH = 500, 1_000_000
 # The tokenizer uses every core and releases the GIL, so Python's share of one batch overlaps its share of another.
 _THREADS = 3
+_ANSWERS_MEASURED = 4000
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
 
@@ -77,6 +78,8 @@ def build_phase(
     schema = row_schema(phase, id_limit)
     dropped, cut, uncut_lengths = Counter[str](), Counter[str](), Counter[int]()
     sources, cut_examples, samples = [], 0, 0
+    answer_lengths = Counter[int]()
+    stride = 1 + selection.rows // _ANSWERS_MEASURED
     standings: dict[str, array[Any]] = {
         "sample": array("q"),
         "cluster": array("q"),
@@ -102,6 +105,9 @@ def build_phase(
                     if standing := batch[index].standing:
                         for column, value in zip(standings.values(), (samples + index, *standing), strict=True):
                             column.append(value)
+                answer_lengths.update(
+                    encoder.answer_lengths([each.example for each in batch[-samples % stride :: stride]])
+                )
                 samples += len(batch)
                 dropped.update(encoded.dropped)
                 cut.update(encoded.cut)
@@ -114,6 +120,8 @@ def build_phase(
         write_columns(
             cache.arrow_file(folder, cache.STANDINGS), {name: np.array(each) for name, each in standings.items()}
         )
+    write_columns(cache.arrow_file(folder, TRAINED_PROMPTS), {"hash": selection.trained_prompts()})
+    write_columns(cache.arrow_file(folder, HELD_OUT_OPENINGS), {"hash": selection.held_out_openings()})
     bad_rows = [row for member in members for row in member.scan.bad_rows]
     (folder / cache.BAD_ROWS).write_text("".join(json.dumps(row) + "\n" for row in bad_rows))
     train, held_out = sides.values()
@@ -124,6 +132,8 @@ def build_phase(
         "cut_rows": cut_examples,
         "lengths": _percentiles(train.lengths + held_out.lengths),
         "uncut_lengths": _percentiles(uncut_lengths),
+        "answer_tokens": _percentiles(answer_lengths).get("p99", 0),
+        "elsewhere": selection.elsewhere,
         "overlap": {
             "same_tokens": int(np.isin(held_out.token_hashes, train.token_hashes).sum()),
             "same_opening": int(np.isin(held_out.opening_hashes, train.opening_hashes).sum()),

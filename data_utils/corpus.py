@@ -8,20 +8,21 @@ from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from data_utils.dedup.config import DedupRequest
+from data_utils.dialogues import Dialogues, prompt_hashes
 from data_utils.duplicates import Split, Verdicts, find_duplicates
 from data_utils.errors import DataError
 from data_utils.readers.files import EVAL_SPLITS, split_named_by
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.lookup import Given, find_source
-from data_utils.splits import Keys, Phase, prompt_key
+from data_utils.splits import Holds, Keys, Phase, prompt_key
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ logger = logging.getLogger(__name__)
 class ScannedSplit(NamedTuple):
     keys: Keys  # of each sample, in order
     readable: NDArray[np.bool_]
+    holds: NDArray[np.uint8]
+    dialogues: Dialogues
     verdicts: Verdicts | None = None
 
     @property
@@ -51,6 +54,7 @@ class Member:
     def __init__(self, given: Given, options: SourceOptions, sft_only: bool, skip_bad_rows: bool) -> None:
         self._given, self._options, self._skip_bad_rows = given, options, skip_bad_rows
         self.sft_only = sft_only
+        self.named_split: Literal["train", "eval"] | None = None  # among files that are one source's splits
 
     @cached_property
     def source(self) -> Source:
@@ -70,18 +74,25 @@ class Member:
         return Scan(self._scan(False, bad_rows), self._scan(True, bad_rows), bad_rows)
 
     def _scan(self, held_out: bool, bad_rows: list[str]) -> ScannedSplit:
-        keys, readable = array("Q"), bytearray()
+        keys, hashes, counts = array("Q"), array("Q"), array("q")
+        readable, holds = bytearray(), bytearray()
         for _, example in with_progress(self.source.examples(held_out), "reading"):
             if not isinstance(example, BadRow):
                 keys.append(prompt_key(example.subject, self._options.seed))
-                readable.append(True)
+                holds.append(Holds.of(example))
+                own = prompt_hashes(example.subject)
             elif self._skip_bad_rows:
                 keys.append(0)
-                readable.append(False)
+                holds.append(Holds.PROMPT)
+                own = [0]
                 bad_rows.append(str(example))
             else:
                 raise refusal(str(example), about_columns=not keys and "--data_columns" in example.problem)
-        return ScannedSplit(np.array(keys, np.uint64), np.array(readable, np.bool_))
+            readable.append(not isinstance(example, BadRow))
+            hashes.extend(own)
+            counts.append(len(own))
+        dialogues = Dialogues(np.array(hashes, np.uint64), np.array(counts, np.int64))
+        return ScannedSplit(np.array(keys, np.uint64), np.array(readable, np.bool_), np.array(holds), dialogues)
 
 
 def changed_while_read() -> DataError:
@@ -121,10 +132,16 @@ class Corpus:
             )
         if options.encoding is not None:
             check_encoding(options.encoding)
-        _warn_of_eval_files([os.fspath(each) for each in groups[0] + groups[1] if isinstance(each, str | os.PathLike)])
+        for sft_only, group in zip((False, True), groups, strict=True):
+            _name_splits([member for member in self._members if member.sft_only == sft_only], group)
 
     def members(self, phase: Phase) -> list[Member]:
         return [member for member in self._members if phase is Phase.SFT or not member.sft_only]
+
+    def prompts(self) -> Keys:
+        """The hashes of all the prompts that the phases share."""
+        splits = [member.scan.split(held_out) for member in self.members(Phase.PPO) for held_out in (False, True)]
+        return np.unique(np.concatenate([split.dialogues.prompts[split.readable] for split in splits]))
 
     def scans(self, phase: Phase, reload: bool = False) -> dict[Member, Scan]:
         """With deduplication, a row is placed by the key of its group."""
@@ -136,7 +153,7 @@ class Corpus:
 
         def judged(member: Member, held_out: bool) -> ScannedSplit:
             verdicts = self._verdicts[member, held_out]
-            return ScannedSplit(verdicts.keys, member.scan.split(held_out).readable, verdicts)
+            return member.scan.split(held_out)._replace(keys=verdicts.keys, verdicts=verdicts)
 
         return {
             member: Scan(judged(member, False), judged(member, True), scan.bad_rows) for member, scan in scans.items()
@@ -179,9 +196,15 @@ def check_encoding(name: str) -> None:
         raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None
 
 
-def _warn_of_eval_files(names: Sequence[str]) -> None:
-    """The shell makes `folder/*` into separate sources, each of which is training data."""
-    splits = {name: found.split for name in names if (found := split_named_by(Path(name).name))}
-    for name, split in splits.items():
-        if split in EVAL_SPLITS and "train" in splits.values():
-            logger.warning("%s will be trained on. To evaluate on it, give its folder or a glob in quotes.", name)
+def _name_splits(members: Sequence[Member], givens: Sequence[Given]) -> None:
+    """The shell makes `folder/*` into separate sources, whose names still say which of them is for evaluation."""
+    splits = {
+        member: found.split
+        for member, given in zip(members, givens, strict=True)
+        if isinstance(given, str | os.PathLike)
+        and Path(given).is_file()
+        and (found := split_named_by(Path(given).name))
+    }
+    if "train" in splits.values() and any(split in EVAL_SPLITS for split in splits.values()):
+        for member, split in splits.items():
+            member.named_split = "train" if split == "train" else "eval"

@@ -14,6 +14,7 @@ from data_utils.tokenizing import DialogueTokenizer, Tokenized
 
 Row = dict[str, Any]
 TRAIN_ON = ("assistant", "last_answer", "all")
+_MEASURED_CHARACTERS = 200_000
 _NO_ROOM = "no room for the answer within --max_seq_len"
 
 
@@ -73,6 +74,11 @@ class PhaseEncoder:
                 encoded.cut.update(compress(("oldest turns removed", overflow), (lost_turns, overflows)))
                 encoded.cut_examples += 1
         return encoded
+
+    def answer_lengths(self, examples: Sequence[Example]) -> list[int]:
+        """The tokens of their chosen answers, each with its stop token."""
+        answers = [example.chosen[:_MEASURED_CHARACTERS] for example in examples if example.chosen]
+        return [len(each.ids) + 1 for each in self._tokenize([Rendered(text, [], []) for text in answers])]
 
     def _is_too_long(self, sequences: Sequence[Tokenized]) -> bool:
         return len(sequences[0].ids) > self._max_length or len(sequences[-1].ids) > self._max_length

@@ -16,9 +16,10 @@ from torch.utils.data import Dataset
 from data_utils import cache
 from data_utils.conversation import Turn
 from data_utils.duplicates import read_columns
-from data_utils.splits import Phase
+from data_utils.splits import Keys, Phase, SplitPlan
 
 IGNORED_LABEL = -100
+TRAINED_PROMPTS, HELD_OUT_OPENINGS = "trained_prompts", "held_out_openings"
 COLUMNS = {
     Phase.SFT: ("input_ids", "label_spans"),
     Phase.REWARD: ("shared", "chosen", "rejected"),
@@ -37,7 +38,10 @@ class PhaseReport:
     """What became of the rows that were read. Train and eval share one report; docs/commands.md explains it."""
 
     folder: Path
+    fingerprint: str  # of the rows, whatever the layout of their cache
     was_cached: bool
+    split: SplitPlan
+    max_length: int
     sources: list[dict[str, Any]]
     dropped: dict[str, int]
     cut: dict[str, int]
@@ -45,10 +49,16 @@ class PhaseReport:
     lengths: dict[str, int]
     uncut_lengths: dict[str, int]
     overlap: dict[str, int]
+    answer_tokens: int  # 99% of the chosen answers have no more
+    elsewhere: int  # rows that are left to other phases
 
     @property
     def rows_read(self) -> int:
         return sum(source["rows_read"] for source in self.sources)
+
+    def hashes(self, name: str) -> Keys:
+        """`TRAINED_PROMPTS` or `HELD_OUT_OPENINGS`."""
+        return read_columns(cache.arrow_file(self.folder, name))["hash"]
 
     def bad_rows(self) -> Iterator[str]:
         with (self.folder / cache.BAD_ROWS).open() as file:

@@ -16,7 +16,7 @@ from data_utils.phases import PhaseRequest, open_phase
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import Given
-from data_utils.splits import Phase
+from data_utils.splits import Phase, SplitPlan
 
 Create = Callable[..., tuple[PhaseDataset, PhaseDataset]]
 
@@ -72,7 +72,7 @@ def create_prompt_dataset(
     The phases are disjoint by prompt when they are given the same sources, `data_split` and `seed`.
     `create_prompt_dataset(raw_dataset, phase, tokenizer=...)` gives that phase all the rows.
     """
-    request = PhaseRequest(_phase(train_phase), data_split, eval_fraction, max_seq_len, train_on)
+    request = PhaseRequest(_phase(train_phase), SplitPlan(data_split), eval_fraction, max_seq_len, train_on)
     columns = ColumnMapping(data_columns or ())
     options = SourceOptions(str(cache.cache_folder(output_path)), seed, local_rank, columns, data_encoding)
     duplicates = dedup_request(dedup, dedup_layers, dedup_preset, dedup_encoder)

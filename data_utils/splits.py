@@ -4,15 +4,17 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
-from data_utils.conversation import Dialogue
+from data_utils.conversation import Dialogue, Example
 from data_utils.errors import DataError
 
 Keys = NDArray[np.uint64]
+NO_KEYS: Keys = np.empty(0, np.uint64)
 
 
 class Phase(IntEnum):
@@ -28,6 +30,34 @@ class Phase(IntEnum):
     def sole_split(self) -> str:
         """The `--data_split` that gives this phase everything."""
         return ",".join(str(int(phase is self)) for phase in Phase)
+
+
+class Holds(IntEnum):
+    """The most that a row has to train on."""
+
+    PROMPT = 0
+    ANSWER = 1  # or plain text
+    PAIR = 2
+
+    @classmethod
+    def of(cls, example: Example) -> "Holds":
+        if example.tied or (example.rejected or "").strip():
+            return cls.PAIR
+        return cls.ANSWER if example.chosen or example.text or example.unanswered else cls.PROMPT
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    """How the prompts are shared among the phases."""
+
+    data_split: str
+    by_use: bool = False  # the shares are of the pairs alone; other rows go to the phase that can use them
+    # Dialogues stay together, and a test file is held out. Off only for stored runs that were split without that.
+    guards_held_out: bool = True
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        return parse_split(self.data_split)
 
 
 def parse_split(data_split: str) -> tuple[float, ...]:

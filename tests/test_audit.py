@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -138,12 +139,14 @@ def test_a_reward_model_that_has_learnt_length_sets_off_the_warning(hackable):
     assert found["mean_chosen_score"] + found["mean_rejected_score"] == pytest.approx(0, abs=1e-4)
 
 
-def test_an_audit_on_the_training_data_says_so(hackable, capsys):
+def test_an_audit_on_the_training_data_takes_only_the_pairs_that_were_held_out(hackable, capsys):
     folder, settings, *_ = hackable
-    other = tiny.write_rows(Path("other.jsonl"), pairs_of_any_length(4))
-    for name in (settings["data_path"][0], other):
-        assert main(["score", name, "--audit", "--reward_model_name_or_path", str(folder / "one")]) == 0
-        assert ("was trained on some of these pairs" in capsys.readouterr().out) == (name != other)
+    other = tiny.write_rows(Path("other.jsonl"), pairs_of_any_length(1004)[1000:])
+    held_out = json.loads((folder / "one/summary.json").read_text())["data"]["eval"]
+    for name, pairs in ((shutil.copy(settings["data_path"][0], "renamed.jsonl"), held_out), (other, 4)):
+        capsys.readouterr()
+        assert main(["score", name, "--audit", "--json", "--reward_model_name_or_path", str(folder / "one")]) == 0
+        assert json.loads(capsys.readouterr().out)["pairs"] == pairs
 
 
 def test_the_stages_scores_are_those_of_the_saved_model(stage_settings):

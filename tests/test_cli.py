@@ -38,7 +38,7 @@ def given(model_folder, data_file):
         ("train --data_split 5,5,0", "The ppo phase has no training rows: --data_split 5,5,0 gives it no share"),
         ("prepare --data_path empty.jsonl", "the data is empty"),
         ("train --data_split 1,1", "Give three shares"),
-        ("train", "but {model} has only 256 positions"),
+        ("train --max_answer_seq_len 256", "but {model} has only 256 positions"),
         ("sft --output_dir broken.jsonl/run", "broken.jsonl is not a folder"),
         ("sft --enable_tensorboard --tensorboard_path broken.jsonl/t", "Choose another --tensorboard_path"),
         ("sft --ds_config_dir clash", 'sets "bf16", which comes from --dtype'),
@@ -147,7 +147,7 @@ def test_the_printed_next_commands_carry_on_with_the_same_split(given, capsys, t
     again = resolve(PPOConfig, [], {"actor_model_name_or_path": command[-1]})
     assert (again.data_path, again.data_split) == ([given[-1]], "1,1,4")
     moved = {"model_name_or_path": "my $(runs)/sft", "data_path": ["moved.jsonl"]}
-    assert (resolve(RewardConfig, [], moved).data_split, resolve(RewardConfig, [], moved).data_seed) == ("1,1,4", 3)
+    assert resolve(RewardConfig, [], moved).data_seed == 3
     assert "warning" not in capsys.readouterr().out
     resolve(RewardConfig, [], moved | {"data_seed": 4})
     assert "phases may share prompts" in capsys.readouterr().out

@@ -78,7 +78,8 @@ def test_with_no_flags_it_follows_the_run_to_its_held_out_prompts_baseline_and_r
 def test_a_run_without_ppo_is_judged_on_its_own_held_out_side_by_the_reward_beside_it(trained, moved, evaluate):
     moved("sft", data_split="1,0,0")
     found, out = evaluate("output/sft", "--max_answer_seq_len", "4")
-    assert "23 held-out prompts of the sft phase" in out
+    assert "12 held-out prompts of the sft phase" in out  # of that split's 23, the run has trained on many
+    assert found["overlap"] == 0
     assert found["baseline"]["name"] == trained[1]["model_name_or_path"]
     assert (found["judge"]["model"], found["judge"]["trained_on"]) == (str(Path("output/reward").resolve()), False)
 

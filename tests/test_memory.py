@@ -50,12 +50,13 @@ def test_a_recipe_loads_quotes_its_estimate_and_leaves_room(name):
         plan = RunPlan(models, 2, gpus, 1, rows * length, **more)
         return round((estimate(plan).device.total() + budget.GPU_RUNTIME_BYTES) / 1e9)
 
-    length, rows = ppo.max_prompt_seq_len + ppo.max_answer_seq_len, sft.per_device_train_batch_size
+    length = int(re.search(r"with (\d+) tokens in every row", path.read_text())[1])
+    rows = sft.per_device_train_batch_size
     four = (model(ppo, "actor_", not ppo.actor_is_own_reference), model(ppo, "critic_", True))
     rollouts = {"cached_tokens": ppo.per_device_generation_batch_size * length, "gathers_whole": gathers_whole}
     found = [
-        needs((model(sft),), rows, sft.max_seq_len),
-        needs((model(reward),), 2 * rows, reward.max_seq_len),
+        needs((model(sft),), rows, length),
+        needs((model(reward),), 2 * rows, length),
         needs(four, ppo.per_device_training_batch_size, length, **rollouts),
     ]
     assert "sft {}, reward {}, ppo {}\n".format(*found) in path.read_text(), found

@@ -129,7 +129,10 @@ def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected
         return accumulate(model, objective, rows, size)
 
     monkeypatch.setattr(learner, "accumulate", recording)
-    summary = ppo(generation_batches=4, ppo_epochs=4, num_train_epochs=2, eval_fraction=0.3, max_eval_rows=90)
+    unseen = tiny.write_rows(trained / "unseen.jsonl", tiny.pairs(600)[300:])  # only those can be held out
+    summary = ppo(
+        data_path=unseen, generation_batches=4, ppo_epochs=4, num_train_epochs=2, eval_fraction=0.3, max_eval_rows=90
+    )
     assert good_share(collected[-1][1], trained) > good_share(collected[0][1], trained) + 0.2
     assert summary["after"]["eval_reward"] > summary["before"]["eval_reward"]
     assert [(line["answers"], line["updates"]) for line in steps("ppo")] == ([(64, 16)] * 3 + [(18, 8)]) * 2

@@ -85,9 +85,10 @@ def test_it_marks_the_trained_tokens_and_users_text_stays_text(prepare):
     assert "assistant\\n\u27e6cat\\ndog<|im_end|>\u27e7\n" in out
     assert "\x1b" not in out
     assert 'read as prompt=question chosen=answer; not trained on: "id"' in out
-    assert "its share of --data_path is 20%; --data_split 1,0,0 gives it all the rows" in out
-    assert "warning: The reward phase has no training rows: its rows were dropped (4: no rejected answer)" in out
-    assert "its share" not in prepare(data_path="rows.jsonl", data_split="1,0,0")
+    assert "left to other stages" not in out
+    assert "warning: The reward phase has no training rows: its rows were dropped (10: no rejected answer)" in out
+    shared = prepare(data_path="rows.jsonl", data_split="2,4,4")
+    assert "8 rows are left to other stages by the split 2,4,4; --data_split 1,0,0 gives this one all" in shared
 
 
 def test_it_lists_and_clears_its_own_caches_and_nothing_else(prepare, data_file):
@@ -151,7 +152,8 @@ def test_the_next_stage_inherits_how_the_data_is_read(model_folder, data_file, c
     assert (other.data_columns, other.data_weights) == (None, None)
 
 
-def test_a_test_file_that_the_shell_put_among_the_sources_is_pointed_out(prepare):
-    out = prepare("--data_path", answered("train", 9), "--data_path", answered("test", 9))
-    assert "warning: test.jsonl will be trained on" in out
-    assert "of 18 read" in out
+def test_a_test_file_that_the_shell_put_among_the_sources_is_the_eval_split(prepare):
+    files = answered("train", 9), answered("test", 7)
+    sft = prepare("--json", "--data_path", *files)["phases"]["sft"]
+    assert [(source["train"], source["eval"]) for source in sft["sources"]] == [(9, 0), (0, 7)]
+    assert prepare("--json", data_path=files[1])["phases"]["sft"]["train"] == 6

@@ -51,6 +51,13 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
     assert "resuming from" in capsys.readouterr().out  # a run from its start would give these losses too
 
     logs = [path.relative_to(expected) for path in expected.rglob("*.jsonl")]
+    if name == "train":  # its later stages had not begun, so they keep dialogues together as any new stage does
+        logs = [log for log in logs if log.parent.name == "sft"]
+        for stage in ("reward", "ppo"):
+            summary, wanted = (json.loads((each / stage / "summary.json").read_text()) for each in (folder, expected))
+            assert summary["data"]["data_split"] == "2,4,4"
+            assert summary["data"]["max_length"] == {"reward": 512, "ppo": 256}[stage]
+            assert summary["data"]["train"] == pytest.approx(wanted["data"]["train"], rel=0.2)
     assert logs
     for log in logs:
         for line, expected_line in zip(lines(folder / log), lines(expected / log), strict=True):

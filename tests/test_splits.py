@@ -13,7 +13,7 @@ from data_utils.corpus import Corpus
 from data_utils.errors import DataError
 from data_utils.selection import PhaseSelection
 from data_utils.sources.base import SourceOptions
-from data_utils.splits import Phase, parse_split
+from data_utils.splits import Phase, SplitPlan, parse_split
 
 
 class Rows(PromptRawDataset):
@@ -27,7 +27,7 @@ def placed(sources, split, eval_fraction=0.1, seed=1, sft_only=()):
     corpus = Corpus(sources, sft_only, SourceOptions(seed=seed))
     places = {(phase.label, side): [] for phase in Phase for side in ("train", "eval")}
     for phase in Phase:
-        selection = PhaseSelection(corpus.scans(phase), parse_split(split), phase, eval_fraction)
+        selection = PhaseSelection(corpus.scans(phase), SplitPlan(split), phase, eval_fraction)
         for member in corpus.members(phase):
             for side, sample, *_ in selection.samples(member):
                 places[phase.label, side].append(int(sample["prompt"]))

@@ -1,5 +1,11 @@
+from data_utils.errors import safe_line
+
+
 class UserError(ValueError):
     """A fault that the user can mend. The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(safe_line(message))
 
 
 class ChangedRunError(UserError):

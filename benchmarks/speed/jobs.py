@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from data_utils import create_prompt_dataset
 from data_utils.batching import shared_prefix_length
 from data_utils.splits import Phase
-from training.config.groups import SplitSettings
+from training.config.groups import PIPELINE_SPLIT, SplitSettings
 from training.loop import StepPlan
 
 Job = dict[str, Any]
@@ -115,7 +115,7 @@ def _rows_by_step(job: Job, size: int, steps: int) -> list[list[dict[str, list[i
     split, tokenizer = SplitSettings(), AutoTokenizer.from_pretrained(job["model"])
     limit = job["prompt_tokens" if phase is Phase.PPO else "row_tokens"]
     train, _ = create_prompt_dataset(
-        -1, job["data_path"], split.data_split, None, phase, split.data_seed, tokenizer, limit, eval_fraction=0
+        -1, job["data_path"], PIPELINE_SPLIT, None, phase, split.data_seed, tokenizer, limit, eval_fraction=0
     )
 
     def converted(row: dict[str, Any]) -> dict[str, list[int]]:

@@ -11,6 +11,7 @@ from arithmetic import matmul_rate
 from meter import DEVICE, DTYPES, Meter, now
 
 from training.cli import main as d3rlhf
+from training.config.groups import PIPELINE_SPLIT
 from training.engine.runtime import keep_freed_memory
 from training.loop import Loop
 from training.models.loading import ModelSource
@@ -88,7 +89,7 @@ def train() -> None:
     work, size = job["work"], len(job["steps"][0])
     flags = {name: job[name] for name in ("data_path", "dtype", "seed")}
     flags |= {"max_steps": len(job["steps"]), "lr_scheduler_type": "constant", "eval_fraction": 0}
-    flags |= {"output_dir": meter.folder / "ours"}
+    flags |= {"output_dir": meter.folder / "ours", "data_split": PIPELINE_SPLIT}  # the peers' rows are from this split
     if work in ("ppo", "grpo"):
         flags |= {"actor_model_name_or_path": job["model"], "actor_learning_rate": job["learning_rate"]}
         flags |= {"per_device_generation_batch_size": size, "per_device_training_batch_size": size}

@@ -47,6 +47,8 @@ def identity_of(
 ) -> dict[str, Any]:
     """`contents` has a fingerprint for each flag that names data or a model, and `zero` has keys of DeepSpeed's."""
     settings = {name: value for name, value in asdict(config).items() if name not in (*_FREE, *_INDIRECT)}
+    if not getattr(config, "has_critic", True):
+        del settings["cliprange_reward"]  # it has no effect, whatever a checkpoint holds for it
     return {"settings": settings | {"dtype": dtype}, "contents": contents, "zero": zero, "batches": asdict(batches)}
 
 

@@ -113,8 +113,7 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
 
 @dataclass(kw_only=True)
 class AllPhases(PromptSettings, SequenceSettings):
-    def length_limit(self, phase: int) -> int:
-        return self.max_prompt_seq_len if phase == 3 else self.max_seq_len
+    """The length limits of all three phases."""
 
 
 @dataclass(kw_only=True)

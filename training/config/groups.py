@@ -18,6 +18,7 @@ from training.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_OUTPUT = "output"
+PIPELINE_SPLIT = "2,4,4"
 _FOR_THE_CRITIC = (
     "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
     "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
@@ -29,7 +30,11 @@ class SplitSettings(Settings):
     """What must agree between the stages for their shares to be disjoint."""
 
     data_path: list[str] = setting(["example"], "files, folders, globs, registered names or Hub names")
-    data_split: str = setting("2,4,4", "shares of the prompts for SFT, reward and PPO")
+    data_split: str | None = setting(
+        None,
+        f"shares of the prompts for SFT, reward and PPO (default: {PIPELINE_SPLIT} of the pairs; "
+        "no share for a stage that cannot or will not run)",
+    )
     data_seed: int = setting(1234, "seed of the split; apart from --seed, which therefore cannot mix the phases")
     eval_fraction: float = setting(0.1, "share of each phase's prompts that is held out", at_least=0, below=1)
 
@@ -114,7 +119,9 @@ class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
 @dataclass(kw_only=True)
 class SequenceSettings(Settings):
     model_name_or_path: str = setting(DEFAULT_MODEL, "Hub name or folder of the model to start from")
-    max_seq_len: int = setting(512, "token limit of a prompt with its answer", at_least=2)
+    max_seq_len: int | None = setting(
+        None, "token limit of a prompt with its answer (default: the model's context, or what memory holds)", at_least=2
+    )
 
 
 @dataclass(kw_only=True)
@@ -170,7 +177,12 @@ class LabelSettings(Settings):
 
 @dataclass(kw_only=True)
 class PromptSettings(Settings):
-    max_prompt_seq_len: int = setting(256, "token limit of a PPO prompt", at_least=1)
+    max_answer_seq_len: int | None = setting(
+        None, "token limit of a sampled answer (default: from the answers in the data)", at_least=1
+    )
+    max_prompt_seq_len: int | None = setting(
+        None, "token limit of a PPO prompt (default: what the answer leaves of the context)", at_least=1
+    )
 
 
 @dataclass(kw_only=True)
@@ -179,7 +191,6 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
         "gae", "gae has a critic; grpo and rloo compare the answers to one prompt, and need none"
     )
     samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
-    max_answer_seq_len: int = setting(256, "token limit of a sampled answer", at_least=1)
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
     ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
     actor_learning_rate: float = setting(9.65e-6, "the actor's peak learning rate", at_least=0)
@@ -225,6 +236,12 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
+
+    @property
+    def answer_limit(self) -> int:
+        """Once the stage has derived it, if no flag gave it."""
+        assert self.max_answer_seq_len
+        return self.max_answer_seq_len
 
     @property
     def group_size(self) -> int:

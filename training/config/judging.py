@@ -9,7 +9,7 @@ from training.config.rewards import RewardModelSettings
 from training.errors import UserError
 
 DEFAULT_ACTOR, DEFAULT_REWARD_MODEL = f"{DEFAULT_OUTPUT}/ppo/actor", f"{DEFAULT_OUTPUT}/reward"
-DEFAULT_TOKENS, DEFAULT_EVAL_PROMPTS = 256, 256
+DEFAULT_EVAL_PROMPTS = 256
 
 
 def _as_in_training(name: str) -> Any:
@@ -56,8 +56,12 @@ class EvalConfig(JudgingSettings, DedupSettings, SplitSettings):
     max_eval_rows: int | None = setting(
         None, f"judge on a sample of this many (default: {DEFAULT_EVAL_PROMPTS}; with --all_rows, all)", at_least=1
     )
-    max_prompt_seq_len: int = setting(DEFAULT_TOKENS, "token limit of a prompt; a PPO run's own goes first", at_least=1)
-    max_answer_seq_len: int = setting(DEFAULT_TOKENS, "that of an answer; a PPO run's own goes first", at_least=1)
+    max_prompt_seq_len: int | None = setting(
+        None, "token limit of a prompt (default: a PPO run's own, else what the answer leaves)", at_least=1
+    )
+    max_answer_seq_len: int | None = setting(
+        None, "that of an answer (default: a PPO run's own, else from the answers in the data)", at_least=1
+    )
     temperature: float = setting(1.0, "of sampling, where 0 is greedy; a PPO run's own goes first", at_least=0)
     seed: int = setting(1234, "seed of sampling", at_least=0, below=2**63)
     prompt_format: Literal["auto", "human_assistant", "chat_template"] = _as_in_training("prompt_format")
@@ -94,7 +98,7 @@ class ChatConfig(InferenceSettings):
     system: str | None = setting(None, "a system turn, which always stays in the context")
     max_seq_len: int | None = setting(None, "tokens of context (default: the model's positions)", at_least=2)
     max_answer_seq_len: int | None = setting(
-        None, f"token limit of an answer (default: {DEFAULT_TOKENS}, or half the context if that is less)", at_least=1
+        None, "token limit of an answer (default: from the answers that the model was taught)", at_least=1
     )
     temperature: float = setting(1.0, "of sampling, where 0 is greedy", at_least=0)
     top_p: float = setting(1.0, "sample from the likeliest tokens that hold this much probability", above=0, at_most=1)

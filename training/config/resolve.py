@@ -5,7 +5,6 @@ the --deepspeed_config file, flags.
 """
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -16,7 +15,8 @@ from training.config.commands import Config, DPOConfig, PPOConfig, PrepareConfig
 from training.config.deepspeed_files import implied_settings
 from training.config.fields import Settings
 from training.config.groups import DedupSettings, SourceSettings, SplitSettings
-from training.config.yaml_files import RUN_CONFIG, full_path, nearest, read_settings
+from training.config.saved_runs import saved_run
+from training.config.yaml_files import full_path, nearest, read_settings
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -75,15 +75,6 @@ def _is_example(data_path: list[str]) -> bool:
     return data_path == SplitSettings().data_path
 
 
-def saved_run(model_name: str) -> dict[str, Any] | None:
-    """The settings of the finished run that made a model's folder."""
-    folder = Path(os.path.expanduser(model_name))
-    if folder.name in ("actor", "actor_best", "actor_ema", "critic"):
-        folder = folder.parent
-    is_finished = (folder / RUN_CONFIG).is_file() and (folder / "summary.json").is_file()
-    return read_settings(folder / RUN_CONFIG) if is_finished else None
-
-
 def with_inherited_data(config: Any, given: dict[str, Any], model_names: Sequence[str], share: int) -> dict[str, Any]:
     """`share` is the place in --data_split, from 0, of the rows that are wanted."""
     return _inherited(config, given, _earlier_runs(model_names), share) | given
@@ -100,9 +91,9 @@ def _earlier_runs(model_names: Sequence[str]) -> dict[str, dict[str, Any]]:
     """The data settings of the runs that made those models, by the models' names."""
     keys = [*(declared.name for declared in fields(SplitSettings)), "data_output_path"]
     return {
-        name: {key: saved[key] for key in (*keys, *_SOURCE_KEYS) if key in saved}
+        name: {key: run.settings[key] for key in (*keys, *_SOURCE_KEYS) if key in run.settings}
         for name in model_names
-        if (saved := saved_run(name)) and saved.keys() >= set(keys)
+        if (run := saved_run(name)) and run.settings.keys() >= set(keys)
     }
 
 
@@ -111,21 +102,23 @@ def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, 
     if not earlier:
         return {}
     name, saved = next(iter(earlier.items()))
+    left_out = [] if saved["data_split"] else ["data_split"]
     if "data_path" in given:
         # Another path may be the same file, moved. But the example is not, and a share of 0 is of no use.
-        size = float(saved["data_split"].split(",")[share])
-        if uses_example(config) != _is_example(saved["data_path"]) or size == 0:
+        has_no_share = saved["data_split"] and float(saved["data_split"].split(",")[share]) == 0
+        if uses_example(config) != _is_example(saved["data_path"]) or has_no_share:
             return {}
-        # How one source is read and weighted says nothing about another.
+        # How one source is read says nothing about another. The stage sees by the rows whether its split holds.
         if not _same_sources(config.data_path, saved["data_path"]):
-            saved = {key: value for key, value in saved.items() if key not in _SOURCE_KEYS}
+            left_out = [*_SOURCE_KEYS, "data_split"]
+    saved = {key: value for key, value in saved.items() if key not in left_out}
     for module in () if "dataset_module" in given else saved.get("dataset_module") or ():
         if not trusted_code.was_asked_for(str(module)):
             raise UserError(
                 f"{name} was trained with --dataset_module {module}, which is not run unasked. "
                 "If you trust that file, pass the same flag; or give other data with --data_path."
             )
-    taken = [f"--{key}" for key in ("data_path", "data_split", "data_seed") if key not in given]
+    taken = [f"--{key}" for key in ("data_path", "data_split", "data_seed") if key in saved and key not in given]
     if taken:
         logger.info("Following on from %s, with its %s.", name, ", ".join(taken))
     return saved
@@ -142,6 +135,7 @@ def _warn_of_other_splits(config: Settings, earlier: dict[str, dict[str, Any]]) 
         for key in ("data_split", "data_seed", *_DEDUP_KEYS):
             if (
                 key in saved
+                and (key != "data_split" or (saved[key] and getattr(config, key)))
                 and getattr(config, key) != saved[key]
                 and uses_example(config) == _is_example(saved["data_path"])
             ):

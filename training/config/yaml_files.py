@@ -33,6 +33,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold one `name: value` per line, with the flags' names.")
     values = values or {}
+    # A run's file from when the clip had a default holds that even for the methods that refuse the flag.
+    if "format_version" in values and values.get("advantage", "gae") != "gae" and values.get("cliprange_reward") == 5:
+        del values["cliprange_reward"]
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
     if isinstance(values.get("data_split"), list):

@@ -1,6 +1,7 @@
 """Loads a model to where its weights will live: whole on the device, sharded by ZeRO-3, or in host memory."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Placement:
     longest: int
     seed: int
     gathers_whole: bool  # there is room for a whole model beside the shards
+    pass_limit: float = math.inf  # the tokens that memory holds
 
     def trainable(
         self, load: Callable[[], Model], name: str, role: Role, config: EngineConfig, unpinned: bool = False
@@ -75,7 +77,7 @@ class Placement:
         return weights
 
     def _limit_passes(self, weights: Weights[Model], fetches_or_reduces: bool) -> None:
-        limit = tokens_per_pass(weights.model.config, self.ranks.device, fetches_or_reduces)
+        limit = min(self.pass_limit, tokens_per_pass(weights.model.config, self.ranks.device, fetches_or_reduces))
         weights.model.tokens_per_pass = weights.twin.tokens_per_pass = limit
 
     def _base_config(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import secrets
 import sys
 from collections.abc import Iterator
@@ -14,17 +13,17 @@ from transformers import GenerationConfig
 from data_utils.chat_format import UnrenderableError
 from data_utils.conversation import Turn
 from data_utils.tokenizing import DialogueTokenizer
-from training.config.judging import DEFAULT_TOKENS, ChatConfig
+from training.config.judging import ChatConfig
 from training.errors import UserError
 from training.judging.judge import hardware
 from training.judging.streaming import TextStream
 from training.judging.terminal import harmless
 from training.models.loading import ModelSource
 from training.models.saving import stop_ids
+from training.models.seen_prompts import SeenPrompts
+from training.stages.lengths import answer_limit
 
 logger = logging.getLogger(__name__)
-
-_CONTEXT_WITHOUT_POSITIONS = 2048
 
 
 class Conversation:
@@ -35,11 +34,11 @@ class Conversation:
         self._source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
         self._format = source.chat_format(config.prompt_format)
         self._tokenize = DialogueTokenizer(self._format)
-        positions = _CONTEXT_WITHOUT_POSITIONS if math.isinf(source.position_limit) else int(source.position_limit)
-        self._context = config.max_seq_len or positions
+        self._context = config.max_seq_len or source.context
         if self._context > source.position_limit:
-            raise UserError(f"{source.name} has only {positions} positions. Lower --max_seq_len.")
-        self._answer_limit = config.max_answer_seq_len or min(DEFAULT_TOKENS, self._context // 2)
+            raise UserError(f"{source.name} has only {source.position_limit} positions. Lower --max_seq_len.")
+        taught = (SeenPrompts.of(source.name) or SeenPrompts()).answer_tokens
+        self._answer_limit = config.max_answer_seq_len or min(answer_limit(taught), self._context // 2)
         if self._answer_limit >= self._context:
             raise UserError(f"--max_answer_seq_len leaves no room in a context of {self._context} tokens. Lower it.")
         system = (config.system or "").encode(errors="replace").decode()

@@ -104,6 +104,7 @@ def log_comparison(summary: dict[str, Any], judge: str) -> None:
         + ("; that may be chance" if low <= 0.5 <= high else ""),
         f"reward difference {with_interval(summary, 'reward_difference')}",
         *([] if summary["kl"] is None else [f"KL from the baseline {with_interval(summary, 'kl')} nats per answer"]),
+        f"overlap with the rows that these models are known to be trained on: {summary['overlap'] or 'none'}",
         *map(printable, summary["notes"]),
     ]
     logger.info("%s", "\n".join(lines))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from data_utils.output_files import locked, publish, staged, staging
+from data_utils.output_files import locked, publish, staging
 from training.config.judging import JudgingSettings
 from training.config.rewards import split_function
 from training.config.yaml_files import full_path
@@ -47,10 +47,10 @@ def _belongs_to_a_run_or_model(path: Path) -> bool:
 
 
 @contextmanager
-def writing(name: str, inputs: Iterable[Path] | None = None) -> Iterator[IO[bytes]]:
-    """The file is no more readable than the data files in `inputs`. Without them it is its owner's alone."""
+def writing(name: str, inputs: Iterable[Path]) -> Iterator[IO[bytes]]:
+    """The file is no more readable than the data files in `inputs`."""
     path = Path(full_path(name))
     with locked(path, "--output"):
-        with staging(path, [staged(path)] if inputs is None else inputs) as file:
+        with staging(path, inputs) as file:
             yield file
         publish(path)

@@ -33,12 +33,16 @@ class Policy:
         self.chat_format = self.source.chat_format(config.prompt_format)
         self.prompts: list[Tensor] = []
 
-    def encode(self, examples: Sequence[Example]) -> Encoded:
-        return PhaseEncoder(self.chat_format, Phase.PPO, self._config.max_prompt_seq_len).encode(examples)
+    def encode(self, examples: Sequence[Example], prompt_limit: int) -> Encoded:
+        return PhaseEncoder(self.chat_format, Phase.PPO, prompt_limit).encode(examples)
 
-    def take(self, prompts: Sequence[list[int]]) -> None:
+    def longest_answer(self, examples: Sequence[Example]) -> int:
+        return max(PhaseEncoder(self.chat_format, Phase.PPO, 1).answer_lengths(examples), default=0)
+
+    def take(self, prompts: Sequence[list[int]], answer_limit: int) -> None:
+        self._answer_limit = answer_limit
         self.prompts = [torch.tensor(ids) for ids in prompts]
-        self._longest = max(map(len, prompts)) + self._config.max_answer_seq_len
+        self._longest = max(map(len, prompts)) + answer_limit
         self.source.check_length(self._longest, "--max_answer_seq_len or --max_prompt_seq_len")
 
     def shares_vocabulary_with(self, other: "Policy") -> bool:
@@ -63,7 +67,7 @@ class Policy:
         config = self._config
         logger.info("  sampling %d answers from %s", len(self.prompts), self.source.name)
         requests = [Request(prompt, (config.seed, row)) for row, prompt in enumerate(self.prompts)]
-        sampling = Sampling(config.max_answer_seq_len, self.stop_ids, config.temperature)
+        sampling = Sampling(self._answer_limit, self.stop_ids, config.temperature)
         try:
             completions = rollout_for(self._model)(self._model, requests, sampling, config.per_device_eval_batch_size)
         except UserError as error:

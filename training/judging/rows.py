@@ -11,15 +11,16 @@ from data_utils.corpus import Corpus, refusal, with_progress
 from data_utils.errors import DataError, printable
 from data_utils.readers.files import open_file
 from data_utils.readers.records import BadRow, ReadOptions
-from data_utils.selection import BAD_ROW, PhaseSelection
+from data_utils.selection import BAD_ROW, TRAINED_BEFORE, PhaseSelection
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource
 from data_utils.sources.tabular import TabularSource
-from data_utils.splits import Phase, parse_split
-from training.config.groups import SplitSettings
+from data_utils.splits import Keys, Phase, SplitPlan
 from training.rewards.sample import Sample
 
 logger = logging.getLogger(__name__)
+
+_SEEN = "the split holds it out, but the model, the baseline or the judge was trained on it"
 
 
 class Row(NamedTuple):
@@ -83,13 +84,14 @@ def _in_order(source: Source, corpus: Corpus) -> Iterator[Mapping[str, Any] | Ba
             logger.info("%s: %s", printable(str(part.path)), note)
 
 
-def held_out_rows(corpus: Corpus, settings: SplitSettings, dropped: Counter[str]) -> tuple[Phase, list[Row]]:
+def held_out_rows(
+    corpus: Corpus, split: SplitPlan, eval_fraction: float, seen: Keys, dropped: Counter[str]
+) -> tuple[Phase, list[Row]]:
     """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once."""
-    shares = parse_split(settings.data_split)
-    phase = max(each for each in Phase if shares[each - 1])
+    phase = max(each for each in Phase if split.shares[each - 1])
     corpus.check_columns()
     scans = corpus.scans(phase)
-    selection = PhaseSelection(scans, shares, phase, settings.eval_fraction)
+    selection = PhaseSelection(scans, split, phase, eval_fraction, seen=seen)
     rows: dict[object, Row] = {}
     for member, scan in scans.items():
         dropped[BAD_ROW] += len(scan.bad_rows)
@@ -97,4 +99,5 @@ def held_out_rows(corpus: Corpus, settings: SplitSettings, dropped: Counter[str]
             if side == "eval":
                 row = Row(member.source, raw, member.source.example(raw))
                 dropped["another row has the same prompt"] += rows.setdefault(row.example.subject, row) is not row
+    dropped[_SEEN] += selection.passed_over + selection.dropped[TRAINED_BEFORE]
     return phase, list(rows.values())

@@ -19,13 +19,14 @@ from training.config.judging import ScoreConfig
 from training.config.rewards import split_function
 from training.errors import UserError, see
 from training.judging.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit, probe_answers, probed
-from training.judging.defaults import was_trained_on
 from training.judging.judge import Judge
 from training.judging.output_file import FORMAT_VERSION, check_output, writing
 from training.judging.rows import Row, all_rows, files_of
 from training.judging.terminal import harmless_json
 from training.models.loading import ModelSource
+from training.models.seen_prompts import SeenPrompts
 from training.rewards.sample import Sample
+from training.stages.history import History
 from training.stages.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
@@ -100,9 +101,8 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
         summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
         _log_counts(summary, str(scorer.judge))
         if config.audit:
-            summary |= _audit(pairs, scorer, counts["rows"])
-            if (model := config.reward_model_name_or_path) and was_trained_on(model, config.data_path or ()):
-                logger.warning("%s was trained on some of these pairs. Its audit.json has the held-out ones.", model)
+            models = [config.reward_model_name_or_path] if config.reward_model_name_or_path else []
+            summary |= _audit(pairs, scorer, counts["rows"], History(models, config.data_settings(), corpus).seen)
         check_output(config, ())  # a file of that name may have appeared since
     if config.output:
         logger.info("Wrote %s", config.output)
@@ -141,7 +141,7 @@ def _is_a_preference(row: Row, samples: Sequence[Sample]) -> bool:
     return len(answers) == 2 and not row.example.tied
 
 
-def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: int) -> Audit:
+def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: int, seen: SeenPrompts) -> Audit:
     if not found:
         raise UserError(
             "--audit needs pairs of a better and a worse answer, and the data has none. "
@@ -149,9 +149,14 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
         )
     if len(found) < rows:
         logger.info("  the audit leaves out %d rows that hold no preference between two answers", rows - len(found))
-    pairs = [pair for _, pair in found]
+    new = [(sample, pair) for sample, pair in found if not seen.has(sample.turns)]
+    if not new:
+        raise UserError("The reward model was trained on all these prompts, so they cannot test it. Audit other pairs.")
+    if len(new) < len(found):
+        logger.info("  the audit leaves out %d pairs whose prompts the model was trained on", len(found) - len(new))
+    pairs = [pair for _, pair in new]
     probes = {at: probe_answers(pairs[at].chosen.text, pairs[at].rejected.text) for at in probed(len(pairs))}
-    groups = [[found[at][0]._replace(completion=text) for text in texts.values()] for at, texts in probes.items()]
+    groups = [[new[at][0]._replace(completion=text) for text in texts.values()] for at, texts in probes.items()]
     for (at, texts), scored in zip(probes.items(), scorer(groups), strict=True):
         pairs[at] = pairs[at]._replace(probes=dict(zip(texts, (each.answer.score for each in scored), strict=True)))
     result = audit(pairs, scorer.length_unit)

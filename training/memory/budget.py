@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from training.memory.estimate import ModelPlan, RunPlan, estimate
 logger = logging.getLogger(__name__)
 
 GPU_RUNTIME_BYTES = 2 * 10**9  # CUDA's context, and the buffers of cuBLAS and NCCL
-_SHARE_FOR_GATHERING = 0.8  # the estimate may be a quarter too low
+_SAFE_SHARE = 0.8  # the estimate may be a quarter too low
+FEWEST_TOKENS = 512  # if these do not fit, length is not what is wrong
 _USUAL_LORA_RANK = 16
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -27,14 +29,9 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, int]:
     """Print the estimate. Returns whether sharded weights are gathered whole for reading, and the estimated bytes."""
     on_cpu = ranks.device.type == "cpu"
-    runtime = _runtime_bytes(ranks.device)
+    needs = partial(_needs, device=ranks.device, runtime=_runtime_bytes(ranks.device))
     room = min(ranks.each(lambda: capacity(ranks.device)))
-
-    def needs(plan: RunPlan) -> Counter[str]:
-        found = estimate(plan)
-        return found.device + (found.host if on_cpu else Counter()) + Counter(libraries=runtime)
-
-    if ranks.any(needs(plan).total() > _SHARE_FOR_GATHERING * room):
+    if ranks.any(needs(plan).total() > _SAFE_SHARE * room):
         plan = replace(plan, gathers_whole=False)
     parts, host = needs(plan), 0 if on_cpu else estimate(plan).host.total()
     listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.most_common() if size >= 5e7)
@@ -48,6 +45,27 @@ def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, i
     if host > (host_room := capacity(torch.device("cpu"))):
         logger.warning("A rank has only %.1f GB of host memory for what is offloaded. Use more nodes.", host_room / 1e9)
     return plan.gathers_whole, parts.total()
+
+
+def tokens_that_fit(wanted: int, plan_for: Callable[[int], RunPlan], ranks: Ranks) -> int | None:
+    """The largest power of two that fits on every rank; None if `wanted` fits, or nothing does."""
+    if wanted <= FEWEST_TOKENS:
+        return None
+    runtime = max(ranks.each(lambda: _runtime_bytes(ranks.device)))
+    room = _SAFE_SHARE * min(ranks.each(lambda: capacity(ranks.device)))
+
+    def fits(tokens: int) -> bool:
+        return _needs(replace(plan_for(tokens), gathers_whole=False), ranks.device, runtime).total() <= room
+
+    if fits(wanted):
+        return None
+    powers = (2**exponent for exponent in reversed(range((wanted - 1).bit_length())))
+    return next((tokens for tokens in powers if tokens >= FEWEST_TOKENS and fits(tokens)), None)
+
+
+def _needs(plan: RunPlan, device: torch.device, runtime: int) -> Counter[str]:
+    found = estimate(plan)
+    return found.device + (found.host if device.type == "cpu" else Counter()) + Counter(libraries=runtime)
 
 
 def capacity(device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ from training.models.wrappers import LanguageModel, ScalarModel
 logger = logging.getLogger(__name__)
 
 _DROPOUT = re.compile("dropout|pdrop")
+_CONTEXT_WITHOUT_POSITIONS = 2048
 
 
 class ModelSource:
@@ -58,6 +60,17 @@ class ModelSource:
     def position_limit(self) -> float:
         config = self.config.get_text_config()
         return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or float("inf")
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model is given unasked."""
+        limit = min(self.position_limit, self._longrope_switch)
+        return _CONTEXT_WITHOUT_POSITIONS if math.isinf(limit) else int(limit)
+
+    @property
+    def _longrope_switch(self) -> float:
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
     @property
     def score_count(self) -> int:
@@ -86,9 +99,7 @@ class ModelSource:
                 f"Sequences reach {longest} tokens, but {self.name} has only {self.position_limit} positions. "
                 f"Lower {flags}."
             )
-        config = self.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope" and longest > (switch := rope["original_max_position_embeddings"]):
+        if longest > (switch := self._longrope_switch):
             raise UserError(
                 f"Sequences reach {longest} tokens. Beyond {switch}, {self.name} switches its position encoding for "
                 f"the whole batch, so a row's result would depend on its neighbours. Lower {flags}."

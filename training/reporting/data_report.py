@@ -12,7 +12,7 @@ from data_utils.duplicates import duplicate_figures
 from data_utils.errors import listed, printable
 from data_utils.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
 from data_utils.selection import BAD_ROW
-from data_utils.splits import Phase, parse_split
+from data_utils.splits import Phase
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +29,12 @@ def figures(train: PhaseDataset, held_out: PhaseDataset) -> dict[str, Any]:
         "train": len(train),
         "eval": len(held_out),
         "tokens": train.tokens,
+        "data_split": report.split.data_split if report.elsewhere else train.phase.sole_split,
+        "left_to_other_stages": report.elsewhere,
         "cache": "hit" if report.was_cached else "built",
         "dropped": report.dropped,
         "cut": report.cut,
+        "max_length": report.max_length,
         "truncated_share": report.cut_rows / max(kept, 1),
         "lengths": report.lengths,
         "uncut_lengths": report.uncut_lengths,
@@ -53,15 +56,16 @@ def log_sources(report: PhaseReport) -> None:
             logger.info("  %s", printable(row))
 
 
-def log_phase(train: PhaseDataset, held_out: PhaseDataset, data_split: str) -> None:
+def log_phase(train: PhaseDataset, held_out: PhaseDataset) -> None:
     report, phase = train.report, train.phase
     logger.info(
         f"{phase.label}: {len(train):,} training rows ({train.tokens:,} tokens) and {len(held_out):,} held out, "
         f"of {report.rows_read:,} read; cache {'hit' if report.was_cached else 'built'}"
     )
-    if (share := parse_split(data_split)[phase - 1]) < 1:
+    if report.elsewhere:
         logger.info(
-            f"  its share of --data_path is {100 * share:.3g}%; --data_split {phase.sole_split} gives it all the rows"
+            f"  {report.elsewhere:,} rows are left to other stages by the split {report.split.data_split}; "
+            f"--data_split {phase.sole_split} gives this one all"
         )
     for source in report.sources if len(report.sources) > 1 and len(train) else ():
         rows = source.get("blended", source["train"])
@@ -70,6 +74,8 @@ def log_phase(train: PhaseDataset, held_out: PhaseDataset, data_split: str) -> N
     for action, reasons in (("dropped", report.dropped), ("cut", report.cut)):
         for reason, count in reasons.items():
             logger.info("  %s %s: %s", action, f"{count:,}", printable(reason))
+    if report.cut_rows:
+        logger.info(f"  {report.cut_rows:,} rows lost tokens to the limit of {report.max_length:,}")
 
 
 def log_details(train: PhaseDataset, held_out: PhaseDataset) -> None:

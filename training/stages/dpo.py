@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ def run_dpo(config: DPOConfig) -> dict[str, Any]:
     stage = SupervisedStage(config, Phase.REWARD, None, label="dpo")
     if stage.run.finished:
         return stage.run.finished
-    objective, train = DPOObjective(config.beta, config.max_seq_len), stage.data.train
+    objective, train = DPOObjective(config.beta, stage.max_length), stage.data.train
     reference = torch.full((len(train), 2), torch.nan)
 
     def read_reference(untrained: Any) -> None:
@@ -79,7 +79,7 @@ def run_dpo(config: DPOConfig) -> dict[str, Any]:
             objective.log_probs,
             untrained,
             stage.source,
-            config,
+            replace(config, max_seq_len=stage.max_length),
         )
         reference[used] = values[: len(used)]
         for row, value in zip(stage.eval_rows, values[len(used) :], strict=True):

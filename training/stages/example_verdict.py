@@ -42,8 +42,8 @@ def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -
     chat_format = source.chat_format("auto")
     encoded = DialogueTokenizer(chat_format)([chat_format.render((Turn("user", prompt),), None) for prompt in prompts])
     requests = [Request(torch.tensor(prompt.ids), (config.seed, row)) for row, prompt in enumerate(encoded)]
-    longest = max(len(request.prompt) for request in requests) + config.max_answer_seq_len
+    longest = max(len(request.prompt) for request in requests) + config.answer_limit
     model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)
-    sampling = Sampling(config.max_answer_seq_len, stop_ids(model, chat_format), config.temperature)
+    sampling = Sampling(config.answer_limit, stop_ids(model, chat_format), config.temperature)
     completions = rollout_for(model)(model, requests, sampling, _BATCH_SIZE)
     return [source.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens, _ in completions]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ from data_utils.cache import cache_folder
 from data_utils.chat_format import ChatFormat
 from data_utils.columns import ColumnMapping
 from data_utils.corpus import Corpus
-from data_utils.phase_dataset import PhaseDataset
-from data_utils.phases import PhaseRequest, open_phase
+from data_utils.phase_dataset import TRAINED_PROMPTS, PhaseDataset
+from data_utils.phases import PhaseRequest, fingerprint_of, open_phase
 from data_utils.sources.base import SourceOptions
-from data_utils.splits import Phase, parse_split
+from data_utils.splits import NO_KEYS, Keys, Phase, SplitPlan, parse_split
 from data_utils.user_code import load_module
 from training.config import trusted_code
 from training.config.groups import DataSettings, LabelSettings, RunSettings
+from training.models.seen_prompts import SeenPrompts
 from training.reporting import data_report
 
 logger = logging.getLogger(__name__)
@@ -33,16 +35,30 @@ class PhaseData(NamedTuple):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """A cache is named for its sources' content and for how that is split and encoded."""
-        return {"--data_path": self.train.report.folder.name}
+        """Of the sources' content, and of how that is split and encoded."""
+        return {"--data_path": self.train.report.fingerprint}
+
+    def seen_after(self, before: SeenPrompts, corpus: Corpus) -> SeenPrompts:
+        """The record of a model that is trained on these rows."""
+        report, phase = self.train.report, self.train.phase
+        split = report.split
+        if split.by_use and not report.elsewhere:
+            split = replace(split, data_split=phase.sole_split)
+        sources = tuple(member.fingerprint for member in corpus.members(phase))
+        taught = 0 if phase is Phase.PPO else report.answer_tokens
+        return SeenPrompts.merged([SeenPrompts(report.hashes(TRAINED_PROMPTS), sources, split, taught), before])
 
     def counts(self) -> dict[str, Any]:
         return data_report.figures(self.train, self.held_out)
 
-    def describe(self, settings: DataSettings, with_sources: bool = True) -> None:
+    def describe(self, with_sources: bool = True) -> None:
         if with_sources:
             data_report.log_sources(self.train.report)
-        data_report.log_phase(self.train, self.held_out, settings.data_split)
+        data_report.log_phase(self.train, self.held_out)
+
+    def describe_use(self, rows_taken: int) -> None:
+        if rows_taken < len(self.train):
+            logger.info(f"  --max_steps ends the run after {rows_taken:,} of its {len(self.train):,} training rows")
 
     def eval_rows(self, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:
         if not len(self.held_out):
@@ -55,7 +71,8 @@ class PhaseData(NamedTuple):
 
 def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
     """Finds the sources, so that a wrong name is refused before a tokenizer is fetched."""
-    parse_split(settings.data_split)
+    if settings.data_split:
+        parse_split(settings.data_split)
     for name in settings.dataset_module or ():
         load_module(name, "--dataset_module")
         trusted_code.remember(name)
@@ -78,19 +95,25 @@ def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
     return corpus
 
 
-def phase_request(settings: DataSettings, phase: Phase, max_length: int) -> PhaseRequest:
-    request = PhaseRequest(phase, settings.data_split, settings.eval_fraction, max_length)
+def phase_request(settings: DataSettings, phase: Phase, split: SplitPlan, max_length: int) -> PhaseRequest:
+    request = PhaseRequest(phase, split, settings.eval_fraction, max_length)
     if phase is Phase.SFT and isinstance(settings, LabelSettings):
         return replace(request, train_on=settings.train_on, keeps_duplicates=settings.dedup_schedule)
     return replace(request, keeps_turns=phase is Phase.PPO and getattr(settings, "scores_text", False))
 
 
 def load_phase(
-    settings: DataSettings, corpus: Corpus, phase: Phase, chat_format: ChatFormat, max_length: int
+    corpus: Corpus,
+    request: PhaseRequest,
+    chat_format: ChatFormat,
+    seen: Keys = NO_KEYS,
+    resumed: Mapping[str, Any] | None = None,
 ) -> PhaseData:
-    data = PhaseData(*open_phase(corpus, phase_request(settings, phase, max_length), chat_format))
-    data.describe(settings)
-    return data
+    """`resumed` is the identity of the run that goes on. One that was split by whole prompts alone keeps its rows."""
+    by_prompt = replace(request, split=replace(request.split, guards_held_out=False))
+    if resumed and resumed.get("contents", {}).get("--data_path") == fingerprint_of(corpus, by_prompt, chat_format):
+        return PhaseData(*open_phase(corpus, by_prompt, chat_format))
+    return PhaseData(*open_phase(corpus, request, chat_format, seen=seen))
 
 
 def sample_rows(dataset: PhaseDataset, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from data_utils.phases import open_phase
 from data_utils.splits import Phase
 from training.checkpoint.identity import Batches
 from training.checkpoint.shared_folder import check_shared
@@ -30,11 +29,13 @@ from training.models.lora import lora_targets
 from training.reporting.run_folder import RunFolder
 from training.rewards.mixture import RewardMixture
 from training.stages import supervised
+from training.stages.all_phases import open_all_phases
 from training.stages.disk_space import check_pipeline_space
 from training.stages.example_verdict import judge_example
-from training.stages.phase_data import PhaseData, open_corpus, phase_request
+from training.stages.phase_data import open_corpus
 from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.run import LENGTH_FLAGS, batch_products, text_length, train_ppo
+from training.stages.resuming import with_earlier_values
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
 from training.stages.stage_run import leave_report, on_main_saving
@@ -51,6 +52,8 @@ _TRAINERS: dict[Phase, Callable[[Any, int], dict[str, Any]]] = {
 @all_ranks_or_none()
 def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     """Run SFT, the reward stage and PPO, and return their summaries under "sft", "reward" and "ppo"."""
+    if config.resume and not config.overwrite:
+        config = with_earlier_values(config, RunFolder(config).settings() or {})
     sft, reward, ppo = stage_configs(config)
     roles = [(sft, Role.of(sft)), (ppo, Role.of(ppo, "actor_")), (ppo, Role.of(ppo, "critic_"))]
     engines = [engine_config(*each) for each in roles]
@@ -107,7 +110,10 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
             summary[phase.label] = _TRAINERS[phase](stage_config, batches.replicas)
             gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
         if uses_example(config) and ranks.is_main and not config.save_adapter_only:
-            summary["rule"] = judge_example(cast(PPOConfig, stages[Phase.PPO]), ranks)
+            limit = summary[Phase.PPO.label]["data"].get("max_answer_length", config.max_answer_seq_len)
+            summary["rule"] = judge_example(
+                cast(PPOConfig, _changed(stages[Phase.PPO], max_answer_seq_len=limit)), ranks
+            )
         on_main_saving(folder, ranks, lambda: folder.finish(summary))
         ranks.on_main(folder.take_place)
         if homes:
@@ -170,13 +176,12 @@ def _checked_ahead(
     for role in roles:
         if role.lora:
             lora_targets(source.outline(scalar=False), role.lora.module_name, f"--{role.prefix}lora_module_name")
-    chat_format, data = source.chat_format(config.prompt_format), {}
+    chat_format = source.chat_format(config.prompt_format)
+    data, answer_limit = open_all_phases(config, corpus, chat_format, source.context)
     for phase in Phase:
-        request = phase_request(config, phase, config.length_limit(phase))
-        data[phase] = PhaseData(*open_phase(corpus, request, chat_format))
-        data[phase].describe(config, with_sources=phase is Phase.SFT)
-    open_text(stages[-1], chat_format, text_length(stages[-1], source.position_limit))
+        data[phase].describe(with_sources=phase is Phase.SFT)
+    open_text(stages[-1], chat_format, text_length(stages[-1], answer_limit, source.position_limit))
     source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")
-    source.check_length(longest := data[Phase.PPO].longest + config.max_answer_seq_len, LENGTH_FLAGS)
+    source.check_length(longest := data[Phase.PPO].longest + answer_limit, LENGTH_FLAGS)
     actor_engine.settle_output_limit(longest)
     return folder, source, {phase: len(each.train) for phase, each in data.items()}

@@ -9,13 +9,14 @@ from tqdm import tqdm
 
 from data_utils.cache import cache_folder, list_caches, remove_cache
 from data_utils.errors import listed
-from data_utils.phases import EmptyPhaseError, open_phase
+from data_utils.phases import EmptyPhaseError
 from data_utils.selection import BAD_ROW
-from data_utils.splits import Phase, parse_split
+from data_utils.splits import Phase
 from training.config.commands import PrepareConfig
 from training.models.loading import ModelSource
 from training.reporting import data_report
-from training.stages.phase_data import PhaseData, open_corpus, phase_request
+from training.stages.all_phases import open_all_phases
+from training.stages.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
 
@@ -25,24 +26,22 @@ FORMAT_VERSION = 1  # of what --json prints
 def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
     """Returns what `prepare --json` prints. Data that serves only some phases is no mistake here."""
     corpus = open_corpus(config, Phase.SFT)
-    chat_format = ModelSource(config.model_name_or_path, "--model_name_or_path").chat_format(config.prompt_format)
-    shares = parse_split(config.data_split)
-    loaded: dict[Phase, PhaseData] = {}
+    source = ModelSource(config.model_name_or_path, "--model_name_or_path")
+    chat_format = source.chat_format(config.prompt_format)
+    loaded, _ = open_all_phases(config, corpus, chat_format, source.context, may_be_empty=True)
     problems = []
-    for phase in Phase:
-        request = phase_request(config, phase, config.length_limit(phase))
-        loaded[phase] = data = PhaseData(*open_phase(corpus, request, chat_format, may_be_empty=True))
+    for phase, data in loaded.items():
         if phase is Phase.SFT:
             data_report.log_sources(data.train.report)
             if config.show_rows:
                 logger.info("%s", data_report.legend(colour))
         if len(data.train):
             logger.info("")
-            data.describe(config, with_sources=False)
+            data.describe(with_sources=False)
             data_report.log_details(*data)
             data_report.log_rows(data.train, chat_format.tokenizer, config.show_rows, colour)
-        elif shares[phase - 1]:
-            problems.append(EmptyPhaseError(data.train.report, request))
+        elif data.train.report.split.shares[phase - 1]:
+            problems.append(EmptyPhaseError(data.train.report, phase))
     if not any(len(data.train) for data in loaded.values()):
         raise problems[0]
     for problem in problems:

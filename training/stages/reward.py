@@ -80,7 +80,7 @@ def train_reward(config: RewardConfig, batch_replicas: int | None) -> dict[str, 
 
 def _audit(stage: SupervisedStage, trained: TrainedModel[Any], config: RewardConfig) -> None:
     source = stage.source
-    limit = int(min(config.max_seq_len, source.position_limit, stage.data.longest + _ROOM_FOR_PROBES))
+    limit = int(min(stage.max_length, source.position_limit, stage.data.longest + _ROOM_FOR_PROBES))
     score = partial(_scores, trained, config.per_device_eval_batch_size)
     if found := audit_tokens(stage.eval_rows, stage.chat_format, limit, score):
         log_audit(found, "held-out ")

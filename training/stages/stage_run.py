@@ -1,9 +1,11 @@
 """What every stage does around its training: it joins the ranks, resumes, places its models and saves them."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from safetensors import SafetensorError
@@ -24,10 +26,11 @@ from training.engine.trained_model import TrainedModel
 from training.errors import ChangedRunError, RewardError, SaveError, UserError, first_line, see
 from training.folders.layout import CHECKPOINTS, JOURNAL, WARNINGS
 from training.loop import Loop, Metrics
-from training.memory.budget import settle_memory
+from training.memory.budget import settle_memory, tokens_that_fit
 from training.memory.estimate import ModelPlan, RunPlan
 from training.models.loading import ModelSource
 from training.models.saving import save_adapter, save_model
+from training.models.seen_prompts import SeenPrompts
 from training.reporting.report import write_report
 from training.reporting.run_folder import RunFolder
 from training.reporting.stopwatch import Stopwatch
@@ -74,9 +77,11 @@ class StageRun:
         data: dict[str, str],
         batch_products: dict[str, int],
         batch_replicas: int | None,
+        seen: SeenPrompts,
     ) -> None:
         """`data` has a fingerprint by flag. `batch_replicas` keeps the batches of a pipeline's first start."""
         self._label, self._config, self.folder = label, config, folder
+        self._seen = seen
         self.stopwatch = Stopwatch()
         for source, _ in models if config.tensor_parallel_size > 1 else ():
             check_splittable(source.config, source.name, config.tensor_parallel_size)
@@ -124,11 +129,15 @@ class StageRun:
         if ranks.device.type == "cpu":
             keep_freed_memory(max(model.zero_stage for model in models), ranks.size)
         plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
+        pass_limit = tokens_that_fit(plan.pass_tokens, lambda tokens: replace(plan, pass_tokens=tokens), ranks)
+        if pass_limit:
+            logger.info("  passes are kept to about %s tokens, for memory", f"{pass_limit:,}")
+            plan = replace(plan, pass_tokens=max(pass_limit, longest))
         gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
         needs = DiskNeeds.of(models, self._config, self.dtype.itemsize)
         self._disk = DiskBudget(needs, self._config, self.folder, self._store, ranks, self._resumed is not None)
         self._disk.check(steps=0)
-        return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole)
+        return Placement(ranks, self.dtype, longest, self._config.seed, gathers_whole, pass_limit or math.inf)
 
     @contextmanager
     def running(self, models: dict[str, TrainedModel[Any]]) -> Iterator[None]:
@@ -217,8 +226,10 @@ class StageRun:
             alone = trained.role.lora is not None and trained.role.lora.alone
             if alone:
                 save_adapter(model, chat_format, target / "adapter", self.folder.final_path(source.name_from_anywhere))
+                self._seen.write(target / "adapter")
             if not (alone and self._config.save_adapter_only):
                 save_model(model, chat_format, target)
+                self._seen.write(target)
 
         with self.stopwatch.timing("saving"):
             if not self.ranks.on_main(is_finite):

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,16 @@ from training.config.roles import Role
 from training.engine.ds_config import engine_config
 from training.engine.trained_model import TrainedModel
 from training.loop import Metrics, StepPlan
+from training.memory.estimate import ModelPlan
 from training.memory.plans import largest_pass, model_plan
 from training.models.loading import ModelSource
 from training.models.passes import tokens_per_pass
 from training.ordering import reordered
 from training.reporting.run_folder import RunFolder
-from training.stages.phase_data import load_phase, open_corpus
+from training.stages.history import History
+from training.stages.lengths import length_that_fits
+from training.stages.phase_data import PhaseData, load_phase, open_corpus, phase_request
+from training.stages.resuming import resumed_identity, with_earlier_values
 from training.stages.stage_run import StageRun
 from training.step import Objective, optimizer_step
 
@@ -41,17 +46,44 @@ class SupervisedStage:
         self._config, self._is_scalar, self._role = config, label == Phase.REWARD.label, Role.of(config)
         corpus = open_corpus(config, phase)
         folder = RunFolder(config, inputs=[config.model_name_or_path])
+        resumed = resumed_identity(config, folder)
+        config = with_earlier_values(config, resumed.get("settings", {}))
         self._engine_config = engine_config(config, self._role)
         self.source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
         self.chat_format = source.chat_format(config.prompt_format)
-        self.data = load_phase(config, corpus, phase, self.chat_format, config.max_seq_len)
+        history = History([source.name], config, corpus)
+        split = history.split_for(label, phase)
+
+        def rows_within(limit: int) -> PhaseData:
+            request = phase_request(config, phase, split, limit)
+            return load_phase(corpus, request, self.chat_format, history.seen.hashes, resumed)
+
+        self.data = rows_within(config.max_seq_len or source.context)
+        self._probes = None if config.data_order == "random" else config.data_order
+
+        def one_row(length: int) -> dict[str, Any]:
+            return {"pass_tokens": length * (1 if phase is Phase.SFT else 2), "probes": self._probes}
+
+        if not config.max_seq_len and (
+            fitting := length_that_fits(config, self.data.longest, self._model_plans, one_row)
+        ):
+            config = replace(config, max_seq_len=fitting)  # so that --resume keeps it on any machine
+            self.data = rows_within(fitting)
+        self.max_length = self.data.train.report.max_length
+        self.data.describe()
         source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
+        seen = self.data.seen_after(history.seen, corpus)
         models, products = [(source, self._engine_config)], batch_products(config)
-        self.run = StageRun(label, config, folder, models, self.data.fingerprints, products, batch_replicas)
+        self.run = StageRun(label, config, folder, models, self.data.fingerprints, products, batch_replicas, seen)
         is_scheduled = isinstance(config, LabelSettings) and config.dedup_schedule
         schedule = DedupSchedule(self.data.train.standings(), config.seed) if is_scheduled else None
         self._plan = StepPlan.of(len(self.data.train), self.run.batches.sizes[_BATCH], config, schedule)
+        if not self.run.finished and schedule is None:
+            self.data.describe_use(self._plan.steps * self._plan.batch_size)
+
+    def _model_plans(self) -> list[ModelPlan]:
+        return [model_plan(self.source.outline(self._is_scalar), self._is_scalar, self._role, self._engine_config)]
 
     def used_rows(self) -> list[int]:
         return sorted({index for rows in self._plan for index in rows})
@@ -65,11 +97,11 @@ class SupervisedStage:
         batch_size, row_tokens = config.per_device_train_batch_size, self.data.train.row_tokens()
         limit = tokens_per_pass(source.config, run.ranks.device, self._engine_config.communicates_each_pass)
         placement = run.placement(
-            [model_plan(source.outline(self._is_scalar), self._is_scalar, role, self._engine_config)],
+            self._model_plans(),
             self.data.longest,
             "--per_device_train_batch_size",
             pass_tokens=largest_pass(row_tokens, self._plan, batch_size, run.ranks.replicas, limit),
-            probes=None if config.data_order == "random" else config.data_order,
+            probes=self._probes,
         )
         load: Any = partial(source.load_scalar_model, trained=False) if self._is_scalar else source.load_language_model
         weights = placement.trainable(

@@ -80,7 +80,7 @@ class ExperienceMaker:
 
     def _sample(self, requests: Sequence[Request], size: int, by_reference: bool) -> list[Episode]:
         config = self.config
-        sampling = Sampling(config.max_answer_seq_len, self.stop_ids, config.temperature)
+        sampling = Sampling(config.answer_limit, self.stop_ids, config.temperature)
         with self.reference() if by_reference else self.actor.weights.reading() as actor:
             slots = config.per_device_generation_batch_size * config.group_size
             completions = self.rollout(actor, requests, sampling, slots)

@@ -94,7 +94,7 @@ def _samples_differ(rows: Rows, maker: ExperienceMaker, run: StageRun) -> bool:
     if not lines:
         return False
     mixture = maker.scorer.mixture
-    groups = _from_text(lines, rows, mixture, maker.config.max_answer_seq_len), _sampled_again(lines, rows, maker, run)
+    groups = _from_text(lines, rows, mixture, maker.config.answer_limit), _sampled_again(lines, rows, maker, run)
     return run.ranks.on_main(lambda: any(show_a_change(witnesses, mixture) for witnesses in groups))
 
 

@@ -84,8 +84,9 @@ class PPOModels:
         is_sharded = source is self.reward and self.engine_configs[1].stage == 3
         return ScorerPlan(source.outline(True).num_parameters(), is_sharded, self._config.offload_reward_model)
 
-    def load(self, placement: Placement, updates: int, stopwatch: Stopwatch) -> ExperienceMaker:
-        config, ranks, (actor_config, critic_config) = self._config, placement.ranks, self.engine_configs
+    def load(self, config: PPOConfig, placement: Placement, updates: int, stopwatch: Stopwatch) -> ExperienceMaker:
+        """`config` has the limit of an answer by now."""
+        ranks, (actor_config, critic_config) = placement.ranks, self.engine_configs
         load_policy = partial(self.actor.load_language_model, placement.dtype)
 
         def trained(name: str, index: int, source: ModelSource, load: Any, unpinned: bool = False) -> TrainedModel[Any]:

@@ -3,9 +3,11 @@
 import itertools
 import logging
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from data_utils.corpus import Corpus
 from data_utils.splits import Phase
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
@@ -14,18 +16,22 @@ from training.loop import StepPlan
 from training.memory.plans import largest_pass
 from training.models.passes import tokens_per_pass
 from training.reporting.run_folder import RunFolder
-from training.stages.phase_data import load_phase, open_corpus
+from training.stages.history import History
+from training.stages.lengths import length_that_fits, prompts_and_answer_limit
+from training.stages.phase_data import PhaseData, load_phase, open_corpus, phase_request
 from training.stages.ppo.held_out import HeldOut, default_interval
 from training.stages.ppo.learner import Extras, PPOLearner
 from training.stages.ppo.mending import check_finished, follow_mended_reward
 from training.stages.ppo.models import PPOModels
 from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.watch import Watch
+from training.stages.resuming import resumed_identity, with_earlier_values
 from training.stages.stage_run import StageRun
 
 logger = logging.getLogger(__name__)
 
 LENGTH_FLAGS = "--max_prompt_seq_len or --max_answer_seq_len"
+_TEXT_BEYOND_ANSWER = 256
 _DEFAULT_EVAL_ROWS, _DEFAULT_EMA_DECAY = 64, 0.992
 _UPDATE = "--per_device_training_batch_size x --gradient_accumulation_steps"
 _POOL = "--per_device_generation_batch_size x --generation_batches"
@@ -48,32 +54,40 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     corpus = open_corpus(config, Phase.PPO)
     starts = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
     folder = RunFolder(config, inputs=[name for name in starts if name])
-    models = PPOModels(config)
-    data = load_phase(config, corpus, Phase.PPO, models.actor_format, config.max_prompt_seq_len)
-    del corpus  # a user's loader may hold all its rows
-    longest = data.longest + config.max_answer_seq_len
+    resumed = resumed_identity(config, folder)
+    given = with_earlier_values(config, resumed.get("settings", {}))
+    models = PPOModels(given)
+    history = History([name for name in starts if name], given, corpus)
+    given, data, answer_limit = _prompts(given, corpus, models, history, resumed)
+    seen = data.seen_after(history.seen, corpus)
+    del corpus, history  # a user's loader may hold all its rows
+    config = replace(given, max_answer_seq_len=answer_limit)
+    longest = data.longest + answer_limit
     for source, _ in models.sources:
         source.check_length(longest, LENGTH_FLAGS)
     models.engine_configs[0].settle_output_limit(longest)
     eval_rows = data.eval_rows(config, _DEFAULT_EVAL_ROWS)
-    block = text_length(config, models.actor.position_limit)
+    block = text_length(config, answer_limit, models.actor.position_limit)
     text = open_text(config, models.actor_format, block)
     contents = data.fingerprints | models.fingerprints
     contents |= {"--unsupervised_dataset_name": text.fingerprint} if text else {}
 
-    run = StageRun(Phase.PPO.label, config, folder, models.sources, contents, batch_products(config), batch_replicas)
+    run = StageRun(
+        Phase.PPO.label, given, folder, models.sources, contents, batch_products(config), batch_replicas, seen
+    )
     if run.finished:
-        check_finished(run, eval_rows, models.mixture, models.actor.tokenizer, config.max_answer_seq_len)
+        check_finished(run, eval_rows, models.mixture, models.actor.tokenizer, answer_limit)
         return run.finished
     pool, update = run.batches.sizes[_POOL], run.batches.sizes[_UPDATE]
     plan = StepPlan.of(len(data.train), pool, config)
+    data.describe_use(plan.steps * pool)
     if update > pool:
         logger.warning(
             "A pool holds %d prompts, so an update takes that many and not %d. Raise --generation_batches.",
             *(pool, update),
         )
     size, answers = config.per_device_training_batch_size, config.group_size
-    row_tokens = data.train.row_tokens() + answers * config.max_answer_seq_len
+    row_tokens = data.train.row_tokens() + answers * answer_limit
     limit = max(
         tokens_per_pass(source.config, run.ranks.device, engine.communicates_each_pass)
         for source, engine in models.sources
@@ -89,7 +103,7 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
         scorer=models.scorer_plan(),
     )
     updates = config.ppo_epochs * sum(math.ceil(len(rows) / update) for rows in plan)
-    maker = models.load(placement, updates, run.stopwatch)
+    maker = models.load(config, placement, updates, run.stopwatch)
     decay = _DEFAULT_EMA_DECAY if config.ema_decay is None else config.ema_decay
     average = MovingAverage(maker.actor, decay) if config.enable_ema else None
     interval = config.eval_interval
@@ -108,7 +122,7 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
             itertools.islice(plan, run.steps_done, None),
             lambda step, rows: learner.step(step, [data.train[row] for row in rows]),
             held_out.evaluate if eval_rows else None,
-            data.counts(),
+            data.counts() | {"max_answer_length": answer_limit},
             interval,
         )
         summary |= {"eval_rows": len(eval_rows), **({"best": held_out.best} if held_out.best else {})}
@@ -126,5 +140,32 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     return summary
 
 
-def text_length(config: PPOConfig, position_limit: float) -> int:
-    return int(min(config.max_prompt_seq_len + config.max_answer_seq_len, position_limit))
+def _prompts(
+    config: PPOConfig, corpus: Corpus, models: PPOModels, history: History, resumed: dict[str, Any]
+) -> tuple[PPOConfig, PhaseData, int]:
+    """With the limit of an answer. The config gains any limits that memory has set, for --resume to keep."""
+    split = history.split_for(Phase.PPO.label, Phase.PPO)
+
+    def prompts_within(limit: int) -> PhaseData:
+        request = phase_request(config, Phase.PPO, split, limit)
+        return load_phase(corpus, request, models.actor_format, history.seen.hashes, resumed)
+
+    def one_group(length: int) -> dict[str, Any]:
+        tokens = config.group_size * length
+        held = {"has_average": config.enable_ema, "scorer": models.scorer_plan()}
+        return {"pass_tokens": tokens, "cached_tokens": config.per_device_generation_batch_size * tokens, **held}
+
+    context = min(source.context for source, _ in models.sources)
+    taught = history.answer_tokens
+    data, answer = prompts_and_answer_limit(config, context, taught, prompts_within)
+    is_derived = not (config.max_prompt_seq_len and config.max_answer_seq_len)
+    if is_derived and (fitting := length_that_fits(config, data.longest + answer, models.plans, one_group)):
+        data, answer = prompts_and_answer_limit(config, fitting, taught, prompts_within)
+        config = replace(config, max_prompt_seq_len=data.train.report.max_length, max_answer_seq_len=answer)
+    data.describe()
+    logger.info("  a sampled answer may have %s tokens (--max_answer_seq_len)", f"{answer:,}")
+    return config, data, answer
+
+
+def text_length(config: PPOConfig, answer_limit: int, position_limit: float) -> int:
+    return int(min((config.max_prompt_seq_len or _TEXT_BEYOND_ANSWER) + answer_limit, position_limit))

@@ -1,0 +1,75 @@
+"""The record, beside a saved model, of the prompts that it and the models behind it were trained on.
+
+It is Arrow and not safetensors, since some servers take every such file in a model's folder for weights.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from data_utils.conversation import Dialogue
+from data_utils.dialogues import prompt_hashes
+from data_utils.splits import NO_KEYS, Keys, SplitPlan
+from training.errors import UserError
+from training.folders.layout import SEEN_PROMPTS
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SeenPrompts:
+    """Hashes and no text: 8 bytes for each prompt, and for each earlier turn of one."""
+
+    hashes: Keys = field(default_factory=NO_KEYS.copy)  # sorted
+    sources: tuple[str, ...] = ()  # their fingerprints
+    split: SplitPlan | None = None  # of the last stage
+    answer_tokens: int = 0  # the length of the longer answers that it was taught
+
+    @classmethod
+    def merged(cls, records: Sequence["SeenPrompts"]) -> "SeenPrompts":
+        """With the split of the first."""
+        return cls(
+            np.unique(np.concatenate([NO_KEYS, *(each.hashes for each in records)])),
+            tuple(sorted({source for each in records for source in each.sources})),
+            records[0].split if records else None,
+            max((each.answer_tokens for each in records), default=0),
+        )
+
+    @classmethod
+    def of(cls, model: str) -> "SeenPrompts | None":
+        path = Path(os.path.expanduser(model), SEEN_PROMPTS)
+        if not path.exists():
+            return None
+        try:
+            with pa.OSFile(str(path)) as file:
+                table = pa.ipc.open_file(file).read_all()
+            notes = json.loads(table.schema.metadata[b"d3rlhf"])
+            if (version := notes["format_version"]) == FORMAT_VERSION:
+                split = SplitPlan(notes["data_split"], notes["by_use"])
+                return cls(table["hash"].to_numpy(), tuple(notes["sources"]), split, notes["answer_tokens"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Restore it, or remove it to go on without that record.") from None
+        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+
+    def has(self, prompt: Dialogue) -> bool:
+        wanted = np.uint64(prompt_hashes(prompt)[-1])
+        place = self.hashes.searchsorted(wanted)
+        return bool(place < len(self.hashes) and self.hashes[place] == wanted)
+
+    def write(self, folder: Path) -> None:
+        assert self.split is not None
+        notes = {
+            "format_version": FORMAT_VERSION,
+            "sources": self.sources,
+            "data_split": self.split.data_split,
+            "by_use": self.split.by_use,
+            "answer_tokens": self.answer_tokens,
+        }
+        table = pa.table({"hash": self.hashes}, metadata={"d3rlhf": json.dumps(notes)})
+        with pa.ipc.new_file(str(folder / SEEN_PROMPTS), table.schema) as writer:
+            writer.write_table(table)

@@ -1,0 +1,134 @@
+"""What the models that a command starts from were trained on, and the split that follows from it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from data_utils.cache import cache_folder, read_manifest
+from data_utils.corpus import Corpus
+from data_utils.errors import DataError
+from data_utils.selection import PhaseSelection
+from data_utils.splits import Phase, SplitPlan
+from training.config.groups import PIPELINE_SPLIT, DataSettings
+from training.config.saved_runs import STARTS, SavedRun, saved_run
+from training.models.seen_prompts import SeenPrompts
+from training.stages.phase_data import open_corpus
+
+logger = logging.getLogger(__name__)
+
+# Fewer shared prompts than this are taken for chance, such as greetings that two data sets both have.
+_SHARE_OF_SAME_DATA = 0.05
+# Of the pairs. The second holds for a model that never saw them, so that no earlier stage has a share.
+_DEFAULT_SPLITS = {
+    "sft": (PIPELINE_SPLIT, PIPELINE_SPLIT),
+    "reward": (PIPELINE_SPLIT, "0,6,4"),
+    "dpo": ("2,8,0", "0,1,0"),
+    "ppo": (PIPELINE_SPLIT, "0,0,1"),
+}
+_WITHOUT_REWARD_STAGE = "2,0,8"
+
+
+class History:
+    """Of some models, the first of which is the one that is trained or judged."""
+
+    def __init__(self, models: Sequence[str], settings: DataSettings, corpus: Corpus) -> None:
+        self._settings, self._corpus = settings, corpus
+        self._records: dict[str, SeenPrompts | None] = {}
+        self.records = [self._record(name) for name in dict.fromkeys(models)]
+        self.seen = SeenPrompts.merged([record for record in self.records if record])
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.records[0].answer_tokens if self.records[0] else 0
+
+    def split_for(self, stage: str, phase: Phase) -> SplitPlan:
+        """--data_split; else one that was given for this data before; else one that keeps no row idle."""
+        if self._settings.data_split:
+            return SplitPlan(self._settings.data_split)
+        same_data = [self.split_of(place) for place in range(len(self.records))]
+        for split in same_data if phase is not Phase.SFT else ():
+            if split and not split.by_use and split.shares[phase - 1]:
+                logger.info("Following on with --data_split %s, as the same data was split before.", split.data_split)
+                return SplitPlan(split.data_split)
+        if stage == "ppo" and same_data[0] and not any(same_data[1:]):
+            return SplitPlan(_WITHOUT_REWARD_STAGE, by_use=True)
+        return SplitPlan(_DEFAULT_SPLITS[stage][not same_data[0]], by_use=True)
+
+    def split_of(self, place: int) -> SplitPlan | None:
+        """The split of a model's last stage, if the model has seen this data, also in a file that has changed."""
+        record = self.records[place]
+        if record is None:
+            return None
+        if any(member.fingerprint in record.sources for member in self._corpus.members(Phase.PPO)):
+            return record.split
+        prompts = self._corpus.prompts()
+        return record.split if np.isin(prompts, record.hashes).sum() > _SHARE_OF_SAME_DATA * len(prompts) else None
+
+    def _record(self, name: str) -> SeenPrompts | None:
+        if name not in self._records:
+            self._records[name] = None  # runs may have been made from each other
+            self._records[name] = SeenPrompts.of(name) or self._from_run(name)
+        return self._records[name]
+
+    def _from_run(self, name: str) -> SeenPrompts | None:
+        """A model that was saved without a record gets one from its run's settings and data."""
+        run = saved_run(name)
+        if run is None or not run.settings.get("data_split") or not run.data().get("sources"):
+            return None
+        own = self._trained_in(run)
+        starts = (self._record(start) for start in map(run.model, STARTS) if start)
+        found = [record for record in (own, *starts) if record]
+        return SeenPrompts.merged(found) if found else None
+
+    def _trained_in(self, run: SavedRun) -> SeenPrompts | None:
+        phase = Phase.REWARD
+        if "train_on" in run.settings or "actor_model_name_or_path" in run.settings:
+            phase = Phase.SFT if "train_on" in run.settings else Phase.PPO
+        split = SplitPlan(run.settings["data_split"], guards_held_out=False)
+        changed = None
+        for corpus, is_own in self._possible_data(run):
+            with suppress(DataError):  # its files are gone, or can no longer be read as they were
+                sources = tuple(member.fingerprint for member in corpus.members(phase))
+                if _is_unchanged(run, corpus, phase):
+                    selection = PhaseSelection(corpus.scans(phase), split, phase, run.settings["eval_fraction"])
+                    return SeenPrompts(selection.trained_prompts(), sources, split)
+                if is_own:
+                    changed = SeenPrompts(corpus.prompts(), sources, split)
+        if changed:
+            logger.warning(
+                "%s has no record of its rows, and its data has changed since. So any of those rows may have been "
+                "trained on, and none is held out.",
+                run.folder,
+            )
+        return changed
+
+    def _possible_data(self, run: SavedRun) -> Iterator[tuple[Corpus, bool]]:
+        """The run's own sources, unless that needs a download; and ours, which may be the same, moved."""
+        ours = self._settings
+        stored = {each.name: run.settings[each.name] for each in fields(DataSettings) if each.name in run.settings}
+        theirs = DataSettings(**stored)
+        theirs = replace(theirs, dataset_module=ours.dataset_module, data_output_path=ours.data_output_path)
+        named = [*theirs.data_path, *(theirs.sft_only_data_path or ())]
+        in_use = [*ours.data_path, *(ours.sft_only_data_path or ())]
+        moved = replace(theirs, data_path=ours.data_path, sft_only_data_path=ours.sft_only_data_path, data_weights=None)
+        for settings in (theirs, moved):
+            if settings is moved or all(name in in_use or Path(name).exists() for name in named):
+                with suppress(DataError):
+                    yield open_corpus(settings, Phase.PPO), settings is theirs
+
+
+def _is_unchanged(run: SavedRun, corpus: Corpus, phase: Phase) -> bool:
+    """By content while the run's cache is there to say what that was, and else by the count of rows."""
+    members = corpus.members(phase)
+    cached = cache_folder(run.settings.get("data_output_path")) / run.fingerprints().get("--data_path", "")
+    if manifest := read_manifest(cached):
+        then = [fingerprint for fingerprint, _ in manifest["identity"]["sources"]]
+        now: list[object] = [member.fingerprint for member in members]
+    else:
+        then = [source["rows_read"] for source in run.data()["sources"]]
+        now = [len(member.scan.train.keys) + len(member.scan.held_out.keys) for member in members]
+    return then[: len(now)] == now

@@ -1,0 +1,71 @@
+"""The length limits that hold where no flag sets them."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from training.config.groups import PromptSettings, RunSettings
+from training.engine.runtime import choose_dtype, start_ranks
+from training.memory.budget import FEWEST_TOKENS, tokens_that_fit
+from training.memory.estimate import ModelPlan, RunPlan
+from training.stages.phase_data import PhaseData
+
+logger = logging.getLogger(__name__)
+
+_LEAST_ANSWER, _UNKNOWN_ANSWER = 256, 1024
+_HEADROOM, _ROUNDED_TO = 1.25, 64
+
+
+def answer_limit(taught: int, in_data: int = 0) -> int:
+    """For sampled answers, from the length of the longer ones that the model was `taught`, and of those `in_data`.
+
+    A model of unknown habits may reason at length even where the data has only the result.
+    """
+    least = _LEAST_ANSWER if taught else _UNKNOWN_ANSWER
+    return max(least, _ROUNDED_TO * math.ceil(_HEADROOM * max(taught, in_data) / _ROUNDED_TO))
+
+
+def prompt_limit(window: int, answer: int | None) -> int:
+    """What an answer leaves of `window` tokens. One that leaves too little is an error later, and no cause to cut."""
+    least = min(_LEAST_ANSWER, window // 2)
+    return max(window - (answer or least), least)
+
+
+def prompts_and_answer_limit(
+    settings: PromptSettings, window: int, taught: int, open_prompts: Callable[[int], PhaseData]
+) -> tuple[PhaseData, int]:
+    """Divides `window` tokens between a prompt and its answer. `open_prompts` cuts the prompts to a limit."""
+    given_prompt, given_answer = settings.max_prompt_seq_len, settings.max_answer_seq_len
+    data = open_prompts(given_prompt or prompt_limit(window, given_answer))
+    if given_answer:
+        return data, given_answer
+    wanted = answer_limit(taught, data.train.report.answer_tokens)
+    if given_prompt:
+        return data, min(wanted, max(window - data.longest, min(_LEAST_ANSWER, window // 2)))
+    answer = min(wanted, max(window - data.longest, window // 2))  # up to half, at the cost of long prompts
+    return (data if data.longest + answer <= window else open_prompts(window - answer)), answer
+
+
+def length_that_fits(
+    settings: RunSettings,
+    longest: int,
+    models: Callable[[], Sequence[ModelPlan]],
+    work: Callable[[int], dict[str, Any]],
+) -> int | None:
+    """A limit, if memory cannot hold the `longest` sequence. `work` gives `RunPlan`'s sizes for a length."""
+    if longest <= FEWEST_TOKENS:
+        return None
+    ranks = start_ranks(settings.tensor_parallel_size)
+    element_bytes = choose_dtype(settings.dtype, ranks.device).itemsize
+    plans = tuple(models())
+
+    def plan_for(length: int) -> RunPlan:
+        return RunPlan(plans, element_bytes, ranks.replicas, ranks.tensor_size, **work(length))
+
+    if fitting := tokens_that_fit(longest, plan_for, ranks):
+        logger.warning(
+            f"Sequences reach {longest:,} tokens, but memory holds only about {fitting:,}, so longer ones are cut. "
+            "Gradient checkpointing makes room for more, and a length flag overrules this."
+        )
+    return fitting
