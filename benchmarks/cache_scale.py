@@ -20,12 +20,13 @@ from transformers import AutoTokenizer
 
 from data_utils import get_raw_dataset
 from data_utils.chat_format import ChatFormat
-from data_utils.phases import open_phase
 from data_utils.selection import PhaseSelection
-from data_utils.splits import Phase, SplitPlan
+from data_utils.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from training.config.commands import PrepareConfig
-from training.config.groups import DEFAULT_MODEL, PIPELINE_SPLIT
-from training.stages.phase_data import open_corpus, phase_request
+from training.config.groups import DEFAULT_MODEL
+from training.models.loading import ModelSource
+from training.stages.all_phases import open_all_phases
+from training.stages.phase_data import open_corpus
 
 PADDED_BYTES = 512 * 8
 BATCH = 1000
@@ -104,16 +105,15 @@ def bare_tokenizer(config: PrepareConfig) -> float:
 
 def open_all(config: PrepareConfig) -> dict[str, float]:
     """What `d3rlhf prepare` does once it has the tokenizer, and a read of each phase's last row."""
-    tokenizer = AutoTokenizer.from_pretrained(config.model_name_or_path)
+    source = ModelSource(config.model_name_or_path, "--model_name_or_path")
     peak = [0]
     threading.Thread(target=watch_memory, args=[peak], daemon=True).start()
     started = time.perf_counter()
     corpus = open_corpus(config, Phase.SFT)
     assert corpus.members(Phase.SFT)[0].fingerprint
     hashed = time.perf_counter()
-    chat_format, hits, sequences = ChatFormat(tokenizer), 0, 0
-    for phase in Phase:
-        train, held_out = open_phase(corpus, phase_request(config, phase, config.length_limit(phase)), chat_format)
+    hits = sequences = 0
+    for train, held_out in open_all_phases(config, corpus, source.chat_format("auto"), source.context).phases.values():
         assert train[len(train) - 1]
         hits += train.report.was_cached
         sequences += len(train) + len(held_out)  # a pair counts as one padded row, though it would need two

@@ -4,6 +4,7 @@ import codecs
 import logging
 import math
 import os
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -18,13 +19,16 @@ from data_utils.dedup.config import DedupRequest
 from data_utils.dialogues import Dialogues, prompt_hashes
 from data_utils.duplicates import Split, Verdicts, find_duplicates
 from data_utils.errors import DataError
-from data_utils.readers.files import EVAL_SPLITS, split_named_by
+from data_utils.key_sets import Keys, union
+from data_utils.readers.files import split_named_by
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.lookup import Given, find_source
-from data_utils.splits import Holds, Keys, Phase, prompt_key
+from data_utils.splits import Holds, Phase, prompt_key
 
 logger = logging.getLogger(__name__)
+
+_SPLIT_WORD = re.compile("train(ing)?|validation|valid|val|eval|dev|test", re.IGNORECASE)
 
 
 class ScannedSplit(NamedTuple):
@@ -33,10 +37,6 @@ class ScannedSplit(NamedTuple):
     holds: NDArray[np.uint8]
     dialogues: Dialogues
     verdicts: Verdicts | None = None
-
-    @property
-    def distinct(self) -> Keys:
-        return np.unique(self.keys[self.readable])
 
 
 class Scan(NamedTuple):
@@ -141,7 +141,7 @@ class Corpus:
     def prompts(self) -> Keys:
         """The hashes of all the prompts that the phases share."""
         splits = [member.scan.split(held_out) for member in self.members(Phase.PPO) for held_out in (False, True)]
-        return np.unique(np.concatenate([split.dialogues.prompts[split.readable] for split in splits]))
+        return union(*(split.dialogues.prompts[split.readable] for split in splits))
 
     def scans(self, phase: Phase, reload: bool = False) -> dict[Member, Scan]:
         """With deduplication, a row is placed by the key of its group."""
@@ -198,13 +198,18 @@ def check_encoding(name: str) -> None:
 
 def _name_splits(members: Sequence[Member], givens: Sequence[Given]) -> None:
     """The shell makes `folder/*` into separate sources, whose names still say which of them is for evaluation."""
-    splits = {
-        member: found.split
-        for member, given in zip(members, givens, strict=True)
-        if isinstance(given, str | os.PathLike)
-        and Path(given).is_file()
-        and (found := split_named_by(Path(given).name))
-    }
-    if "train" in splits.values() and any(split in EVAL_SPLITS for split in splits.values()):
-        for member, split in splits.items():
-            member.named_split = "train" if split == "train" else "eval"
+    families: dict[str, dict[Member, tuple[str, str]]] = {}
+    for member, given in zip(members, givens, strict=True):
+        if not (isinstance(given, str | os.PathLike) and Path(given).is_file()):
+            continue
+        name = Path(given).name
+        if found := split_named_by(name):
+            # "web_dev" is a split beside "web_train", but only a topic beside "train".
+            family = "" if found.alone else _SPLIT_WORD.sub("*", name)
+            families.setdefault(family, {})[member] = (name, found.split)
+    for files in families.values():
+        if {split == "train" for _, split in files.values()} == {True, False}:
+            for member, (name, split) in files.items():
+                member.named_split = "train" if split == "train" else "eval"
+                if split != "train":
+                    logger.info("%s is held out, since it is named like the eval split of a file beside it.", name)

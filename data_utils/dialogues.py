@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data_utils.conversation import Dialogue
-from data_utils.splits import Keys
+from data_utils.key_sets import Keys, among, union
 
 Rows = NDArray[np.int64]
-_MOST_BRANCHES = 16
+_MOST_DIALOGUES = 16
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -48,23 +48,21 @@ class Dialogues(NamedTuple):
     def openings(self) -> tuple[Keys, NDArray[np.bool_]]:
         """Each row's first prompt after any stock opening, and whether the row is itself part of a stock opening.
 
-        A stock opening, such as a greeting or few-shot examples, is one that many rows go on from in different ways.
+        A stock opening, such as a greeting or few-shot examples, is one that many different dialogues have.
         Tying those rows together would leave nothing to split.
         """
         if len(self.hashes) == len(self.counts):
             return self.hashes, np.zeros(len(self.counts), np.bool_)
         ends = np.cumsum(self.counts)
         starts = ends - self.counts
-        places = np.arange(len(self.hashes))
-        earlier = np.delete(places, ends - 1)
-        # A hash covers all the turns before it, so each distinct one is one branch of its parent.
-        _, first = np.unique(self.hashes[earlier + 1], return_index=True)
-        parents, branches = np.unique(self.hashes[earlier[first]], return_counts=True)
-        distinct = len(np.unique(self.prompts))
-        most = np.clip(distinct // 4, 2, max(_MOST_BRANCHES, distinct // 100))
-        is_fork = np.isin(self.hashes, parents[branches > most])
-        last_fork = np.maximum.reduceat(np.where(is_fork, places, -1), starts)
-        is_stock = np.isin(self.hashes, self.hashes[places <= np.repeat(last_fork, self.counts)])
+        prompts = self.prompts
+        _, distinct = np.unique(prompts, return_index=True)
+        # A dialogue that is there at several lengths counts once, by the row that no other continues.
+        is_longest = np.zeros(len(prompts), np.bool_)
+        is_longest[distinct] = ~among(prompts[distinct], union(np.delete(self.hashes, ends - 1)))
+        hashes, dialogues = np.unique(self.hashes_of(is_longest), return_counts=True)
+        most = np.clip(len(distinct) // 4, 2, max(_MOST_DIALOGUES, len(distinct) // 100))
+        is_stock = among(self.hashes, hashes[dialogues > most])
         own_start = starts + np.add.reduceat(is_stock, starts, dtype=np.int64)
         return self.hashes[np.minimum(own_start, ends - 1)], is_stock[ends - 1]
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from data_utils import cache
 from data_utils.dedup.config import LAYERS, DedupRequest
+from data_utils.key_sets import Keys
 from data_utils.sources.base import hash_of
-from data_utils.splits import Keys
 
 if TYPE_CHECKING:
     from data_utils.corpus import Member

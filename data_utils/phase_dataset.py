@@ -16,7 +16,8 @@ from torch.utils.data import Dataset
 from data_utils import cache
 from data_utils.conversation import Turn
 from data_utils.duplicates import read_columns
-from data_utils.splits import Keys, Phase, SplitPlan
+from data_utils.key_sets import Keys
+from data_utils.splits import Phase, SplitPlan
 
 IGNORED_LABEL = -100
 TRAINED_PROMPTS, HELD_OUT_OPENINGS = "trained_prompts", "held_out_openings"

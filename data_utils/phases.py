@@ -4,8 +4,6 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from data_utils import cache, duplicates
 from data_utils.blending import blended_counts, blended_order
 from data_utils.building import build_phase
@@ -13,10 +11,11 @@ from data_utils.chat_format import ChatFormat
 from data_utils.corpus import Corpus
 from data_utils.encoding import TRAIN_ON, PhaseEncoder
 from data_utils.errors import DataError
+from data_utils.key_sets import NO_KEYS, Keys, among
 from data_utils.phase_dataset import HELD_OUT_OPENINGS, PhaseDataset, PhaseReport
 from data_utils.selection import BAD_ROW, PhaseSelection
 from data_utils.sources.base import hash_of
-from data_utils.splits import NO_KEYS, Keys, Phase, SplitPlan
+from data_utils.splits import Phase, SplitPlan
 
 # Raise this when the same input would give other rows, so that no older cache is taken for a hit.
 _ENCODING_REVISION = 3
@@ -59,7 +58,7 @@ def open_phase(
 ) -> tuple[PhaseDataset, PhaseDataset]:
     """No held-out row has a prompt in `seen`. If none would anyway, the cache is the one that all models share."""
     train, held_out = _open(corpus, request, chat_format, reload, NO_KEYS)
-    if np.isin(train.report.hashes(HELD_OUT_OPENINGS), seen).any():
+    if among(train.report.hashes(HELD_OUT_OPENINGS), seen).any():
         train, held_out = _open(corpus, request, chat_format, reload, seen)
     if not len(train) and not may_be_empty:
         raise EmptyPhaseError(train.report, request.phase)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from data_utils.corpus import Member, Scan, ScannedSplit
 from data_utils.dialogues import Dialogues, leaders
 from data_utils.duplicates import REASONS, Verdicts
-from data_utils.splits import NO_KEYS, Holds, Keys, Phase, SplitPlan, hold_out, phase_share
+from data_utils.key_sets import NO_KEYS, Keys, among, outside, union, within
+from data_utils.splits import PIPELINE_SPLIT, Holds, Phase, SplitPlan, hold_out, parse_split, phase_share
 
 BAD_ROW = "bad row (--skip_bad_rows)"
 IN_EVAL_SPLIT = "the prompt is also in an eval split"
@@ -29,8 +30,12 @@ class _Part(NamedTuple):
     openings: Keys
     is_stock: NDArray[np.bool_]
 
+    @property
+    def readable_keys(self) -> Keys:
+        return self.scanned.keys[self.scanned.readable]
+
     def having(self, keys: Keys) -> NDArray[np.bool_]:
-        return np.isin(self.scanned.keys, keys) & self.scanned.readable
+        return among(self.scanned.keys, keys) & self.scanned.readable
 
 
 class PhaseSelection:
@@ -53,29 +58,30 @@ class PhaseSelection:
         shared = [part for part in self._parts if not part.member.sft_only]
         train, own_eval, needing_eval = _prompts(shared)
         extra_train, extra_eval, extra_needing_eval = _prompts([part for part in self._parts if part.member.sft_only])
-        known = np.union1d(train, own_eval)
+        known = union(train, own_eval)
         # SFT-only sources must not move any other prompt: stages 2 and 3 split without knowing of them.
-        extra_eval = np.setdiff1d(extra_eval, known)
-        extra_train = np.setdiff1d(extra_train, np.union1d(known, extra_eval))
-        train = np.setdiff1d(train, own_eval)
+        extra_eval = outside(extra_eval, known)
+        extra_train = outside(extra_train, union(known, extra_eval))
+        train = outside(train, own_eval)
         pools = _pools(train, shared, split, phase)
 
-        self._own_eval = _union([*_pools(own_eval, shared, split, phase), extra_eval])
-        planned = _union(
-            [hold_out(np.intersect1d(pool, needing_eval), eval_fraction) for pool in pools]
-            + [hold_out(np.intersect1d(extra_train, extra_needing_eval), eval_fraction)]
+        self._own_eval = union(*_pools(own_eval, shared, split, phase, is_eval=True), extra_eval)
+        planned = union(
+            *(hold_out(within(pool, needing_eval), eval_fraction) for pool in pools),
+            hold_out(within(extra_train, extra_needing_eval), eval_fraction),
         )
-        own = _union([*pools, extra_train])
-        self._trained_before = _union(
-            [part.scanned.keys[np.isin(part.openings, seen) | part.is_stock] for part in self._parts]
+        own = union(*pools, extra_train)
+        self._trained_before = union(
+            *(part.scanned.keys[among(part.openings, seen) | part.is_stock] for part in self._parts)
         )
-        spare = np.setdiff1d(np.union1d(needing_eval, extra_needing_eval), np.union1d(own_eval, self._trained_before))
-        held_out = _replaced(planned, self._trained_before, np.intersect1d(spare, own), np.intersect1d(spare, train))
-        self._eval = np.union1d(self._own_eval, held_out)
-        self._train = np.setdiff1d(own, held_out)
-        self.rows = self._count(np.union1d(self._train, self._eval))
-        self.passed_over = self._count(np.setdiff1d(planned, held_out))
-        self.elsewhere = self._count(np.setdiff1d(known, np.union1d(self._train, self._eval)), shared)
+        spare = outside(union(needing_eval, extra_needing_eval), union(own_eval, self._trained_before))
+        held_out = _replaced(planned, self._trained_before, within(spare, own), within(spare, train))
+        self._eval = union(self._own_eval, held_out)
+        self._train = outside(own, held_out)
+        taken = union(self._train, self._eval)
+        self.rows = _count(taken, self._parts)
+        self.passed_over = _count(outside(planned, held_out), self._parts)
+        self.elsewhere = _count(outside(known, taken), shared)
 
     def samples(self, member: Member) -> Iterator[tuple[str, Any, Verdicts | None, int]]:
         """The phase's samples of one source, in its order: "train" or "eval", the sample, and where its verdict is."""
@@ -89,14 +95,11 @@ class PhaseSelection:
     def trained_prompts(self) -> Keys:
         """The hashes of the training rows' prompts, and of their earlier turns."""
         trained = (part.having(self._train) & (part.scanned.holds >= self._needs) for part in self._parts)
-        return _union([part.scanned.dialogues.hashes_of(rows) for part, rows in zip(self._parts, trained, strict=True)])
+        return union(*(part.scanned.dialogues.hashes_of(rows) for part, rows in zip(self._parts, trained, strict=True)))
 
     def held_out_openings(self) -> Keys:
         """A held-out row is new to a model that has no such hash among its `trained_prompts`."""
-        return _union([part.openings[part.having(self._eval)] for part in self._parts])
-
-    def _count(self, keys: Keys, parts: Sequence[_Part] | None = None) -> int:
-        return sum(int(part.having(keys).sum()) for part in parts or self._parts)
+        return union(*(part.openings[part.having(self._eval)] for part in self._parts))
 
     def _sides(self, part: _Part) -> bytes:
         scanned = part.scanned
@@ -151,41 +154,52 @@ def _tied(parts: Sequence[_Part], placed: Sequence[_Part]) -> list[_Part]:
     ]
 
 
-def _pools(keys: Keys, parts: Sequence[_Part], split: SplitPlan, phase: Phase) -> list[Keys]:
-    """The phase's part of `keys`, in pools that each give their own fraction to be held out."""
+def _pools(keys: Keys, parts: Sequence[_Part], split: SplitPlan, phase: Phase, is_eval: bool = False) -> list[Keys]:
+    """The phase's part of `keys`, in pools that each give their first keys to be held out."""
     if not split.by_use:
         return [phase_share(keys, split.shares, phase)]
 
     def holding(least: Holds) -> Keys:
-        return _union([part.scanned.keys[part.scanned.holds >= least] for part in parts])
+        return union(*(part.scanned.keys[part.scanned.holds >= least] for part in parts))
 
     with_pair, with_answer = holding(Holds.PAIR), holding(Holds.ANSWER)
-    pairs = np.intersect1d(keys, with_pair)
-    answers = np.setdiff1d(np.intersect1d(keys, with_answer), pairs)
-    prompts = np.setdiff1d(keys, with_answer)
+    own_shares = [each for each in Phase if each is phase or not split.shares[each - 1]]
+    pairs = _in_turn(within(keys, with_pair), own_shares)
+    answers = _in_turn(outside(within(keys, with_answer), with_pair), list(Phase))
+    prompts = _in_turn(outside(keys, with_answer), list(Phase))
     # Only a whole pipeline keeps rows for another phase. What a phase takes and cannot use is counted as dropped.
-    if not (len(with_pair) and all(split.shares)):
-        return [phase_share(pairs, split.shares, phase), answers, prompts]
-    return [phase_share(pairs, split.shares, phase), {Phase.SFT: answers, Phase.PPO: prompts}.get(phase, NO_KEYS)]
+    if not (len(with_pair) and all(split.shares)) or (is_eval and phase is Phase.PPO):
+        return [pairs, answers, prompts]
+    return [pairs, {Phase.SFT: answers, Phase.PPO: prompts}.get(phase, NO_KEYS)]
+
+
+def _in_turn(keys: Keys, phases: Sequence[Phase]) -> Keys:
+    """The pipeline's shares for these phases, interleaved.
+
+    The first keys are then those that the pipeline holds out, and so are new even to a model of it that has no record.
+    """
+    shares = [phase_share(keys, parse_split(PIPELINE_SPLIT), phase) for phase in phases]
+    places = np.concatenate([(np.arange(len(share)) + 0.5) / len(share) for share in shares])
+    return np.concatenate(shares)[np.argsort(places, kind="stable")]
 
 
 def _replaced(planned: Keys, trained_before: Keys, own: Keys, others: Keys) -> Keys:
     """If under half of `planned` are new, more are held out: the phase's `own` if it has any, else `others`."""
-    kept = np.setdiff1d(planned, trained_before)
+    kept = outside(planned, trained_before)
     # Half at most, so that a few new rows among old ones are not all kept from training.
-    spare = np.setdiff1d(own, kept)
-    spare = np.concatenate([spare[: len(spare) // 2], np.setdiff1d(others, own)])
-    return np.union1d(kept, spare[: max(0, (len(planned) + 1) // 2 - len(kept))])
+    spare = outside(own, kept)
+    spare = np.concatenate([spare[: len(spare) // 2], outside(others, own)])
+    return union(kept, spare[: max(0, (len(planned) + 1) // 2 - len(kept))])
 
 
 def _prompts(parts: Sequence[_Part]) -> tuple[Keys, Keys, Keys]:
     """The prompts of the train splits, of the eval splits, and of the sources that have no eval split."""
     return (
-        _union([part.scanned.distinct for part in parts if not part.is_eval]),
-        _union([part.scanned.distinct for part in parts if part.is_eval]),
-        _union([part.scanned.distinct for part in parts if part.needs_eval]),
+        union(*(part.readable_keys for part in parts if not part.is_eval)),
+        union(*(part.readable_keys for part in parts if part.is_eval)),
+        union(*(part.readable_keys for part in parts if part.needs_eval)),
     )
 
 
-def _union(arrays: Sequence[Keys]) -> Keys:
-    return np.unique(np.concatenate([NO_KEYS, *arrays]))
+def _count(keys: Keys, parts: Sequence[_Part]) -> int:
+    return sum(int(part.having(keys).sum()) for part in parts)

@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-import numpy as np
-from numpy.typing import NDArray
-
 from data_utils.conversation import Dialogue, Example
 from data_utils.errors import DataError
+from data_utils.key_sets import Keys
 
-Keys = NDArray[np.uint64]
-NO_KEYS: Keys = np.empty(0, np.uint64)
+PIPELINE_SPLIT = "2,4,4"
 
 
 class Phase(IntEnum):
@@ -51,7 +48,9 @@ class SplitPlan:
     """How the prompts are shared among the phases."""
 
     data_split: str
-    by_use: bool = False  # the shares are of the pairs alone; other rows go to the phase that can use them
+    # The pairs are split by PIPELINE_SPLIT, and a phase also takes the shares that are 0 here.
+    # Other rows go to the phase that can use them.
+    by_use: bool = False
     # Dialogues stay together, and a test file is held out. Off only for stored runs that were split without that.
     guards_held_out: bool = True
 
@@ -86,11 +85,11 @@ def phase_share(sorted_keys: Keys, shares: Sequence[float], phase: Phase) -> Key
     return sorted_keys[start : start + counts[phase - 1]]
 
 
-def hold_out(sorted_keys: Keys, eval_fraction: float) -> Keys:
-    """The prompts kept for evaluation: at least one if any are asked for, and never all."""
-    if eval_fraction == 0 or len(sorted_keys) < 2:
-        return sorted_keys[:0]
-    return sorted_keys[: apportion(len(sorted_keys), (eval_fraction, 1 - eval_fraction))[0]]
+def hold_out(keys: Keys, eval_fraction: float) -> Keys:
+    """The first prompts, for evaluation: at least one if any are asked for, and never all."""
+    if eval_fraction == 0 or len(keys) < 2:
+        return keys[:0]
+    return keys[: apportion(len(keys), (eval_fraction, 1 - eval_fraction))[0]]
 
 
 def apportion(total: int, shares: Sequence[float]) -> list[int]:

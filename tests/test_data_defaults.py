@@ -300,6 +300,7 @@ def test_memory_cuts_the_passes_before_it_cuts_rows_and_a_resume_keeps_its_limit
         assert steps("in-passes")[0]["loss"] == pytest.approx(steps("whole")[0]["loss"], rel=1e-5)
         small.setattr(budget, "capacity", lambda device: 14 * 10**6)
         cut = stage("sft", **given, output_dir="cut")
+        assert "finished already" in stage("sft", "--resume", **given, output_dir="whole").out
     assert whole.summary["data"]["lengths"]["max"] > cut.summary["data"]["lengths"]["max"] == 1024
     assert cut.summary["data"]["cut"] == {"end of answer removed": 12}
     assert "finished already" in stage("sft", "--resume", **given, output_dir="cut").out
@@ -332,3 +333,45 @@ def test_a_damaged_or_newer_record_is_refused_by_name(stage, base, capsys):
         record.write_bytes(changed)
         assert main(["reward"]) == 2
         assert re.search(f"seen_prompts.arrow .*{message}", capsys.readouterr().err)
+
+
+def test_a_model_that_has_lost_its_record_is_still_not_tested_on_its_default_share(stage, base):
+    sft = stage("sft", model_name_or_path=base, data_path=write(numbered(range(200))))
+    shutil.copytree("output/sft", "bare", ignore=shutil.ignore_patterns("*.arrow", "*.yaml"))
+    for command, rows in (("reward", 120), ("dpo", 200)):
+        later = stage(command, model_name_or_path="bare", data_path="rows.jsonl")
+        assert sizes(later) == [(0.9 * rows, 0.1 * rows)]
+        assert not later.held_out & sft.train
+
+
+def test_no_share_is_kept_for_an_sft_stage_that_never_ran(stage, base):
+    first = stage("dpo", model_name_or_path=base, data_path=write(numbered(range(100))))
+    second = stage("dpo", model_name_or_path="output/dpo", output_dir="again")
+    assert (second.train, second.held_out) == (first.train, first.held_out)
+
+
+def test_a_tree_of_dialogues_is_split_below_the_openings_that_many_have(base):
+    rows = [
+        {"prompt": "".join(f"\n\nHuman: {text}\n\nAssistant: red" for text in ("hi", n // 36, n // 6, f"#{n}#"))[:-4]}
+        for n in range(216)
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    sides = create_prompt_dataset(-1, write(rows), "0,0,1", None, 3, 1, tokenizer, 512)
+    train, held_out = ({number // 6 for number in last_numbers(side, tokenizer)} for side in sides)
+    assert (len(train), len(held_out), train & held_out) == (32, 4, set())
+
+
+def test_an_eval_split_without_rejected_answers_serves_ppo_too(stage, base):
+    Path("own").mkdir()
+    write(numbered(range(50)), "own/train.jsonl")
+    write(numbered(range(50, 60), ("prompt", "chosen")), "own/test.jsonl")
+    assert stage("train", *SHORT, model_name_or_path=base, data_path="own").held_out == set(range(50, 60))
+
+
+def test_answers_that_fill_the_context_yield_to_the_longer_prompts_of_an_evaluation(stage, model_folder):
+    given = {"actor_model_name_or_path": model_folder("qwen2"), "data_path": write(numbered(range(4)))}
+    limit = stage("ppo", *BY_LENGTH, **given).summary["data"]["max_answer_length"]
+    longer = write([{"prompt": "dog " * 40 + "#7#"}], "longer.jsonl")
+    found, _ = evaluated(*BY_LENGTH, "--all_rows", "--data_path", longer)
+    assert 128 < found["settings"]["max_answer_seq_len"] < limit < 256
+    assert found["cut"] == {}

@@ -156,4 +156,6 @@ def test_a_test_file_that_the_shell_put_among_the_sources_is_the_eval_split(prep
     files = answered("train", 9), answered("test", 7)
     sft = prepare("--json", "--data_path", *files)["phases"]["sft"]
     assert [(source["train"], source["eval"]) for source in sft["sources"]] == [(9, 0), (0, 7)]
+    topic = prepare("--json", "--data_path", files[0], answered("web-dev", 20))["phases"]["sft"]
+    assert topic["train"] == 26
     assert prepare("--json", data_path=files[1])["phases"]["sft"]["train"] == 6

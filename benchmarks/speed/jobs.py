@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from data_utils import create_prompt_dataset
 from data_utils.batching import shared_prefix_length
-from data_utils.splits import Phase
-from training.config.groups import PIPELINE_SPLIT, SplitSettings
+from data_utils.splits import PIPELINE_SPLIT, Phase
+from training.config.groups import SplitSettings
 from training.loop import StepPlan
 
 Job = dict[str, Any]

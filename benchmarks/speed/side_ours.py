@@ -10,8 +10,8 @@ import torch
 from arithmetic import matmul_rate
 from meter import DEVICE, DTYPES, Meter, now
 
+from data_utils.splits import PIPELINE_SPLIT
 from training.cli import main as d3rlhf
-from training.config.groups import PIPELINE_SPLIT
 from training.engine.runtime import keep_freed_memory
 from training.loop import Loop
 from training.models.loading import ModelSource

@@ -18,7 +18,6 @@ from training.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_OUTPUT = "output"
-PIPELINE_SPLIT = "2,4,4"
 _FOR_THE_CRITIC = (
     "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
     "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
@@ -32,7 +31,7 @@ class SplitSettings(Settings):
     data_path: list[str] = setting(["example"], "files, folders, globs, registered names or Hub names")
     data_split: str | None = setting(
         None,
-        f"shares of the prompts for SFT, reward and PPO (default: {PIPELINE_SPLIT} of the pairs; "
+        "shares of the prompts for SFT, reward and PPO (default: 2,4,4 of the pairs; "
         "no share for a stage that cannot or will not run)",
     )
     data_seed: int = setting(1234, "seed of the split; apart from --seed, which therefore cannot mix the phases")

@@ -28,6 +28,7 @@ class Provenance(NamedTuple):
     notes: list[str]  # what limits the result's meaning
     fingerprints: dict[str, str]  # by their full paths, of the run's starting models as it found them
     names_baseline: bool
+    answer_limit: int | None  # that a PPO run had
 
 
 def model_folder(name: str) -> str:
@@ -50,8 +51,6 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     baseline = model_folder(baseline)
     trained_on = _reward_of(saved) if saved else {}
     values = {name: run[name] for name in _SAMPLING if name in run}
-    if saved and (derived := saved.data().get("max_answer_length")):
-        values["max_answer_seq_len"] = derived
     values |= _default_reward(given, trained_on, model, saved.folder if saved else None)
     values |= _data(given, run, [model, baseline])
     values |= given
@@ -70,7 +69,8 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     if Path(model).name == "actor_best" and not config.all_rows:
         notes.append("actor_best was picked by its reward on held-out prompts, so its lead on them is overstated.")
     fingerprints = _fingerprints(saved) if saved else {}
-    return config, Provenance(same_judge, notes, fingerprints, "baseline_model_name_or_path" in given)
+    answer_limit = saved.data().get("max_answer_length") if saved else None
+    return config, Provenance(same_judge, notes, fingerprints, "baseline_model_name_or_path" in given, answer_limit)
 
 
 def _fingerprints(run: SavedRun) -> dict[str, str]:

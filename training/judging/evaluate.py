@@ -26,7 +26,7 @@ from training.judging.rows import Row, all_rows, files_of, held_out_rows
 from training.models.loading import ModelSource
 from training.rewards.sample import Sample
 from training.stages.history import History
-from training.stages.lengths import answer_limit, prompt_limit
+from training.stages.lengths import answer_limit, divide
 from training.stages.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
@@ -43,10 +43,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     names = [each.source.name for each in (model, baseline, judge.model) if each]
     history = History(names, config.data_settings(), corpus)
     rows = _candidates(config, corpus, history, dropped)
-    window = min(model.source.context, baseline.source.context)
-    wanted = answer_limit(history.answer_tokens, model.longest_answer([row.example for row in rows]))
-    answer_tokens = config.max_answer_seq_len or min(wanted, window // 2)
-    prompt_tokens = config.max_prompt_seq_len or prompt_limit(window, answer_tokens)
+    prompt_tokens, answer_tokens = _limits(config, rows, [model, baseline], history, provenance)
     config = replace(config, max_prompt_seq_len=prompt_tokens, max_answer_seq_len=answer_tokens)
     rows, cut = _give_prompts(rows, [model, baseline], prompt_tokens, answer_tokens, dropped)
     for action, reasons in (("dropped", +dropped), ("cut", cut)):
@@ -137,6 +134,21 @@ def _candidates(config: EvalConfig, corpus: Corpus, history: History, dropped: C
         logger.info("  evaluation takes %d of them (--max_eval_rows)", limit)
     order = np.random.default_rng(abs(config.data_seed)).permutation(len(rows))
     return [rows[index] for index in sorted(order[:limit].tolist())]
+
+
+def _limits(
+    config: EvalConfig, rows: list[Row], policies: list[Policy], history: History, provenance: Provenance
+) -> tuple[int, int]:
+    """Of a prompt and of an answer. The limit that a run has derived yields to longer prompts than it had."""
+    examples = [row.example for row in rows]
+
+    def measure(limit: int) -> tuple[int, int]:
+        lengths = (len(row["prompt"]) for policy in policies for _, row in policy.encode(examples, limit).rows)
+        wanted = provenance.answer_limit or answer_limit(history.answer_tokens, policies[0].longest_answer(examples))
+        return max(lengths, default=0), wanted
+
+    window = min(policy.source.context for policy in policies)
+    return divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
 
 
 def _give_prompts(

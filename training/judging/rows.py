@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from data_utils.conversation import Example, Turn
 from data_utils.corpus import Corpus, refusal, with_progress
 from data_utils.errors import DataError, printable
+from data_utils.key_sets import Keys
 from data_utils.readers.files import open_file
 from data_utils.readers.records import BadRow, ReadOptions
 from data_utils.selection import BAD_ROW, TRAINED_BEFORE, PhaseSelection
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource
 from data_utils.sources.tabular import TabularSource
-from data_utils.splits import Keys, Phase, SplitPlan
+from data_utils.splits import Phase, SplitPlan
 from training.rewards.sample import Sample
 
 logger = logging.getLogger(__name__)

@@ -85,7 +85,8 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
         stack.enter_context(redirect_stdout(sys.stderr))  # what a reward function prints must not land among the rows
         corpus, scorer = open_corpus(config.data_settings(), Phase.PPO), _Scorer(config)
         check_output(config, files_of(corpus))
-        file = stack.enter_context(writing(config.output, files_of(corpus))) if config.output else file
+        output = stack.enter_context(ExitStack())
+        file = output.enter_context(writing(config.output, files_of(corpus))) if config.output else file
         for row, samples, scored in _scored_rows(all_rows(corpus), scorer):
             counts.update(rows=1, answers=len(scored), bad_rows=bool(row.problem))
             counts.update(rows_without_answer=not (scored or row.problem))
@@ -100,10 +101,11 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
         summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **counts}
         summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
         _log_counts(summary, str(scorer.judge))
+        check_output(config, ())  # a file of that name may have appeared since
+        output.close()  # the scores are kept even if there is nothing to audit
         if config.audit:
             models = [config.reward_model_name_or_path] if config.reward_model_name_or_path else []
             summary |= _audit(pairs, scorer, counts["rows"], History(models, config.data_settings(), corpus).seen)
-        check_output(config, ())  # a file of that name may have appeared since
     if config.output:
         logger.info("Wrote %s", config.output)
     return summary

@@ -6,6 +6,7 @@ It is Arrow and not safetensors, since some servers take every such file in a mo
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import pyarrow as pa
 
 from data_utils.conversation import Dialogue
 from data_utils.dialogues import prompt_hashes
-from data_utils.splits import NO_KEYS, Keys, SplitPlan
+from data_utils.key_sets import NO_KEYS, Keys, among, union
+from data_utils.splits import SplitPlan
 from training.errors import UserError
 from training.folders.layout import SEEN_PROMPTS
+from training.models.weight_files import find_file
 
 FORMAT_VERSION = 1
 
@@ -34,7 +37,7 @@ class SeenPrompts:
     def merged(cls, records: Sequence["SeenPrompts"]) -> "SeenPrompts":
         """With the split of the first."""
         return cls(
-            np.unique(np.concatenate([NO_KEYS, *(each.hashes for each in records)])),
+            union(*(each.hashes for each in records)),
             tuple(sorted({source for each in records for source in each.sources})),
             records[0].split if records else None,
             max((each.answer_tokens for each in records), default=0),
@@ -43,6 +46,9 @@ class SeenPrompts:
     @classmethod
     def of(cls, model: str) -> "SeenPrompts | None":
         path = Path(os.path.expanduser(model), SEEN_PROMPTS)
+        if not (path.parent.exists() or path.is_absolute()):
+            with suppress(OSError):  # the model itself may have come from the Hub's cache, with no connection
+                path = Path(find_file(model, SEEN_PROMPTS) or path)
         if not path.exists():
             return None
         try:
@@ -57,9 +63,7 @@ class SeenPrompts:
         raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
 
     def has(self, prompt: Dialogue) -> bool:
-        wanted = np.uint64(prompt_hashes(prompt)[-1])
-        place = self.hashes.searchsorted(wanted)
-        return bool(place < len(self.hashes) and self.hashes[place] == wanted)
+        return bool(among(np.array(prompt_hashes(prompt)[-1:], np.uint64), self.hashes)[0])
 
     def write(self, folder: Path) -> None:
         assert self.split is not None

@@ -17,19 +17,19 @@ _CHAT_BODY = r"^rwtranr?sformer\."  # misspelt in early releases
 def weight_files(location: str, allow_pickle: bool) -> list[Path]:
     """Those that Transformers would read. A model of the Hub is fetched."""
     for name in ("model.safetensors", "pytorch_model.bin")[: 1 + allow_pickle]:
-        if single := _find(location, name):
+        if single := find_file(location, name):
             return [Path(single)]
-        if index := _find(location, f"{name}.index.json"):
+        if index := find_file(location, f"{name}.index.json"):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            return [Path(path) for path in (_find(location, shard) for shard in shards) if path]
+            return [Path(path) for path in (find_file(location, shard) for shard in shards) if path]
     return []
 
 
 def config_files(location: str) -> list[Path]:
-    return [Path(path) for name in ("config.json", "generation_config.json") if (path := _find(location, name))]
+    return [Path(path) for name in ("config.json", "generation_config.json") if (path := find_file(location, name))]
 
 
-def _find(location: str, name: str) -> str | None:
+def find_file(location: str, name: str) -> str | None:
     return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
 
 

@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-import numpy as np
-
 from data_utils.cache import cache_folder, read_manifest
 from data_utils.corpus import Corpus
 from data_utils.errors import DataError
+from data_utils.key_sets import among
 from data_utils.selection import PhaseSelection
-from data_utils.splits import Phase, SplitPlan
-from training.config.groups import PIPELINE_SPLIT, DataSettings
+from data_utils.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from training.config.groups import DataSettings
 from training.config.saved_runs import STARTS, SavedRun, saved_run
 from training.models.seen_prompts import SeenPrompts
 from training.stages.phase_data import open_corpus
@@ -22,9 +21,8 @@ logger = logging.getLogger(__name__)
 
 # Fewer shared prompts than this are taken for chance, such as greetings that two data sets both have.
 _SHARE_OF_SAME_DATA = 0.05
-# Of the pairs. The second holds for a model that never saw them, so that no earlier stage has a share.
+# Of the pairs. The second holds where no SFT stage behind the model took a share of them.
 _DEFAULT_SPLITS = {
-    "sft": (PIPELINE_SPLIT, PIPELINE_SPLIT),
     "reward": (PIPELINE_SPLIT, "0,6,4"),
     "dpo": ("2,8,0", "0,1,0"),
     "ppo": (PIPELINE_SPLIT, "0,0,1"),
@@ -49,14 +47,17 @@ class History:
         """--data_split; else one that was given for this data before; else one that keeps no row idle."""
         if self._settings.data_split:
             return SplitPlan(self._settings.data_split)
+        if phase is Phase.SFT:
+            return SplitPlan(PIPELINE_SPLIT, by_use=True)
         same_data = [self.split_of(place) for place in range(len(self.records))]
-        for split in same_data if phase is not Phase.SFT else ():
+        for split in same_data:
             if split and not split.by_use and split.shares[phase - 1]:
                 logger.info("Following on with --data_split %s, as the same data was split before.", split.data_split)
                 return SplitPlan(split.data_split)
-        if stage == "ppo" and same_data[0] and not any(same_data[1:]):
+        has_sft_share = same_data[0] is not None and 0 < same_data[0].shares[Phase.SFT - 1] < 1
+        if stage == "ppo" and has_sft_share and not any(same_data[1:]):
             return SplitPlan(_WITHOUT_REWARD_STAGE, by_use=True)
-        return SplitPlan(_DEFAULT_SPLITS[stage][not same_data[0]], by_use=True)
+        return SplitPlan(_DEFAULT_SPLITS[stage][not has_sft_share], by_use=True)
 
     def split_of(self, place: int) -> SplitPlan | None:
         """The split of a model's last stage, if the model has seen this data, also in a file that has changed."""
@@ -66,7 +67,7 @@ class History:
         if any(member.fingerprint in record.sources for member in self._corpus.members(Phase.PPO)):
             return record.split
         prompts = self._corpus.prompts()
-        return record.split if np.isin(prompts, record.hashes).sum() > _SHARE_OF_SAME_DATA * len(prompts) else None
+        return record.split if among(prompts, record.hashes).sum() > _SHARE_OF_SAME_DATA * len(prompts) else None
 
     def _record(self, name: str) -> SeenPrompts | None:
         if name not in self._records:
@@ -96,7 +97,7 @@ class History:
                 if _is_unchanged(run, corpus, phase):
                     selection = PhaseSelection(corpus.scans(phase), split, phase, run.settings["eval_fraction"])
                     return SeenPrompts(selection.trained_prompts(), sources, split)
-                if is_own:
+                if is_own and not changed:
                     changed = SeenPrompts(corpus.prompts(), sources, split)
         if changed:
             logger.warning(
@@ -107,7 +108,10 @@ class History:
         return changed
 
     def _possible_data(self, run: SavedRun) -> Iterator[tuple[Corpus, bool]]:
-        """The run's own sources, unless that needs a download; and ours, which may be the same, moved."""
+        """The run's own sources, unless that needs a download; and ours, which may be the same, moved.
+
+        Each comes with whether it has the name of the run's data.
+        """
         ours = self._settings
         stored = {each.name: run.settings[each.name] for each in fields(DataSettings) if each.name in run.settings}
         theirs = DataSettings(**stored)
@@ -115,10 +119,11 @@ class History:
         named = [*theirs.data_path, *(theirs.sft_only_data_path or ())]
         in_use = [*ours.data_path, *(ours.sft_only_data_path or ())]
         moved = replace(theirs, data_path=ours.data_path, sft_only_data_path=ours.sft_only_data_path, data_weights=None)
+        is_namesake = [Path(name).name for name in ours.data_path] == [Path(name).name for name in theirs.data_path]
         for settings in (theirs, moved):
             if settings is moved or all(name in in_use or Path(name).exists() for name in named):
                 with suppress(DataError):
-                    yield open_corpus(settings, Phase.PPO), settings is theirs
+                    yield open_corpus(settings, Phase.PPO), settings is theirs or is_namesake
 
 
 def _is_unchanged(run: SavedRun, corpus: Corpus, phase: Phase) -> bool:

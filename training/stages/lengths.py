@@ -1,5 +1,6 @@
 """The length limits that hold where no flag sets them."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -26,25 +27,37 @@ def answer_limit(taught: int, in_data: int = 0) -> int:
     return max(least, _ROUNDED_TO * math.ceil(_HEADROOM * max(taught, in_data) / _ROUNDED_TO))
 
 
-def prompt_limit(window: int, answer: int | None) -> int:
-    """What an answer leaves of `window` tokens. One that leaves too little is an error later, and no cause to cut."""
+def divide(
+    window: int, given_prompt: int | None, given_answer: int | None, measure: Callable[[int], tuple[int, int]]
+) -> tuple[int, int]:
+    """The limits of a prompt and of its answer within `window` tokens.
+
+    `measure` gives the longest prompt under a limit, and the `answer_limit` that is wanted. A given limit that leaves
+    too little for the other is an error later, and no cause to cut.
+    """
+    window -= 1  # a reward model reads a cut answer with a stop token after it
     least = min(_LEAST_ANSWER, window // 2)
-    return max(window - (answer or least), least)
+    prompt = given_prompt or max(window - (given_answer or least), least)
+    if given_answer:
+        return prompt, given_answer
+    longest, wanted = measure(prompt)
+    if given_prompt:
+        return prompt, min(wanted, max(window - longest, least))
+    answer = min(wanted, max(window - longest, window // 2))  # up to half, at the cost of long prompts
+    return (prompt if longest + answer <= window else window - answer), answer
 
 
 def prompts_and_answer_limit(
     settings: PromptSettings, window: int, taught: int, open_prompts: Callable[[int], PhaseData]
 ) -> tuple[PhaseData, int]:
-    """Divides `window` tokens between a prompt and its answer. `open_prompts` cuts the prompts to a limit."""
-    given_prompt, given_answer = settings.max_prompt_seq_len, settings.max_answer_seq_len
-    data = open_prompts(given_prompt or prompt_limit(window, given_answer))
-    if given_answer:
-        return data, given_answer
-    wanted = answer_limit(taught, data.train.report.answer_tokens)
-    if given_prompt:
-        return data, min(wanted, max(window - data.longest, min(_LEAST_ANSWER, window // 2)))
-    answer = min(wanted, max(window - data.longest, window // 2))  # up to half, at the cost of long prompts
-    return (data if data.longest + answer <= window else open_prompts(window - answer)), answer
+    """`open_prompts` cuts the prompts to a limit."""
+    opened = functools.cache(open_prompts)
+
+    def measure(limit: int) -> tuple[int, int]:
+        return opened(limit).longest, answer_limit(taught, opened(limit).train.report.answer_tokens)
+
+    prompt, answer = divide(window, settings.max_prompt_seq_len, settings.max_answer_seq_len, measure)
+    return opened(prompt), answer
 
 
 def length_that_fits(

@@ -12,10 +12,11 @@ from data_utils.cache import cache_folder
 from data_utils.chat_format import ChatFormat
 from data_utils.columns import ColumnMapping
 from data_utils.corpus import Corpus
+from data_utils.key_sets import NO_KEYS, Keys
 from data_utils.phase_dataset import TRAINED_PROMPTS, PhaseDataset
 from data_utils.phases import PhaseRequest, fingerprint_of, open_phase
 from data_utils.sources.base import SourceOptions
-from data_utils.splits import NO_KEYS, Keys, Phase, SplitPlan, parse_split
+from data_utils.splits import Phase, SplitPlan, parse_split
 from data_utils.user_code import load_module
 from training.config import trusted_code
 from training.config.groups import DataSettings, LabelSettings, RunSettings

@@ -64,7 +64,7 @@ class SupervisedStage:
         def one_row(length: int) -> dict[str, Any]:
             return {"pass_tokens": length * (1 if phase is Phase.SFT else 2), "probes": self._probes}
 
-        if not config.max_seq_len and (
+        if not (config.max_seq_len or resumed) and (
             fitting := length_that_fits(config, self.data.longest, self._model_plans, one_row)
         ):
             config = replace(config, max_seq_len=fitting)  # so that --resume keeps it on any machine

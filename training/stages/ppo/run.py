@@ -158,7 +158,7 @@ def _prompts(
     context = min(source.context for source, _ in models.sources)
     taught = history.answer_tokens
     data, answer = prompts_and_answer_limit(config, context, taught, prompts_within)
-    is_derived = not (config.max_prompt_seq_len and config.max_answer_seq_len)
+    is_derived = not (resumed or (config.max_prompt_seq_len and config.max_answer_seq_len))
     if is_derived and (fitting := length_that_fits(config, data.longest + answer, models.plans, one_group)):
         data, answer = prompts_and_answer_limit(config, fitting, taught, prompts_within)
         config = replace(config, max_prompt_seq_len=data.train.report.max_length, max_answer_seq_len=answer)
