@@ -27,6 +27,13 @@ def create_private_file(path: Path) -> IO[bytes]:
     return file
 
 
+def create_result_file(path: Path, inputs: Iterable[Path]) -> None:
+    """A new, empty file that nobody may read who cannot read `inputs`."""
+    path.unlink(missing_ok=True)
+    create_private_file(path).close()
+    set_mode(path, result_mode(None, inputs, path.stat().st_gid))
+
+
 def make_private(path: Path) -> None:
     """A file of ours, or a folder with all that it holds. Links are not followed."""
     with suppress(OSError):  # it may be another user's, or have gone meanwhile
@@ -43,12 +50,12 @@ def set_mode(path: Path, mode: int) -> None:
         path.chmod(mode)
 
 
-def result_mode(replaced: Path, inputs: Iterable[Path], group: int) -> int:
+def result_mode(replaced: Path | None, inputs: Iterable[Path], group: int) -> int:
     """The mode of a new file of `group`: nobody may read it who cannot read the inputs, or the file it replaces."""
     umask = os.umask(0o077)  # it can only be read by setting it
     os.umask(umask)
-    mode = 0o666 & (replaced.stat().st_mode if replaced.exists() else ~umask)
-    for status in (path.stat() for path in (replaced, *inputs) if path.exists()):
+    mode = 0o666 & (replaced.stat().st_mode if replaced and replaced.exists() else ~umask)
+    for status in (path.stat() for path in (replaced, *inputs) if path and path.exists()):
         others_read = status.st_mode & stat.S_IROTH
         group_reads = status.st_mode & stat.S_IRGRP and (status.st_gid == group or others_read)
         mode &= 0o600 | (0o060 if group_reads else 0) | (0o006 if others_read else 0)

@@ -115,6 +115,17 @@ def test_an_index_knows_a_repeat_after_a_move(index, how, recorded, project, cap
     assert read("out.jsonl") == rows
 
 
+def test_a_moved_index_of_the_first_release_knows_a_repeat_without_its_output(project):
+    assert dedup(f"{COMMAND} --index index") == 0
+    rows = read("out.jsonl")
+    forget_records()
+    project("rename")
+    Path("out.jsonl").unlink()
+    assert dedup(f"{COMMAND} --index index") == 0
+    assert read("out.jsonl") == rows
+    assert len(json.loads(Path("index/manifest.json").read_text())["runs"]) == 1
+
+
 def test_an_output_that_an_index_stands_for_is_kept_when_the_flag_is_forgotten(project):
     assert dedup(f"{COMMAND} --index index") == 0
     write("in.jsonl", OTHERS)

@@ -11,6 +11,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import tiny
 import transformers
 import yaml
 from runs import ROOT, assert_identical
@@ -222,6 +223,85 @@ def test_after_a_killed_overwrite_a_run_without_flags_stops_and_the_old_model_is
     with pytest.raises(UserError, match="--resume goes on with it, and --overwrite starts again"):
         start(**short("sft"), seed=1)
     assert contents("run") == old
+
+
+@pytest.mark.parametrize(
+    ("stage", "change"), [("sft", {"seed": 2}), ("train", {"kl_coef": 0.5}), ("train", {"data_path": ["other.jsonl"]})]
+)
+def test_a_killed_overwrite_with_no_checkpoint_takes_other_settings_only_with_overwrite(stage, change, short):
+    tiny.write_rows(Path("other.jsonl"), tiny.pairs(50))
+    settings = short(stage) | {"seed": 1}
+    start(**short(stage))
+    old = contents("run")
+    with pytest.raises(KeyboardInterrupt):
+        start(**settings, overwrite=True, troubles={"crash": ("log", 2)})
+    with pytest.raises(UserError, match=f"cannot be resumed.*--{next(iter(change))}"):
+        start(**settings | change, resume=True)
+    assert contents("run") == old
+    if "data_path" in change:
+        start(**settings, resume=True)
+    else:
+        start(**settings | change, resume=True, overwrite=True)
+    assert contents("run") != old
+
+
+def test_a_model_without_its_summary_is_not_replaced_by_a_resume_with_other_settings(short):
+    start(**short("sft"))
+    Path("run/summary.json").unlink()
+    with pytest.raises(UserError, match="--seed was"):
+        start(**short("sft"), seed=1, resume=True)
+
+
+@pytest.mark.parametrize("is_emptied", [True, False])
+@pytest.mark.parametrize("own", ["config.yaml", "metrics.jsonl", "model"])
+def test_the_list_does_not_cover_what_the_user_has_put_in_the_runs_place(own, is_emptied, short, capsys):
+    settings = short("sft")
+    start(**settings)
+    written = Path("run/config.yaml").read_text()
+    for path in Path("run").glob("[!.]*") if is_emptied else ():
+        path.unlink()
+    if own == "model":
+        shutil.copytree(settings["model_name_or_path"], "run", dirs_exist_ok=True)
+    else:
+        Path("run", own).write_text("# mine\n" + (written if is_emptied else written.partition("\n")[2]))
+    before = contents("run")
+    Path("copy.yaml").write_text(written)
+    config = "run/config.yaml" if own == "config.yaml" else "copy.yaml"
+    assert main(["sft", "--config", config, "--overwrite"]) == 2
+    assert "which is not a run's" in capsys.readouterr().err
+    assert contents("run") == before
+
+
+def test_an_emptied_folder_takes_a_new_run(short):
+    start(**short("sft"))
+    for path in Path("run").glob("[!.]*"):
+        path.unlink()
+    start(**short("sft"), seed=1)
+    assert json.loads(Path("run/identity.json").read_text())["settings"]["seed"] == 1
+
+
+def test_files_of_others_in_a_finished_stage_stop_only_a_run_that_would_write_there(short):
+    settings = short("train")
+    with pytest.raises(Interrupted):
+        start(**settings, troubles={"signalled": ("SIGTERM", "pause", 5)})
+    plant("run", ["sft/tokenizer.model", "sft/special_tokens_map.json"])
+    Path("run/sft/special_tokens_map.json").write_text("{}")
+    summary = start(**settings, resume=True)
+    Path("run/ppo/actor").symlink_to(Path("run/ppo/actor").rename("elsewhere").resolve())
+    before = contents("run")
+    assert start(**settings, resume=True).keys() == summary.keys()
+    with pytest.raises(UserError, match="run/ppo/actor, which is not a run's"):
+        start(**settings, kl_coef=0.5, resume=True, overwrite=True)
+    assert contents("run") == before
+    assert not Path("run/.new_run").exists()
+
+
+def test_a_run_of_the_first_release_is_known_with_a_comment_in_its_config(release, short):
+    shutil.copytree(release / "stopped/sft", "run")
+    Path("run/config.yaml").write_text("# my note\n" + Path("run/config.yaml").read_text())
+    with pytest.raises(UserError, match="cannot be resumed: --"):  # it is recognised, and has other settings
+        start(**short("sft"), resume=True)
+    start(**short("sft"), overwrite=True)
 
 
 def test_the_run_that_the_first_release_set_aside_is_named_and_never_removed(release, short, caplog):

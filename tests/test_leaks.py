@@ -8,6 +8,7 @@ import logging
 import lzma
 import os
 import random
+import shutil
 import socketserver
 import sys
 import threading
@@ -26,6 +27,7 @@ from texts import read, text, write
 
 from data_utils import get_raw_dataset
 from data_utils.dedup import DedupConfig, deduplicate
+from data_utils.readers.files import find_files
 from training.cli import main
 
 SCORE = ["score", "--reward_function", "reward.py:size"]
@@ -412,6 +414,44 @@ def test_what_our_commands_write_is_never_data(source, output, recorded, model_f
         main(["prepare", "--data_path", "data", "--model_name_or_path", "models/start", "--data_output_path", "."]) == 0
     )
     assert reading.read(source) == expected
+
+
+@pytest.mark.parametrize("source", ["data", "data/*", "data/*/pairs.jsonl", "data/**/*.json*"])
+@pytest.mark.parametrize("kind", ["run", "model", "index"])
+def test_data_beside_a_run_a_model_or_an_index_is_read(kind, source):
+    rows = tiny.pairs(20)
+    for name, share in (("a", rows[:10]), ("b", rows[10:])):
+        Path("data", name).mkdir(parents=True)
+        tiny.write_rows(Path("data", name, "pairs.jsonl"), share)
+    expected = reading.read(source)
+    if kind == "run":
+        leave_a_run(Path("data/a"), recorded=True)
+    elif kind == "model":
+        tiny.save_tiny_model("qwen2", Path("data/a"), False)
+    else:
+        assert main(["dedup", "data/b", "--output", "out.jsonl", "--index", "index"]) == 0
+        shutil.copytree("index", "data/a", dirs_exist_ok=True)
+    assert len(expected) == 20
+    assert reading.read(source) == expected
+    named = {"run": "checkpoints", "model": "config.json", "index": "manifest.json"}[kind]
+    assert named in find_files(source)[1] or source.endswith("pairs.jsonl")
+
+
+@pytest.mark.parametrize("given", [0o600, 0o644])
+def test_the_files_of_a_run_that_quote_the_data_are_no_more_readable_than_it(given, model_folder, data_file):
+    Path(data_file).chmod(given)
+    flags = f"--data_path {data_file} --model_name_or_path {model_folder('qwen2')} --max_answer_seq_len 4 --max_steps 1"
+    flags += " --ppo_max_steps 1 --save_steps 1 --eval_interval 1 --reward_function reward.py:size"
+    assert main(["train", *flags.split()]) == 0
+    assert main(["report", "output", "--output", "output/copy.html"]) == 0
+    names = ("samples.jsonl", "audit.json", "data.json", "summary.json", "held_out_answers.json", "*.html")
+    for name in (*names, "checkpoints/*/run/*", "checkpoints/*/ppo/*", "checkpoint.json"):
+        assert {mode(path) for path in Path("output").rglob(name)} == {0o666 if given == 0o644 else 0o600}, name
+    assert {mode(path) for name in ("config.json", "metrics.jsonl") for path in Path("output/sft").glob(name)} == {
+        0o666
+    }
+    assert mode("output/sft/checkpoints/step-000001") == 0o777
+    assert reading.read(".") == reading.read(data_file)
 
 
 def test_train_on_the_working_folder_does_not_read_its_own_run(model_folder, data_file):

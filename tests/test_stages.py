@@ -138,7 +138,7 @@ def test_someone_elses_file_is_refused_by_name_and_stays(name, sft, tmp_path):
 @pytest.mark.parametrize(("layout", "message"), [("roberta", "Only causal"), ("longrope", "depend on its neighbours")])
 def test_a_model_that_would_train_wrongly_is_refused(layout, message, sft, model_folder):
     with pytest.raises(UserError, match=message):
-        sft(model_name_or_path=model_folder(layout))
+        sft(model_name_or_path=model_folder(layout), max_seq_len=64)
 
 
 @pytest.mark.parametrize(

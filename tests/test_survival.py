@@ -20,7 +20,7 @@ from runs import BIN, assert_identical, deepspeed, flags, steps
 from troubles import signalled, start
 
 from training.cli import main
-from training.errors import UserError
+from training.errors import Interrupted, UserError
 
 
 def checkpoints(folder="run"):
@@ -73,6 +73,20 @@ def test_the_clock_saves_inside_a_ppo_step(stage_settings):
 def test_the_clocks_checkpoints_push_out_none_that_was_asked_for(sft):
     start(**sft, save_steps=5, troubles={"slow": (11,)})
     assert checkpoints() == ["step-000005", "step-000010"]
+
+
+def test_the_checkpoints_of_save_steps_outlast_a_resume_without_the_flag(sft):
+    with pytest.raises(Interrupted):
+        start(**sft, save_steps=2, troubles={"signalled": ("SIGTERM", "pause", 4)})
+    assert checkpoints() == ["step-000002", "step-000003"]
+    start(**sft, resume=True)
+    assert checkpoints() == ["step-000002"]
+
+
+def test_a_mount_that_reports_no_size_is_not_taken_for_a_full_one(sft):
+    with mock.patch("shutil.disk_usage", return_value=shutil.disk_usage(".")._make((0, 0, 0))):
+        start(**sft)
+    assert Path("run/summary.json").exists()
 
 
 def test_a_checkpoint_by_the_clock_that_fails_does_not_end_the_run(sft, caplog):

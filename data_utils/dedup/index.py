@@ -129,9 +129,8 @@ class Index:
             return _Likeness.BYTES
         if run["output"] == self._own["output"] or place == own_place:
             return _Likeness.PLACE
-        # The first release kept only a hash of the full path. After a move, any file may be that run's.
-        may_be_its = name is None and output.path.exists()
-        return _Likeness.NAME if name == own_name or may_be_its else _Likeness.NONE
+        # The first release kept only a hash of the full path. After a move, any name may be that run's.
+        return _Likeness.NAME if name in (own_name, None) else _Likeness.NONE
 
     def _has_inputs(self, run: dict[str, Any], inputs: Sequence[Shard]) -> bool:
         if run["identity"] == self._own["identity"] or run.get("content") == self._own["content"]:

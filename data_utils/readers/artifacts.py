@@ -19,28 +19,32 @@ _RUN_FILES = (
     "warnings.jsonl",
 )  # fmt: skip
 _MODEL_FILES = re.compile(
-    r"((generation|adapter|tokenizer|preprocessor)_)?config\.json|(tokenizer|special_tokens_map|added_tokens)\.json"
+    r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens)\.json"
     r"|(chat_template|d3rlhf|vocab)\.json|(vocab|merges)\.txt|tokenizer\.model|chat_template\.jinja"
-    r"|(\w+_)?model.*\.(safetensors|bin)(\.index\.json)?|seen_prompts\.arrow"
+    r"|(\w+_)?model.*\.(safetensors|bin)(\.index\.json)?|seen_prompts\.arrow|(held_out_answers|best)\.json"
+    r"|(trainer_state|(all|train|eval)_results|modules|config_sentence_transformers)\.json"
 )
 _WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
 _VERSIONED = rb'\{\s*"format_version": \d+,\s*'
 # The log of `dedup --removed`, and the file of `eval --output`. Their names are the user's choice.
 REMOVAL_LOG = re.compile(_VERSIONED + rb'"row": \d+, "kept_row": ')
 _EVAL_RESULT = re.compile(_VERSIONED + rb'"prompts": \d+,\s*"win_rate": ')
+_RUN_IDENTITY = re.compile(_VERSIONED + rb'"(settings|batches)": \{')
 _INDEX_MANIFEST = re.compile(_VERSIONED + rb'"settings": \{"preset": ')
 _DEEPSPEED_KEYS = {"zero_optimization", "hybrid_engine", "train_micro_batch_size_per_gpu", "train_batch_size"}
 _LARGEST_CONFIG = 2**16
 
 
 def is_artifact_folder(folder: Path) -> bool:
-    """Whether nothing in it is data, unless the user names the folder itself."""
+    """Whether nothing in it is data, unless the user names the folder itself.
+
+    The folder of a run, a model or an index is not one: the user's data may lie there too.
+    """
     return (
         folder.name == "ds_configs"
         or is_cache(folder)
-        or _holds_run(folder)
-        or _holds_model(folder)
-        or _holds_index(folder)
+        or (bool(re.fullmatch(r"run-\d+-[0-9a-f]+", folder.name)) and _holds_index(folder.parent))
+        or (folder.name.endswith("_Pooling") and _holds_model(folder.parent))
         or (folder.name in _RUN_FOLDERS and _holds_run(folder.parent))
     )
 
@@ -82,10 +86,10 @@ def _has(folder: Path, pattern: str) -> bool:
 def _holds_run(folder: Path) -> bool:
     # Folders from before the record have only these. A config.yaml alone may be a copy that the user keeps.
     records = (folder / name for name in ("identity.json", "summary.json"))
-    return _has(folder, _RUN_RECORD) or (
-        starts_like(folder / "config.yaml", re.compile(rb"format_version:"))
-        and any(starts_like(path, re.compile(_VERSIONED)) for path in records)
-    )
+    if _has(folder, _RUN_RECORD) or starts_like(folder / "identity.json", _RUN_IDENTITY):
+        return True
+    has_settings = starts_like(folder / "config.yaml", re.compile(rb"format_version:"))
+    return has_settings and any(starts_like(path, re.compile(_VERSIONED)) for path in records)
 
 
 def _holds_model(folder: Path) -> bool:
@@ -94,7 +98,7 @@ def _holds_model(folder: Path) -> bool:
 
 
 def _holds_index(folder: Path) -> bool:
-    return starts_like(folder / "manifest.json", _INDEX_MANIFEST) and _has(folder, "run-*")
+    return starts_like(folder / "manifest.json", _INDEX_MANIFEST)
 
 
 def _is_deepspeed_config(path: Path) -> bool:

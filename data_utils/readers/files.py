@@ -52,7 +52,7 @@ class SplitName(NamedTuple):
 def find_files(name: str, outputs: Collection[Path] = ()) -> tuple[list[FoundFile], list[str]]:
     """The data files that a name stands for, in a fixed order, and the names of the other files there.
 
-    A folder or a glob never stands for what our commands wrote there, nor for the resolved paths in `outputs`.
+    A folder or a glob never stands for the files of a run, a model or an index, nor for the resolved `outputs`.
     """
     path = Path(os.path.expanduser(name))
     if path.is_file():
@@ -62,11 +62,14 @@ def find_files(name: str, outputs: Collection[Path] = ()) -> tuple[list[FoundFil
     elif path.exists():
         raise DataError(f"{name} is not a regular file. The data is read more than once, so save it to one first.")
     else:
-        matches = _matches(path)
-        found = [match for match in matches if match.is_file() and not _is_ours(match, outputs)]
+        matches, left_out = _matches(path, outputs)
+        found = [match for match in matches if match.is_file()]
         files, others = _data_files(found) if any(map(_is_data, found)) else (found, [])
-        if "**" not in name:
-            files += [file for match in matches if match.is_dir() for file in _in_folder(match, outputs)[0]]
+        others += left_out
+        for folder in filter(Path.is_dir, () if "**" in name else matches):
+            inner_files, inner_others = _in_folder(folder, outputs)
+            files += inner_files
+            others += inner_others
         path = Path(os.path.commonpath([file.parent for file in files] or [path]))
     if not files:
         raise DataError(f"{name} holds or matches no data files ({', '.join(DATA_SUFFIXES)}). Check --data_path.")
@@ -130,12 +133,20 @@ def open_file(path: Path, options: ReadOptions) -> list[Part]:
     return [PlainLines(path, options)]
 
 
-def _matches(pattern: Path) -> list[Path]:
-    """Less those in a run's or a model's folder that only a wildcard has led to."""
+def _matches(pattern: Path, outputs: Collection[Path]) -> tuple[list[Path], list[Path]]:
+    """Those that may be data, and what is left out: our files, and our folders that only a wildcard has led to."""
     named = len(list(takewhile(lambda part: not {*"*?["} & {*part}, pattern.parts)))
     is_left_out = cache(lambda folder: len(folder.parts) > named and folder.is_dir() and is_artifact_folder(folder))
     matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
-    return [match for match in matches if not any(map(is_left_out, (match, *match.parents)))]
+    kept, left_out = [], set()
+    for match in matches:
+        if folder := next(filter(is_left_out, (*reversed(match.parents), match)), None):
+            left_out.add(folder)
+        elif match.is_file() and _is_ours(match, outputs):
+            left_out.add(match)
+        else:
+            kept.append(match)
+    return kept, sorted(left_out)
 
 
 def _is_ours(path: Path, outputs: Collection[Path]) -> bool:

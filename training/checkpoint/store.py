@@ -3,14 +3,16 @@
 import json
 import logging
 import shutil
+import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
+from data_utils.permissions import PRIVATE_FOLDER, result_mode, set_mode
 from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line
@@ -37,8 +39,10 @@ def checkpoint_name(step: int, update: int | None) -> str:
 class CheckpointStore:
     """All ranks call each method together."""
 
-    def __init__(self, root: Path, ranks: Ranks) -> None:
+    def __init__(self, root: Path, ranks: Ranks, data_files: Sequence[Path] = ()) -> None:
+        """A checkpoint's logs and pool quote the data, so it is no more readable than the `data_files`."""
         self.root, self._ranks, self._staging = root, ranks, root / SAVING
+        self._data_files = data_files
 
     def newest(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest whole checkpoint, and the names of the damaged ones after it."""
@@ -86,8 +90,15 @@ class CheckpointStore:
             ranks.on_main(lambda: self._explained(lambda: self._remove(self._outdated(limit, keep or limit))))
         return self.root / name
 
-    def remove_all(self) -> None:
-        self._ranks.on_main(lambda: self._explained(lambda: self._remove(self._names())))
+    def remove_unmarked(self) -> None:
+        """Those of the first release, which do not say whether --save_steps asked for them."""
+
+        def remove() -> None:
+            self._remove(
+                [name for name in self._names() if "temporary" not in (_read_manifest(self.root / name) or {})]
+            )
+
+        self._ranks.on_main(lambda: self._explained(remove))
 
     def remove_temporary(self, spare_newest: bool = False) -> bool:
         """Those that --save_steps did not ask for. Returns whether there were any."""
@@ -139,8 +150,9 @@ class CheckpointStore:
     def _staged(self, *subfolders: str) -> Iterator[None]:
         def prepare() -> None:
             shutil.rmtree(self._staging, ignore_errors=True)  # left by a run that was killed
+            self._staging.mkdir(PRIVATE_FOLDER, parents=True)  # until its files have their modes
             for name in subfolders:
-                (self._staging / name).mkdir(parents=True)
+                (self._staging / name).mkdir()
 
         try:
             self._ranks.on_main(lambda: self._explained(prepare))
@@ -156,6 +168,10 @@ class CheckpointStore:
                 folder.rmdir()
         manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(content), "temporary": is_temporary, **content}
         (self._staging / CHECKPOINT_MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        mode = result_mode(None, self._data_files, self._staging.stat().st_gid)
+        for file in files_below(self._staging):
+            set_mode(self._staging / file, mode)
+        set_mode(self._staging, stat.S_IMODE(self.root.stat().st_mode))
         for path in (*self._staging.iterdir(), self._staging):
             flush(path)
         _move(self._staging, self.root / name, [*content["files"], CHECKPOINT_MANIFEST])

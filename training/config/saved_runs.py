@@ -37,7 +37,7 @@ class SavedRun(NamedTuple):
     def _part(self, name: str, key: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / name).read_bytes()).get(key, {}))
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):  # one that quotes private data is its owner's alone
             return {}
         except (OSError, ValueError, TypeError, AttributeError, RecursionError):
             raise UserError(f"{self.folder / name} is damaged. Restore it from a copy.") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from data_utils.errors import DataError, printable
 from data_utils.readers.files import find_files
+from data_utils.sources.lookup import LOCAL_JSON, LOCAL_JSON_FILES
 from training.config.groups import RunSettings
 from training.config.rewards import split_function
 from training.errors import UserError
@@ -28,17 +29,23 @@ _DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name")
 
 def input_paths(config: RunSettings) -> list[str]:
     """The models, data, code and settings that a run reads. Some may be names, and not paths."""
+    names = _given(config, *_MODELS, "dedup_encoder", "dataset_module", "deepspeed_config")
+    names += [str(split_function(function)[0]) for function in _given(config, "reward_function")]
+    return names + list(map(str, data_files(config)))
 
-    def given(*flags: str) -> list[str]:
-        values = [getattr(config, flag, None) for flag in flags]
-        return [name for value in values if value for name in (value if isinstance(value, list) else [value])]
 
-    names = given(*_MODELS, "dedup_encoder", "dataset_module", "deepspeed_config")
-    names += [str(split_function(function)[0]) for function in given("reward_function")]
-    for source in given(*_DATA):
+def data_files(config: RunSettings) -> list[Path]:
+    sources = _given(config, *_DATA)
+    files = list(map(Path, LOCAL_JSON_FILES.values())) if LOCAL_JSON in sources else []
+    for source in sources:
         with suppress(DataError):  # a data set's name
-            names += [str(found.path) for found in find_files(source)[0]]
-    return names
+            files += [found.path for found in find_files(source)[0]]
+    return files
+
+
+def _given(config: RunSettings, *flags: str) -> list[str]:
+    values = [getattr(config, flag, None) for flag in flags]
+    return [name for value in values if value for name in (value if isinstance(value, list) else [value])]
 
 
 def refuse_inputs(folder: Path, own: Collection[str], config: RunSettings, inputs: Sequence[str]) -> None:

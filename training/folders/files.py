@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import printable
+from data_utils.permissions import create_result_file
 from training.errors import UserError
 
 FORMAT_VERSION = 1
@@ -35,13 +36,15 @@ def in_the_way(path: Path, advice: str) -> UserError:
     return UserError(f"The run would replace or take in {printable(str(path))}, which is not a run's. {advice}")
 
 
-def write_record(path: Path, content: Mapping[str, object], durably: bool = False) -> None:
-    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n", durably)
+def write_record(path: Path, content: Mapping[str, object], durably: bool = False, quoted: Sequence[Path] = ()) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n", durably, quoted)
 
 
-def write_atomically(path: Path, text: str, durably: bool = False) -> None:
-    """With `durably`, the file outlasts a power cut too."""
+def write_atomically(path: Path, text: str, durably: bool = False, quoted: Sequence[Path] = ()) -> None:
+    """With `durably`, the file outlasts a power cut too. It is no more readable than the `quoted` files."""
     temporary = temporary_of(path)
+    if quoted:
+        create_result_file(temporary, quoted)
     temporary.write_text(text, encoding="utf-8")
     if durably:
         flush(temporary)

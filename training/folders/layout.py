@@ -16,6 +16,7 @@ REPORT = "report.html"
 LOGS = (METRICS, WINDOWS, SAMPLES, WARNINGS)
 RECORDS = ("data.json", "times.json", "audit.json")
 RUN_FILES = (RUN_CONFIG, IDENTITY, SUMMARY, REPORT, *LOGS, *RECORDS)
+QUOTING = (SAMPLES, WARNINGS, "data.json", "audit.json", SUMMARY)  # these may hold text of the data
 TRACKER_IDS = {"enable_wandb": "wandb_run_id", "enable_mlflow": "mlflow_run_id"}
 
 STAGES = ("sft", "reward", "ppo")

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from training.config.limits import BeyondLimitsError, load_yaml
 from training.config.yaml_files import RUN_CONFIG, read_settings
 from training.folders import layout
 from training.folders.files import damaged, read_record, start_of, write_record
@@ -67,6 +70,19 @@ def is_a_report(path: Path) -> bool:
     return b'<meta name="generator" content="d3-rlhf">' in (start_of(path) or b"")
 
 
+def is_a_runs_config(path: Path) -> bool:
+    """The user may have put comments above its first line."""
+    if not (start := start_of(path)):
+        return False
+    if start.startswith(b"format_version:"):
+        return True
+    try:
+        settings = load_yaml(path.read_bytes())
+    except (OSError, BeyondLimitsError, yaml.YAMLError):
+        return False
+    return isinstance(settings, dict) and "format_version" in settings
+
+
 def _listed(folder: Path) -> list[str]:
     record = read_record(folder / layout.FILE_LIST)
     if record is None:
@@ -74,15 +90,38 @@ def _listed(folder: Path) -> list[str]:
     names = record.get("files")
     if not (isinstance(names, list) and all(map(layout.is_plain_name, names))):
         raise damaged(folder / layout.FILE_LIST)
-    return names
+    return names if _has_its_run(folder) else []
+
+
+def _has_its_run(folder: Path) -> bool:
+    """`rm -r folder/*` leaves the hidden list behind. A run writes its identity before any other file."""
+    return (
+        layout.NEW_RUN in folder.parts  # its identity goes first when it is given up
+        or any(_is_versioned(folder / name) for name in (layout.IDENTITY, layout.SUMMARY))
+        or any(map(checkpoint_files, (folder / layout.CHECKPOINTS).glob("step-*")))
+    )
 
 
 def _is_still_ours(folder: Path, name: str) -> bool:
     if not _lies_in(folder, name):
         return False
-    if name in (layout.SAMPLES, layout.WARNINGS, *layout.RECORDS):  # with names as common as these, it may be data
-        return start_of(folder / name) == b"" or _is_versioned(folder / name)
-    return name != layout.REPORT or is_a_report(folder / name)
+    path = folder / name
+    if name == layout.METRICS:
+        return _is_metrics(path)
+    if name in (*layout.LOGS, *layout.RECORDS):  # with names as common as these, it may be data
+        return start_of(path) == b"" or _is_versioned(path)
+    if name == RUN_CONFIG:
+        return is_a_runs_config(path)
+    if name == layout.REPORT:
+        return is_a_report(path)
+    if name in (*layout.RUN_FILES, *layout.TRACKER_IDS.values()):
+        return True
+    model_config = _json_object(path.with_name("config.json"))  # another model may have been copied over ours
+    return not model_config or "d3rlhf" in model_config
+
+
+def _is_metrics(path: Path) -> bool:
+    return b'{"step": '.startswith((start_of(path) or b"")[:9])
 
 
 def _lies_in(folder: Path, name: str) -> bool:
@@ -103,15 +142,14 @@ def _inferred(folder: Path) -> Iterator[str]:
         return
     yield from marks
     settings: dict[str, Any] = {}
-    if (start_of(folder / RUN_CONFIG) or b"").startswith(b"format_version:"):
+    if is_a_runs_config(folder / RUN_CONFIG):
         settings = read_settings(folder / RUN_CONFIG)
         yield RUN_CONFIG
     settings = settings or _json_object(folder / layout.IDENTITY).get("settings", {})
     if not settings or "ppo_max_steps" in settings:  # the stages of `train` have folders of their own
         return
     yield from (name for name in (*layout.LOGS, *layout.RECORDS) if _is_versioned(folder / name))
-    if b'{"step": '.startswith((start_of(folder / layout.METRICS) or b"")[:9]):
-        yield layout.METRICS
+    yield layout.METRICS
     yield from (name for flag, name in layout.TRACKER_IDS.items() if settings.get(flag))
     for place in model_folders(settings):
         if place == layout.BEST and not _is_versioned(folder / place / layout.BEST_RECORD):

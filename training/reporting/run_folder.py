@@ -18,11 +18,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from d3.scheduler import Window
+from data_utils.permissions import create_result_file
 from training.config.groups import RunSettings
 from training.config.yaml_files import RUN_CONFIG, read_settings, settings_as_yaml
 from training.errors import ChangedRunError, UserError
 from training.folders import layout, replacement
-from training.folders.conflicts import input_paths, refuse_foreign, refuse_inputs
+from training.folders.conflicts import data_files, input_paths, refuse_foreign, refuse_inputs
 from training.folders.files import (
     FORMAT_VERSION,
     files_below,
@@ -31,12 +32,10 @@ from training.folders.files import (
     write_atomically,
     write_record,
 )
-from training.folders.layout import BEST, SAMPLES, WARNINGS
+from training.folders.layout import BEST
 from training.folders.ownership import claim, holds_work, own_files
 from training.folders.swap import check_room, finish_swaps, swap
 from training.reporting.sinks import check_sinks, open_sinks
-
-__all__ = ["BEST", "SAMPLES", "WARNINGS", "RunFolder"]
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +57,10 @@ class RunFolder:
         _check_writable(self.home, "--output_dir")
         finish_swaps(self.home / layout.NEW_RUN, follows_links=True)
         self.is_aside = config.resume and replacement.is_under_way(self.home)
+        self.data_files = data_files(config)
         self._check([*inputs, *input_paths(config)])
+        if not (config.resume and not self.is_aside and self._has_finished()):  # such a run may write nothing
+            self.refuse_foreign()
         check_sinks(config)
         if config.tensorboard_path and self._writes:
             _check_writable(Path(os.path.expanduser(config.tensorboard_path)), "--tensorboard_path")
@@ -74,7 +76,6 @@ class RunFolder:
         goes_on = config.resume and (layout.IDENTITY in own or replacement.is_under_way(home))
         if not (config.overwrite or goes_on):
             self._refuse_earlier_runs(own)
-        refuse_foreign(home, own, config)
         earlier = self.identity() if goes_on else None
         is_pipeline = hasattr(config, "ppo_max_steps")
         if earlier and ("settings" in earlier) == is_pipeline:
@@ -82,6 +83,13 @@ class RunFolder:
                 f"{self.path} holds the run of {'a single stage' if is_pipeline else '`train`'}, which this command "
                 "cannot resume. Choose another --output_dir, or start again with --overwrite in place of --resume."
             )
+
+    def _has_finished(self) -> bool:
+        return {layout.SUMMARY, layout.IDENTITY} <= own_files(self.home)
+
+    def refuse_foreign(self) -> None:
+        """Refuse files of others that the run would replace in `home`, or mix into its models."""
+        refuse_foreign(self.home, own_files(self.home), self._config)
 
     def _refuse_earlier_runs(self, own: set[str]) -> None:
         home = self.home
@@ -111,6 +119,10 @@ class RunFolder:
         """Whether a run that starts from its beginning has something in `home` to keep whole meanwhile."""
         return holds_work(self.home)
 
+    def replaces_work(self) -> bool:
+        """Whether it would cost a model to start again here. A stage does so too if its `train` works aside."""
+        return layout.NEW_RUN in self.path.parts or self.holds_work()
+
     def identity(self) -> dict[str, Any] | None:
         """What the run that --resume would go on with was started with."""
         return read_record(self.path / layout.IDENTITY)
@@ -139,6 +151,7 @@ class RunFolder:
             return
         with self.locked():
             self._check(())  # another run may have finished here since the first check
+            self.refuse_foreign()
             if not (is_resumed or self.is_aside) and self.holds_work():
                 raise UserError(f"Another run has just written to {self.home}. Choose another --output_dir.")
             if (self.home / layout.PREVIOUS_RUN).exists():
@@ -153,7 +166,7 @@ class RunFolder:
             except ChangedRunError:  # a stage of this pipeline has refused the new settings
                 for path, text in earlier.items():
                     claim(self.path, [path.name])
-                    write_atomically(path, text)
+                    write_atomically(path, text, quoted=self._quoted_by(path.name))
                 raise
 
     def locked(self) -> AbstractContextManager[Any]:
@@ -183,8 +196,8 @@ class RunFolder:
         for name, value in vars(self._config).items():
             if value and name.endswith(layout.PATHS_OF_STAGES):
                 setattr(config, name, self.final_path(value))
+        write_record(self.claimed(layout.IDENTITY), self._identity)  # first, since the list counts only beside it
         write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(config))
-        write_record(self.claimed(layout.IDENTITY), self._identity)
 
     @contextmanager
     def sinks(self, stage: str, first_step: int) -> Iterator[list[Callable[[dict[str, float]], None]]]:
@@ -201,8 +214,13 @@ class RunFolder:
         if name not in self._claimed:
             check_room(self.path, [name], own_files(self.path))
             claim(self.path, [name])
+            if name in layout.LOGS and not (self.path / name).exists():
+                create_result_file(self.path / name, self._quoted_by(name))
             self._claimed.add(name)
         return self.path / name
+
+    def _quoted_by(self, name: str) -> Sequence[Path]:
+        return self.data_files if name in layout.QUOTING else ()
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         for name in layout.LOGS:
@@ -255,7 +273,7 @@ class RunFolder:
     def record(self, name: str, content: dict[str, Any]) -> None:
         if self._writes:
             with self._writing():
-                write_record(self.claimed(name), content)
+                write_record(self.claimed(name), content, quoted=self._quoted_by(name))
 
     def best(self) -> dict[str, Any] | None:
         return read_record(self.path / BEST / layout.BEST_RECORD)
@@ -277,7 +295,7 @@ class RunFolder:
         """Complete the run in `path`."""
         if self._writes:
             self.model_folder().mkdir(exist_ok=True)
-            write_record(self.model_folder() / layout.SUMMARY, summary)
+            write_record(self.model_folder() / layout.SUMMARY, summary, quoted=self.data_files)
             self._publish()
 
     def _publish(self) -> None:

@@ -1,6 +1,7 @@
 """What a run will write, from shapes alone, against what its disk has free."""
 
 import logging
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -141,15 +142,16 @@ def _check_space(folder: RunFolder, needed: int, config: RunSettings, is_resumed
         )
 
 
-def _free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+def _free_bytes(folder: Path) -> float:
+    usage = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
+    return usage.free if usage.total else math.inf  # some network and FUSE mounts report no size
 
 
 def _bytes_below(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _size(count: int) -> str:
+def _size(count: float) -> str:
     return tqdm.format_sizeof(count, "B")
 
 

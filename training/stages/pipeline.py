@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from data_utils.splits import Phase
-from training.checkpoint.identity import Batches
+from training.checkpoint.identity import Batches, differences, identity_of
 from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, TrainConfig, stage_configs
 from training.config.groups import RunSettings
@@ -64,10 +64,14 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     products = supervised.batch_products(sft) | batch_products(ppo)
     batches = Batches.of(products, ranks.replicas, earlier and earlier.get("batches"))
     supervised_batch, update, pool = batches.sizes.values()
+    dtype = DTYPE_NAMES[choose_dtype(config.dtype, ranks.device)]
     for engine, global_batch in zip(engines, (supervised_batch, update, update), strict=True):
         if not earlier:  # else the stages name what has changed
-            engine.check(DTYPE_NAMES[choose_dtype(config.dtype, ranks.device)], global_batch)
+            engine.check(dtype, global_batch)
     stages: dict[Phase, RunSettings] = {Phase.SFT: sft, Phase.REWARD: reward, Phase.PPO: ppo}
+    plans = {phase.label: identity_of(each, dtype, {}, {}, batches) for phase, each in stages.items()}
+    if earlier and "stages" in earlier and folder.is_aside and not config.overwrite:
+        _refuse_changes(earlier["stages"], plans, stages, folder)
 
     # An old run stays whole, with all its stages, until the new one has finished aside.
     is_resumed = config.resume
@@ -84,6 +88,8 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
             if finished and len(kept) == len(stages):
                 return finished
     homes = [RunFolder(each) for phase, each in stages.items() if folder.is_aside and phase.label not in kept]
+    for home in homes:
+        ranks.on_main(home.refuse_foreign)
 
     def check_space() -> None:
         ahead = [
@@ -99,7 +105,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
         stages = _aside(stages, folder.path, kept)
 
     summary: dict[str, Any] = {"stage": "train"}
-    identity = {"batches": asdict(batches), **({"kept": kept} if folder.is_aside else {})}
+    identity = {"batches": asdict(batches), **({"kept": kept, "stages": plans} if folder.is_aside else {})}
     with ExitStack() as stack:
         for home in homes if ranks.is_main else ():
             stack.enter_context(home.locked())
@@ -120,6 +126,18 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
             logger.info("The new run has taken the old one's place in %s.", folder.home)
         ranks.on_main(lambda: leave_report(folder))
     return summary
+
+
+def _refuse_changes(
+    before: dict[str, Any], now: dict[str, Any], stages: dict[Phase, RunSettings], folder: RunFolder
+) -> None:
+    """--overwrite was given for the first settings alone, those of the stages that have not begun included."""
+    for phase, config in stages.items():
+        if changes := differences(before[phase.label], now[phase.label], config):
+            raise ChangedRunError(
+                f"The run in {folder.path} cannot be resumed: in its stage {phase.label}, {'; '.join(changes)}. "
+                f"Put that back, or add --overwrite to replace the run in {folder.home} with these settings."
+            )
 
 
 def _unchanged_stages(stages: dict[Phase, RunSettings], replicas: int, ranks: Ranks) -> tuple[list[str], bool]:

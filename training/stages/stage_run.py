@@ -92,7 +92,7 @@ class StageRun:
         self.ranks = ranks = start_ranks(config.tensor_parallel_size)
         self.dtype = choose_dtype(config.dtype, ranks.device)
         folder.is_aside = ranks.on_main(lambda: folder.is_aside)  # another node's folder may be its own
-        self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks)
+        self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks, folder.data_files)
         self._resumed: Checkpoint | None = None
         self._damaged: list[str] = []
         self.finished: dict[str, Any] | None
@@ -100,6 +100,8 @@ class StageRun:
         if config.resume and self.finished is None:
             self._resumed, self._damaged = self._store.newest()
             earlier = self._resumed.state["run"] if self._resumed else None
+            if not (earlier or config.overwrite):  # it starts again, and other settings must not cost a model
+                earlier = ranks.on_main(lambda: folder.identity() if folder.replaces_work() else None)
 
         def identify(earlier: dict[str, Any] | None) -> dict[str, Any]:
             self.batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])
@@ -120,7 +122,7 @@ class StageRun:
             self._tidy_finished()
         elif not self._resumed:
             folder.is_aside = ranks.on_main(folder.holds_work)
-            self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks)
+            self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks, folder.data_files)
         self._log_start()
 
     def placement(self, models: Sequence[ModelPlan], longest: int, batch_flag: str, **work: Any) -> Placement:
@@ -243,10 +245,9 @@ class StageRun:
         """Returns on every rank only once the folder is complete."""
         self.on_main(self._record_times)
         self.on_main(lambda: self.folder.finish(summary))
-        if self._config.save_steps:
-            self._store.remove_temporary()
-        else:
-            self._store.remove_all()
+        self._store.remove_temporary()
+        if not self._config.save_steps:
+            self._store.remove_unmarked()
         self._open_sinks.close()  # their files are about to move
         self._take_place()
         logger.info("  saved to %s", self.folder.path)

@@ -12,8 +12,9 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from data_utils.permissions import create_result_file
 from training.errors import UserError
-from training.folders.layout import REPORT
+from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
 from training.folders.ownership import is_a_report
 from training.reporting.report import curves, findings, ordering, wording
 from training.reporting.report.records import read_run
@@ -31,6 +32,7 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")  # the run and `d3rlhf report` may write at once
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        create_result_file(temporary, _quoting_files(run))
         temporary.write_text(wording.visible(page), encoding="utf-8")
         temporary.replace(target)
     except OSError as error:
@@ -39,6 +41,12 @@ def write_report(run: Path, output: Path | None = None) -> Path:
         with suppress(OSError):
             temporary.unlink()
     return target
+
+
+def _quoting_files(run: Path) -> list[Path]:
+    """Where the page's text of the data may come from."""
+    folders = [run / aside / stage for aside in ("", NEW_RUN) for stage in ("", *STAGES)]
+    return [folder / aside / name for folder in folders for aside in ("", NEW_RUN) for name in QUOTING]
 
 
 @cache

@@ -11,6 +11,7 @@ import numpy as np
 from training.errors import UserError
 from training.folders.files import read_record
 from training.folders.layout import IDENTITY, NEW_RUN
+from training.folders.ownership import is_a_runs_config
 from training.folders.replacement import is_under_way
 from training.folders.swap import finish_swaps
 from training.reporting.report.shapes import SHAPES, fits
@@ -68,7 +69,7 @@ def read_run(home: Path) -> Run:
     kept = (read_record(folder / IDENTITY) or {}).get("kept", ()) if folder != home else ()
     places = {each: (home if each in kept else folder) / each for each in _TITLES}
     stages = [stage for each, place in places.items() if (stage := _stage(_newest(place), each))]
-    has_begun = next(_lines(folder / "config.yaml"), b"").startswith(b"format_version:")
+    has_begun = is_a_runs_config(folder / "config.yaml")
     if not (stages or summary or has_begun):
         raise UserError(f"{home} holds no run. Give the --output_dir of `train` or of one stage.")
     replaces_a_stage = any(map(is_under_way, places.values()))

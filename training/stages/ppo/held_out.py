@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from training.errors import UserError
+from training.folders.layout import BEST, SAMPLES
 from training.loop import Metrics
 from training.reporting.intervals import margin_of_mean
-from training.reporting.run_folder import BEST, SAMPLES
 from training.rewards.witnesses import agree
 from training.stages.ppo.episodes import Episode
 from training.stages.ppo.experience import ExperienceMaker
@@ -97,7 +97,7 @@ class HeldOut:
         """The last evaluation's, beside the actor that has just been saved there."""
         if self._maker.scorer.mixture.functions:
             path = self._run.folder.model_folder(subfolder) / ANSWERS
-            self._run.on_main(lambda: write_answers(path, self._last_answers))
+            self._run.on_main(lambda: write_answers(path, self._last_answers, self._run.folder.data_files))
 
     def best_answers(self) -> list[KeptAnswer]:
         found = self._run.ranks.on_main(lambda: read_answers(self._run.folder.path / BEST / ANSWERS))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from data_utils.permissions import create_result_file
 from training.errors import UserError
 from training.rewards.sample import Sample
 from training.rewards.witnesses import agree
@@ -34,9 +35,10 @@ def kept(episodes: Sequence[Episode], stop_ids: Collection[int]) -> list[KeptAns
     ]
 
 
-def write_answers(path: Path, answers: Sequence[KeptAnswer]) -> None:
-    """`path` is in a folder that is yet to be published."""
+def write_answers(path: Path, answers: Sequence[KeptAnswer], quoted: Sequence[Path] = ()) -> None:
+    """`path` is in a folder that is yet to be published. It is no more readable than the `quoted` files."""
     if answers:
+        create_result_file(path, quoted)
         content = {"format_version": FORMAT_VERSION, "answers": [answer._asdict() for answer in answers]}
         path.write_text(json.dumps(content) + "\n")
 

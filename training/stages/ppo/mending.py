@@ -10,8 +10,8 @@ import torch
 
 from data_utils.phase_dataset import PhaseDataset
 from training.errors import ChangedRunError, UserError
+from training.folders.layout import SAMPLES
 from training.loop import StepPlan
-from training.reporting.run_folder import SAMPLES
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
 from training.rewards.witnesses import Witness, show_a_change
