@@ -28,8 +28,9 @@ def make_rollout(model_folder):
     def make(layout, hybrid):
         critic = model_folder("gpt2" if layout == "rwkv" else layout, True)
         paths = {"actor_model_name_or_path": model_folder(layout), "critic_model_name_or_path": critic}
-        models = PPOModels(PPOConfig(**paths, enable_hybrid_engine=hybrid))
-        maker = models.load(Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
+        config = PPOConfig(**paths, enable_hybrid_engine=hybrid)
+        models = PPOModels(config)
+        maker = models.load(config, Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
 
         def answers(sampling, requests=REQUESTS):
             return [tokens.tolist() for tokens, _ in maker.rollout(maker.actor.model, requests, sampling, 3)]
