@@ -1,6 +1,7 @@
 """Finds the rows that continue one another's dialogue, from hashes of their turns."""
 
 import hashlib
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,13 +17,17 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def prompt_hashes(prompt: Dialogue) -> list[int]:
-    """Of the dialogue before each of its earlier answers, and last of the whole prompt. Models store these."""
+    """Of the dialogue before each of its earlier answers, and last of the whole prompt.
+
+    Case and spacing do not count. Saved models hold these hashes, so they must never change.
+    """
     digest = hashlib.blake2b(digest_size=8)
     hashes = []
     for place, (role, content) in enumerate(prompt):
         if place and role == "assistant":
             hashes.append(int.from_bytes(digest.digest()))
-        digest.update(f"{role}\0{content.strip()}\0".encode(errors="replace"))
+        text = " ".join(unicodedata.normalize("NFKC", content).casefold().split())
+        digest.update(f"{role}\0{text}\0".encode(errors="replace"))
     return [*hashes, int.from_bytes(digest.digest())]
 
 

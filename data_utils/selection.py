@@ -129,7 +129,7 @@ def _parts(scans: Mapping[Member, Scan], guards_held_out: bool) -> list[_Part]:
             needs_eval = not (is_eval or named or scan.held_out.readable.any())
             is_stock = np.zeros(len(scanned.keys), np.bool_)
             parts.append(_Part(member, held_out, is_eval, needs_eval, scanned, scanned.dialogues.prompts, is_stock))
-    if not guards_held_out or all(part.scanned.dialogues.counts.max(initial=1) == 1 for part in parts):
+    if not guards_held_out:
         return parts
     shared = [part for part in parts if not part.member.sft_only]
     extra = [part for part in parts if part.member.sft_only]

@@ -105,6 +105,7 @@ def test_sft_takes_all_rows_that_have_no_rejected_answer_and_rl_follows_on_with_
     assert sizes(sft) == [(90, 10)]
     assert "sft: 90 training rows" in sft.out
     assert "of 100 read" in sft.out
+    assert "Next: d3rlhf chat --model_name_or_path output/sft" in sft.out
     assert "after 16 of its 90 training rows" in sft.out
     grpo = stage("ppo", *SHORT, *BY_LENGTH, advantage="grpo")
     assert (grpo.train, grpo.held_out) == (sft.train, sft.held_out)
@@ -375,3 +376,15 @@ def test_answers_that_fill_the_context_yield_to_the_longer_prompts_of_an_evaluat
     found, _ = evaluated(*BY_LENGTH, "--all_rows", "--data_path", longer)
     assert 128 < found["settings"]["max_answer_seq_len"] < limit < 256
     assert found["cut"] == {}
+
+
+def test_case_and_spacing_make_no_prompt_new(chain, stage, base):
+    sft, reward, ppo = chain(numbered(range(200)))
+    retyped = [row | {"prompt": row["prompt"].replace("cat ", "Cat\u00a0 ")} for row in numbered(range(200))]
+    write(retyped)
+    found, judged = evaluated()
+    assert judged
+    assert not judged & (sft.train | reward.train | ppo.train)
+    assert any("data has changed" in note for note in found["notes"])
+    both = stage("dpo", model_name_or_path=base, data_path=write(retyped + numbered(range(200))))
+    assert sizes(both) == [(180, 20)]

@@ -176,7 +176,8 @@ def test_train_leaves_all_old_stages_in_place_until_the_new_ones_have_finished(s
     with pytest.raises(UserError, match=r"a finished run, and in run/\.new_run an unfinished replacement"):
         start(**settings)
     assert main(["report", "run"]) == 0
-    assert "unfinished: step 0 of 2" in Path("run/report.html").read_text()
+    assert "unfinished: step 0 of 2" in Path("run/.new_run/report.html").read_text()
+    assert "unfinished: step" not in Path("run/report.html").read_text()
 
     function("return list(map(len, completions))")
     start(**settings, seed=1, resume=True)

@@ -72,7 +72,7 @@ def test_overlap_counts_what_a_split_by_prompt_cannot_see(prepare):
         return {"prompt": f"\n\nHuman: {first}\n\nAssistant: cat\n\nHuman: red\n\nAssistant:"}
 
     Path("set").mkdir()
-    tiny.write_rows(Path("set/train.jsonl"), [dialogue("dog " * 40), {"prompt": "Blue  bird"}, {"prompt": "tree"}])
+    tiny.write_rows(Path("set/train.jsonl"), [dialogue("dog " * 40), {"prompt": "Bluebird"}, {"prompt": "Tree "}])
     tiny.write_rows(Path("set/test.jsonl"), [dialogue("cat " * 40), {"prompt": "blue bird"}, {"prompt": "tree"}])
     ppo = prepare("--json", data_path="set", data_split="0,0,1", max_prompt_seq_len=30)["phases"]["ppo"]
     assert (ppo["train"], ppo["eval"]) == (2, 3)

@@ -182,9 +182,9 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
             print(json.dumps({"format_version": FORMAT_VERSION, **report}))
         return
     with _pointing_to_help():
-        getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
+        summary = getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
     if not config.save_adapter_only:
-        logger.info("Next: %s", _next_command(command, config, script))
+        logger.info("Next: %s", _next_command(command, config, summary, script))
 
 
 @contextmanager
@@ -200,9 +200,12 @@ def _pointing_to_help() -> Iterator[None]:
         raise UserError(f"Memory ran out ({first_line(error)[:200]}). {see('running-out-of-memory')}") from None
 
 
-def _next_command(command: str, config: Any, script: Path | None) -> str:
+def _next_command(command: str, config: Any, summary: dict[str, Any], script: Path | None) -> str:
     output = Path(config.output_dir)
-    if subfolder := {"dpo": ".", "ppo": "actor", "train": "ppo/actor"}.get(command):
+    last_stages = {"dpo": ".", "ppo": "actor", "train": "ppo/actor"}
+    if summary.get("data", {}).get("left_to_other_stages") == 0:
+        last_stages["sft"] = "."
+    if subfolder := last_stages.get(command):
         return shlex.join(["d3rlhf", "chat", "--model_name_or_path", str(output / subfolder)])
     stage = _STAGES.index(command) + 1
     if command == "sft":

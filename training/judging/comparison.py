@@ -78,7 +78,8 @@ def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
 def log_comparison(summary: dict[str, Any], judge: str) -> None:
     def with_interval(figures: dict[str, Any], name: str) -> str:
         interval = figures[f"{name}_interval"]
-        return f"{figures[name]:.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+        style = ".2g" if 0 < max(map(abs, [figures[name], *(interval or ())])) < 0.1 else ".2f"
+        return f"{figures[name]:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
 
     def column(figures: dict[str, Any]) -> dict[str, str]:
         distinct = (figures[f"distinct_{size}"] for size in (1, 2, 3))

@@ -107,6 +107,8 @@ def _notes_on_overlap(overlap: int, history: History, config: EvalConfig) -> lis
         return [f"--all_rows includes prompts that it was trained on, or the baseline or the judge was: {overlap:,}."]
     if history.records[0] is None and not config.all_rows:
         return [f"Nothing says what {config.model_name_or_path} was trained on, so these prompts may not be new to it."]
+    if not config.all_rows and history.has_data_changed():
+        return ["The data has changed since the model was trained. A training prompt that was reworded passes as new."]
     return []
 
 

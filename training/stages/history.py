@@ -64,10 +64,18 @@ class History:
         record = self.records[place]
         if record is None:
             return None
-        if any(member.fingerprint in record.sources for member in self._corpus.members(Phase.PPO)):
+        if self._has_the_bytes(record):
             return record.split
         prompts = self._corpus.prompts()
         return record.split if among(prompts, record.hashes).sum() > _SHARE_OF_SAME_DATA * len(prompts) else None
+
+    def has_data_changed(self) -> bool:
+        """Whether the first model was trained on another version of this data."""
+        record = self.records[0]
+        return record is not None and not self._has_the_bytes(record) and self.split_of(0) is not None
+
+    def _has_the_bytes(self, record: SeenPrompts) -> bool:
+        return any(member.fingerprint in record.sources for member in self._corpus.members(Phase.PPO))
 
     def _record(self, name: str) -> SeenPrompts | None:
         if name not in self._records:

@@ -17,6 +17,7 @@ from training.checkpoint.identity import Batches, differences, identity_of
 from training.checkpoint.shared_folder import check_shared, sharing_probe
 from training.checkpoint.store import Checkpoint, CheckpointStore
 from training.config.groups import RunSettings
+from training.config.yaml_files import RUN_CONFIG
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
 from training.engine.ranks import Ranks
@@ -112,7 +113,8 @@ class StageRun:
             if not (self.finished and config.overwrite):
                 raise ChangedRunError(
                     f"The run in {folder.path} cannot be resumed: {'; '.join(changes)}. "
-                    "Put that back, or start again with --overwrite in place of --resume."
+                    f"Put that back, as --config {folder.path / RUN_CONFIG} does; "
+                    "or start again with --overwrite in place of --resume."
                 )
             self.finished, self._identity = None, identify(None)
         self._check_ranks_agree()

@@ -16,6 +16,7 @@ from data_utils.permissions import create_result_file
 from training.errors import UserError
 from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
 from training.folders.ownership import is_a_report
+from training.folders.replacement import is_under_way
 from training.reporting.report import curves, findings, ordering, wording
 from training.reporting.report.records import read_run
 
@@ -25,8 +26,9 @@ _TEMPLATES = Path(__file__).with_name("templates")
 def write_report(run: Path, output: Path | None = None) -> Path:
     """Write the report of a stage's folder or of a `train` folder, finished or not. Returns where it is."""
     run = Path(os.path.expanduser(run))
-    target = run / REPORT if output is None else Path(os.path.expanduser(output))
     page = _template().render(run=read_run(run), written=time.strftime("%Y-%m-%d %H:%M %Z"))
+    shown = run / NEW_RUN if is_under_way(run) else run  # a run that is being replaced keeps its own report
+    target = shown / REPORT if output is None else Path(os.path.expanduser(output))
     if target.is_dir() or (target.exists() and not is_a_report(target)):
         raise UserError(f"The report would replace {target}, which is not a report. Choose another name.")
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")  # the run and `d3rlhf report` may write at once
