@@ -25,6 +25,7 @@ from training.config.fields import Settings, checked
 from training.config.flags import FlagParser
 from training.config.locations import refuse_urls
 from training.config.resolve import given_settings, resolve
+from training.config.saved_runs import saved_run
 from training.config.yaml_files import full_path, nearest
 from training.errors import Interrupted, RankLostError, UserError, first_line, see
 from training.judging import commands as judging
@@ -182,9 +183,9 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
             print(json.dumps({"format_version": FORMAT_VERSION, **report}))
         return
     with _pointing_to_help():
-        summary = getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
+        getattr(training, "run_pipeline" if command == "train" else f"run_{command}")(config)
     if not config.save_adapter_only:
-        logger.info("Next: %s", _next_command(command, config, summary, script))
+        logger.info("Next: %s", _next_command(command, config, script))
 
 
 @contextmanager
@@ -200,10 +201,10 @@ def _pointing_to_help() -> Iterator[None]:
         raise UserError(f"Memory ran out ({first_line(error)[:200]}). {see('running-out-of-memory')}") from None
 
 
-def _next_command(command: str, config: Any, summary: dict[str, Any], script: Path | None) -> str:
+def _next_command(command: str, config: Any, script: Path | None) -> str:
     output = Path(config.output_dir)
     last_stages = {"dpo": ".", "ppo": "actor", "train": "ppo/actor"}
-    if summary.get("data", {}).get("left_to_other_stages") == 0:
+    if (run := saved_run(config.output_dir)) and run.data().get("left_to_other_stages") == 0:
         last_stages["sft"] = "."
     if subfolder := last_stages.get(command):
         return shlex.join(["d3rlhf", "chat", "--model_name_or_path", str(output / subfolder)])
