@@ -32,6 +32,10 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + signal_number
 
 
+def other_format(stored: object, version: object, readable: int) -> UserError:
+    return UserError(f"{stored} has format version {version}; this release reads {readable}. Upgrade d3-rlhf.")
+
+
 def see(topic: str) -> str:
     return f"See docs/tuning.md#{topic}."
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from data_utils.permissions import PRIVATE_FOLDER, result_mode, set_mode
 from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
-from training.errors import UserError, first_line
+from training.errors import UserError, first_line, other_format
 from training.folders.files import files_below, flush, remove_files
 from training.folders.layout import CHECKPOINT_MANIFEST, CHECKPOINT_NAME, REMOVING, SAVING
 from training.folders.ownership import checkpoint_files
@@ -209,9 +209,7 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads((folder / CHECKPOINT_MANIFEST).read_bytes())
         if (version := manifest["format_version"]) != FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf."
-            )
+            raise other_format(folder, version, FORMAT_VERSION)
         content = {"state": manifest["state"], "files": manifest["files"]}
         return manifest if manifest["crc32"] == _crc_of(content) else None
     except UserError:

@@ -12,7 +12,7 @@ import yaml
 from training.config.fields import Settings
 from training.config.limits import BeyondLimitsError, load_yaml
 from training.config.rewards import split_function
-from training.errors import UserError
+from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
 RUN_CONFIG = "config.yaml"
@@ -37,7 +37,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     if "format_version" in values and values.get("advantage", "gae") != "gae" and values.get("cliprange_reward") == 5:
         del values["cliprange_reward"]
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+        raise other_format(path, version, FORMAT_VERSION)
     if isinstance(values.get("data_split"), list):
         values["data_split"] = ",".join(map(str, values["data_split"]))
     return values

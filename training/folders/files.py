@@ -9,7 +9,7 @@ from typing import Any
 
 from data_utils.errors import printable
 from data_utils.permissions import create_result_file
-from training.errors import UserError
+from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
 
@@ -24,7 +24,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged(path) from None
     if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+        raise other_format(path, version, FORMAT_VERSION)
     return record
 
 

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from data_utils.chat_format import ChatFormat
-from training.errors import UserError
+from training.errors import other_format
 from training.models.lora import has_lora, merge_lora, save_lora
 from training.models.wrappers import ScalarModel, WrappedModel
 
@@ -25,7 +25,7 @@ def stored_settings(config: Any, name: str) -> dict[str, Any]:
     """What `save_model` put in a model's config; nothing for a model from elsewhere."""
     stored = getattr(config, _CONFIG_KEY, {})
     if (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{name} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+        raise other_format(name, version, FORMAT_VERSION)
     return stored
 
 

@@ -17,7 +17,7 @@ from data_utils.conversation import Dialogue
 from data_utils.dialogues import prompt_hashes
 from data_utils.key_sets import NO_KEYS, Keys, among, union
 from data_utils.splits import SplitPlan
-from training.errors import UserError
+from training.errors import UserError, other_format
 from training.folders.layout import SEEN_PROMPTS
 from training.models.weight_files import find_file
 
@@ -60,7 +60,7 @@ class SeenPrompts:
                 return cls(table["hash"].to_numpy(), tuple(notes["sources"]), split, notes["answer_tokens"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{path} is damaged. Restore it, or remove it to go on without that record.") from None
-        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+        raise other_format(path, version, FORMAT_VERSION)
 
     def has(self, prompt: Dialogue) -> bool:
         return bool(among(np.array(prompt_hashes(prompt)[-1:], np.uint64), self.hashes)[0])

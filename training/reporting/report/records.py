@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from training.errors import UserError
+from training.errors import UserError, other_format
 from training.folders.files import read_record
 from training.folders.layout import IDENTITY, NEW_RUN
 from training.folders.ownership import is_a_runs_config
@@ -153,7 +153,7 @@ def _decoded(content: bytes) -> Any:
 def _checked(record: Any, path: Path, line: int | None = None) -> Record:
     version = record.pop("format_version", _FORMAT_VERSION) if isinstance(record, dict) else None
     if isinstance(version, int) and version > _FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this release reads {_FORMAT_VERSION}. Upgrade d3-rlhf.")
+        raise other_format(path, version, _FORMAT_VERSION)
     if version != _FORMAT_VERSION or not fits(record, SHAPES[path.name]):
         raise _damaged(path, line)
     return record

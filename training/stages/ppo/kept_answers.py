@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from data_utils.permissions import create_result_file
-from training.errors import UserError
+from training.errors import UserError, other_format
 from training.rewards.sample import Sample
 from training.rewards.witnesses import agree
 from training.stages.ppo.episodes import Episode
@@ -54,7 +54,7 @@ def read_answers(path: Path) -> list[KeptAnswer]:
         return []
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or remove it.") from None
-    raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade d3-rlhf.")
+    raise other_format(path, version, FORMAT_VERSION)
 
 
 def scored_again(answers: Sequence[KeptAnswer], rows: Rows, scorer: Scorer) -> list[KeptAnswer]:
