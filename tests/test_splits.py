@@ -1,3 +1,4 @@
+import hashlib
 import random
 import re
 import sys
@@ -9,7 +10,9 @@ from runs import run
 
 from data_utils import PromptRawDataset, create_prompt_dataset
 from data_utils.batching import epoch_batches
+from data_utils.conversation import Turn
 from data_utils.corpus import Corpus
+from data_utils.dialogues import prompt_hashes
 from data_utils.errors import DataError
 from data_utils.selection import PhaseSelection
 from data_utils.sources.base import SourceOptions
@@ -139,3 +142,11 @@ def test_two_epochs_have_two_orders_of_the_same_rows():
     first, second = ([row for batch in epoch_batches(50, 8, 1, epoch) for row in batch] for epoch in (0, 1))
     assert first != second
     assert sorted(first) == sorted(second) == list(range(50))
+
+
+def test_the_hashes_that_saved_models_hold_never_change():
+    def digest(text):
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+    prompt = Turn("user", " Red\u00a0 CAT\n"), Turn("assistant", "Dog"), Turn("user", "Tree")
+    assert prompt_hashes(prompt) == [digest("user\0red cat\0"), digest("user\0red cat\0assistant\0dog\0user\0tree\0")]
