@@ -19,9 +19,9 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from data_utils import get_raw_dataset
-from data_utils.chat_format import ChatFormat
-from data_utils.selection import PhaseSelection
-from data_utils.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.phases.selection import PhaseSelection
+from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig
 from training.config.groups import DEFAULT_MODEL
 from training.models.loading import ModelSource

@@ -18,13 +18,13 @@ from torch.nn.functional import cross_entropy
 
 from d3 import D3Config, D3Scheduler
 from data_utils.batching import epoch_batches
-from data_utils.phase_dataset import IGNORED_LABEL
-from data_utils.splits import Phase, SplitPlan
+from data_utils.phases.phase_dataset import IGNORED_LABEL
+from data_utils.phases.splits import Phase, SplitPlan
 from training import SFTConfig, run_sft
 from training.models.loading import ModelSource
-from training.ordering import last_blocks
 from training.stages.language_loss import SFTObjective
 from training.stages.phase_data import load_phase, open_corpus, phase_request
+from training.trainer.ordering import last_blocks
 
 WARM_UP_STEPS, LEARNING_RATE = 30, 4e-5
 # By name: the settings, and whether only the last blocks are probed.

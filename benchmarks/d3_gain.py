@@ -27,7 +27,7 @@ from scipy import stats
 
 from training import RewardConfig, SFTConfig, run_reward, run_sft
 from training.stages import supervised
-from training.step import measure
+from training.trainer.step import measure
 
 D3 = {"data_order": "d3"}
 VARIANTS: dict[str, dict[str, Any]] = {

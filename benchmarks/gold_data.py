@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from data_utils.conversation import Turn
+from data_utils.examples.conversation import Turn
 from training.models.loading import ModelSource
 from training.rewards.classifier import TextRewardModel
 from training.rewards.sample import Sample

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from data_utils.credentials import masked, without_secrets_of
+from data_utils.common.credentials import masked, without_secrets_of
 
 # Not all that `printable` escapes: joiners and unusual spaces are part of ordinary writing.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

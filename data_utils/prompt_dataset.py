@@ -5,18 +5,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from data_utils import cache
-from data_utils.chat_format import ChatFormat
-from data_utils.columns import ColumnMapping
-from data_utils.corpus import Corpus
 from data_utils.dedup.config import dedup_request
 from data_utils.errors import DataError
-from data_utils.phase_dataset import PhaseDataset
-from data_utils.phases import PhaseRequest, open_phase
+from data_utils.examples.columns import ColumnMapping
+from data_utils.phases import cache
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.loading import PhaseRequest, open_phase
+from data_utils.phases.phase_dataset import PhaseDataset
+from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import Given
-from data_utils.splits import Phase, SplitPlan
+from data_utils.tokenization.chat_format import ChatFormat
 
 Create = Callable[..., tuple[PhaseDataset, PhaseDataset]]
 

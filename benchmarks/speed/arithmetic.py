@@ -9,7 +9,7 @@ from meter import DEVICE, ON_GPU, now
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from data_utils.batching import shared_prefix_length
-from data_utils.phase_dataset import IGNORED_LABEL
+from data_utils.phases.phase_dataset import IGNORED_LABEL
 from training.models.blocks import blocks_of
 
 FULL_RATE_ROWS, SQUARE = (16384, 8192) if ON_GPU else (1024, 2048)

@@ -112,7 +112,7 @@ def _timed(command: str) -> tuple[int, float]:
 
 def _record(path: str, *command: str) -> None:
     from training.cli import main as d3rlhf
-    from training.loop import Loop
+    from training.trainer.loop import Loop
 
     steps, plain = [], Loop.run
 

@@ -14,9 +14,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from data_utils import create_prompt_dataset
 from data_utils.batching import shared_prefix_length
-from data_utils.splits import PIPELINE_SPLIT, Phase
+from data_utils.phases.splits import PIPELINE_SPLIT, Phase
 from training.config.groups import SplitSettings
-from training.loop import StepPlan
+from training.trainer.loop import StepPlan
 
 Job = dict[str, Any]
 SETTINGS = {"seed": 1234, "learning_rate": 1e-5, "kl_coef": 0.05}

@@ -10,15 +10,15 @@ import torch
 from arithmetic import matmul_rate
 from meter import DEVICE, DTYPES, Meter, now
 
-from data_utils.splits import PIPELINE_SPLIT
+from data_utils.phases.splits import PIPELINE_SPLIT
 from training.cli import main as d3rlhf
 from training.engine.runtime import keep_freed_memory
-from training.loop import Loop
 from training.models.loading import ModelSource
 from training.rollout.decoder import rollout_for
 from training.rollout.protocol import Completion, Request, Sampling
 from training.stages import reference_cache
 from training.stages.ppo.experience import ExperienceMaker
+from training.trainer.loop import Loop
 
 meter = Meter()
 job = meter.job

@@ -8,7 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from data_utils.corpus import check_encoding, refusal
+from data_utils.common.output_files import locked, publish, staging
+from data_utils.common.permissions import make_private
+from data_utils.common.user_code import load_module
 from data_utils.dedup import store
 from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, require_extra
 from data_utils.dedup.diversity import Diversity
@@ -24,14 +26,12 @@ from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import log_summary, summarise
 from data_utils.dedup.targets import Reading, Target
 from data_utils.errors import DataError, safe_line
-from data_utils.output_files import locked, publish, staging
-from data_utils.permissions import make_private
+from data_utils.phases.corpus import check_encoding, refusal
 from data_utils.readers.records import BadRow, ReadOptions
 from data_utils.readers.text_files import PlainLines
 from data_utils.sources.base import Source, SourceOptions, hash_of
 from data_utils.sources.local import FileSource
 from data_utils.sources.lookup import find_source, from_any_folder
-from data_utils.user_code import load_module
 
 logger = logging.getLogger(__name__)
 

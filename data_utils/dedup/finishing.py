@@ -15,7 +15,7 @@ from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.layers.cuts import CUTTING_LAYERS, character_ranges
 from data_utils.dedup.shards import Rules, Shard
-from data_utils.duplicates import without
+from data_utils.phases.duplicates import without
 
 REPORT_VERSION = 1  # of the log and the summary
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils import cache
 from data_utils.dedup import store
 from data_utils.dedup.clusters import cluster_figures
 from data_utils.dedup.config import PRESETS, DedupRequest
@@ -27,10 +26,11 @@ from data_utils.dedup.rows.inputs import example_entries, spooled
 from data_utils.dedup.runners import Runner
 from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import layer_figures
-from data_utils.duplicates import REASONS, in_order, write_columns
+from data_utils.phases import cache
+from data_utils.phases.duplicates import REASONS, in_order, write_columns
 
 if TYPE_CHECKING:
-    from data_utils.corpus import Member
+    from data_utils.phases.corpus import Member
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from data_utils.common.permissions import make_private
 from data_utils.dedup import store
 from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels.hashing import Array
@@ -20,7 +21,6 @@ from data_utils.dedup.key_tables import key_file
 from data_utils.dedup.shards import Rules, Shard, ShardSet
 from data_utils.dedup.targets import Target
 from data_utils.errors import DataError, safe_line, summary_of
-from data_utils.permissions import make_private
 from data_utils.sources.base import file_hash, hash_of
 
 logger = logging.getLogger(__name__)

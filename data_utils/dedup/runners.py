@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from data_utils.allocator import MMAP_THRESHOLD, TOP_PAD, TRIM_THRESHOLD, tune_allocator
+from data_utils.common.allocator import MMAP_THRESHOLD, TOP_PAD, TRIM_THRESHOLD, tune_allocator
 from data_utils.dedup import store
 from data_utils.errors import DataError, summary_of
 

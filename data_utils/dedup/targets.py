@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_utils.common.output_files import beside, publish, staged, staging
 from data_utils.errors import DataError, safe_line
-from data_utils.output_files import beside, publish, staged, staging
 from data_utils.readers.artifacts import REMOVAL_LOG, starts_like
 from data_utils.sources.base import file_hash, hash_of
 

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from data_utils.cache import is_cache
 from data_utils.errors import DataError
+from data_utils.phases.cache import is_cache
 from data_utils.readers.compression import open_bytes
 
 _RUN_RECORD = ".d3rlhf-files.json"

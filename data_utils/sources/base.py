@@ -11,9 +11,9 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from data_utils.columns import ColumnMapping
-from data_utils.conversation import Example
 from data_utils.errors import DataError, summary_of
+from data_utils.examples.columns import ColumnMapping
+from data_utils.examples.conversation import Example
 from data_utils.readers.compression import unreadable
 from data_utils.readers.records import BadRow
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from data_utils.columns import Column, ColumnMapping
-from data_utils.conversation import Example
 from data_utils.errors import DataError, listed, summary_of
+from data_utils.examples.columns import Column, ColumnMapping
+from data_utils.examples.conversation import Example
 from data_utils.readers.files import EVAL_SPLITS
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from data_utils.conversation import ColumnNames, Example, make_example, with_markers
+from data_utils.common.user_code import raised
 from data_utils.errors import DataError
+from data_utils.examples.conversation import ColumnNames, Example, make_example, with_markers
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions, columns_as_json
 from data_utils.sources.hub import HubSource
-from data_utils.user_code import raised
 
 _GETTERS = ColumnNames("get_prompt", "get_chosen", "get_rejected")
 

@@ -4,7 +4,7 @@ import glob
 import os
 from pathlib import Path
 
-from data_utils.credentials import declare_url, is_url
+from data_utils.common.credentials import declare_url, is_url
 from data_utils.errors import DataError, did_you_mean
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.readers.compression import format_suffix

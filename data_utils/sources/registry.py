@@ -7,11 +7,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
+from data_utils.common.user_code import raised
 from data_utils.errors import DataError
 from data_utils.raw_datasets import PromptRawDataset
 from data_utils.sources.base import SourceOptions
-from data_utils.synthetic import EXAMPLE_NAME, SyntheticTickets
-from data_utils.user_code import raised
+from data_utils.sources.synthetic import EXAMPLE_NAME, SyntheticTickets
 
 ENTRY_POINT_GROUP = "d3rlhf.datasets"
 Loader = TypeVar("Loader", bound=type[PromptRawDataset])

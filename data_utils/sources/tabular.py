@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from data_utils.columns import Column, ColumnMapping
-from data_utils.conversation import Example
-from data_utils.shapes import Shape
+from data_utils.examples.columns import Column, ColumnMapping
+from data_utils.examples.conversation import Example
+from data_utils.examples.shapes import Shape
 from data_utils.sources.base import Source
 
 Names = tuple[str, ...]

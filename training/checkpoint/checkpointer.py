@@ -12,7 +12,7 @@ from training.checkpoint.store import Checkpoint, CheckpointStore, checkpoint_na
 from training.config.scale import CheckpointSettings
 from training.engine.ranks import Ranks
 from training.errors import Interrupted, UserError
-from training.signals import handled_by
+from training.folders.signals import handled_by
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
-from data_utils.permissions import PRIVATE_FOLDER, result_mode, set_mode
+from data_utils.common.permissions import PRIVATE_FOLDER, result_mode, set_mode
 from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line, other_format

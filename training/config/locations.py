@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from data_utils.credentials import declare_url, is_url
+from data_utils.common.credentials import declare_url, is_url
 from training.errors import UserError
 
 _FREE_TEXT = ("--system",)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from training.bundled_files import bundled_folder
+from training.config.bundled_files import bundled_folder
 from training.config.chat_flags import NO_INFERENCE_TP
 from training.config.deepspeed_files import implied_settings, lookup, read_json, read_own_file
 from training.config.groups import RunSettings

@@ -15,7 +15,7 @@ import torch
 from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed, without_prints
 from training.errors import UserError, first_line
-from training.overriding import overriding
+from training.models.overriding import overriding
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from training.engine.runtime import load_deepspeed, without_prints
-from training.overriding import overriding
+from training.models.overriding import overriding
 
 _ENGINE_LISTS = ("_inference_containers", "_orig_modules", "_orig_fwds", "_orig_modules_others", "_orig_fwds_others")
 

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from data_utils.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
+from data_utils.common.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
 from training.engine.ranks import Ranks, wait_at
 from training.engine.rendezvous import meet
 from training.errors import UserError, first_line

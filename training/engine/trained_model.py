@@ -22,8 +22,8 @@ from training.engine.runtime import DTYPE_NAMES, load_deepspeed, seeded, without
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
 from training.errors import UserError, see
-from training.models.in_place import accumulate_in_place
-from training.overriding import overriding
+from training.models.fast.in_place import accumulate_in_place
+from training.models.overriding import overriding
 
 logger = logging.getLogger(__name__)
 

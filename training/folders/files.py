@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from data_utils.common.permissions import create_result_file
 from data_utils.errors import printable
-from data_utils.permissions import create_result_file
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1

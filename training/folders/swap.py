@@ -13,7 +13,7 @@ from pathlib import Path
 from training.errors import UserError
 from training.folders import layout
 from training.folders.files import damaged, flush, in_the_way, read_record, remove_files, write_record
-from training.signals import held_back
+from training.folders.signals import held_back
 
 _SUBFOLDERS = (*layout.STAGES, *layout.PPO_MODELS, layout.ADAPTER, layout.NEW_RUN)
 _SOURCES = (layout.NEW_RUN, layout.SAVING)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from training.models import few_rows
+from training.models.fast import few_rows
 
 LOGITS_PER_CHUNK = 2**24
 # With this many rows, one product with a large matrix is half as fast on a CPU as one per block that fits its cache.

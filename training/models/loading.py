@@ -20,7 +20,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from data_utils.chat_format import ChatFormat
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.groups import DEFAULT_OUTPUT
 from training.config.yaml_files import full_path
 from training.errors import UserError, first_line

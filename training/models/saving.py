@@ -11,7 +11,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from data_utils.chat_format import ChatFormat
+from data_utils.tokenization.chat_format import ChatFormat
 from training.errors import other_format
 from training.models.lora import has_lora, merge_lora, save_lora
 from training.models.wrappers import ScalarModel, WrappedModel

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from data_utils.conversation import Dialogue
-from data_utils.dialogues import prompt_hashes
-from data_utils.key_sets import NO_KEYS, Keys, among, union
-from data_utils.splits import SplitPlan
+from data_utils.common.key_sets import NO_KEYS, Keys, among, union
+from data_utils.examples.conversation import Dialogue
+from data_utils.phases.dialogues import prompt_hashes
+from data_utils.phases.splits import SplitPlan
 from training.errors import UserError, other_format
 from training.folders.layout import SEEN_PROMPTS
 from training.models.weight_files import find_file

@@ -10,7 +10,7 @@ from torch import Tensor
 from data_utils.batching import PackedBatch, TokenRow, pack
 from training.errors import UserError, first_line
 from training.models.attention import IMPLEMENTATION
-from training.models.shortcuts import add_shortcuts, remove_shortcuts
+from training.models.fast.shortcuts import add_shortcuts, remove_shortcuts
 from training.models.wrappers import LanguageModel, WrappedModel
 
 logger = logging.getLogger(__name__)

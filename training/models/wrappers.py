@@ -12,7 +12,7 @@ from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
 from training.models.heads import LogProbHead, ScalarHead, TokenLoss, target_log_probs, with_loss
-from training.overriding import overriding
+from training.models.overriding import overriding
 
 
 class WrappedModel(nn.Module):

@@ -14,7 +14,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from data_utils.credentials import masked
+from data_utils.common.credentials import masked
 from data_utils.errors import harmless, on_one_line, safe_line
 
 _QUIET_ENVIRONMENT = {

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from data_utils.batching import shared_prefix_length
-from data_utils.cache import BAD_ROWS
-from data_utils.duplicates import duplicate_figures
 from data_utils.errors import listed, printable
-from data_utils.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
-from data_utils.selection import BAD_ROW
-from data_utils.splits import Phase
+from data_utils.phases.cache import BAD_ROWS
+from data_utils.phases.duplicates import duplicate_figures
+from data_utils.phases.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
+from data_utils.phases.selection import BAD_ROW
+from data_utils.phases.splits import Phase
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from d3.scheduler import Window
-from data_utils.permissions import create_result_file
+from data_utils.common.permissions import create_result_file
 from training.config.groups import RunSettings
 from training.config.yaml_files import RUN_CONFIG, read_settings, settings_as_yaml
 from training.errors import ChangedRunError, UserError

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
+from data_utils.common.user_code import load_module, raised
 from data_utils.errors import did_you_mean, quoted
-from data_utils.user_code import load_module, raised
 from training.config.rewards import split_function
 from training.errors import RewardError, UserError
 from training.rewards.sample import Sample

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from data_utils.conversation import Dialogue
 from data_utils.errors import quoted
+from data_utils.examples.conversation import Dialogue
 
 _MARKERS = {"user": "Human: ", "assistant": "Assistant: "}
 _SHOWN = 300

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import torch
 
-from training.models.few_rows import with_few_rows
+from training.models.fast.few_rows import with_few_rows
 from training.models.wrappers import LanguageModel
-from training.rollout.bursts import Bursts, CudaGraphs
+from training.rollout.cuda_graphs import Bursts, CudaGraphs
 from training.rollout.kv_cache import CachedAttention, KVCache
 from training.rollout.padded import decode_padded
 from training.rollout.protocol import Completion, Request, Rollout, Sampling

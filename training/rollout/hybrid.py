@@ -16,8 +16,8 @@ from training.engine import kernels
 from training.engine.runtime import rollout_library, seeded
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError, first_line
+from training.models.overriding import overriding
 from training.models.wrappers import LanguageModel
-from training.overriding import overriding
 from training.rollout.protocol import NOT_FINITE, Completion, Request, Sampling
 
 logger = logging.getLogger(__name__)

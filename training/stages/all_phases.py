@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from data_utils.chat_format import ChatFormat
-from data_utils.corpus import Corpus
-from data_utils.phases import open_phase
-from data_utils.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.loading import open_phase
+from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig, TrainConfig
 from training.stages.lengths import prompts_and_answer_limit
 from training.stages.phase_data import PhaseData, phase_request

@@ -17,10 +17,10 @@ from training.engine.ds_config import engine_config
 from training.engine.ranks import Ranks
 from training.errors import UserError
 from training.folders import layout
-from training.memory.estimate import ModelPlan
-from training.memory.plans import model_plan
 from training.models.loading import ModelSource
 from training.reporting.run_folder import RunFolder
+from training.trainer.memory.estimate import ModelPlan
+from training.trainer.memory.plans import model_plan
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from data_utils.batching import pack, predicting, shared_prefix_length
-from data_utils.splits import Phase
+from data_utils.phases.splits import Phase
 from training.algorithms.losses import pairwise_loss
 from training.config.commands import DPOConfig
 from training.engine.rendezvous import all_ranks_or_none
-from training.loop import Metrics
 from training.stages.reference_cache import reference_log_probs
 from training.stages.supervised import Row, SupervisedStage
-from training.step import measure
+from training.trainer.loop import Metrics
+from training.trainer.step import measure
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from data_utils.conversation import Turn
-from data_utils.synthetic import RULE, follows_rule, unseen_prompts
-from data_utils.tokenizing import DialogueTokenizer
+from data_utils.examples.conversation import Turn
+from data_utils.sources.synthetic import RULE, follows_rule, unseen_prompts
+from data_utils.tokenization.tokenizing import DialogueTokenizer
 from training.config.commands import PPOConfig
 from training.engine.ranks import Ranks
 from training.engine.runtime import choose_dtype

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-from data_utils.cache import cache_folder, read_manifest
-from data_utils.corpus import Corpus
+from data_utils.common.key_sets import among
 from data_utils.errors import DataError
-from data_utils.key_sets import among
-from data_utils.selection import PhaseSelection
-from data_utils.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.phases.cache import cache_folder, read_manifest
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.selection import PhaseSelection
+from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from training.config.groups import DataSettings
 from training.config.saved_runs import STARTS, SavedRun, saved_run
 from training.models.seen_prompts import SeenPrompts

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from data_utils.batching import pack, predicting
-from data_utils.phase_dataset import IGNORED_LABEL
+from data_utils.phases.phase_dataset import IGNORED_LABEL
 
 Row = dict[str, Any]
 

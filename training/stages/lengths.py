@@ -8,9 +8,9 @@ from typing import Any
 
 from training.config.groups import PromptSettings, RunSettings
 from training.engine.runtime import choose_dtype, start_ranks
-from training.memory.budget import FEWEST_TOKENS, tokens_that_fit
-from training.memory.estimate import ModelPlan, RunPlan
 from training.stages.phase_data import PhaseData
+from training.trainer.memory.budget import FEWEST_TOKENS, tokens_that_fit
+from training.trainer.memory.estimate import ModelPlan, RunPlan
 
 logger = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_utils.cache import cache_folder
-from data_utils.chat_format import ChatFormat
-from data_utils.columns import ColumnMapping
-from data_utils.corpus import Corpus
-from data_utils.key_sets import NO_KEYS, Keys
-from data_utils.phase_dataset import TRAINED_PROMPTS, PhaseDataset
-from data_utils.phases import PhaseRequest, fingerprint_of, open_phase
+from data_utils.common.key_sets import NO_KEYS, Keys
+from data_utils.common.user_code import load_module
+from data_utils.examples.columns import ColumnMapping
+from data_utils.phases.cache import cache_folder
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.loading import PhaseRequest, fingerprint_of, open_phase
+from data_utils.phases.phase_dataset import TRAINED_PROMPTS, PhaseDataset
+from data_utils.phases.splits import Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
-from data_utils.splits import Phase, SplitPlan, parse_split
-from data_utils.user_code import load_module
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config import trusted_code
 from training.config.groups import DataSettings, LabelSettings, RunSettings
 from training.models.seen_prompts import SeenPrompts

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from data_utils.splits import Phase
+from data_utils.phases.splits import Phase
 from training.checkpoint.identity import Batches, differences, identity_of
 from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, TrainConfig, stage_configs
@@ -23,7 +23,6 @@ from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.errors import ChangedRunError
 from training.folders.conflicts import input_paths
 from training.folders.layout import IDENTITY, PATHS_OF_STAGES
-from training.loop import StepPlan
 from training.models.loading import ModelSource
 from training.models.lora import lora_targets
 from training.reporting.run_folder import RunFolder
@@ -39,6 +38,7 @@ from training.stages.resuming import with_earlier_values
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
 from training.stages.stage_run import leave_report, on_main_saving
+from training.trainer.loop import StepPlan
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from data_utils.cache import cache_folder, list_caches, remove_cache
 from data_utils.errors import listed
-from data_utils.phases import EmptyPhaseError
-from data_utils.selection import BAD_ROW
-from data_utils.splits import Phase
+from data_utils.phases.cache import cache_folder, list_caches, remove_cache
+from data_utils.phases.loading import EmptyPhaseError
+from data_utils.phases.selection import BAD_ROW
+from data_utils.phases.splits import Phase
 from training.config.commands import PrepareConfig
 from training.models.loading import ModelSource
 from training.reporting import data_report

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_utils import cache
-from data_utils.corpus import with_progress
-from data_utils.duplicates import read_columns, write_columns
+from data_utils.phases import cache
+from data_utils.phases.corpus import with_progress
+from data_utils.phases.duplicates import read_columns, write_columns
 from training.config.groups import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource

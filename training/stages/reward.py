@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from data_utils.batching import last_token, pack, shared_prefix_length
-from data_utils.splits import Phase
+from data_utils.phases.splits import Phase
 from training.algorithms.losses import pairwise_loss
 from training.config.commands import RewardConfig
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.trained_model import TrainedModel
-from training.judging.audit import log_audit
-from training.judging.token_audit import Groups, audit_tokens
-from training.loop import Metrics
+from training.evaluation.audit import log_audit
+from training.evaluation.token_audit import Groups, audit_tokens
 from training.reporting.intervals import share_above_zero, wilson_interval
 from training.stages.phase_data import sample_rows
 from training.stages.supervised import DEFAULT_EVAL_ROWS, Row, SupervisedStage
-from training.step import measure
+from training.trainer.loop import Metrics
+from training.trainer.step import measure
 
 _ROOM_FOR_PROBES = 128  # tokens beyond the longest pair: few, since the stage's memory was planned for that pair
 

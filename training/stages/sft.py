@@ -4,13 +4,13 @@ import logging
 import math
 from typing import Any
 
-from data_utils.splits import Phase
+from data_utils.phases.splits import Phase
 from training.config.commands import SFTConfig
 from training.engine.rendezvous import all_ranks_or_none
-from training.loop import Metrics
 from training.stages.language_loss import SFTObjective
 from training.stages.supervised import SupervisedStage
-from training.step import measure
+from training.trainer.loop import Metrics
+from training.trainer.step import measure
 
 logger = logging.getLogger(__name__)
 

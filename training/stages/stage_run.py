@@ -10,8 +10,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from data_utils.allocator import release_freed_memory
-from data_utils.chat_format import ChatFormat
+from data_utils.common.allocator import release_freed_memory
+from data_utils.tokenization.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
 from training.checkpoint.identity import Batches, differences, identity_of
 from training.checkpoint.shared_folder import check_shared, sharing_probe
@@ -26,9 +26,6 @@ from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import ChangedRunError, RewardError, SaveError, UserError, first_line, see
 from training.folders.layout import CHECKPOINTS, JOURNAL, WARNINGS
-from training.loop import Loop, Metrics
-from training.memory.budget import settle_memory, tokens_that_fit
-from training.memory.estimate import ModelPlan, RunPlan
 from training.models.loading import ModelSource
 from training.models.saving import save_adapter, save_model
 from training.models.seen_prompts import SeenPrompts
@@ -36,6 +33,9 @@ from training.reporting.report import write_report
 from training.reporting.run_folder import RunFolder
 from training.reporting.stopwatch import Stopwatch
 from training.stages.disk_space import DiskBudget, DiskNeeds
+from training.trainer.loop import Loop, Metrics
+from training.trainer.memory.budget import settle_memory, tokens_that_fit
+from training.trainer.memory.estimate import ModelPlan, RunPlan
 
 logger = logging.getLogger(__name__)
 

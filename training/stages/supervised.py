@@ -7,25 +7,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from data_utils.dedup_schedule import DedupSchedule
-from data_utils.splits import Phase
+from data_utils.phases.dedup_schedule import DedupSchedule
+from data_utils.phases.splits import Phase
 from training.config.groups import LabelSettings, SupervisedSettings
 from training.config.roles import Role
 from training.engine.ds_config import engine_config
 from training.engine.trained_model import TrainedModel
-from training.loop import Metrics, StepPlan
-from training.memory.estimate import ModelPlan
-from training.memory.plans import largest_pass, model_plan
 from training.models.loading import ModelSource
 from training.models.passes import tokens_per_pass
-from training.ordering import reordered
 from training.reporting.run_folder import RunFolder
 from training.stages.history import History
 from training.stages.lengths import length_that_fits
 from training.stages.phase_data import PhaseData, load_phase, open_corpus, phase_request
 from training.stages.resuming import resumed_identity, with_earlier_values
 from training.stages.stage_run import StageRun
-from training.step import Objective, optimizer_step
+from training.trainer.loop import Metrics, StepPlan
+from training.trainer.memory.estimate import ModelPlan
+from training.trainer.memory.plans import largest_pass, model_plan
+from training.trainer.ordering import reordered
+from training.trainer.step import Objective, optimizer_step
 
 DEFAULT_EVAL_ROWS = 1024
 Row = dict[str, Any]

@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute
 import pyarrow.json
 
-from data_utils.columns import USUAL_PROMPT_NAMES
 from data_utils.dedup import store
 from data_utils.dedup.kernels.hashing import Array, joined_ranges
 from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.errors import DataError
+from data_utils.examples.columns import USUAL_PROMPT_NAMES
 from data_utils.readers.charsets import is_utf8
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_files import JsonFile

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from data_utils.columns import Column, ColumnMapping, first_present
-from data_utils.conversation import Example, is_list, message_turns, text_of
 from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
 from data_utils.errors import DataError, did_you_mean, listed, quoted
-from data_utils.shapes import Shape
+from data_utils.examples.columns import Column, ColumnMapping, first_present
+from data_utils.examples.conversation import Example, is_list, message_turns, text_of
+from data_utils.examples.shapes import Shape
 from data_utils.sources.tabular import Names
 
 _USUAL_URLS, _USUAL_TOPICS = ("url", "uri", "link"), ("topic", "category")

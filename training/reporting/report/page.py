@@ -12,7 +12,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from data_utils.permissions import create_result_file
+from data_utils.common.permissions import create_result_file
 from training.errors import UserError
 from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
 from training.folders.ownership import is_a_report

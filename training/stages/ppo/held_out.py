@@ -9,7 +9,6 @@ from typing import Any
 
 from training.errors import UserError
 from training.folders.layout import BEST, SAMPLES
-from training.loop import Metrics
 from training.reporting.intervals import margin_of_mean
 from training.rewards.witnesses import agree
 from training.stages.ppo.episodes import Episode
@@ -17,6 +16,7 @@ from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.kept_answers import KeptAnswer, kept, read_answers, write_answers
 from training.stages.ppo.watch import repetition
 from training.stages.stage_run import StageRun
+from training.trainer.loop import Metrics
 
 logger = logging.getLogger(__name__)
 

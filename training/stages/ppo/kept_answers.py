@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from data_utils.permissions import create_result_file
+from data_utils.common.permissions import create_result_file
 from training.errors import UserError, other_format
 from training.rewards.sample import Sample
 from training.rewards.witnesses import agree

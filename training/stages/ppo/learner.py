@@ -12,12 +12,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_utils import MiniDataset
-from data_utils.text_blocks import TextBlocks
+from data_utils.phases.text_blocks import TextBlocks
 from training.algorithms.kl import KLController
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.trained_model import TrainedModel
-from training.loop import Metrics
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
 from training.stages.language_loss import SFTObjective
 from training.stages.ppo.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
@@ -28,7 +27,8 @@ from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObj
 from training.stages.ppo.pretraining import text_rows
 from training.stages.ppo.watch import Signs, Watch, repetition
 from training.stages.stage_run import StageRun
-from training.step import accumulate, step_together
+from training.trainer.loop import Metrics
+from training.trainer.step import accumulate, step_together
 
 logger = logging.getLogger(__name__)
 

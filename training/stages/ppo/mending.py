@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from data_utils.phase_dataset import PhaseDataset
+from data_utils.phases.phase_dataset import PhaseDataset
 from training.errors import ChangedRunError, UserError
 from training.folders.layout import SAMPLES
-from training.loop import StepPlan
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
 from training.rewards.witnesses import Witness, show_a_change
@@ -20,6 +19,7 @@ from training.stages.ppo.held_out import ANSWERS, EVALUATION_STEP, KEPT_ANSWERS,
 from training.stages.ppo.kept_answers import Rows, kept, read_answers, scored_again
 from training.stages.ppo.learner import PPOLearner
 from training.stages.stage_run import StageRun
+from training.trainer.loop import StepPlan
 
 Line = Mapping[str, Any]
 _WAYS_OUT = "Put the function back, or start again with --overwrite in place of --resume."

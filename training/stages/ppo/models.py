@@ -6,15 +6,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from data_utils.chat_format import ChatFormat
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PPOConfig
 from training.config.roles import Role
 from training.engine.ds_config import EngineConfig, engine_config
 from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError
-from training.memory.estimate import ModelPlan, ScorerPlan
-from training.memory.plans import model_plan
 from training.models.loading import ModelSource
 from training.models.lora import without_lora
 from training.models.saving import stop_ids
@@ -26,6 +24,8 @@ from training.rollout.decoder import rollout_for
 from training.rollout.hybrid import HybridRollout
 from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.scoring import Scorer
+from training.trainer.memory.estimate import ModelPlan, ScorerPlan
+from training.trainer.memory.plans import model_plan
 
 logger = logging.getLogger(__name__)
 

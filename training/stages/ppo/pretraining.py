@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data_utils.cache import cache_folder
-from data_utils.chat_format import ChatFormat
 from data_utils.errors import DataError
-from data_utils.phase_dataset import IGNORED_LABEL
+from data_utils.phases.cache import cache_folder
+from data_utils.phases.phase_dataset import IGNORED_LABEL
+from data_utils.phases.text_blocks import TextBlocks
 from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import find_source
-from data_utils.text_blocks import TextBlocks
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PPOConfig
 
 logger = logging.getLogger(__name__)

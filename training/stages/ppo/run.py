@@ -7,13 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from data_utils.corpus import Corpus
-from data_utils.splits import Phase
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.splits import Phase
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.rendezvous import all_ranks_or_none
-from training.loop import StepPlan
-from training.memory.plans import largest_pass
 from training.models.passes import tokens_per_pass
 from training.reporting.run_folder import RunFolder
 from training.stages.history import History
@@ -27,6 +25,8 @@ from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.watch import Watch
 from training.stages.resuming import resumed_identity, with_earlier_values
 from training.stages.stage_run import StageRun
+from training.trainer.loop import StepPlan
+from training.trainer.memory.plans import largest_pass
 
 logger = logging.getLogger(__name__)
 

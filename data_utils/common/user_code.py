@@ -1,0 +1,56 @@
+"""Runs a user's Python file, and says where in it an error came from."""
+
+import hashlib
+import importlib.util
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from data_utils.errors import DataError, summary_of
+
+logger = logging.getLogger(__name__)
+
+_PACKAGES = [
+    Path(__file__).parents[1],
+    Path(__file__).parents[1].with_name("training"),
+    Path(os.__file__).with_name("concurrent"),
+]
+_NOT_THE_USERS = (*(f"{package}{os.sep}" for package in _PACKAGES), "<frozen")
+
+
+def load_module(name: str, flag: str, again_if_edited: bool = False) -> ModuleType:
+    """A file is run once per process."""
+    path = Path(os.path.expanduser(name)).resolve()
+    if not path.is_file() or path.suffix != ".py":
+        raise DataError(f"{flag} {name} {'is not a .py file' if path.exists() else 'does not exist'}.")
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise DataError(f"{flag} {name} cannot be read ({error.strerror}).") from None
+    module_name = f"d3rlhf_file_{hashlib.sha256(bytes(path) + source * again_if_edited).hexdigest()[:12]}"
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it; last, so that they hide no library
+    sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
+    try:
+        # From the source: stale bytecode is trusted when an edit keeps the file's size and time.
+        exec(compile(source, path, "exec"), module.__dict__)
+    except Exception as error:
+        del sys.modules[module_name]
+        raise DataError(f"{flag} {name} failed with {raised(error)}.") from None
+    return module
+
+
+def raised(error: BaseException) -> str:
+    """An error in a user's code, with the line of theirs that it came from."""
+    logger.debug("The user's code failed", exc_info=error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next((frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)), None)
+    where = f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
+    return f"{type(error).__name__}: {summary_of(error)}{where}"

@@ -1,0 +1,162 @@
+"""The phase cache on disk: two Arrow files, the bad rows and a manifest, published by one rename."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from data_utils.common.credentials import declare_url, is_url
+from data_utils.common.permissions import PRIVATE_FILE, make_private, make_private_folder
+from data_utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SIDES = ("train", "eval")
+BAD_ROWS = "bad_rows.jsonl"
+STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
+_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
+Manifest = dict[str, Any]
+
+
+def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    if given and is_url(name := os.fspath(given)):
+        declare_url(name)
+        raise DataError(f"The cache folder {name} is a URL. Give --data_output_path a folder on this machine.")
+    if given:
+        return Path(os.path.expanduser(given))
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "d3-rlhf"
+
+
+def is_cache(folder: Path) -> bool:
+    return bool(_FOLDER_NAME.fullmatch(folder.name))
+
+
+def arrow_file(folder: Path, side: str) -> Path:
+    return folder / f"{side}.arrow"
+
+
+def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool) -> tuple[Manifest, bool]:
+    """The manifest of the cache at `folder`, and whether this call built it.
+
+    Ranks meet at a file lock and not in a collective, so no build is slow enough to time one out.
+    """
+    _make_all_private(folder.parent)
+    if not rebuild and (manifest := read_manifest(folder)):
+        return manifest, False
+    try:
+        if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):
+            raise DataError(f"The cache {folder} is another user's. Choose a folder of yours with --data_output_path.")
+        make_private_folder(folder.parent)
+        lock = _lock(folder)
+        try:
+            lock.acquire(timeout=5)
+        except Timeout:
+            logger.info("Waiting for another process that is building %s", folder)
+            lock.acquire()
+        try:
+            if not rebuild and (manifest := read_manifest(folder)):
+                return manifest, False
+            if not rebuild and folder.exists():
+                logger.warning("The cache %s is damaged and will be built again.", folder)
+            return _build_and_publish(folder, build), True
+        finally:
+            lock.release()
+    except OSError as error:
+        raise DataError(
+            f"The cache folder {folder.parent} cannot be written ({error.strerror or error}). "
+            "Fix that, or choose another with --data_output_path."
+        ) from None
+
+
+def _make_all_private(root: Path) -> None:
+    """Earlier releases left caches as the umask had them. The root itself may be a folder of the user's."""
+    with suppress(OSError):
+        for entry in root.iterdir():
+            if _FOLDER_NAME.fullmatch(entry.name.removesuffix(".lock")):
+                make_private(entry)
+        if root == cache_folder() and root.lstat().st_mode & 0o077:
+            make_private(root)
+
+
+def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manifest:
+    staging = folder.with_name(f".{folder.name}.building")
+    shutil.rmtree(staging, ignore_errors=True)  # left by a builder that was killed
+    fresh = staging / "fresh"
+    make_private_folder(fresh)
+    try:
+        manifest = {"format_version": FORMAT_VERSION, **build(fresh), "file_sizes": _file_sizes(fresh)}
+        (fresh / "manifest.json").write_text(json.dumps(manifest, indent=2))
+        make_private(fresh)
+        for path in fresh.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        if folder.exists():
+            folder.rename(staging / "replaced")
+        fresh.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return manifest
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """The manifest, if the cache is there and whole."""
+    if is_cache(folder):
+        make_private(folder)
+    try:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        whole = manifest["format_version"] == FORMAT_VERSION and manifest["file_sizes"] == _file_sizes(folder)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return manifest if whole else None
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in (".arrow", ".jsonl")}
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_name(f".{folder.name}.lock"), mode=PRIVATE_FILE)
+
+
+def list_caches(root: Path) -> list[dict[str, Any]]:
+    """Our folders under `root`, oldest first. One that is damaged or half built has no sources and no rows."""
+    found = []
+    for folder in root.glob("*"):
+        if _FOLDER_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+            with suppress(FileNotFoundError):  # a build has just ended
+                manifest = read_manifest(folder)
+                found.append(
+                    {
+                        "path": str(folder),
+                        "bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+                        "built": time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime)),
+                        "sources": [source["name"] for source in manifest["sources"]] if manifest else [],
+                        "rows": _rows(manifest) if manifest else None,
+                    }
+                )
+    return sorted(found, key=lambda entry: (entry["built"], entry["path"]))
+
+
+def _rows(manifest: Manifest) -> int:
+    return int(manifest["rows"]) if "rows" in manifest else sum(manifest[side]["rows"] for side in SIDES)
+
+
+def remove_cache(folder: Path) -> bool:
+    """False if it is being built. A run that has it open keeps its mapped files."""
+    try:
+        with _lock(folder.with_name(_FOLDER_NAME.sub(r"\1", folder.name))).acquire(blocking=False):
+            shutil.rmtree(folder)
+    except Timeout:
+        return False
+    except OSError as error:
+        raise DataError(f"The cache {folder} cannot be removed ({error.strerror}).") from None
+    return True

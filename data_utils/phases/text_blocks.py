@@ -1,0 +1,81 @@
+"""Plain text as in pre-training: documents end to end, cut into blocks of equal length."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from data_utils.errors import DataError, listed
+from data_utils.phases import cache
+from data_utils.readers.records import BadRow
+from data_utils.sources.base import Source, hash_of
+from data_utils.tokenization.chat_format import ChatFormat
+
+_DOCUMENTS_AT_ONCE = 1000
+_SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32()))])
+
+
+class TextBlocks:
+    """A source's train split, by way of the cache. Text that is shorter than a block makes one short block."""
+
+    def __init__(self, source: Source, chat_format: ChatFormat, length: int, root: Path, skip_bad_rows: bool) -> None:
+        self._source, self._format, self._length, self._skips = source, chat_format, length, skip_bad_rows
+        identity = [cache.FORMAT_VERSION, source.fingerprint(), chat_format.fingerprint, length, skip_bad_rows]
+        self.fingerprint = hash_of(identity)[:24]
+        folder = root / f"text-{self.fingerprint}"
+        manifest, _ = cache.open_or_build(folder, self._build, rebuild=False)
+        self.documents, self.bad_rows = manifest["documents"], manifest["bad_rows"]
+        self._blocks = pa.ipc.open_file(pa.memory_map(str(cache.arrow_file(folder, "train")))).read_all().column(0)
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return torch.from_numpy(self._blocks[index].values.to_numpy().astype(np.int64))
+
+    def _build(self, folder: Path) -> cache.Manifest:
+        self.documents = self.bad_rows = blocks = 0
+        texts, waiting = self._texts(), list[int]()
+        with pa.ipc.new_file(str(cache.arrow_file(folder, "train")), _SCHEMA) as writer:
+            while batch := list(islice(texts, _DOCUMENTS_AT_ONCE)):
+                for ids in self._format.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]:
+                    waiting += [*self._format.text_opening, *ids, *self._format.text_closing]
+                full = len(waiting) // self._length
+                rows = [waiting[row * self._length : (row + 1) * self._length] for row in range(full)]
+                writer.write_table(pa.table([rows], schema=_SCHEMA))
+                waiting, blocks = waiting[full * self._length :], blocks + full
+            if len(waiting) > 1:
+                writer.write_table(pa.table([[waiting]], schema=_SCHEMA))
+                blocks += 1
+        if not blocks:
+            raise DataError(f"{self._source.name} holds no text.")
+        counts = {"rows": blocks, "documents": self.documents, "bad_rows": self.bad_rows}
+        return counts | {"sources": [{"name": self._source.name}]}
+
+    def _texts(self) -> Iterator[str]:
+        for number, sample in enumerate(self._source.samples(held_out=False), start=1):
+            text = sample if isinstance(sample, BadRow) else self._text_of(sample, number)
+            if isinstance(text, BadRow):
+                if not self._skips:
+                    raise DataError(f"{text}. Mend it, or pass --skip_bad_rows.")
+                self.bad_rows += 1
+            elif text.strip():
+                self.documents += 1
+                yield text
+
+    def _text_of(self, sample: object, number: int) -> str | BadRow:
+        columns = sample if isinstance(sample, Mapping) else {"text": sample}
+        names = (
+            list(columns) if len(columns) == 1 else [name for name in columns if str(name).strip().lower() == "text"]
+        )
+        if not names:
+            problem = f'the row has no column "text", only {listed(columns)}'
+        elif not isinstance(text := columns[names[0]], str | None):
+            problem = f'its "{names[0]}" {getattr(text, "problem", "is not text")}'
+        else:
+            return (text or "").encode(errors="replace").decode()  # a tokenizer refuses half a surrogate pair
+        return BadRow(self._source.place(sample, number, False), problem)

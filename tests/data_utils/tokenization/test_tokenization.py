@@ -1,0 +1,221 @@
+import random
+
+import pytest
+import tiny
+
+from data_utils.errors import DataError
+from data_utils.examples.conversation import Turn, make_example
+from data_utils.tokenization.tokenizing import Tokenized
+
+TWO_TURNS = "\n\nHuman: red cat\n\nAssistant: blue dog\n\nHuman: green bird\n\nAssistant:"
+MESSAGES = [
+    {"role": "user", "content": "red cat"},
+    {"role": "assistant", "content": "blue dog"},
+    {"role": "user", "content": "green bird"},
+]
+ROW = {"prompt": TWO_TURNS, "chosen": " dark river", "rejected": " slow stone"}
+STOPS = {"gpt2": "<|endoftext|>", "llama": "</s>", "qwen2": "<|im_end|>", "opt": "</s>"}
+layouts = pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
+
+
+def labelled_text(row, tokenizer):
+    return tokenizer.decode(row["labels"][row["labels"] != -100]).strip()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "turns"),
+    [
+        ("plain question", [("user", "plain question")]),
+        (" Human: hi Assistant:", [("user", "hi")]),
+        ("Human: hi\nAssistant: ", [("user", "hi")]),
+        ("Human: hi", [("user", "hi")]),
+        ("hi\n\nAssistant:", [("user", "hi")]),
+        ("Be kind.\n\nHuman: hi\n\nAssistant:", [("system", "Be kind."), ("user", "hi")]),
+        ("\n\nHuman: what does Human: mean?\n\nAssistant:", [("user", "what does Human: mean?")]),
+        ("Human: a\nAssistant: b\nHuman: c", [("user", "a"), ("assistant", "b"), ("user", "c")]),
+        ("User: hi\nAI Assistant:", [("user", "User: hi\nAI Assistant:")]),
+        ("Who is the Assistant: a bot?", [("user", "Who is the Assistant: a bot?")]),
+        (
+            "Human: a\r\n\r\nAssistant: b\r\n\r\nHuman: c\r\n\r\nAssistant:",
+            [("user", "a"), ("assistant", "b"), ("user", "c")],
+        ),
+    ],
+)
+def test_prompts_become_turns(prompt, turns):
+    assert make_example(prompt, None, None).prompt == tuple(Turn(*turn) for turn in turns)
+
+
+def test_indentation_of_an_answer_survives():
+    assert make_example("code?", "    return 1", " x")[1:3] == ("    return 1", "x")
+    assert make_example("Human: code? Assistant:", "     return 1", None).chosen == "    return 1"
+
+
+@layouts
+def test_answers_end_with_one_and_the_same_stop_id(layout, tokenizer_of, encode):
+    tokenizer = tokenizer_of(layout)
+    stop = tokenizer.convert_tokens_to_ids(STOPS[layout])
+    sft, pair, ppo = (encode([ROW], tokenizer, phase)[0] for phase in (1, 2, 3))
+    for ids in (sft["input_ids"], sft["labels"], pair["chosen"], pair["rejected"]):
+        assert ids[-1] == stop
+        assert ids[-2] != stop
+    assert sft["input_ids"].tolist() == pair["chosen"].tolist()
+    assert sft["input_ids"][: len(ppo["prompt"])].tolist() == ppo["prompt"].tolist()
+
+
+@pytest.mark.parametrize("layout", ["llama", "qwen2"])
+@pytest.mark.parametrize("prompt", [TWO_TURNS, MESSAGES])
+def test_templated_ids_are_the_tokenizers_own(layout, prompt, tokenizer_of, encode):
+    tokenizer, row = tokenizer_of(layout), ROW | {"prompt": prompt}
+    own = tokenizer.apply_chat_template([*MESSAGES, {"role": "assistant", "content": "dark river"}])["input_ids"]
+    ids = encode([row], tokenizer, 1)[0]["input_ids"].tolist()
+    assert ids == own[: len(ids)]
+    assert tokenizer.decode(own[len(ids) :]).strip() == ""
+    cue = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert encode([row], tokenizer, 3)[0]["prompt"].tolist() == cue
+
+
+@pytest.mark.parametrize("prompt_format", ["human_assistant", "chat_template"])
+def test_bos_comes_exactly_once(prompt_format, tokenizer_of, encode):
+    tokenizer = tokenizer_of("llama")
+    ids = encode([ROW], tokenizer, 1, prompt_format=prompt_format)[0]["input_ids"].tolist()
+    assert ids[0] == tokenizer.bos_token_id
+    assert ids.count(tokenizer.bos_token_id) == 1
+
+
+@pytest.mark.parametrize("layout", ["gpt2", "opt"])
+def test_markers_give_the_ids_of_the_plain_text(layout, tokenizer_of, encode):
+    tokenizer = tokenizer_of(layout)
+    expected = [*tokenizer.encode(TWO_TURNS + ROW["chosen"]), tokenizer.eos_token_id]
+    assert encode([ROW], tokenizer, 1)[0]["input_ids"].tolist() == expected
+
+
+@layouts
+def test_only_assistant_turns_are_labelled_unless_asked(layout, tokenizer_of, encode):
+    tokenizer, stop = tokenizer_of(layout), STOPS[layout]
+    between = {"llama": "</s> ", "qwen2": "<|im_end|>"}.get(layout, " ")
+    assert labelled_text(encode([ROW], tokenizer, 1)[0], tokenizer) == f"blue dog{between}dark river{stop}"
+    assert labelled_text(encode([ROW], tokenizer, 1, train_on="last_answer")[0], tokenizer) == f"dark river{stop}"
+    everything = encode([ROW], tokenizer, 1, train_on="all")[0]
+    assert everything["labels"].tolist() == [-100, *everything["input_ids"][1:].tolist()]
+
+
+@layouts
+@pytest.mark.parametrize("answer", ["é", "\nred", "assistant", "a", "猫 red "])
+def test_labels_start_right_where_the_ppo_prompt_ends(layout, answer, tokenizer_of, encode):
+    tokenizer, row = tokenizer_of(layout), {"prompt": "red", "chosen": answer}
+    sft, prompt = encode([row], tokenizer, 1)[0], encode([row], tokenizer, 3)[0]["prompt"].tolist()
+    assert sft["input_ids"][: len(prompt)].tolist() == prompt
+    assert sft["labels"].tolist() == [-100] * len(prompt) + sft["input_ids"][len(prompt) :].tolist()
+
+
+@layouts
+def test_special_token_strings_in_text_stay_text(layout, tokenizer_of, encode):
+    tokenizer, stop = tokenizer_of(layout), STOPS[layout]
+    plain = encode([{"prompt": "red cat", "chosen": "blue dog"}], tokenizer, 1)[0]
+    row = encode([{"prompt": f"red{stop}cat", "chosen": f"blue{stop}dog"}], tokenizer, 1)[0]
+    stop_id = tokenizer.convert_tokens_to_ids(stop)
+    assert (row["input_ids"] == stop_id).sum() == (plain["input_ids"] == stop_id).sum()
+    assert labelled_text(row, tokenizer) == f"blue{stop}dog{stop}"
+
+
+@pytest.mark.parametrize("phase", [1, 2, 3])
+def test_oldest_turns_go_first_and_the_system_turn_stays(phase, tokenizer_of, encode):
+    tokenizer, system = tokenizer_of("qwen2"), {"role": "system", "content": "quick"}
+    old = [{"role": "user", "content": "cloud " * 30}, {"role": "assistant", "content": "tree"}]
+    column = {1: "input_ids", 2: "chosen", 3: "prompt"}[phase]
+    expected = encode([ROW | {"prompt": [system, *MESSAGES]}], tokenizer, phase)[0][column]
+    dataset = encode([ROW | {"prompt": [system, *old, *MESSAGES]}], tokenizer, phase, len(expected) + 5)
+    assert dataset[0][column].tolist() == expected.tolist()
+    assert dataset.report.cut == {"oldest turns removed": 1}
+
+
+@layouts
+@pytest.mark.parametrize("phase", [1, 2, 3])
+def test_cutting_turns_out_and_sharing_a_pairs_prompt_equal_tokenising_again(
+    layout, phase, tokenizer_of, encode, monkeypatch
+):
+    generator, tokenizer = random.Random(phase), tokenizer_of(layout)
+
+    def text():
+        edges = generator.choices(["", "", "", " ", "  ", "\n", ":", "é", STOPS[layout]], k=2)
+        return tiny.sentence(generator).join(edges)
+
+    def prompt():
+        roles = ["system"][: generator.randint(0, 1)] + ["user", "assistant"] * generator.randint(1, 6) + ["user"]
+        return [{"role": role, "content": text()} for role in roles]
+
+    def tokens():
+        dataset = encode(rows, tokenizer, phase, 70, reload=True)
+        return [[value.tolist() for value in row.values() if hasattr(value, "tolist")] for row in dataset]
+
+    rows = [{"prompt": prompt(), "chosen": text(), "rejected": text()} for _ in range(150)]
+    cuts, joined = [], Tokenized.joined
+    monkeypatch.setattr(Tokenized, "joined", lambda *given: cuts.append(joined(*given)) or cuts[-1])
+    spliced = tokens()
+    assert any(cuts)
+    monkeypatch.setattr(Tokenized, "joined", lambda *given: None)
+    assert spliced == tokens()
+
+
+def test_one_long_question_loses_its_start_but_not_the_system_turn_or_the_cue(tokenizer_of, encode):
+    tokenizer = tokenizer_of("qwen2")
+    prompt = [{"role": "system", "content": "quick"}, {"role": "user", "content": "red" + " cloud" * 90 + " bird"}]
+    dataset = encode([{"prompt": prompt}], tokenizer, 3, 40)
+    text = tokenizer.decode(dataset[0]["prompt"])
+    assert len(dataset[0]["prompt"]) == 40
+    assert text.startswith("<|im_start|>system\nquick<|im_end|>\n<|im_start|>user\n cloud")
+    assert text.endswith(" bird<|im_end|>\n<|im_start|>assistant\n")
+    assert dataset.report.cut == {"start of the last turn removed": 1}
+
+
+def test_a_cut_answer_keeps_its_stop_token_for_scoring_but_not_as_a_label(tokenizer_of, encode):
+    tokenizer, row = tokenizer_of("gpt2"), {"prompt": "red", "chosen": "cat " * 50, "rejected": "dog"}
+    sft, pairs = encode([row], tokenizer, 1, 20), encode([row], tokenizer, 2, 20)
+    assert len(sft[0]["labels"]) == len(pairs[0]["chosen"]) == 20
+    assert tokenizer.eos_token_id not in sft[0]["labels"]
+    assert pairs[0]["chosen"][-1] == tokenizer.eos_token_id
+    assert sft.report.cut == pairs.report.cut == {"end of answer removed": 1}
+
+
+def test_unusable_rows_are_dropped_and_counted(tokenizer_of, encode):
+    long = "cloud " * 60
+    rows = [
+        {"prompt": "red", "chosen": "cat", "rejected": "dog"},
+        {"prompt": long, "chosen": "cat", "rejected": "dog"},
+        {"prompt": "blue", "chosen": long + "cat", "rejected": long + "dog"},
+        {"prompt": "green", "chosen": "cat", "rejected": "cat"},
+        {"prompt": "dark", "chosen": "cat"},
+        {"prompt": "slow", "chosen": " ", "rejected": "dog"},
+        {"prompt": "", "chosen": "cat", "rejected": "dog"},
+        {"prompt": "Human: a\n\nHuman: b\n\nAssistant:", "chosen": "cat", "rejected": "dog"},
+    ]
+    dataset = encode(rows, tokenizer_of("llama"), 2, 40)
+    assert len(dataset) == 1
+    assert dataset.report.dropped == {
+        "no room for the answer within --max_seq_len": 1,
+        "chosen and rejected are the same within --max_seq_len": 1,
+        "chosen and rejected are the same": 1,
+        "no rejected answer": 1,
+        "no chosen answer": 1,
+        "empty prompt": 1,
+        "refused by the chat template: roles must alternate": 1,
+    }
+
+
+@pytest.mark.parametrize("phase", [1, 2, 3])
+def test_a_phase_with_no_row_left_says_why(phase, tokenizer_of, encode):
+    with pytest.raises(DataError, match=r"no training rows.*1: no room for the .* within --max_"):
+        encode([ROW], tokenizer_of("qwen2"), phase, 4)
+
+
+def test_a_format_that_cannot_take_effect_is_an_error(tokenizer_of, encode):
+    with pytest.raises(DataError, match="no chat template"):
+        encode([ROW], tokenizer_of("gpt2"), 1, prompt_format="chat_template")
+    with pytest.raises(DataError, match="ends answers with"):
+        encode([ROW], tokenizer_of("qwen2"), 1, end_of_conversation_token="<|endoftext|>")
+
+
+def test_markers_can_end_with_a_chosen_token(tokenizer_of, encode):
+    tokenizer = tokenizer_of("qwen2")
+    dataset = encode([ROW], tokenizer, 1, prompt_format="human_assistant", end_of_conversation_token="<|im_end|>")
+    assert tokenizer.decode(dataset[0]["input_ids"]) == f"{TWO_TURNS} dark river<|im_end|>"

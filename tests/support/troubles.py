@@ -1,0 +1,185 @@
+"""Runs a stage with something going wrong at a chosen moment, in a test's own process or under the launcher."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import training
+from training.checkpoint import shared_folder, store
+from training.checkpoint.checkpointer import Checkpointer
+from training.engine import placement
+from training.engine.ema import MovingAverage
+from training.engine.runtime import load_deepspeed
+from training.errors import Interrupted, UserError
+from training.reporting.run_folder import RunFolder
+from training.stages.language_loss import SFTObjective
+from training.stages.ppo.experience import ExperienceMaker
+from training.stages.ppo.objectives import PolicyObjective, ValueObjective
+from training.trainer.memory import budget
+
+STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
+# A process that has imported the libraries and done nothing else, so that a start costs no seconds.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["troubles", "training.stages.pipeline", "transformers.models.qwen2.modeling_qwen2"])
+MOMENTS = {
+    "pause": (Checkpointer, "reached"),
+    "log": (RunFolder, "log"),
+    "write": (torch, "save"),
+    "publish": (store.CheckpointStore, "_publish"),
+    "prune": (store.CheckpointStore, "_remove"),
+    "finish": (RunFolder, "finish"),
+}
+
+
+def start(stage, troubles=None, may_stop=False, **settings):
+    """With `may_stop`, what stopped the run is written to `<output_dir>.stopped<rank>` and not raised."""
+    with ExitStack() as stack:
+        for name, arguments in (troubles or {}).items():
+            stack.enter_context(globals()[name](settings["output_dir"], *arguments))
+        run_stage = getattr(training, "run_pipeline" if stage == "train" else f"run_{stage}")
+        try:
+            return run_stage(getattr(training, STAGES[stage])(**settings))
+        except (Interrupted, UserError) as error:
+            if not may_stop:
+                raise
+            Path(f"{settings['output_dir']}.stopped{os.environ.get('RANK', 0)}").write_text(str(error))
+
+
+def _on_last_rank():
+    return int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+
+
+def _before(moment, count, action):
+    owner, name = MOMENTS[moment]
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def wrapped(*arguments, **options):
+        if next(calls) == count and _on_last_rank():
+            action()
+        return original(*arguments, **options)
+
+    return mock.patch.object(owner, name, wrapped)
+
+
+def signalled(_, name, moment, count):
+    return _before(moment, count, lambda: os.kill(os.getpid(), getattr(signal, name)))
+
+
+def crash(_, moment, count):
+    """An end with no checkpoint, that leaves the process alive."""
+    return _before(moment, count, mock.Mock(side_effect=KeyboardInterrupt))
+
+
+@contextmanager
+def slow(_, minutes):
+    """The last rank's clock moves on by so much from each point where a run can be saved to the next."""
+    reached, monotonic, points = Checkpointer.reached, time.monotonic, []
+
+    def clock():
+        return monotonic() + 60 * minutes * len(points)
+
+    def later(checkpointer, *place):
+        if place != (0,) and _on_last_rank():
+            points.append(place)
+        reached(checkpointer, *place)
+
+    with (
+        mock.patch.object(Checkpointer, "reached", later),
+        mock.patch.object(time, "monotonic", clock),
+    ):
+        yield
+
+
+def impatient(_):
+    return mock.patch.object(shared_folder, "_SECONDS_FOR_A_FILE_TO_SHOW", 1)
+
+
+@contextmanager
+def disk_fills(_, moment, count):
+    """From then on no file grows beyond 20 kB, so the kernel itself fails the writes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with _before(moment, count, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def not_finite(_, objective, what, passes):
+    """`what` is "loss" or "gradient"; `passes` counts the training passes from 1."""
+    owner = {"sft": SFTObjective, "actor": PolicyObjective, "critic": ValueObjective}[objective]
+    original, calls = owner.sums, itertools.count(1)
+
+    def sums(*arguments):
+        found = original(*arguments)
+        if found["loss"].requires_grad and next(calls) in passes and _on_last_rank():
+            if what == "loss":
+                found["loss"] = found["loss"] + torch.inf  # its gradient stays finite
+            else:
+                found["loss"].register_hook(lambda gradient: gradient * torch.inf)
+        return found
+
+    return mock.patch.object(owner, "sums", sums)
+
+
+def no_room(_):
+    return mock.patch.object(budget, "capacity", return_value=1)
+
+
+def fp16_on_any_cpu(_):
+    """PyTorch emulates it where DeepSpeed finds no instructions."""
+    return mock.patch.object(type(load_deepspeed().get_accelerator()), "is_fp16_supported", return_value=True)
+
+
+@contextmanager
+def watching_weights(folder):
+    """Records each model's share of its weights just after loading, and how often rollouts gather weights."""
+    seen = {"loaded": [], "gathers": 0}
+    checked, gathered = placement.Placement._checked, load_deepspeed().zero.GatheredParameters.__enter__
+
+    def checking(self, model, *arguments, **options):
+        held = sum(getattr(each, "ds_tensor", each).numel() for each in model.parameters())
+        seen["loaded"].append(held / sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters()))
+        return checked(self, model, *arguments, **options)
+
+    def gathering(self):
+        seen["gathers"] += self.enabled
+        return gathered(self)
+
+    def collecting(*arguments, collect=ExperienceMaker.collect, **options):
+        with mock.patch.object(load_deepspeed().zero.GatheredParameters, "__enter__", gathering):
+            return collect(*arguments, **options)
+
+    with (
+        mock.patch.object(placement.Placement, "_checked", checking),
+        mock.patch.object(ExperienceMaker, "collect", collecting),
+    ):
+        yield
+    Path(f"{folder}.weights.json").write_text(json.dumps(seen))
+
+
+@contextmanager
+def recording_the_actor(folder):
+    """Saves the actor's whole weights as they are at the start and at each update of its average."""
+    history, create, update = [], MovingAverage.__init__, MovingAverage.update
+
+    def record(average):
+        if (model := average._trained.weights.on_host()) is not None:
+            history.append({name: value.clone() for name, value in model.transformer.named_parameters()})
+
+    with (
+        mock.patch.object(MovingAverage, "__init__", lambda self, *given: create(self, *given) or record(self)),
+        mock.patch.object(MovingAverage, "update", lambda self: update(self) or record(self)),
+    ):
+        yield
+    if history:
+        torch.save(history, f"{folder}.history")

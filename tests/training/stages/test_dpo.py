@@ -1,0 +1,86 @@
+import json
+import logging
+import math
+import shlex
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from runs import assert_equal_but_for_rounding, assert_identical, flags, metrics, steps
+from troubles import start
+
+from data_utils.phases.cache import list_caches
+from training.cli import main
+from training.models.loading import ModelSource
+from training.stages.dpo import DPOObjective
+
+
+def pair(chosen, rejected):
+    return {"chosen": torch.tensor(chosen), "rejected": torch.tensor(rejected)}
+
+
+def test_the_loss_has_its_worked_value():
+    # Chosen gains 1 over the reference and rejected loses 3, so the margin is 0.5 x 4.
+    row = pair([1, 2, 3, 9], [1, 2, 4, 5, 9]) | {"reference": torch.tensor([-4.0, -3.0])}
+    per_token = torch.tensor([-1.0, -2.0, -1.0, -2.0, -3.0])
+    sums = DPOObjective(0.5, 99).sums(lambda *_: (per_token, None), [row])
+    expected = {"loss": math.log1p(math.exp(-2)), "margin": 2, "chosen_reward": 0.5, "rejected_reward": -1.5}
+    assert {name: float(value) for name, value in sums.items()} == pytest.approx(expected | {"accuracy": 1})
+
+
+@pytest.mark.parametrize("layout", ["llama", "bloom"])
+def test_log_probs_are_the_plain_models_and_a_cut_answers_stop_is_not_learnt(layout, model_folder):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
+    rows = [pair([7, 8, 9, 10, 2], [7, 8, 11, 12, 13, 2]), pair([7, 9, 2], [7, 9, 9, 2])]
+
+    def log_prob(ids, start, end):
+        return plain(ids[None]).logits[0].log_softmax(-1)[torch.arange(start, end) - 1, ids[start:end]].sum().item()
+
+    found = DPOObjective(0.1, max_length=6).log_probs(tiny.load_language_model(model_folder(layout)), rows)
+    spans = zip([ids for row in rows for ids in row.values()], (5, 5, 3, 4), strict=True)
+    assert found.flatten().tolist() == pytest.approx([log_prob(ids, 2, end) for ids, end in spans], abs=1e-4)
+
+
+def test_it_learns_with_one_model_and_reads_its_reference_from_the_cache(stage_settings, caplog, monkeypatch):
+    loads, load = [], ModelSource.load_language_model
+    monkeypatch.setattr(ModelSource, "load_language_model", lambda *a, **k: loads.append(1) or load(*a, **k))
+    settings = stage_settings("dpo") | {"data_output_path": "cache", "num_train_epochs": 4, "eval_fraction": 0.3}
+    with caplog.at_level(logging.INFO):
+        summary = start(**settings, output_dir="run")
+        start(**settings, output_dir="other", beta=0.5, seed=5)
+        start(**settings | {"model_name_or_path": "run"}, output_dir="further")
+    said = [line.rpartition(": ")[2] for line in caplog.messages if "reference log-probs" in line]
+    assert (said, len(loads)) == (["computing", "cache hit", "computing"], 3)
+    assert sum("reference" in Path(entry["path"]).name for entry in list_caches(Path("cache"))) == 2
+    for name in ("run", "other", "further"):
+        assert (steps(name)[0]["loss"], steps(name)[0]["accuracy"]) == pytest.approx((math.log(2), 0.5), abs=1e-5)
+    assert summary["after"]["eval_accuracy"] > 0.9
+    assert summary["after"]["eval_loss"] < summary["before"]["eval_loss"] - 0.02
+
+
+def test_a_resumed_run_keeps_the_starting_model_as_reference_without_its_cache(stage_settings):
+    settings = stage_settings("dpo") | {"data_order": "d3", "d3_window": 3, "num_train_epochs": 2}
+    start(**settings, output_dir="unbroken")
+    start(**settings, output_dir="run", troubles={"signalled": ("SIGTERM", "pause", 3)}, may_stop=True)
+    assert "step-000002" in Path("run.stopped0").read_text()
+    start(**settings | {"data_output_path": "empty"}, output_dir="run", resume=True)
+    assert_identical("run", "unbroken")
+    assert Path("run/d3_windows.jsonl").exists()
+
+
+def test_the_result_does_not_depend_on_how_a_step_is_cut(stage_settings):
+    start(**stage_settings("dpo"), output_dir="whole")
+    cut = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "zero_stage": 3}
+    start(**stage_settings("dpo") | cut, output_dir="cut")
+    assert_equal_but_for_rounding("cut", "whole")
+
+
+def test_the_command_follows_on_from_sft(model_folder, data_file, capsys):
+    assert main(["sft", *flags(model_name_or_path=model_folder("gpt2"), data_path=data_file, max_steps=1)]) == 0
+    assert main(["dpo", "--max_steps", "2", "--lora_dim", "2"]) == 0
+    assert shlex.split(capsys.readouterr().out.rpartition("Next: ")[2])[1::2] == ["chat", "output/dpo"]
+    summary = json.loads(Path("output/dpo/summary.json").read_text())
+    assert (summary["stage"], summary["data"]["sources"][0]["name"]) == ("dpo", data_file)
+    assert "eval_margin" in metrics("output/dpo")[-1]

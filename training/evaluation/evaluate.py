@@ -1,0 +1,197 @@
+"""`d3rlhf eval`: two models answer the same prompts, and a reward judges them."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from data_utils.errors import printable
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.selection import BAD_ROW
+from data_utils.phases.splits import Phase, SplitPlan
+from training.config.judging import DEFAULT_EVAL_PROMPTS, EvalConfig
+from training.config.yaml_files import full_path
+from training.errors import UserError
+from training.evaluation.comparison import SIDES, compare, log_answers, log_comparison
+from training.evaluation.defaults import Provenance
+from training.evaluation.judge import Judge
+from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
+from training.evaluation.policy import Policy
+from training.evaluation.rows import Row, all_rows, files_of, held_out_rows
+from training.models.loading import ModelSource
+from training.rewards.sample import Sample
+from training.stages.history import History
+from training.stages.lengths import answer_limit, divide
+from training.stages.phase_data import open_corpus
+
+logger = logging.getLogger(__name__)
+
+
+def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
+    """Returns the summary; the file also has every answer."""
+    model = Policy(config.model_name_or_path, "--model_name_or_path", config)
+    baseline = Policy(str(config.baseline_model_name_or_path), "--baseline_model_name_or_path", config)
+    judge, dropped = Judge(config), Counter[str]()
+    replaced = _replaced_models(provenance, baseline, judge)
+    corpus = open_corpus(config.data_settings(), Phase.PPO)
+    check_output(config, files_of(corpus))
+    names = [each.source.name for each in (model, baseline, judge.model) if each]
+    history = History(names, config.data_settings(), corpus)
+    rows = _candidates(config, corpus, history, dropped)
+    prompt_tokens, answer_tokens = _limits(config, rows, [model, baseline], history, provenance)
+    config = replace(config, max_prompt_seq_len=prompt_tokens, max_answer_seq_len=answer_tokens)
+    rows, cut = _give_prompts(rows, [model, baseline], prompt_tokens, answer_tokens, dropped)
+    for action, reasons in (("dropped", +dropped), ("cut", cut)):
+        for reason, count in reasons.items():
+            logger.info("  %s %d: %s", action, count, printable(reason))
+
+    without_kl = _why_no_kl(model, baseline, config)
+    log_ratios: Sequence[float | None] = [None] * len(rows)
+    with model.loaded():
+        ours = model.answer()
+        own_log_probs = [] if without_kl else model.log_probs(ours)
+    with baseline.loaded():
+        theirs = baseline.answer()
+        if not without_kl:
+            log_ratios = [own - other for own, other in zip(own_log_probs, baseline.log_probs(ours), strict=True)]
+    answers = _judged(_samples(rows, ours, model) + _samples(rows, theirs, baseline), judge, log_ratios)
+
+    summary = {"format_version": FORMAT_VERSION, **compare(answers)}
+    for side, policy in zip(SIDES, (model, baseline), strict=True):
+        summary[side] = {"name": policy.source.name, **summary[side]}
+    summary["overlap"] = sum(history.seen.has(row.example.subject) for row in rows)
+    notes = [*provenance.notes, *replaced, *_notes_on_overlap(summary["overlap"], history, config)]
+    notes += [f"There is no KL: {without_kl}."] if without_kl else []
+    if not without_kl and model.chat_format.template != baseline.chat_format.template:
+        notes.append("The models have different prompt formats, and the KL includes that difference.")
+    summary["judge"] = judge.description() | {"trained_on": provenance.trained_on_judge}
+    summary |= {"dropped": dict(+dropped), "cut": dict(cut), "notes": notes}
+    log_answers(answers, config.show_rows)
+    log_comparison(summary, str(judge))
+    if config.output:
+        check_output(config, ())  # a file of that name may have appeared since
+        with writing(config.output, files_of(corpus)) as file:
+            text = json.dumps(summary | {"settings": asdict(config), "answers": answers}, indent=2, ensure_ascii=False)
+            file.write(f"{text}\n".encode(errors="backslashreplace"))
+        logger.info("Wrote the figures and all the answers to %s", config.output)
+    return summary
+
+
+def _replaced_models(provenance: Provenance, baseline: Policy, judge: Judge) -> list[str]:
+    """Notes on the run's own models whose folders now hold others. A baseline that was not named is refused."""
+
+    def is_replaced(source: ModelSource) -> bool:
+        then = provenance.fingerprints.get(full_path(source.name))
+        return then is not None and then != source.fingerprint()
+
+    notes = []
+    if is_replaced(baseline.source):
+        notes.append(f"The baseline {baseline.source.name} has been replaced since the model's run started from it.")
+        if not provenance.names_baseline:
+            raise UserError(
+                f"{notes[0]} Give --baseline_model_name_or_path a copy of the earlier one, or this one to compare "
+                "with it all the same."
+            )
+    if judge.model and is_replaced(judge.model.source):
+        notes.append(f"The reward model {judge.model.source.name} has been replaced since the model's run used it.")
+    return notes
+
+
+def _notes_on_overlap(overlap: int, history: History, config: EvalConfig) -> list[str]:
+    if overlap:
+        return [f"--all_rows includes prompts that it was trained on, or the baseline or the judge was: {overlap:,}."]
+    if history.records[0] is None and not config.all_rows:
+        return [f"Nothing says what {config.model_name_or_path} was trained on, so these prompts may not be new to it."]
+    if not config.all_rows and history.has_data_changed():
+        return ["The data has changed since the model was trained. A training prompt that was reworded passes as new."]
+    return []
+
+
+def _candidates(config: EvalConfig, corpus: Corpus, history: History, dropped: Counter[str]) -> list[Row]:
+    if config.all_rows:
+        read = list(all_rows(corpus))
+        rows, limit = [row for row in read if not row.problem], config.max_eval_rows
+        dropped[BAD_ROW] += len(read) - len(rows)
+        if not read:
+            raise UserError("The data is empty. Check --data_path.")
+        logger.info("%d rows, all of which may be judged", len(rows))
+    else:
+        split = history.split_of(0) or SplitPlan(Phase.PPO.sole_split, by_use=True)
+        if config.data_split not in (None, split.data_split):
+            split = SplitPlan(config.data_split)
+        phase, rows = held_out_rows(corpus, split, config.eval_fraction, history.seen.hashes, dropped)
+        limit = config.max_eval_rows or DEFAULT_EVAL_PROMPTS
+        if not rows:
+            raise UserError(
+                f"No prompts of the {phase.label} phase are held out from the model, the baseline and the judge. "
+                "Give --data_path a file of other prompts, with --all_rows."
+            )
+        logger.info("%d held-out prompts of the %s phase (--all_rows takes a whole file)", len(rows), phase.label)
+    if limit and limit < len(rows):
+        logger.info("  evaluation takes %d of them (--max_eval_rows)", limit)
+    order = np.random.default_rng(abs(config.data_seed)).permutation(len(rows))
+    return [rows[index] for index in sorted(order[:limit].tolist())]
+
+
+def _limits(
+    config: EvalConfig, rows: list[Row], policies: list[Policy], history: History, provenance: Provenance
+) -> tuple[int, int]:
+    """Of a prompt and of an answer. The limit that a run has derived yields to longer prompts than it had."""
+    examples = [row.example for row in rows]
+
+    def measure(limit: int) -> tuple[int, int]:
+        lengths = (len(row["prompt"]) for policy in policies for _, row in policy.encode(examples, limit).rows)
+        wanted = provenance.answer_limit or answer_limit(history.answer_tokens, policies[0].longest_answer(examples))
+        return max(lengths, default=0), wanted
+
+    window = min(policy.source.context for policy in policies)
+    return divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
+
+
+def _give_prompts(
+    rows: list[Row], policies: list[Policy], prompt_tokens: int, answer_tokens: int, dropped: Counter[str]
+) -> tuple[list[Row], Counter[str]]:
+    """Returns the rows that both models can take, and the cuts that they needed."""
+    encoded = [policy.encode([row.example for row in rows], prompt_tokens) for policy in policies]
+    prompts = [dict(each.rows) for each in encoded]
+    shared = sorted(prompts[0].keys() & prompts[1].keys())
+    dropped.update(encoded[0].dropped | encoded[1].dropped)
+    if not shared:
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in (+dropped).items())
+        raise UserError(f"No prompt is left to judge on ({reasons}). Mend the data, or see --data_columns.")
+    for policy, own in zip(policies, prompts, strict=True):
+        policy.take([own[index]["prompt"] for index in shared], answer_tokens)
+    return [rows[index] for index in shared], encoded[0].cut | encoded[1].cut
+
+
+def _why_no_kl(model: Policy, baseline: Policy, config: EvalConfig) -> str | None:
+    if not model.shares_vocabulary_with(baseline):
+        return "the models have different vocabularies"
+    return None if config.temperature else "greedy answers are no sample of a model's distribution"
+
+
+def _samples(rows: Sequence[Row], answers: Sequence[Tensor], policy: Policy) -> list[Sample]:
+    return [
+        Sample.of(row.sample("")._asdict(), ids.tolist(), policy.source.tokenizer, policy.stop_ids)
+        for row, ids in zip(rows, answers, strict=True)
+    ]
+
+
+def _judged(samples: list[Sample], judge: Judge, log_ratios: Sequence[float | None]) -> list[dict[str, Any]]:
+    """`samples` has the model's answers, and then the baseline's."""
+    rewards, parts = judge(samples)
+    described = [
+        {"text": sample.completion, "reward": rewards[at], "reward_parts": {name: parts[name][at] for name in parts}}
+        | {"length": sample.length, "stopped": sample.stopped}
+        for at, sample in enumerate(samples)
+    ]
+    return [
+        {"prompt": samples[at].prompt, "model": described[at], "baseline": described[len(log_ratios) + at]}
+        | {"log_ratio": log_ratio}
+        for at, log_ratio in enumerate(log_ratios)
+    ]

@@ -1,0 +1,56 @@
+"""The file that --output names: checked before any work, and written whole or not at all."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from data_utils.common.output_files import locked, publish, staging
+from training.config.judging import JudgingSettings
+from training.config.rewards import split_function
+from training.config.yaml_files import full_path
+from training.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def check_output(settings: JudgingSettings, inputs: Iterable[str | Path], suffixes: tuple[str, ...] = ("",)) -> None:
+    """`inputs` are the files that are read, besides the code that `settings` names."""
+    if not settings.output:
+        return
+    name, path = settings.output, Path(full_path(settings.output))
+    if not name.lower().endswith(suffixes):
+        raise UserError(f"--output {name} must end in {' or '.join(suffixes)}, which is what it will hold.")
+    code = [*(settings.dataset_module or ()), *(split_function(each)[0] for each in settings.reward_function or ())]
+    if any(_is_same_file(path, Path(full_path(str(source)))) for source in (*inputs, *code)):
+        raise UserError(f"--output {name} would replace an input. Choose another name.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"--output {name} is not a file. Choose another name.")
+    if path.exists() and not settings.overwrite:
+        raise UserError(f"{name} exists. Choose another --output, or pass --overwrite to replace it.")
+    if path.exists() and _belongs_to_a_run_or_model(path):
+        raise UserError(f"--output {name} would replace a file of a run, a model or an index. Choose another name.")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"{folder} is not a folder that can be written. Choose another --output.")
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    return first == second or (first.exists() and second.exists() and first.samefile(second))
+
+
+def _belongs_to_a_run_or_model(path: Path) -> bool:
+    from data_utils.readers.artifacts import is_part_of_a_result  # slow to import, and a new file does not need it
+
+    return is_part_of_a_result(path)
+
+
+@contextmanager
+def writing(name: str, inputs: Iterable[Path]) -> Iterator[IO[bytes]]:
+    """The file is no more readable than the data files in `inputs`."""
+    path = Path(full_path(name))
+    with locked(path, "--output"):
+        with staging(path, inputs) as file:
+            yield file
+        publish(path)

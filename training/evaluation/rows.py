@@ -1,0 +1,104 @@
+"""Rows to judge, from the sources that training reads: all of them in order, or the held-out ones."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from data_utils.common.key_sets import Keys
+from data_utils.errors import DataError, printable
+from data_utils.examples.conversation import Example, Turn
+from data_utils.phases.corpus import Corpus, refusal, with_progress
+from data_utils.phases.selection import BAD_ROW, TRAINED_BEFORE, PhaseSelection
+from data_utils.phases.splits import Phase, SplitPlan
+from data_utils.readers.files import open_file
+from data_utils.readers.records import BadRow, ReadOptions
+from data_utils.sources.base import Source
+from data_utils.sources.local import FileSource
+from data_utils.sources.tabular import TabularSource
+from training.rewards.sample import Sample
+
+logger = logging.getLogger(__name__)
+
+_SEEN = "the split holds it out, but the model, the baseline or the judge was trained on it"
+
+
+class Row(NamedTuple):
+    source: Source
+    raw: Any  # as the source gave it
+    example: Example
+    problem: BadRow | None = None
+
+    def sample(self, answer: str) -> Sample:
+        turns = self.example.prompt or (Turn("user", ""),)  # plain text answers nothing
+        columns, as_messages = self.source.extra_columns(self.raw), self.source.has_messages(self.raw)
+        return Sample(turns, answer, columns=columns, as_messages=as_messages)
+
+    def answers(self) -> list[str]:
+        """Also those that training leaves out: the second of a tie, and one that is labelled undesirable."""
+        example = self.example
+        if self.problem is None and isinstance(self.source, TabularSource) and (example.tied or example.chosen is None):
+            shape = self.source.shape(self.raw)
+            values = shape.values(self.raw) | {"desirable": None}
+            example = shape.example(values | ({"score_a": 1, "score_b": 0} if example.tied else {}))
+        first = example.chosen if example.text is None else example.text
+        if example.rejected is not None:
+            return [first or "", example.rejected]
+        return [] if first is None else [first]
+
+
+def files_of(corpus: Corpus) -> list[Path]:
+    """With folders and globs resolved."""
+    sources = (member.source for member in corpus.members(Phase.PPO))
+    return [file.path for source in sources if isinstance(source, FileSource) for file in source.files]
+
+
+def all_rows(corpus: Corpus) -> Iterator[Row]:
+    """A bad row is refused, or with --skip_bad_rows comes with its problem."""
+    corpus.check_columns()
+    for member in corpus.members(Phase.PPO):
+        source = member.source
+        for number, raw in enumerate(with_progress(_in_order(source, corpus), "reading"), start=1):
+            problem, example = raw if isinstance(raw, BadRow) else None, Example(())
+            try:
+                example = example if problem else source.example(raw)
+            except DataError as error:
+                problem = BadRow(source.place(raw, number, False), str(error))
+            if problem and not corpus.skip_bad_rows:
+                raise refusal(str(problem), about_columns=number == 1 and "--data_columns" in problem.problem)
+            if number == 1 and not problem and isinstance(source, TabularSource):
+                logger.info("%s: %s", printable(source.name), str(source.shape(raw)).partition("; not trained on")[0])
+            yield Row(source, raw, example, problem)
+
+
+def _in_order(source: Source, corpus: Corpus) -> Iterator[Mapping[str, Any] | BadRow]:
+    if not isinstance(source, FileSource):
+        yield from source.samples(held_out=False)
+        yield from source.samples(held_out=True)
+        return
+    # File by file and not split by split, which would pass over a test file beside a validation file.
+    options = ReadOptions(source.columns.known_columns, corpus.options.encoding)
+    for part in (part for file in source.files for part in open_file(file.path, options)):
+        yield from part
+        for note in part.notes:
+            logger.info("%s: %s", printable(str(part.path)), note)
+
+
+def held_out_rows(
+    corpus: Corpus, split: SplitPlan, eval_fraction: float, seen: Keys, dropped: Counter[str]
+) -> tuple[Phase, list[Row]]:
+    """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once."""
+    phase = max(each for each in Phase if split.shares[each - 1])
+    corpus.check_columns()
+    scans = corpus.scans(phase)
+    selection = PhaseSelection(scans, split, phase, eval_fraction, seen=seen)
+    rows: dict[object, Row] = {}
+    for member, scan in scans.items():
+        dropped[BAD_ROW] += len(scan.bad_rows)
+        for side, raw, *_ in selection.samples(member):
+            if side == "eval":
+                row = Row(member.source, raw, member.source.example(raw))
+                dropped["another row has the same prompt"] += rows.setdefault(row.example.subject, row) is not row
+    dropped[_SEEN] += selection.passed_over + selection.dropped[TRAINED_BEFORE]
+    return phase, list(rows.values())

@@ -1,0 +1,167 @@
+"""A rank's peak memory, from shapes alone. `benchmarks/memory.py` measures how close it comes."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from training.models.heads import LOGITS_PER_CHUNK
+from training.trainer.memory.outline import Outline
+
+_FP32 = 4
+# What a block keeps of each token for the backward pass, in multiples of its two widths.
+_KEPT_WIDTHS, _KEPT_INNER_WIDTHS = 9, 3.5
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """A trained model, and in PPO its frozen start."""
+
+    prefix: str
+    outline: Outline
+    zero_stage: int
+    offloads_optimizer: bool
+    offloads_weights: bool
+    checkpointing: bool
+    lora_rank: int
+    lora_alone: bool
+    bucket: int  # gradients that ZeRO reduces at once
+    live_limit: int  # weights that ZeRO-3 keeps gathered for the backward pass
+    has_frozen_copy: bool
+    offloads_frozen_copy: bool
+
+    @property
+    def trained(self) -> int:
+        adapters = self.lora_rank * self.outline.per_lora_rank
+        if not self.lora_rank:
+            return self.outline.parameters
+        return adapters if self.lora_alone else adapters + self.outline.parameters - self.outline.adapted
+
+
+@dataclass(frozen=True)
+class ScorerPlan:
+    """A reward model that is no trained model's start."""
+
+    parameters: int
+    is_sharded: bool
+    is_offloaded: bool
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    models: tuple[ModelPlan, ...]  # an actor comes first
+    element_bytes: int
+    replicas: int
+    tensor_size: int
+    pass_tokens: int  # of the largest forward pass
+    cached_tokens: int = 0  # of the decoder's slots
+    has_average: bool = False  # of the first model
+    probes: str | None = None  # the --data_order, if it is one of D3's
+    scorer: ScorerPlan | None = None
+    gathers_whole: bool = True
+
+
+@dataclass
+class Estimate:
+    """Bytes, by what they hold."""
+
+    device: Counter[str]
+    host: Counter[str]
+
+
+def estimate(plan: RunPlan) -> Estimate:
+    result = Estimate(Counter(), Counter())
+    for model in plan.models:
+        _add_lasting(result, model, plan)
+    if scorer := plan.scorer:
+        share = scorer.parameters * plan.element_bytes // (plan.replicas if scorer.is_sharded else 1)
+        (result.host if scorer.is_offloaded else result.device)["frozen models"] += share
+    if plan.has_average:
+        actor = plan.models[0]
+        place = result.host if actor.offloads_optimizer else result.device
+        place["EMA"] += int(_local(actor.trained, actor, plan) * _FP32 / plan.replicas)
+    # Training, the update and reading take turns, so only the largest counts.
+    turns = [turn(model, plan) for model in plan.models for turn in (_training, _updating, _reading)]
+    if scorer and (scorer.is_sharded or scorer.is_offloaded):
+        turns.append(Counter({"gathered weights": scorer.parameters * plan.element_bytes}))
+    result.device.update(max(turns, key=lambda turn: sum(turn.values())))
+    return result
+
+
+def _local(count: float, model: ModelPlan, plan: RunPlan) -> float:
+    """Tensor parallelism splits the blocks and leaves the rest whole."""
+    in_blocks = model.outline.in_blocks / model.outline.parameters
+    return count * (1 - in_blocks + in_blocks / plan.tensor_size)
+
+
+def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
+    size, stage = plan.element_bytes, model.zero_stage
+    trained = _local(model.trained, model, plan)
+    base = _local(model.outline.parameters, model, plan) * size / (plan.replicas if stage == 3 else 1)
+    adapters = model.lora_rank * model.outline.per_lora_rank * size / (plan.replicas if stage == 3 else 1)
+    (result.host if model.offloads_weights else result.device)["weights"] += int(base + adapters)
+    if model.has_frozen_copy:
+        on_host = model.offloads_frozen_copy or model.offloads_weights
+        (result.host if on_host else result.device)["frozen models"] += int(base)
+    state = result.host if model.offloads_optimizer else result.device
+    # Adam's two moments, and an fp32 copy of the weights wherever DeepSpeed makes one.
+    copies = 2 if stage == 0 and size == _FP32 else 3
+    state["optimizer"] += int(trained * _FP32 * copies / (plan.replicas if stage else 1))
+    if model.offloads_optimizer:
+        result.host["gradients"] += int(trained * (_FP32 + size) / plan.replicas)
+    if stage == 3:
+        result.device["buffers"] += model.bucket * size
+    if stage < 2 or not model.offloads_optimizer:
+        result.device["gradients"] += int(trained * size / (plan.replicas if stage >= 2 else 1))
+
+
+def _activations(model: ModelPlan, plan: RunPlan, blocks: int) -> int:
+    outline = model.outline
+    per_block = _KEPT_WIDTHS * outline.width + _KEPT_INNER_WIDTHS * outline.inner_width / plan.tensor_size
+    kept = outline.width * blocks + per_block if model.checkpointing else per_block * blocks
+    logits = 3 * _FP32 * min(LOGITS_PER_CHUNK, plan.pass_tokens * outline.vocabulary)
+    return int(plan.pass_tokens * kept * plan.element_bytes + logits)
+
+
+def _training(model: ModelPlan, plan: RunPlan) -> Counter[str]:
+    outline = model.outline
+    head = outline.vocabulary * outline.width
+    buffers = 0 if model.lora_alone else head * _FP32  # the output layer's gradient
+    if model.zero_stage == 2:
+        buffers += min(model.bucket, model.trained) * plan.element_bytes
+    if model.zero_stage == 3:
+        in_use = outline.parameters - outline.in_blocks + 2 * outline.in_blocks // outline.blocks
+        buffers += min(outline.parameters, in_use + model.live_limit) * plan.element_bytes
+    return Counter({"activations": _activations(model, plan, outline.blocks), "buffers": buffers})
+
+
+def _updating(model: ModelPlan, plan: RunPlan) -> Counter[str]:
+    """DeepSpeed gives Adam a flat fp32 copy of the gradient."""
+    if model.offloads_optimizer or (model.zero_stage == 0 and plan.element_bytes == _FP32):
+        return Counter()
+    return Counter(
+        {"buffers": int(_local(model.trained, model, plan) * _FP32 / (plan.replicas if model.zero_stage else 1))}
+    )
+
+
+def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
+    """Rollouts, scoring and D3's probes."""
+    outline, held = model.outline, Counter[str]()
+    if not (plan.cached_tokens or plan.probes):
+        return held
+    if model.zero_stage == 3 or model.offloads_frozen_copy or (plan.probes and plan.tensor_size > 1):
+        streamed = (
+            0 if plan.gathers_whole or plan.probes == "d3_paper" else outline.in_blocks * (1 - 3 / outline.blocks)
+        )
+        held["gathered weights"] = int((outline.parameters - max(streamed, 0)) * plan.element_bytes)
+    if plan.probes == "d3_paper":
+        held["activations"] = _activations(model, plan, outline.blocks)
+        held["D3"] = 5 * model.trained * _FP32
+    elif plan.probes:
+        held["activations"] = _activations(model, plan, 3)
+        held["D3"] = 3 * 2 * min(model.trained, outline.in_blocks) // outline.blocks * _FP32
+    else:
+        held["activations"] = _activations(model, plan, 1)
+    if outline.vocabulary:
+        held["KV cache"] = (
+            plan.cached_tokens * outline.blocks * outline.cached_width * plan.element_bytes // plan.tensor_size
+        )
+    return +held

@@ -1,0 +1,99 @@
+"""D3 in the supervised stages: a node of its graph is one optimizer step's global batch."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from d3 import D3Config, D3Scheduler
+from d3.probe import Part
+from d3.scheduler import Window
+from training.checkpoint.checkpointer import Checkpointer
+from training.config.groups import SupervisedSettings
+from training.engine.trained_model import TrainedModel
+from training.models.blocks import blocks_of
+from training.models.passes import passes_alone
+from training.models.wrappers import ScalarModel, WrappedModel
+from training.reporting.run_folder import RunFolder
+from training.trainer.step import Objective
+
+logger = logging.getLogger(__name__)
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "d3_paper": {"estimator": "hutchinson", "solver": "rsr"},
+    "d3": {"estimator": "layer_fisher", "solver": "balanced"},
+}
+_PROBED_BLOCKS = 2
+_BY_FINITE_DIFFERENCES = ("hutchinson", "directional", "oracle")
+
+
+def d3_config(settings: SupervisedSettings) -> D3Config:
+    given = {name: getattr(settings, f"d3_{name}") for name in ("window", "sketch_dim", "estimator", "solver")}
+    given = {name: value for name, value in given.items() if value is not None}
+    return D3Config(**_PRESETS[settings.data_order] | given, seed=settings.seed)
+
+
+def last_blocks(model: WrappedModel) -> list[torch.Tensor]:
+    """The parameters of the last blocks, and a score head. A backward pass that stops there costs little."""
+    last = nn.ModuleList(blocks_of(model.transformer)[-_PROBED_BLOCKS:]) or model
+    # A new score head is 0, so at first nothing else has a gradient.
+    head = [model.head.weight] if isinstance(model, ScalarModel) else []
+    return [*last.parameters(), *head]
+
+
+def reordered(
+    steps: Iterable[list[int]],
+    rows_of: Callable[[list[int]], Sequence[Any]],
+    model: TrainedModel[Any],
+    objective: Objective[Any],
+    settings: SupervisedSettings,
+    folder: RunFolder,
+    checkpoints: Checkpointer,
+) -> Iterator[list[int]]:
+    """`steps` are all the run's. Those that a resumed run has taken are not yielded."""
+    config, twin, ranks = d3_config(settings), model.weights.twin, model.ranks
+    # The Fisher variant takes each part of a loss for an example.
+    size = 1 if config.estimator == "fisher" else settings.per_device_train_batch_size
+
+    def loss(indexes: list[int]) -> Iterator[Part]:
+        for batch in passes_alone(rows_of(indexes), objective.tokens, size, twin):
+            yield objective.sums(twin, batch)["loss"], sum(map(objective.count, batch))
+
+    def record(window: Window) -> None:
+        folder.log_window(window)
+        logger.info(
+            f"  D3, steps {window.start + 1}-{window.start + len(window.order)}: cost {window.cost_before:.3g} -> "
+            f"{window.cost_after:.3g}, {window.cyclic_share:.1%} cyclic triples, probed in {window.seconds:.1f} s"
+        )
+
+    class Scheduler(D3Scheduler):
+        def solve(self, batches: Sequence[Any]) -> Window:
+            # A small step is lost in bf16's rounding.
+            with model.weights.lent(torch.float32 if config.estimator in _BY_FINITE_DIFFERENCES else None):
+                return super().solve(batches)
+
+        def save_state(self, folder: Path) -> dict[str, Any]:
+            return self.state_dict()
+
+        def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+            self.load_state_dict(state)
+
+    def merge(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        model.weights.keep_in_step()
+        return ranks.merge(tensors)
+
+    trained = {twin.get_parameter(name) for name, own in model.model.named_parameters() if own.requires_grad}
+    # LoRA may have been put on other blocks than the last.
+    probed = trained if settings.data_order == "d3_paper" else trained.intersection(last_blocks(twin)) or trained
+    for borrower in probed:
+        borrower.requires_grad_(True)
+    logger.info(
+        "  order: %s (%s estimate, %s solver), in windows of %d steps",
+        *(settings.data_order, config.estimator, config.solver, config.window),
+    )
+    scheduler = Scheduler(twin, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=merge)
+    checkpoints.include("d3", scheduler)
+    return scheduler.reorder(steps)
