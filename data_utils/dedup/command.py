@@ -26,8 +26,8 @@ from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import log_summary, summarise
 from data_utils.dedup.targets import Reading, Target
 from data_utils.errors import DataError, safe_line
-from data_utils.phases.corpus import check_encoding, refusal
-from data_utils.readers.records import BadRow, ReadOptions
+from data_utils.readers.records import BadRow, ReadOptions, refusal
+from data_utils.readers.streams import check_encoding
 from data_utils.readers.text_files import PlainLines
 from data_utils.sources.base import Source, SourceOptions, hash_of
 from data_utils.sources.local import FileSource

@@ -1,6 +1,7 @@
 """The settings of a run, and the presets."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +11,7 @@ from data_utils.common.credentials import declare_url
 from data_utils.errors import DataError, did_you_mean, quoted
 
 LAYERS = ("url", "document", "paragraph", "sentence", "span")
+REASONS = ("", *LAYERS)  # by a verdict's `layer`; the first is for a row that stays
 LEXICAL_LAYERS = "url,document,paragraph,span"
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -143,3 +145,8 @@ def require_extra(extra: str, purpose: str) -> None:
             f"{purpose} needs {' and '.join(missing)}, from d3-rlhf's extra `{extra}`. "
             f"In the clone, run: pip install '.[{extra}]'"
         )
+
+
+def without(text: str, ranges: Sequence[tuple[int, int]]) -> str:
+    edges = [0, *(edge for each in ranges for edge in each), len(text)]
+    return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_utils.dedup import store
+from data_utils.dedup.config import without
 from data_utils.dedup.decisions import NOBODY, Reason
 from data_utils.dedup.diversity import Diversity, survey_shard
 from data_utils.dedup.engine import Outcome
@@ -15,7 +16,6 @@ from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.layers.cuts import CUTTING_LAYERS, character_ranges
 from data_utils.dedup.shards import Rules, Shard
-from data_utils.phases.duplicates import without
 
 REPORT_VERSION = 1  # of the log and the summary
 

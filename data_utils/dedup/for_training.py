@@ -1,15 +1,14 @@
-"""Deduplicates a training run's sources before their split. The verdicts are cached beside the phases."""
+"""Judges the rows of a training run's sources, and writes none of them back."""
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.clusters import cluster_figures
-from data_utils.dedup.config import PRESETS, DedupRequest
+from data_utils.dedup.config import PRESETS, REASONS, DedupRequest
 from data_utils.dedup.decisions import NOBODY, Decisions
 from data_utils.dedup.diversity import Diversity, survey_shard
 from data_utils.dedup.engine import NOTHING_CUT, Outcome, make_job, make_shards, remove_copies, run_layers
@@ -26,27 +25,26 @@ from data_utils.dedup.rows.inputs import example_entries, spooled
 from data_utils.dedup.runners import Runner
 from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import layer_figures
-from data_utils.phases import cache
-from data_utils.phases.duplicates import REASONS, in_order, write_columns
-
-if TYPE_CHECKING:
-    from data_utils.phases.corpus import Member
+from data_utils.sources.base import Source
 
 logger = logging.getLogger(__name__)
 
 
-def build_verdicts(folder: Path, members: Sequence["Member"], request: DedupRequest) -> cache.Manifest:
-    """Rows are numbered as `in_order` gives the splits. Bad rows keep their numbers."""
-    rules, runner, work = (
-        Rules(PRESETS[request.preset], request.layers, (), request.encoder),
-        Runner(),
-        f"{folder}/work",
-    )
+class Judgement(NamedTuple):
+    """The verdicts on some rows, as the columns of two tables."""
+
+    rows: dict[str, Array]  # layer, keeper, score, quality and group
+    cuts: dict[str, Array]  # row, start and end, in characters
+    figures: dict[str, Any]
+
+
+def judge_splits(splits: Sequence[tuple[Source, bool]], request: DedupRequest, work: str) -> Judgement:
+    """Each split is a source, and whether its held-out rows are meant. Rows are numbered through, bad ones too."""
+    rules = Rules(PRESETS[request.preset], request.layers, (), request.encoder)
+    runner = Runner()
     logger.info("Deduplicating (%s)", ", ".join(request.layers))
     blocks = [
-        block
-        for member, held_out in in_order(members)
-        for block in spooled(example_entries(member.source, held_out), member.source.name, work)
+        block for source, held_out in splits for block in spooled(example_entries(source, held_out), source.name, work)
     ]
     job = make_job(rules, runner, work, make_shards(blocks, rules, runner, work))
     outcome = run_layers(job)
@@ -64,18 +62,17 @@ def build_verdicts(folder: Path, members: Sequence["Member"], request: DedupRequ
     columns["quality"][
         np.isin(columns["layer"], [REASONS.index(layer) for layer in CUTTING_LAYERS])
     ] = -1  # only a part
-    write_columns(cache.arrow_file(folder, "rows"), columns)
-    write_columns(cache.arrow_file(folder, "cuts"), _cuts_in_characters(job, outcome))
+    cuts = _cuts_in_characters(job, outcome)
     figures = cluster_figures(job, decisions) | {"diversity": _diversity(job, outcome)}
     store.remove(work)
-    return {
-        "sources": [{"name": member.source.name} for member in members],
+    figures = {
         "rows": job.shards.rows,
         "layers": layer_figures(job, outcome),
         "conflicts": len(outcome.conflicts),
         "notes": [note for note in job.notes if note != NOTHING_CUT],
         **figures,
     }
+    return Judgement(columns, cuts, figures)
 
 
 def _diversity(job: Job, outcome: Outcome) -> dict[str, dict[str, float]]:

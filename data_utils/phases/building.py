@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from data_utils.common.progress import with_progress
+from data_utils.dedup.config import without
 from data_utils.examples.conversation import Example
 from data_utils.phases import cache
-from data_utils.phases.corpus import Member, changed_while_read, with_progress
-from data_utils.phases.duplicates import without, write_columns
+from data_utils.phases.corpus import Member, changed_while_read
+from data_utils.phases.duplicates import write_columns
 from data_utils.phases.phase_dataset import HELD_OUT_OPENINGS, TRAINED_PROMPTS, row_schema, token_columns
 from data_utils.phases.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
 from data_utils.phases.splits import Phase

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from filelock import FileLock, Timeout
 from data_utils.common.credentials import declare_url, is_url
 from data_utils.common.permissions import PRIVATE_FILE, make_private, make_private_folder
 from data_utils.errors import DataError
+from data_utils.readers.artifacts import CACHE_NAME
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,6 @@ FORMAT_VERSION = 1
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
 STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
-_FOLDER_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
 Manifest = dict[str, Any]
 
 
@@ -34,10 +33,6 @@ def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
     if given:
         return Path(os.path.expanduser(given))
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "d3-rlhf"
-
-
-def is_cache(folder: Path) -> bool:
-    return bool(_FOLDER_NAME.fullmatch(folder.name))
 
 
 def arrow_file(folder: Path, side: str) -> Path:
@@ -81,7 +76,7 @@ def _make_all_private(root: Path) -> None:
     """Earlier releases left caches as the umask had them. The root itself may be a folder of the user's."""
     with suppress(OSError):
         for entry in root.iterdir():
-            if _FOLDER_NAME.fullmatch(entry.name.removesuffix(".lock")):
+            if CACHE_NAME.fullmatch(entry.name.removesuffix(".lock")):
                 make_private(entry)
         if root == cache_folder() and root.lstat().st_mode & 0o077:
             make_private(root)
@@ -109,7 +104,7 @@ def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manif
 
 def read_manifest(folder: Path) -> Manifest | None:
     """The manifest, if the cache is there and whole."""
-    if is_cache(folder):
+    if CACHE_NAME.fullmatch(folder.name):
         make_private(folder)
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
@@ -131,7 +126,7 @@ def list_caches(root: Path) -> list[dict[str, Any]]:
     """Our folders under `root`, oldest first. One that is damaged or half built has no sources and no rows."""
     found = []
     for folder in root.glob("*"):
-        if _FOLDER_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+        if CACHE_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
             with suppress(FileNotFoundError):  # a build has just ended
                 manifest = read_manifest(folder)
                 found.append(
@@ -153,7 +148,7 @@ def _rows(manifest: Manifest) -> int:
 def remove_cache(folder: Path) -> bool:
     """False if it is being built. A run that has it open keeps its mapped files."""
     try:
-        with _lock(folder.with_name(_FOLDER_NAME.sub(r"\1", folder.name))).acquire(blocking=False):
+        with _lock(folder.with_name(CACHE_NAME.sub(r"\1", folder.name))).acquire(blocking=False):
             shutil.rmtree(folder)
     except Timeout:
         return False

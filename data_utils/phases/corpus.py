@@ -1,34 +1,31 @@
 """All the sources of a run. One pass over each finds its prompts' hashes and its bad rows, for every phase."""
 
-import codecs
 import logging
 import math
 import os
-import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from data_utils.common.key_sets import Keys, union
+from data_utils.common.progress import with_progress
 from data_utils.dedup.config import DedupRequest
 from data_utils.errors import DataError
 from data_utils.phases.dialogues import Dialogues, prompt_hashes
 from data_utils.phases.duplicates import Split, Verdicts, find_duplicates
 from data_utils.phases.splits import Holds, Phase, prompt_key
-from data_utils.readers.files import split_named_by
-from data_utils.readers.records import BadRow
+from data_utils.readers.files import SPLIT_WORD, split_named_by
+from data_utils.readers.records import BadRow, refusal
+from data_utils.readers.streams import check_encoding
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.lookup import Given, find_source
 
 logger = logging.getLogger(__name__)
-
-_SPLIT_WORD = re.compile("train(ing)?|validation|valid|val|eval|dev|test", re.IGNORECASE)
 
 
 class ScannedSplit(NamedTuple):
@@ -102,11 +99,6 @@ def changed_while_read() -> DataError:
     )
 
 
-def refusal(bad_row: str, about_columns: bool) -> DataError:
-    stop = "" if bad_row.endswith("?") else "."
-    return DataError(f"{bad_row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
-
-
 class Corpus:
     def __init__(
         self,
@@ -176,24 +168,10 @@ class Corpus:
         raise DataError("--data_columns maps the rows of files and of Hub data sets without a mapping; there are none.")
 
 
-def with_progress(rows: Iterator[Any], action: str, total: int | None = None) -> Iterator[Any]:
-    """A bar on a terminal, once the work has taken a while."""
-    shown = logger.isEnabledFor(logging.INFO)
-    return iter(tqdm(rows, action, total, leave=False, unit=" rows", delay=2, disable=None if shown else True))
-
-
 def _as_list(given: Any) -> list[Given]:
     if given is None:
         return []
     return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def check_encoding(name: str) -> None:
-    try:
-        codecs.lookup(name)
-        "".encode(name)  # refuses codecs that are not for text
-    except LookupError:
-        raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None
 
 
 def _name_splits(members: Sequence[Member], givens: Sequence[Given]) -> None:
@@ -205,7 +183,7 @@ def _name_splits(members: Sequence[Member], givens: Sequence[Given]) -> None:
         name = Path(given).name
         if found := split_named_by(name):
             # "web_dev" is a split beside "web_train", but only a topic beside "train".
-            family = "" if found.alone else _SPLIT_WORD.sub("*", name)
+            family = "" if found.alone else SPLIT_WORD.sub("*", name)
             families.setdefault(family, {})[member] = (name, found.split)
     for files in families.values():
         if {split == "train" for _, split in files.values()} == {True, False}:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from data_utils.common.key_sets import Keys
-from data_utils.dedup.config import LAYERS, DedupRequest
+from data_utils.dedup.config import DedupRequest
 from data_utils.phases import cache
 from data_utils.sources.base import hash_of
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-REASONS = ("", *LAYERS)  # by a verdict's `layer`; the first is for a row that stays
 # Raise this when the same rows would get other verdicts, so that no older cache is taken for a hit.
 REVISION = 2
 _FIGURES = ("rows", "layers", "clusters", "cluster_sizes", "largest_clusters", "diversity")
@@ -78,12 +77,15 @@ def find_duplicates(
 
 def _open(members: Sequence["Member"], request: DedupRequest, root: str, reload: bool) -> list[dict[str, Any]]:
     def build(folder: Path) -> cache.Manifest:
-        from data_utils.dedup.for_training import build_verdicts  # numba takes a while to import
+        from data_utils.dedup.for_training import judge_splits  # numba takes a while to import
 
-        manifest = build_verdicts(folder, members, request)
+        splits = [(member.source, held_out) for member, held_out in in_order(members)]
+        judgement = judge_splits(splits, request, f"{folder}/work")
+        write_columns(cache.arrow_file(folder, "rows"), judgement.rows)
+        write_columns(cache.arrow_file(folder, "cuts"), judgement.cuts)
         for member in members:
             member.check_unchanged()
-        return manifest
+        return {"sources": [{"name": member.source.name} for member in members], **judgement.figures}
 
     folder = _folder(Path(root), request, [[member.fingerprint, member.sft_only] for member in members])
     manifest, _ = cache.open_or_build(folder, build, reload)
@@ -123,8 +125,3 @@ def write_columns(path: Path, columns: Mapping[str, Any]) -> None:
 def read_columns(path: Path) -> dict[str, Any]:
     table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
     return {name: table[name].to_numpy() for name in table.column_names}
-
-
-def without(text: str, ranges: Sequence[tuple[int, int]]) -> str:
-    edges = [0, *(edge for each in ranges for edge in each), len(text)]
-    return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))

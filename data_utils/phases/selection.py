@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data_utils.common.key_sets import NO_KEYS, Keys, among, outside, union, within
+from data_utils.dedup.config import REASONS
 from data_utils.phases.corpus import Member, Scan, ScannedSplit
 from data_utils.phases.dialogues import Dialogues, leaders
-from data_utils.phases.duplicates import REASONS, Verdicts
+from data_utils.phases.duplicates import Verdicts
 from data_utils.phases.splits import PIPELINE_SPLIT, Holds, Phase, SplitPlan, hold_out, parse_split, phase_share
 
 BAD_ROW = "bad row (--skip_bad_rows)"

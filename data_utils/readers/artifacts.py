@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from data_utils.errors import DataError
-from data_utils.phases.cache import is_cache
-from data_utils.readers.compression import open_bytes
+from data_utils.readers.streams import open_bytes
 
+CACHE_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
 _RUN_RECORD = ".d3rlhf-files.json"
 _RUN_FOLDERS = ("checkpoints", "tensorboard", "wandb", "mlruns")
 _UNVERSIONED_RUN_FILES = (
@@ -42,7 +42,7 @@ def is_artifact_folder(folder: Path) -> bool:
     """
     return (
         folder.name == "ds_configs"
-        or is_cache(folder)
+        or bool(CACHE_NAME.fullmatch(folder.name))
         or (bool(re.fullmatch(r"run-\d+-[0-9a-f]+", folder.name)) and _holds_index(folder.parent))
         or (folder.name.endswith("_Pooling") and _holds_model(folder.parent))
         or (folder.name in _RUN_FOLDERS and _holds_run(folder.parent))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from data_utils.errors import DataError
-from data_utils.readers.compression import open_bytes
+from data_utils.readers.streams import open_bytes
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -54,17 +54,6 @@ def detect_encoding(path: Path, fallback: str | None) -> str:
             "or name its encoding with --data_encoding, such as cp1252, gb18030 or shift_jis."
         )
     return fitting[0]
-
-
-def undecoded_position(text: str) -> int | None:
-    """Where text that was read with `surrogateescape` has its first byte that could not be decoded."""
-    if text.isascii():
-        return None
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
 
 
 def is_utf8(content: bytes) -> bool:

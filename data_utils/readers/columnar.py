@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from data_utils.errors import DataError, quoted
-from data_utils.readers.compression import open_bytes
 from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, BadRow, Part, Record
+from data_utils.readers.streams import open_bytes
 
 _ROWS_PER_BATCH = 256
 

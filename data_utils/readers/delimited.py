@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from data_utils.errors import DataError, quoted
-from data_utils.readers.compression import format_suffix
 from data_utils.readers.formulas import original_text
 from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
+from data_utils.readers.streams import format_suffix
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
 from data_utils.readers.text_files import BLANK, TextPart
 

@@ -13,16 +13,17 @@ from typing import NamedTuple
 from data_utils.errors import DataError, summary_of
 from data_utils.readers.artifacts import is_artifact, is_artifact_folder
 from data_utils.readers.columnar import ColumnarFile
-from data_utils.readers.compression import COMPRESSION_SUFFIXES, format_suffix, open_bytes
 from data_utils.readers.delimited import DelimitedFile
 from data_utils.readers.json_files import JsonFile
 from data_utils.readers.records import Part, ReadOptions
+from data_utils.readers.streams import COMPRESSION_SUFFIXES, format_suffix, open_bytes
 from data_utils.readers.text_files import BLANK, PlainLines
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 DATA_SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".txt")
 # Validation before test, so that a test split stays unseen where there are both.
 EVAL_SPLITS = ("validation", "valid", "val", "eval", "dev", "test")
+SPLIT_WORD = re.compile("|".join(["train(ing)?", *EVAL_SPLITS]), re.IGNORECASE)
 _SPLIT_WORDS = {"training": "train", "trainset": "train", "testing": "test", "testset": "test", "evaluation": "eval"}
 _FILLER_WORDS = {"of", "data", "set", "split", *(suffix[1:] for suffix in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES))}
 _METADATA_FILES = ("metadata.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

@@ -6,7 +6,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data_utils.errors import safe_line
+from data_utils.errors import DataError, safe_line
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS + 4  # more than this is too many characters, whichever they are
@@ -89,3 +89,19 @@ def nested_too_deeply(value: Any) -> bool:
         if not level:
             return False
     return True
+
+
+def refusal(bad_row: str, about_columns: bool) -> DataError:
+    stop = "" if bad_row.endswith("?") else "."
+    return DataError(f"{bad_row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
+
+
+def undecoded_position(text: str) -> int | None:
+    """Where text that was read with `surrogateescape` has its first byte that could not be decoded."""
+    if text.isascii():
+        return None
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None

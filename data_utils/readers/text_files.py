@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TextIO
 
 from data_utils.errors import DataError
-from data_utils.readers.charsets import detect_encoding, undecoded_position
-from data_utils.readers.compression import open_bytes
-from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Part, Record
+from data_utils.readers.charsets import detect_encoding
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Part, Record, undecoded_position
+from data_utils.readers.streams import open_bytes
 
 BYTE_ORDER_MARK = "\ufeff"
 BLANK = " \t\n\x1a" + BYTE_ORDER_MARK  # with DOS's end-of-file mark

@@ -15,9 +15,9 @@ from typing import IO, Any
 import openpyxl
 
 from data_utils.errors import DataError, quoted, summary_of
-from data_utils.readers.compression import open_bytes
 from data_utils.readers.formulas import original_text
 from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, BadRow, Part, ReadOptions, Record, Unreadable
+from data_utils.readers.streams import open_bytes
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;.*)?')

@@ -14,8 +14,8 @@ from typing import Any
 from data_utils.errors import DataError, summary_of
 from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
-from data_utils.readers.compression import unreadable
 from data_utils.readers.records import BadRow
+from data_utils.readers.streams import unreadable
 
 
 @dataclass(frozen=True)

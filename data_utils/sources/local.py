@@ -8,9 +8,9 @@ from typing import Any
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.conversation import Example
 from data_utils.examples.shapes import Shape
-from data_utils.readers.compression import format_suffix
 from data_utils.readers.files import FoundFile, Splits, open_splits, split_named_by
 from data_utils.readers.records import Part, ReadOptions, Record
+from data_utils.readers.streams import format_suffix
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.tabular import Names, TabularSource
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from data_utils.common.credentials import declare_url, is_url
 from data_utils.errors import DataError, did_you_mean
 from data_utils.raw_datasets import PromptRawDataset
-from data_utils.readers.compression import format_suffix
 from data_utils.readers.files import DATA_SUFFIXES, FoundFile, find_files
+from data_utils.readers.streams import format_suffix
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.hub import HUB_NAME, HubSource
 from data_utils.sources.loaders import LoaderSource, SourceLoader

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.common.key_sets import Keys
+from data_utils.common.progress import with_progress
 from data_utils.errors import DataError, printable
 from data_utils.examples.conversation import Example, Turn
-from data_utils.phases.corpus import Corpus, refusal, with_progress
+from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW, TRAINED_BEFORE, PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.readers.files import open_file
-from data_utils.readers.records import BadRow, ReadOptions
+from data_utils.readers.records import BadRow, ReadOptions, refusal
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource
 from data_utils.sources.tabular import TabularSource

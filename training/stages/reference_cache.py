@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_utils.common.progress import with_progress
 from data_utils.phases import cache
-from data_utils.phases.corpus import with_progress
 from data_utils.phases.duplicates import read_columns, write_columns
 from training.config.groups import SupervisedSettings
 from training.engine.trained_model import TrainedModel

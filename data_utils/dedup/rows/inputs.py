@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any, TypeVar
 
+from data_utils.common.progress import with_progress
 from data_utils.dedup import store
 from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.columns import ColumnMapping, plain
-from data_utils.phases.corpus import with_progress
 from data_utils.readers.columnar import ColumnarFile
-from data_utils.readers.compression import open_bytes
 from data_utils.readers.json_files import JsonFile
 from data_utils.readers.records import MAX_ROW_BYTES, BadRow, Part, Unreadable
+from data_utils.readers.streams import open_bytes
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource
 

@@ -15,9 +15,9 @@ from data_utils.dedup.rows.blocks import read_table
 from data_utils.dedup.rows.inputs import json_line
 from data_utils.errors import DataError, listed, summary_of
 from data_utils.readers.columnar import python_rows
-from data_utils.readers.compression import COMPRESSION_SUFFIXES, format_suffix
 from data_utils.readers.formulas import as_text_cell
 from data_utils.readers.json_files import WrittenFloat
+from data_utils.readers.streams import COMPRESSION_SUFFIXES, format_suffix
 from data_utils.readers.text_files import BLANK
 
 _TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")

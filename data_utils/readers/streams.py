@@ -1,6 +1,7 @@
 """Opens a file's bytes, whatever it is compressed with. The content decides, not the name."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -55,3 +56,11 @@ def unreadable(path: Path, error: Exception) -> DataError:
 def format_suffix(path: Path) -> str:
     """The suffix under any of compression, in lower case."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSION_SUFFIXES else path).suffix.lower()
+
+
+def check_encoding(name: str) -> None:
+    try:
+        codecs.lookup(name)
+        "".encode(name)  # refuses codecs that are not for text
+    except LookupError:
+        raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None
