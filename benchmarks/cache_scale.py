@@ -23,10 +23,10 @@ from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig
-from training.config.groups import DEFAULT_MODEL
+from training.config.data import DEFAULT_MODEL
 from training.models.loading import ModelSource
-from training.stages.all_phases import open_all_phases
-from training.stages.phase_data import open_corpus
+from training.trainer.data.all_phases import open_all_phases
+from training.trainer.data.phase_data import open_corpus
 
 PADDED_BYTES = 512 * 8
 BATCH = 1000

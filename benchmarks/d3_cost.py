@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 from d3_data import add_data_flags, blend
 
-from training.config.groups import DEFAULT_MODEL
+from training.config.data import DEFAULT_MODEL
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from data_utils.phases.splits import Phase, SplitPlan
 from training import SFTConfig, run_sft
 from training.models.loading import ModelSource
 from training.stages.language_loss import SFTObjective
-from training.stages.phase_data import load_phase, open_corpus, phase_request
+from training.trainer.data.phase_data import load_phase, open_corpus, phase_request
 from training.trainer.ordering import last_blocks
 
 WARM_UP_STEPS, LEARNING_RATE = 30, 4e-5

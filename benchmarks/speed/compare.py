@@ -23,7 +23,7 @@ from jobs import OUR_ALLOCATOR, ROWS_PER_STEP, TUNINGS, Job, make_job, run
 from meter import DTYPES, ON_GPU
 from transformers import logging
 
-from training.config.groups import DEFAULT_MODEL
+from training.config.data import DEFAULT_MODEL
 
 Result = dict[str, Any]
 _TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}

@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from data_utils import create_prompt_dataset
 from data_utils.batching import shared_prefix_length
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase
-from training.config.groups import SplitSettings
+from training.config.data import SplitSettings
 from training.trainer.loop import StepPlan
 
 Job = dict[str, Any]

@@ -13,15 +13,15 @@ from troubles import start
 from data_utils.sources.local import FileSource
 from training import TrainConfig, run_pipeline
 from training.cli import main
+from training.cli.process import set_up_process
 from training.engine.runtime import load_deepspeed
 from training.models import heads
-from training.reporting.console import set_up_console
 
 job = json.loads(Path(sys.argv[-1]).read_text())
 fingerprint = FileSource.fingerprint
 
 if job.get("console"):
-    set_up_console(sys.stdout, verbose=False)
+    set_up_process(sys.stdout, verbose=False)
 if "logits_per_chunk" in job:
     heads.LOGITS_PER_CHUNK = job["logits_per_chunk"]
 if "collective_timeout" in job:

@@ -20,7 +20,7 @@ from training.engine import placement
 from training.engine.ema import MovingAverage
 from training.engine.runtime import load_deepspeed
 from training.errors import Interrupted, UserError
-from training.reporting.run_folder import RunFolder
+from training.folders.run_folder import RunFolder
 from training.stages.language_loss import SFTObjective
 from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.objectives import PolicyObjective, ValueObjective

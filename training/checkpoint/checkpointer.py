@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from training.checkpoint.store import Checkpoint, CheckpointStore, checkpoint_name
-from training.config.scale import CheckpointSettings
+from training.config.run import CheckpointSettings
 from training.engine.ranks import Ranks
 from training.errors import Interrupted, UserError
 from training.folders.signals import handled_by

@@ -1,10 +1,12 @@
 """What decides a run's result. A run resumes only if all of it is unchanged."""
 
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, TypeVar
 
 from training.config.fields import default_of
-from training.config.groups import RunSettings
+from training.config.run import RunSettings
+from training.folders.run_folder import RunFolder
 
 # These change speed, memory or what is written, and not the weights.
 _FREE = (
@@ -23,6 +25,8 @@ _INDIRECT = (
     "per_device_train_batch_size", "per_device_training_batch_size", "per_device_generation_batch_size",
     "gradient_accumulation_steps", "generation_batches",
 )  # fmt: skip
+Config = TypeVar("Config", bound=RunSettings)
+_DERIVED = ("data_split", "max_seq_len", "max_prompt_seq_len", "max_answer_seq_len", "cliprange_reward")
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,18 @@ def differences(before: dict[str, Any], now: dict[str, Any], config: RunSettings
 
 def _shown(value: Any) -> str:
     return "unset" if value is None else str(value)
+
+
+def resumed_identity(config: RunSettings, folder: RunFolder) -> dict[str, Any]:
+    """Empty unless the run goes on with an earlier one. With --overwrite, a finished one may be about to go."""
+    if not config.resume or (config.overwrite and folder.finished_run()[0]):
+        return {}
+    return folder.identity() or {}
+
+
+def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:
+    """Fills the settings that were left to be derived."""
+    names = [name for name in _DERIVED if getattr(config, name, 0) is None and earlier.get(name) is not None]
+    if not getattr(config, "has_critic", True):
+        names = [name for name in names if name != "cliprange_reward"]
+    return replace(config, **{name: earlier[name] for name in names})

@@ -18,18 +18,18 @@ import training
 from data_utils.common.credentials import declare_url
 from data_utils.dedup import DedupConfig, deduplicate
 from data_utils.errors import DataError
-from training.config.bundled_files import copy_bundled
-from training.config.chat_flags import add_chat_flags, take_chat_flags, with_chat_flags
+from training.cli import judging
+from training.cli.chat_flags import add_chat_flags, take_chat_flags, with_chat_flags
+from training.cli.console import say
+from training.cli.init import copy_bundled
+from training.cli.parser import FlagParser
+from training.cli.process import set_up_process
+from training.cli.settings import given_settings, refuse_urls, resolve
 from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.fields import Settings, checked
-from training.config.flags import FlagParser
-from training.config.locations import refuse_urls
-from training.config.resolve import given_settings, resolve
-from training.config.saved_runs import saved_run
-from training.config.yaml_files import full_path, nearest
+from training.config.files import full_path, nearest
 from training.errors import Interrupted, RankLostError, UserError, first_line, see
-from training.evaluation import commands as judging
-from training.reporting.console import say, set_up_console
+from training.folders.saved_runs import saved_run
 
 logger = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def _dedup(arguments: list[str]) -> None:
     parser.add_settings(DedupConfig, positional="inputs")
     flags = vars(parser.parse(arguments))
     as_json, config_file = flags.pop("json"), flags.pop("config")
-    set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"))
+    set_up_process(sys.stderr if as_json else sys.stdout, flags.pop("verbose"))
     given = given_settings(DedupConfig, [config_file] if config_file else [], flags)
     if not given.get("inputs") or not given.get("output"):
         parser.error("Give the inputs first, and then --output FILE")
@@ -167,7 +167,7 @@ def _run(command: str, arguments: list[str], script: Path | None = None) -> None
     del flags["local_rank"]
     as_json, config_file = flags.pop("json", False), flags.pop("config")
     colour = command == "prepare" and not as_json and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    set_up_console(sys.stderr if as_json else sys.stdout, flags.pop("verbose"), colour)
+    set_up_process(sys.stderr if as_json else sys.stdout, flags.pop("verbose"), colour)
 
     yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
     chat_flags = take_chat_flags(flags)

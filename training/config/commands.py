@@ -5,21 +5,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from training.config.fields import Settings, setting
-from training.config.groups import (
-    DEFAULT_OUTPUT,
-    DataSettings,
-    LabelSettings,
-    PPOSettings,
-    PromptSettings,
-    RunSettings,
-    SequenceSettings,
-    SplitSettings,
-    SupervisedSettings,
-)
+from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, SplitSettings
+from training.config.fields import Settings, no_effect, setting
+from training.config.ppo import PPOSettings
 from training.config.rewards import RewardModelSettings
-from training.config.roles import Role, check_roles
-from training.config.scale import ModelSettings, no_effect
+from training.config.roles import ModelSettings, Role, check_roles
+from training.config.run import DEFAULT_OUTPUT, RunSettings, SupervisedSettings
 from training.errors import UserError
 
 Config = TypeVar("Config", bound=Settings)

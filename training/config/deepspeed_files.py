@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from training.config.fields import checked
-from training.config.limits import BeyondLimitsError, load_json
+from training.config.files import BeyondLimitsError, load_json
 from training.errors import UserError
 
 # A key of the file, and the settings that mean the same in one command or another.
@@ -21,6 +21,10 @@ _SAME_AS = {
     "hybrid_engine.enabled": ("enable_hybrid_engine",),
 }
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+NO_INFERENCE_TP = (
+    "DeepSpeed's rollout cannot split generation alone: it shares out the prompts but not their masks. "
+    "--tensor_parallel_size splits both training and generation."
+)
 
 
 def read_json(path: Path, advice: str) -> dict[str, Any]:
@@ -87,3 +91,10 @@ def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
         for key, value in values.items()
         if value != "auto"
     }
+
+
+def bundled_folder(name: str) -> Path:
+    """Inside the package when installed from a wheel, beside it in a clone."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "bundled" / name
+    return installed if installed.is_dir() else package.parent / name

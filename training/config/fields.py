@@ -96,3 +96,7 @@ def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
         if bound is not None and not holds(number, bound):
             raise refuse(f"{wording} {bound}")
     return number
+
+
+def no_effect(name: str, needed: str) -> UserError:
+    return UserError(f"--{name} has no effect without {needed}. Add that, or leave it out.")

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from training.config.fields import Settings, setting
-from training.config.scale import no_effect
+from training.config.fields import Settings, no_effect, setting
 from training.errors import UserError
 
 

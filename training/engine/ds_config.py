@@ -9,12 +9,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from training.config.bundled_files import bundled_folder
-from training.config.chat_flags import NO_INFERENCE_TP
-from training.config.deepspeed_files import implied_settings, lookup, read_json, read_own_file
-from training.config.groups import RunSettings
+from training.config.deepspeed_files import (
+    NO_INFERENCE_TP,
+    bundled_folder,
+    implied_settings,
+    lookup,
+    read_json,
+    read_own_file,
+)
+from training.config.ppo import RolloutSettings
 from training.config.roles import Role
-from training.config.scale import RolloutSettings
+from training.config.run import RunSettings
 from training.engine.runtime import load_deepspeed
 from training.errors import UserError
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import get_scheduler
 
-from training.config.groups import RunSettings
 from training.config.roles import Role
+from training.config.run import RunSettings
 from training.errors import UserError
 from training.models.lora import is_lora
 

@@ -11,8 +11,8 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from training.config.groups import RunSettings
 from training.config.roles import Role
+from training.config.run import RunSettings
 from training.engine import engine_files
 from training.engine.ds_config import EngineConfig
 from training.engine.kernels import without_kernels

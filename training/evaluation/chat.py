@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from data_utils.examples.conversation import Turn
 from data_utils.tokenization.chat_format import UnrenderableError
 from data_utils.tokenization.tokenizing import DialogueTokenizer
-from training.config.judging import ChatConfig
+from training.config.evaluation import ChatConfig
 from training.errors import UserError
 from training.evaluation.judge import hardware
 from training.evaluation.streaming import TextStream
@@ -21,7 +21,7 @@ from training.evaluation.terminal import harmless
 from training.models.loading import ModelSource
 from training.models.saving import stop_ids
 from training.models.seen_prompts import SeenPrompts
-from training.stages.lengths import answer_limit
+from training.trainer.data.lengths import answer_limit
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from training.config.groups import DEFAULT_OUTPUT, DataSettings, DedupSettings, SplitSettings
-from training.config.judging import DEFAULT_ACTOR, EvalConfig
-from training.config.resolve import with_inherited_data
+from training.config.data import DataSettings, DedupSettings, SplitSettings
+from training.config.evaluation import DEFAULT_ACTOR, EvalConfig
+from training.config.files import full_path
 from training.config.rewards import RewardModelSettings, split_function
-from training.config.saved_runs import STARTS, SavedRun, saved_run
-from training.config.yaml_files import full_path
+from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
+from training.folders.saved_runs import STARTS, SavedRun, saved_run, with_inherited_data
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from data_utils.errors import printable
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase, SplitPlan
-from training.config.judging import DEFAULT_EVAL_PROMPTS, EvalConfig
-from training.config.yaml_files import full_path
+from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
+from training.config.files import full_path
 from training.errors import UserError
 from training.evaluation.comparison import SIDES, compare, log_answers, log_comparison
 from training.evaluation.defaults import Provenance
@@ -25,9 +25,9 @@ from training.evaluation.policy import Policy
 from training.evaluation.rows import Row, all_rows, files_of, held_out_rows
 from training.models.loading import ModelSource
 from training.rewards.sample import Sample
-from training.stages.history import History
-from training.stages.lengths import answer_limit, divide
-from training.stages.phase_data import open_corpus
+from training.trainer.data.history import History
+from training.trainer.data.lengths import answer_limit, divide
+from training.trainer.data.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
 

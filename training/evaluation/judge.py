@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from training.config.judging import InferenceSettings, JudgingSettings
+from training.config.evaluation import InferenceSettings, JudgingSettings
 from training.engine.runtime import choose_dtype
 from training.errors import UserError
 from training.models.loading import ModelSource

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import IO
 
 from data_utils.common.output_files import locked, publish, staging
-from training.config.judging import JudgingSettings
+from training.config.evaluation import JudgingSettings
+from training.config.files import full_path
 from training.config.rewards import split_function
-from training.config.yaml_files import full_path
 from training.errors import UserError
 
 FORMAT_VERSION = 1

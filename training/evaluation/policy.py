@@ -12,7 +12,7 @@ from data_utils.batching import pack, predicting
 from data_utils.examples.conversation import Example
 from data_utils.phases.splits import Phase
 from data_utils.tokenization.truncation import Encoded, PhaseEncoder
-from training.config.judging import EvalConfig
+from training.config.evaluation import EvalConfig
 from training.errors import UserError
 from training.evaluation.judge import hardware
 from training.models.loading import ModelSource

@@ -15,7 +15,7 @@ from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.conversation import with_markers
 from data_utils.phases.splits import Phase
 from data_utils.readers.records import BadRow
-from training.config.judging import ScoreConfig
+from training.config.evaluation import ScoreConfig
 from training.config.rewards import split_function
 from training.errors import UserError, see
 from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit, probe_answers, probed
@@ -26,8 +26,8 @@ from training.evaluation.terminal import harmless_json
 from training.models.loading import ModelSource
 from training.models.seen_prompts import SeenPrompts
 from training.rewards.sample import Sample
-from training.stages.history import History
-from training.stages.phase_data import open_corpus
+from training.trainer.data.history import History
+from training.trainer.data.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from data_utils.errors import DataError, printable
 from data_utils.readers.files import find_files
 from data_utils.sources.lookup import LOCAL_JSON, LOCAL_JSON_FILES
-from training.config.groups import RunSettings
 from training.config.rewards import split_function
+from training.config.run import RunSettings
 from training.errors import UserError
 from training.folders import layout
 from training.folders.files import in_the_way

@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from training.config.yaml_files import RUN_CONFIG
-
+RUN_CONFIG = "config.yaml"
 SUMMARY = "summary.json"
 IDENTITY = "identity.json"
 METRICS = "metrics.jsonl"

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from training.config.limits import BeyondLimitsError, load_yaml
-from training.config.yaml_files import RUN_CONFIG, read_settings
+from training.config.files import BeyondLimitsError, load_yaml, read_settings
 from training.folders import layout
 from training.folders.files import damaged, read_record, start_of, write_record
+from training.folders.layout import RUN_CONFIG
 
 _MODEL_FILES = (
     "config.json", "generation_config.json", "model.safetensors",

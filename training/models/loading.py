@@ -21,8 +21,8 @@ from transformers import (
 )
 
 from data_utils.tokenization.chat_format import ChatFormat
-from training.config.groups import DEFAULT_OUTPUT
-from training.config.yaml_files import full_path
+from training.config.files import full_path
+from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError, first_line
 from training.folders.swap import finish_swaps
 from training.models.passes import tokens_per_pass

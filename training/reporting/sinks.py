@@ -4,11 +4,10 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
-from training.config.groups import RunSettings
-from training.errors import UserError, first_line
+from training.config.run import RunSettings
+from training.errors import first_line
 from training.reporting.tensorboard import TensorBoard
 from training.reporting.trackers import MLflow, WeightsAndBiases
 
@@ -36,12 +35,6 @@ _KINDS = (
 
 def _enabled(settings: RunSettings) -> list[_Kind]:
     return [kind for kind in _KINDS if getattr(settings, f"enable_{kind.module}")]
-
-
-def check_sinks(settings: RunSettings) -> None:
-    for kind in _enabled(settings):
-        if find_spec(kind.module) is None:
-            raise UserError(f"--enable_{kind.module} needs {kind.title}: pip install {kind.module}")
 
 
 @contextmanager

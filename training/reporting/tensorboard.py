@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from training.config.groups import RunSettings
+from training.config.run import RunSettings
 from training.errors import UserError
 from training.folders.layout import TENSORBOARD
 

@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from training.config.groups import RunSettings
+from training.config.run import RunSettings
 from training.errors import UserError, first_line
 from training.folders.layout import PATHS_OF_STAGES, TRACKER_IDS, final_path
 

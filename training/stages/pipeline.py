@@ -10,35 +10,34 @@ from pathlib import Path
 from typing import Any, cast
 
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import Batches, differences, identity_of
+from training.checkpoint.identity import Batches, differences, identity_of, with_earlier_values
 from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, TrainConfig, stage_configs
-from training.config.groups import RunSettings
-from training.config.resolve import uses_example
+from training.config.data import uses_example
 from training.config.roles import Role
+from training.config.run import RunSettings
 from training.engine.ds_config import EngineConfig, engine_config
 from training.engine.ranks import Ranks
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.errors import ChangedRunError
+from training.evaluation.example import judge_example
 from training.folders.conflicts import input_paths
 from training.folders.layout import IDENTITY, PATHS_OF_STAGES
+from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.models.lora import lora_targets
-from training.reporting.run_folder import RunFolder
 from training.rewards.mixture import RewardMixture
 from training.stages import supervised
-from training.stages.all_phases import open_all_phases
-from training.stages.disk_space import check_pipeline_space
-from training.stages.example_verdict import judge_example
-from training.stages.phase_data import open_corpus
 from training.stages.ppo.pretraining import open_text
 from training.stages.ppo.run import LENGTH_FLAGS, batch_products, text_length, train_ppo
-from training.stages.resuming import with_earlier_values
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
-from training.stages.stage_run import leave_report, on_main_saving
+from training.trainer.data.all_phases import open_all_phases
+from training.trainer.data.phase_data import open_corpus
+from training.trainer.disk_space import check_pipeline_space
 from training.trainer.loop import StepPlan
+from training.trainer.stage_run import leave_report, on_main_saving
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from data_utils.phases.splits import Phase
 from training.config.commands import PrepareConfig
 from training.models.loading import ModelSource
 from training.reporting import data_report
-from training.stages.all_phases import open_all_phases
-from training.stages.phase_data import open_corpus
+from training.trainer.data.all_phases import open_all_phases
+from training.trainer.data.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
 

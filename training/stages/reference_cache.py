@@ -13,7 +13,7 @@ from torch import Tensor
 from data_utils.common.progress import with_progress
 from data_utils.phases import cache
 from data_utils.phases.duplicates import read_columns, write_columns
-from training.config.groups import SupervisedSettings
+from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource
 from training.models.passes import passes_alone

@@ -16,8 +16,8 @@ from training.engine.trained_model import TrainedModel
 from training.evaluation.audit import log_audit
 from training.evaluation.token_audit import Groups, audit_tokens
 from training.reporting.intervals import share_above_zero, wilson_interval
-from training.stages.phase_data import sample_rows
 from training.stages.supervised import DEFAULT_EVAL_ROWS, Row, SupervisedStage
+from training.trainer.data.phase_data import sample_rows
 from training.trainer.loop import Metrics
 from training.trainer.step import measure
 

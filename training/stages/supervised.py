@@ -9,22 +9,23 @@ from typing import Any
 
 from data_utils.phases.dedup_schedule import DedupSchedule
 from data_utils.phases.splits import Phase
-from training.config.groups import LabelSettings, SupervisedSettings
+from training.checkpoint.identity import resumed_identity, with_earlier_values
+from training.config.data import LabelSettings
 from training.config.roles import Role
+from training.config.run import SupervisedSettings
 from training.engine.ds_config import engine_config
 from training.engine.trained_model import TrainedModel
+from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.models.passes import tokens_per_pass
-from training.reporting.run_folder import RunFolder
-from training.stages.history import History
-from training.stages.lengths import length_that_fits
-from training.stages.phase_data import PhaseData, load_phase, open_corpus, phase_request
-from training.stages.resuming import resumed_identity, with_earlier_values
-from training.stages.stage_run import StageRun
+from training.trainer.data.history import History
+from training.trainer.data.lengths import length_that_fits
+from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus, phase_request
 from training.trainer.loop import Metrics, StepPlan
 from training.trainer.memory.estimate import ModelPlan
 from training.trainer.memory.plans import largest_pass, model_plan
 from training.trainer.ordering import reordered
+from training.trainer.stage_run import StageRun
 from training.trainer.step import Objective, optimizer_step
 
 DEFAULT_EVAL_ROWS = 1024

@@ -13,7 +13,7 @@ from typing import Any
 from data_utils.batching import epoch_batches
 from data_utils.phases.dedup_schedule import DedupSchedule
 from training.checkpoint.checkpointer import Checkpointer
-from training.config.groups import RunSettings
+from training.config.run import RunSettings
 from training.engine.ranks import Ranks
 from training.reporting.progress import Progress, duration
 from training.reporting.stopwatch import Stopwatch

@@ -12,12 +12,12 @@ from d3 import D3Config, D3Scheduler
 from d3.probe import Part
 from d3.scheduler import Window
 from training.checkpoint.checkpointer import Checkpointer
-from training.config.groups import SupervisedSettings
+from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.folders.run_folder import RunFolder
 from training.models.blocks import blocks_of
 from training.models.passes import passes_alone
 from training.models.wrappers import ScalarModel, WrappedModel
-from training.reporting.run_folder import RunFolder
 from training.trainer.step import Objective
 
 logger = logging.getLogger(__name__)

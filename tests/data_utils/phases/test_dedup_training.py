@@ -11,8 +11,8 @@ from texts import WORDS, prose, read, text, write
 from data_utils import create_prompt_dataset
 from data_utils.phases.dedup_schedule import DedupSchedule
 from training.cli import main
+from training.cli.settings import resolve
 from training.config.commands import RewardConfig
-from training.config.resolve import resolve
 
 
 @pytest.fixture

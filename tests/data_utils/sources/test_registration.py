@@ -10,7 +10,7 @@ from data_utils import PromptRawDataset, create_prompt_dataset, get_raw_dataset,
 from data_utils.errors import DataError
 from training import RewardConfig
 from training.cli import main
-from training.config.resolve import resolve
+from training.cli.settings import resolve
 
 MINIMAL = """
 from data_utils import PromptRawDataset, register_dataset

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from data_utils.sources.synthetic import SyntheticTickets, follows_rule, unseen_prompts
 from training import PPOConfig, RewardConfig, SFTConfig, TrainConfig
 from training.cli import COMMANDS, main
+from training.cli.settings import resolve
 from training.config.commands import stage_configs
-from training.config.resolve import resolve
 
 
 @pytest.fixture

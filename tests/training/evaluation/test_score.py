@@ -10,7 +10,7 @@ import transformers
 from runs import ROOT, run
 
 from training.cli import main
-from training.evaluation.commands import CONFIGS
+from training.cli.judging import CONFIGS
 
 FUNCTIONS = """
 def characters(completions, **_):

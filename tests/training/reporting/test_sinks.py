@@ -14,7 +14,7 @@ from troubles import start
 
 from training import SFTConfig
 from training.errors import UserError
-from training.reporting.sinks import check_sinks, open_sinks
+from training.reporting.sinks import open_sinks
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +141,6 @@ def test_a_tracker_that_cannot_start_says_so(file_store, monkeypatch, flag, vari
 def test_a_missing_library_is_refused_only_if_it_is_asked_for(module, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, module, None)
-        check_sinks(SFTConfig())
+        SFTConfig()
         with pytest.raises(UserError, match=f"--enable_{module} needs .*: pip install {module}"):
-            check_sinks(SFTConfig(**{f"enable_{module}": True}))
+            SFTConfig(**{f"enable_{module}": True})

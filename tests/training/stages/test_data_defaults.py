@@ -16,7 +16,7 @@ from runs import flags, steps
 from data_utils import create_prompt_dataset
 from training import RewardConfig, SFTConfig, run_reward, run_sft
 from training.cli import main
-from training.stages.phase_data import PhaseData
+from training.trainer.data.phase_data import PhaseData
 from training.trainer.memory import budget
 
 BY_LENGTH = ["--reward_function", "rewards.py:characters"]

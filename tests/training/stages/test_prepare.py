@@ -13,7 +13,7 @@ from data_utils.phases import cache
 from data_utils.phases.blending import blended_counts, blended_order
 from training import RewardConfig
 from training.cli import main
-from training.config.resolve import resolve
+from training.cli.settings import resolve
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from runs import ROOT
 from troubles import start
 
 from training import TrainConfig
+from training.cli.settings import resolve
 from training.config.commands import stage_configs
-from training.config.resolve import resolve
 from training.config.roles import Role
 from training.engine.ds_config import engine_config
 from training.engine.trained_model import TrainedModel

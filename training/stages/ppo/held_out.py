@@ -15,8 +15,8 @@ from training.stages.ppo.episodes import Episode
 from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.kept_answers import KeptAnswer, kept, read_answers, write_answers
 from training.stages.ppo.watch import repetition
-from training.stages.stage_run import StageRun
 from training.trainer.loop import Metrics
+from training.trainer.stage_run import StageRun
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from training.stages.ppo.kept_answers import KeptAnswer, kept, read_answers, wri
 from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObjective, returns_of, with_advantages
 from training.stages.ppo.pretraining import text_rows
 from training.stages.ppo.watch import Signs, Watch, repetition
-from training.stages.stage_run import StageRun
 from training.trainer.loop import Metrics
+from training.trainer.stage_run import StageRun
 from training.trainer.step import accumulate, step_together
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from training.stages.ppo.experience import ExperienceMaker
 from training.stages.ppo.held_out import ANSWERS, EVALUATION_STEP, KEPT_ANSWERS, HeldOut
 from training.stages.ppo.kept_answers import Rows, kept, read_answers, scored_again
 from training.stages.ppo.learner import PPOLearner
-from training.stages.stage_run import StageRun
 from training.trainer.loop import StepPlan
+from training.trainer.stage_run import StageRun
 
 Line = Mapping[str, Any]
 _WAYS_OUT = "Put the function back, or start again with --overwrite in place of --resume."

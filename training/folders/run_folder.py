@@ -9,7 +9,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -17,10 +17,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from d3.scheduler import Window
 from data_utils.common.permissions import create_result_file
-from training.config.groups import RunSettings
-from training.config.yaml_files import RUN_CONFIG, read_settings, settings_as_yaml
+from training.config.files import read_settings, settings_as_yaml
+from training.config.run import RunSettings
 from training.errors import ChangedRunError, UserError
 from training.folders import layout, replacement
 from training.folders.conflicts import data_files, input_paths, refuse_foreign, refuse_inputs
@@ -32,10 +31,9 @@ from training.folders.files import (
     write_atomically,
     write_record,
 )
-from training.folders.layout import BEST
+from training.folders.layout import BEST, RUN_CONFIG
 from training.folders.ownership import claim, holds_work, own_files
 from training.folders.swap import check_room, finish_swaps, swap
-from training.reporting.sinks import check_sinks, open_sinks
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +59,6 @@ class RunFolder:
         self._check([*inputs, *input_paths(config)])
         if not (config.resume and not self.is_aside and self._has_finished()):  # such a run may write nothing
             self.refuse_foreign()
-        check_sinks(config)
         if config.tensorboard_path and self._writes:
             _check_writable(Path(os.path.expanduser(config.tensorboard_path)), "--tensorboard_path")
 
@@ -199,15 +196,13 @@ class RunFolder:
         write_record(self.claimed(layout.IDENTITY), self._identity)  # first, since the list counts only beside it
         write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(config))
 
-    @contextmanager
-    def sinks(self, stage: str, first_step: int) -> Iterator[list[Callable[[dict[str, float]], None]]]:
-        """TensorBoard and the trackers, which keep their files with the run."""
+    def tracker_settings(self) -> RunSettings:
+        """The settings for TensorBoard and the trackers, which keep their files with the run."""
         config = copy.copy(self._config)
         config.output_dir = str(self.path)
         with self._writing():
             claim(self.path, [name for flag, name in layout.TRACKER_IDS.items() if getattr(config, flag)])
-        with open_sinks(config, stage, first_step) as sinks:
-            yield sinks
+        return config
 
     def claimed(self, name: str) -> Path:
         """The path of a file that is about to be written, and is listed as this run's from now on."""
@@ -258,7 +253,7 @@ class RunFolder:
     def log(self, line: dict[str, float]) -> None:
         self._append(layout.METRICS, {name: value if math.isfinite(value) else None for name, value in line.items()})
 
-    def log_window(self, window: Window) -> None:
+    def log_window(self, window: Any) -> None:
         advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
         self.add_line(layout.WINDOWS, {**asdict(window), "advantage": advantage})
 

@@ -12,10 +12,10 @@ from data_utils.phases.cache import cache_folder, read_manifest
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
-from training.config.groups import DataSettings
-from training.config.saved_runs import STARTS, SavedRun, saved_run
+from training.config.data import DataSettings
+from training.folders.saved_runs import STARTS, SavedRun, saved_run
 from training.models.seen_prompts import SeenPrompts
-from training.stages.phase_data import open_corpus
+from training.trainer.data.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from tqdm import tqdm
 
 from training.checkpoint.store import CheckpointStore
 from training.config.commands import PPOConfig, RewardConfig
-from training.config.groups import RunSettings
 from training.config.roles import Role
+from training.config.run import RunSettings
 from training.engine.ds_config import engine_config
 from training.engine.ranks import Ranks
 from training.errors import UserError
 from training.folders import layout
+from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
-from training.reporting.run_folder import RunFolder
 from training.trainer.memory.estimate import ModelPlan
 from training.trainer.memory.plans import model_plan
 

@@ -1,6 +1,7 @@
 """Settings in YAML files: `--config`, and the `config.yaml` that a run leaves."""
 
 import difflib
+import json
 import os
 from collections.abc import Collection
 from dataclasses import asdict
@@ -9,16 +10,17 @@ from typing import Any
 
 import yaml
 
+from data_utils.readers.records import MAX_NESTING, nested_too_deeply
 from training.config.fields import Settings
-from training.config.limits import BeyondLimitsError, load_yaml
 from training.config.rewards import split_function
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
-RUN_CONFIG = "config.yaml"
 # These hold a name or a path. Paths are stored in full, so that the file repeats the run from any folder.
 _NAMES_OR_PATHS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path")
+_MAX_EXPANDED_CHARACTERS = 1_000_000
+_TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -69,3 +71,48 @@ def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
 
 def full_path(path: str) -> str:
     return str(Path(os.path.expanduser(path)).resolve())
+
+
+class BeyondLimitsError(ValueError):
+    """The message follows the file's name."""
+
+
+def load_json(content: bytes) -> Any:
+    """Raises ValueError for what is no JSON."""
+    try:
+        values = json.loads(content)
+    except RecursionError:
+        raise BeyondLimitsError(_TOO_DEEP) from None
+    if nested_too_deeply([values]):
+        raise BeyondLimitsError(_TOO_DEEP)
+    return values
+
+
+def load_yaml(content: bytes) -> Any:
+    """Raises YAMLError for what is no YAML."""
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+    except RecursionError:
+        raise BeyondLimitsError(_TOO_DEEP) from None
+    _check_expansion(root, len(content) + _MAX_EXPANDED_CHARACTERS)
+    try:
+        return yaml.safe_load(content)
+    except (ValueError, LookupError, AttributeError, OverflowError) as error:
+        # PyYAML lets these out for a value that does not fit its type, such as the date 2024-13-45.
+        raise yaml.YAMLError(f"a value does not fit its type ({error}). Put it in quotes.") from None
+
+
+def _check_expansion(root: yaml.Node | None, budget: int) -> None:
+    """An alias is its anchor's node, so this walk meets a value as often as the aliases repeat it."""
+    pending = [(root, 0)] if root else []
+    while pending:
+        node, depth = pending.pop()
+        budget -= len(node.value)
+        if depth > MAX_NESTING:
+            raise BeyondLimitsError(_TOO_DEEP)
+        if budget < 0:
+            raise BeyondLimitsError(f"has aliases that expand to over {_MAX_EXPANDED_CHARACTERS:,} characters")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            pending += [(item, depth + 1) for pair in node.value for item in pair]

@@ -9,16 +9,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from training.cli.parser import FlagParser
+from training.cli.process import set_up_process
+from training.cli.settings import given_settings, refuse_urls
+from training.config.evaluation import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ScoreConfig
 from training.config.fields import checked
-from training.config.flags import FlagParser
-from training.config.judging import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ScoreConfig
-from training.config.locations import refuse_urls
-from training.config.resolve import given_settings
-from training.config.yaml_files import full_path
+from training.config.files import full_path
 from training.errors import UserError
 from training.evaluation.defaults import eval_settings, model_folder
 from training.evaluation.output_file import check_output
-from training.reporting.console import set_up_console
 
 CONFIGS: dict[str, Any] = {"eval": EvalConfig, "score": ScoreConfig, "chat": ChatConfig}
 HELP: dict[str, str] = {command: kind.__doc__ for command, kind in CONFIGS.items()}
@@ -40,7 +39,7 @@ def run(command: str, arguments: list[str]) -> None:
     prints_rows = command == "score" and not (given.get("output") or given.get("audit"))
     if prints_rows and as_json:
         raise UserError("--json needs standard output for itself, where the rows would go. Add --output or --audit.")
-    set_up_console(sys.stderr if as_json or prints_rows or command == "chat" else sys.stdout, verbose)
+    set_up_process(sys.stderr if as_json or prints_rows or command == "chat" else sys.stdout, verbose)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from training.config.data import DataSettings, DedupSettings, SplitSettings
 from training.config.fields import Settings, setting
-from training.config.groups import DEFAULT_OUTPUT, DataSettings, DedupSettings, RunSettings, SplitSettings
 from training.config.rewards import RewardModelSettings
+from training.config.run import DEFAULT_OUTPUT, RunSettings
 from training.errors import UserError
 
 DEFAULT_ACTOR, DEFAULT_REWARD_MODEL = f"{DEFAULT_OUTPUT}/ppo/actor", f"{DEFAULT_OUTPUT}/reward"

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any, NoReturn, get_origin
 
 from training.config.fields import choices_of, default_of, value_type
-from training.config.yaml_files import nearest
+from training.config.files import nearest
 from training.errors import UserError
 
 

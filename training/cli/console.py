@@ -1,13 +1,10 @@
-"""What reaches the terminal: our own lines from rank 0, and from the libraries only their errors."""
+"""What reaches the terminal has its passwords masked and its control characters escaped."""
 
 import copy
-import io
 import logging
-import os
 import re
 import sys
 import traceback
-import warnings
 from numbers import Number
 from types import TracebackType
 from typing import TextIO
@@ -17,12 +14,6 @@ from tqdm import tqdm
 from data_utils.common.credentials import masked
 from data_utils.errors import harmless, on_one_line, safe_line
 
-_QUIET_ENVIRONMENT = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-}
 _COLOURED = re.compile(r"(\x1b\[1;32m)([^\x1b]*)(\x1b\[0m)")  # as `prepare` marks the tokens in the loss
 
 
@@ -60,24 +51,12 @@ def say(message: object, stream: TextIO | None = None) -> None:
     print(safe_line(str(message)), file=stream)
 
 
-def _print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+def print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
     print(harmless(masked("".join(traceback.format_exception(kind, error, frames)))), end="", file=sys.stderr)
 
 
-def set_up_console(stream: TextIO, verbose: bool, colour: bool = False) -> None:
-    """`colour` lets the marks of `prepare` through."""
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _print_traceback
-    if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors="backslashreplace")  # users' text is shown, whatever the terminal's encoding
+def log_handler(stream: TextIO, colour: bool) -> logging.Handler:
+    """Writes log lines above the progress bar. `colour` lets the marks of `prepare` through."""
     handler = _AboveTheBar(stream)
     handler.setFormatter(_Formatter(colour))
-    speaks = os.environ.get("RANK", "0") == "0"
-    for name in ("training", "data_utils", "d3"):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel((logging.DEBUG if verbose else logging.INFO) if speaks else logging.ERROR)
-    if not verbose:
-        warnings.simplefilter("ignore")
-        for name, value in _QUIET_ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+    return handler

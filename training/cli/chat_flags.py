@@ -5,7 +5,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from training.config.scale import no_effect
+from training.config.deepspeed_files import NO_INFERENCE_TP
+from training.config.fields import no_effect
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -28,10 +29,6 @@ _FLAGS: dict[str, tuple[type, tuple[str, ...], str | None]] = {
     "test_stop_step": (int, _PPO, None),
     "eval_iters": (int, ("reward",), None),
 }
-NO_INFERENCE_TP = (
-    "DeepSpeed's rollout cannot split generation alone: it shares out the prompts but not their masks. "
-    "--tensor_parallel_size splits both training and generation."
-)
 
 
 def add_chat_flags(parser: argparse.ArgumentParser, command: str) -> None:

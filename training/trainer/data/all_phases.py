@@ -7,8 +7,8 @@ from data_utils.phases.loading import open_phase
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig, TrainConfig
-from training.stages.lengths import prompts_and_answer_limit
-from training.stages.phase_data import PhaseData, phase_request
+from training.trainer.data.lengths import prompts_and_answer_limit
+from training.trainer.data.phase_data import PhaseData, phase_request
 
 
 class AllPhaseData(NamedTuple):

@@ -3,17 +3,11 @@
 import shutil
 from pathlib import Path
 
+from training.config.deepspeed_files import bundled_folder
 from training.errors import UserError
 from training.folders.files import temporary_of
 
 _FOLDERS = ("launch", "ds_configs")
-
-
-def bundled_folder(name: str) -> Path:
-    """Inside the package when installed from a wheel, beside it in a clone."""
-    package = Path(__file__).resolve().parents[1]
-    installed = package / "bundled" / name
-    return installed if installed.is_dir() else package.parent / name
 
 
 def copy_bundled(target: Path, overwrite: bool) -> None:

@@ -16,8 +16,7 @@ from training.checkpoint.checkpointer import Checkpointer
 from training.checkpoint.identity import Batches, differences, identity_of
 from training.checkpoint.shared_folder import check_shared, sharing_probe
 from training.checkpoint.store import Checkpoint, CheckpointStore
-from training.config.groups import RunSettings
-from training.config.yaml_files import RUN_CONFIG
+from training.config.run import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
 from training.engine.ranks import Ranks
@@ -25,14 +24,15 @@ from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import ChangedRunError, RewardError, SaveError, UserError, first_line, see
-from training.folders.layout import CHECKPOINTS, JOURNAL, WARNINGS
+from training.folders.layout import CHECKPOINTS, JOURNAL, RUN_CONFIG, WARNINGS
+from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.models.saving import save_adapter, save_model
 from training.models.seen_prompts import SeenPrompts
 from training.reporting.report import write_report
-from training.reporting.run_folder import RunFolder
+from training.reporting.sinks import open_sinks
 from training.reporting.stopwatch import Stopwatch
-from training.stages.disk_space import DiskBudget, DiskNeeds
+from training.trainer.disk_space import DiskBudget, DiskNeeds
 from training.trainer.loop import Loop, Metrics
 from training.trainer.memory.budget import settle_memory, tokens_that_fit
 from training.trainer.memory.estimate import ModelPlan, RunPlan
@@ -165,7 +165,8 @@ class StageRun:
             self._open_sinks = stack.enter_context(ExitStack())
             if self.ranks.is_main:
                 first_step = self._loop.step + (resumed is not None)
-                self._sinks += self._open_sinks.enter_context(self.folder.sinks(self._label, first_step))
+                sinks = open_sinks(self.folder.tracker_settings(), self._label, first_step)
+                self._sinks += self._open_sinks.enter_context(sinks)
             with self.checkpoints.catching_signals():
                 try:
                     yield

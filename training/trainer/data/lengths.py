@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from training.config.groups import PromptSettings, RunSettings
+from training.config.data import PromptSettings
+from training.config.run import RunSettings
 from training.engine.runtime import choose_dtype, start_ranks
-from training.stages.phase_data import PhaseData
+from training.trainer.data.phase_data import PhaseData
 from training.trainer.memory.budget import FEWEST_TOKENS, tokens_that_fit
 from training.trainer.memory.estimate import ModelPlan, RunPlan
 

@@ -19,7 +19,8 @@ from data_utils.phases.splits import Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config import trusted_code
-from training.config.groups import DataSettings, LabelSettings, RunSettings
+from training.config.data import DataSettings, LabelSettings
+from training.config.run import RunSettings
 from training.models.seen_prompts import SeenPrompts
 from training.reporting import data_report
 

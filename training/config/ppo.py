@@ -1,0 +1,99 @@
+"""The settings of PPO, GRPO and RLOO."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from training.config.data import PromptSettings
+from training.config.fields import Settings, no_effect, setting
+from training.config.rewards import RewardSettings
+from training.config.roles import (
+    ActorCriticSettings,
+)
+from training.errors import UserError
+
+_FOR_THE_CRITIC = (
+    "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
+    "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
+)  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class RolloutSettings(Settings):
+    enable_hybrid_engine: bool = setting(False, "generate with DeepSpeed's Hybrid Engine, not with our decoder")
+    release_inference_cache: bool = setting(False, "the Hybrid Engine frees its cache after each rollout")
+    unpin_actor_parameters: bool = setting(
+        False, "under ZeRO-3, gather the actor block by block for every token, even if it would fit whole"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.release_inference_cache and not self.enable_hybrid_engine:
+            raise no_effect("release_inference_cache", "--enable_hybrid_engine")
+
+
+@dataclass(kw_only=True)
+class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings):
+    advantage: Literal["gae", "grpo", "rloo"] = setting(
+        "gae", "gae has a critic; grpo and rloo compare the answers to one prompt, and need none"
+    )
+    samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
+    generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
+    ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
+    actor_learning_rate: float = setting(9.65e-6, "the actor's peak learning rate", at_least=0)
+    critic_learning_rate: float = setting(5e-6, "the critic's peak learning rate", at_least=0)
+    actor_weight_decay: float = setting(0.0, "the actor's weight decay", at_least=0)
+    critic_weight_decay: float = setting(0.0, "the critic's weight decay", at_least=0)
+    temperature: float = setting(1.0, "sampling temperature", above=0)
+    kl_coef: float = setting(0.1, "weight of the per-token KL penalty", at_least=0)
+    target_kl: float | None = setting(None, "adapt --kl_coef to reach this KL per answer", above=0)
+    kl_horizon: int = setting(10000, "answers over which the adaptive weight moves by about a fifth", at_least=1)
+    cliprange: float = setting(0.2, "clip of the policy ratio", above=0)
+    cliprange_value: float = setting(0.2, "clip of the change in value", above=0)
+    cliprange_reward: float | None = setting(None, "clip of the centred score (default: none)", above=0)
+    gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
+    lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
+    unsupervised_dataset_name: str | None = setting(None, "plain text whose language-model loss joins the actor's")
+    unsupervised_dataset_config_name: str | None = setting(None, "its configuration, for a data set of the Hub")
+    unsup_coef: float = setting(27.8, "weight of that loss", at_least=0)
+    enable_ema: bool = setting(False, "also save a moving average of the actor's weights, as actor_ema")
+    ema_decay: float | None = setting(
+        None, "the share of it that an update keeps (default: 0.992)", at_least=0, below=1
+    )
+    print_answers: bool = setting(False, "print the sampled answers")
+    print_answers_interval: int = setting(1, "steps between those prints", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, unset, needed in (
+            ("unsupervised_dataset_config_name", None, "unsupervised_dataset_name"),
+            ("unsup_coef", PPOSettings.unsup_coef, "unsupervised_dataset_name"),
+            ("ema_decay", None, "enable_ema"),
+            ("print_answers_interval", 1, "print_answers"),
+        ):
+            if getattr(self, name) != unset and not getattr(self, needed):
+                raise no_effect(name, f"--{needed}")
+        if not self.has_critic:
+            if self.samples_per_prompt == 1:
+                raise UserError(f"--advantage {self.advantage} compares answers. Raise --samples_per_prompt above 1.")
+            for name in _FOR_THE_CRITIC:
+                if getattr(self, name) != getattr(PPOSettings, name):
+                    raise UserError(f"--{name} has no effect with --advantage {self.advantage}. Leave it out.")
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def answer_limit(self) -> int:
+        """Once the stage has derived it, if no flag gave it."""
+        assert self.max_answer_seq_len
+        return self.max_answer_seq_len
+
+    @property
+    def group_size(self) -> int:
+        return self.samples_per_prompt or (1 if self.has_critic else 4)
+
+    @property
+    def scores_text(self) -> bool:
+        # Without a critic, the reward model may have any vocabulary.
+        return super().scores_text or not self.has_critic or bool(getattr(self, "reward_model_name_or_path", None))

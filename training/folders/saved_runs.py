@@ -1,0 +1,128 @@
+"""What the finished run that made a model says about it."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from training.config import trusted_code
+from training.config.data import DedupSettings, SourceSettings, SplitSettings, is_example, uses_example
+from training.config.fields import Settings
+from training.config.files import full_path, read_settings
+from training.errors import UserError
+from training.folders.layout import IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
+from training.folders.swap import finish_swaps
+
+logger = logging.getLogger(__name__)
+
+STARTS = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path", "reward_model_name_or_path")
+_DEDUP_KEYS = [declared.name for declared in fields(DedupSettings)]
+_SOURCE_KEYS = [*(declared.name for declared in fields(SourceSettings)), *_DEDUP_KEYS]
+
+
+class SavedRun(NamedTuple):
+    folder: Path
+    settings: dict[str, Any]
+
+    def model(self, setting: str) -> str | None:
+        """One of `STARTS`. A model that lay beside the run's folder has been moved or copied with it."""
+        name: str | None = self.settings.get(setting)
+        then = Path(self.settings.get("output_dir", ".")).parent
+        if name and Path(name).is_absolute() and Path(name).is_relative_to(then):
+            now = self.folder.parent / Path(name).relative_to(then)
+            return str(now) if (now / "config.json").is_file() else name
+        return name
+
+    def data(self) -> dict[str, Any]:
+        """The figures of its rows, as `prepare` gives them."""
+        return self._part(SUMMARY, "data")
+
+    def fingerprints(self) -> dict[str, str]:
+        """By flag, of the data and the models as they were when it ran."""
+        return self._part(IDENTITY, "contents")
+
+    def _part(self, name: str, key: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()).get(key, {}))
+        except (FileNotFoundError, PermissionError):  # one that quotes private data is its owner's alone
+            return {}
+        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+            raise UserError(f"{self.folder / name} is damaged. Restore it from a copy.") from None
+
+
+def saved_run(model_name: str) -> SavedRun | None:
+    folder = Path(os.path.expanduser(model_name))
+    finish_swaps(folder)
+    if folder.name in PPO_MODELS:
+        folder = folder.parent
+    if not ((folder / RUN_CONFIG).is_file() and (folder / SUMMARY).is_file()):
+        return None
+    return SavedRun(Path(full_path(str(folder))), read_settings(folder / RUN_CONFIG))
+
+
+def with_inherited_data(config: Any, given: dict[str, Any], model_names: Sequence[str], share: int) -> dict[str, Any]:
+    """`share` is the place in --data_split, from 0, of the rows that are wanted."""
+    return _inherited(config, given, earlier_data(model_names), share) | given
+
+
+def earlier_data(model_names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """The data settings of the runs that made those models, by the models' names."""
+    keys = [*(declared.name for declared in fields(SplitSettings)), "data_output_path"]
+    return {
+        name: {key: run.settings[key] for key in (*keys, *_SOURCE_KEYS) if key in run.settings}
+        for name in model_names
+        if (run := saved_run(name)) and run.settings.keys() >= set(keys)
+    }
+
+
+def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, Any]], share: int) -> dict[str, Any]:
+    """The first earlier run's split, so that this stage takes its own share of the same data."""
+    if not earlier:
+        return {}
+    name, saved = next(iter(earlier.items()))
+    left_out = [] if saved["data_split"] else ["data_split"]
+    if "data_path" in given:
+        # Another path may be the same file, moved. But the example is not, and a share of 0 is of no use.
+        has_no_share = saved["data_split"] and float(saved["data_split"].split(",")[share]) == 0
+        if uses_example(config) != is_example(saved["data_path"]) or has_no_share:
+            return {}
+        # How one source is read says nothing about another. The stage sees by the rows whether its split holds.
+        if not _same_sources(config.data_path, saved["data_path"]):
+            left_out = [*_SOURCE_KEYS, "data_split"]
+    saved = {key: value for key, value in saved.items() if key not in left_out}
+    for module in () if "dataset_module" in given else saved.get("dataset_module") or ():
+        if not trusted_code.was_asked_for(str(module)):
+            raise UserError(
+                f"{name} was trained with --dataset_module {module}, which is not run unasked. "
+                "If you trust that file, pass the same flag; or give other data with --data_path."
+            )
+    taken = [f"--{key}" for key in ("data_path", "data_split", "data_seed") if key in saved and key not in given]
+    if taken:
+        logger.info("Following on from %s, with its %s.", name, ", ".join(taken))
+    return saved
+
+
+def _same_sources(given: list[str], saved: list[str]) -> bool:
+    return len(given) == len(saved) and all(
+        theirs in (ours, full_path(ours)) for ours, theirs in zip(given, saved, strict=True)
+    )
+
+
+def warn_of_other_splits(config: Settings, earlier: dict[str, dict[str, Any]]) -> None:
+    for name, saved in earlier.items():
+        for key in ("data_split", "data_seed", *_DEDUP_KEYS):
+            if (
+                key in saved
+                and (key != "data_split" or (saved[key] and getattr(config, key)))
+                and getattr(config, key) != saved[key]
+                and uses_example(config) == is_example(saved["data_path"])
+            ):
+                logger.warning(
+                    "%s was trained with --%s %s. On the same data, the phases may share prompts.",
+                    name,
+                    key,
+                    saved[key],
+                )
