@@ -4,9 +4,9 @@ Each is a module that shares the model's own head parameters, so ZeRO-3 gathers 
 many chunks a rank has.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,29 +17,57 @@ from training.models.fast import few_rows
 
 LOGITS_PER_CHUNK = 2**24
 # With this many rows, one product with a large matrix is half as fast on a CPU as one per block that fits its cache.
-_ROWS_IN_BLOCKS, _BLOCK = range(4, 16), 96
+_ROWS_IN_BLOCKS = range(4, 16)
+_BLOCK = 96
 
-# The summed loss of some of the wanted positions, from their log-probs and their place among all.
-TokenLoss = Callable[[Tensor, slice], Tensor]
+
+def rows_per_chunk(weight: Tensor) -> int:
+    """How many positions' logits a head with this weight, [vocabulary, width], computes at a time."""
+    return max(1, LOGITS_PER_CHUNK // len(weight))
 
 
 @dataclass(frozen=True)
-class _Asked:
+class SequenceLoss:
+    """A sum of one term for each sequence, which the head may differentiate while it still has the logits."""
+
+    total: Callable[[Tensor], Tensor]  # from the log-probs of the whole pass, [positions], to a scalar
+    lengths: Sequence[int]  # each sequence's count of positions
+    per_token: bool = False  # whether a token's gradient depends on no other token's log-prob
+
+
+class HeadOutput(NamedTuple):
+    log_probs: Tensor  # [positions], of the targets
+    entropy: Tensor  # [positions], without a gradient; 0 unless asked for
+    loss: Tensor  # 0 unless a loss was given, and then it alone has a gradient
+
+    @classmethod
+    def of(cls, log_probs: Tensor, entropy: Tensor, loss: SequenceLoss | None) -> "HeadOutput":
+        """Apply `loss` by plain autograd."""
+        if loss is None:
+            return cls(log_probs, entropy, log_probs.new_zeros(()))
+        return cls(log_probs.detach(), entropy, loss.total(log_probs))
+
+
+@dataclass(frozen=True)
+class _Request:
     """What the head is asked for. None of it has a gradient."""
 
     targets: Tensor
     temperature: float
     with_entropy: bool
+    chunk_rows: int
 
 
 class SharedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight = linear.weight
+        self.bias = linear.bias
 
 
 class ScalarHead(SharedLinear):
     def forward(self, hidden: Tensor) -> Tensor:
+        """[positions, width] -> [positions]."""
         # In fp32: bf16 has only 8 bits for a score, too few to tell close answers apart.
         bias = None if self.bias is None else self.bias.float()
         return functional.linear(hidden.float(), self.weight.float(), bias).squeeze(-1)
@@ -51,20 +79,21 @@ class LogProbHead(SharedLinear):
     accumulates_in_place = False
 
     def forward(
-        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: TokenLoss | None = None
-    ) -> tuple[Tensor, ...]:
-        """The log-probs and entropies. With `loss`, its sum comes third, and it alone has a gradient."""
-        inputs = hidden, self.weight, self.bias, _Asked(targets, temperature, with_entropy)
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None = None
+    ) -> HeadOutput:
+        """`hidden` is [positions, width], and `targets` is [positions]."""
+        request = _Request(targets, temperature, with_entropy, rows_per_chunk(self.weight))
         # Fusing holds a gradient of a trained weight's size, so for few positions it is less to keep their logits.
-        room = LOGITS_PER_CHUNK + (self.weight.numel() if self.weight.requires_grad else 0)
-        are_few = len(hidden) * len(self.weight) <= room
-        if loss and torch.is_grad_enabled() and not are_few:
-            return _FusedLoss.apply(*inputs, loss)
+        room = request.chunk_rows + (self.weight.shape[1] if self.weight.requires_grad else 0)
+        keeps_logits = torch.is_grad_enabled() and len(hidden) <= room
+        if loss and torch.is_grad_enabled() and not keeps_logits:
+            return HeadOutput(*_FusedLoss.apply(hidden, self.weight, self.bias, request, loss))
         into = self.weight.grad if self.accumulates_in_place else None
-        log_probs, entropy = _LogProbs.apply(*inputs, are_few and torch.is_grad_enabled(), into)
-        return with_loss(log_probs, entropy, loss)
+        log_probs, entropy = _LogProbs.apply(hidden, self.weight, self.bias, request, keeps_logits, into)
+        return HeadOutput.of(log_probs, entropy, loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """[positions, width] -> [positions, vocabulary], for sampling."""
         if len(hidden) not in _ROWS_IN_BLOCKS or hidden.device.type != "cpu" or hidden.dtype != torch.float32:
             return few_rows.linear(hidden, self.weight, self.bias)
         whole = len(self.weight) // _BLOCK * _BLOCK
@@ -74,32 +103,35 @@ class LogProbHead(SharedLinear):
         return logits if self.bias is None else logits + self.bias
 
 
-def target_log_probs(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
-    """The targets' log-probs, and the entropies (0 unless asked for; no gradient)."""
+def plain_head(
+    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None
+) -> HeadOutput:
+    """What `LogProbHead` gives, from logits that the model has computed itself, [positions, vocabulary]."""
     log_probs = torch.log_softmax(logits.float() if temperature == 1 else logits.float() / temperature, dim=-1)
     picked = log_probs.gather(1, targets[:, None]).squeeze(1)
     entropy = torch.special.entr(log_probs.detach().exp()).sum(dim=1) if with_entropy else torch.zeros_like(picked)
-    return picked, entropy
-
-
-def with_loss(log_probs: Tensor, entropy: Tensor, loss: TokenLoss | None) -> tuple[Tensor, ...]:
-    return (log_probs.detach(), entropy, loss(log_probs, slice(None))) if loss else (log_probs, entropy)
+    return HeadOutput.of(picked, entropy, loss)
 
 
 class _Softmax:
     """Of one chunk. It works in place, as every copy of the logits is a trip through main memory."""
 
-    def __init__(self, logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> None:
-        self._targets, self._temperature, self._dtype = targets[:, None], temperature, logits.dtype
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, rows: slice) -> None:
+        logits = functional.linear(hidden[rows], weight, bias)
+        self.rows = rows
+        self._targets = request.targets[rows, None]
+        self._temperature = request.temperature
+        self._dtype = logits.dtype
         shifted = logits.float()
         shifted.sub_(shifted.amax(dim=1, keepdim=True))
-        if temperature != 1:
-            shifted.div_(temperature)
+        if request.temperature != 1:
+            shifted.div_(request.temperature)
         picked = shifted.gather(1, self._targets).squeeze(1)
-        self._weights = shifted.exp() if with_entropy else shifted.exp_()
+        self._weights = shifted.exp() if request.with_entropy else shifted.exp_()
         self._total = self._weights.sum(dim=1)
-        self.log_probs, self.entropy = picked - self._total.log(), torch.zeros_like(picked)
-        if with_entropy:  # nansum: a logit of minus infinity adds nothing
+        self.log_probs = picked - self._total.log()
+        self.entropy = torch.zeros_like(picked)
+        if request.with_entropy:  # nansum: a logit of minus infinity adds nothing
             self.entropy = self._total.log() - shifted.mul_(self._weights).nansum(dim=1) / self._total
 
     def logits_gradient(self, slopes: Tensor) -> Tensor:
@@ -113,33 +145,51 @@ class _Softmax:
         del self._weights
 
 
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, asked: _Asked) -> Iterator[tuple[slice, _Softmax]]:
-    count = -(-len(hidden) // max(1, LOGITS_PER_CHUNK // len(weight)))
-    for index in range(count):  # of even size: a short last one would still cost a whole read of the weights
-        rows = slice(len(hidden) * index // count, len(hidden) * (index + 1) // count)
-        wanted = asked.targets[rows], asked.temperature, asked.with_entropy
-        yield rows, _Softmax(functional.linear(hidden[rows], weight, bias), *wanted)
+def _chunks(start: int, stop: int, most: int) -> list[slice]:
+    """They are of even size: a short last one would still cost a whole read of the weights."""
+    size = stop - start
+    count = -(-size // most)
+    return [slice(start + size * index // count, start + size * (index + 1) // count) for index in range(count)]
+
+
+def _spans(loss: SequenceLoss, most: int) -> list[list[slice]]:
+    """The chunks, in runs whose gradient needs no later log-prob. Only a sequence beyond `most` needs several."""
+    if loss.per_token:
+        return [[chunk] for chunk in _chunks(0, sum(loss.lengths), most)]
+    spans = []
+    start = stop = 0
+    for length in loss.lengths:
+        if stop > start and stop + length - start > most:
+            spans.append(_chunks(start, stop, most))
+            start = stop
+        stop += length
+    return [*spans, _chunks(start, stop, most)] if stop > start else spans
 
 
 class _Gradients:
     """Of the head's inputs. Those of the parameters are summed in fp32, or the chunks' rounding would add up."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, needed: tuple[bool, ...], into: Tensor | None = None) -> None:
-        self._hidden, self._weight, self._needed = hidden, weight, needed
-        self.found: list[Tensor | None] = [torch.empty_like(hidden), into, None]
+        self._hidden = hidden
+        self._weight = weight
+        _, self._needs_weight, self._needs_bias, *_ = needed
+        self.hidden = torch.empty_like(hidden)
+        self.weight = into
+        self.bias: Tensor | None = None
 
-    def add(self, rows: slice, logits_gradient: Tensor) -> None:
-        hidden, weight, bias = self.found
-        assert hidden is not None
-        torch.mm(logits_gradient, self._weight, out=hidden[rows])
-        if self._needed[1] and weight is None:
-            self.found[1] = (logits_gradient.T @ self._hidden[rows]).float()
-        elif weight is not None and logits_gradient.dtype == torch.float32:
-            weight.addmm_(logits_gradient.T, self._hidden[rows])
-        elif weight is not None:
-            weight += logits_gradient.T @ self._hidden[rows]
-        if self._needed[2]:
-            self.found[2] = logits_gradient.sum(dim=0, dtype=torch.float32) + (0 if bias is None else bias)
+    def add(self, softmax: _Softmax, slopes: Tensor) -> None:
+        """`slopes` is the loss's gradient in the log-probs of the whole pass, [positions]."""
+        rows = softmax.rows
+        logits_gradient = softmax.logits_gradient(slopes[rows])
+        torch.mm(logits_gradient, self._weight, out=self.hidden[rows])
+        if self._needs_weight and self.weight is None:
+            self.weight = (logits_gradient.T @ self._hidden[rows]).float()
+        elif self.weight is not None and logits_gradient.dtype == torch.float32:
+            self.weight.addmm_(logits_gradient.T, self._hidden[rows])
+        elif self.weight is not None:
+            self.weight += logits_gradient.T @ self._hidden[rows]
+        if self._needs_bias:
+            self.bias = logits_gradient.sum(dim=0, dtype=torch.float32) + (0 if self.bias is None else self.bias)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -147,16 +197,24 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, asked: _Asked, keeps: bool, into: Tensor | None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        request: _Request,
+        keeps: bool,
+        into: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        ctx.asked, ctx.into, ctx.kept, parts = replace(asked, with_entropy=False), into, [], []
-        for rows, softmax in _chunks(hidden, weight, bias, asked):
-            parts.append((softmax.log_probs, softmax.entropy))
-            if keeps:
-                ctx.kept.append((rows, softmax))
-            else:
-                softmax.release()
-        log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
+        softmaxes = []
+        for rows in _chunks(0, len(hidden), request.chunk_rows):
+            softmaxes.append(_Softmax(hidden, weight, bias, request, rows))
+            if not keeps:
+                softmaxes[-1].release()
+        log_probs = torch.cat([softmax.log_probs for softmax in softmaxes])
+        entropy = torch.cat([softmax.entropy for softmax in softmaxes])
+        ctx.request = replace(request, with_entropy=False)
+        ctx.into = into
+        ctx.kept = softmaxes if keeps else None
         ctx.save_for_backward(hidden, weight, bias)
         ctx.mark_non_differentiable(entropy)
         return log_probs, entropy
@@ -166,32 +224,49 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
         gradients = _Gradients(hidden, weight, ctx.needs_input_grad, ctx.into)
-        for rows, softmax in ctx.kept or _chunks(hidden, weight, bias, ctx.asked):
-            gradients.add(rows, softmax.logits_gradient(upstream[rows]))
-        if ctx.into is not None:
-            gradients.found[1] = None
-        return *gradients.found, None, None, None
+        chunks = _chunks(0, len(hidden), ctx.request.chunk_rows)
+        for softmax in ctx.kept or (_Softmax(hidden, weight, bias, ctx.request, rows) for rows in chunks):
+            gradients.add(softmax, upstream)
+        return gradients.hidden, gradients.weight if ctx.into is None else None, gradients.bias, None, None, None
 
 
 class _FusedLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand: three matmuls in place of four."""
+    """Takes each chunk's gradient while its logits are at hand: three matmuls in place of four.
+
+    The loss is never given a part of a sequence. After each span it gets the log-probs of the whole pass, with 0 for
+    those still to come, and only that span's gradient is used, which does not depend on them.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, asked: _Asked, loss: TokenLoss
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, loss: SequenceLoss
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
-        for rows, softmax in _chunks(hidden, weight, bias, asked):
+        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        log_probs = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        entropy = torch.empty_like(log_probs)
+        used_slopes = []
+        for span in _spans(loss, request.chunk_rows):
+            for rows in span:
+                softmax = _Softmax(hidden, weight, bias, request, rows)
+                log_probs[rows] = softmax.log_probs
+                entropy[rows] = softmax.entropy
+                if rows != span[-1]:
+                    softmax.release()
             with torch.enable_grad():
-                leaf = softmax.log_probs.detach().requires_grad_()
-                part = loss(leaf, rows)
-                (slopes,) = torch.autograd.grad(part, leaf)
-            parts.append((softmax.log_probs, softmax.entropy, part.detach()[None]))
-            gradients.add(rows, softmax.logits_gradient(slopes))
-        log_probs, entropy, losses = (torch.cat(column) for column in zip(*parts, strict=True))
-        ctx.gradients = gradients.found
+                leaf = log_probs.detach().requires_grad_()
+                total = loss.total(leaf)
+                (slopes,) = torch.autograd.grad(total, leaf)
+            used_slopes.append(slopes[span[0].start : span[-1].stop].clone())
+            gradients.add(softmax, slopes)
+            for rows in span[:-1]:
+                gradients.add(_Softmax(hidden, weight, bias, replace(request, with_entropy=False), rows), slopes)
+        if loss.per_token:
+            # The last call had every log-prob, so it shows a false claim. This check does not wait for the device.
+            differs = (torch.cat(used_slopes) - slopes).abs() > 1e-3 * slopes.abs().max()
+            torch._assert_async(~differs.any(), "The loss is marked per_token, but it couples a sequence's tokens.")
+        ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
         ctx.mark_non_differentiable(log_probs, entropy)
-        return log_probs, entropy, losses.sum()
+        return log_probs, entropy, total.detach()
 
     @staticmethod
     @once_differentiable

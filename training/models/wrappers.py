@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
-from training.models.heads import LogProbHead, ScalarHead, TokenLoss, target_log_probs, with_loss
+from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss, plain_head
 from training.models.overriding import overriding
 
 
@@ -95,14 +95,14 @@ class LanguageModel(WrappedModel):
         targets: Tensor,
         temperature: float = 1.0,
         with_entropy: bool = False,
-        loss: TokenLoss | None = None,
-    ) -> tuple[Tensor, ...]:
-        """The log-prob of each wanted position's target, and the entropy there. Then the sum of `loss`, if given."""
+        loss: SequenceLoss | None = None,
+    ) -> HeadOutput:
+        """`targets` has the token that follows each wanted position, [positions]."""
         targets = targets.to(self.device)
         if self.packed:
             return self.head(self.wanted_packed(batch), targets, temperature, with_entropy, loss)
         logits = self.wanted_padded(batch, self.transformer)
-        return with_loss(*target_log_probs(logits, targets, temperature, with_entropy), loss)
+        return plain_head(logits, targets, temperature, with_entropy, loss)
 
 
 class ScalarModel(WrappedModel):

@@ -45,7 +45,7 @@ class DPOObjective:
             ends = [max(len(ids) - (len(ids) == self.max_length), start + 1) for ids in pair]
             groups.append([predicting(ids, torch.arange(start, end)) for ids, end in zip(pair, ends, strict=True)])
             targets += [ids[start:end] for ids, end in zip(pair, ends, strict=True)]
-        per_token, _ = model(pack(groups), torch.cat(targets))
+        per_token = model(pack(groups), torch.cat(targets)).log_probs
         return torch.stack([answer.sum() for answer in per_token.split(list(map(len, targets)))]).view(-1, 2)
 
     def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:

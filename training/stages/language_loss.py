@@ -8,6 +8,7 @@ from torch import Tensor
 
 from data_utils.batching import pack, predicting
 from data_utils.phases.phase_dataset import IGNORED_LABEL
+from training.models.heads import SequenceLoss
 
 Row = dict[str, Any]
 
@@ -24,8 +25,8 @@ class SFTObjective:
     def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:
         batch = pack([[predicting(row["input_ids"], _labelled(row))] for row in rows])
         targets = torch.cat([row["labels"][_labelled(row)] for row in rows])
-        *_, loss = model(batch, targets, loss=lambda log_probs, _: -log_probs.sum())
-        return {"loss": loss}
+        loss = SequenceLoss(lambda log_probs: -log_probs.sum(), [len(row.wanted) for row in batch.rows], per_token=True)
+        return {"loss": model(batch, targets, loss=loss).loss}
 
 
 def _labelled(row: Row) -> Tensor:

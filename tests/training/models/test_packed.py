@@ -37,7 +37,7 @@ def test_log_probs_entropy_and_gradients_equal_the_plain_pass_on_each_row_alone(
     model = tiny.load_language_model(model_folder(layout))
     batch = pack([[predicting(ids, torch.arange(1, len(ids))) for ids in group] for group in GROUPS])
     targets = torch.cat([ids[1:] for ids in SEQUENCES])
-    log_probs, entropy = model(batch, targets, 0.6, True)
+    log_probs, entropy, _ = model(batch, targets, 0.6, True)
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
     logits = torch.cat([plain(ids[None], use_cache=False).logits[0, :-1] for ids in SEQUENCES])
@@ -67,53 +67,6 @@ def test_scores_values_and_gradients_equal_the_plain_pass_on_each_row_alone(layo
     values = model(pack([[TokenRow(ids, torch.arange(len(ids))) for ids in group] for group in GROUPS]))
     alone = [plain.score(plain.base_model(ids[None]).last_hidden_state)[0, :, 0] for ids in SEQUENCES]
     assert_close(values, torch.cat(alone), atol=1e-5, rtol=0)
-
-
-def test_the_chunked_head_handles_a_bias():
-    linear, hidden, targets = torch.nn.Linear(8, 30), torch.randn(5, 8, requires_grad=True), torch.arange(5)
-    inputs = [hidden, *linear.parameters()]
-    ours = heads.LogProbHead(linear)(hidden, targets, 1.0, False)[0].sum()
-    plain = -torch.nn.functional.cross_entropy(linear(hidden), targets, reduction="sum")
-    assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs))
-
-
-@pytest.mark.parametrize("rows", [11, 29], ids=["logits kept", "loss fused"])
-@pytest.mark.parametrize("has_gradient", [False, True])
-def test_a_loss_given_to_the_head_has_the_plain_gradient_for_three_matmuls(rows, has_gradient, monkeypatch):
-    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
-    linear, hidden, targets = torch.nn.Linear(8, 30), torch.randn(rows, 8, requires_grad=True), torch.arange(rows)
-    weights, inputs, head = torch.linspace(-1, 2, rows), [hidden, *linear.parameters()], heads.LogProbHead(linear)
-    plain = torch.distributions.Categorical(logits=linear(hidden) / 0.7)
-    expected = (plain.log_prob(targets).exp() * weights).sum()
-    gradients = list(torch.autograd.grad(0.3 * expected, inputs))
-    if has_gradient:
-        head.accumulates_in_place, linear.weight.grad = True, torch.ones(30, 8)
-        gradients[1] += 1
-
-    with tiny.counting_flops() as counter:
-        found = head(hidden, targets, 0.7, True, lambda log_probs, at: (log_probs.exp() * weights[at]).sum())
-        (0.3 * found[2]).backward()
-    assert_close(found, (plain.log_prob(targets), plain.entropy(), expected))
-    assert_close([each.grad for each in inputs], gradients)
-    assert counter.get_total_flops() == 3 * 2 * rows * 8 * 30
-
-
-@pytest.mark.parametrize(
-    ("is_trained", "rows", "matmuls"), [(True, 12, 3), (True, 13, 4), (False, 4, 2), (False, 5, 3)]
-)
-def test_logits_are_computed_again_beyond_a_chunk_and_the_heads_gradient(is_trained, rows, matmuls, monkeypatch):
-    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
-    head = heads.LogProbHead(torch.nn.Linear(8, 30).requires_grad_(is_trained))
-    with tiny.counting_flops() as counter:
-        head(torch.randn(rows, 8, requires_grad=True), torch.arange(rows), 1.0, False)[0].sum().backward()
-    assert counter.get_total_flops() == matmuls * 2 * rows * 8 * 30
-
-
-@pytest.mark.parametrize("rows", [1, 7, 40])
-@pytest.mark.parametrize("vocabulary", [30, 192, 301])
-def test_the_decoders_logits_are_the_layers_own(rows, vocabulary):
-    linear, hidden = torch.nn.Linear(8, vocabulary), torch.randn(rows, 8)
-    assert_close(heads.LogProbHead(linear).logits(hidden), linear(hidden))
 
 
 def test_a_pair_computes_its_prompt_once_and_no_padding(model_folder):

@@ -11,7 +11,7 @@ from troubles import start
 from training import PPOConfig
 from training.algorithms.advantages import group_advantages, leave_one_out_advantages
 from training.errors import UserError
-from training.models.heads import with_loss
+from training.models.heads import HeadOutput
 from training.models.wrappers import WrappedModel
 from training.rollout.decoder import decode_packed
 from training.rollout.protocol import Request, Sampling
@@ -56,7 +56,7 @@ def test_grpo_has_the_kl_in_its_loss_with_the_gradient_of_the_log_ratio():
         torch.tensor([-1.0, -1, -2], requires_grad=True),
     )
     rows = with_advantages(two_answers(), 0, 0.25, config)
-    sums = PolicyObjective(config, 0.25).sums(lambda *given: with_loss(log_probs, log_probs, given[-1]), rows)
+    sums = PolicyObjective(config, 0.25).sums(lambda *given: HeadOutput.of(log_probs, log_probs, given[-1]), rows)
     sums["loss"].backward()
     advantage = 0.5**0.5
     assert log_probs.grad.tolist() == pytest.approx([0.25 - advantage, 0.25 - advantage, advantage], abs=1e-4)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from troubles import start
 
 from training.errors import UserError
+from training.models import heads
 
 
 @pytest.mark.parametrize(
@@ -124,3 +126,14 @@ def test_in_bf16_the_first_update_is_as_large_under_zero0_as_under_zero2(stage_s
             float((weights(str(zero_stage))[name] - weights(settings["model_name_or_path"])[name]).abs().median())
         )
     assert moved == pytest.approx([0.1, 0.1], rel=0.02)  # Adam's first step is the learning rate
+
+
+@pytest.mark.parametrize("zero_stage", [0, 3])
+def test_the_size_of_the_heads_chunks_changes_nothing(zero_stage, stage_settings, monkeypatch):
+    settings = stage_settings("sft") | {"zero_stage": zero_stage, "max_steps": 2, "per_device_train_batch_size": 16}
+    start(**settings, output_dir="whole")
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 5 * 400)
+    with mock.patch.object(heads, "_spans", wraps=heads._spans) as fused:
+        start(**settings, output_dir="chunked")
+    assert fused.called
+    assert_equal_but_for_rounding("chunked", "whole")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from training.algorithms.advantages import (
 from training.algorithms.kl import kl_estimate
 from training.algorithms.losses import clipped_policy_loss, clipped_value_loss
 from training.config.commands import PPOConfig
+from training.models.heads import SequenceLoss
 from training.stages.ppo.episodes import Episode, at_actions, group_tokens, in_groups, joined, pack_groups, unset
 
 
@@ -88,9 +90,10 @@ class PolicyObjective(_PerActionObjective):
         groups = [row.episodes for row in rows]
         config, advantages = self.config, torch.cat([row.advantages for row in rows])
         known = torch.stack([joined(groups, "log_probs"), joined(groups, "reference_log_probs"), advantages])
+        on_device = cache(known.to)
 
-        def token_loss(log_probs: Tensor, at: slice) -> Tensor:
-            old, reference, advantages = known[:, at].to(log_probs.device)
+        def total(log_probs: Tensor) -> Tensor:
+            old, reference, advantages = on_device(log_probs.device)
             loss, _ = clipped_policy_loss(log_probs, old, advantages, config.cliprange)
             if config.advantage == "grpo" and self.kl_coef:
                 # Without the ratio, the gradient would be that of the KL in the other direction.
@@ -98,8 +101,9 @@ class PolicyObjective(_PerActionObjective):
             return loss.sum()
 
         batch = pack_groups(groups, at_actions)
-        log_probs, entropy, loss = model(batch, joined(groups, "answer"), config.temperature, True, token_loss)
-        old, _, advantages = known.to(log_probs.device)
+        summed = SequenceLoss(total, [len(row.wanted) for row in batch.rows], per_token=True)
+        log_probs, entropy, loss = model(batch, joined(groups, "answer"), config.temperature, True, summed)
+        old, _, advantages = on_device(log_probs.device)
         return {
             "loss": loss,
             "clip_fraction": clipped_policy_loss(log_probs, old, advantages, config.cliprange)[1].sum(),

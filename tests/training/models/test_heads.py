@@ -1,0 +1,103 @@
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from training.models import heads
+
+LENGTHS = [3, 1, 4, 17, 2, 5, 5]
+POSITIONS = sum(LENGTHS)
+
+
+def gspo(log_probs):
+    """Each sequence has one clipped ratio, the geometric mean of its tokens' ratios."""
+    ratios = torch.stack([(sequence + 3.6).mean().exp() for sequence in log_probs.split(LENGTHS)])
+    advantages = torch.linspace(-1, 2, len(LENGTHS))
+    return -torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages).sum()
+
+
+def head_inputs():
+    torch.manual_seed(0)
+    return torch.nn.Linear(8, 30), torch.randn(POSITIONS, 8, requires_grad=True), torch.randint(30, (POSITIONS,))
+
+
+@pytest.mark.parametrize(
+    ("chunk", "computed_twice"), [(1, POSITIONS - len(LENGTHS)), (4, 13 + 2 + 2), (8, 11), (17, 0), (25, 0), (99, 0)]
+)
+def test_a_loss_on_sequences_equals_plain_autograd_at_any_chunk_size(chunk, computed_twice, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", chunk * 30)
+    linear, hidden, targets = head_inputs()
+    inputs = [hidden, *linear.parameters()]
+    plain = torch.distributions.Categorical(logits=linear(hidden) / 0.7)
+    expected = gspo(plain.log_prob(targets))
+
+    sizes, product = [], torch.nn.functional.linear
+    monkeypatch.setattr(heads.functional, "linear", lambda rows, *rest: sizes.append(len(rows)) or product(rows, *rest))
+    found = heads.LogProbHead(linear)(hidden, targets, 0.7, True, heads.SequenceLoss(gspo, LENGTHS))
+    assert_close(tuple(found), (plain.log_prob(targets), plain.entropy(), expected))
+    assert_close(torch.autograd.grad(0.3 * found.loss, inputs), torch.autograd.grad(0.3 * expected, inputs))
+    assert max(sizes) <= chunk
+    # Only a sequence longer than a chunk has logits computed again, and not those of its last chunk.
+    assert sum(sizes) == POSITIONS + computed_twice
+
+
+def test_a_loss_that_is_wrongly_marked_per_token_is_refused(monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
+    linear, hidden, targets = head_inputs()
+    with pytest.raises(RuntimeError, match="marked per_token"):
+        heads.LogProbHead(linear)(hidden, targets, 1.0, False, heads.SequenceLoss(gspo, LENGTHS, per_token=True))
+
+
+def test_a_loss_that_is_not_finite_is_left_to_the_step_to_skip(monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
+    linear, hidden, targets = head_inputs()
+    loss = heads.SequenceLoss(lambda log_probs: (log_probs * torch.nan).sum(), LENGTHS, per_token=True)
+    assert heads.LogProbHead(linear)(hidden, targets, 1.0, False, loss).loss.isnan()
+
+
+def test_the_chunked_head_handles_a_bias():
+    linear, hidden, targets = torch.nn.Linear(8, 30), torch.randn(5, 8, requires_grad=True), torch.arange(5)
+    inputs = [hidden, *linear.parameters()]
+    ours = heads.LogProbHead(linear)(hidden, targets, 1.0, False)[0].sum()
+    plain = -torch.nn.functional.cross_entropy(linear(hidden), targets, reduction="sum")
+    assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs))
+
+
+@pytest.mark.parametrize("rows", [11, 29], ids=["logits kept", "loss fused"])
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_loss_given_to_the_head_has_the_plain_gradient_for_three_matmuls(rows, has_gradient, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
+    linear, hidden, targets = torch.nn.Linear(8, 30), torch.randn(rows, 8, requires_grad=True), torch.arange(rows)
+    weights, inputs, head = torch.linspace(-1, 2, rows), [hidden, *linear.parameters()], heads.LogProbHead(linear)
+    plain = torch.distributions.Categorical(logits=linear(hidden) / 0.7)
+    expected = (plain.log_prob(targets).exp() * weights).sum()
+    gradients = list(torch.autograd.grad(0.3 * expected, inputs))
+    if has_gradient:
+        head.accumulates_in_place, linear.weight.grad = True, torch.ones(30, 8)
+        gradients[1] += 1
+
+    with tiny.counting_flops() as counter:
+        loss = heads.SequenceLoss(lambda log_probs: (log_probs.exp() * weights).sum(), [rows], per_token=True)
+        found = head(hidden, targets, 0.7, True, loss)
+        (0.3 * found.loss).backward()
+    assert_close(tuple(found), (plain.log_prob(targets), plain.entropy(), expected))
+    assert_close([each.grad for each in inputs], gradients)
+    assert counter.get_total_flops() == 3 * 2 * rows * 8 * 30
+
+
+@pytest.mark.parametrize(
+    ("is_trained", "rows", "matmuls"), [(True, 12, 3), (True, 13, 4), (False, 4, 2), (False, 5, 3)]
+)
+def test_logits_are_computed_again_beyond_a_chunk_and_the_heads_gradient(is_trained, rows, matmuls, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 30)
+    head = heads.LogProbHead(torch.nn.Linear(8, 30).requires_grad_(is_trained))
+    with tiny.counting_flops() as counter:
+        head(torch.randn(rows, 8, requires_grad=True), torch.arange(rows), 1.0, False)[0].sum().backward()
+    assert counter.get_total_flops() == matmuls * 2 * rows * 8 * 30
+
+
+@pytest.mark.parametrize("rows", [1, 7, 40])
+@pytest.mark.parametrize("vocabulary", [30, 192, 301])
+def test_the_decoders_logits_are_the_layers_own(rows, vocabulary):
+    linear, hidden = torch.nn.Linear(8, vocabulary), torch.randn(rows, 8)
+    assert_close(heads.LogProbHead(linear).logits(hidden), linear(hidden))
