@@ -13,6 +13,7 @@ from troubles import start
 
 from data_utils.phases.cache import list_caches
 from training.cli import main
+from training.models.heads import HeadOutput
 from training.models.loading import ModelSource
 from training.stages.dpo import DPOObjective
 
@@ -25,7 +26,7 @@ def test_the_loss_has_its_worked_value():
     # Chosen gains 1 over the reference and rejected loses 3, so the margin is 0.5 x 4.
     row = pair([1, 2, 3, 9], [1, 2, 4, 5, 9]) | {"reference": torch.tensor([-4.0, -3.0])}
     per_token = torch.tensor([-1.0, -2.0, -1.0, -2.0, -3.0])
-    sums = DPOObjective(0.5, 99).sums(lambda *_: (per_token, None), [row])
+    sums = DPOObjective(0.5, 99).sums(lambda *_: HeadOutput.of(per_token, per_token, None), [row])
     expected = {"loss": math.log1p(math.exp(-2)), "margin": 2, "chosen_reward": 0.5, "rejected_reward": -1.5}
     assert {name: float(value) for name, value in sums.items()} == pytest.approx(expected | {"accuracy": 1})
 
