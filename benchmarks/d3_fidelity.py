@@ -22,7 +22,7 @@ from data_utils.phases.phase_dataset import IGNORED_LABEL
 from data_utils.phases.splits import Phase, SplitPlan
 from training import SFTConfig, run_sft
 from training.models.loading import ModelSource
-from training.stages.language_loss import SFTObjective
+from training.objectives.language import SFTObjective
 from training.trainer.data.phase_data import load_phase, open_corpus, phase_request
 from training.trainer.ordering import last_blocks
 

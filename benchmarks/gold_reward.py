@@ -18,7 +18,7 @@ from gold_data import GOLD, GOLD_LABEL, NEW_TOKENS, build
 
 from training import DPOConfig, PPOConfig, RewardConfig, SFTConfig, run_dpo, run_ppo, run_reward, run_sft
 from training.cli import main as d3rlhf
-from training.stages.ppo.held_out import HeldOut
+from training.trainer.rl.held_out import HeldOut
 
 BATCH, LEARNING_RATE, KL_COEF, SNAPSHOTS = 32, 1e-5, 0.2, 3
 RATES = {"actor_learning_rate": LEARNING_RATE, "critic_learning_rate": LEARNING_RATE}

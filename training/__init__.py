@@ -8,7 +8,7 @@ from training.config.commands import DPOConfig, PPOConfig, RewardConfig, SFTConf
 if TYPE_CHECKING:
     from training.stages.dpo import run_dpo
     from training.stages.pipeline import run_pipeline
-    from training.stages.ppo.run import run_ppo
+    from training.stages.ppo import run_ppo
     from training.stages.reward import run_reward
     from training.stages.sft import run_sft
 
@@ -28,7 +28,7 @@ __all__ = [
 _STAGE_MODULES = {
     "run_sft": "sft",
     "run_reward": "reward",
-    "run_ppo": "ppo.run",
+    "run_ppo": "ppo",
     "run_dpo": "dpo",
     "run_pipeline": "pipeline",
 }

@@ -15,9 +15,9 @@ from training.cli import main as d3rlhf
 from training.engine.runtime import keep_freed_memory
 from training.models.loading import ModelSource
 from training.rollout.decoder import rollout_for
+from training.rollout.experience import ExperienceMaker
 from training.rollout.protocol import Completion, Request, Sampling
-from training.stages import reference_cache
-from training.stages.ppo.experience import ExperienceMaker
+from training.trainer import reference_cache
 from training.trainer.loop import Loop
 
 meter = Meter()

@@ -5,8 +5,8 @@ import tiny
 import torch
 
 from data_utils.batching import shared_prefix_length
+from training.objectives.language import SFTObjective
 from training.stages.dpo import DPOObjective
-from training.stages.language_loss import SFTObjective
 from training.stages.reward import RewardObjective
 
 IDS = tiny.random_ids(20, 0)

@@ -21,9 +21,9 @@ from training.engine.ema import MovingAverage
 from training.engine.runtime import load_deepspeed
 from training.errors import Interrupted, UserError
 from training.folders.run_folder import RunFolder
-from training.stages.language_loss import SFTObjective
-from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.objectives import PolicyObjective, ValueObjective
+from training.objectives.language import SFTObjective
+from training.objectives.policy import PolicyObjective, ValueObjective
+from training.rollout.experience import ExperienceMaker
 from training.trainer.memory import budget
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}

@@ -13,9 +13,9 @@ from data_utils.phases.splits import Phase
 from training.algorithms.losses import pairwise_loss
 from training.config.commands import DPOConfig
 from training.engine.rendezvous import all_ranks_or_none
-from training.stages.reference_cache import reference_log_probs
 from training.stages.supervised import Row, SupervisedStage
 from training.trainer.loop import Metrics
+from training.trainer.reference_cache import reference_log_probs
 from training.trainer.step import measure
 
 logger = logging.getLogger(__name__)

@@ -29,14 +29,14 @@ from training.models.loading import ModelSource
 from training.models.lora import lora_targets
 from training.rewards.mixture import RewardMixture
 from training.stages import supervised
-from training.stages.ppo.pretraining import open_text
-from training.stages.ppo.run import LENGTH_FLAGS, batch_products, text_length, train_ppo
+from training.stages.ppo import LENGTH_FLAGS, batch_products, text_length, train_ppo
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
 from training.trainer.data.all_phases import open_all_phases
 from training.trainer.data.phase_data import open_corpus
 from training.trainer.disk_space import check_pipeline_space
 from training.trainer.loop import StepPlan
+from training.trainer.rl.pretraining import open_text
 from training.trainer.stage_run import leave_report, on_main_saving
 
 logger = logging.getLogger(__name__)

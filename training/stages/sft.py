@@ -7,7 +7,7 @@ from typing import Any
 from data_utils.phases.splits import Phase
 from training.config.commands import SFTConfig
 from training.engine.rendezvous import all_ranks_or_none
-from training.stages.language_loss import SFTObjective
+from training.objectives.language import SFTObjective
 from training.stages.supervised import SupervisedStage
 from training.trainer.loop import Metrics
 from training.trainer.step import measure

@@ -70,7 +70,7 @@ def test_ppo_saves_its_pool_and_does_not_sample_it_again(stage_settings, monkeyp
     settings = stage_settings("ppo") | {"output_dir": "run", "max_steps": 1, "eval_fraction": 0}
     stop(settings, 4)
     assert checkpoints() == ["step-000000-update-2"]
-    monkeypatch.setattr("training.stages.ppo.experience.ExperienceMaker.collect", lambda *_: 1 / 0)
+    monkeypatch.setattr("training.rollout.experience.ExperienceMaker.collect", lambda *_: 1 / 0)
     start(**settings, resume=True)
     assert [line["updates"] for line in steps("run")] == [4]
 

@@ -14,8 +14,8 @@ from troubles import start
 from training.models import passes
 from training.models.passes import share_out, tokens_per_pass
 from training.models.wrappers import ScalarModel, WrappedModel
-from training.stages.ppo.learner import PPOLearner
 from training.trainer.memory.plans import largest_pass
+from training.trainer.rl.learner import PPOLearner
 
 
 def loads(tokens, shares):

@@ -18,7 +18,7 @@ from training.engine.runtime import load_deepspeed, start_ranks
 from training.errors import UserError
 from training.reporting.stopwatch import Stopwatch
 from training.rollout.protocol import Request, Sampling
-from training.stages.ppo.models import PPOModels
+from training.trainer.rl.models import PPOModels
 
 REQUESTS = [Request(tiny.random_ids(length, row), (7, row)) for row, length in enumerate((2, 12, 1, 25, 7, 7, 18))]
 

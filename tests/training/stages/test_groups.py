@@ -13,10 +13,10 @@ from training.algorithms.advantages import group_advantages, leave_one_out_advan
 from training.errors import UserError
 from training.models.heads import HeadOutput
 from training.models.wrappers import WrappedModel
+from training.objectives.policy import PolicyObjective, with_advantages
 from training.rollout.decoder import decode_packed
+from training.rollout.episodes import Episode
 from training.rollout.protocol import Request, Sampling
-from training.stages.ppo.episodes import Episode
-from training.stages.ppo.objectives import PolicyObjective, with_advantages
 
 LETTERS = (
     "def letters(completions):\n    return [sum(map(str.isalpha, text)) / max(len(text), 1) for text in completions]"

@@ -13,7 +13,7 @@ from troubles import start
 
 from training.cli import main
 from training.errors import UserError
-from training.stages.ppo.watch import Signs, Watch, repetition
+from training.trainer.rl.health import Signs, Watch, repetition
 
 ROOT = Path(__file__).parents[3]
 FAULTS = {

@@ -10,9 +10,9 @@ from runs import steps
 
 from training import PPOConfig, RewardConfig, SFTConfig, run_ppo, run_reward, run_sft
 from training.errors import UserError
-from training.stages.ppo import learner
-from training.stages.ppo.experience import ExperienceMaker
+from training.rollout.experience import ExperienceMaker
 from training.stages.reward import RewardObjective
+from training.trainer.rl import learner
 
 
 @pytest.fixture(scope="module")

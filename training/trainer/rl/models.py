@@ -21,9 +21,9 @@ from training.reporting.stopwatch import Stopwatch
 from training.rewards.classifier import TextRewardModel
 from training.rewards.mixture import RewardMixture
 from training.rollout.decoder import rollout_for
+from training.rollout.experience import ExperienceMaker
 from training.rollout.hybrid import HybridRollout
-from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.scoring import Scorer
+from training.rollout.scoring import Scorer
 from training.trainer.memory.estimate import ModelPlan, ScorerPlan
 from training.trainer.memory.plans import model_plan
 

@@ -14,9 +14,7 @@ from training.engine.trained_model import TrainedModel
 from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel, ScalarModel
 from training.reporting.stopwatch import Stopwatch
-from training.rollout.hybrid import HybridRollout
-from training.rollout.protocol import Request, Rollout, Sampling
-from training.stages.ppo.episodes import (
+from training.rollout.episodes import (
     Episode,
     as_episodes,
     as_tensors,
@@ -26,7 +24,9 @@ from training.stages.ppo.episodes import (
     joined,
     pack_groups,
 )
-from training.stages.ppo.scoring import Scorer
+from training.rollout.hybrid import HybridRollout
+from training.rollout.protocol import Request, Rollout, Sampling
+from training.rollout.scoring import Scorer
 
 Groups = Sequence[Sequence[Episode]]
 

@@ -11,7 +11,7 @@ from training.errors import RewardError, UserError
 from training.rewards.classifier import TextRewardModel
 from training.rewards.mixture import Parts, RewardMixture
 from training.rewards.sample import Sample
-from training.stages.ppo.episodes import Episode
+from training.rollout.episodes import Episode
 
 
 @dataclass

@@ -17,16 +17,16 @@ from training.algorithms.kl import KLController
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.trained_model import TrainedModel
+from training.objectives.language import SFTObjective
+from training.objectives.policy import Experience, PolicyObjective, ValueObjective, returns_of, with_advantages
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
-from training.stages.language_loss import SFTObjective
-from training.stages.ppo.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
-from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.held_out import HeldOut, outcome
-from training.stages.ppo.kept_answers import KeptAnswer, kept, read_answers, write_answers
-from training.stages.ppo.objectives import Experience, PolicyObjective, ValueObjective, returns_of, with_advantages
-from training.stages.ppo.pretraining import text_rows
-from training.stages.ppo.watch import Signs, Watch, repetition
+from training.rollout.episodes import Episode, as_episodes, as_tensors, group_tokens, in_groups
+from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
+from training.trainer.rl.health import Signs, Watch, repetition
+from training.trainer.rl.held_out import HeldOut, outcome
+from training.trainer.rl.kept_answers import KeptAnswer, kept, read_answers, write_answers
+from training.trainer.rl.pretraining import text_rows
 from training.trainer.stage_run import StageRun
 from training.trainer.step import accumulate, step_together
 

@@ -20,7 +20,7 @@ from training.algorithms.kl import kl_estimate
 from training.algorithms.losses import clipped_policy_loss, clipped_value_loss
 from training.config.commands import PPOConfig
 from training.models.heads import SequenceLoss
-from training.stages.ppo.episodes import Episode, at_actions, group_tokens, in_groups, joined, pack_groups, unset
+from training.rollout.episodes import Episode, at_actions, group_tokens, in_groups, joined, pack_groups, unset
 
 
 @dataclass(frozen=True)

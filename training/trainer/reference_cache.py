@@ -17,10 +17,10 @@ from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource
 from training.models.passes import passes_alone
-from training.stages.supervised import Row
 
 logger = logging.getLogger(__name__)
 
+Row = dict[str, Any]
 _REVISION = 1  # raise it when the same model and pairs would give other numbers
 _SIDES = ("chosen", "rejected")
 _FILE = "log_probs"

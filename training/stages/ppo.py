@@ -15,17 +15,17 @@ from training.engine.ema import MovingAverage
 from training.engine.rendezvous import all_ranks_or_none
 from training.folders.run_folder import RunFolder
 from training.models.passes import tokens_per_pass
-from training.stages.ppo.held_out import HeldOut, default_interval
-from training.stages.ppo.learner import Extras, PPOLearner
-from training.stages.ppo.mending import check_finished, follow_mended_reward
-from training.stages.ppo.models import PPOModels
-from training.stages.ppo.pretraining import open_text
-from training.stages.ppo.watch import Watch
 from training.trainer.data.history import History
 from training.trainer.data.lengths import length_that_fits, prompts_and_answer_limit
 from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus, phase_request
 from training.trainer.loop import StepPlan
 from training.trainer.memory.plans import largest_pass
+from training.trainer.rl.changed_reward import check_finished, follow_mended_reward
+from training.trainer.rl.health import Watch
+from training.trainer.rl.held_out import HeldOut, default_interval
+from training.trainer.rl.learner import Extras, PPOLearner
+from training.trainer.rl.models import PPOModels
+from training.trainer.rl.pretraining import open_text
 from training.trainer.stage_run import StageRun
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from data_utils.common.permissions import create_result_file
 from training.errors import UserError, other_format
 from training.rewards.sample import Sample
 from training.rewards.witnesses import agree
-from training.stages.ppo.episodes import Episode
-from training.stages.ppo.scoring import Scorer
+from training.rollout.episodes import Episode
+from training.rollout.scoring import Scorer
 
 FORMAT_VERSION = 1
 Rows = Sequence[Mapping[str, Any]]

@@ -14,11 +14,11 @@ from training.folders.layout import SAMPLES
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
 from training.rewards.witnesses import Witness, show_a_change
-from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.held_out import ANSWERS, EVALUATION_STEP, KEPT_ANSWERS, HeldOut
-from training.stages.ppo.kept_answers import Rows, kept, read_answers, scored_again
-from training.stages.ppo.learner import PPOLearner
+from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import StepPlan
+from training.trainer.rl.held_out import ANSWERS, EVALUATION_STEP, KEPT_ANSWERS, HeldOut
+from training.trainer.rl.kept_answers import Rows, kept, read_answers, scored_again
+from training.trainer.rl.learner import PPOLearner
 from training.trainer.stage_run import StageRun
 
 Line = Mapping[str, Any]

@@ -11,11 +11,11 @@ from training.errors import UserError
 from training.folders.layout import BEST, SAMPLES
 from training.reporting.intervals import margin_of_mean
 from training.rewards.witnesses import agree
-from training.stages.ppo.episodes import Episode
-from training.stages.ppo.experience import ExperienceMaker
-from training.stages.ppo.kept_answers import KeptAnswer, kept, read_answers, write_answers
-from training.stages.ppo.watch import repetition
+from training.rollout.episodes import Episode
+from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
+from training.trainer.rl.health import repetition
+from training.trainer.rl.kept_answers import KeptAnswer, kept, read_answers, write_answers
 from training.trainer.stage_run import StageRun
 
 logger = logging.getLogger(__name__)
