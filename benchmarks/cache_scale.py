@@ -94,7 +94,9 @@ def bare_tokenizer(config: PrepareConfig) -> float:
         texts = (
             chat_format.render(example.prompt, answer).text
             for example in examples
-            for answer in ([None] if phase is Phase.PPO else (example.chosen or "", example.rejected or "")[:phase])
+            for answer in (
+                [None] if phase is Phase.PPO else (example.chosen_text or "", example.rejected_text or "")[:phase]
+            )
         )
         while batch := list(islice(texts, BATCH)):
             started = time.perf_counter()

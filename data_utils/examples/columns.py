@@ -1,12 +1,28 @@
-"""Decides which column plays which part in a row: by the user's word, else by the names that are usual."""
+"""A record -> an `Example`: gives each column its role, by the user's word or its usual name, and reads the row."""
 
+import ast
+import json
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from data_utils.errors import DataError, did_you_mean, listed, quoted
-from data_utils.examples.conversation import is_list
+from data_utils.errors import DataError, did_you_mean, listed, printable, quoted
+from data_utils.examples.conversation import (
+    ColumnNames,
+    Dialogue,
+    Example,
+    Turn,
+    is_list,
+    make_example,
+    message_turns,
+    text_of,
+    within_limit,
+)
+
+Values = dict[str, Any]  # a row's cells, by role
 
 # A role's usual names, in ranks. A column of an earlier rank wins; two of one rank are ambiguous.
 _USUAL_NAMES = {
@@ -32,9 +48,13 @@ ROLES = tuple(_USUAL_NAMES)
 _KNOWN_NAMES = {name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank.split()} - {"label"}
 USUAL_PROMPT_NAMES = " ".join([*_USUAL_NAMES["messages"], *_USUAL_NAMES["prompt"], *_USUAL_NAMES["chosen"]]).split()
 _EXAMPLE = "--data_columns prompt=COLUMN chosen=COLUMN"
+_DIALOGUE_ROLES = ("messages", "prompt", "chosen", "rejected", "answer_a", "answer_b")
+_WRITTEN_MESSAGES = re.compile(r"""\[?\s*\{\s*(["'])(?:role|from|content|value)\1\s*:""")
 
 
 class Column(NamedTuple):
+    """A column, or a place inside its value."""
+
     name: str
     inside: tuple[str, ...] = ()  # keys and positions within its value
 
@@ -42,6 +62,7 @@ class Column(NamedTuple):
         return ".".join([self.name.strip(), *self.inside])
 
     def read(self, row: Mapping[str, Any]) -> Any:
+        """Its value in a row; None where the row has none."""
         value: Any = row.get(self.name)
         for step in self.inside:
             if isinstance(value, Mapping) and step in value:
@@ -79,12 +100,15 @@ class ColumnMapping:
         return " ".join(pairs + [f"{role}=" for role in self.unfilled])
 
     def known_columns(self, names: Sequence[str]) -> int:
+        """How many of these names have a use, by which a table's header is found."""
         return len({plain(name) for name in names if len(name) < 200} & self._known)
 
     def applies_to(self, names: Sequence[str]) -> bool:
+        """Whether these columns fill every role that is mapped."""
         return bool(self.paths) and len(self.mapped(names)) == len(self.paths)
 
     def why_not(self, names: Sequence[str]) -> str:
+        """A sentence on the first mapped column that is missing."""
         path = next(paths[0] for role, paths in self.paths.items() if role not in self.mapped(names))
         return f"--data_columns names {quoted(path)}, which is not among {listed(names)}.{did_you_mean(path, names)}"
 
@@ -112,6 +136,7 @@ class ColumnMapping:
         return roles
 
     def mapped(self, names: Sequence[str]) -> dict[str, Column]:
+        """The roles that the mapping alone gives these columns."""
         found = {role: first_present(paths, names) for role, paths in self.paths.items()}
         return {role: column for role, column in found.items() if column is not None}
 
@@ -162,12 +187,161 @@ def _steps(path: str) -> list[str]:
 
 
 def first_present(paths: Iterable[str], names: Sequence[str]) -> Column | None:
+    """The first of `paths` that is among `names`: exactly, else whatever its case and spacing."""
     for path in paths:
         first, *inside = _steps(path)
         for wanted, steps in ((path, []), (first, inside)):
-            found = [name for name in names if name == wanted] or [
-                each for each in names if plain(each) == plain(wanted)
-            ]
-            if found:
-                return Column(found[0], tuple(steps))
+            similar = [name for name in names if plain(name) == plain(wanted)]
+            if similar:
+                return Column(wanted if wanted in similar else similar[0], tuple(steps))
     return None
+
+
+class Shape:
+    """How to read every row that has these columns, once they have their roles."""
+
+    def __init__(self, names: Sequence[str], roles: Mapping[str, Column]) -> None:
+        self.names = names
+        self.main = next(roles[role] for role in ("messages", "prompt", "text", "chosen") if role in roles)
+        self._roles = roles
+        self._dialogue_role = next((role for role in ("messages", "prompt", "chosen") if role in roles), "")
+        self._labels = ColumnNames(
+            str(self.main),
+            str(roles.get("chosen", roles.get("answer_a", "chosen"))),
+            str(roles.get("rejected", roles.get("answer_b", "rejected"))),
+        )
+        # A lone answer stays among the other columns: for a reward function it is the reference.
+        spent = [self.main, *(roles[role] for role in ("chosen", "rejected") if "rejected" in roles)]
+        self._other_columns = [name for name in names if Column(name) not in spent]
+
+    def __str__(self) -> str:
+        used = {column.name for column in self._roles.values()}
+        others = [name for name in self.names if name not in used]
+        text = printable(" ".join(f"{role}={column}" for role, column in self._roles.items()))
+        return f"read as {'plain text, ' if 'text' in self._roles else ''}{text}" + (
+            f"; not trained on: {listed(others)}" if others else ""
+        )
+
+    def has_main_column_of(self, other: "Shape") -> bool:
+        """Whether the two read rows of one kind."""
+        return plain(self.main.name) == plain(other.main.name)
+
+    def example(self, row: Mapping[str, Any], tidy: Callable[[Values], Values] | None = None) -> Example:
+        """Reads a row. `tidy` may mend its values first."""
+        values = {role: column.read(row) for role, column in self._roles.items()}
+        for role, value in values.items():
+            if isinstance(value, str) and _WRITTEN_MESSAGES.match(value) and role in _DIALOGUE_ROLES:
+                values[role] = _written_messages(value)
+        if tidy:
+            values = tidy(values)
+        if "text" in values:
+            example = within_limit(Example((), text=self._text(values, "text")))
+        else:
+            example = self._conversation(values)
+        dialogue = values.get(self._dialogue_role)
+        as_messages = not isinstance(dialogue, str) and (is_list(dialogue) or isinstance(dialogue, Mapping))
+        columns = {name.strip(): row[name] for name in self._other_columns}
+        return example._replace(columns=columns, as_messages=as_messages) if columns or as_messages else example
+
+    def _conversation(self, values: Values) -> Example:
+        chosen, rejected, tied = self._ranked(values)
+        prompt = self._prompt(values)
+        if is_list(prompt):
+            prompt = message_turns(prompt, self._labels.prompt)
+            if prompt and prompt[-1].role == "assistant" and ("messages" in values or "chosen" not in values):
+                # The dialogue's own last turn is the answer, unless a column has one to take its place.
+                chosen = prompt[-1:] if chosen in (None, "") else chosen
+                prompt = prompt[:-1]
+        is_unwanted = "desirable" in values and str(values["desirable"]).strip().lower() == "false"
+        example = make_example(prompt, None if is_unwanted else chosen, rejected, self._labels)
+        if "messages" in values and "chosen" not in values and example.chosen is None:
+            example = example._replace(unanswered=any(turn.role == "assistant" for turn in example.prompt))
+        if not example.prompt and example.chosen_text and not values.keys() & {"prompt", "messages"}:
+            raise DataError(
+                f"no prompt was found among the columns {listed(self.names)}, and {quoted(self.main)} is not a whole "
+                "dialogue. Name it with --data_columns prompt=COLUMN"
+            )
+        if opening := self._opening(values, example.prompt):
+            example = within_limit(example._replace(prompt=opening + example.prompt))
+        if is_unwanted:
+            with suppress(DataError):  # no phase needs this answer, so it cannot make the row bad
+                if answer := make_example(prompt, chosen, None).chosen:
+                    example = example._replace(chosen=answer._replace(wanted=False))
+        return example._replace(tied=True) if tied else example
+
+    def _text(self, values: Values, role: str) -> str:
+        return (text_of(values[role], str(self._roles[role])) or "") if role in values else ""
+
+    def _prompt(self, values: Values) -> Any:
+        prompt = values.get("messages", values.get("prompt"))
+        if isinstance(prompt, Mapping) and "messages" in prompt:  # OpenAI's preference format
+            prompt = prompt["messages"]
+        if "messages" in values and not is_list(prompt):
+            if prompt not in (None, "", "[]"):
+                raise DataError(f"{quoted(self.main)} must be a list of messages; in a table, written as JSON")
+            return []
+        passages = values.get("context")
+        if isinstance(passages, list) and all(isinstance(passage, str) for passage in passages):
+            context = "\n\n".join(text_of(passage, "context") or "" for passage in passages)
+        else:
+            context = self._text(values, "context")
+        if context.strip():
+            if is_list(prompt):
+                raise DataError(f"{quoted(self._roles['context'])} cannot be added to a prompt that is a dialogue")
+            instruction = self._text(values, "prompt")
+            return f"{instruction}\n\n{context}" if instruction.strip() else context
+        return prompt
+
+    def _opening(self, values: Values, prompt: Dialogue) -> Dialogue:
+        """The turns that come ahead of the prompt: a system column, and earlier questions with their answers."""
+        if not any(turn.content.strip() for turn in prompt):
+            return ()
+        system = self._text(values, "system")
+        turns = [Turn("system", system)] if system.strip() and prompt[0].role != "system" else []
+        if history := values.get("history"):
+            column = str(self._roles["history"])
+            if isinstance(history, str) or not is_list(history):
+                raise DataError(
+                    f"{quoted(column)} must be a list of [question, answer] pairs (--data_columns history= ignores it)"
+                )
+            for entry in history:
+                if is_list(entry) and len(entry) == 2:
+                    texts = [text_of(text, column) or "" for text in entry]
+                    turns += [Turn("user", texts[0]), Turn("assistant", texts[1])]
+                else:
+                    turns += message_turns([entry], column)
+        return tuple(turns)
+
+    def _ranked(self, values: Values) -> tuple[Any, Any, bool]:
+        """The better answer, the worse, and whether their scores are tied."""
+        first = self._score(values, "score_a")
+        second = self._score(values, "score_b")
+        if "answer_a" not in values:
+            return values.get("chosen"), values.get("rejected"), first is not None and first == second
+        if first is None or second is None:
+            raise DataError(f"{quoted(self._roles['score_a' if first is None else 'score_b'])} is empty")
+        if first < second:
+            return values["answer_b"], values["answer_a"], False
+        return values["answer_a"], values["answer_b"], first == second
+
+    def _score(self, values: Values, role: str) -> float | None:
+        text = self._text(values, role).strip()
+        try:
+            return None if not text or math.isnan(score := float(text)) else score
+        except ValueError:
+            raise DataError(f"{quoted(self._roles[role])} must be a number such as 4.5, not {quoted(text)}") from None
+
+
+def _written_messages(text: str) -> Any:
+    """Messages in a cell: JSON, or Python's notation as pandas and `datasets` export them. Other text stays text."""
+    if not re.search(r"""["'](role|from)["']\s*:""", text) or not re.search(r"""["'](content|value)["']\s*:""", text):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        # NumPy puts line breaks, not commas, between the items. Inside a string they are escaped.
+        return ast.literal_eval(re.sub(r"}\s*\n\s*\{", "}, {", text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise DataError(f"{quoted(text, 30)} looks like messages, but is neither JSON nor Python's notation") from None

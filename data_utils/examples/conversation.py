@@ -1,6 +1,7 @@
-"""Reads a prompt and its answers, however they are written, as turns."""
+"""`Example`, the one form of a row between records and tokens, and how a prompt and its answers are read as turns."""
 
 import datetime
+import json
 import math
 import numbers
 import os.path
@@ -23,23 +24,66 @@ _USUAL_MARKERS = re.compile(r"\n\n(Human|Assistant): ?")  # the first of those, 
 _CUE_PATTERNS = [re.compile(rf"{gap}Assistant:") for gap in (r"\n\r?\n", r"\n", r"\s")]
 
 
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
 class Turn(NamedTuple):
+    """One message of a dialogue."""
+
     role: str
     content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    wanted: bool = True  # an unwanted answer may be context, but is never in the SFT loss
+
+    def message(self) -> dict[str, Any]:
+        """The turn as chat templates and reward functions take it."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": json.loads(call.arguments)}
+            message.setdefault("tool_calls", []).append({"type": "function", "function": function})
+        return message
+
+    def stored(self) -> tuple[Any, ...]:
+        """The turn for JSON. A plain one is only its role and content, which is what checkpoints have hashed."""
+        return self if self.reasoning or self.tool_calls or not self.wanted else self[:2]
+
+    @classmethod
+    def from_stored(cls, fields: Sequence[Any]) -> "Turn":
+        turn = cls(*fields)
+        return turn._replace(tool_calls=tuple(map(ToolCall._make, turn.tool_calls)))
 
 
 Dialogue = tuple[Turn, ...]
+Tools = tuple[Mapping[str, Any], ...]  # JSON schemas, as `apply_chat_template` takes them
 
 
 class Example(NamedTuple):
-    """One row. An answer is None where the row has none. Plain text has `text` and nothing else."""
+    """One row: a prompt with up to two answers, or else plain `text`."""
 
     prompt: Dialogue
-    chosen: str | None = None
-    rejected: str | None = None
+    chosen: Turn | None = None
+    rejected: Turn | None = None
     text: str | None = None
+    tools: Tools = ()
     tied: bool = False  # its scores prefer neither answer
     unanswered: bool = False  # a whole dialogue that goes on after its last answer
+    columns: Mapping[str, Any] = {}  # the row's other columns, for reward functions
+    as_messages: bool = False  # the row has its dialogue as a list of messages, and not as text
+
+    @property
+    def chosen_text(self) -> str | None:
+        """The answer to learn from; None if the row has none, or does not want it."""
+        return self.chosen.content if self.chosen and self.chosen.wanted else None
+
+    @property
+    def rejected_text(self) -> str | None:
+        """The worse answer; None if the row has none, or scores it the same."""
+        return self.rejected.content if self.rejected and not self.tied else None
 
     @property
     def subject(self) -> Dialogue:
@@ -48,10 +92,13 @@ class Example(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum([len(turn.content) for turn in self.subject]) + len(self.chosen or "") + len(self.rejected or "")
+        """The characters of its prompt and answers."""
+        return sum([len(turn.content) for turn in (*self.subject, self.chosen, self.rejected) if turn])
 
 
 class ColumnNames(NamedTuple):
+    """What an error calls a row's three values."""
+
     prompt: str = "prompt"
     chosen: str = "chosen"
     rejected: str = "rejected"
@@ -61,34 +108,37 @@ _USUAL_NAMES = ColumnNames()
 
 
 def make_example(prompt: Any, chosen: Any, rejected: Any, names: ColumnNames = _USUAL_NAMES) -> Example:
-    """Bring a row's three values to one form. Each is text or messages, and answers may be whole dialogues."""
+    """Brings a row's three values to one form. Each is text or messages, and answers may be whole dialogues."""
     if prompt is None and isinstance(chosen, str):
         prompt, chosen, rejected = _split_transcripts(chosen, rejected, names)
+    marked_prompt = ""
     if is_list(prompt):
-        turns, has_markers = message_turns(prompt, names.prompt), False
+        turns = message_turns(prompt, names.prompt)
     else:
         prompt = text_of(prompt, names.prompt)
         marked = _marked_turns(prompt) if prompt else ()
-        turns, has_markers = ((Turn("user", prompt),) if marked is None else marked), bool(marked)
-    marked_prompt = prompt if has_markers else None
+        turns = (Turn("user", prompt),) if marked is None else marked
+        marked_prompt = prompt if marked else ""
     lead, chosen = _answer(chosen, names.chosen, marked_prompt)
     other_lead, rejected = _answer(rejected, names.rejected, marked_prompt)
     if lead and other_lead and lead != other_lead:
         raise DataError(f"{quoted(names.chosen)} and {quoted(names.rejected)} differ before their last turns")
     if lead := lead or other_lead:
         turns = _with_lead(turns, lead, names)
-    if turns and turns[-1].role == "assistant" and not (has_markers and prompt.rstrip().endswith("Assistant:")):
+    if turns and turns[-1].role == "assistant" and not marked_prompt.rstrip().endswith("Assistant:"):
         raise DataError(f"{quoted(names.prompt)} ends with text of the assistant's, which belongs in the answers")
     return within_limit(Example(turns, chosen, rejected))
 
 
 def within_limit(example: Example) -> Example:
+    """The example itself, unless it is too large to be a row."""
     if example.size > MAX_ROW_CHARACTERS:
         raise DataError(TOO_LARGE)
     return example
 
 
 def is_list(value: Any) -> bool:
+    """Whether a cell holds several values, as a sequence or a NumPy array does."""
     return not isinstance(value, str | bytes) and (isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1)
 
 
@@ -112,12 +162,14 @@ def text_of(value: Any, column: str) -> str | None:
 
 
 def message_turns(messages: Collection[Any], column: str) -> Dialogue:
+    """Reads messages in OpenAI's or ShareGPT's format."""
     return tuple([_message_turn(message, column, number) for number, message in enumerate(messages, start=1)])
 
 
 def with_markers(prompt: Dialogue) -> str:
+    """The prompt as DeepSpeed-Chat writes it, with `Human:` and `Assistant:`."""
     markers = {"system": "\n\n", "user": "\n\nHuman: ", "assistant": "\n\nAssistant: "}
-    text = "".join(markers[role] + content for role, content in prompt) + "\n\nAssistant:"
+    text = "".join(markers[turn.role] + turn.content for turn in prompt) + "\n\nAssistant:"
     return text.removeprefix("\n\n") if prompt and prompt[0].role == "system" else text
 
 
@@ -130,7 +182,8 @@ def _message_turn(message: Any, column: str, number: int) -> Turn:
     if not isinstance(message, Mapping):
         raise refuse(f'must be an object with "role" and "content", not {type(message).__name__}')
     fields = {str(name).strip().lower(): value for name, value in message.items() if value is not None}
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    role = fields.get("role", fields.get("from"))
+    content = fields.get("content", fields.get("value"))
     if fields.get("tool_calls") or fields.get("function_call"):
         raise refuse("calls a tool, which cannot be trained on")
     if role is None or content is None:
@@ -152,7 +205,8 @@ def _marked_turns(prompt: str) -> Dialogue | None:
         prompt = re.sub(r"(?m)^User:", "Human:", prompt)
         if "Human:" not in prompt and prompt.count("\nAssistant:") > 1:
             return None  # with the user's turns unmarked, they would pass for the assistant's
-    opens, closes = prompt.lstrip().startswith("Human:"), prompt.rstrip().endswith("Assistant:")
+    opens = prompt.lstrip().startswith("Human:")
+    closes = prompt.rstrip().endswith("Assistant:")
     if not (opens or closes):
         return None
     # Markers in the middle of a line count only in a prompt that has both ends marked.
@@ -186,21 +240,25 @@ def _split_transcripts(chosen: str, rejected: Any, names: ColumnNames) -> tuple[
     return None, chosen, rejected
 
 
-def _answer(value: Any, column: str, marked_prompt: str | None) -> tuple[Dialogue, str | None]:
-    """The turns that an answer brings along ahead of itself, and its text."""
+def _answer(value: Any, column: str, marked_prompt: str) -> tuple[Dialogue, Turn | None]:
+    """The turns that an answer brings along ahead of itself, and the answer."""
     lead: Dialogue = ()
+    answer = None
     if not isinstance(value, str) and (isinstance(value, Mapping) or is_list(value)):
         turns = message_turns([value] if isinstance(value, Mapping) else value, column)
         if turns and turns[-1].role != "assistant":
             raise DataError(f"{quoted(column)} must end with a message of the assistant's")
-        lead, value = turns[:-1], turns[-1].content if turns else None
+        lead = turns[:-1]
+        answer = turns[-1] if turns else None
+        value = answer.content if answer else None
     text = text_of(value, column)
     if text is None:
         return lead, None
-    if marked_prompt:
-        text = text.removeprefix(marked_prompt)
+    text = text.removeprefix(marked_prompt)
     # The space after "Assistant:" belongs to the format. Without markers, a longer run is indentation.
-    return lead, text.removeprefix(" ") if marked_prompt or not text.startswith("  ") else text
+    if marked_prompt or not text.startswith("  "):
+        text = text.removeprefix(" ")
+    return lead, answer._replace(content=text) if answer else Turn("assistant", text)
 
 
 def _with_lead(prompt: Dialogue, lead: Dialogue, names: ColumnNames) -> Dialogue:

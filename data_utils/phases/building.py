@@ -25,7 +25,7 @@ from data_utils.phases.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
 from data_utils.phases.splits import Phase
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import columns_as_json
-from data_utils.tokenization.truncation import Encoded, PhaseEncoder, Row
+from data_utils.tokenization.truncation import RowTokenizer, TokenizedRows
 
 _ROWS_PER_BATCH, _CHARACTERS_PER_BATCH = 500, 1_000_000
 # The tokenizer uses every core and releases the GIL, so Python's share of one batch overlaps its share of another.
@@ -51,7 +51,7 @@ class _Side:
         self.lengths: Counter[int] = Counter()
         self.token_hashes, self.opening_hashes = array("q"), array("q")
 
-    def write(self, rows: Sequence[tuple[Example, Row]]) -> None:
+    def write(self, rows: Sequence[tuple[Example, dict[str, Any]]]) -> None:
         if not rows:
             return
         batch = pa.RecordBatch.from_pylist([row for _, row in rows], self._schema)
@@ -72,11 +72,11 @@ def build_phase(
     folder: Path,
     members: Sequence[Member],
     selection: PhaseSelection,
-    encoder: PhaseEncoder,
+    encoder: RowTokenizer,
+    phase: Phase,
     id_limit: int,
     keeps_turns: bool,
 ) -> cache.Manifest:
-    phase = encoder.phase
     schema = row_schema(phase, id_limit)
     dropped, cut, uncut_lengths = Counter[str](), Counter[str](), Counter[int]()
     sources, cut_examples, samples = [], 0, 0
@@ -99,10 +99,10 @@ def build_phase(
         for member in members:
             before = {name: side.rows for name, side in sides.items()}
             picked = with_progress(_picked(member, selection, phase, cut, keeps_turns), f"tokenising for {phase.label}")
-            for batch, encoded in _encoded(_batches(picked), encoder.encode):
+            for batch, encoded in _encoded(_batches(picked), encoder):
                 for name, side in sides.items():
                     rows = [(batch[index], row) for index, row in encoded.rows if batch[index].side == name]
-                    side.write([(each.example, row | each.beside) for each, row in rows])
+                    side.write([(each.example, {**row, **each.beside}) for each, row in rows])
                 for index, _ in encoded.rows:
                     if standing := batch[index].standing:
                         for column, value in zip(standings.values(), (samples + index, *standing), strict=True):
@@ -152,10 +152,13 @@ def _picked(
     for side, sample, verdicts, number in selection.samples(member):
         if isinstance(sample, BadRow):
             raise changed_while_read()
-        beside = {"columns": columns_as_json(source.extra_columns(sample))} if phase is Phase.PPO else {}
         example, standing = source.example(sample), None
+        beside = {"columns": columns_as_json(example.columns)} if phase is Phase.PPO else {}
+        example = example._replace(columns={})
         if keeps_turns:
-            beside["dialogue"] = json.dumps([example.prompt, source.has_messages(sample)], ensure_ascii=False)
+            beside["dialogue"] = json.dumps(
+                [[turn.stored() for turn in example.prompt], example.as_messages], ensure_ascii=False
+            )
         if verdicts and phase is Phase.SFT and example.text and number in verdicts.cuts:
             example = example._replace(text=without(example.text, verdicts.cuts[number]))
             cut["repeated passages removed (--dedup)"] += 1
@@ -177,10 +180,10 @@ def _batches(rows: Iterable[_Picked]) -> Iterator[list[_Picked]]:
 
 
 def _encoded(
-    batches: Iterable[list[_Picked]], encode: Callable[[list[Example]], Encoded]
-) -> Iterator[tuple[list[_Picked], Encoded]]:
+    batches: Iterable[list[_Picked]], encode: Callable[[list[Example]], TokenizedRows]
+) -> Iterator[tuple[list[_Picked], TokenizedRows]]:
     """In order, and never more than a few batches ahead."""
-    waiting: deque[tuple[list[_Picked], Future[Encoded]]] = deque()
+    waiting: deque[tuple[list[_Picked], Future[TokenizedRows]]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         for batch in batches:
             waiting.append((batch, pool.submit(encode, [row.example for row in batch])))

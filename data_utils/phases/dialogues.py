@@ -23,7 +23,7 @@ def prompt_hashes(prompt: Dialogue) -> list[int]:
     """
     digest = hashlib.blake2b(digest_size=8)
     hashes = []
-    for place, (role, content) in enumerate(prompt):
+    for place, (role, content, *_) in enumerate(prompt):
         if place and role == "assistant":
             hashes.append(int.from_bytes(digest.digest()))
         text = " ".join(unicodedata.normalize("NFKC", content).casefold().split())

@@ -15,7 +15,13 @@ from data_utils.phases.selection import BAD_ROW, PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.sources.base import hash_of
 from data_utils.tokenization.chat_format import ChatFormat
-from data_utils.tokenization.truncation import TRAIN_ON, PhaseEncoder
+from data_utils.tokenization.truncation import (
+    TRAIN_ON,
+    LanguageModelingTokenizer,
+    PreferenceTokenizer,
+    PromptTokenizer,
+    RowTokenizer,
+)
 
 # Raise this when the same input would give other rows, so that no older cache is taken for a hit.
 _ENCODING_REVISION = 3
@@ -102,8 +108,8 @@ def _open(
         selection = PhaseSelection(
             corpus.scans(phase, reload), request.split, phase, request.eval_fraction, request.keeps_duplicates, seen
         )
-        encoder = PhaseEncoder(chat_format, phase, request.max_length, request.train_on)
-        built = build_phase(folder, members, selection, encoder, chat_format.id_limit, request.keeps_turns)
+        encoder = _tokenizer(request, chat_format)
+        built = build_phase(folder, members, selection, encoder, phase, chat_format.id_limit, request.keeps_turns)
         for member in members:
             member.check_unchanged()
         return {"identity": identity, **built}
@@ -125,6 +131,14 @@ def _open(
         PhaseDataset(cache.arrow_file(folder, "train"), phase, manifest["train"], pad, report, order),
         PhaseDataset(cache.arrow_file(folder, "eval"), phase, manifest["eval"], pad, report),
     )
+
+
+def _tokenizer(request: PhaseRequest, chat_format: ChatFormat) -> RowTokenizer:
+    if request.phase is Phase.SFT:
+        return LanguageModelingTokenizer(chat_format, request.max_length, request.train_on)
+    if request.phase is Phase.REWARD:
+        return PreferenceTokenizer(chat_format, request.max_length)
+    return PromptTokenizer(chat_format, request.max_length)
 
 
 def _why_empty(report: PhaseReport, phase: Phase) -> str:

@@ -101,7 +101,7 @@ class PhaseDataset(Dataset[dict[str, Any]]):
             row = {"prompt": _tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
             if cells[2].is_valid:
                 turns, as_messages = json.loads(cells[2].as_py())
-                row |= {"turns": tuple(Turn(*turn) for turn in turns), "as_messages": as_messages}
+                row |= {"turns": tuple(map(Turn.from_stored, turns)), "as_messages": as_messages}
         return {**row, "pad_token_id": self._pad_token_id}
 
     def standings(self) -> dict[str, NDArray[Any]]:

@@ -38,9 +38,9 @@ class Holds(IntEnum):
 
     @classmethod
     def of(cls, example: Example) -> "Holds":
-        if example.tied or (example.rejected or "").strip():
+        if example.tied or (example.rejected_text or "").strip():
             return cls.PAIR
-        return cls.ANSWER if example.chosen or example.text or example.unanswered else cls.PROMPT
+        return cls.ANSWER if example.chosen_text or example.text or example.unanswered else cls.PROMPT
 
 
 @dataclass(frozen=True)

@@ -42,16 +42,8 @@ class Source(ABC):
         """Raises DataError with what is wrong, but not where."""
 
     @abstractmethod
-    def extra_columns(self, sample: Any) -> Mapping[str, Any]:
-        """What travels with a PPO prompt."""
-
-    @abstractmethod
     def fingerprint(self) -> str:
         """A hash of all that decides the rows, taken anew on each call."""
-
-    def has_messages(self, sample: Any) -> bool:
-        """Whether the row has its dialogue as a list of messages, and not as text."""
-        return False
 
     def select(self, held_out: bool, wanted: Iterator[int]) -> Iterator[Any]:
         """The samples whose flags are set."""

@@ -80,9 +80,7 @@ class HubSource(TabularSource):
         return self.columns.mapped(names) if self._named else super()._roles(names, table_names)
 
     def example(self, sample: Any) -> Example:
-        shape = self.shape(sample)
-        values = shape.values(sample)
-        return shape.example(self._tidy(values) if self._tidy else values)
+        return self.shape(sample).example(sample, self._tidy)
 
     def fingerprint(self) -> str:
         files = {

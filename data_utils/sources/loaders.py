@@ -55,7 +55,7 @@ class LoaderSource(Source):
         example = make_example(*values, _GETTERS)
         if not example.prompt and not self._overrides("get_prompt") and "prompt" not in sample:
             raise DataError(f'it has no "prompt", so {type(self.loader).__name__} needs a get_prompt')
-        return example
+        return example._replace(columns=_other_columns(sample))
 
     def _answer(self, sample: Any, side: str) -> Any:
         alone, joined = f"get_{side}", f"get_prompt_and_{side}"
@@ -66,18 +66,29 @@ class LoaderSource(Source):
     def _overrides(self, getter: str) -> bool:
         return getattr(getattr(self.loader, getter), "__func__", None) is not getattr(PromptRawDataset, getter)
 
-    def extra_columns(self, sample: Any) -> Mapping[str, Any]:
-        if not isinstance(sample, Mapping):
-            return {}
-        return {name: value for name, value in sample.items() if name not in ("prompt", "chosen", "rejected")}
-
     def fingerprint(self) -> str:
         """Of what the getters return, so that a change shows whether it is in the rows or in any code behind them."""
         digest = hashlib.sha256()
         for held_out in (False, True):
             for sample, example in self.examples(held_out):
-                digest.update(json.dumps([held_out, example, columns_as_json(self.extra_columns(sample))]).encode())
+                row = example if isinstance(example, BadRow) else _as_hashed(example)
+                digest.update(json.dumps([held_out, row, columns_as_json(_other_columns(sample))]).encode())
         return digest.hexdigest()
+
+
+def _other_columns(sample: Any) -> dict[str, Any]:
+    if not isinstance(sample, Mapping):
+        return {}
+    return {name: value for name, value in sample.items() if name not in ("prompt", "chosen", "rejected")}
+
+
+def _as_hashed(example: Example) -> list[Any]:
+    """Checkpoints hold hashes of this list, so it must stay as it is for rows of plain turns."""
+    answers = [example.chosen, example.rejected]
+    details = [answer.stored() for answer in answers if answer and len(answer.stored()) > 2]
+    texts = [answer.content if answer else None for answer in answers]
+    prompt = [turn.stored() for turn in example.prompt]
+    return [prompt, *texts, example.text, example.tied, example.unanswered, *details, *example.tools]
 
 
 class SourceLoader(PromptRawDataset):
@@ -100,10 +111,10 @@ class SourceLoader(PromptRawDataset):
         return with_markers(prompt) if prompt else None
 
     def get_chosen(self, sample: Any) -> str | None:
-        return _spaced(self._source.example(sample).chosen)
+        return _spaced(self._source.example(sample).chosen_text)
 
     def get_rejected(self, sample: Any) -> str | None:
-        return _spaced(self._source.example(sample).rejected)
+        return _spaced(self._source.example(sample).rejected_text)
 
 
 def _spaced(answer: str | None) -> str | None:

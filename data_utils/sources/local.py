@@ -6,8 +6,8 @@ from itertools import chain, islice
 from typing import Any
 
 from data_utils.errors import DataError, listed, printable, quoted
+from data_utils.examples.columns import Shape
 from data_utils.examples.conversation import Example
-from data_utils.examples.shapes import Shape
 from data_utils.readers.files import FoundFile, Splits, open_splits, split_named_by
 from data_utils.readers.records import Part, ReadOptions, Record
 from data_utils.readers.streams import format_suffix
@@ -45,7 +45,7 @@ class FileSource(TabularSource):
             raise DataError(
                 f"the rows above are read by their {quoted(first.main.name)}, but this one has {listed(sample)}"
             )
-        example = shape.example(shape.values(sample))
+        example = shape.example(sample)
         if part:
             self._first_shapes[part] = first
         return example

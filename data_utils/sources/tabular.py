@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from data_utils.examples.columns import Column, ColumnMapping
+from data_utils.examples.columns import Column, ColumnMapping, Shape
 from data_utils.examples.conversation import Example
-from data_utils.examples.shapes import Shape
 from data_utils.sources.base import Source
 
 Names = tuple[str, ...]
@@ -33,11 +32,4 @@ class TabularSource(Source):
         return ()
 
     def example(self, sample: Any) -> Example:
-        shape = self.shape(sample)
-        return shape.example(shape.values(sample))
-
-    def has_messages(self, sample: Any) -> bool:
-        return self.shape(sample).has_messages(sample)
-
-    def extra_columns(self, sample: Any) -> Mapping[str, Any]:
-        return self.shape(sample).extra_columns(sample)
+        return self.shape(sample).example(sample)

@@ -22,9 +22,9 @@ def source_of(name, columns=(), encoding=None):
 
 
 def read(name, held_out=False, **options):
-    """Each row's example, or its bad-row message."""
+    """Each row's example without its other columns, or its bad-row message."""
     rows = [row for _, row in source_of(name, **options).examples(held_out)]
-    return [str(row) if isinstance(row, BadRow) else row for row in rows]
+    return [str(row) if isinstance(row, BadRow) else row._replace(columns={}, as_messages=False) for row in rows]
 
 
 def read_bytes(name, content, **options):
@@ -33,7 +33,11 @@ def read_bytes(name, content, **options):
 
 
 def asked(question, chosen=None, rejected=None):
-    return Example((Turn("user", question),), chosen, rejected)
+    return answered((Turn("user", question),), chosen, rejected)
+
+
+def answered(turns, *answers):
+    return Example(turns, *(None if text is None else Turn("assistant", text) for text in answers))
 
 
 def as_table(rows, delimiter=",", lineterminator="\n", **options):

@@ -11,8 +11,7 @@ import torch
 from transformers import GenerationConfig
 
 from data_utils.examples.conversation import Turn
-from data_utils.tokenization.chat_format import UnrenderableError
-from data_utils.tokenization.tokenizing import DialogueTokenizer
+from data_utils.tokenization.chat_format import DialogueTokenizer, UnrenderableError
 from training.config.evaluation import ChatConfig
 from training.errors import UserError
 from training.evaluation.judge import hardware

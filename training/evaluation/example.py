@@ -8,7 +8,7 @@ import torch
 
 from data_utils.examples.conversation import Turn
 from data_utils.sources.synthetic import RULE, follows_rule, unseen_prompts
-from data_utils.tokenization.tokenizing import DialogueTokenizer
+from data_utils.tokenization.chat_format import DialogueTokenizer
 from training.config.commands import PPOConfig
 from training.engine.ranks import Ranks
 from training.engine.runtime import choose_dtype

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from data_utils.batching import pack, predicting
 from data_utils.examples.conversation import Example
-from data_utils.phases.splits import Phase
-from data_utils.tokenization.truncation import Encoded, PhaseEncoder
+from data_utils.tokenization.truncation import PromptTokenizer, TokenizedRows
 from training.config.evaluation import EvalConfig
 from training.errors import UserError
 from training.evaluation.judge import hardware
@@ -33,11 +32,11 @@ class Policy:
         self.chat_format = self.source.chat_format(config.prompt_format)
         self.prompts: list[Tensor] = []
 
-    def encode(self, examples: Sequence[Example], prompt_limit: int) -> Encoded:
-        return PhaseEncoder(self.chat_format, Phase.PPO, prompt_limit).encode(examples)
+    def encode(self, examples: Sequence[Example], prompt_limit: int) -> TokenizedRows:
+        return PromptTokenizer(self.chat_format, prompt_limit)(examples)
 
     def longest_answer(self, examples: Sequence[Example]) -> int:
-        return max(PhaseEncoder(self.chat_format, Phase.PPO, 1).answer_lengths(examples), default=0)
+        return max(PromptTokenizer(self.chat_format, 1).answer_lengths(examples), default=0)
 
     def take(self, prompts: Sequence[list[int]], answer_limit: int) -> None:
         self._answer_limit = answer_limit

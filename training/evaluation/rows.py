@@ -33,19 +33,14 @@ class Row(NamedTuple):
 
     def sample(self, answer: str) -> Sample:
         turns = self.example.prompt or (Turn("user", ""),)  # plain text answers nothing
-        columns, as_messages = self.source.extra_columns(self.raw), self.source.has_messages(self.raw)
-        return Sample(turns, answer, columns=columns, as_messages=as_messages)
+        return Sample(turns, answer, columns=self.example.columns, as_messages=self.example.as_messages)
 
     def answers(self) -> list[str]:
         """Also those that training leaves out: the second of a tie, and one that is labelled undesirable."""
         example = self.example
-        if self.problem is None and isinstance(self.source, TabularSource) and (example.tied or example.chosen is None):
-            shape = self.source.shape(self.raw)
-            values = shape.values(self.raw) | {"desirable": None}
-            example = shape.example(values | ({"score_a": 1, "score_b": 0} if example.tied else {}))
-        first = example.chosen if example.text is None else example.text
-        if example.rejected is not None:
-            return [first or "", example.rejected]
+        first = example.chosen.content if example.chosen else example.text
+        if example.rejected:
+            return [first or "", example.rejected.content]
         return [] if first is None else [first]
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from data_utils.batching import shared_prefix_length
 from data_utils.examples.conversation import Turn
-from data_utils.tokenization.chat_format import ChatFormat
-from data_utils.tokenization.tokenizing import DialogueTokenizer
+from data_utils.tokenization.chat_format import ChatFormat, DialogueTokenizer
 from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, probe_answers, probed
 
 Groups = Sequence[Sequence[Tensor]]  # the sequences of a group share their prompt

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from data_utils.errors import listed
-from data_utils.tokenization.chat_format import UnrenderableError
-from data_utils.tokenization.tokenizing import DialogueTokenizer
+from data_utils.tokenization.chat_format import DialogueTokenizer, UnrenderableError
 from training.errors import RewardError, UserError
 from training.models.loading import ModelSource
 from training.rewards.sample import Sample

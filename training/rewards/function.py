@@ -71,7 +71,7 @@ class RewardFunction:
 
 
 def _prompt(sample: Sample) -> str | list[Mapping[str, str]]:
-    return [turn._asdict() for turn in sample.turns] if sample.as_messages else sample.prompt
+    return [turn.message() for turn in sample.turns] if sample.as_messages else sample.prompt
 
 
 def _completion(sample: Sample) -> str | list[Mapping[str, str]]:

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
         """A lone question as it is, and a longer dialogue with the Human:/Assistant: markers."""
         if len(self.turns) == 1:
             return self.turns[0].content
-        return "".join(f"\n\n{_MARKERS.get(role, '')}{content}" for role, content in self.turns) + "\n\nAssistant:"
+        return "".join(f"\n\n{_MARKERS.get(t.role, '')}{t.content}" for t in self.turns) + "\n\nAssistant:"
 
     @property
     def length(self) -> int:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
 from data_utils.errors import DataError, did_you_mean, listed, quoted
-from data_utils.examples.columns import Column, ColumnMapping, first_present
+from data_utils.examples.columns import Column, ColumnMapping, Shape, first_present
 from data_utils.examples.conversation import Example, is_list, message_turns, text_of
-from data_utils.examples.shapes import Shape
 from data_utils.sources.tabular import Names
 
 _USUAL_URLS, _USUAL_TOPICS = ("url", "uri", "link"), ("topic", "category")
@@ -33,7 +32,8 @@ def fields_of(example: Example) -> Fields:
         "\n".join([turn.content for turn in example.prompt if (turn.role == "system") == wanted])
         for wanted in (True, False)
     )
-    return Fields(system, prompt, example.chosen or "", example.rejected or "", PAIR if example.rejected else DIALOGUE)
+    rejected = example.rejected_text or ""
+    return Fields(system, prompt, example.chosen_text or "", rejected, PAIR if rejected else DIALOGUE)
 
 
 class Layout(NamedTuple):
@@ -98,7 +98,7 @@ class Plan:
         if not self._columns:
             if self._problem:
                 raise DataError(self._problem)
-            return fields_of(self._shape.example(self._shape.values(row)))
+            return fields_of(self._shape.example(row))
         values = [column.read(row) for column in self._columns]
         texts = [_text(value, column) for value, column in zip(values, self._columns, strict=True)]
         kind = DIALOGUE if self._kind == TEXT and is_list(values[0]) else self._kind

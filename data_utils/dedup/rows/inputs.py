@@ -160,8 +160,8 @@ def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[
             yield Fields(), None, f"{place}: {error}"
             continue
         if example is not None and not isinstance(sample, Mapping):
-            prompt = [turn._asdict() for turn in example.prompt]
-            sample = {"prompt": prompt, "chosen": example.chosen, "rejected": example.rejected}
+            prompt = [turn.message() for turn in example.prompt]
+            sample = {"prompt": prompt, "chosen": example.chosen_text, "rejected": example.rejected_text}
         yield _entry(sample, layout, place, example)
 
 

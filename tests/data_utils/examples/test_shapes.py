@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import tiny
-from reading import asked, read
+from reading import answered, asked, read
 
 from data_utils import create_prompt_dataset, get_raw_dataset
 from data_utils.errors import DataError
@@ -28,14 +28,15 @@ def one(row, tmp_path, **options):
 
 MARKED = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
 TURNS = (Turn("user", "a"), Turn("assistant", "b"), Turn("user", "c"))
-PAIR, ANSWERED = Example(TURNS, "yes", "no"), Example(TURNS, "yes")
+PAIR, ANSWERED = answered(TURNS, "yes", "no"), answered(TURNS, "yes")
+UNWANTED = Turn("assistant", "b", wanted=False)
 SHAPES = [
     ({"prompt": MARKED, "chosen": " yes", "rejected": " no"}, PAIR),
     ({"chosen": MARKED + " yes", "rejected": MARKED + " no"}, PAIR),
     ({"prompt": MARKED, "chosen": MARKED + " yes", "rejected": MARKED + " no"}, PAIR),
     (
         {"chosen": MARKED + " yes", "rejected": MARKED + " no\n\nAssistant: x"},
-        PAIR._replace(rejected="no\n\nAssistant: x"),
+        answered(TURNS, "yes", "no\n\nAssistant: x"),
     ),
     ({"prompt": messages(*"abc"), "chosen": reply("yes"), "rejected": reply("no")}, PAIR),
     ({"chosen": messages(*"abc", "yes"), "rejected": messages(*"abc", "no")}, PAIR),
@@ -63,7 +64,8 @@ SHAPES = [
     ({"messages": messages(*"abc")}, Example(TURNS, unanswered=True)),
     ({"messages": messages(*"abc", "old"), "chosen": "yes"}, ANSWERED),
     ({"prompt": "User: a\nAssistant: b\nUser: c\nAssistant:", "completion": " yes"}, ANSWERED),
-    ({"prompt": "a", "completion": "b", "label": False}, asked("a")),
+    ({"prompt": "a", "completion": "b", "label": False}, asked("a")._replace(chosen=UNWANTED)),
+    ({"prompt": "a", "completion": [1], "label": False}, asked("a")),
     ({"prompt": "a", "completion": '{"value": 1}', "label": True}, asked("a", '{"value": 1}')),
     ({"prompt": "a c", "instruction": "a", "input": "c", "output": "b"}, asked("a c", "b")),
     ({"question": "a", "context": ["c", "d"], "answer": "b"}, asked("a\n\nc\n\nd", "b")),
@@ -72,7 +74,7 @@ SHAPES = [
     ({"input": "a", "output": "b"}, asked("a", "b")),
     ({"instruction": "a", "input": "c", "output": "b", "text": "all of it"}, asked("a\n\nc", "b")),
     ({"instruction": "a", "context": "c", "response": "b", "category": "qa"}, asked("a\n\nc", "b")),
-    ({"system": "s", "question": "a", "response": "b"}, Example((Turn("system", "s"), Turn("user", "a")), "b")),
+    ({"system": "s", "question": "a", "response": "b"}, answered((Turn("system", "s"), Turn("user", "a")), "b")),
     ({"prompt": "a"}, asked("a")),
     ({"text": "a", "url": "b"}, Example((), text="a")),
     ({"question": "a", "answer_0": "b", "answer_1": "c", "score_0": -1, "score_1": "0.5"}, asked("a", "c", "b")),

@@ -84,7 +84,8 @@ def test_the_split_follows_the_seed_and_not_the_row_order():
 
 
 def test_the_split_is_the_same_in_another_process(tmp_path):
-    program = "from data_utils import conversation as c, splits; print(splits.prompt_key((c.Turn('user', 'hi'),), 1))"
+    program = "from data_utils.examples.conversation import Turn; from data_utils.phases.splits import prompt_key; "
+    program += "print(prompt_key((Turn('user', 'hi'),), 1))"
     outputs = {run([sys.executable, "-c", program], tmp_path, PYTHONHASHSEED=seed)[0] for seed in "12"}
     assert len(outputs) == 1
 

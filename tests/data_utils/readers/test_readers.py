@@ -162,7 +162,7 @@ def test_a_workbooks_cells_are_read_as_they_are_shown():
     workbook.active["C3"], workbook.active["C4"] = "note", "#N/A"
     workbook.save("book.xlsx")
     *good, error, formula = read("book.xlsx")
-    assert [row.chosen for row in good] == list(shown)
+    assert [row.chosen_text for row in good] == list(shown)
     assert error == 'book.xlsx, sheet Sheet, row 11: "answer" holds the error "#DIV/0!" in cell B11'
     assert "a formula without a saved value in cell B12" in formula
 

@@ -40,7 +40,7 @@ SCHEMAS = {
             for first, second, score, example in [
                 ("good [1]", "bad (see) [2, 3]", 0.5, PAIR),
                 ("bad", "good", -1.0, PAIR),
-                ("good", "bad", 0.0, ANSWERED._replace(tied=True)),
+                ("good", "bad", 0.0, PAIR._replace(tied=True)),
             ]
         ],
     ),

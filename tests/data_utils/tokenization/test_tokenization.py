@@ -5,7 +5,7 @@ import tiny
 
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Turn, make_example
-from data_utils.tokenization.tokenizing import Tokenized
+from data_utils.tokenization.chat_format import Tokenized
 
 TWO_TURNS = "\n\nHuman: red cat\n\nAssistant: blue dog\n\nHuman: green bird\n\nAssistant:"
 MESSAGES = [
@@ -46,8 +46,9 @@ def test_prompts_become_turns(prompt, turns):
 
 
 def test_indentation_of_an_answer_survives():
-    assert make_example("code?", "    return 1", " x")[1:3] == ("    return 1", "x")
-    assert make_example("Human: code? Assistant:", "     return 1", None).chosen == "    return 1"
+    pair = make_example("code?", "    return 1", " x")
+    assert (pair.chosen_text, pair.rejected_text) == ("    return 1", "x")
+    assert make_example("Human: code? Assistant:", "     return 1", None).chosen_text == "    return 1"
 
 
 @layouts

@@ -232,7 +232,7 @@ def test_a_reward_model_from_elsewhere_is_read_at_the_end_of_its_template(model_
         for kind in (transformers.AutoModelForSequenceClassification, transformers.AutoTokenizer)
     )
     chats = [
-        [*(turn._asdict() for turn in each.turns), {"role": "assistant", "content": each.completion}]
+        [*(turn.message() for turn in each.turns), {"role": "assistant", "content": each.completion}]
         for each in SAMPLES
     ]
     expected = [plain(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats]
