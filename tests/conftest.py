@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import signal
@@ -16,6 +17,10 @@ from data_utils.sources import registry
 
 # A shell's background job starts with Ctrl-C ignored, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the libraries have imported
 
 
 @pytest.fixture(autouse=True)

@@ -29,14 +29,14 @@ def test_the_three_scripts_follow_on_under_each_way_of_starting_them(given, tmp_
     out, err = run(["bash", "launch/stage2.sh"], tmp_path)
     assert "the longer answer wins" in out
     assert err == ""
-    run([*deepspeed(), "launch/stage3.sh"], tmp_path)
+    run([*deepspeed(), "launch/stage3.sh"], tmp_path, forked=True)
     data = json.loads((tmp_path / "output/ppo/summary.json").read_text())["data"]
     assert data["train"] + data["eval"] == 12
     assert steps(tmp_path / "output/ppo")[0]["answer_length"] <= 8
 
 
 def test_a_mistake_on_two_ranks_is_reported_once(tmp_path):
-    _, err = run([*deepspeed(2), str(ROOT / "launch/stage1.sh"), "--max_step", "1"], tmp_path, status=2)
+    _, err = run([*deepspeed(2), str(ROOT / "launch/stage1.sh"), "--max_step", "1"], tmp_path, status=2, forked=True)
     assert err.count("error: ") == 1
     assert "Traceback" not in err
 

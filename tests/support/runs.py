@@ -5,43 +5,53 @@ import os
 import signal
 import socket
 import subprocess
-import sys
-from contextlib import contextmanager
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from forks import BIN, Fork
 from safetensors.torch import load_file
 
 from training.engine.trained_model import TrainedModel
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = str(Path(__file__).with_name("rank_program.py"))
-BIN = Path(sys.executable).parent
 
 
 def flags(**values):
     return [part for name, value in values.items() for part in (f"--{name}", str(value))]
 
 
-@contextmanager
-def started(command, cwd, **environment):
-    """As from an activated environment."""
+def activated(**environment):
+    """The variables of a shell in which the virtual environment is active."""
     variables = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
-    variables |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=cwd, env=variables, text=True, start_new_session=True, **pipes) as process:
+    return variables | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment}
+
+
+@contextmanager
+def started(command, cwd, forked=False, **environment):
+    """With `forked`, a Python command starts in an instant: forks.py says what it then cannot show."""
+    with ExitStack() as stack:
+        if forked:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            process = Fork(command, cwd, activated(**environment), folder / "stdout", folder / "stderr")
+        else:
+            options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+            process = stack.enter_context(subprocess.Popen(command, cwd=cwd, env=activated(**environment), **options))
         try:
             yield process
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # the launcher's ranks too
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # the launcher's ranks too
 
 
-def run(command, cwd, status=0, timeout=400, **environment):
+def run(command, cwd, status=0, timeout=400, forked=False, **environment):
     """Returns stdout and stderr."""
-    with started(command, cwd, **environment) as process:
+    with started(command, cwd, forked, **environment) as process:
         out, err = process.communicate(timeout=timeout)
     assert process.returncode == status, out[-3000:] + err[-3000:]
     return out, err
@@ -54,8 +64,9 @@ def deepspeed(ranks=None):
 
 
 def launch(folder, job, ranks=2, **options):
+    """Run rank_program.py under the launcher: in forks, unless `DS_ACCELERATOR` asks for another device."""
     (folder / "job.json").write_text(json.dumps(job))
-    return run([*deepspeed(ranks), PROGRAM, "job.json"], folder, **options)
+    return run([*deepspeed(ranks), PROGRAM, "job.json"], folder, forked="DS_ACCELERATOR" not in options, **options)
 
 
 def metrics(folder):

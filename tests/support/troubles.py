@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import multiprocessing
 import os
 import resource
 import signal
@@ -27,9 +26,6 @@ from training.rollout.experience import ExperienceMaker
 from training.trainer.memory import budget
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
-# A process that has imported the libraries and done nothing else, so that a start costs no seconds.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["troubles", "training.stages.pipeline", "transformers.models.qwen2.modeling_qwen2"])
 MOMENTS = {
     "pause": (Checkpointer, "reached"),
     "log": (RunFolder, "log"),

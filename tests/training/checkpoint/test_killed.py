@@ -6,17 +6,18 @@ import signal
 import time
 from pathlib import Path
 
+import forks
 import pytest
 import tiny
 from runs import PROGRAM, assert_equal_but_for_rounding, assert_identical, deepspeed, flags, launch, started
-from troubles import FORKS, start
+from troubles import start
 
 # Before a save's first byte, before its rename, before the oldest is removed, in a step, and after the last step.
 KILLS = [("log", 2), ("write", 3), ("publish", 2), ("prune", 1), ("log", 1), ("finish", 1)]
 
 
 def in_a_process(settings):
-    process = FORKS.Process(target=start, kwargs=settings)
+    process = forks.context().Process(target=start, kwargs=settings)
     process.start()
     process.join(timeout=300)
     process.kill()
@@ -32,8 +33,7 @@ def in_a_process(settings):
     ],
     ids=["sft with D3", "reward", "ppo"],
 )
-def test_a_run_killed_again_and_again_equals_an_unbroken_one(stage, changes, stage_settings, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support"))
+def test_a_run_killed_again_and_again_equals_an_unbroken_one(stage, changes, stage_settings, tmp_path):
     settings = stage_settings(stage) | changes | {"max_steps": 7}
     start(**settings, output_dir="unbroken")
     settings |= {"output_dir": str(tmp_path / "run"), "save_steps": 1, "resume": True}
@@ -60,8 +60,8 @@ def two_nodes(tmp_path):
     def run(*commands):
         launcher = [*deepspeed(), "--hostfile", str(tmp_path / "hostfile"), "--no_ssh", "--master_addr", "127.0.0.1"]
         with (
-            started([*launcher, "--node_rank", "0", *commands[0]], tmp_path / "node0") as first,
-            started([*launcher, "--node_rank", "1", *commands[-1]], tmp_path / "node1") as second,
+            started([*launcher, "--node_rank", "0", *commands[0]], tmp_path / "node0", forked=True) as first,
+            started([*launcher, "--node_rank", "1", *commands[-1]], tmp_path / "node1", forked=True) as second,
         ):
             return [(*process.communicate(timeout=600), process.returncode) for process in (first, second)]
 

@@ -16,7 +16,8 @@ from unittest import mock
 
 import pytest
 import transformers
-from runs import BIN, assert_identical, deepspeed, flags, steps
+from forks import Fork
+from runs import activated, assert_identical, deepspeed, flags, steps
 from troubles import signalled, start
 
 from training.cli import main
@@ -136,16 +137,17 @@ def is_free(lock):
 
 @pytest.mark.parametrize("ranks", [None, 2], ids=["alone", "under the launcher"])
 def test_a_run_whose_terminal_closes_saves_its_last_step(ranks, sft):
-    program = [*deepspeed(ranks), "--module", "training"] if ranks else [sys.executable, "-m", "training"]
-    variables = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
+    arguments = as_flags(sft | {"max_steps": 100_000})
     window, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    process = subprocess.Popen(
-        [*program, *as_flags(sft | {"max_steps": 100_000})],
-        env=variables | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
-        preexec_fn=lambda: os.login_tty(terminal),
-    )
+    if ranks:
+        command = [*deepspeed(ranks), "--module", "training", *arguments]
+        process = Fork(command, Path.cwd(), activated(), os.ttyname(terminal), os.ttyname(terminal))
+    else:  # a new interpreter, whose status also tells whether it could shut down without its terminal
+        command = [sys.executable, "-m", "training", *arguments]
+        process = subprocess.Popen(command, env=activated(), preexec_fn=lambda: os.login_tty(terminal))
     try:
+        os.read(window, 1)  # by now the process has opened the terminal
         os.close(terminal)
         while b"tokens/s" not in os.read(window, 2**16):  # the progress bar
             pass

@@ -10,12 +10,13 @@ import sys
 import tarfile
 from pathlib import Path
 
+import forks
 import pytest
 import tiny
 import transformers
 import yaml
 from runs import ROOT, assert_identical
-from troubles import FORKS, start
+from troubles import start
 
 from training.cli import main
 from training.errors import Interrupted, UserError
@@ -352,8 +353,7 @@ def run_watched(folder, settings, killed_at, copied_at):
 
 
 @pytest.mark.parametrize("stage", ["sft", "train"])
-def test_an_overwrite_that_is_killed_anywhere_leaves_the_old_or_the_new_run_whole(stage, short, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support"))
+def test_an_overwrite_that_is_killed_anywhere_leaves_the_old_or_the_new_run_whole(stage, short, tmp_path):
     start(**short(stage) | LORA | {"output_dir": "old"}, save_steps=2)
     foreign = plant("old", in_every_stage(FOREIGN))
     old, settings = contents("old"), short(stage) | {"seed": 1}
@@ -361,7 +361,7 @@ def test_an_overwrite_that_is_killed_anywhere_leaves_the_old_or_the_new_run_whol
     def overwrite(killed_at=None, copied_at=()):
         shutil.rmtree("run", ignore_errors=True)
         shutil.copytree("old", "run")
-        process = FORKS.Process(
+        process = forks.context().Process(
             target=run_watched, args=(tmp_path, settings | {"overwrite": True}, killed_at, copied_at)
         )
         process.start()

@@ -1,0 +1,16 @@
+"""What the server of forks.py imports. Nothing here may start a process group, a thread pool or CUDA."""
+
+import gc
+import importlib
+
+for name in (
+    "forks",
+    "runs",
+    "troubles",
+    "training.cli",
+    "training.stages.pipeline",
+    "transformers.models.qwen2.modeling_qwen2",
+    "deepspeed.launcher.runner",
+):
+    importlib.import_module(name)
+gc.freeze()
