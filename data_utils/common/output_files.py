@@ -3,14 +3,14 @@
 import gzip
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from filelock import FileLock, Timeout
 
-from data_utils.common.permissions import create_private_file, result_mode, set_mode
+from data_utils.common.permissions import create_private_file, create_result_file, result_mode, set_mode
 from data_utils.errors import DataError, summary_of
 
 _LONGEST_NAME = 200  # bytes; file systems allow 255
@@ -70,6 +70,39 @@ def publish(path: Path) -> None:
         staged(path).replace(path)
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def write_atomically(
+    path: Path, content: bytes, inputs: Collection[Path] = (), durably: bool = False, kind: str = "tmp"
+) -> None:
+    """Replaces a small file in one step, and never writes through a link in its place. Raises OSError.
+
+    It is no more readable than `inputs`, and with `durably` it outlasts a power cut. Writers that may meet each give
+    their own `kind` of temporary file.
+    """
+    temporary = beside(path, kind)
+    try:
+        if inputs:
+            create_result_file(temporary, inputs)
+        temporary.write_bytes(content)
+        if durably:
+            flush(temporary)
+        temporary.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+    if durably:
+        flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
+from data_utils.common.output_files import flush
 from data_utils.common.permissions import PRIVATE_FOLDER, result_mode, set_mode
 from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line, other_format
-from training.folders.files import files_below, flush, remove_files
+from training.folders.files import files_below, remove_files
 from training.folders.layout import CHECKPOINT_MANIFEST, CHECKPOINT_NAME, REMOVING, SAVING
 from training.folders.ownership import checkpoint_files
 from training.folders.swap import check_room

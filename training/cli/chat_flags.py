@@ -3,43 +3,55 @@
 import argparse
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
+from training.config.commands import Config, TrainConfig
 from training.config.deepspeed_files import NO_INFERENCE_TP
-from training.config.fields import no_effect
+from training.config.fields import Values, no_effect
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_ANY, _LATER, _PPO = ("sft", "reward", "dpo", "ppo", "train"), ("reward", "ppo", "train"), ("ppo", "train")
+
+class _Flag(NamedTuple):
+    kind: type
+    commands: tuple[str, ...]
+    why_needless: str | None = None
+
+
+_PPO = ("ppo", "train")
+_ALL = ("sft", "reward", "dpo", *_PPO)
 _ALWAYS_STOPS = "every answer ends with the model's own stop token"
-# A flag's type, the commands that take it, and why it is not needed.
-_FLAGS: dict[str, tuple[type, tuple[str, ...], str | None]] = {
-    "deepspeed": (bool, _ANY, "DeepSpeed always runs"),
-    "compute_fp32_loss": (bool, _ANY, "losses are always computed in fp32"),
-    "add_eot_token": (bool, _ANY, _ALWAYS_STOPS),
-    "eot_token": (str, ("sft", "train"), _ALWAYS_STOPS),
-    "num_padding_at_beginning": (int, _LATER, "scores are found by length, not by looking for pad tokens"),
-    "preprocessing_num_workers": (int, _PPO, "the tokenizer uses all cores"),
-    "align_overflow": (bool, _PPO, "the actor and the critic always skip a step together"),
-    "tp_gather_partition_size": (int, _PPO, "it only tunes an --inference_tp_size above 1"),
-    "inference_tp_size": (int, _PPO, None),
-    "enable_mixed_precision_lora": (bool, _PPO, None),
-    "enable_test_mode": (bool, _PPO, None),
-    "test_stop_step": (int, _PPO, None),
-    "eval_iters": (int, ("reward",), None),
+_FLAGS = {
+    "deepspeed": _Flag(bool, _ALL, "DeepSpeed always runs"),
+    "compute_fp32_loss": _Flag(bool, _ALL, "losses are always computed in fp32"),
+    "add_eot_token": _Flag(bool, _ALL, _ALWAYS_STOPS),
+    "eot_token": _Flag(str, ("sft", "train"), _ALWAYS_STOPS),
+    "num_padding_at_beginning": _Flag(
+        int, ("reward", *_PPO), "scores are found by length, not by looking for pad tokens"
+    ),
+    "preprocessing_num_workers": _Flag(int, _PPO, "the tokenizer uses all cores"),
+    "align_overflow": _Flag(bool, _PPO, "the actor and the critic always skip a step together"),
+    "tp_gather_partition_size": _Flag(int, _PPO, "it only tunes an --inference_tp_size above 1"),
+    "inference_tp_size": _Flag(int, _PPO),
+    "enable_mixed_precision_lora": _Flag(bool, _PPO),
+    "enable_test_mode": _Flag(bool, _PPO),
+    "test_stop_step": _Flag(int, _PPO),
+    "eval_iters": _Flag(int, ("reward",)),
 }
 
 
 def add_chat_flags(parser: argparse.ArgumentParser, command: str) -> None:
-    for name, (kind, commands, _) in _FLAGS.items():
-        if command in commands:
-            options: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
-            parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+    """They are taken, but --help does not list them."""
+    for name, flag in _FLAGS.items():
+        if command in flag.commands and flag.kind is bool:
+            parser.add_argument(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+        elif command in flag.commands:
+            parser.add_argument(f"--{name}", type=flag.kind, help=argparse.SUPPRESS)
 
 
-def take_chat_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from `flags`, and answers those that need no settings to be answered."""
+def take_chat_flags(flags: Values) -> Values:
+    """Removes them from `flags`, and refuses those that cannot be followed."""
     taken = {name: flags.pop(name) for name in _FLAGS if name in flags}
     if taken.get("inference_tp_size", 1) != 1:
         raise UserError(f"--inference_tp_size must be 1. {NO_INFERENCE_TP}")
@@ -50,19 +62,20 @@ def take_chat_flags(flags: dict[str, Any]) -> dict[str, Any]:
         )
     if taken.get("test_stop_step") and "enable_test_mode" not in taken:
         raise no_effect("test_stop_step", "--enable_test_mode")
-    for name in ("test_stop_step", "eval_iters"):
-        if taken.get(name, 1) < (least := int(name == "eval_iters")):
+    for name, least in (("test_stop_step", 0), ("eval_iters", 1)):
+        if taken.get(name, least) < least:
             raise UserError(f"--{name} must be at least {least}, not {taken[name]}.")
-    for name in taken:
-        if reason := _FLAGS[name][2]:
-            logger.info("--%s is not needed: %s.", name, reason)
     return taken
 
 
-def with_chat_flags(config: Any, taken: dict[str, Any]) -> Any:
+def with_chat_flags(config: Config, taken: Values) -> Config:
+    """Applies the two flags that limit a setting of ours, and says which others are not needed."""
+    for name in taken:
+        if reason := _FLAGS[name].why_needless:
+            logger.info("--%s is not needed: %s.", name, reason)
     limits = {}
     if taken.get("test_stop_step"):
-        limits["ppo_max_steps" if hasattr(config, "ppo_max_steps") else "max_steps"] = taken["test_stop_step"]
+        limits["ppo_max_steps" if isinstance(config, TrainConfig) else "max_steps"] = taken["test_stop_step"]
     if "eval_iters" in taken:
-        limits["max_eval_rows"] = taken["eval_iters"] * config.per_device_eval_batch_size
+        limits["max_eval_rows"] = taken["eval_iters"] * vars(config)["per_device_eval_batch_size"]
     return replace(config, **{name: min(limit, getattr(config, name) or limit) for name, limit in limits.items()})

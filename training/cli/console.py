@@ -52,6 +52,7 @@ def say(message: object, stream: TextIO | None = None) -> None:
 
 
 def print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    """For `sys.excepthook`: a traceback may quote a password too."""
     print(harmless(masked("".join(traceback.format_exception(kind, error, frames)))), end="", file=sys.stderr)
 
 

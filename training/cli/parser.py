@@ -1,47 +1,124 @@
-"""Command-line flags, generated from the typed configs."""
+"""The one parser. Every flag comes from a field of the command's typed config."""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any, NoReturn, get_origin
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, get_origin
 
-from training.config.fields import choices_of, default_of, value_type
-from training.config.files import nearest
+from training.cli.chat_flags import add_chat_flags, take_chat_flags
+from training.cli.settings import given_settings, nearest
+from training.config.fields import Values, checked, choices_of, default_of, value_type
 from training.errors import UserError
 
+_METAVARS = {int: "N", float: "X", list[float]: "X"}
 
-class FlagParser(argparse.ArgumentParser):
-    """Raises UserError where argparse would print its whole usage text."""
 
-    def __init__(self, command: str, description: str | None, usage: str = "[flags]") -> None:
-        prog = f"d3rlhf {command}"
-        super().__init__(prog=prog, usage=f"{prog} {usage}", description=description, allow_abbrev=False)
+@dataclass
+class Call:
+    """A parsed command line."""
 
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
+    name: str
+    config: type
+    flags: Values  # only those that were given, so that weaker sources show through
+    chat_flags: Values
+    yaml_files: list[Path]  # weakest first
+    script: Path | None  # the launch script that made the call
+    as_json: bool
+    verbose: bool
 
-    def add_settings(self, kind: Any, positional: str | None = None) -> None:
-        """A flag per setting. One that is not given stays out of the result, so that weaker sources show through."""
-        for declared in fields(kind):
-            default, declared_type = default_of(declared), value_type(declared)
-            flag, text = f"--{declared.name}", declared.metadata["help"]
-            if declared.name == positional:
-                self.add_argument(positional, nargs="*", default=argparse.SUPPRESS, metavar="INPUT", help=text)
-                continue
-            if declared_type is bool:
-                self.add_argument(flag, action="store_true", default=argparse.SUPPRESS, help=text)
-                continue
-            is_list = get_origin(declared_type) is list
-            if default is not None:
-                text += f" (default: {' '.join(default) if is_list else default})"
-            metavar = "|".join(choices_of(declared)) or {int: "N", float: "X", list[float]: "X"}.get(
-                declared_type, "TEXT"
-            )
+    @cached_property
+    def given(self) -> Values:
+        """The flags over the YAML files, each converted to its type and checked."""
+        declared = {each.name: each for each in fields(self.config)}
+        values = given_settings(self.config, self.yaml_files, self.flags)
+        return {name: checked(declared[name], value) for name, value in values.items() if value is not None}
+
+    @property
+    def colour(self) -> bool:
+        """Whether `prepare` marks the trained tokens in colour."""
+        return self.name == "prepare" and not self.as_json and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+class Positional(NamedTuple):
+    """The setting that a command's first arguments give."""
+
+    setting: str
+    metavar: str
+    nargs: str | None = None  # as in argparse: exactly one, "?" or "*"
+    has_flag: bool = False
+
+
+class Command(NamedTuple):
+    """A command is a typed config, whose docstring is its help, and a function that returns its summary."""
+
+    config: type
+    run: Callable[[Call], object]
+    positional: Positional | None = None
+    has_json: bool = False
+    prints_results: Callable[[Call], bool] = lambda call: False  # then the log goes to standard error
+
+
+def parse(name: str, command: Command, arguments: Sequence[str], script: Path | None = None) -> Call:
+    """Raises UserError for a flag that the command does not have."""
+    parser = _Parser(name, command)
+    flags = parser.parse(arguments)
+    flags.pop("local_rank", None)
+    yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
+    if "config" in flags:
+        yaml_files.append(flags.pop("config"))
+    chat_flags = take_chat_flags(flags)
+    as_json = flags.pop("json", False)
+    verbose = flags.pop("verbose", False)
+    return Call(name, command.config, flags, chat_flags, yaml_files, script, as_json, verbose)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, command: Command) -> None:
+        self._positional = first = command.positional
+        shown = {None: "{} ", "?": "[{}] ", "*": "{}... "}[first.nargs].format(first.metavar) if first else ""
+        super().__init__(
+            prog=f"d3rlhf {name}",
+            usage=f"%(prog)s {shown}[flags]",
+            description=command.config.__doc__,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        self.add_argument("--config", metavar="FILE.yaml", type=Path, help="settings by the flags' names; flags win")
+        self.add_argument("--verbose", action="store_true", help="show the libraries' own logs")
+        self.add_argument("--local_rank", help=argparse.SUPPRESS)
+        if command.has_json:
+            self.add_argument("--json", action="store_true", help="print the summary, alone on standard output")
+        for declared in fields(command.config):
+            if first and declared.name == first.setting:
+                text = f"the same as --{declared.name}" if first.has_flag else declared.metadata["help"]
+                self.add_argument("positional", nargs=first.nargs, default=None, metavar=first.metavar, help=text)
+                if not first.has_flag:
+                    continue
+            self._add_flag(declared)
+        add_chat_flags(self, name)
+
+    def _add_flag(self, declared: Field[Any]) -> None:
+        flag = f"--{declared.name}"
+        text = declared.metadata["help"]
+        kind = value_type(declared)
+        if kind is bool:
+            self.add_argument(flag, action="store_true", help=text)
+            return
+        is_list = get_origin(kind) is list
+        if (default := default_of(declared)) is not None:
+            text += f" (default: {' '.join(default) if is_list else default})"
+        metavar = "|".join(choices_of(declared)) or _METAVARS.get(kind, "TEXT")
+        if is_list:
             # A list flag that is given twice adds to itself: keeping only the last would lose a source in silence.
-            options: dict[str, Any] = {"nargs": "+", "action": "extend"} if is_list else {}
-            self.add_argument(flag, default=argparse.SUPPRESS, metavar=metavar, help=text, **options)
+            self.add_argument(flag, metavar=metavar, help=text, nargs="+", action="extend")
+        else:
+            self.add_argument(flag, metavar=metavar, help=text)
 
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+    def parse(self, arguments: Sequence[str]) -> Values:
         parsed, unknown = self.parse_known_args(arguments)
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
@@ -49,4 +126,13 @@ class FlagParser(argparse.ArgumentParser):
             raise UserError(f"{self.prog} has no flag {flag}. {nearest(flag.lstrip('-'), known, '--')}")
         if unknown:
             self.error(f"{unknown[0]!r} belongs to no flag")
-        return parsed
+        flags = vars(parsed)
+        if self._positional and (value := flags.pop("positional")) not in (None, []):
+            if self._positional.setting in flags:
+                self.error(f"{self._positional.metavar} and --{self._positional.setting} stand for the same. Give one")
+            flags[self._positional.setting] = value
+        return flags
+
+    def error(self, message: str) -> NoReturn:
+        """Raises UserError, where argparse would print its whole usage text."""
+        raise UserError(f"{message}. See {self.prog} --help.")

@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from training.cli.console import log_handler, print_traceback
@@ -45,3 +47,14 @@ def _quieten_libraries() -> None:
     warnings.simplefilter("ignore")
     for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def ending_quietly_on_a_closed_pipe() -> Iterator[None]:
+    """For output that may go to `| head`, whose end is no failure."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python would meet the error again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""One typed config per command. Flags, YAML keys, their help and their checks all come from its fields."""

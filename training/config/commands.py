@@ -1,12 +1,12 @@
-"""One typed config per command."""
+"""The typed config of each command that trains, or prepares for it. A config's docstring is its help."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, SplitSettings
-from training.config.fields import Settings, no_effect, setting
+from training.config.fields import Settings, Values, no_effect, setting
 from training.config.ppo import PPOSettings
 from training.config.rewards import RewardModelSettings
 from training.config.roles import ModelSettings, Role, check_roles
@@ -83,6 +83,7 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
 
     @property
     def actor_is_own_reference(self) -> bool:
+        """With its adapters switched off, so that no second copy is loaded."""
         return bool(self.actor_lora_dim and self.only_optimize_lora)
 
     @property
@@ -142,11 +143,25 @@ class PrepareConfig(LabelSettings, AllPhases, DataSettings):
             raise UserError("--clear_caches removes the caches of all data, so it takes no --data_path.")
 
 
-def stage_configs(config: TrainConfig) -> tuple[SFTConfig, RewardConfig, PPOConfig]:
+@dataclass(kw_only=True)
+class InitConfig(Settings):
+    """Write launch/ and ds_configs/ into a folder."""
+
+    folder: str = setting(MISSING, "where to")
+    overwrite: bool = setting(False, "replace files that were edited")
+
+
+class StageConfigs(NamedTuple):
+    sft: SFTConfig
+    reward: RewardConfig
+    ppo: PPOConfig
+
+
+def stage_configs(config: TrainConfig) -> StageConfigs:
     """Each stage takes the settings that it shares with `config`; `<stage>_<name>` goes before `<name>`."""
     folders = {stage: str(Path(config.output_dir, stage)) for stage in ("sft", "reward", "ppo")}
 
-    def values_for(kind: type[Settings], stage: str) -> dict[str, Any]:
+    def values_for(kind: type[Settings], stage: str) -> Values:
         values = {}
         for declared in fields(kind):
             for name in (declared.name, f"{stage}_{declared.name}"):
@@ -154,9 +169,9 @@ def stage_configs(config: TrainConfig) -> tuple[SFTConfig, RewardConfig, PPOConf
                     values[declared.name] = value
         return values | {"output_dir": folders[stage]}
 
-    sft, ppo = values_for(SFTConfig, "sft"), values_for(PPOConfig, "ppo")
-    reward = values_for(RewardConfig, "reward")
-    reward["model_name_or_path"] = folders["sft"]
+    sft = values_for(SFTConfig, "sft")
+    reward = values_for(RewardConfig, "reward") | {"model_name_or_path": folders["sft"]}
+    ppo = values_for(PPOConfig, "ppo")
     ppo |= {"actor_model_name_or_path": folders["sft"], "critic_model_name_or_path": folders["reward"]}
     for name in ("per_device_generation_batch_size", "per_device_training_batch_size"):
         ppo.setdefault(name, config.per_device_train_batch_size)
@@ -169,10 +184,10 @@ def stage_configs(config: TrainConfig) -> tuple[SFTConfig, RewardConfig, PPOConf
     for needed, names in (("lora_dim", ("only_optimize_lora", "lora_alpha")), ("zero_stage", ("offload",))):
         _drop_where_idle(names, needed, (sft, reward, ppo))
     sft["save_adapter_only"] = reward["save_adapter_only"] = False  # the next stage starts from the merged model
-    return SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo)
+    return StageConfigs(SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo))
 
 
-def _drop_where_idle(names: Sequence[str], needed: str, stages: Sequence[dict[str, Any]]) -> None:
+def _drop_where_idle(names: Sequence[str], needed: str, stages: Sequence[Values]) -> None:
     """A flag that some stage can use is kept from the stages that would refuse it."""
     idle = [values for values in stages if not any(values[name] for name in values if name.endswith(needed))]
     for values in idle if len(idle) < len(stages) else ():

@@ -53,11 +53,14 @@ class DedupSettings(Settings):
         self.dedup_request()
 
     def dedup_request(self) -> DedupRequest | None:
+        """None without --dedup."""
         return dedup_request(self.dedup, self.dedup_layers, self.dedup_preset, self.dedup_encoder)
 
 
 @dataclass(kw_only=True)
 class DataSettings(DedupSettings, SourceSettings, SplitSettings):
+    """All that decides the rows of a phase."""
+
     data_output_path: str | None = setting(None, "cache folder (default: ~/.cache/d3-rlhf)")
     prompt_format: Literal["auto", "human_assistant", "chat_template"] = setting(
         "auto", "auto takes the model's chat template, else the Human:/Assistant: markers"
@@ -66,6 +69,8 @@ class DataSettings(DedupSettings, SourceSettings, SplitSettings):
 
 @dataclass(kw_only=True)
 class SequenceSettings(Settings):
+    """The starting model, whose tokenizer makes the tokens, and the limit of a whole sequence."""
+
     model_name_or_path: str = setting(DEFAULT_MODEL, "Hub name or folder of the model to start from")
     max_seq_len: int | None = setting(
         None, "token limit of a prompt with its answer (default: the model's context, or what memory holds)", at_least=2
@@ -91,6 +96,8 @@ class LabelSettings(Settings):
 
 @dataclass(kw_only=True)
 class PromptSettings(Settings):
+    """PPO's length limits."""
+
     max_answer_seq_len: int | None = setting(
         None, "token limit of a sampled answer (default: from the answers in the data)", at_least=1
     )
@@ -99,9 +106,6 @@ class PromptSettings(Settings):
     )
 
 
-def uses_example(config: Settings) -> bool:
-    return isinstance(config, SplitSettings) and is_example(config.data_path)
-
-
 def is_example(data_path: list[str]) -> bool:
+    """Whether --data_path is the built-in example, as it is by default."""
     return data_path == SplitSettings().data_path

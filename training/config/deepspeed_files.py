@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from training.config.fields import checked
+from training.config.fields import Values, checked
 from training.config.files import BeyondLimitsError, load_json
 from training.errors import UserError
 
@@ -43,22 +43,24 @@ def read_json(path: Path, advice: str) -> dict[str, Any]:
 
 
 def read_own_file(name: str) -> tuple[Path, dict[str, Any]]:
+    """The path and the content of --deepspeed_config."""
     path = Path(os.path.expanduser(name))
     return path, read_json(path, "Check --deepspeed_config.")
 
 
 def lookup(values: dict[str, Any], dotted_key: str) -> Any:
+    """The value under a key such as "fp16.enabled", or None."""
     found: Any = values
     for key in dotted_key.split("."):
         found = found.get(key) if isinstance(found, dict) else None
     return found
 
 
-def implied_settings(name: str, kind: Any, chosen: dict[str, Any]) -> dict[str, Any]:
+def implied_settings(name: str, kind: type, chosen: Values) -> Values:
     """The settings of the config class `kind` that the file gives. One that was `chosen` otherwise is an error."""
     path, values = read_own_file(name)
     known = {declared.name: declared for declared in fields(kind)}
-    implied: dict[str, Any] = {}
+    implied: Values = {}
     for key, setting, value in _equivalents(values):
         if setting in known:
             try:

@@ -1,15 +1,16 @@
-"""The settings of the commands that look at a result: eval, score and chat."""
+"""The settings of the commands that look at a result: eval, score, chat and report."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings
-from training.config.fields import Settings, setting
+from training.config.fields import Settings, no_effect, setting
 from training.config.rewards import RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT, RunSettings
 from training.errors import UserError
 
-DEFAULT_ACTOR, DEFAULT_REWARD_MODEL = f"{DEFAULT_OUTPUT}/ppo/actor", f"{DEFAULT_OUTPUT}/reward"
+DEFAULT_ACTOR = f"{DEFAULT_OUTPUT}/ppo/actor"
+DEFAULT_REWARD_MODEL = f"{DEFAULT_OUTPUT}/reward"
 DEFAULT_EVAL_PROMPTS = 256
 
 
@@ -20,7 +21,9 @@ def _as_in_training(name: str) -> Any:
 
 @dataclass(kw_only=True)
 class InferenceSettings(Settings):
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
+    """How a model is loaded outside training."""
+
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = _as_in_training("dtype")
     allow_pickle: bool = _as_in_training("allow_pickle")
 
 
@@ -40,9 +43,10 @@ class JudgingSettings(InferenceSettings, RewardModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.overwrite and not self.output:
-            raise UserError("--overwrite has no effect without --output. Add that, or leave it out.")
+            raise no_effect("overwrite", "--output")
 
     def data_settings(self) -> DataSettings:
+        """Those of these settings that say how sources are read, as a stage has them."""
         names = (declared.name for declared in fields(DataSettings))
         return DataSettings(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
@@ -111,3 +115,11 @@ class ChatConfig(InferenceSettings):
         for name, unset in (("top_p", 1.0), ("seed", None)):
             if self.temperature == 0 and getattr(self, name) != unset:
                 raise UserError(f"--{name} has no effect at --temperature 0, which samples nothing. Leave one out.")
+
+
+@dataclass(kw_only=True)
+class ReportConfig(Settings):
+    """Write one HTML page about a run, finished or not."""
+
+    run: str = setting(MISSING, "the --output_dir of a stage or of train")
+    output: str | None = setting(None, "the file to write (default: report.html in RUN)")

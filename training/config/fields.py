@@ -10,6 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from training.errors import UserError
 
+Values = dict[str, Any]  # settings by name
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
@@ -22,6 +23,7 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
+    """Declares a field of a config: its default, its line in --help and the bounds of a number."""
     metadata = {"help": description, "at least": at_least, "above": above, "at most": at_most, "below": below}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
@@ -29,6 +31,7 @@ def setting(
 
 
 def default_of(declared: Field[Any]) -> Any:
+    """None if the field has none."""
     if declared.default_factory is not MISSING:
         return declared.default_factory()
     return None if declared.default is MISSING else declared.default
@@ -39,7 +42,8 @@ def value_type(declared: Field[Any]) -> Any:
     return get_args(declared.type)[0] if get_origin(declared.type) in (types.UnionType, Union) else declared.type
 
 
-def choices_of(declared: Field[Any]) -> tuple[Any, ...]:
+def choices_of(declared: Field[Any]) -> tuple[str, ...]:
+    """Those of a `Literal`; else none."""
     return get_args(value_type(declared)) if get_origin(value_type(declared)) is Literal else ()
 
 
@@ -55,6 +59,7 @@ class Settings:
 
 
 def checked(declared: Field[Any], value: Any) -> Any:
+    """`value` in the field's type. Raises UserError if it does not fit."""
     kind = value_type(declared)
     if get_origin(kind) is not list:
         return _checked_item(declared, kind, value)
@@ -99,4 +104,5 @@ def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
 
 
 def no_effect(name: str, needed: str) -> UserError:
+    """A setting that cannot take effect is an error."""
     return UserError(f"--{name} has no effect without {needed}. Add that, or leave it out.")

@@ -1,9 +1,10 @@
-"""Settings in YAML files: `--config`, and the `config.yaml` that a run leaves."""
+"""Settings in files: `--config`, and the `config.yaml` that a run leaves.
 
-import difflib
+Files are parsed within limits, so that no later step can run out of stack or memory on their values.
+"""
+
 import json
 import os
-from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,19 @@ from typing import Any
 import yaml
 
 from data_utils.readers.records import MAX_NESTING, nested_too_deeply
-from training.config.fields import Settings
+from training.config.fields import Settings, Values
 from training.config.rewards import split_function
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
-# These hold a name or a path. Paths are stored in full, so that the file repeats the run from any folder.
-_NAMES_OR_PATHS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
+MODEL_SETTINGS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path")
 _MAX_EXPANDED_CHARACTERS = 1_000_000
 _TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> Values:
+    """The settings in a YAML file, by name, and not yet checked."""
     try:
         values = load_yaml(path.read_bytes())
     except OSError as error:
@@ -42,10 +43,13 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise other_format(path, version, FORMAT_VERSION)
     if isinstance(values.get("data_split"), list):
         values["data_split"] = ",".join(map(str, values["data_split"]))
+    if type(values.get("reward_label")) is int:
+        values["reward_label"] = str(values["reward_label"])
     return values
 
 
 def settings_as_yaml(config: Settings) -> str:
+    """A run's config.yaml. Paths are stored in full, so that the file repeats the run from any folder."""
     from data_utils.sources.lookup import from_any_folder  # slow to import, and --help does not need it
 
     values = asdict(config)
@@ -58,18 +62,13 @@ def settings_as_yaml(config: Settings) -> str:
     if functions := values.get("reward_function"):
         values["reward_function"] = [f"{file.resolve()}:{name}" for file, name in map(split_function, functions)]
     for name, value in values.items():
-        if value and (name in _PATHS or (name in _NAMES_OR_PATHS and Path(os.path.expanduser(value)).is_dir())):
+        if value and (name in _PATHS or (name in MODEL_SETTINGS and Path(os.path.expanduser(value)).is_dir())):
             values[name] = full_path(value)
     return yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
 
 
-def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
-    """A sentence that suggests the closest known name, if one is close."""
-    matches = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {prefix}{matches[0]}?" if matches else "--help lists the known ones."
-
-
-def full_path(path: str) -> str:
+def full_path(path: str | Path) -> str:
+    """Absolute, with `~` and links resolved."""
     return str(Path(os.path.expanduser(path)).resolve())
 
 

@@ -11,6 +11,8 @@ from training.errors import UserError
 
 @dataclass(kw_only=True)
 class RewardSettings(Settings):
+    """The reward functions, the weights and the penalties."""
+
     reward_function: list[str] | None = setting(
         None, "FILE.py:NAME of functions f(prompts, completions, **columns) that return a number for each answer"
     )
@@ -41,6 +43,8 @@ class RewardSettings(Settings):
 
 @dataclass(kw_only=True)
 class RewardModelSettings(RewardSettings):
+    """Those, and a reward model that is not the critic."""
+
     reward_model_name_or_path: str | None = setting(
         None, "a reward model, or any sequence classifier with its own tokenizer"
     )
@@ -50,7 +54,7 @@ class RewardModelSettings(RewardSettings):
     )
 
     def __post_init__(self) -> None:
-        if type(self.reward_label) is int:  # as YAML reads a label's number
+        if type(self.reward_label) is int:  # a label may be given by its number
             self.reward_label = str(self.reward_label)
         super().__post_init__()
         for name, unset in (("reward_label", None), ("reward_model_input", "dialogue")):
@@ -61,6 +65,7 @@ class RewardModelSettings(RewardSettings):
 
 
 def split_function(given: str) -> tuple[Path, str]:
+    """The file and the name in FILE.py:NAME."""
     file, _, name = given.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise UserError(f"--reward_function takes FILE.py:NAME, such as rewards.py:is_correct, not {given!r}.")

@@ -1,4 +1,4 @@
-"""One trained model's settings, whichever flags they came from."""
+"""The settings of the trained models, and `Role`: those of one model, whichever flags they came from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any, Literal
 from training.config.fields import Settings, no_effect, setting
 from training.errors import UserError
 
-_LORA_LEARNING_RATE, _LORA_ALPHA = 5e-4, 16.0
+_LORA_LEARNING_RATE = 5e-4
+_LORA_ALPHA = 16.0
 
 
 def _dropout(whose: str) -> Any:
@@ -56,6 +57,8 @@ class ModelSettings(Settings):
 
 @dataclass(kw_only=True)
 class ActorCriticSettings(Settings):
+    """The same for PPO's models."""
+
     actor_gradient_checkpointing: bool = setting(False, "compute the actor's activations again in the backward pass")
     critic_gradient_checkpointing: bool = setting(False, "the same for the critic")
     actor_dropout: float | None = _dropout("the actor's")
@@ -91,6 +94,8 @@ class Role:
 
     @classmethod
     def of(cls, settings: EngineSettings, prefix: str = "") -> "Role":
+        """Of the model whose flags start with `prefix`."""
+
         def own(name: str) -> Any:
             return getattr(settings, prefix + name)
 
@@ -102,11 +107,20 @@ class Role:
         for name in ("lora_module_name", "lora_learning_rate"):
             if lora is None and own(name) is not None:
                 raise no_effect(prefix + name, f"--{prefix}lora_dim")
-        plain = map(own, ("zero_stage", "learning_rate", "weight_decay", "gradient_checkpointing"))
-        return cls(prefix, *plain, dropout=own("dropout") or 0.0, lora=lora)  # type: ignore[misc]
+        return cls(
+            prefix,
+            own("zero_stage"),
+            own("learning_rate"),
+            own("weight_decay"),
+            own("gradient_checkpointing"),
+            own("dropout") or 0.0,
+            lora,
+        )
 
 
 def check_roles(settings: EngineSettings, roles: Sequence[Role]) -> None:
+    """Refuses a setting that none of a stage's trained models can use."""
+
     def flags(name: str) -> str:
         return " or ".join(f"--{role.prefix}{name}" for role in roles)
 

@@ -1,4 +1,4 @@
-"""The groups of settings that the commands are made of."""
+"""The settings that every stage has, and those that SFT, the reward stage and DPO share."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -30,6 +30,8 @@ class CheckpointSettings(Settings):
 
 @dataclass(kw_only=True)
 class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
+    """What every stage has."""
+
     output_dir: str = setting(DEFAULT_OUTPUT, "where the results go")
     overwrite: bool = setting(False, "replace the run in --output_dir")
     seed: int = setting(1234, "seed of the batch order and of sampling", at_least=0, below=2**63)
@@ -69,6 +71,8 @@ class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
 
 @dataclass(kw_only=True)
 class OrderSettings(Settings):
+    """The order of the batches: random, or D3's."""
+
     data_order: Literal["random", "d3", "d3_paper"] = setting(
         "random", "order of the steps' batches: d3_paper is the published method, d3 our balanced form of it"
     )
@@ -95,6 +99,8 @@ class OrderSettings(Settings):
 
 @dataclass(kw_only=True)
 class SupervisedSettings(ModelSettings, OrderSettings, SequenceSettings, RunSettings):
+    """What SFT, the reward stage and DPO share."""
+
     per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
     per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
     learning_rate: float = setting(5e-5, "peak learning rate", at_least=0)

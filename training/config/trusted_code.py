@@ -10,6 +10,7 @@ from pathlib import Path
 
 
 def remember(name: str) -> None:
+    """Notes that the user has named this file with the flag."""
     with suppress(OSError):  # then the next stage asks for the flag
         marker = _marker(name)
         marker.parent.mkdir(parents=True, exist_ok=True)
@@ -17,6 +18,7 @@ def remember(name: str) -> None:
 
 
 def was_asked_for(name: str) -> bool:
+    """Whether they ever have, on this machine."""
     return _marker(name).exists()
 
 

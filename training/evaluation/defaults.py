@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings
 from training.config.evaluation import DEFAULT_ACTOR, EvalConfig
-from training.config.files import full_path
+from training.config.files import MODEL_SETTINGS, full_path
 from training.config.rewards import RewardModelSettings, split_function
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
-from training.folders.saved_runs import STARTS, SavedRun, saved_run, with_inherited_data
+from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, saved_run
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
@@ -75,9 +75,8 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
 
 def _fingerprints(run: SavedRun) -> dict[str, str]:
     stored = run.fingerprints()
-    return {
-        full_path(name): stored[f"--{each}"] for each in STARTS if (name := run.model(each)) and f"--{each}" in stored
-    }
+    models = {f"--{setting}": run.model(setting) for setting in MODEL_SETTINGS}
+    return {full_path(name): stored[flag] for flag, name in models.items() if name and flag in stored}
 
 
 def _reward_of(saved: SavedRun) -> Values:
@@ -127,7 +126,7 @@ def _data(given: Values, run: Values, models: list[str]) -> Values:
     own = {name: value for name, value in given.items() if name in names}
     shares = [float(share) for share in str(run.get("data_split") or "1,1,1").split(",")]
     last = max(index for index, share in enumerate(shares) if share)
-    inherited = with_inherited_data(DataSettings(**own), own, models, last)
+    inherited = inherited_data(DataSettings(**own), own, earlier_data(models), last) | own
     if not inherited.get("data_path"):
         logger.info("Using the built-in synthetic example. --data_path names your own data.")
     return {name: value for name, value in inherited.items() if name in names}

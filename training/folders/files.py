@@ -1,35 +1,35 @@
-"""Small operations on files, each safe against a kill."""
+"""A run's JSON records, and small operations on its files."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from data_utils.common.permissions import create_result_file
+from data_utils.common.output_files import write_atomically
 from data_utils.errors import printable
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
+_START_AGAIN = "Remove it, or choose another --output_dir."
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """A versioned JSON object, or None if there is no such file."""
+def read_record(path: Path, advice: str = _START_AGAIN) -> dict[str, Any] | None:
+    """A versioned JSON object, or None if there is no such file. `advice` is for a damaged one."""
     try:
         record = json.loads(path.read_bytes())
         version = record.pop("format_version")
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise damaged(path) from None
+        raise damaged(path, advice) from None
     if version != FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)
     return record
 
 
-def damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged. Remove it, or choose another --output_dir.")
+def damaged(path: Path, advice: str = _START_AGAIN) -> UserError:
+    return UserError(f"{path} is damaged. {advice}")
 
 
 def in_the_way(path: Path, advice: str) -> UserError:
@@ -37,35 +37,13 @@ def in_the_way(path: Path, advice: str) -> UserError:
 
 
 def write_record(path: Path, content: Mapping[str, object], durably: bool = False, quoted: Sequence[Path] = ()) -> None:
-    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n", durably, quoted)
-
-
-def write_atomically(path: Path, text: str, durably: bool = False, quoted: Sequence[Path] = ()) -> None:
-    """With `durably`, the file outlasts a power cut too. It is no more readable than the `quoted` files."""
-    temporary = temporary_of(path)
-    if quoted:
-        create_result_file(temporary, quoted)
-    temporary.write_text(text, encoding="utf-8")
-    if durably:
-        flush(temporary)
-    temporary.replace(path)
-    if durably:
-        flush(path.parent)
-
-
-def temporary_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.tmp")
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """Writes a versioned JSON object atomically. It is no more readable than the `quoted` files."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n"
+    write_atomically(path, text.encode(), quoted, durably)
 
 
 def files_below(folder: Path) -> list[str]:
+    """Their paths relative to `folder`, sorted."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 

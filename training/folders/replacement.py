@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from data_utils.common.output_files import beside
 from training.folders import layout
-from training.folders.files import files_below, remove_files, temporary_of
+from training.folders.files import files_below, remove_files
 from training.folders.ownership import own_files
 from training.folders.swap import swap
 
@@ -27,7 +28,7 @@ def clear_scratch(folder: Path) -> None:
     for name in layout.SCRATCH:
         shutil.rmtree(folder / name, ignore_errors=True)
     for name in (*layout.RUN_FILES, layout.FILE_LIST, layout.JOURNAL):
-        temporary_of(folder / name).unlink(missing_ok=True)
+        beside(folder / name, "tmp").unlink(missing_ok=True)
     with suppress(OSError):
         (folder / layout.CHECKPOINTS).rmdir()
 

@@ -17,20 +17,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from data_utils.common.output_files import write_atomically
 from data_utils.common.permissions import create_result_file
 from training.config.files import read_settings, settings_as_yaml
 from training.config.run import RunSettings
 from training.errors import ChangedRunError, UserError
 from training.folders import layout, replacement
 from training.folders.conflicts import data_files, input_paths, refuse_foreign, refuse_inputs
-from training.folders.files import (
-    FORMAT_VERSION,
-    files_below,
-    read_record,
-    remove_files,
-    write_atomically,
-    write_record,
-)
+from training.folders.files import FORMAT_VERSION, files_below, read_record, remove_files, write_record
 from training.folders.layout import BEST, RUN_CONFIG
 from training.folders.ownership import claim, holds_work, own_files
 from training.folders.swap import check_room, finish_swaps, swap
@@ -155,15 +149,15 @@ class RunFolder:
                 logger.warning("%s", self._previous_run())
             with self._writing():
                 records = [self.path / name for name in (RUN_CONFIG, layout.IDENTITY, layout.SUMMARY)]
-                earlier = {path: path.read_text("utf-8", "replace") for path in records if path.exists()}
+                earlier = {path: path.read_bytes() for path in records if path.exists()}
                 self._clear(is_resumed)
                 self._begin()
             try:
                 yield
             except ChangedRunError:  # a stage of this pipeline has refused the new settings
-                for path, text in earlier.items():
+                for path, content in earlier.items():
                     claim(self.path, [path.name])
-                    write_atomically(path, text, quoted=self._quoted_by(path.name))
+                    write_atomically(path, content, self._quoted_by(path.name))
                 raise
 
     def locked(self) -> AbstractContextManager[Any]:
@@ -194,7 +188,7 @@ class RunFolder:
             if value and name.endswith(layout.PATHS_OF_STAGES):
                 setattr(config, name, self.final_path(value))
         write_record(self.claimed(layout.IDENTITY), self._identity)  # first, since the list counts only beside it
-        write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(config))
+        write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(config).encode())
 
     def tracker_settings(self) -> RunSettings:
         """The settings for TensorBoard and the trackers, which keep their files with the run."""

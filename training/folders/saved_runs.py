@@ -1,6 +1,5 @@
-"""What the finished run that made a model says about it."""
+"""What the finished run that made a model says about it, and which data settings a later command inherits."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -9,26 +8,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from training.config import trusted_code
-from training.config.data import DedupSettings, SourceSettings, SplitSettings, is_example, uses_example
-from training.config.fields import Settings
+from training.config.data import DataSettings, DedupSettings, SourceSettings, SplitSettings, is_example
+from training.config.fields import Values
 from training.config.files import full_path, read_settings
 from training.errors import UserError
+from training.folders.files import damaged, read_record
 from training.folders.layout import IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
 
-STARTS = ("model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path", "reward_model_name_or_path")
+_RESTORE = "Restore it from a copy."
 _DEDUP_KEYS = [declared.name for declared in fields(DedupSettings)]
 _SOURCE_KEYS = [*(declared.name for declared in fields(SourceSettings)), *_DEDUP_KEYS]
 
 
 class SavedRun(NamedTuple):
+    """A finished run's folder, with its config.yaml."""
+
     folder: Path
-    settings: dict[str, Any]
+    settings: Values
 
     def model(self, setting: str) -> str | None:
-        """One of `STARTS`. A model that lay beside the run's folder has been moved or copied with it."""
+        """One of `MODEL_SETTINGS`. A model that lay beside the run's folder has been moved or copied with it."""
         name: str | None = self.settings.get(setting)
         then = Path(self.settings.get("output_dir", ".")).parent
         if name and Path(name).is_absolute() and Path(name).is_relative_to(then):
@@ -38,37 +40,34 @@ class SavedRun(NamedTuple):
 
     def data(self) -> dict[str, Any]:
         """The figures of its rows, as `prepare` gives them."""
-        return self._part(SUMMARY, "data")
+        return self._read(SUMMARY, "data")
 
     def fingerprints(self) -> dict[str, str]:
         """By flag, of the data and the models as they were when it ran."""
-        return self._part(IDENTITY, "contents")
+        return self._read(IDENTITY, "contents")
 
-    def _part(self, name: str, key: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.folder / name).read_bytes()).get(key, {}))
-        except (FileNotFoundError, PermissionError):  # one that quotes private data is its owner's alone
+    def _read(self, name: str, key: str) -> dict[str, Any]:
+        path = self.folder / name
+        if not os.access(path, os.R_OK):  # one that quotes private data is its owner's alone
             return {}
-        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
-            raise UserError(f"{self.folder / name} is damaged. Restore it from a copy.") from None
+        found = (read_record(path, _RESTORE) or {}).get(key, {})
+        if not isinstance(found, dict):
+            raise damaged(path, _RESTORE)
+        return found
 
 
 def saved_run(model_name: str) -> SavedRun | None:
+    """The finished run that the model in this folder came from, if there is one."""
     folder = Path(os.path.expanduser(model_name))
     finish_swaps(folder)
     if folder.name in PPO_MODELS:
         folder = folder.parent
     if not ((folder / RUN_CONFIG).is_file() and (folder / SUMMARY).is_file()):
         return None
-    return SavedRun(Path(full_path(str(folder))), read_settings(folder / RUN_CONFIG))
+    return SavedRun(Path(full_path(folder)), read_settings(folder / RUN_CONFIG))
 
 
-def with_inherited_data(config: Any, given: dict[str, Any], model_names: Sequence[str], share: int) -> dict[str, Any]:
-    """`share` is the place in --data_split, from 0, of the rows that are wanted."""
-    return _inherited(config, given, earlier_data(model_names), share) | given
-
-
-def earlier_data(model_names: Sequence[str]) -> dict[str, dict[str, Any]]:
+def earlier_data(model_names: Sequence[str]) -> dict[str, Values]:
     """The data settings of the runs that made those models, by the models' names."""
     keys = [*(declared.name for declared in fields(SplitSettings)), "data_output_path"]
     return {
@@ -78,8 +77,11 @@ def earlier_data(model_names: Sequence[str]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, Any]], share: int) -> dict[str, Any]:
-    """The first earlier run's split, so that this stage takes its own share of the same data."""
+def inherited_data(config: DataSettings, given: Values, earlier: dict[str, Values], share: int) -> Values:
+    """The first `earlier` run's data settings, so that this command takes its own share of the same data.
+
+    `share` is the place in --data_split, from 0, of the rows that are wanted.
+    """
     if not earlier:
         return {}
     name, saved = next(iter(earlier.items()))
@@ -87,7 +89,7 @@ def _inherited(config: Any, given: dict[str, Any], earlier: dict[str, dict[str, 
     if "data_path" in given:
         # Another path may be the same file, moved. But the example is not, and a share of 0 is of no use.
         has_no_share = saved["data_split"] and float(saved["data_split"].split(",")[share]) == 0
-        if uses_example(config) != is_example(saved["data_path"]) or has_no_share:
+        if is_example(config.data_path) != is_example(saved["data_path"]) or has_no_share:
             return {}
         # How one source is read says nothing about another. The stage sees by the rows whether its split holds.
         if not _same_sources(config.data_path, saved["data_path"]):
@@ -111,18 +113,13 @@ def _same_sources(given: list[str], saved: list[str]) -> bool:
     )
 
 
-def warn_of_other_splits(config: Settings, earlier: dict[str, dict[str, Any]]) -> None:
+def warn_of_other_splits(config: DataSettings, earlier: dict[str, Values]) -> None:
+    """Warns of each setting that moves prompts between the phases and differs from an earlier run's."""
     for name, saved in earlier.items():
-        for key in ("data_split", "data_seed", *_DEDUP_KEYS):
-            if (
-                key in saved
-                and (key != "data_split" or (saved[key] and getattr(config, key)))
-                and getattr(config, key) != saved[key]
-                and uses_example(config) == is_example(saved["data_path"])
-            ):
-                logger.warning(
-                    "%s was trained with --%s %s. On the same data, the phases may share prompts.",
-                    name,
-                    key,
-                    saved[key],
-                )
+        if is_example(config.data_path) != is_example(saved["data_path"]):
+            continue
+        keys = ["data_split"] if saved["data_split"] and config.data_split else []
+        for key in (*keys, "data_seed", *_DEDUP_KEYS):
+            if key in saved and getattr(config, key) != saved[key]:
+                message = "%s was trained with --%s %s. On the same data, the phases may share prompts."
+                logger.warning(message, name, key, saved[key])

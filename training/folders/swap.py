@@ -10,9 +10,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from data_utils.common.output_files import flush
 from training.errors import UserError
 from training.folders import layout
-from training.folders.files import damaged, flush, in_the_way, read_record, remove_files, write_record
+from training.folders.files import damaged, in_the_way, read_record, remove_files, write_record
 from training.folders.signals import held_back
 
 _SUBFOLDERS = (*layout.STAGES, *layout.PPO_MODELS, layout.ADAPTER, layout.NEW_RUN)

@@ -13,7 +13,7 @@ from data_utils.phases.splits import Phase
 from training.checkpoint.identity import Batches, differences, identity_of, with_earlier_values
 from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, TrainConfig, stage_configs
-from training.config.data import uses_example
+from training.config.data import is_example
 from training.config.roles import Role
 from training.config.run import RunSettings
 from training.engine.ds_config import EngineConfig, engine_config
@@ -114,7 +114,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
             logger.info("\nStage %d of %d", phase, len(stages))
             summary[phase.label] = _TRAINERS[phase](stage_config, batches.replicas)
             gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
-        if uses_example(config) and ranks.is_main and not config.save_adapter_only:
+        if is_example(config.data_path) and ranks.is_main and not config.save_adapter_only:
             limit = summary[Phase.PPO.label]["data"].get("max_answer_length", config.max_answer_seq_len)
             summary["rule"] = judge_example(
                 cast(PPOConfig, _changed(stages[Phase.PPO], max_answer_seq_len=limit)), ranks

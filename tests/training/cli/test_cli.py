@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import sys
 from dataclasses import fields
@@ -10,7 +11,8 @@ from torch.testing import assert_close
 
 from data_utils.sources.synthetic import SyntheticTickets, follows_rule, unseen_prompts
 from training import PPOConfig, RewardConfig, SFTConfig, TrainConfig
-from training.cli import COMMANDS, main
+from training.cli import main
+from training.cli.commands import COMMANDS
 from training.cli.settings import resolve
 from training.config.commands import stage_configs
 
@@ -96,9 +98,10 @@ def test_help_needs_no_heavy_library(tmp_path):
 def test_every_setting_is_a_flag_in_help_and_in_the_docs(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    text, docs = capsys.readouterr().out, (ROOT / "docs/commands.md").read_text()
-    assert [each.name for each in fields(COMMANDS[command]) if f"--{each.name}" not in text] == []
-    assert [each.name for each in fields(COMMANDS[command]) if f"`--{each.name}`" not in docs] == []
+    text = capsys.readouterr().out
+    docs = (ROOT / "docs" / ("dedup.md" if command == "dedup" else "commands.md")).read_text()
+    names = {each.name for each in fields(COMMANDS[command].config)} - {"inputs", "run", "folder"}  # positional
+    assert [name for name in names if f"--{name}" not in text or not re.search(f"`--{name}[` ]", docs)] == []
 
 
 def test_flags_beat_yaml_which_beats_the_examples_settings_and_defaults(tmp_path):

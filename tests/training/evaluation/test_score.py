@@ -1,16 +1,14 @@
 import json
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
-from runs import ROOT, run
+from runs import run
 
 from training.cli import main
-from training.cli.judging import CONFIGS
 
 FUNCTIONS = """
 def characters(completions, **_):
@@ -132,15 +130,6 @@ def test_a_mistake_gives_one_message_and_loses_nothing(arguments, message, score
     assert main(["score", *arguments.split(), *BY_LENGTH]) == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert {path: path.read_bytes() for path in Path().glob("*.jsonl*")} == before
-
-
-@pytest.mark.parametrize("command", CONFIGS)
-def test_every_setting_is_a_flag_in_help_and_in_the_docs(command, capsys):
-    with pytest.raises(SystemExit):
-        main([command, "--help"])
-    text, docs = capsys.readouterr().out, (ROOT / "docs/evaluation.md").read_text()
-    names = [each.name for each in fields(CONFIGS[command])]
-    assert [name for name in names if f"--{name}" not in text or f"`--{name}`" not in docs] == []
 
 
 def test_bad_arguments_are_refused_before_a_heavy_library_is_imported(tmp_path):

@@ -13,7 +13,8 @@ from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from training.config.data import DataSettings
-from training.folders.saved_runs import STARTS, SavedRun, saved_run
+from training.config.files import MODEL_SETTINGS
+from training.folders.saved_runs import SavedRun, saved_run
 from training.models.seen_prompts import SeenPrompts
 from training.trainer.data.phase_data import open_corpus
 
@@ -89,7 +90,7 @@ class History:
         if run is None or not run.settings.get("data_split") or not run.data().get("sources"):
             return None
         own = self._trained_in(run)
-        starts = (self._record(start) for start in map(run.model, STARTS) if start)
+        starts = (self._record(start) for start in map(run.model, MODEL_SETTINGS) if start)
         found = [record for record in (own, *starts) if record]
         return SeenPrompts.merged(found) if found else None
 
