@@ -25,8 +25,7 @@ from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig
 from training.config.data import DEFAULT_MODEL
 from training.models.loading import ModelSource
-from training.trainer.data.all_phases import open_all_phases
-from training.trainer.data.phase_data import open_corpus
+from training.trainer.data.phase_data import open_all_phases, open_corpus
 
 PADDED_BYTES = 512 * 8
 BATCH = 1000
@@ -85,11 +84,10 @@ def bare_tokenizer(config: PrepareConfig) -> float:
     """Seconds inside the tokenizer's batch calls alone, on each text that a phase needs, once."""
     tokenizer = AutoTokenizer.from_pretrained(config.model_name_or_path)
     chat_format, seconds = ChatFormat(tokenizer), 0.0
-    (member,) = open_corpus(config, Phase.SFT).members(Phase.SFT)
+    corpus = open_corpus(config, Phase.SFT)
+    (member,) = corpus.members(Phase.SFT)
     for phase in Phase:
-        selection = PhaseSelection(
-            {member: member.scan}, SplitPlan(PIPELINE_SPLIT, by_use=True), phase, config.eval_fraction
-        )
+        selection = PhaseSelection(corpus, SplitPlan(PIPELINE_SPLIT, by_use=True), phase, config.eval_fraction)
         examples = (member.source.example(sample) for _, sample, *_ in selection.samples(member))
         texts = (
             chat_format.render(example.prompt, answer).text

@@ -7,9 +7,7 @@ if TYPE_CHECKING:
     from data_utils.collators import DataCollatorReward, DataCollatorRLHF
     from data_utils.mini_dataset import MiniDataset
     from data_utils.prompt_dataset import create_prompt_dataset
-    from data_utils.raw_datasets import PromptRawDataset
-    from data_utils.sources.lookup import get_raw_dataset
-    from data_utils.sources.registry import register_dataset
+    from data_utils.raw_datasets import PromptRawDataset, get_raw_dataset, register_dataset
 
 __all__ = [
     "DataCollatorRLHF",
@@ -27,8 +25,8 @@ _MODULES = {
     "MiniDataset": "mini_dataset",
     "PromptRawDataset": "raw_datasets",
     "create_prompt_dataset": "prompt_dataset",
-    "get_raw_dataset": "sources.lookup",
-    "register_dataset": "sources.registry",
+    "get_raw_dataset": "raw_datasets",
+    "register_dataset": "raw_datasets",
 }
 
 

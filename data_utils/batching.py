@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +10,31 @@ from torch import Tensor
 
 
 class TokenRow(NamedTuple):
-    ids: Tensor
-    wanted: Tensor  # the positions whose outputs are needed
+    """One sequence for the model."""
+
+    ids: Tensor  # [length]
+    wanted: Tensor  # [outputs], the positions whose outputs are needed
 
 
 class Segment(NamedTuple):
+    """A stretch of the flat run. It attends to itself, and to the whole of its prefix."""
+
     length: int
     prefix: int | None = None  # index of the segment that this one continues
 
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """Sequence packing: rows end to end, with no padding."""
+
     input_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     segments: list[Segment]
-    wanted: Tensor  # indexes into the flat run, row after row
+    wanted: Tensor  # [outputs], indexes into the flat run, row after row
     rows: list[TokenRow]  # the same batch unpacked, for models that need the padded path
 
 
-def shared_prefix_length(sequences: Sequence[Any]) -> int:
+def shared_prefix_length(sequences: Sequence[Tensor | Sequence[int]]) -> int:
     """How many leading tokens all the sequences share, leaving each at least one of its own."""
     limit = min(len(sequence) for sequence in sequences) - 1
     heads = np.stack([np.asarray(sequence[:limit]) for sequence in sequences])
@@ -64,11 +70,12 @@ def pack(groups: Sequence[Sequence[TokenRow]]) -> PackedBatch:
 
 
 def last_token(ids: Tensor) -> TokenRow:
+    """The row of `ids` [length] that has one output, at its end, where a score is read."""
     return TokenRow(ids, torch.tensor([len(ids) - 1]))
 
 
 def predicting(ids: Tensor, targets: Tensor) -> TokenRow:
-    """The row whose outputs predict the tokens at the ascending positions `targets`."""
+    """The row of `ids` [length] whose outputs predict the tokens at the ascending positions `targets` [outputs]."""
     return TokenRow(ids[: int(targets[-1])], targets - 1)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class DataCollatorReward:
-    """Right-padded `input_ids` and `attention_mask`: the chosen rows first, then the rejected."""
+    """Right-padded `input_ids` and `attention_mask`, [2 * pairs, longest]: the chosen rows first, then the rejected."""
 
     def __call__(self, data: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         rows = [row[side] for side in ("chosen", "rejected") for row in data]
@@ -17,7 +17,7 @@ class DataCollatorReward:
 
 
 class DataCollatorRLHF:
-    """`prompt` and `prompt_att_mask`, left-padded to `max_token_len`. A longer prompt is an error."""
+    """`prompt` and `prompt_att_mask`, [rows, max_token_len] and left-padded. A longer prompt is an error."""
 
     def __init__(self, max_token_len: int, inference_tp_size: int = 1) -> None:
         self.max_token_len = max_token_len
@@ -41,5 +41,6 @@ def pad_rows(rows: Sequence[Tensor], fill: float, left: bool = False, width: int
     mask = torch.zeros(len(rows), width, dtype=torch.long, device=padded.device)
     for index, row in enumerate(rows):
         columns = slice(width - len(row), width) if left else slice(len(row))
-        padded[index, columns], mask[index, columns] = row, 1
+        padded[index, columns] = row
+        mask[index, columns] = 1
     return padded, mask

@@ -40,12 +40,14 @@ class MiniDataset:
         self._batches.append(experience)
         if len(self) < self.max_size:
             return None
-        experiences, self._batches = self._batches, []
+        experiences = self._batches
+        self.free()
         return _collate(experiences)
 
     def drain(self) -> list[Any]:
         """The pieces of whatever the pool holds, full or not. It is empty afterwards."""
-        batches, self._batches = self._batches, []
+        batches = self._batches
+        self.free()
         return [piece for batch in batches for piece in self._pieces(batch, list(range(_row_count(batch))))]
 
     def reshuffle(self, pieces: Sequence[Any], seed: int | Sequence[int]) -> list[Any]:
@@ -54,6 +56,7 @@ class MiniDataset:
         return self._pieces(rows, np.random.default_rng(seed).permutation(_row_count(rows)).tolist())
 
     def free(self) -> None:
+        """Empties the pool."""
         self._batches = []
 
     def _pieces(self, batch: Any, order: list[int]) -> list[Any]:

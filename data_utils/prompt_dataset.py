@@ -9,19 +9,21 @@ from data_utils.dedup.config import dedup_request
 from data_utils.errors import DataError
 from data_utils.examples.columns import ColumnMapping
 from data_utils.phases import cache
+from data_utils.phases.building import PhaseRequest, open_phase
 from data_utils.phases.corpus import Corpus
-from data_utils.phases.loading import PhaseRequest, open_phase
 from data_utils.phases.phase_dataset import PhaseDataset
 from data_utils.phases.splits import Phase, SplitPlan
-from data_utils.raw_datasets import PromptRawDataset
 from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import Given
+from data_utils.sources.registry import PromptRawDataset
 from data_utils.tokenization.chat_format import ChatFormat
 
 Create = Callable[..., tuple[PhaseDataset, PhaseDataset]]
 
 
 def _with_short_form(create: Create) -> Create:
+    """Lets the function also be called as `(raw_dataset, phase, tokenizer, max_seq_len)`, and keeps its signature."""
+
     def short_form(raw_dataset: Given, phase: int | str, tokenizer: Any, max_seq_len: int = 512, **options: Any) -> Any:
         chosen = _phase(phase)
         defaults = {
@@ -76,8 +78,8 @@ def create_prompt_dataset(
     columns = ColumnMapping(data_columns or ())
     options = SourceOptions(str(cache.cache_folder(output_path)), seed, local_rank, columns, data_encoding)
     duplicates = dedup_request(dedup, dedup_layers, dedup_preset, dedup_encoder)
-    corpus = Corpus(data_path, sft_only_data_path, options, data_weights, skip_bad_rows, duplicates)
-    return open_phase(corpus, request, ChatFormat(tokenizer, prompt_format, end_of_conversation_token), reload)
+    corpus = Corpus(data_path, sft_only_data_path, options, data_weights, skip_bad_rows, duplicates, reload)
+    return open_phase(corpus, request, ChatFormat(tokenizer, prompt_format, end_of_conversation_token))
 
 
 def _phase(given: int | str) -> Phase:

@@ -1,12 +1,16 @@
-"""Builds one phase's cache: streams its rows through the tokenizer into Arrow files, and keeps the figures."""
+"""From a corpus to one phase's train and eval sets: opens their cache, and builds it if it is missing.
 
-import gc
+A build streams the phase's rows through the tokenizer into two Arrow files, so it holds only a few batches.
+"""
+
+import hashlib
 import json
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,47 +18,303 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from data_utils.common.key_sets import NO_KEYS, Keys, among
 from data_utils.common.progress import with_progress
 from data_utils.dedup.config import without
+from data_utils.errors import DataError
 from data_utils.examples.conversation import Example
-from data_utils.phases import cache
-from data_utils.phases.corpus import Member, changed_while_read
-from data_utils.phases.duplicates import write_columns
-from data_utils.phases.phase_dataset import HELD_OUT_OPENINGS, TRAINED_PROMPTS, row_schema, token_columns
+from data_utils.phases import cache, duplicates
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.phase_dataset import (
+    HELD_OUT_OPENINGS,
+    STANDINGS,
+    TOKEN_COLUMNS,
+    TRAINED_PROMPTS,
+    PhaseDataset,
+    PhaseReport,
+    SourceFigures,
+    blended_counts,
+    blended_order,
+    row_schema,
+)
+from data_utils.phases.scan import Member, changed_while_read
 from data_utils.phases.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
-from data_utils.phases.splits import Phase
+from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.readers.records import BadRow
-from data_utils.sources.base import columns_as_json
-from data_utils.tokenization.truncation import RowTokenizer, TokenizedRows
+from data_utils.sources.base import columns_as_json, hash_of
+from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.truncation import (
+    TRAIN_ON,
+    LanguageModelingTokenizer,
+    PreferenceTokenizer,
+    PromptTokenizer,
+    RowTokenizer,
+    TokenizedRows,
+)
 
-_ROWS_PER_BATCH, _CHARACTERS_PER_BATCH = 500, 1_000_000
+# Raise this when the same input would give other tokens. Checkpoints that were made before then refuse to resume.
+_TOKENS_REVISION = 3
+_ROWS_PER_BATCH = 500
+_CHARACTERS_PER_BATCH = 1_000_000
 # The tokenizer uses every core and releases the GIL, so Python's share of one batch overlaps its share of another.
 _THREADS = 3
 _ANSWERS_MEASURED = 4000
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_FIGURES = ("dropped", "cut", "cut_rows", "lengths", "uncut_lengths", "overlap", "answer_tokens", "elsewhere")
+
+
+@dataclass(frozen=True)
+class PhaseRequest:
+    """Which rows are wanted, and how they are tokenised."""
+
+    phase: Phase
+    split: SplitPlan
+    eval_fraction: float
+    max_length: int
+    train_on: str = "assistant"
+    keeps_duplicates: bool = False  # for a schedule
+    keeps_turns: bool = False  # PPO's prompts as text too, for rewards that read it
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.eval_fraction < 1:
+            raise DataError(f"--eval_fraction must be at least 0 and below 1, not {self.eval_fraction}.")
+        if self.train_on not in TRAIN_ON:
+            raise DataError(f"--train_on is one of {', '.join(TRAIN_ON)}, not {self.train_on}.")
+        if self.max_length < (least := 1 if self.phase is Phase.PPO else 2):
+            raise DataError(f"max_seq_len must be at least {least}, not {self.max_length}.")
+
+
+class EmptyPhaseError(DataError):
+    """A phase has no training rows. The message says why."""
+
+    def __init__(self, report: PhaseReport, phase: Phase) -> None:
+        super().__init__(f"The {phase.label} phase has no training rows: {_why_empty(report, phase)}")
+
+
+def open_phase(
+    corpus: Corpus,
+    request: PhaseRequest,
+    chat_format: ChatFormat,
+    may_be_empty: bool = False,
+    seen: Keys = NO_KEYS,
+) -> tuple[PhaseDataset, PhaseDataset]:
+    """A phase's train and eval sets.
+
+    No held-out row has a prompt in `seen`. If none would anyway, the cache is the one that all models share.
+    """
+    train, held_out = _open(corpus, request, chat_format, NO_KEYS)
+    if among(train.report.hashes(HELD_OUT_OPENINGS), seen).any():
+        train, held_out = _open(corpus, request, chat_format, seen)
+    if not len(train) and not may_be_empty:
+        raise EmptyPhaseError(train.report, request.phase)
+    return train, held_out
+
+
+def fingerprint_of(corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, seen: Keys = NO_KEYS) -> str:
+    """What checkpoints hold of their data. It changes whenever the phase's rows may."""
+    return f"{request.phase.label}-{hash_of(_identity(corpus, request, chat_format, seen))[:24]}"
+
+
+def _identity(corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, seen: Keys) -> dict[str, object]:
+    phase = request.phase
+    members = corpus.members(phase)
+    identity: dict[str, object] = {
+        "revision": [cache.FORMAT_VERSION, _TOKENS_REVISION],
+        "sources": [[member.fingerprint, member.sft_only] for member in members],
+        # The list of bad rows names their files, so it must not outlive a renaming.
+        "skip_bad_rows": corpus.skip_bad_rows and [member.source.name for member in members],
+        "columns": str(corpus.options.columns),
+        "split": [phase.label, request.split.shares, float(request.eval_fraction), corpus.options.seed],
+        "encoding": [chat_format.fingerprint, request.max_length, request.train_on if phase is Phase.SFT else None],
+    }
+    if corpus.dedup:
+        identity["dedup"] = [duplicates.REVISION, corpus.dedup, request.keeps_duplicates]
+    if request.keeps_turns:
+        identity["turns"] = True
+    if request.split.guards_held_out:
+        identity["by_use"] = request.split.by_use
+        identity["held_out"] = [hashlib.sha256(seen.tobytes()).hexdigest(), *(each.named_split for each in members)]
+    return identity
+
+
+def _open(
+    corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, seen: Keys
+) -> tuple[PhaseDataset, PhaseDataset]:
+    phase = request.phase
+    members = corpus.members(phase)
+    identity = _identity(corpus, request, chat_format, seen)
+
+    def build(folder: Path) -> cache.Manifest:
+        corpus.check_columns()
+        selection = PhaseSelection(corpus, request.split, phase, request.eval_fraction, request.keeps_duplicates, seen)
+        with closing(_Builder(folder, request, selection, chat_format)) as builder:
+            sources = [builder.add(member) for member in members]
+            figures = builder.finish([row for member in members for row in member.scan.bad_rows])
+        for member in members:
+            member.check_unchanged()
+        return {"identity": identity, "sources": sources, **figures}
+
+    folder = cache.folder_for(corpus.options.output_path, phase.label, identity)
+    manifest, was_built = cache.open_or_build(folder, build, corpus.reload)
+    # A cache follows the content, so its sources may have had other names when it was built.
+    sources = [each | {"name": member.source.name} for each, member in zip(manifest["sources"], members, strict=True)]
+    rows = [source["train"] for source in sources]
+    order = None
+    if corpus.weights is not None and any(rows):
+        counts = blended_counts(rows, corpus.weights[: len(rows)])
+        order = blended_order(rows, counts, corpus.options.seed)
+        sources = [source | {"blended": count} for source, count in zip(sources, counts, strict=True)]
+    fingerprint = fingerprint_of(corpus, request, chat_format, seen)
+    figures = (manifest[name] for name in _FIGURES)
+    report = PhaseReport(folder, fingerprint, not was_built, request.split, request.max_length, sources, *figures)
+    pad = chat_format.stop_id if chat_format.tokenizer.pad_token_id is None else chat_format.tokenizer.pad_token_id
+    return (
+        PhaseDataset("train", phase, manifest["train"], pad, report, order),
+        PhaseDataset("eval", phase, manifest["eval"], pad, report),
+    )
+
+
+def _why_empty(report: PhaseReport, phase: Phase) -> str:
+    data_split = report.split.data_split
+    if not report.rows_read:
+        return "the data is empty. Check --data_path."
+    if report.dropped.get(BAD_ROW) == report.rows_read:
+        return f"every row is bad. The first is {next(report.bad_rows())}."
+    if report.split.shares[phase - 1] == 0:
+        return f"--data_split {data_split} gives it no share. Make share {phase.value} larger than 0."
+    if report.dropped:
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in report.dropped.items())
+        if any("--max_" in reason for reason in report.dropped):
+            return f"its rows were dropped ({reasons}). Fix the rows, or raise the limit that is named."
+        return f"its rows were dropped ({reasons}). Add data that has what it needs, or see --data_columns."
+    return f"{report.rows_read} rows hold too few distinct prompts for --data_split {data_split}. Add more data."
 
 
 class _Picked(NamedTuple):
+    """A row on its way to the tokenizer."""
+
     side: str
     example: Example
     beside: dict[str, str]  # the JSON that travels with a PPO prompt
     standing: tuple[int, int, float] | None  # its cluster, quality and score, for a schedule
 
 
+class _Builder:
+    """Writes the files of one phase's cache, and keeps its figures."""
+
+    def __init__(self, folder: Path, request: PhaseRequest, selection: PhaseSelection, chat_format: ChatFormat) -> None:
+        self._folder = folder
+        self._request = request
+        self._selection = selection
+        self._tokenize = _tokenizer(request, chat_format)
+        schema = row_schema(request.phase, chat_format.id_limit)
+        self._sides = {name: _Side(cache.arrow_file(folder, name), schema, request.phase) for name in cache.SIDES}
+        self._examples = 0
+        self._cut_examples = 0
+        self._dropped = Counter[str]()
+        self._cut = Counter[str]()
+        self._uncut_lengths = Counter[int]()
+        self._answer_lengths = Counter[int]()
+        self._standings: dict[str, array[Any]] = {name: array("q") for name in ("sample", "cluster", "quality")}
+        self._standings["score"] = array("f")
+
+    def add(self, member: Member) -> SourceFigures:
+        """Writes the phase's rows of one source."""
+        before = {name: side.rows for name, side in self._sides.items()}
+        picked = with_progress(self._picked(member), f"tokenising for {self._request.phase.label}")
+        for batch, tokenized in _tokenized(_batches(picked), self._tokenize):
+            self._write(batch, tokenized)
+        train, held_out = (side.rows - before[name] for name, side in self._sides.items())
+        scan = member.scan
+        return SourceFigures(name=member.source.name, rows_read=scan.rows, train=train, eval=held_out, notes=scan.notes)
+
+    def finish(self, bad_rows: Sequence[str]) -> cache.Manifest:
+        """Writes the other files, and returns the figures."""
+        selection = self._selection
+        if self._request.keeps_duplicates:
+            cache.write_columns(
+                self._folder, STANDINGS, {name: np.array(each) for name, each in self._standings.items()}
+            )
+        cache.write_columns(self._folder, TRAINED_PROMPTS, {"hash": selection.trained_prompts()})
+        cache.write_columns(self._folder, HELD_OUT_OPENINGS, {"hash": selection.held_out_openings()})
+        cache.write_bad_rows(self._folder, bad_rows)
+        train, held_out = self._sides.values()
+        return {
+            "dropped": dict(selection.dropped + self._dropped + Counter({BAD_ROW: len(bad_rows)})),
+            "cut": dict(self._cut),
+            "cut_rows": self._cut_examples,
+            "lengths": _percentiles(train.lengths + held_out.lengths),
+            "uncut_lengths": _percentiles(self._uncut_lengths),
+            "answer_tokens": _percentiles(self._answer_lengths).get("p99", 0),
+            "elsewhere": selection.elsewhere,
+            "overlap": {
+                "same_tokens": int(np.isin(held_out.token_hashes, train.token_hashes).sum()),
+                "same_opening": int(np.isin(held_out.opening_hashes, train.opening_hashes).sum()),
+                "removed_from_train": selection.dropped[IN_EVAL_SPLIT],
+            },
+            **{name: side.sizes() for name, side in self._sides.items()},
+        }
+
+    def close(self) -> None:
+        for side in self._sides.values():
+            side.close()
+
+    def _picked(self, member: Member) -> Iterator[_Picked]:
+        request = self._request
+        for side, sample, verdicts, number in self._selection.samples(member):
+            if isinstance(sample, BadRow):
+                raise changed_while_read()
+            example = member.source.example(sample)
+            beside = {"columns": columns_as_json(example.columns)} if request.phase is Phase.PPO else {}
+            if request.keeps_turns:
+                turns = [turn.stored() for turn in example.prompt]
+                beside["dialogue"] = json.dumps([turns, example.as_messages], ensure_ascii=False)
+            if example.columns:  # they may be large, and a batch's size does not count them
+                example = example._replace(columns={})
+            if verdicts and request.phase is Phase.SFT and example.text and number in verdicts.cuts:
+                example = example._replace(text=without(example.text, verdicts.cuts[number]))
+                self._cut["repeated passages removed (--dedup)"] += 1
+            standing = None
+            if verdicts and request.keeps_duplicates and side == "train":
+                standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
+            yield _Picked(side, example, beside, standing)
+
+    def _write(self, batch: Sequence[_Picked], tokenized: TokenizedRows) -> None:
+        for name, side in self._sides.items():
+            own = [(batch[index], row) for index, row in tokenized.rows if batch[index].side == name]
+            side.write([{**row, **picked.beside} for picked, row in own], [picked.example for picked, _ in own])
+        for index, _ in tokenized.rows:
+            if standing := batch[index].standing:
+                for column, value in zip(self._standings.values(), (self._examples + index, *standing), strict=True):
+                    column.append(value)
+        stride = 1 + self._selection.rows // _ANSWERS_MEASURED
+        measured = batch[-self._examples % stride :: stride]
+        self._answer_lengths.update(self._tokenize.answer_lengths([picked.example for picked in measured]))
+        self._examples += len(batch)
+        self._cut_examples += tokenized.cut_examples
+        self._dropped.update(tokenized.dropped)
+        self._cut.update(tokenized.cut)
+        self._uncut_lengths.update(tokenized.uncut_lengths)
+
+
 class _Side:
     """One Arrow file, with hashes of its rows by which to measure its overlap with the other."""
 
-    def __init__(self, writer: pa.ipc.RecordBatchFileWriter, schema: pa.Schema, phase: Phase) -> None:
-        self._writer, self._schema = writer, schema
-        self._token_columns = token_columns(phase)
-        self.rows = self.tokens = 0
-        self.lengths: Counter[int] = Counter()
-        self.token_hashes, self.opening_hashes = array("q"), array("q")
+    def __init__(self, path: Path, schema: pa.Schema, phase: Phase) -> None:
+        self._file = pa.OSFile(str(path), "wb")
+        self._writer = pa.ipc.new_file(self._file, schema)
+        self._schema = schema
+        self._token_columns = TOKEN_COLUMNS[phase]
+        self.rows = 0
+        self.tokens = 0
+        self.lengths = Counter[int]()
+        self.token_hashes = array("q")
+        self.opening_hashes = array("q")
 
-    def write(self, rows: Sequence[tuple[Example, dict[str, Any]]]) -> None:
+    def write(self, rows: Sequence[dict[str, Any]], examples: Sequence[Example]) -> None:
         if not rows:
             return
-        batch = pa.RecordBatch.from_pylist([row for _, row in rows], self._schema)
+        batch = pa.RecordBatch.from_pylist(rows, self._schema)
         self._writer.write_batch(batch)
         first, *tails = (batch[name].value_lengths().to_numpy() for name in self._token_columns)
         self.rows += len(rows)
@@ -62,131 +322,46 @@ class _Side:
         self.lengths.update((first + np.max(tails, axis=0) if tails else first).tolist())
         pieces = [_bytes_of_rows(batch[name]) for name in self._token_columns]
         self.token_hashes.extend(map(hash, zip(*pieces, strict=True)))
-        self.opening_hashes.extend(hash(_opening(example)) for example, _ in rows)
+        self.opening_hashes.extend(hash(_opening(example)) for example in examples)
 
     def sizes(self) -> dict[str, int]:
         return {"rows": self.rows, "tokens": self.tokens, "longest": max(self.lengths, default=0)}
 
-
-def build_phase(
-    folder: Path,
-    members: Sequence[Member],
-    selection: PhaseSelection,
-    encoder: RowTokenizer,
-    phase: Phase,
-    id_limit: int,
-    keeps_turns: bool,
-) -> cache.Manifest:
-    schema = row_schema(phase, id_limit)
-    dropped, cut, uncut_lengths = Counter[str](), Counter[str](), Counter[int]()
-    sources, cut_examples, samples = [], 0, 0
-    answer_lengths = Counter[int]()
-    stride = 1 + selection.rows // _ANSWERS_MEASURED
-    standings: dict[str, array[Any]] = {
-        "sample": array("q"),
-        "cluster": array("q"),
-        "quality": array("q"),
-        "score": array("f"),
-    }
-    with ExitStack() as stack:
-        # Batches keep many small objects alive, and Python's default would search them for cycles all the time.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(100_000)
-        sides = {}
-        for name in cache.SIDES:
-            file = stack.enter_context(pa.OSFile(str(cache.arrow_file(folder, name)), "wb"))
-            sides[name] = _Side(stack.enter_context(pa.ipc.new_file(file, schema)), schema, phase)
-        for member in members:
-            before = {name: side.rows for name, side in sides.items()}
-            picked = with_progress(_picked(member, selection, phase, cut, keeps_turns), f"tokenising for {phase.label}")
-            for batch, encoded in _encoded(_batches(picked), encoder):
-                for name, side in sides.items():
-                    rows = [(batch[index], row) for index, row in encoded.rows if batch[index].side == name]
-                    side.write([(each.example, {**row, **each.beside}) for each, row in rows])
-                for index, _ in encoded.rows:
-                    if standing := batch[index].standing:
-                        for column, value in zip(standings.values(), (samples + index, *standing), strict=True):
-                            column.append(value)
-                answer_lengths.update(
-                    encoder.answer_lengths([each.example for each in batch[-samples % stride :: stride]])
-                )
-                samples += len(batch)
-                dropped.update(encoded.dropped)
-                cut.update(encoded.cut)
-                uncut_lengths.update(encoded.uncut_lengths)
-                cut_examples += encoded.cut_examples
-            counts = {name: side.rows - before[name] for name, side in sides.items()}
-            read = len(member.scan.train.keys) + len(member.scan.held_out.keys)
-            sources.append({"name": member.source.name, "rows_read": read, **counts, "notes": member.source.notes()})
-    if selection.keeps_duplicates:
-        write_columns(
-            cache.arrow_file(folder, cache.STANDINGS), {name: np.array(each) for name, each in standings.items()}
-        )
-    write_columns(cache.arrow_file(folder, TRAINED_PROMPTS), {"hash": selection.trained_prompts()})
-    write_columns(cache.arrow_file(folder, HELD_OUT_OPENINGS), {"hash": selection.held_out_openings()})
-    bad_rows = [row for member in members for row in member.scan.bad_rows]
-    (folder / cache.BAD_ROWS).write_text("".join(json.dumps(row) + "\n" for row in bad_rows))
-    train, held_out = sides.values()
-    return {
-        "sources": sources,
-        "dropped": dict(selection.dropped + dropped + Counter({BAD_ROW: len(bad_rows)})),
-        "cut": dict(cut),
-        "cut_rows": cut_examples,
-        "lengths": _percentiles(train.lengths + held_out.lengths),
-        "uncut_lengths": _percentiles(uncut_lengths),
-        "answer_tokens": _percentiles(answer_lengths).get("p99", 0),
-        "elsewhere": selection.elsewhere,
-        "overlap": {
-            "same_tokens": int(np.isin(held_out.token_hashes, train.token_hashes).sum()),
-            "same_opening": int(np.isin(held_out.opening_hashes, train.opening_hashes).sum()),
-            "removed_from_train": selection.dropped[IN_EVAL_SPLIT],
-        },
-        **{name: side.sizes() for name, side in sides.items()},
-    }
+    def close(self) -> None:
+        with self._file:
+            self._writer.close()
 
 
-def _picked(
-    member: Member, selection: PhaseSelection, phase: Phase, cut: Counter[str], keeps_turns: bool
-) -> Iterator[_Picked]:
-    source = member.source
-    for side, sample, verdicts, number in selection.samples(member):
-        if isinstance(sample, BadRow):
-            raise changed_while_read()
-        example, standing = source.example(sample), None
-        beside = {"columns": columns_as_json(example.columns)} if phase is Phase.PPO else {}
-        example = example._replace(columns={})
-        if keeps_turns:
-            beside["dialogue"] = json.dumps(
-                [[turn.stored() for turn in example.prompt], example.as_messages], ensure_ascii=False
-            )
-        if verdicts and phase is Phase.SFT and example.text and number in verdicts.cuts:
-            example = example._replace(text=without(example.text, verdicts.cuts[number]))
-            cut["repeated passages removed (--dedup)"] += 1
-        if verdicts and selection.keeps_duplicates and side == "train":
-            standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
-        yield _Picked(side, example, beside, standing)
+def _tokenizer(request: PhaseRequest, chat_format: ChatFormat) -> RowTokenizer:
+    if request.phase is Phase.SFT:
+        return LanguageModelingTokenizer(chat_format, request.max_length, request.train_on)
+    if request.phase is Phase.REWARD:
+        return PreferenceTokenizer(chat_format, request.max_length)
+    return PromptTokenizer(chat_format, request.max_length)
 
 
 def _batches(rows: Iterable[_Picked]) -> Iterator[list[_Picked]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for row in rows:
         batch.append(row)
         size += row.example.size + sum(map(len, row.beside.values()))
         if len(batch) == _ROWS_PER_BATCH or size > _CHARACTERS_PER_BATCH:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
-def _encoded(
-    batches: Iterable[list[_Picked]], encode: Callable[[list[Example]], TokenizedRows]
+def _tokenized(
+    batches: Iterable[list[_Picked]], tokenize: RowTokenizer
 ) -> Iterator[tuple[list[_Picked], TokenizedRows]]:
     """In order, and never more than a few batches ahead."""
     waiting: deque[tuple[list[_Picked], Future[TokenizedRows]]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         for batch in batches:
-            waiting.append((batch, pool.submit(encode, [row.example for row in batch])))
+            waiting.append((batch, pool.submit(tokenize, [row.example for row in batch])))
             # A huge row takes the tokenizer a gigabyte, so it gets no company.
             while len(waiting) > (_THREADS if batch[-1].example.size < _CHARACTERS_PER_BATCH else 0):
                 oldest, result = waiting.popleft()
@@ -196,7 +371,8 @@ def _encoded(
 
 def _bytes_of_rows(column: pa.ListArray) -> list[bytes]:
     values = column.values.to_numpy()
-    data, bounds = values.tobytes(), (column.offsets.to_numpy() * values.itemsize).tolist()
+    data = values.tobytes()
+    bounds = (column.offsets.to_numpy() * values.itemsize).tolist()
     return [data[start:end] for start, end in pairwise(bounds)]
 
 

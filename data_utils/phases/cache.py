@@ -1,32 +1,42 @@
-"""The phase cache on disk: two Arrow files, the bad rows and a manifest, published by one rename."""
+"""Caches on disk. Each is a folder of Arrow files with a manifest, named by a hash and published by one rename."""
 
 import json
 import logging
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
 from data_utils.common.credentials import declare_url, is_url
 from data_utils.common.permissions import PRIVATE_FILE, make_private, make_private_folder
 from data_utils.errors import DataError
 from data_utils.readers.artifacts import CACHE_NAME
+from data_utils.sources.base import hash_of
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# Raise this when a cache gains a file or a figure, or when the same bytes are read as other rows.
+# It is no part of the fingerprints that checkpoints hold.
+_LAYOUT_REVISION = 3
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
-STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
 Manifest = dict[str, Any]
 
 
+class UnwritableError(DataError):
+    """A cache is missing, and cannot be built where it belongs."""
+
+
 def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    """The folder that holds all the caches: `--data_output_path`, or the default."""
     if given and is_url(name := os.fspath(given)):
         declare_url(name)
         raise DataError(f"The cache folder {name} is a URL. Give --data_output_path a folder on this machine.")
@@ -35,8 +45,43 @@ def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "d3-rlhf"
 
 
-def arrow_file(folder: Path, side: str) -> Path:
-    return folder / f"{side}.arrow"
+def folder_for(root: str | Path, kind: str, identity: object) -> Path:
+    """Where a cache belongs. `identity` is all that decides its content, and must be fit for JSON."""
+    return Path(root, f"{kind}-{hash_of([FORMAT_VERSION, _LAYOUT_REVISION, identity])[:24]}")
+
+
+def arrow_file(folder: Path, name: str) -> Path:
+    """The path of one of a cache's tables."""
+    return folder / f"{name}.arrow"
+
+
+def read_table(folder: Path, name: str) -> pa.Table:
+    """A table, memory-mapped."""
+    return pa.ipc.open_file(pa.memory_map(str(arrow_file(folder, name)))).read_all()
+
+
+def read_columns(folder: Path, name: str) -> dict[str, NDArray[Any]]:
+    """A table of numbers, as read-only arrays."""
+    table = read_table(folder, name)
+    return {column: table[column].to_numpy() for column in table.column_names}
+
+
+def write_columns(folder: Path, name: str, columns: Mapping[str, NDArray[Any]]) -> None:
+    """Stores arrays of one length as a table."""
+    table = pa.table(columns)
+    with pa.ipc.new_file(str(arrow_file(folder, name)), table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_bad_rows(folder: Path) -> Iterator[str]:
+    """The place and problem of each row that was skipped."""
+    with (folder / BAD_ROWS).open() as file:
+        yield from map(json.loads, file)
+
+
+def write_bad_rows(folder: Path, rows: Iterable[str]) -> None:
+    """One to a line, for the user to read too."""
+    (folder / BAD_ROWS).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool) -> tuple[Manifest, bool]:
@@ -49,7 +94,9 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
         return manifest, False
     try:
         if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):
-            raise DataError(f"The cache {folder} is another user's. Choose a folder of yours with --data_output_path.")
+            raise UnwritableError(
+                f"The cache {folder} is another user's. Choose a folder of yours with --data_output_path."
+            )
         make_private_folder(folder.parent)
         lock = _lock(folder)
         try:
@@ -66,7 +113,7 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
         finally:
             lock.release()
     except OSError as error:
-        raise DataError(
+        raise UnwritableError(
             f"The cache folder {folder.parent} cannot be written ({error.strerror or error}). "
             "Fix that, or choose another with --data_output_path."
         ) from None

@@ -1,10 +1,10 @@
-"""One side of a phase cache, read from a memory-mapped Arrow file."""
+"""One side of a phase's cache as a data set, read from a memory-mapped Arrow file and blended by weight."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -14,24 +14,40 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from data_utils.common.key_sets import Keys
+from data_utils.errors import DataError
 from data_utils.examples.conversation import Turn
 from data_utils.phases import cache
-from data_utils.phases.duplicates import read_columns
 from data_utils.phases.splits import Phase, SplitPlan
 
 IGNORED_LABEL = -100
-TRAINED_PROMPTS, HELD_OUT_OPENINGS = "trained_prompts", "held_out_openings"
-COLUMNS = {
-    Phase.SFT: ("input_ids", "label_spans"),
-    Phase.REWARD: ("shared", "chosen", "rejected"),
-    Phase.PPO: ("prompt", "columns", "dialogue"),
+# The tables of a phase's cache, beside its two sides.
+TRAINED_PROMPTS = "trained_prompts"
+HELD_OUT_OPENINGS = "held_out_openings"
+STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
+TOKEN_COLUMNS = {Phase.SFT: ["input_ids"], Phase.REWARD: ["shared", "chosen", "rejected"], Phase.PPO: ["prompt"]}
+_OTHER_COLUMNS = {
+    Phase.SFT: [("label_spans", pa.list_(pa.int32()))],
+    Phase.REWARD: [],
+    Phase.PPO: [("columns", pa.string()), ("dialogue", pa.string())],
 }
+_MOST_GROWTH = 100
 
 
 def row_schema(phase: Phase, id_limit: int) -> pa.Schema:
+    """A token takes 16 bits where the vocabulary allows."""
     ids = pa.list_(pa.uint16() if id_limit <= 2**16 else pa.int32())
-    other = {"label_spans": pa.list_(pa.int32()), "columns": pa.string(), "dialogue": pa.string()}
-    return pa.schema([(name, other.get(name, ids)) for name in COLUMNS[phase]])
+    return pa.schema([*((name, ids) for name in TOKEN_COLUMNS[phase]), *_OTHER_COLUMNS[phase]])
+
+
+class SourceFigures(TypedDict):
+    """One source's rows in a phase."""
+
+    name: str
+    rows_read: int
+    train: int
+    eval: int
+    notes: list[str]
+    blended: NotRequired[int]  # its training rows in an epoch, with --data_weights
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,7 @@ class PhaseReport:
     was_cached: bool
     split: SplitPlan
     max_length: int
-    sources: list[dict[str, Any]]
+    sources: list[SourceFigures]
     dropped: dict[str, int]
     cut: dict[str, int]
     cut_rows: int
@@ -59,11 +75,11 @@ class PhaseReport:
 
     def hashes(self, name: str) -> Keys:
         """`TRAINED_PROMPTS` or `HELD_OUT_OPENINGS`."""
-        return read_columns(cache.arrow_file(self.folder, name))["hash"]
+        return cache.read_columns(self.folder, name)["hash"]
 
     def bad_rows(self) -> Iterator[str]:
-        with (self.folder / cache.BAD_ROWS).open() as file:
-            yield from map(json.loads, file)
+        """The place and problem of each row that was skipped."""
+        return cache.read_bad_rows(self.folder)
 
 
 class PhaseDataset(Dataset[dict[str, Any]]):
@@ -71,15 +87,16 @@ class PhaseDataset(Dataset[dict[str, Any]]):
 
     def __init__(
         self,
-        path: Path,
+        side: str,
         phase: Phase,
         sizes: dict[str, int],
         pad_token_id: int,
         report: PhaseReport,
         order: NDArray[np.int64] | None = None,
     ) -> None:
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        self._pad_token_id, self._order = pad_token_id, order
+        self._table = cache.read_table(report.folder, side)
+        self._pad_token_id = pad_token_id
+        self._order = order
         self.phase = phase
         self.tokens = sizes["tokens"] if order is None else int(self.row_tokens().sum())
         self.longest = sizes["longest"]
@@ -106,22 +123,15 @@ class PhaseDataset(Dataset[dict[str, Any]]):
 
     def standings(self) -> dict[str, NDArray[Any]]:
         """What `DedupSchedule` needs of each row, if the cache has kept its duplicates."""
-        columns = read_columns(cache.arrow_file(self.report.folder, cache.STANDINGS))
+        columns = cache.read_columns(self.report.folder, STANDINGS)
         return columns if self._order is None else {name: column[self._order] for name, column in columns.items()}
 
     def row_tokens(self) -> NDArray[np.int64]:
-        stored = sum(
-            (
-                np.concatenate([np.diff(chunk.offsets) for chunk in self._table[name].chunks])
-                for name in token_columns(self.phase)
-            ),
-            start=np.zeros(self._table.num_rows, np.int64),
-        )
+        """[rows], the tokens of each. What a pair shares counts once."""
+        stored = np.zeros(self._table.num_rows, np.int64)
+        for name in TOKEN_COLUMNS[self.phase]:
+            stored += np.concatenate([np.diff(chunk.offsets) for chunk in self._table[name].chunks])
         return stored if self._order is None else stored[self._order]
-
-
-def token_columns(phase: Phase) -> list[str]:
-    return [name for name in COLUMNS[phase] if name not in ("label_spans", "columns", "dialogue")]
 
 
 def _tensor(cell: pa.ListScalar) -> Tensor:
@@ -134,3 +144,28 @@ def _labels(ids: Tensor, label_spans: Tensor) -> Tensor:
         labels[start:end] = ids[start:end]
     labels[0] = IGNORED_LABEL  # nothing comes before it to predict it from
     return labels
+
+
+def blended_counts(rows: Sequence[int], weights: Sequence[float]) -> list[int]:
+    """Each source's rows in the shortest epoch that has the weights' proportions and leaves no row out."""
+    scale = max(count / weight for count, weight in zip(rows, weights, strict=True))
+    wanted = [scale * weight if count else 0 for count, weight in zip(rows, weights, strict=True)]
+    if sum(wanted) > _MOST_GROWTH * sum(rows):
+        raise DataError(
+            f"With these --data_weights, an epoch that holds every row is over {_MOST_GROWTH} times the data. "
+            "Give the largest source more weight, or use a part of it."
+        )
+    return [round(count) for count in wanted]
+
+
+def blended_order(rows: Sequence[int], counts: Sequence[int], seed: int) -> NDArray[np.int64]:
+    """Indexes into the sources laid end to end: whole passes, then a seeded sample for the rest."""
+    pieces = []
+    start = 0
+    for source, (available, count) in enumerate(zip(rows, counts, strict=True)):
+        if available:
+            passes, rest = divmod(count, available)
+            sample = np.random.default_rng([abs(seed), source]).permutation(available)[:rest]
+            pieces += [start + np.tile(np.arange(available), passes), start + np.sort(sample)]
+        start += available
+    return np.concatenate(pieces)

@@ -23,23 +23,29 @@ class TextBlocks:
     """A source's train split, by way of the cache. Text that is shorter than a block makes one short block."""
 
     def __init__(self, source: Source, chat_format: ChatFormat, length: int, root: Path, skip_bad_rows: bool) -> None:
-        self._source, self._format, self._length, self._skips = source, chat_format, length, skip_bad_rows
+        self._source = source
+        self._format = chat_format
+        self._length = length
+        self._skip_bad_rows = skip_bad_rows
         identity = [cache.FORMAT_VERSION, source.fingerprint(), chat_format.fingerprint, length, skip_bad_rows]
         self.fingerprint = hash_of(identity)[:24]
-        folder = root / f"text-{self.fingerprint}"
+        folder = cache.folder_for(root, "text", identity)
         manifest, _ = cache.open_or_build(folder, self._build, rebuild=False)
-        self.documents, self.bad_rows = manifest["documents"], manifest["bad_rows"]
-        self._blocks = pa.ipc.open_file(pa.memory_map(str(cache.arrow_file(folder, "train")))).read_all().column(0)
+        self.documents = manifest["documents"]
+        self.bad_rows = manifest["bad_rows"]
+        self._blocks = cache.read_table(folder, "train").column(0)
 
     def __len__(self) -> int:
         return len(self._blocks)
 
     def __getitem__(self, index: int) -> Tensor:
+        """[length] ids; the last block may be shorter."""
         return torch.from_numpy(self._blocks[index].values.to_numpy().astype(np.int64))
 
     def _build(self, folder: Path) -> cache.Manifest:
         self.documents = self.bad_rows = blocks = 0
-        texts, waiting = self._texts(), list[int]()
+        texts = self._texts()
+        waiting: list[int] = []
         with pa.ipc.new_file(str(cache.arrow_file(folder, "train")), _SCHEMA) as writer:
             while batch := list(islice(texts, _DOCUMENTS_AT_ONCE)):
                 for ids in self._format.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]:
@@ -47,7 +53,8 @@ class TextBlocks:
                 full = len(waiting) // self._length
                 rows = [waiting[row * self._length : (row + 1) * self._length] for row in range(full)]
                 writer.write_table(pa.table([rows], schema=_SCHEMA))
-                waiting, blocks = waiting[full * self._length :], blocks + full
+                waiting = waiting[full * self._length :]
+                blocks += full
             if len(waiting) > 1:
                 writer.write_table(pa.table([[waiting]], schema=_SCHEMA))
                 blocks += 1
@@ -60,7 +67,7 @@ class TextBlocks:
         for number, sample in enumerate(self._source.samples(held_out=False), start=1):
             text = sample if isinstance(sample, BadRow) else self._text_of(sample, number)
             if isinstance(text, BadRow):
-                if not self._skips:
+                if not self._skip_bad_rows:
                     raise DataError(f"{text}. Mend it, or pass --skip_bad_rows.")
                 self.bad_rows += 1
             elif text.strip():

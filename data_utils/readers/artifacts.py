@@ -7,7 +7,7 @@ from pathlib import Path
 from data_utils.errors import DataError
 from data_utils.readers.streams import open_bytes
 
-CACHE_NAME = re.compile(r"\.?((?:sft|reward|ppo|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
+CACHE_NAME = re.compile(r"\.?((?:sft|reward|ppo|scan|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
 _RUN_RECORD = ".d3rlhf-files.json"
 _RUN_FOLDERS = ("checkpoints", "tensorboard", "wandb", "mlruns")
 _UNVERSIONED_RUN_FILES = (

@@ -12,15 +12,17 @@ from typing import Any
 from data_utils.common.user_code import raised
 from data_utils.errors import DataError
 from data_utils.examples.conversation import ColumnNames, Example, make_example, with_markers
-from data_utils.raw_datasets import PromptRawDataset
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions, columns_as_json
 from data_utils.sources.hub import HubSource
+from data_utils.sources.registry import PromptRawDataset
 
 _GETTERS = ColumnNames("get_prompt", "get_chosen", "get_rejected")
 
 
 class LoaderSource(Source):
+    """A loader's rows, read through its getters."""
+
     def __init__(self, loader: PromptRawDataset, name: str | None = None) -> None:
         self.loader = loader
         self.name = name or getattr(loader, "dataset_name", type(loader).__name__)
@@ -58,7 +60,8 @@ class LoaderSource(Source):
         return example._replace(columns=_other_columns(sample))
 
     def _answer(self, sample: Any, side: str) -> Any:
-        alone, joined = f"get_{side}", f"get_prompt_and_{side}"
+        alone = f"get_{side}"
+        joined = f"get_prompt_and_{side}"
         # The base class's getters read a mapping, which a user's rows need not be.
         answer = getattr(self.loader, alone)(sample) if self._overrides(alone) or hasattr(sample, "get") else None
         return getattr(self.loader, joined)(sample) if answer is None and self._overrides(joined) else answer
@@ -130,7 +133,8 @@ class _Rows(Sequence[Any]):
     """Streams when it is iterated over. Only a length or an index reads it all into memory."""
 
     def __init__(self, source: Source, held_out: bool) -> None:
-        self._source, self._held_out = source, held_out
+        self._source = source
+        self._held_out = held_out
 
     def __iter__(self) -> Iterator[Any]:
         for sample in self._source.samples(self._held_out):

@@ -6,29 +6,21 @@ from pathlib import Path
 
 from data_utils.common.credentials import declare_url, is_url
 from data_utils.errors import DataError, did_you_mean
-from data_utils.raw_datasets import PromptRawDataset
 from data_utils.readers.files import DATA_SUFFIXES, FoundFile, find_files
 from data_utils.readers.streams import format_suffix
+from data_utils.sources import synthetic  # noqa: F401 (importing a built-in loader registers it)
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.hub import HUB_NAME, HubSource
 from data_utils.sources.loaders import LoaderSource, SourceLoader
 from data_utils.sources.local import FileSource
 from data_utils.sources.named import LOCAL_JSON, LOCAL_JSON_FILES, NAMED_DATASETS
-from data_utils.sources.registry import make_loader, registered_names
+from data_utils.sources.registry import PromptRawDataset, make_loader, registered_names
 
 Given = str | os.PathLike[str] | PromptRawDataset
 
 
-def get_raw_dataset(
-    dataset_name: str | os.PathLike[str], output_path: str = "", seed: int = 0, local_rank: int = -1
-) -> PromptRawDataset:
-    """The loader for a registered name, a file, a folder, a glob or a Hub name."""
-    options = SourceOptions(output_path, seed, local_rank)
-    source = find_source(dataset_name, options)
-    return source.loader if isinstance(source, LoaderSource) else SourceLoader(source, options)
-
-
 def find_source(given: Given, options: SourceOptions) -> Source:
+    """Tries a registered name, a named data set, a path and a Hub name, in that order. No rows are read yet."""
     if isinstance(given, PromptRawDataset):
         return given.as_source() if isinstance(given, SourceLoader) else LoaderSource(given)
     if not isinstance(given, str | os.PathLike):

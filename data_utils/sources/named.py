@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Values = dict[str, Any]  # by role
+from data_utils.examples.columns import Values
+
 LOCAL_JSON = "local/jsonfile"
 LOCAL_JSON_FILES = {"train": "data/train.json", "eval": "data/eval.json"}
 
 
 class NamedDataset(NamedTuple):
-    columns: str
+    """A data set of the Hub that needs no flags."""
+
+    columns: str  # as --data_columns takes them
     eval_split: str | None = None  # without one, --eval_fraction of train is held out
-    tidy: Callable[[Values], Values] | None = None
-    hub_name: str | None = None
+    tidy: Callable[[Values], Values] | None = None  # mends a row's cells before they are read
+    hub_name: str | None = None  # where it differs from ours
     config: str | None = None
 
 

@@ -1,22 +1,76 @@
-"""Users' own loaders: registered in a file of theirs, or by an installed package."""
+"""The loader interface, `PromptRawDataset`, and the loaders that have a name: ours, a user's or a package's."""
 
 import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from data_utils.common.user_code import raised
 from data_utils.errors import DataError
-from data_utils.raw_datasets import PromptRawDataset
+from data_utils.readers.files import EVAL_SPLITS
 from data_utils.sources.base import SourceOptions
-from data_utils.sources.synthetic import EXAMPLE_NAME, SyntheticTickets
 
 ENTRY_POINT_GROUP = "d3rlhf.datasets"
+
+
+class PromptRawDataset:
+    """A source of prompts with chosen and rejected answers.
+
+    A subclass sets `raw_datasets` to a mapping with a "train" split (and perhaps a "validation" or "test" one),
+    and overrides the getters whose columns differ. A getter returns None for what a row lacks.
+    """
+
+    raw_datasets: Any = None
+
+    def __init__(self, output_path: str = "", seed: int = 0, local_rank: int = -1, dataset_name: str = "") -> None:
+        self.output_path = output_path
+        self.seed = seed
+        self.local_rank = local_rank
+        self.dataset_name = dataset_name or type(self).__name__
+        self.dataset_name_clean = re.sub(r"\W", "_", self.dataset_name)
+
+    def get_train_data(self) -> Iterable[Any]:
+        """The rows. They are read more than once, and must be the same each time."""
+        if not hasattr(self.raw_datasets, "keys") or "train" not in self.raw_datasets:
+            raise DataError(f'{type(self).__name__} has no rows: set raw_datasets["train"] or define get_train_data.')
+        return self.raw_datasets["train"]
+
+    def get_eval_data(self) -> Iterable[Any] | None:
+        """The source's own held-out rows. With None, a share of the training prompts is held out."""
+        splits = self.raw_datasets if hasattr(self.raw_datasets, "keys") else {}
+        return next((splits[name] for name in EVAL_SPLITS if name in splits), None)
+
+    def get_prompt(self, sample: Any) -> Any:
+        """Text, with or without `Human:` and `Assistant:` markers, or a list of messages."""
+        return sample.get("prompt")
+
+    def get_chosen(self, sample: Any) -> str | None:
+        """The only answer, or the better one."""
+        return sample.get("chosen")
+
+    def get_rejected(self, sample: Any) -> str | None:
+        """The worse answer."""
+        return sample.get("rejected")
+
+    def get_prompt_and_chosen(self, sample: Any) -> str | None:
+        """Training reads a subclass's own version only where `get_chosen` gives None."""
+        return _joined(self.get_prompt(sample), self.get_chosen(sample))
+
+    def get_prompt_and_rejected(self, sample: Any) -> str | None:
+        """Training reads a subclass's own version only where `get_rejected` gives None."""
+        return _joined(self.get_prompt(sample), self.get_rejected(sample))
+
+
+def _joined(prompt: Any, answer: str | None) -> str | None:
+    return prompt + answer if isinstance(prompt, str) and answer is not None else None
+
+
 Loader = TypeVar("Loader", bound=type[PromptRawDataset])
 
-_registered: dict[str, type[PromptRawDataset]] = {EXAMPLE_NAME: SyntheticTickets}
+_registered: dict[str, type[PromptRawDataset]] = {}
 
 
 def register_dataset(name: str) -> Callable[[Loader], Loader]:
@@ -38,6 +92,7 @@ def register_dataset(name: str) -> Callable[[Loader], Loader]:
 
 
 def registered_names() -> list[str]:
+    """With those that installed packages offer, none of which is imported for this."""
     return list(dict.fromkeys([*_registered, *sorted(metadata.entry_points(group=ENTRY_POINT_GROUP).names)]))
 
 

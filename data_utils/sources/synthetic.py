@@ -8,9 +8,8 @@ import itertools
 import random
 import re
 
-from data_utils.raw_datasets import PromptRawDataset
+from data_utils.sources.registry import PromptRawDataset, register_dataset
 
-EXAMPLE_NAME = "example"
 RULE = "greets the customer by name, apologises and offers a remedy"
 _PAIRS = 1400
 
@@ -52,7 +51,10 @@ def unseen_prompts() -> list[str]:
     return [_prompt(*ticket) for ticket in _tickets()[_PAIRS:]]
 
 
+@register_dataset("example")
 class SyntheticTickets(PromptRawDataset):
+    """The same pairs on every machine, whatever the seed."""
+
     def get_train_data(self) -> list[dict[str, str]]:
         generator = random.Random(1)
         return [_pair(generator, *ticket) for ticket in _tickets()[:_PAIRS]]

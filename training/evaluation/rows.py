@@ -87,11 +87,10 @@ def held_out_rows(
     """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once."""
     phase = max(each for each in Phase if split.shares[each - 1])
     corpus.check_columns()
-    scans = corpus.scans(phase)
-    selection = PhaseSelection(scans, split, phase, eval_fraction, seen=seen)
+    selection = PhaseSelection(corpus, split, phase, eval_fraction, seen=seen)
     rows: dict[object, Row] = {}
-    for member, scan in scans.items():
-        dropped[BAD_ROW] += len(scan.bad_rows)
+    for member in corpus.members(phase):
+        dropped[BAD_ROW] += len(member.scan.bad_rows)
         for side, raw, *_ in selection.samples(member):
             if side == "eval":
                 row = Row(member.source, raw, member.source.example(raw))

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from data_utils.common.key_sets import NO_KEYS, Keys, among, union
 from data_utils.examples.conversation import Dialogue
-from data_utils.phases.dialogues import prompt_hashes
+from data_utils.phases.scan import prompt_hashes
 from data_utils.phases.splits import SplitPlan
 from training.errors import UserError, other_format
 from training.folders.layout import SEEN_PROMPTS

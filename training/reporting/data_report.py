@@ -18,10 +18,12 @@ logger = logging.getLogger(__name__)
 
 _LISTED_BAD_ROWS = 10
 _SHOWN_AT_EACH_END = 150
-_BRACKETS, _COLOUR = ("\u27e6", "\u27e7"), ("\x1b[1;32m", "\x1b[0m")
+_BRACKETS = ("\u27e6", "\u27e7")
+_COLOUR = ("\x1b[1;32m", "\x1b[0m")
 
 
 def figures(train: PhaseDataset, held_out: PhaseDataset) -> dict[str, Any]:
+    """A phase's `data` in a summary, and in what `prepare --json` prints."""
     report = train.report
     kept = sum(source["train"] + source["eval"] for source in report.sources)
     duplicates = duplicate_figures(report.folder)
@@ -45,6 +47,7 @@ def figures(train: PhaseDataset, held_out: PhaseDataset) -> dict[str, Any]:
 
 
 def log_sources(report: PhaseReport) -> None:
+    """How each source was read, and the first bad rows."""
     for source in report.sources:
         if source["notes"] or len(report.sources) > 1:
             logger.info(
@@ -57,7 +60,9 @@ def log_sources(report: PhaseReport) -> None:
 
 
 def log_phase(train: PhaseDataset, held_out: PhaseDataset) -> None:
-    report, phase = train.report, train.phase
+    """The phase's rows, and what was left to others, dropped or truncated."""
+    report = train.report
+    phase = train.phase
     logger.info(
         f"{phase.label}: {len(train):,} training rows ({train.tokens:,} tokens) and {len(held_out):,} held out, "
         f"of {report.rows_read:,} read; cache {'hit' if report.was_cached else 'built'}"
@@ -79,7 +84,9 @@ def log_phase(train: PhaseDataset, held_out: PhaseDataset) -> None:
 
 
 def log_details(train: PhaseDataset, held_out: PhaseDataset) -> None:
-    counts, overlap = figures(train, held_out), train.report.overlap
+    """The rows' lengths, and the overlap of the two sides."""
+    counts = figures(train, held_out)
+    overlap = train.report.overlap
     lengths, uncut = (
         ", ".join(f"{name} {value:,}" for name, value in counts[key].items()) for key in ("lengths", "uncut_lengths")
     )
@@ -96,7 +103,8 @@ def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> N
     marks = _COLOUR if colour else _BRACKETS
 
     def show(label: str, ids: list[int], trained: list[bool]) -> None:
-        text, start = "", 0
+        text = ""
+        start = 0
         for is_trained, run in groupby(trained):
             end = start + len(list(run))
             # Decoded with what comes before it, since a tokenizer may drop the space that starts a text.
@@ -104,7 +112,8 @@ def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> N
             piece = _shortened(
                 through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])
             )
-            text, start = text + (piece.join(marks) if is_trained else piece), end
+            text += piece.join(marks) if is_trained else piece
+            start = end
         logger.info("  %s: %s", label, text)
 
     for index in np.linspace(0, len(train) - 1, min(count, len(train)), dtype=int).tolist():
@@ -122,6 +131,7 @@ def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> N
 
 
 def legend(colour: bool) -> str:
+    """What the marks of `log_rows` mean."""
     marked = "Marked".join(_COLOUR if colour else _BRACKETS)
     return f"{marked} below: the tokens in the SFT loss, and where a pair's answers differ. PPO samples its own."
 

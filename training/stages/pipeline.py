@@ -32,8 +32,7 @@ from training.stages import supervised
 from training.stages.ppo import LENGTH_FLAGS, batch_products, text_length, train_ppo
 from training.stages.reward import train_reward
 from training.stages.sft import train_sft
-from training.trainer.data.all_phases import open_all_phases
-from training.trainer.data.phase_data import open_corpus
+from training.trainer.data.phase_data import open_all_phases, open_corpus
 from training.trainer.disk_space import check_pipeline_space
 from training.trainer.loop import StepPlan
 from training.trainer.rl.pretraining import open_text

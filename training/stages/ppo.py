@@ -16,8 +16,8 @@ from training.engine.rendezvous import all_ranks_or_none
 from training.folders.run_folder import RunFolder
 from training.models.passes import tokens_per_pass
 from training.trainer.data.history import History
-from training.trainer.data.lengths import length_that_fits, prompts_and_answer_limit
-from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus, phase_request
+from training.trainer.data.lengths import length_that_fits
+from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus, phase_request, prompts_and_answer_limit
 from training.trainer.loop import StepPlan
 from training.trainer.memory.plans import largest_pass
 from training.trainer.rl.changed_reward import check_finished, follow_mended_reward

@@ -8,15 +8,14 @@ from typing import Any
 from tqdm import tqdm
 
 from data_utils.errors import listed
+from data_utils.phases.building import EmptyPhaseError
 from data_utils.phases.cache import cache_folder, list_caches, remove_cache
-from data_utils.phases.loading import EmptyPhaseError
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase
 from training.config.commands import PrepareConfig
 from training.models.loading import ModelSource
 from training.reporting import data_report
-from training.trainer.data.all_phases import open_all_phases
-from training.trainer.data.phase_data import open_corpus
+from training.trainer.data.phase_data import open_all_phases, open_corpus
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +59,12 @@ def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
 
 
 def manage_caches(config: PrepareConfig) -> dict[str, Any]:
+    """`--list_caches` and `--clear_caches`. Returns what `--json` prints."""
     root = cache_folder(config.data_output_path)
     caches = list_caches(root)
     if config.clear_caches:
-        caches, found = [], caches
+        found = caches
+        caches = []
         for entry in found:
             if remove_cache(Path(entry["path"])):
                 caches.append(entry)

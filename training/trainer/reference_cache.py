@@ -12,7 +12,6 @@ from torch import Tensor
 
 from data_utils.common.progress import with_progress
 from data_utils.phases import cache
-from data_utils.phases.duplicates import read_columns, write_columns
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource
@@ -50,11 +49,11 @@ def reference_log_probs(
         values = _computed(lengths.tolist(), row_at, compute, model, settings)
 
         def build(fresh: Path) -> cache.Manifest:
-            write_columns(cache.arrow_file(fresh, _FILE), dict(zip(_SIDES, values.T.contiguous().numpy(), strict=True)))
+            cache.write_columns(fresh, _FILE, dict(zip(_SIDES, values.T.contiguous().numpy(), strict=True)))
             return {"sources": [{"name": source.name}], "rows": count}
 
         cache.open_or_build(folder, build, rebuild=False)
-    columns = read_columns(cache.arrow_file(folder, _FILE))
+    columns = cache.read_columns(folder, _FILE)
     return torch.from_numpy(np.stack([columns[side] for side in _SIDES], axis=1))
 
 

@@ -13,7 +13,7 @@ from data_utils.batching import epoch_batches
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Turn
 from data_utils.phases.corpus import Corpus
-from data_utils.phases.dialogues import prompt_hashes
+from data_utils.phases.scan import prompt_hashes
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
@@ -30,7 +30,7 @@ def placed(sources, split, eval_fraction=0.1, seed=1, sft_only=()):
     corpus = Corpus(sources, sft_only, SourceOptions(seed=seed))
     places = {(phase.label, side): [] for phase in Phase for side in ("train", "eval")}
     for phase in Phase:
-        selection = PhaseSelection(corpus.scans(phase), SplitPlan(split), phase, eval_fraction)
+        selection = PhaseSelection(corpus, SplitPlan(split), phase, eval_fraction)
         for member in corpus.members(phase):
             for side, sample, *_ in selection.samples(member):
                 places[phase.label, side].append(int(sample["prompt"]))
@@ -84,7 +84,7 @@ def test_the_split_follows_the_seed_and_not_the_row_order():
 
 
 def test_the_split_is_the_same_in_another_process(tmp_path):
-    program = "from data_utils.examples.conversation import Turn; from data_utils.phases.splits import prompt_key; "
+    program = "from data_utils.examples.conversation import Turn; from data_utils.phases.scan import prompt_key; "
     program += "print(prompt_key((Turn('user', 'hi'),), 1))"
     outputs = {run([sys.executable, "-c", program], tmp_path, PYTHONHASHSEED=seed)[0] for seed in "12"}
     assert len(outputs) == 1

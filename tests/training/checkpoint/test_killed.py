@@ -97,7 +97,7 @@ def test_two_nodes_train_with_shared_or_own_folders_and_one_leaves_when_the_othe
     assert err.count("Checkpoints need an --output_dir that all nodes share. Training goes on") == 1
     assert_equal_but_for_rounding("own", "alone")
     assert_equal_but_for_rounding("node0/local", "alone/sft")
-    assert [len(list(Path(f"node{node}/cache").glob("[!.]*"))) for node in (0, 1)] == [3, 3]
+    assert [len(list(Path(f"node{node}/cache").glob("[!.]*"))) for node in (0, 1)] == [4, 4]
     assert Path("shared.stopped1").exists()
     assert_identical("shared", "own")
     assert "Rank 1 has another run than rank 0: the content of --data_path" in Path("node0/stale.stopped0").read_text()

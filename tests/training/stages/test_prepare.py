@@ -10,7 +10,7 @@ from runs import flags
 from data_utils import create_prompt_dataset
 from data_utils.errors import DataError
 from data_utils.phases import cache
-from data_utils.phases.blending import blended_counts, blended_order
+from data_utils.phases.phase_dataset import blended_counts, blended_order
 from training import RewardConfig
 from training.cli import main
 from training.cli.settings import resolve
@@ -95,7 +95,8 @@ def test_it_marks_the_trained_tokens_and_users_text_stays_text(prepare):
 def test_it_lists_and_clears_its_own_caches_and_nothing_else(prepare, data_file):
     prepare(data_path=data_file, data_output_path="store")
     caches = prepare("--json", "--list_caches", data_output_path="store")["caches"]
-    assert sorted((each["rows"], each["sources"]) for each in caches) == [(rows, [data_file]) for rows in (12, 24, 24)]
+    sizes = (12, 24, 24, 60)  # the phases, and the scan
+    assert sorted((each["rows"], each["sources"]) for each in caches) == [(rows, [data_file]) for rows in sizes]
     Path("store/sft-mine").mkdir()
     Path(f"store/.sft-{'0' * 24}.building").mkdir()
     with cache._lock(Path(caches[0]["path"])):

@@ -1,7 +1,7 @@
 """What the models that a command starts from were trained on, and the split that follows from it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from data_utils.common.key_sets import among
 from data_utils.errors import DataError
 from data_utils.phases.cache import cache_folder, read_manifest
 from data_utils.phases.corpus import Corpus
+from data_utils.phases.scan import Member
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from training.config.data import DataSettings
@@ -35,13 +36,17 @@ class History:
     """Of some models, the first of which is the one that is trained or judged."""
 
     def __init__(self, models: Sequence[str], settings: DataSettings, corpus: Corpus) -> None:
-        self._settings, self._corpus = settings, corpus
+        self._settings = settings
+        self._corpus = corpus
+        self._members: dict[Hashable, Member] = {}
+        corpus.share_members(self._members)
         self._records: dict[str, SeenPrompts | None] = {}
         self.records = [self._record(name) for name in dict.fromkeys(models)]
         self.seen = SeenPrompts.merged([record for record in self.records if record])
 
     @property
     def answer_tokens(self) -> int:
+        """The length of the longer answers that the first model was taught; 0 if that is not known."""
         return self.records[0].answer_tokens if self.records[0] else 0
 
     def split_for(self, stage: str, phase: Phase) -> SplitPlan:
@@ -95,16 +100,18 @@ class History:
         return SeenPrompts.merged(found) if found else None
 
     def _trained_in(self, run: SavedRun) -> SeenPrompts | None:
-        phase = Phase.REWARD
-        if "train_on" in run.settings or "actor_model_name_or_path" in run.settings:
-            phase = Phase.SFT if "train_on" in run.settings else Phase.PPO
+        """The prompts of one run's own training rows, found by splitting its data again."""
+        if "train_on" in run.settings:
+            phase = Phase.SFT
+        else:
+            phase = Phase.PPO if "actor_model_name_or_path" in run.settings else Phase.REWARD
         split = SplitPlan(run.settings["data_split"], guards_held_out=False)
         changed = None
         for corpus, is_own in self._possible_data(run):
             with suppress(DataError):  # its files are gone, or can no longer be read as they were
                 sources = tuple(member.fingerprint for member in corpus.members(phase))
                 if _is_unchanged(run, corpus, phase):
-                    selection = PhaseSelection(corpus.scans(phase), split, phase, run.settings["eval_fraction"])
+                    selection = PhaseSelection(corpus, split, phase, run.settings["eval_fraction"])
                     return SeenPrompts(selection.trained_prompts(), sources, split)
                 if is_own and not changed:
                     changed = SeenPrompts(corpus.prompts(), sources, split)
@@ -132,7 +139,9 @@ class History:
         for settings in (theirs, moved):
             if settings is moved or all(name in in_use or Path(name).exists() for name in named):
                 with suppress(DataError):
-                    yield open_corpus(settings, Phase.PPO), settings is theirs or is_namesake
+                    corpus = open_corpus(settings, Phase.PPO)
+                    corpus.share_members(self._members)
+                    yield corpus, settings is theirs or is_namesake
 
 
 def _is_unchanged(run: SavedRun, corpus: Corpus, phase: Phase) -> bool:
@@ -144,5 +153,5 @@ def _is_unchanged(run: SavedRun, corpus: Corpus, phase: Phase) -> bool:
         now: list[object] = [member.fingerprint for member in members]
     else:
         then = [source["rows_read"] for source in run.data()["sources"]]
-        now = [len(member.scan.train.keys) + len(member.scan.held_out.keys) for member in members]
+        now = [member.scan.rows for member in members]
     return then[: len(now)] == now

@@ -1,22 +1,21 @@
 """The length limits that hold where no flag sets them."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from training.config.data import PromptSettings
 from training.config.run import RunSettings
 from training.engine.runtime import choose_dtype, start_ranks
-from training.trainer.data.phase_data import PhaseData
 from training.trainer.memory.budget import FEWEST_TOKENS, tokens_that_fit
 from training.trainer.memory.estimate import ModelPlan, RunPlan
 
 logger = logging.getLogger(__name__)
 
-_LEAST_ANSWER, _UNKNOWN_ANSWER = 256, 1024
-_HEADROOM, _ROUNDED_TO = 1.25, 64
+_LEAST_ANSWER = 256
+_UNKNOWN_ANSWER = 1024
+_HEADROOM = 1.25
+_ROUNDED_TO = 64
 
 
 def answer_limit(taught: int, in_data: int = 0) -> int:
@@ -46,19 +45,6 @@ def divide(
         return prompt, min(wanted, max(window - longest, least))
     answer = min(wanted, max(window - longest, window // 2))  # up to half, at the cost of long prompts
     return (prompt if longest + answer <= window else window - answer), answer
-
-
-def prompts_and_answer_limit(
-    settings: PromptSettings, window: int, taught: int, open_prompts: Callable[[int], PhaseData]
-) -> tuple[PhaseData, int]:
-    """`open_prompts` cuts the prompts to a limit."""
-    opened = functools.cache(open_prompts)
-
-    def measure(limit: int) -> tuple[int, int]:
-        return opened(limit).longest, answer_limit(taught, opened(limit).train.report.answer_tokens)
-
-    prompt, answer = divide(window, settings.max_prompt_seq_len, settings.max_answer_seq_len, measure)
-    return opened(prompt), answer
 
 
 def length_that_fits(

@@ -1,8 +1,9 @@
 """Opens a run's sources and a phase's cached rows for a stage."""
 
+import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,23 +12,27 @@ import numpy as np
 from data_utils.common.key_sets import NO_KEYS, Keys
 from data_utils.common.user_code import load_module
 from data_utils.examples.columns import ColumnMapping
+from data_utils.phases.building import PhaseRequest, fingerprint_of, open_phase
 from data_utils.phases.cache import cache_folder
 from data_utils.phases.corpus import Corpus
-from data_utils.phases.loading import PhaseRequest, fingerprint_of, open_phase
 from data_utils.phases.phase_dataset import TRAINED_PROMPTS, PhaseDataset
-from data_utils.phases.splits import Phase, SplitPlan, parse_split
+from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config import trusted_code
-from training.config.data import DataSettings, LabelSettings
+from training.config.commands import PrepareConfig, TrainConfig
+from training.config.data import DataSettings, LabelSettings, PromptSettings
 from training.config.run import RunSettings
 from training.models.seen_prompts import SeenPrompts
 from training.reporting import data_report
+from training.trainer.data.lengths import answer_limit, divide
 
 logger = logging.getLogger(__name__)
 
 
 class PhaseData(NamedTuple):
+    """A stage's rows."""
+
     train: PhaseDataset
     held_out: PhaseDataset
 
@@ -37,12 +42,13 @@ class PhaseData(NamedTuple):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Of the sources' content, and of how that is split and encoded."""
+        """Of the sources' content, and of how that is split and tokenised."""
         return {"--data_path": self.train.report.fingerprint}
 
     def seen_after(self, before: SeenPrompts, corpus: Corpus) -> SeenPrompts:
         """The record of a model that is trained on these rows."""
-        report, phase = self.train.report, self.train.phase
+        report = self.train.report
+        phase = self.train.phase
         split = report.split
         if split.by_use and not report.elsewhere:
             split = replace(split, data_split=phase.sole_split)
@@ -51,18 +57,22 @@ class PhaseData(NamedTuple):
         return SeenPrompts.merged([SeenPrompts(report.hashes(TRAINED_PROMPTS), sources, split, taught), before])
 
     def counts(self) -> dict[str, Any]:
+        """The `data` of the run's summary."""
         return data_report.figures(self.train, self.held_out)
 
     def describe(self, with_sources: bool = True) -> None:
+        """Logs what was read, dropped and cut."""
         if with_sources:
             data_report.log_sources(self.train.report)
         data_report.log_phase(self.train, self.held_out)
 
     def describe_use(self, rows_taken: int) -> None:
+        """Logs it if the run ends before it has seen every row."""
         if rows_taken < len(self.train):
             logger.info(f"  --max_steps ends the run after {rows_taken:,} of its {len(self.train):,} training rows")
 
     def eval_rows(self, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:
+        """The held-out rows that the stage evaluates on."""
         if not len(self.held_out):
             logger.warning("No rows are held out, so nothing is evaluated. Raise --eval_fraction or add data.")
         rows = sample_rows(self.held_out, settings, default_limit)
@@ -98,6 +108,7 @@ def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
 
 
 def phase_request(settings: DataSettings, phase: Phase, split: SplitPlan, max_length: int) -> PhaseRequest:
+    """With those of the settings that bear on this phase."""
     request = PhaseRequest(phase, split, settings.eval_fraction, max_length)
     if phase is Phase.SFT and isinstance(settings, LabelSettings):
         return replace(request, train_on=settings.train_on, keeps_duplicates=settings.dedup_schedule)
@@ -116,6 +127,44 @@ def load_phase(
     if resumed and resumed.get("contents", {}).get("--data_path") == fingerprint_of(corpus, by_prompt, chat_format):
         return PhaseData(*open_phase(corpus, by_prompt, chat_format))
     return PhaseData(*open_phase(corpus, request, chat_format, seen=seen))
+
+
+def prompts_and_answer_limit(
+    settings: PromptSettings, window: int, taught: int, open_prompts: Callable[[int], PhaseData]
+) -> tuple[PhaseData, int]:
+    """PPO's rows and the limit of a sampled answer, which share `window` tokens. `open_prompts` takes a limit."""
+    opened = functools.cache(open_prompts)
+
+    def measure(limit: int) -> tuple[int, int]:
+        return opened(limit).longest, answer_limit(taught, opened(limit).train.report.answer_tokens)
+
+    prompt, answer = divide(window, settings.max_prompt_seq_len, settings.max_answer_seq_len, measure)
+    return opened(prompt), answer
+
+
+class AllPhaseData(NamedTuple):
+    phases: dict[Phase, PhaseData]
+    answer_limit: int
+
+
+def open_all_phases(
+    config: PrepareConfig | TrainConfig,
+    corpus: Corpus,
+    chat_format: ChatFormat,
+    context: int,
+    may_be_empty: bool = False,
+) -> AllPhaseData:
+    """The rows of all three phases as `train` gives them, before any stage has run."""
+    split = SplitPlan(config.data_split or PIPELINE_SPLIT, by_use=not config.data_split)
+
+    def rows(phase: Phase, limit: int) -> PhaseData:
+        request = phase_request(config, phase, split, limit)
+        return PhaseData(*open_phase(corpus, request, chat_format, may_be_empty=may_be_empty))
+
+    phases = {phase: rows(phase, config.max_seq_len or context) for phase in (Phase.SFT, Phase.REWARD)}
+    taught = phases[Phase.SFT].train.report.answer_tokens
+    phases[Phase.PPO], answer = prompts_and_answer_limit(config, context, taught, lambda limit: rows(Phase.PPO, limit))
+    return AllPhaseData(phases, answer)
 
 
 def sample_rows(dataset: PhaseDataset, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:
