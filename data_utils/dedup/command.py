@@ -26,9 +26,10 @@ from data_utils.dedup.shards import Rules, Shard
 from data_utils.dedup.summary import log_summary, summarise
 from data_utils.dedup.targets import Reading, Target
 from data_utils.errors import DataError, safe_line
+from data_utils.readers.delimited import PlainReader
+from data_utils.readers.files import Part
 from data_utils.readers.records import BadRow, ReadOptions, refusal
 from data_utils.readers.streams import check_encoding
-from data_utils.readers.text_files import PlainLines
 from data_utils.sources.base import Source, SourceOptions, hash_of
 from data_utils.sources.local import FileSource
 from data_utils.sources.lookup import find_source, from_any_folder
@@ -218,7 +219,9 @@ def _rules(config: DedupConfig) -> Rules:
     layers, terms = tuple(config.layers.split(",")), set()
     encoder = encoder_for(layers, "multilingual" if config.multilingual else config.encoder)
     if config.domain_terms:
-        for line in PlainLines(_target(config.domain_terms), ReadOptions(len, config.data_encoding)):
+        for line in Part(
+            _target(config.domain_terms), ReadOptions(encoding=config.data_encoding), reader=PlainReader()
+        ):
             if isinstance(line, BadRow):
                 raise DataError(f"{line}.")
             terms.add(line["text"].strip())

@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from data_utils.errors import DataError, listed, quoted
-from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, Unreadable, undecoded_position
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, Unreadable
+from data_utils.readers.streams import undecoded_position
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

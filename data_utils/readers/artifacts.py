@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from data_utils.errors import DataError
-from data_utils.readers.streams import open_bytes
+from data_utils.readers.records import Origin
+from data_utils.readers.streams import open_stream
 
 CACHE_NAME = re.compile(r"\.?((?:sft|reward|ppo|scan|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
 _RUN_RECORD = ".d3rlhf-files.json"
@@ -51,29 +53,37 @@ def is_artifact_folder(folder: Path) -> bool:
 
 def is_artifact(path: Path) -> bool:
     """For a file, which may lie beside the user's data after `--output_dir .`."""
-    return is_part_of_a_result(path) or starts_like(path, _EVAL_RESULT, REMOVAL_LOG) or _is_deepspeed_config(path)
+    if _is_named_as_a_result(path):
+        return True
+    head = _head(path, _LARGEST_CONFIG + 1 if path.suffix == ".json" else 128)
+    is_config = path.suffix == ".json" and len(head) <= _LARGEST_CONFIG and _is_deepspeed_config(head)
+    return is_config or any(pattern.match(head) for pattern in (_INDEX_MANIFEST, _EVAL_RESULT, REMOVAL_LOG))
 
 
 def is_part_of_a_result(path: Path) -> bool:
     """Whether a run, a model or an index needs this file."""
+    return _is_named_as_a_result(path) or starts_like(path, _INDEX_MANIFEST)
+
+
+def starts_like(path: Path, pattern: re.Pattern[bytes]) -> bool:
+    """Whether it is a file whose content opens with the pattern."""
+    return bool(pattern.match(_head(path, 128)))
+
+
+def _head(path: Path, size: int) -> bytes:
+    """One NUL for a file that cannot be read; its reader will say why."""
+    with suppress(OSError, DataError):
+        if path.is_file():
+            with open_stream(Origin(path)) as stream:
+                return stream.content().read(size)
+    return b"\0"
+
+
+def _is_named_as_a_result(path: Path) -> bool:
     folder = path.parent
     if path.name in _UNVERSIONED_RUN_FILES + _RUN_FILES and _holds_run(folder):
         return path.name in _UNVERSIONED_RUN_FILES or starts_like(path, re.compile(_VERSIONED + rb"|\Z"))
-    if _MODEL_FILES.fullmatch(path.name) and (_holds_model(folder) or _has(folder, "tokenizer_config.json")):
-        return True
-    return starts_like(path, _INDEX_MANIFEST)
-
-
-def starts_like(path: Path, *patterns: re.Pattern[bytes]) -> bool:
-    """False for a file that cannot be read; its reader will say why."""
-    try:
-        if not path.is_file():
-            return False
-        with open_bytes(path) as file:
-            head = file.read(128)
-    except (OSError, DataError):
-        return False
-    return any(pattern.match(head) for pattern in patterns)
+    return bool(_MODEL_FILES.fullmatch(path.name)) and (_holds_model(folder) or _has(folder, "tokenizer_config.json"))
 
 
 def _has(folder: Path, pattern: str) -> bool:
@@ -101,11 +111,9 @@ def _holds_index(folder: Path) -> bool:
     return starts_like(folder / "manifest.json", _INDEX_MANIFEST)
 
 
-def _is_deepspeed_config(path: Path) -> bool:
+def _is_deepspeed_config(content: bytes) -> bool:
     try:
-        if path.suffix != ".json" or not path.is_file() or path.stat().st_size > _LARGEST_CONFIG:
-            return False
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        values = json.loads(content)
+    except (ValueError, RecursionError):
         return False
     return isinstance(values, dict) and bool(_DEEPSPEED_KEYS & values.keys())

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,36 +9,40 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from data_utils.errors import DataError, quoted
-from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, BadRow, Part, Record
-from data_utils.readers.streams import open_bytes
+from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, Fault, Rows
+from data_utils.readers.streams import Stream
 
+COLUMNAR_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _ROWS_PER_BATCH = 256
 
 
-class ColumnarFile(Part):
-    def __iter__(self) -> Iterator[Record | BadRow]:
-        for number, row in enumerate(chain.from_iterable(map(python_rows, self.batches())), start=1):
-            if isinstance(row, str):
-                yield BadRow(self.place(number), row)
-            elif any(value is not None for value in row.values()):
-                yield self.record(row, number)
+class ColumnarReader:
+    """A Parquet file, or an Arrow file or stream."""
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        with open_bytes(self.path, seekable=True) as file:
-            for batch in _batches(file, self.path):
+    def rows(self, stream: Stream) -> Rows:
+        """Those that have any value."""
+        stream.origin.unit = "row"
+        for number, row in enumerate(python_rows(self.batches(stream)), start=1):
+            if isinstance(row, Fault) or any(value is not None for value in row.values()):
+                yield stream.row(row, number)
+
+    def batches(self, stream: Stream) -> Iterator[pa.RecordBatch]:
+        """The rows with their types, a few at a time."""
+        path = stream.origin.path
+        with stream.seekable() as file:
+            for batch in _batches(file, path):
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
                 names = batch.schema.names
                 if repeated := next((name for name in names if names.count(name) > 1), None):
-                    raise DataError(f"{self.path}: two columns are named {quoted(repeated)}. Rename one.")
-                yield batch
+                    raise DataError(f"{path}: two columns are named {quoted(repeated)}. Rename one.")
+                yield from (batch[at : at + _ROWS_PER_BATCH] for at in range(0, len(batch), _ROWS_PER_BATCH))
 
 
-def python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any] | str]:
+def python_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any] | Fault]:
     """Each row, or what is wrong with it."""
-    batch = _with_short_floats(batch)
-    json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
-    for start in range(0, len(batch), _ROWS_PER_BATCH):
-        for row in _rows(batch.slice(start, _ROWS_PER_BATCH)):
+    for batch in map(_with_short_floats, batches):
+        json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
+        for row in _rows(batch):
             if isinstance(row, dict):
                 row |= {field.name: _decoded(row[field.name], field.type) for field in json_columns}
             yield row
@@ -78,13 +81,12 @@ def _with_short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
-def _rows(batch: pa.RecordBatch) -> list[dict[str, Any] | str]:
-    """Each row, or what is wrong with it."""
+def _rows(batch: pa.RecordBatch) -> list[dict[str, Any] | Fault]:
     try:
         return batch.to_pylist()
     except (ValueError, OverflowError) as error:
         if len(batch) == 1:
-            return [f"a value cannot be read ({quoted(error, 100)})"]
+            return [Fault(f"a value cannot be read ({quoted(error, 100)})")]
         return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
 
 

@@ -1,127 +1,64 @@
-"""CSV and TSV files. The header shows which separator they use."""
+"""CSV and TSV files, through the standard library's `csv`, and plain lines of text."""
 
 import csv
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from data_utils.errors import DataError, quoted
-from data_utils.readers.formulas import original_text
-from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Record
-from data_utils.readers.streams import format_suffix
-from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
-from data_utils.readers.text_files import BLANK, TextPart
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Fault, Rows
+from data_utils.readers.streams import BLANK, Stream, format_suffix, undecoded
+from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, original_text, table_rows
 
-Dialect = dict[str, Any]
+Dialect = dict[str, Any]  # the arguments of `csv.reader`
 _NO_SEPARATOR = "\ud800"  # cannot come out of a decoder
+
+
+class PlainReader:
+    """A `.txt` file: each line is a row with the one column `text`."""
+
+    def rows(self, stream: Stream) -> Rows:
+        """Blank lines are no rows."""
+        encoding = stream.encoding
+        for number, line in stream.lines():
+            if isinstance(line, Fault):
+                yield stream.row(line, number)
+            elif line.strip(BLANK):
+                yield stream.row(undecoded(line, encoding) or {"text": line.removesuffix("\n")}, number)
 
 
 class _SwallowedLines(BadRow):
     """A fault in the quoting that may have taken other rows with it."""
 
 
-class DelimitedFile(TextPart):
-    def __iter__(self) -> Iterator[Record | BadRow]:
-        if self._layout is not None:
-            header, dialect = self._layout
-            for row in table_records(self, header, self._rows(dialect, below=header.number)):
-                if isinstance(row, _SwallowedLines):
-                    raise DataError(f"{row}. Fix the quote: it hides where rows end, so it cannot be skipped.")
-                yield row
+class DelimitedReader:
+    """The header shows which separator the file uses."""
+
+    def __init__(self, stream: Stream) -> None:
+        headers: dict[str, Header] = {}
+        for separator in "\t,;|" if format_suffix(stream.origin.path) == ".tsv" else ",;\t|":
+            tried = _cells(stream, {"delimiter": separator, "skipinitialspace": True})
+            first_rows = [row for row in islice(tried, HEADER_SEARCH_ROWS) if isinstance(row, Cells)]
+            if header := find_header(first_rows, stream.origin.options):
+                headers[separator] = header
+        separator = max(headers, key=lambda each: _merit(headers[each]), default=",")
+        self._header = headers.get(separator)
+        self._dialect = _dialect(stream, self._header, separator) if self._header else {}
 
     def looks_like_a_table(self) -> bool:
         """For a `.txt` file, whose prose may hold commas and words such as "input"."""
-        if self._layout is None:
+        if (header := self._header) is None:
             return False
-        header, dialect = self._layout
         only_names = header.number == 1 and header.known == len(header.names)
-        return header.known > 1 and (dialect["delimiter"] == "\t" or only_names)
+        return header.known > 1 and (self._dialect["delimiter"] == "\t" or only_names)
 
-    @cached_property
-    def _layout(self) -> tuple[Header, Dialect] | None:
-        found = []
-        for separator in "\t,;|" if format_suffix(self.path) == ".tsv" else ",;\t|":
-            tried = self._rows({"delimiter": separator, "skipinitialspace": True, "strict": False})
-            first_rows = [row for row in islice(tried, HEADER_SEARCH_ROWS) if not isinstance(row, BadRow)]
-            if header := find_header(self, first_rows):
-                found.append((header, separator))
-        if not found:
-            return None
-        header, separator = max(found, key=lambda each: _merit(each[0]))
-        if len(header.names) == 1:
-            separator = _NO_SEPARATOR  # so its commas need no quotes
-        dialect: Dialect = {"delimiter": separator, "strict": True}
-        first_two = list(islice(self._rows(dialect | {"strict": False}, below=header.number - 1), 2))
-        if all(not isinstance(row, BadRow) and _spaced(row[1]) for row in first_two):
-            dialect["skipinitialspace"] = True
-        if separator == "\t":
-            # Many TSV files have no quoting at all, and a quote in them is only text.
-            literal = dialect | {"quoting": csv.QUOTE_NONE}
-            lines, rows = (self._fitting_rows(each, header) for each in (literal, dialect))
-            if lines and rows and lines != rows:
-                raise DataError(
-                    f"{self.path} has {rows} rows if its quotes enclose cells, and {lines} if they are text. "
-                    "Save it as CSV or JSON Lines."
-                )
-            if lines and not rows:
-                self.note("it has no quoting, so its quotes are read as text")
-                dialect = literal
-        return header, dialect
-
-    def _fitting_rows(self, dialect: Dialect, header: Header) -> int:
-        """The count of rows, if all have the header's width; else 0."""
-        count = 0
-        for row in self._rows(dialect, below=header.number):
-            if isinstance(row, BadRow) or len(row[1]) != len(header.names):
-                return 0
-            count += 1
-        return count
-
-    def _rows(self, dialect: Dialect, below: int = 0) -> Iterator[Cells | BadRow]:
-        """The rows that are not empty, from the line after `below`."""
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-        lines = _RowLines(islice(self.lines(), below, None))
-        reader = csv.reader(lines, **dialect)
-        while True:
-            lines.start_row()
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                if lines.last > lines.first:
-                    yield _SwallowedLines(
-                        self.place(lines.first), f"{_explained(error)} (it runs to line {lines.last})"
-                    )
-                else:
-                    yield BadRow(self.place(lines.first), _explained(error))
-                continue
-            if cells is None:
-                return
-            if any(cell.strip(BLANK) for cell in cells):
-                undecoded = (self.undecoded(cell, lines.first, index) for index, cell in enumerate(cells, start=1))
-                yield next(filter(None, undecoded), None) or (lines.first, list(map(original_text, cells)))
-
-
-class _RowLines:
-    """Feeds the csv module, and keeps track of the lines and the size of the row that it is reading."""
-
-    def __init__(self, lines: Iterator[tuple[int, str | BadRow]]) -> None:
-        self._lines = lines
-        self.first = self.last = self._size = 0
-
-    def start_row(self) -> None:
-        self.first = self._size = 0
-
-    def __iter__(self) -> "_RowLines":
-        return self
-
-    def __next__(self) -> str:
-        self.last, line = next(self._lines)
-        self.first = self.first or self.last
-        if isinstance(line, BadRow) or (size := self._size + len(line)) > MAX_ROW_CHARACTERS:
-            raise csv.Error("limit")
-        self._size = size
-        return line
+    def rows(self, stream: Stream) -> Rows:
+        """Those below the header."""
+        if self._header is not None:
+            for row in table_rows(stream, self._header, _cells(stream, self._dialect, below=self._header.number)):
+                if isinstance(row, _SwallowedLines):
+                    raise DataError(f"{row}. Fix the quote: it hides where rows end, so it cannot be skipped.")
+                yield row
 
 
 def _merit(header: Header) -> tuple[int, ...]:
@@ -129,8 +66,87 @@ def _merit(header: Header) -> tuple[int, ...]:
     return (width > 1, -header.number, header.known) if header.known else (-1, width)
 
 
-def _spaced(cells: list[str]) -> bool:
-    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+def _dialect(stream: Stream, header: Header, separator: str) -> Dialect:
+    # The commas of a single column need no quotes.
+    dialect: Dialect = {"delimiter": separator if len(header.names) > 1 else _NO_SEPARATOR}
+    first_two = list(islice(_cells(stream, dialect, below=header.number - 1), 2))
+    dialect |= {"strict": True, "skipinitialspace": all(map(_is_spaced, first_two))}
+    if dialect["delimiter"] != "\t":
+        return dialect
+    # Many TSV files have no quoting at all, and a quote in them is only text.
+    literal = dialect | {"quoting": csv.QUOTE_NONE}
+    lines = _fitting_rows(stream, literal, header)
+    rows = _fitting_rows(stream, dialect, header)
+    if lines and rows and lines != rows:
+        raise DataError(
+            f"{stream.origin.path} has {rows} rows if its quotes enclose cells, and {lines} if they are text. "
+            "Save it as CSV or JSON Lines."
+        )
+    if lines and not rows:
+        stream.origin.note("it has no quoting, so its quotes are read as text")
+        return literal
+    return dialect
+
+
+def _is_spaced(row: Cells | BadRow) -> bool:
+    return isinstance(row, Cells) and len(row.values) > 1 and all(cell.startswith(" ") for cell in row.values[1:])
+
+
+def _fitting_rows(stream: Stream, dialect: Dialect, header: Header) -> int:
+    """The count of rows, if all have the header's width; else 0."""
+    count = 0
+    for row in _cells(stream, dialect, below=header.number):
+        if isinstance(row, BadRow) or len(row.values) != len(header.names):
+            return 0
+        count += 1
+    return count
+
+
+def _cells(stream: Stream, dialect: Dialect, below: int = 0) -> Iterator[Cells | BadRow]:
+    """The rows that are not empty, from the line after `below`."""
+    encoding = stream.encoding
+    place = stream.origin.place
+    lines = _RowLines(islice(stream.lines(), below, None))
+    reader = csv.reader(lines, **dialect)
+    while True:
+        lines.first = lines.size = 0
+        limit = csv.field_size_limit(MAX_ROW_CHARACTERS)  # it is the whole process's, so it is put back at once
+        try:
+            cells: list[str] | csv.Error | None = next(reader, None)
+        except csv.Error as error:
+            cells = error
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        if isinstance(cells, csv.Error) and lines.last > lines.first:
+            yield _SwallowedLines(place(lines.first), f"{_explained(cells)} (it runs to line {lines.last})")
+        elif isinstance(cells, csv.Error):
+            yield BadRow(place(lines.first), _explained(cells))
+        elif fault := undecoded(joined := "".join(cells), encoding):
+            column = next(at for at, cell in enumerate(cells, start=1) if undecoded(cell, encoding))
+            yield BadRow(place(lines.first + fault.lines_down, column), fault.problem)
+        elif joined.strip(BLANK):
+            yield Cells(lines.first, list(map(original_text, cells)))
+
+
+class _RowLines:
+    """Feeds the csv module, and keeps track of the lines and the size of the row that it is reading."""
+
+    def __init__(self, lines: Iterator[tuple[int, str | Fault]]) -> None:
+        self._lines = lines
+        self.first = self.last = self.size = 0
+
+    def __iter__(self) -> "_RowLines":
+        return self
+
+    def __next__(self) -> str:
+        self.last, line = next(self._lines)
+        self.first = self.first or self.last
+        if isinstance(line, Fault) or self.size + len(line) > MAX_ROW_CHARACTERS:
+            raise csv.Error("limit")
+        self.size += len(line)
+        return line
 
 
 def _explained(error: csv.Error) -> str:

@@ -1,32 +1,36 @@
-"""From a path, folder or glob to its readers, sorted into a train and an eval split."""
+"""From a path, folder or glob to the parts that hold its rows, sorted into a train and an eval split."""
 
 import glob
+import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import compress, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from data_utils.errors import DataError, summary_of
 from data_utils.readers.artifacts import is_artifact, is_artifact_folder
-from data_utils.readers.columnar import ColumnarFile
-from data_utils.readers.delimited import DelimitedFile
-from data_utils.readers.json_files import JsonFile
-from data_utils.readers.records import Part, ReadOptions
-from data_utils.readers.streams import COMPRESSION_SUFFIXES, format_suffix, open_bytes
-from data_utils.readers.text_files import BLANK, PlainLines
+from data_utils.readers.columnar import COLUMNAR_STARTS, ColumnarReader
+from data_utils.readers.delimited import DelimitedReader, PlainReader
+from data_utils.readers.json_files import JsonReader
+from data_utils.readers.records import Origin, ReadOptions, Rows
+from data_utils.readers.streams import BLANK, COMPRESSION_SUFFIXES, Stream, format_suffix, open_stream
 
-_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
-DATA_SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".txt")
+_JSON = (".json", ".jsonl", ".ndjson")
+_TEXT = (*_JSON, ".csv", ".tsv", ".txt")
+_COLUMNAR = (".parquet", ".pq", ".arrow", ".feather")
+DATA_SUFFIXES = (*_TEXT, *_COLUMNAR, ".xlsx", ".xlsm")
 # Validation before test, so that a test split stays unseen where there are both.
 EVAL_SPLITS = ("validation", "valid", "val", "eval", "dev", "test")
 SPLIT_WORD = re.compile("|".join(["train(ing)?", *EVAL_SPLITS]), re.IGNORECASE)
 _SPLIT_WORDS = {"training": "train", "trainset": "train", "testing": "test", "testset": "test", "evaluation": "eval"}
 _FILLER_WORDS = {"of", "data", "set", "split", *(suffix[1:] for suffix in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES))}
 _METADATA_FILES = ("metadata.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_ZIP_START = b"PK\x03\x04"
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx without a password, or as CSV",
     b"%PDF": "is a PDF. Extract its text first",
@@ -34,9 +38,97 @@ _REFUSED = {
 }
 
 
+class Reader(Protocol):
+    """One format. It is made on a file's first pass, and keeps what it has learnt about that file for the others."""
+
+    def rows(self, stream: Stream) -> Rows: ...
+
+
+@dataclass(eq=False)
+class Part(Origin):
+    """One file, or one sheet of a workbook. Each pass opens it once and reads it anew, so no process holds its rows."""
+
+    reader: Reader | None = None
+
+    def __iter__(self) -> Rows:
+        with open_stream(self) as stream:
+            yield from self.reader_of(stream).rows(stream)
+
+    def select(self, wanted: Iterator[int]) -> Rows:
+        """Takes one flag from `wanted` for each of its rows, and no more."""
+        with open_stream(self) as stream:
+            reader = self.reader_of(stream)
+            if isinstance(reader, JsonReader):
+                yield from reader.select(stream, wanted)
+            else:
+                yield from compress(reader.rows(stream), wanted)
+
+    def reader_of(self, stream: Stream) -> Reader:
+        """The file's content counts for more than its name."""
+        if self.reader is None and _is_workbook(stream):
+            sheets = _sheets(stream)
+            if len(sheets) != 1:  # the splits were settled by the file's name
+                raise DataError(f"{self.path} is a workbook with {len(sheets)} tables. Name it .xlsx.")
+            vars(self).update(vars(sheets[0]))
+        self.reader = self.reader or _choose_reader(stream)
+        return self.reader
+
+
+def open_file(path: Path, options: ReadOptions) -> list[Part]:
+    """The file, or each of its sheets. It is opened now only if its name leaves room for sheets."""
+    part = Part(path, options)
+    if format_suffix(path) in _TEXT + _COLUMNAR:
+        return [part]
+    with open_stream(part) as stream:
+        return _sheets(stream) if _is_workbook(stream) else [part]
+
+
+def _is_workbook(stream: Stream) -> bool:
+    return stream.content().read(4) == _ZIP_START
+
+
+def _sheets(stream: Stream) -> list[Part]:
+    from data_utils.readers.workbooks import find_tables  # openpyxl is slow to import
+
+    book = stream.origin
+    sheets = [Part(book.path, book.options, table.title, "row", reader=table) for table in find_tables(stream)]
+    for first in sheets[:1]:
+        first.notes = book.notes
+    return sheets
+
+
+def _choose_reader(stream: Stream) -> Reader:
+    path = stream.origin.path
+    head = stream.content().read(8)
+    for magic, problem in _REFUSED.items():
+        if head.startswith(magic):
+            raise DataError(f"{path} {problem}.")
+    if head.startswith(COLUMNAR_STARTS):
+        return ColumnarReader()
+    suffix = format_suffix(path)
+    if suffix in DATA_SUFFIXES and suffix not in _TEXT:
+        raise DataError(f"{path} does not start as a {suffix} file does. Check that it was copied or fetched whole.")
+    with stream.text() as text:
+        is_json = suffix in _JSON or re.match(r'(\[\s*)?\{\s*"', text.read(4096).lstrip(BLANK))
+    if is_json:
+        return JsonReader(stream)
+    table = DelimitedReader(stream)
+    # Excel's "Unicode Text" is a table named .txt.
+    return table if suffix != ".txt" or table.looks_like_a_table() else PlainReader()
+
+
 class FoundFile(NamedTuple):
     path: Path
     name: str  # below the folder or the glob's start; its words tell the split
+
+    def identity(self, encoding: str | None) -> list[object]:
+        """All that decides its rows and their split, from one open. Checkpoints hold a hash of it."""
+        with open_stream(Origin(self.path)) as stream:
+            digest = hashlib.file_digest(stream.stored(), "sha256").hexdigest()
+            is_text = not stream.content().read(8).startswith((_ZIP_START, *COLUMNAR_STARTS, *_REFUSED))
+            # Release 0.1.0 garbled such a file as Windows-1252, so what it cached or trained on is other data.
+            unusual = stream.unusual_encoding() if is_text and not encoding else None
+        return [digest, format_suffix(self.path), split_named_by(self.name), *([unusual] if unusual else [])]
 
 
 class Splits(NamedTuple):
@@ -103,35 +195,6 @@ def open_splits(files: Sequence[FoundFile], options: ReadOptions) -> Splits:
         return Splits(list(names), [], [])
     held_out, *unused = [groups[name] for name in EVAL_SPLITS if name in groups] or [[]]
     return Splits(groups["train"], held_out, [part for parts in unused for part in parts])
-
-
-def open_file(path: Path, options: ReadOptions) -> list[Part]:
-    """The reader of a file, or of each of its sheets. The content counts for more than the name."""
-    with open_bytes(path) as file:
-        head = file.read(8)
-    for magic, problem in _REFUSED.items():
-        if head.startswith(magic):
-            raise DataError(f"{path} {problem}.")
-    if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        return [ColumnarFile(path, options, unit="row")]
-    if head.startswith(b"PK\x03\x04"):
-        from data_utils.readers.workbooks import worksheets  # openpyxl is slow to import
-
-        return worksheets(path, options)
-    suffix = format_suffix(path)
-    if suffix in DATA_SUFFIXES and suffix not in (*_JSON, *_TABLES, ".txt"):
-        raise DataError(f"{path} does not start as a {suffix} file does. Check that it was copied or fetched whole.")
-    as_json, as_table = JsonFile(path, options), DelimitedFile(path, options)
-    if suffix in _JSON:
-        return [as_json]
-    with as_json.open_text() as text:
-        if re.match(r'(\[\s*)?\{\s*"', text.read(4096).lstrip(BLANK)):
-            return [as_json]
-    as_table.encoding, as_table.notes = as_json.encoding, as_json.notes  # spares a pass over the file
-    # Excel's "Unicode Text" is a table named .txt.
-    if suffix != ".txt" or as_table.looks_like_a_table():
-        return [as_table]
-    return [PlainLines(path, options)]
 
 
 def _matches(pattern: Path, outputs: Collection[Path]) -> tuple[list[Path], list[Path]]:

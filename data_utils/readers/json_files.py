@@ -1,23 +1,24 @@
-"""JSON Lines, JSON arrays and runs of indented objects, all as streams."""
+"""JSON Lines, JSON arrays and runs of indented objects, all as streams through the standard library's decoder."""
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, compress, islice, starmap
-from typing import Any, NoReturn, Self, TextIO
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, compress, islice
+from typing import Any, NamedTuple, NoReturn, Self, TextIO
 
-from data_utils.errors import DataError, quoted
-from data_utils.readers.json_tables import rows_of_table
+from data_utils.errors import DataError, listed, quoted
 from data_utils.readers.records import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
-    BadRow,
+    Fault,
+    Origin,
     Record,
+    Rows,
     nested_too_deeply,
 )
-from data_utils.readers.text_files import BLANK, TextPart
+from data_utils.readers.streams import BLANK, Stream, undecoded
 
 _ROW_LISTS = ("data", "rows", "records", "examples", "items", "instances")
 _NOT_BLANK = re.compile(f"[^{BLANK}]")
@@ -38,180 +39,198 @@ class WrittenFloat(float):
         return self._written
 
 
-_DECODER = json.JSONDecoder(parse_float=WrittenFloat)
+DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 
 
-class JsonFile(TextPart):
-    _has_a_row_per_line = False  # known after one whole pass
-
-    def select(self, wanted: Iterator[int]) -> Iterator[Record | BadRow]:
-        """Where it can, it leaves the unwanted lines unparsed."""
-        if not self._has_a_row_per_line:
-            return super().select(wanted)
-        return starmap(self.parse_line, compress(self._filled_lines(), wanted))
-
-    def is_json_lines(self) -> bool:
-        """Whether it is sure to have a row on each line, so that it can be divided at any of them."""
-        first, second = self._first_lines()
-        return bool(second) and first.startswith("{") and first.endswith("}") and not self._is_document(first, second)
-
-    def _first_lines(self) -> list[str]:
-        with self.open_text() as file:
-            lines = (line.strip(BLANK) for line in iter(lambda: file.readline(_CHUNK), ""))
-            return [*islice(filter(None, lines), 2), "", ""][:2]
-
-    def _is_document(self, first: str, second: str) -> bool:
-        ends_its_line = bool(second) and len(first) < _CHUNK // 2 and first.endswith(("}", "]"))
-        spans_lines = first == "{" or (first.endswith((",", "[", "{")) and not second.startswith("{"))
-        if first.startswith("["):
-            return not (ends_its_line and first.endswith("]") and second.startswith("{"))
-        return first.startswith("{") and not ends_its_line and (spans_lines or self._holds_row_list())
-
-    def __iter__(self) -> Iterator[Record | BadRow]:
-        first, second = self._first_lines()
-        is_document = self._is_document(first, second)
-        rows = filter(None, self._document() if is_document else self._lines())  # {} is an empty row
-        head = list(islice(rows, 2))
-        if len(head) == 1 and isinstance(head[0], Record) and first.startswith("{"):
-            table = rows_of_table(head[0], self.options.known_columns, self.path)
-            if table is not None:
-                self.unit = "row"
-                return (self.record(row, number) for number, row in enumerate(table, start=1))
-        return chain(head, rows)
-
-    def _lines(self) -> Iterator[Record | BadRow]:
-        rows, any_empty = 0, False
-        for row in starmap(self.parse_line, self._filled_lines()):
-            rows, any_empty = rows + 1, any_empty or not row
-            yield row
-        self._has_a_row_per_line = rows > 1 and not any_empty  # a single line may hold a whole table
-
-    def _filled_lines(self) -> Iterator[tuple[int, str | BadRow]]:
-        return ((number, line) for number, line in self.lines() if isinstance(line, BadRow) or _NOT_BLANK.search(line))
-
-    def parse_line(self, number: int, line: str | BadRow) -> Record | BadRow:
-        if isinstance(line, BadRow):
-            return line
-        text = line.rstrip(BLANK)
-        try:
-            return self._checked(_DECODER.decode(text), text, number)
-        except json.JSONDecodeError as error:
-            return BadRow(self.place(number, error.colno), _not_json(error))
-        except (RecursionError, ValueError) as error:
-            return BadRow(self.place(number), _beyond_limits(error))
-
-    def _document(self) -> Iterator[Record | BadRow]:
-        wrapped = self._holds_row_list()
-        with self.open_text() as file:
-            cursor = _Cursor(file, self)
-            if wrapped:
-                self.note(f"the rows are the list under {quoted(_row_list_key(cursor))}")
-                yield from self._array(cursor)
-                while cursor.take(","):
-                    key = cursor.key()
-                    if cursor.at_list_of_objects():
-                        cursor.fail(f"{quoted(key)} is a second list of rows. Give each list a file of its own")
-                    cursor.value()
-                cursor.expect("}")
-            while start := cursor.peek():
-                yield from self._array(cursor) if start == "[" else [self._checked(*cursor.value())]
-
-    def _array(self, cursor: "_Cursor") -> Iterator[Record | BadRow]:
-        cursor.expect("[")
-        while not cursor.take("]"):
-            yield self._checked(*cursor.value())
-            if cursor.peek() != "]":
-                cursor.expect(",")
-
-    def _holds_row_list(self) -> bool:
-        """Whether the file is one object such as {"version": 1, "data": [rows]}."""
-        with self.open_text() as file:
-            try:
-                return _row_list_key(_Cursor(file, self)) is not None
-            except DataError:  # reading it as rows reports the fault, and may be able to skip it
-                return False
-
-    def _checked(self, value: Any, text: str, number: int, column: int = 1) -> Record | BadRow:
-        problem = None
-        if value is None:
-            value = {}
-        elif not isinstance(value, dict):
-            problem = f'found a JSON {type(value).__name__}, not an object such as {{"prompt": "...", "chosen": "..."}}'
-        elif len(text) > MAX_ROW_CHARACTERS:
-            problem = TOO_LARGE
-        elif text.count("[") + text.count("{") > MAX_NESTING and nested_too_deeply(value):
-            problem = TOO_DEEP
-        if problem:
-            return BadRow(self.place(number, column if column > 1 else None), problem)
-        return self.undecoded(text, number) or self.record(value, number, column)
+def parse_line(line: str | Fault, encoding: str) -> dict[str, Any] | Fault:
+    """The row on one line of JSON Lines. It is empty for `{}` and `null`."""
+    if isinstance(line, Fault):
+        return line
+    text = line.rstrip(BLANK)
+    try:
+        return _as_row(DECODER.decode(text), text, encoding)
+    except json.JSONDecodeError as error:
+        return Fault(_explained(error), error.colno)
+    except (RecursionError, ValueError) as error:
+        return Fault(_explained(error))
 
 
-def _row_list_key(cursor: "_Cursor") -> str | None:
-    """Moves to the list of rows inside the first object, if there is one ahead of any column of a row."""
-    opened = cursor.take("{")
-    while opened and cursor.peek() == '"':
-        key = cursor.key()
-        if cursor.at_list_of_objects():
-            return key if key.lower() in _ROW_LISTS else None
-        if cursor.part.options.known_columns([key]):
-            return None
-        cursor.value()
-        cursor.take(",")
-    return None
+def filled_lines(lines: Iterable[tuple[int, str | Fault]]) -> Iterator[tuple[int, str | Fault]]:
+    """Leaves out the blank ones."""
+    return ((number, line) for number, line in lines if isinstance(line, Fault) or _NOT_BLANK.search(line))
 
 
-def _not_json(error: json.JSONDecodeError) -> str:
-    found = error.doc[error.pos : error.pos + 21]
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at {quoted(found, 20) if found else 'its end'})"
+def _as_row(value: Any, text: str, encoding: str) -> dict[str, Any] | Fault:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        return Fault(f'found a JSON {type(value).__name__}, not an object such as {{"prompt": "...", "chosen": "..."}}')
+    if len(text) > MAX_ROW_CHARACTERS:
+        return Fault(TOO_LARGE)
+    if text.count("[") + text.count("{") > MAX_NESTING and nested_too_deeply(value):
+        return Fault(TOO_DEEP)
+    return undecoded(text, encoding) or value
 
 
-def _beyond_limits(error: Exception) -> str:
+def _explained(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + 21]
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at {quoted(found, 20) if found else 'its end'})"
     return TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits; put it in quotes"
 
 
-class _Cursor:
-    """Steps through one JSON document, holding little more than a row of it."""
+class JsonReader:
+    """The first two lines tell a document from JSON Lines, whatever the file's name."""
 
-    def __init__(self, file: TextIO, part: TextPart) -> None:
-        self.part, self._file = part, file
-        self._text, self._at = "", 0
+    def __init__(self, stream: Stream) -> None:
+        with stream.text() as text:
+            lines = (line.strip(BLANK) for line in iter(lambda: text.readline(_CHUNK), ""))
+            first, second = [*islice(filter(None, lines), 2), "", ""][:2]
+        self._opens_an_object = first.startswith("{")
+        self._is_wrapped = self._is_document = False
+        ends_its_line = bool(second) and len(first) < _CHUNK // 2 and first.endswith(("}", "]"))
+        if first.startswith("["):
+            self._is_document = not (ends_its_line and first.endswith("]") and second.startswith("{"))
+        elif self._opens_an_object and not ends_its_line:
+            self._is_wrapped = _wraps_its_rows(stream)
+            spans_lines = first == "{" or (first.endswith((",", "[", "{")) and not second.startswith("{"))
+            self._is_document = spans_lines or self._is_wrapped
+        # Whether it is sure to have a row on each line, so that it can be divided at any of them.
+        self.is_divisible = bool(second) and self._opens_an_object and first.endswith("}") and not self._is_document
+        self._has_a_row_per_line = False  # known after one whole pass
+
+    def rows(self, stream: Stream) -> Rows:
+        """All the rows that are not empty."""
+        rows = filter(None, self._document(stream) if self._is_document else self._lines(stream))
+        head = list(islice(rows, 2))
+        is_one_object = len(head) == 1 and self._opens_an_object
+        if is_one_object and isinstance(head[0], Record) and (table := _table_in(head[0], stream.origin)) is not None:
+            stream.origin.unit = "row"
+            return (stream.row(row, number) for number, row in enumerate(table, start=1))
+        return chain(head, rows)
+
+    def select(self, stream: Stream, wanted: Iterator[int]) -> Rows:
+        """The rows whose flags are set. Where it can, it leaves the other lines unparsed."""
+        if not self._has_a_row_per_line:
+            return compress(self.rows(stream), wanted)
+        lines = compress(filled_lines(stream.lines()), wanted)
+        return (stream.row(parse_line(line, stream.encoding), number) for number, line in lines)
+
+    def _lines(self, stream: Stream) -> Rows:
+        encoding = stream.encoding
+        count = empty = 0
+        for number, line in filled_lines(stream.lines()):
+            row = stream.row(parse_line(line, encoding), number)
+            count += 1
+            empty += not row
+            yield row
+        self._has_a_row_per_line = count > 1 and not empty  # a single line may hold a whole table
+
+    def _document(self, stream: Stream) -> Rows:
+        with stream.text() as text:
+            for value, written, line, column in _Cursor(text, stream.origin).rows(self._is_wrapped):
+                yield stream.row(_as_row(value, written, stream.encoding), line, column if column > 1 else None)
+
+
+def _wraps_its_rows(stream: Stream) -> bool:
+    """Whether the file is one object such as {"version": 1, "data": [rows]}."""
+    with stream.text() as text:
+        try:
+            return _Cursor(text, stream.origin).find_row_list() is not None
+        except DataError:  # reading it as rows reports the fault, and may be able to skip it
+            return False
+
+
+def _table_in(table: Mapping[str, Any], origin: Origin) -> list[dict[str, Any]] | None:
+    """The rows of a whole table in one object, as pandas writes them. None if the object is itself a row."""
+    values = list(table.values())
+    if _all(values, dict) and all(key.isdecimal() for key in table):  # orient="index"
+        return values
+    if _all(values, dict) and all(column and all(key.isdecimal() for key in column) for column in values):
+        indexes = dict.fromkeys(index for column in values for index in column)
+        return [{name: column.get(index) for name, column in table.items()} for index in indexes]
+    if _all(table.get("columns"), str) and _all(table.get("data"), list):  # orient="split"
+        names = table["columns"]
+        if any(len(row) != len(names) for row in table["data"]):
+            raise DataError(
+                f'{origin.path}: the rows under "data" do not all have the {len(names)} values of "columns".'
+            )
+        return [dict(zip(names, row, strict=True)) for row in table["data"]]
+    if _all(values, list) and any(_all(column, str) for column in values) and len(set(map(len, values))) == 1:
+        return [dict(zip(table, row, strict=True)) for row in zip(*values, strict=True)]
+    known_columns = origin.options.known_columns
+    lists = [] if known_columns(list(table)) else [name for name in table if _all(table[name], dict)]
+    if len(lists) > 1:
+        raise DataError(
+            f"{origin.path} holds several lists of rows ({listed(lists)}). Give each a file, in one folder."
+        )
+    return table[lists[0]] if lists and known_columns(list(table[lists[0]][0])) else None
+
+
+def _all(values: Any, kind: type) -> bool:
+    return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
+
+
+class _Value(NamedTuple):
+    value: Any
+    written: str
+    line: int
+    column: int
+
+
+class _Cursor:
+    """Hands a document's rows to the decoder one at a time: `json.load` would hold them all, and name no lines."""
+
+    def __init__(self, file: TextIO, origin: Origin) -> None:
+        self._file = file
+        self._origin = origin
+        self._text = ""
+        self._at = 0
         self._line = self._column = 1
 
-    def peek(self) -> str:
-        """The next character that is not blank; nothing at the end of the file."""
-        while not (found := _NOT_BLANK.search(self._text, self._at)):
-            self._move_to(len(self._text))
-            if not self._read_more():
-                return ""
-        self._move_to(found.start())
-        return found[0]
+    def rows(self, is_wrapped: bool) -> Iterator[_Value]:
+        if is_wrapped:
+            self._origin.note(f"the rows are the list under {quoted(self.find_row_list())}")
+            yield from self._array()
+            while self._take(","):
+                key = self._key()
+                if self._at_list_of_objects():
+                    self._fail(f"{quoted(key)} is a second list of rows. Give each list a file of its own")
+                self._value()
+            self._expect("}")
+        while start := self._peek():
+            yield from self._array() if start == "[" else [self._value()]
 
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._move_to(self._at + 1)
-        return found
+    def find_row_list(self) -> str | None:
+        """Moves to the list of rows inside the first object, if there is one ahead of any column of a row."""
+        self._take("{")
+        while self._peek() == '"':
+            key = self._key()
+            if self._at_list_of_objects():
+                return key if key.lower() in _ROW_LISTS else None
+            if self._origin.options.known_columns([key]):
+                return None
+            self._value()
+            self._take(",")
+        return None
 
-    def expect(self, character: str) -> None:
-        if not self.take(character):
-            found = quoted(self.peek()) if self.peek() else "the end of the file"
-            self.fail(f"not valid JSON (expected {quoted(character)}, found {found})")
+    def _array(self) -> Iterator[_Value]:
+        self._expect("[")
+        while not self._take("]"):
+            yield self._value()
+            if self._peek() != "]":
+                self._expect(",")
 
-    def key(self) -> str:
-        key = str(self.value()[0])
-        self.expect(":")
+    def _key(self) -> str:
+        key = str(self._value().value)
+        self._expect(":")
         return key
 
-    def at_list_of_objects(self) -> bool:
-        if self.peek() and len(self._text) - self._at < 1000:
-            self._read_more()
-        return bool(re.match(r"\[\s*\{", self._text[self._at : self._at + 1000]))
-
-    def value(self) -> tuple[Any, str, int, int]:
-        """The next value, with its text, line and column."""
-        self.peek()
+    def _value(self) -> _Value:
+        self._peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = DECODER.raw_decode(self._text, self._at)
                 if end - self._at > MAX_ROW_CHARACTERS and isinstance(value, float):
                     raise ValueError("an endless number")
                 # A number at the end of what was read may go on.
@@ -220,25 +239,50 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 cut_off = error.pos > len(self._text) - 12 or error.msg.startswith("Unterminated")
                 if cut_off and len(self._text) - self._at > MAX_ROW_CHARACTERS:
-                    self.fail(TOO_LARGE + ' (a whole table in one object needs saving with orient="records")')
+                    self._fail(TOO_LARGE + ' (a whole table in one object needs saving with orient="records")')
                 if not (cut_off and self._read_more()):
                     self._move_to(error.pos)
-                    self.fail(_not_json(error))
+                    self._fail(_explained(error))
             except (RecursionError, ValueError) as error:
-                self.fail(_beyond_limits(error))
-        found = value, self._text[self._at : end], self._line, self._column
+                self._fail(_explained(error))
+        found = _Value(value, self._text[self._at : end], self._line, self._column)
         self._move_to(end)
         return found
 
-    def fail(self, problem: str) -> NoReturn:
+    def _peek(self) -> str:
+        """The next character that is not blank; nothing at the end of the file."""
+        while not (found := _NOT_BLANK.search(self._text, self._at)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def _take(self, character: str) -> bool:
+        if found := self._peek() == character:
+            self._move_to(self._at + 1)
+        return found
+
+    def _expect(self, character: str) -> None:
+        if not self._take(character):
+            found = quoted(self._peek()) if self._peek() else "the end of the file"
+            self._fail(f"not valid JSON (expected {quoted(character)}, found {found})")
+
+    def _at_list_of_objects(self) -> bool:
+        if self._peek() and len(self._text) - self._at < 1000:
+            self._read_more()
+        return bool(re.match(r"\[\s*\{", self._text[self._at : self._at + 1000]))
+
+    def _fail(self, problem: str) -> NoReturn:
         raise DataError(
-            f"{self.part.place(self._line, self._column)}: {problem}. "
+            f"{self._origin.place(self._line, self._column)}: {problem}. "
             "The rest of a JSON document cannot be read past such a fault; in JSON Lines it could be skipped."
         ) from None
 
     def _read_more(self) -> bool:
         if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _move_to(self, position: int) -> None:

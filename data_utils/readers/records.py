@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,46 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested too deeply, over the limit of {MAX_NESTING} levels"
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    known_columns: Callable[[Sequence[str]], int] = len  # how many of these names have a use; it finds the header
+    encoding: str | None = None  # of text files that are not Unicode
+
+
+@dataclass(eq=False)
+class Origin:
+    """The file, or the sheet of a workbook, that rows come from."""
+
+    path: Path
+    options: ReadOptions = field(default_factory=ReadOptions)
+    sheet: str | None = None
+    unit: str = "line"  # what its rows are counted in
+    encoding: str | None = None  # known once it has been read as text
+    notes: dict[str, None] = field(default_factory=dict)  # what was guessed or passed over; an ordered set
+
+    def place(self, number: int, column: int | None = None) -> str:
+        """A line or a row, as messages name it."""
+        sheet = "" if self.sheet is None else f", sheet {self.sheet}"
+        return f"{self.path}{sheet}, {self.unit} {number}" + ("" if column is None else f", column {column}")
+
+    def note(self, text: str) -> None:
+        """Keeps a remark for the log."""
+        self.notes[safe_line(text)] = None
+
+
+class Record(dict[str, Any]):
+    """A row that remembers where it was read."""
+
+    __slots__ = ("column", "number", "part")
+    part: Origin
+    number: int
+    column: int | None  # where it starts, for rows that share a line
+
+    @property
+    def place(self) -> str:
+        return self.part.place(self.number, self.column)
+
+
 class BadRow(NamedTuple):
     """Yielded and not raised, so that reading can go on past it."""
 
@@ -25,6 +64,14 @@ class BadRow(NamedTuple):
         return safe_line(f"{self.place}: {self.problem}")
 
 
+class Fault(NamedTuple):
+    """What is wrong with a row whose place is not known yet."""
+
+    problem: str
+    column: int | None = None
+    lines_down: int = 0  # from the row's first line
+
+
 @dataclass(frozen=True)
 class Unreadable:
     """Stands in for a cell. It makes a bad row only if its column is needed."""
@@ -32,56 +79,17 @@ class Unreadable:
     problem: str
 
 
-class Record(dict[str, Any]):
-    """A row that remembers where it was read."""
-
-    __slots__ = ("column", "number", "part")
-    part: "Part"
-    number: int
-    column: int  # where it starts, for rows that share a line
-
-    @property
-    def place(self) -> str:
-        return self.part.place(self.number, self.column if self.column > 1 else None)
+Rows = Iterator[Record | BadRow]
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    known_columns: Callable[[Sequence[str]], int]  # how many of these names have a use; it finds a table's header
-    encoding: str | None = None  # of text files that are not Unicode
-
-
-@dataclass(eq=False)
-class Part:
-    """One file, or one sheet of a workbook. It is read anew on every pass, so no process holds its rows."""
-
-    path: Path
-    options: ReadOptions
-    sheet: str | None = None
-    unit: str = "line"
-    notes: dict[str, None] = field(default_factory=dict)  # what was guessed or passed over; an ordered set
-
-    def __iter__(self) -> Iterator[Record | BadRow]:
-        raise NotImplementedError
-
-    def select(self, wanted: Iterator[int]) -> Iterator[Record | BadRow]:
-        """Takes one flag from `wanted` for each of its rows, and no more."""
-        return compress(self, wanted)
-
-    def place(self, number: int, column: object = None) -> str:
-        sheet = "" if self.sheet is None else f", sheet {self.sheet}"
-        return f"{self.path}{sheet}, {self.unit} {number}" + ("" if column is None else f", column {column}")
-
-    def record(self, values: Any, number: int, column: int = 1) -> Record:
-        record = Record(values)
-        record.part, record.number, record.column = self, number, column
-        return record
-
-    def note(self, text: str) -> None:
-        self.notes[safe_line(text)] = None
+def refusal(bad_row: str, about_columns: bool) -> DataError:
+    """The error that a bad row ends a run with. Skipping it is no advice if the columns are at fault."""
+    stop = "" if bad_row.endswith("?") else "."
+    return DataError(f"{bad_row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
 
 
 def nested_too_deeply(value: Any) -> bool:
+    """Whether a list or a dict goes beyond `MAX_NESTING` levels."""
     level = [value]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
@@ -89,19 +97,3 @@ def nested_too_deeply(value: Any) -> bool:
         if not level:
             return False
     return True
-
-
-def refusal(bad_row: str, about_columns: bool) -> DataError:
-    stop = "" if bad_row.endswith("?") else "."
-    return DataError(f"{bad_row}{stop}" + ("" if about_columns else " Fix that row, or pass --skip_bad_rows."))
-
-
-def undecoded_position(text: str) -> int | None:
-    """Where text that was read with `surrogateescape` has its first byte that could not be decoded."""
-    if text.isascii():
-        return None
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None

@@ -1,53 +1,243 @@
-"""Opens a file's bytes, whatever it is compressed with. The content decides, not the name."""
+"""One open file: its bytes, whatever they are compressed with, and its text, whatever that is encoded in."""
 
 import bz2
 import codecs
 import gzip
 import io
 import lzma
+import os
 import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import filterfalse, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 import pyarrow as pa
 
-from data_utils.errors import DataError, summary_of
+from data_utils.errors import DataError, quoted, summary_of
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Fault, Origin, Record
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_DECOMPRESSORS: dict[bytes, Any] = {
+BYTE_ORDER_MARK = "\ufeff"
+BLANK = " \t\n\x1a" + BYTE_ORDER_MARK  # with DOS's end-of-file mark
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(
-        pa.CompressedInputStream(file, "zstd")
-    ),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(pa.input_stream(file, "zstd")),
     rb"BZh\d1AY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
+_CHUNK = 2**20
+_SAMPLE_BYTES = 2**15
+_WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# What spreadsheets and editors save. Each rarer candidate would only make more short files be misread.
+_LEGACY_ENCODINGS = (
+    *(f"cp{number}" for number in (*range(1250, 1259), 850, 866, 874, 932, 949)),
+    *("gb18030", "big5hkscs", "shift_jis_2004", "euc_jis_2004", "koi8-r", "koi8-u"),
+    *("iso8859-2", "iso8859-5", "iso8859-7", "iso8859-16", "mac-roman"),
+)
+# No encoding has a byte below 0x30 inside a character, so text may be cut after one.
+_INSIDE_A_WORD = bytes(range(0x30, 0x100))
+_PASSAGE = re.compile(rb"[^\n]{0,300}[\x30-\xff]*[\x00-\x2f]?")
 
 
 @contextmanager
-def open_bytes(path: Path, seekable: bool = False) -> Iterator[IO[bytes]]:
+def open_stream(origin: Origin) -> Iterator["Stream"]:
+    """The only place where a data file is opened. Any failure to read it becomes one message."""
     try:
-        with ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
-            head = file.peek(8)
-            decompress = next((each for magic, each in _DECOMPRESSORS.items() if re.match(magic, head)), None)
-            stream = stack.enter_context(decompress(file)) if decompress else file
-            if decompress and seekable:
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(stream, copy)
-                copy.seek(0)
-                stream = copy
-            yield stream
+        with origin.path.open("rb", buffering=0) as file:
+            yield Stream(origin, file.fileno())
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
-        raise unreadable(path, error) from None
+        raise unreadable(origin.path, error) from None
+
+
+class Stream:
+    """Each view of the file starts again from its first byte, and ends the view before it."""
+
+    def __init__(self, origin: Origin, descriptor: int) -> None:
+        self.origin = origin
+        self._descriptor = descriptor
+        head = os.pread(descriptor, 8, 0)
+        self._decompress = next((each for magic, each in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+        self.is_compressed = self._decompress is not None
+
+    def stored(self) -> io.BufferedReader:
+        """The bytes as they lie on the disk."""
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        return open(self._descriptor, "rb", closefd=False)
+
+    def content(self) -> io.BufferedReader:
+        """The bytes, decompressed."""
+        return self._decompress(self.stored()) if self._decompress else self.stored()
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """The content, for formats that start reading at its end."""
+        if not self.is_compressed:
+            yield self.stored()
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(self.content(), copy)
+            copy.seek(0)
+            yield copy
+
+    @property
+    def encoding(self) -> str:
+        """Worked out on the first pass, and kept for the others."""
+        origin = self.origin
+        if origin.encoding is None:
+            sample = self._sample()
+            origin.encoding = _encoding_of(sample, origin.options.encoding)
+            if not origin.encoding.startswith("utf"):
+                # A short file leaves room for a wrong guess, and these show it at a glance.
+                signs = "".join(sorted({char for char in sample.decode(origin.encoding, "ignore") if char > "\x7f"}))
+                origin.note(f"not UTF-8, so read as {origin.encoding}, with {quoted(signs, 12)} (--data_encoding)")
+        return origin.encoding
+
+    def unusual_encoding(self) -> str | None:
+        """The detected encoding, if it gives other text than Unicode, Windows-1252 or GB18030 would."""
+        # This is asked even if the rows are cached, when unpacking a whole file would take too long.
+        sample = self._sample(chunks=4 if self.is_compressed else None)
+        encoding = _encoding_of(sample, None)
+        if encoding.startswith(("utf", "cp1252", "gb18030")):
+            return None
+        is_western = sample.decode(encoding, "replace") == sample.decode("cp1252", "replace")
+        return None if is_western and len(sample) < _SAMPLE_BYTES else encoding
+
+    def _sample(self, chunks: int | None = None) -> bytes:
+        """What tells the encoding: the first passages that are not ASCII, however late they come."""
+        if _is_wide(head := self.content().read(4096)):
+            return head
+        sample = bytearray()
+        for chunk in islice(_whole_words(self.content()), chunks):
+            if not chunk.isascii():
+                for passage in filterfalse(bytes.isascii, _PASSAGE.findall(chunk)):
+                    sample += passage
+                    if len(sample) >= _SAMPLE_BYTES:
+                        return bytes(sample)
+        return bytes(sample)
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """CRLF and CR are read as LF. Bytes that cannot be decoded are kept, for `undecoded` to find in their row."""
+        encoding = self.encoding
+        try:
+            yield io.TextIOWrapper(self.content(), encoding, errors="surrogateescape")
+        except UnicodeError:  # in UTF-16 and UTF-32, where such bytes cannot be kept
+            raise DataError(f"{self.origin.place(self._first_undecodable_line())}: {_not_in(encoding)}.") from None
+
+    def _first_undecodable_line(self) -> int:
+        number = 1
+        text = io.TextIOWrapper(self.content(), self.origin.encoding, errors="replace")
+        with suppress(UnicodeError):  # the byte order mark is missing
+            while chunk := text.read(_CHUNK):
+                before, found, _ = chunk.partition("\ufffd")
+                number += before.count("\n")
+                if found:
+                    break
+        return number
+
+    def lines(self) -> Iterator[tuple[int, str | Fault]]:
+        """Each line of the text, after its number."""
+        with self.text() as text:
+            yield from numbered_lines(text)
+
+    def row(self, values: Mapping[str, Any] | Fault, number: int, column: int | None = None) -> Record | BadRow:
+        """Gives a row, or its fault, its place in this file."""
+        if isinstance(values, Fault):
+            return BadRow(self.origin.place(number + values.lines_down, values.column or column), values.problem)
+        record = Record(values)
+        record.part = self.origin
+        record.number = number
+        record.column = column
+        return record
+
+
+def _encoding_of(sample: bytes, given: str | None) -> str:
+    """`given` is the user's word on files that are not Unicode, so one source may mix both kinds."""
+    is_wide = _is_wide(sample[:4096])
+    if not is_wide:
+        # UTF-8 is the default and no guess. A few damaged bytes in it are bad rows, not another encoding.
+        text = codecs.utf_8_decode(sample, "surrogateescape", len(sample) < _SAMPLE_BYTES)[0]
+        damaged = len(re.findall("[\udc80-\udcff]", text))
+        if damaged and given:
+            return given
+        if 2 * damaged <= len(re.findall(r"[^\x00-\x7f]", text)):
+            return "utf-8"
+    import chardet  # it takes a tenth of a second, which UTF-8 files are spared
+
+    candidates = _WIDE_ENCODINGS if is_wide else _LEGACY_ENCODINGS
+    found = chardet.detect(
+        sample, include_encodings=candidates, no_match_encoding=None, prefer_superset=True, compat_names=False
+    )
+    return found["encoding"] or given or "utf-8"
+
+
+def _is_wide(head: bytes) -> bool:
+    """UTF-16 and UTF-32 cannot be cut at single bytes, so their sample is the file's start."""
+    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or head.count(0) > max(len(head) // 50, 1)
+
+
+def _whole_words(file: IO[bytes]) -> Iterator[bytes]:
+    """Chunks that end between two characters."""
+    rest = b""
+    while more := file.read(_CHUNK):
+        chunk = rest + more
+        words = chunk.rstrip(_INSIDE_A_WORD) or chunk
+        rest = chunk[len(words) :]
+        yield words
+    yield rest
+
+
+def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | Fault]]:
+    """A line that is too long for a row is never held."""
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
+        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            yield number, Fault(TOO_LARGE)
+            while line and not line.endswith("\n"):
+                line = text.readline(_CHUNK)
+        else:
+            yield number, line.removeprefix(BYTE_ORDER_MARK)  # on any line, in files that were joined
+
+
+def undecoded_position(text: str) -> int | None:
+    """Where text that was read with `surrogateescape` has its first byte that could not be decoded."""
+    if text.isascii():
+        return None
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def undecoded(text: str, encoding: str) -> Fault | None:
+    """This check of each row is what makes decoding strict."""
+    if (at := undecoded_position(text)) is None:
+        return None
+    return Fault(_not_in(encoding), at - text.rfind("\n", 0, at), text.count("\n", 0, at))
+
+
+def _not_in(encoding: str) -> str:
+    return f"this is not {encoding.upper()} text like the rest (--data_encoding names another encoding)"
+
+
+def check_encoding(name: str) -> None:
+    """Refuses a `--data_encoding` that Python does not have."""
+    try:
+        codecs.lookup(name)
+        "".encode(name)  # refuses codecs that are not for text
+    except LookupError:
+        raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None
 
 
 def unreadable(path: Path, error: Exception) -> DataError:
+    """The error for a file that the system or a library fails on."""
     return DataError(
         f"{path} cannot be read ({summary_of(error)}). Check that the file is whole and that you may read it."
     )
@@ -56,11 +246,3 @@ def unreadable(path: Path, error: Exception) -> DataError:
 def format_suffix(path: Path) -> str:
     """The suffix under any of compression, in lower case."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSION_SUFFIXES else path).suffix.lower()
-
-
-def check_encoding(name: str) -> None:
-    try:
-        codecs.lookup(name)
-        "".encode(name)  # refuses codecs that are not for text
-    except LookupError:
-        raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None

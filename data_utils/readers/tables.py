@@ -1,13 +1,25 @@
-"""What CSV files and worksheets share: finding the header, and making rows of cells into records."""
+"""What CSV files and worksheets share: finding the header, making cells into records, and keeping formulas out."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from data_utils.readers.records import BadRow, Part, Record, Unreadable
+from data_utils.readers.records import BadRow, Fault, ReadOptions, Rows, Unreadable
+from data_utils.readers.streams import Stream
 
 HEADER_SEARCH_ROWS = 30
-Cells = tuple[int, list[Any]]  # text or Unreadable, with the number of their first line
+_JOINER = "\u2060"
+_MARK = "'" + _JOINER
+_RETURN = "\u240d"  # the symbol for a carriage return; the character itself would be read back as a line feed
+_NEEDS_MARK = re.compile(rf"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|{_MARK}")
+_NUMBER = re.compile(r" *[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_ESCAPE = re.compile(f"{_JOINER}([{_JOINER}{_RETURN}])")
+
+
+class Cells(NamedTuple):
+    number: int  # of the row's first line
+    values: list[Any]  # text or Unreadable
 
 
 class Header(NamedTuple):
@@ -17,32 +29,34 @@ class Header(NamedTuple):
 
 
 def filled(cells: Sequence[Any]) -> int:
+    """The count of cells that are not blank."""
     return sum(bool(str(cell).strip()) for cell in cells)
 
 
-def find_header(part: Part, first_rows: Sequence[Cells]) -> Header | None:
+def find_header(first_rows: Sequence[Cells], options: ReadOptions) -> Header | None:
     """The first row that names known columns. Failing any, the first of the usual width. None for an empty table."""
-    rows = [(number, [str(cell) for cell in cells]) for number, cells in first_rows]
+    rows = [Cells(number, [str(cell) for cell in cells]) for number, cells in first_rows]
     found: Header | None = None
     for index, (number, cells) in enumerate(rows):
-        if not (known := part.options.known_columns(cells)):
+        if not (known := options.known_columns(cells)):
             continue
-        after_gap = index > 0 and rows[index - 1][0] < number - 1
+        after_gap = index > 0 and rows[index - 1].number < number - 1
         if found is None:
-            full_rows_above = sum(filled(above) >= max(filled(cells), 2) for _, above in rows[:index])
+            full_rows_above = sum(filled(above.values) >= max(filled(cells), 2) for above in rows[:index])
             # One known word may be a value, such as the category "question". A value tends to come again.
-            leads = part.options.known_columns(cells[:1]) and all(row[0] != cells[0] for _, row in rows[index + 1 :])
+            leads = options.known_columns(cells[:1]) and all(row.values[0] != cells[0] for row in rows[index + 1 :])
             if not full_rows_above or after_gap or (full_rows_above <= 2 and (known > 1 or leads)):
                 found = Header(known, number, cells)
-        elif filled(found.names) == 1 < known and (after_gap or rows[index - 1][0] == found.number):
+        elif filled(found.names) == 1 < known and (after_gap or rows[index - 1].number == found.number):
             found = Header(known, number, cells)  # the first was a title such as "Conversations"
-    widths = Counter(filled(cells) for _, cells in rows)
+    widths = Counter(filled(row.values) for row in rows)
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     return found or next((Header(0, number, cells) for number, cells in rows if filled(cells) >= usual), None)
 
 
-def table_records(part: Part, header: Header, rows: Iterable[Cells | BadRow]) -> Iterator[Record | BadRow]:
+def table_rows(stream: Stream, header: Header, rows: Iterable[Cells | BadRow]) -> Rows:
     """`rows` are those below the header. Every cell is text, so that 007 and NA survive."""
+    origin = stream.origin
     names = [name.strip() for name in header.names]
     while not names[-1]:
         names.pop()
@@ -51,17 +65,36 @@ def table_records(part: Part, header: Header, rows: Iterable[Cells | BadRow]) ->
         name: Unreadable("is the name of two columns; rename one") for _, name in named if names.count(name) > 1
     }
     if header.number > 1:
-        part.note(f"the header is on {part.unit} {header.number}; what stands above it is passed over")
+        origin.note(f"the header is on {origin.unit} {header.number}; what stands above it is passed over")
     for row in rows:
         if isinstance(row, BadRow):
             yield row
             continue
         number, cells = row
         if cells == header.names:
-            part.note("the header comes again further down, and is passed over there")
+            origin.note("the header comes again further down, and is passed over there")
         elif len(cells) < len(names) or filled(cells[len(names) :]):
             problem = f"the row has {len(cells)} cells and the header {len(names)}"
-            advice = " (text with a separator or a line break needs double quotes)" if part.sheet is None else ""
-            yield BadRow(part.place(number, min(len(cells), len(names)) + 1), problem + advice)
+            advice = " (text with a separator or a line break needs double quotes)" if origin.sheet is None else ""
+            yield stream.row(Fault(problem + advice, min(len(cells), len(names)) + 1), number)
         else:
-            yield part.record({name: cells[index] for index, name in named} | repeated, number)
+            yield stream.row({name: cells[index] for index, name in named} | repeated, number)
+
+
+def as_text_cell(text: str) -> str:
+    """What to write for a cell, so that no spreadsheet runs it as a formula.
+
+    An apostrophe alone could not be undone, since users' own cells may start with one. So an invisible word joiner
+    follows it. Each cell has its own mark, which therefore outlives copying, splitting and joining the file.
+    """
+    if not _NEEDS_MARK.match(text) or _NUMBER.fullmatch(text):
+        return text
+    return _MARK + text.replace(_JOINER, 2 * _JOINER).replace("\r", _JOINER + _RETURN)
+
+
+def original_text(cell: str) -> str:
+    """Undoes `as_text_cell`, and changes no other cell."""
+    if not cell.startswith(_MARK):
+        return cell
+    text = _ESCAPE.sub(lambda found: "\r" if found[1] == _RETURN else _JOINER, cell.removeprefix(_MARK))
+    return text if as_text_cell(text) == cell else cell

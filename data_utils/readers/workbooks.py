@@ -7,74 +7,85 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from decimal import ROUND_HALF_UP, Decimal, localcontext
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import openpyxl
 
 from data_utils.errors import DataError, quoted, summary_of
-from data_utils.readers.formulas import original_text
-from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, BadRow, Part, ReadOptions, Record, Unreadable
-from data_utils.readers.streams import open_bytes
-from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, table_records
+from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, Rows, Unreadable
+from data_utils.readers.streams import Stream
+from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, original_text, table_rows
 
 _PLAIN_NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;.*)?')
 
 
-class Worksheet(Part):
-    def __iter__(self) -> Iterator[Record | BadRow]:
-        if self.header is not None:
-            yield from table_records(self, self.header, self._rows(self.header.number + 1, len(self.header.names)))
+class SheetReader(NamedTuple):
+    """One table of a workbook."""
 
-    @cached_property
-    def header(self) -> Header | None:
-        return find_header(self, list(islice(self._rows(), HEADER_SEARCH_ROWS)))
+    title: str
+    header: Header
 
-    def _rows(self, first: int = 1, width: int = 0) -> Iterator[Cells]:
-        # openpyxl gives either the formulas or their saved values, and only both show that a value is missing.
-        with _open_workbook(self.path) as values, _open_workbook(self.path, formulas=True) as formulas:
-            sheets = values[self.sheet], formulas[self.sheet]
-            for sheet in sheets:
-                sheet.reset_dimensions()  # some writers store a wrong size, which would hide rows
-            rows = zip(*(sheet.iter_rows(min_row=first) for sheet in sheets), strict=True)
-            for number, row in enumerate(rows, start=first):
-                cells = [_shown(cell, written.data_type == "f") for cell, written in zip(*row, strict=True)]
-                if filled(cells):
-                    yield number, cells + [""] * (width - len(cells))
+    def rows(self, stream: Stream) -> Rows:
+        """Those below the header."""
+        with _open_workbook(stream) as book:
+            cells = book.cells(self.title, self.header.number + 1, len(self.header.names))
+            yield from table_rows(stream, self.header, cells)
 
 
-def worksheets(path: Path, options: ReadOptions) -> list[Part]:
+def find_tables(stream: Stream) -> list[SheetReader]:
     """The visible sheets that have a known header. Failing any, the first with rows, whose columns are then named."""
-    with _open_workbook(path, is_checked=False) as workbook:
-        visible = {sheet.title: sheet.sheet_state == "visible" for sheet in workbook.worksheets}
-    sheets = [Worksheet(path, options, title, unit="row") for title in visible]
-    tables = [(sheet, sheet.header.known) for sheet in sheets if visible[str(sheet.sheet)] and sheet.header]
+    with _open_workbook(stream, is_checked=False) as book:
+        visible = {sheet.title: sheet.sheet_state == "visible" for sheet in book.values.worksheets}
+        sheets = [
+            SheetReader(title, header)
+            for title in visible
+            if (header := find_header(list(islice(book.cells(title), HEADER_SEARCH_ROWS)), stream.origin.options))
+        ]
+    tables = [sheet for sheet in sheets if visible[sheet.title]]
     # Beside a real table, one known word is a heading such as "Instruction".
-    least = 2 if any(known > 1 for _, known in tables) else 1
-    taken: list[Part] = [sheet for sheet, known in tables if known >= least] or [sheet for sheet, _ in tables[:1]]
+    least = 2 if any(sheet.header.known > 1 for sheet in tables) else 1
+    taken = [sheet for sheet in tables if sheet.header.known >= least] or tables[:1]
     for sheet in sheets:
-        if taken and sheet not in taken and sheet.header:
-            taken[0].note(f"the sheet {sheet.sheet} is hidden or has too few known columns, and is passed over")
+        if sheet not in taken:
+            stream.origin.note(f"the sheet {sheet.title} is hidden or has too few known columns, and is passed over")
     return taken
 
 
+class _Workbook(NamedTuple):
+    """openpyxl gives either the formulas or their saved values, and only both show that a value is missing."""
+
+    values: openpyxl.Workbook
+    formulas: openpyxl.Workbook
+
+    def cells(self, title: str, first: int = 1, width: int = 0) -> Iterator[Cells]:
+        sheets = [book[title] for book in self]
+        for sheet in sheets:
+            sheet.reset_dimensions()  # some writers store a wrong size, which would hide rows
+        rows = zip(*(sheet.iter_rows(min_row=first) for sheet in sheets), strict=True)
+        for number, row in enumerate(rows, start=first):
+            cells = [_shown(cell, written.data_type == "f") for cell, written in zip(*row, strict=True)]
+            if filled(cells):
+                yield Cells(number, cells + [""] * (width - len(cells)))
+
+
 @contextmanager
-def _open_workbook(path: Path, formulas: bool = False, is_checked: bool = True) -> Iterator[Any]:
-    with open_bytes(path, seekable=True) as file:
+def _open_workbook(stream: Stream, is_checked: bool = True) -> Iterator[_Workbook]:
+    with stream.seekable() as file:
         try:
             if not is_checked:
-                _refuse_huge_cells(path, file)
+                _refuse_huge_cells(stream.origin.path, file)
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not keep
-                workbook = openpyxl.load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
-            with closing(workbook):
-                yield workbook
+                values = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+                formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
+            with closing(values), closing(formulas):
+                yield _Workbook(values, formulas)
         except DataError:
             raise
         except Exception as error:  # a damaged file surfaces as whatever its parser trips over
             raise DataError(
-                f"{path} is a zip file, but no workbook that can be read ({summary_of(error)}). "
+                f"{stream.origin.path} is a zip file, but no workbook that can be read ({summary_of(error)}). "
                 "Save it as .xlsx or CSV, or unpack it."
             ) from None
 

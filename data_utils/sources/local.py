@@ -8,10 +8,9 @@ from typing import Any
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.columns import Shape
 from data_utils.examples.conversation import Example
-from data_utils.readers.files import FoundFile, Splits, open_splits, split_named_by
-from data_utils.readers.records import Part, ReadOptions, Record
-from data_utils.readers.streams import format_suffix
-from data_utils.sources.base import SourceOptions, file_hash, hash_of
+from data_utils.readers.files import FoundFile, Part, Splits, open_splits
+from data_utils.readers.records import ReadOptions, Record
+from data_utils.sources.base import SourceOptions, hash_of
 from data_utils.sources.tabular import Names, TabularSource
 
 _ROWS_THAT_SHOW_THE_COLUMNS = 1000
@@ -54,14 +53,18 @@ class FileSource(TabularSource):
         return sample.place
 
     def fingerprint(self) -> str:
-        files = [[file_hash(file.path), format_suffix(file.path), split_named_by(file.name)] for file in self.files]
+        files = [file.identity(self._encoding) for file in self.files]
         return hash_of([files, str(self.columns), self._encoding])
 
     def column_names(self) -> Iterator[list[str]]:
         return (list(names) for names in map(self.names_in, self.splits.train) if names)
 
     def _table_names(self, sample: Any) -> Names:
-        return self.names_in(sample.part) if self.columns.paths and isinstance(sample, Record) else ()
+        if not (self.columns.paths and isinstance(sample, Record) and isinstance(sample.part, Part)):
+            return ()
+        if sample.part not in self._names and self.columns.applies_to(tuple(sample)):
+            self._names[sample.part] = tuple(sample)  # the first row fits, which spares a look ahead
+        return self.names_in(sample.part)
 
     def names_in(self, part: Part) -> Names:
         if part not in self._names:

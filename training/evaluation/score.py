@@ -10,10 +10,10 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from data_utils.common.user_code import load_module
-from data_utils.dedup.rows.inputs import json_line
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.conversation import with_markers
 from data_utils.phases.splits import Phase
+from data_utils.readers.json_blocks import json_line
 from data_utils.readers.records import BadRow
 from training.config.evaluation import ScoreConfig
 from training.config.rewards import split_function

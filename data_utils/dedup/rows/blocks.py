@@ -1,11 +1,8 @@
 """A block is a few megabytes of an input that one task can read, and write back without its duplicates."""
 
-import json
-import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +17,12 @@ from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.errors import DataError
 from data_utils.examples.columns import USUAL_PROMPT_NAMES
-from data_utils.readers.charsets import is_utf8
 from data_utils.readers.columnar import python_rows
-from data_utils.readers.json_files import JsonFile
-from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, ReadOptions
-from data_utils.readers.text_files import BLANK, BYTE_ORDER_MARK
+from data_utils.readers.json_blocks import JsonBlock, with_line_feeds, with_value
+from data_utils.readers.json_files import DECODER
+from data_utils.readers.records import TOO_LARGE, Fault
 
 Edit = Callable[[list[str]], list[str]]  # from the texts of the rows that are cut to what remains of them
-_DECODER = json.JSONDecoder()
-_KEY_OR_END, _VALUE = re.compile(r'["}]'), re.compile(r"[^\s:]")
 
 _ROLE_MARKER = (
     r"(?i)^\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|(im_start|start_header_id|system|user|prompter)\|>|<start_of_turn>"
@@ -39,7 +33,7 @@ _ROLE_MARKER = (
 class Problem(NamedTuple):
     row: int
     number: int | None  # of the line or row within the block; None if `text` has the place
-    column: Any
+    column: int | None
     text: str
 
 
@@ -55,10 +49,10 @@ class Parsed:
     units: int = 0  # lines or rows, blank ones included
 
     @classmethod
-    def of(cls, rows: Sequence[Fields], **more: Any) -> "Parsed":
+    def of(cls, rows: Sequence[Fields], problems: list[Problem], units: int = 0) -> "Parsed":
         kinds = np.array([row.kind for row in rows], np.uint8)
         data, bounds = utf8_of([text for row in rows for text in row[:FIELDS]])
-        return cls(data, bounds, kinds, [row.url for row in rows], [row.topic for row in rows], **more)
+        return cls(data, bounds, kinds, [row.url for row in rows], [row.topic for row in rows], problems, units=units)
 
     def texts(self, row: int) -> list[str]:
         bounds = self.bounds[row * FIELDS : (row + 1) * FIELDS + 1]
@@ -100,17 +94,28 @@ class Block:
             return None
         return [plan.cut_column, *(column and column.name for column in others)]
 
-    def _parse_plain(self, table: pa.Table, columns: list[str | None], **more: Any) -> Parsed:
-        data, bounds = utf8_of(table[columns[0]])
-        urls, topics = (table[name].to_pylist() if name else () for name in columns[1:])
-        return Parsed(
-            data, spread_bounds(bounds, PROMPT, FIELDS), np.full(len(table), TEXT, np.uint8), urls, topics, **more
-        )
+    def _parse_rows(self, numbered: Iterable[tuple[int, dict[str, Any] | Fault]]) -> tuple[Parsed, Array]:
+        """Also the number of each row's line."""
+        rows: list[Fields] = []
+        numbers = []
+        problems = []
+        for number, row in numbered:
+            try:
+                found = row if isinstance(row, Fault) else self.layout.read(row)
+            except DataError as error:
+                found = Fault(str(error))
+            if isinstance(found, Fault):
+                problems.append(Problem(len(rows), number, found.column, found.problem))
+            rows.append(Fields() if isinstance(found, Fault) else found)
+            numbers.append(number)
+        return Parsed.of(rows, problems, len(rows)), np.array(numbers, np.int64)
 
 
-class _LineParser(JsonFile):
-    def place(self, number: int, column: object = None) -> str:
-        return "" if column is None else str(column)  # a block does not know its first line's number
+def _parse_plain(table: pa.Table, columns: list[str | None]) -> Parsed:
+    data, bounds = utf8_of(table[columns[0]])
+    urls, topics = (table[name].to_pylist() if name else () for name in columns[1:])
+    kinds = np.full(len(table), TEXT, np.uint8)
+    return Parsed(data, spread_bounds(bounds, PROMPT, FIELDS), kinds, urls, topics, units=len(table))
 
 
 class LineBlock(Block):
@@ -119,62 +124,22 @@ class LineBlock(Block):
     unit = "line"
 
     def read(self) -> bytes:
-        content = super().read()
-        if b"\r" in content:
-            content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        return content if content.endswith(b"\n") else content + b"\n"
+        return with_line_feeds(super().read())
 
     def parse(self, content: bytes) -> Parsed:
-        ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n")) + 1
-        spans = np.stack([np.concatenate([[0], ends[:-1]]), ends], axis=1)
-        return self._with_arrow(content, spans) or self._with_python(content, spans)
-
-    def _with_arrow(self, content: bytes, spans: Array) -> Parsed | None:
-        """None where anything is unusual, so that the reader of the training commands decides."""
-        columns, first_bytes = self._plain_columns(), np.frombuffer(content, np.uint8)[spans[:, 0]]
-        if not columns or (first_bytes != ord("{")).any() or np.diff(spans).max() > MAX_ROW_CHARACTERS:
-            return None
-        types = dict.fromkeys(USUAL_PROMPT_NAMES, pa.null()) | dict.fromkeys(filter(None, columns), pa.large_string())
-        try:
-            table = pyarrow.json.read_json(
-                pa.BufferReader(content),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
-                pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore"),
-            )
-            table.validate(full=True)
-        except pa.ArrowException:
-            return None
-        if len(table) != len(spans) or not is_utf8(content) or table[columns[0]].null_count:
-            return None
-        return self._parse_plain(table, columns, spans=spans, units=len(spans))
-
-    def _with_python(self, content: bytes, spans: Array) -> Parsed:
-        parser = _LineParser(Path(self.source), ReadOptions(len))
-        parser.encoding = "utf-8"
-        rows: list[Fields] = []
-        problems, filled = [], []
-        for index, line in enumerate(content.decode(errors="surrogateescape").split("\n")[:-1]):
-            if line.startswith(BYTE_ORDER_MARK):
-                line, spans[index, 0] = line[1:], spans[index, 0] + len(BYTE_ORDER_MARK.encode())
-            text = BadRow("", TOO_LARGE) if len(line) > MAX_ROW_CHARACTERS else line
-            if not line.strip(BLANK) or not (record := parser.parse_line(index + 1, text)):
-                continue
-            try:
-                fields = Fields() if isinstance(record, BadRow) else self.layout.read(record)
-            except DataError as error:
-                fields, record = Fields(), BadRow("", str(error))
-            if isinstance(record, BadRow):
-                problems.append(Problem(len(rows), index + 1, record.place or None, record.problem))
-            rows.append(fields)
-            filled.append(index)
-        return Parsed.of(rows, problems=problems, spans=spans[filled], units=len(spans))
+        block = JsonBlock(content)
+        columns = self._plain_columns()
+        if columns and (table := block.text_columns(list(filter(None, columns)), absent=USUAL_PROMPT_NAMES)):
+            return replace(_parse_plain(table, columns), spans=block.spans)
+        parsed, numbers = self._parse_rows(block.rows())
+        return replace(parsed, spans=block.spans[numbers - 1], units=len(block.spans))
 
     def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
         lines = [content[start:end].decode() for start, end in spans[cut].tolist()]
-        rows = list(map(json.loads, lines))
+        rows = [DECODER.raw_decode(line.lstrip())[0] for line in lines]
         columns = [plan_of(self.layout, tuple(row)).cut_column or "" for row in rows]
         texts = edit([row[column] for row, column in zip(rows, columns, strict=True)])
-        edited = [line.encode() for line in map(_with_value, lines, columns, texts)]
+        edited = [line.encode() for line in map(with_value, lines, columns, texts)]
         ends = len(content) + np.cumsum([0, *map(len, edited)])
         spans = spans.copy()
         spans[cut] = np.stack([ends[:-1], ends[1:]], axis=1)
@@ -202,20 +167,11 @@ class TableBlock(Block):
     suffix = ".arrow"
 
     def parse(self, content: bytes) -> Parsed:
-        table, columns = read_table(content), self._plain_columns()
+        table = read_table(content)
+        columns = self._plain_columns()
         if columns and all(table[name].type in (pa.string(), pa.large_string()) for name in filter(None, columns)):
-            return self._parse_plain(table, columns, units=len(table))
-        rows: list[Fields] = []
-        problems = []
-        for row in (row for batch in table.to_batches() for row in python_rows(batch)):
-            try:
-                if isinstance(row, str):
-                    raise DataError(row)
-                rows.append(self.layout.read(row))
-            except DataError as error:
-                problems.append(Problem(len(rows), len(rows) + 1, None, str(error)))
-                rows.append(Fields())
-        return Parsed.of(rows, problems=problems, units=len(table))
+            return _parse_plain(table, columns)
+        return self._parse_rows(enumerate(python_rows(table.to_batches()), start=1))[0]
 
     def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
         table = read_table(content)
@@ -251,7 +207,7 @@ class ReadBlock(Block):
         table = read_table(content)
         lines, texts = table["line"].to_pylist(), edit([table["prompt"][row].as_py() for row in cut])
         for row, text in zip(cut, texts, strict=True):
-            lines[row] = lines[row] and _with_value(lines[row], table["text_column"][row].as_py(), text)
+            lines[row] = lines[row] and with_value(lines[row], table["text_column"][row].as_py(), text)
         return "".join(f"{line}\n" for line, stays in zip(lines, kept, strict=True) if stays and line).encode()
 
 
@@ -264,14 +220,3 @@ def table_bytes(table: pa.Table | Iterable[pa.RecordBatch]) -> pa.Buffer:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
-
-
-def _with_value(line: str, column: str, text: str) -> str:
-    """Replaces one value of a JSON object, and leaves the others as they are written."""
-    at, found = 0, (0, 0)
-    while line[(at := next(_KEY_OR_END.finditer(line, at)).start())] != "}":
-        key, at = _DECODER.raw_decode(line, at)
-        start = next(_VALUE.finditer(line, at)).start()
-        _, at = _DECODER.raw_decode(line, start)
-        found = (start, at) if key == column else found
-    return line[: found[0]] + json.dumps(text, ensure_ascii=False) + line[found[1] :]

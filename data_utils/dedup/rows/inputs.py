@@ -1,14 +1,10 @@
 """Divides sources into blocks. Workers read plain JSON Lines in place; all else is streamed into the work folder."""
 
-import base64
 import hashlib
-import json
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from data_utils.common.progress import with_progress
 from data_utils.dedup import store
@@ -16,10 +12,12 @@ from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlo
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.columns import ColumnMapping, plain
-from data_utils.readers.columnar import ColumnarFile
-from data_utils.readers.json_files import JsonFile
-from data_utils.readers.records import MAX_ROW_BYTES, BadRow, Part, Unreadable
-from data_utils.readers.streams import open_bytes
+from data_utils.readers.columnar import ColumnarReader
+from data_utils.readers.files import Part
+from data_utils.readers.json_blocks import block_contents, block_ranges, json_line
+from data_utils.readers.json_files import JsonReader
+from data_utils.readers.records import BadRow
+from data_utils.readers.streams import Stream, open_stream
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource
 
@@ -89,66 +87,32 @@ def _names(sample: Any) -> tuple[str, ...]:
 
 def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:
     source = str(part.path)
-    if isinstance(part, ColumnarFile):
-        slices = (batch[at : at + 256] for batch in part.batches() for at in range(0, len(batch), 256))
-        for number, batches in enumerate(_grouped(slices, lambda batch: batch.nbytes)):
-            yield TableBlock(_spool(table_bytes(batches), folder), layout, source, number > 0)
-    elif isinstance(part, JsonFile) and part.encoding == "utf-8" and part.is_json_lines():
-        with open_bytes(part.path) as file, part.path.open("rb") as stored:
-            if file.peek(8)[:8] == stored.read(8):  # type: ignore[attr-defined]
-                yield from _blocks_in_place(stored, LineBlock(os.fspath(part.path.resolve()), layout, source))
-            else:
-                yield from _unpacked_blocks(file, LineBlock("", layout, source), folder)
+    with open_stream(part) as stream:
+        reader = part.reader_of(stream)
+        if isinstance(reader, ColumnarReader):
+            for number, batches in enumerate(_grouped(reader.batches(stream), lambda batch: batch.nbytes)):
+                yield TableBlock(_spool(table_bytes(batches), folder), layout, source, number > 0)
+        elif isinstance(reader, JsonReader) and reader.is_divisible and stream.encoding == "utf-8":
+            yield from _line_blocks(stream, layout, folder)
+        else:
+            yield from spooled((_entry(row, layout, row.place) for row in reader.rows(stream)), source, folder)
+
+
+def _line_blocks(stream: Stream, layout: Layout, folder: str) -> Iterator[Block]:
+    path = stream.origin.path
+    growth = min(math.ceil(path.stat().st_size / BLOCK_BYTES / _BLOCKS_PER_FILE), _MOST_GROWTH)
+    pieces: Iterator[bytes | range | None]
+    if stream.is_compressed:
+        pieces = block_contents(stream.content(), BLOCK_BYTES)
     else:
-        entries = (_entry(row, layout, row.place) for row in part)
-        yield from spooled(entries, source, folder)
-
-
-def _blocks_in_place(file: IO[bytes], block: LineBlock) -> Iterator[Block]:
-    size, start = file.seek(0, os.SEEK_END), 0
-    step = BLOCK_BYTES * min(math.ceil(size / BLOCK_BYTES / _BLOCKS_PER_FILE), _MOST_GROWTH)
-    while start < size:
-        file.seek(start + step)
-        is_overlong = _rest_of_line(file) is None
-        end = following = min(file.tell(), size)
-        if is_overlong:
-            file.seek(start)
-            end = start + len(_whole_lines(file.read(step)))
-        if end > start:
-            yield replace(block, continues=start > 0, start=start, end=end)
-        if is_overlong:
-            yield OverlongLine("", block.layout, block.source, continues=end > 0)
-        start = following
-
-
-def _unpacked_blocks(file: IO[bytes], block: LineBlock, folder: str) -> Iterator[Block]:
-    continues = False
-    while content := file.read(BLOCK_BYTES):
-        rest = _rest_of_line(file)
-        if content := _whole_lines(content) if rest is None else content + rest:
-            yield replace(block, url=_spool(content, folder), continues=continues)
-        if rest is None:
-            yield OverlongLine("", block.layout, block.source, continues=continues or bool(content))
-        continues = True
-
-
-def _rest_of_line(file: Any) -> bytes | None:
-    """Reads through the next LF, CRLF or CR. None for a line that is too long for a row, which is not held."""
-    rest = bytearray()
-    while ahead := file.peek(1):
-        ends = [at + 1 for at in (ahead.find(b"\n"), ahead.find(b"\r")) if at >= 0]
-        piece = file.read(min(ends, default=len(ahead)))
-        if piece.endswith(b"\r") and file.peek(1).startswith(b"\n"):
-            piece += file.read(1)
-        if len(rest) <= MAX_ROW_BYTES:
-            rest += piece
-        if ends:
-            break
-    return bytes(rest) if len(rest) <= MAX_ROW_BYTES else None
-
-
-def _whole_lines(content: bytes) -> bytes:
-    return content[: max(content.rfind(b"\n"), content.rfind(b"\r")) + 1]
+        pieces = block_ranges(stream.stored(), BLOCK_BYTES * growth)
+    for number, piece in enumerate(pieces):
+        if piece is None:
+            yield OverlongLine("", layout, str(path), number > 0)
+        elif isinstance(piece, range):
+            yield LineBlock(str(path.resolve()), layout, str(path), number > 0, piece.start, piece.stop)
+        else:
+            yield LineBlock(_spool(piece, folder), layout, str(path), number > 0)
 
 
 def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[Entry]:
@@ -172,23 +136,6 @@ def _entry(row: Any, layout: Layout, place: str, example: Any = None) -> Entry:
         return layout.read(row, example), json_line(row), None
     except DataError as error:
         return Fields(), None, f"{place}: {error}"
-
-
-def json_line(row: Mapping[str, Any]) -> str:
-    line = json.dumps(row, ensure_ascii=False, default=_for_json, skipkeys=True)
-    try:
-        line.encode()
-    except UnicodeEncodeError:  # half of a surrogate pair can only be written as an escape
-        return json.dumps(row, default=_for_json, skipkeys=True)
-    return line
-
-
-def _for_json(value: Any) -> Any:
-    if isinstance(value, Unreadable):
-        raise DataError(f"a column {value.problem}, so it could not be kept")
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def example_entries(source: Source, held_out: bool) -> Iterator[Entry]:

@@ -12,13 +12,13 @@ import pyarrow.parquet as parquet
 
 from data_utils.dedup import store
 from data_utils.dedup.rows.blocks import read_table
-from data_utils.dedup.rows.inputs import json_line
 from data_utils.errors import DataError, listed, summary_of
 from data_utils.readers.columnar import python_rows
-from data_utils.readers.formulas import as_text_cell
-from data_utils.readers.json_files import WrittenFloat
-from data_utils.readers.streams import COMPRESSION_SUFFIXES, format_suffix
-from data_utils.readers.text_files import BLANK
+from data_utils.readers.json_blocks import json_line
+from data_utils.readers.json_files import DECODER, WrittenFloat
+from data_utils.readers.records import Fault
+from data_utils.readers.streams import BLANK, COMPRESSION_SUFFIXES, format_suffix
+from data_utils.readers.tables import as_text_cell
 
 _TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _TABLE_FORMATS = (".parquet", ".pq", ".arrow")
@@ -63,9 +63,9 @@ def _lines(part: str) -> bytes:
 def _rows(part: str) -> list[Any]:
     content = store.read_bytes(part)
     if part.endswith(".jsonl"):
-        return [json.loads(line.strip(BLANK), parse_float=WrittenFloat) for line in content.decode().split("\n")[:-1]]
-    rows = [row for batch in read_table(content).to_batches() for row in python_rows(batch)]
-    if problem := next((row for row in rows if isinstance(row, str)), None):
+        return [DECODER.decode(line.strip(BLANK)) for line in content.decode().split("\n")[:-1]]
+    rows = list(python_rows(read_table(content).to_batches()))
+    if problem := next((row.problem for row in rows if isinstance(row, Fault)), None):
         raise DataError(f"A row cannot be written as text: {problem}. Give an --output that ends in .parquet.")
     return rows
 

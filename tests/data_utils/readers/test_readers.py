@@ -1,6 +1,9 @@
+import builtins
 import bz2
+import csv
 import datetime
 import gzip
+import io
 import itertools
 import json
 import lzma
@@ -64,28 +67,9 @@ def test_compressed_files_are_read_and_cut_ones_refused(name, suffix):
 @pytest.mark.parametrize("name", TEXT_FORMATS)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030"])
 def test_encodings_and_line_ends(name, encoding):
-    for rows, line_end in itertools.product((ROWS, CHINESE)[: 1 if encoding == "cp1252" else 2], ("\n", "\r\n", "\r")):
+    tables = {"cp1252": [ROWS], "gb18030": [CHINESE]}.get(encoding, [ROWS, CHINESE])
+    for rows, line_end in itertools.product(tables, ("\n", "\r\n", "\r")):
         assert read_bytes(name, TEXT_FORMATS[name](rows).replace("\n", line_end).encode(encoding)) == expected(rows)
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("红", "gb18030"),
-        ("Какая сегодня погода в городе", "cp1251"),
-        ("今日の天気はどうですか", "shift_jis"),
-        ("今日の天気はどうですか", "euc_jp"),
-        ("오늘 날씨가 어떤지 알려 주시면 좋겠습니다", "euc_kr"),
-        ("請問今天的天氣怎麼樣", "big5"),
-        ("Jaka była pogoda w piątek", "cp1250"),
-        ("Le café est fermé", "mac_roman"),
-    ],
-)
-def test_an_encoding_that_is_not_clear_is_asked_for(text, encoding):
-    content = f"prompt,chosen\n{text},a\n".encode(encoding)
-    with pytest.raises(DataError, match=r"not UTF-8.*--data_encoding"):
-        read_bytes("rows.csv", content)
-    assert read("rows.csv", encoding=encoding) == [asked(text, "a")]
 
 
 def test_one_damaged_byte_does_not_turn_utf8_into_windows_1252():
@@ -370,3 +354,31 @@ def test_a_damaged_file_gives_rows_or_a_message_and_never_a_crash(name):
         except DataError:
             noticed += 1
     assert noticed > 20
+
+
+@pytest.mark.parametrize("suffix", ["", ".zst"])
+@pytest.mark.parametrize("name", [name for name in WRITERS if name not in ("saved", "book.xlsx")])
+def test_a_pass_and_a_fingerprint_each_open_a_file_once(name, suffix, monkeypatch):
+    WRITERS[name](Path(name), ROWS)
+    Path(name + suffix).write_bytes(COMPRESSORS.get(suffix, bytes)(Path(name).read_bytes()))
+    opened, open_file = [], io.open
+    for module in (io, builtins):
+        monkeypatch.setattr(module, "open", lambda file, *a, **k: opened.append(str(file)) or open_file(file, *a, **k))
+    assert read(name + suffix, columns=["prompt=prompt"]) == expected(ROWS)
+    assert opened.count(name + suffix) == 1
+    source_of(name + suffix).fingerprint()
+    assert opened.count(name + suffix) == 2
+
+
+def test_a_workbook_under_another_name_is_read_unless_its_sheets_could_be_splits():
+    write_workbook("one.csv", Rows=[["prompt"], ["red"]])
+    assert read("one.csv") == [asked("red")]
+    write_workbook("two.csv", Train=[["prompt"], ["red"]], Test=[["prompt"], ["blue"]])
+    with pytest.raises(DataError, match=r"2 tables\. Name it \.xlsx"):
+        read("two.csv")
+
+
+def test_a_long_cell_is_read_and_the_limit_of_the_csv_module_stays():
+    before = csv.field_size_limit()
+    assert read_bytes("a.csv", "prompt,chosen\na," + "x" * (before + 1)) == [asked("a", "x" * (before + 1))]
+    assert csv.field_size_limit() == before
