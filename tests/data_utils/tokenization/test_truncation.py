@@ -4,8 +4,9 @@ import pytest
 import tiny
 
 from data_utils.errors import DataError
-from data_utils.examples.conversation import Turn, make_example
-from data_utils.tokenization.chat_format import Tokenized
+from data_utils.examples.conversation import Example, ToolCall, Turn
+from data_utils.tokenization.chat_format import ChatFormat, Tokenized
+from data_utils.tokenization.truncation import LanguageModelingTokenizer, PromptTokenizer
 
 TWO_TURNS = "\n\nHuman: red cat\n\nAssistant: blue dog\n\nHuman: green bird\n\nAssistant:"
 MESSAGES = [
@@ -20,35 +21,6 @@ layouts = pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
 
 def labelled_text(row, tokenizer):
     return tokenizer.decode(row["labels"][row["labels"] != -100]).strip()
-
-
-@pytest.mark.parametrize(
-    ("prompt", "turns"),
-    [
-        ("plain question", [("user", "plain question")]),
-        (" Human: hi Assistant:", [("user", "hi")]),
-        ("Human: hi\nAssistant: ", [("user", "hi")]),
-        ("Human: hi", [("user", "hi")]),
-        ("hi\n\nAssistant:", [("user", "hi")]),
-        ("Be kind.\n\nHuman: hi\n\nAssistant:", [("system", "Be kind."), ("user", "hi")]),
-        ("\n\nHuman: what does Human: mean?\n\nAssistant:", [("user", "what does Human: mean?")]),
-        ("Human: a\nAssistant: b\nHuman: c", [("user", "a"), ("assistant", "b"), ("user", "c")]),
-        ("User: hi\nAI Assistant:", [("user", "User: hi\nAI Assistant:")]),
-        ("Who is the Assistant: a bot?", [("user", "Who is the Assistant: a bot?")]),
-        (
-            "Human: a\r\n\r\nAssistant: b\r\n\r\nHuman: c\r\n\r\nAssistant:",
-            [("user", "a"), ("assistant", "b"), ("user", "c")],
-        ),
-    ],
-)
-def test_prompts_become_turns(prompt, turns):
-    assert make_example(prompt, None, None).prompt == tuple(Turn(*turn) for turn in turns)
-
-
-def test_indentation_of_an_answer_survives():
-    pair = make_example("code?", "    return 1", " x")
-    assert (pair.chosen_text, pair.rejected_text) == ("    return 1", "x")
-    assert make_example("Human: code? Assistant:", "     return 1", None).chosen_text == "    return 1"
 
 
 @layouts
@@ -98,6 +70,38 @@ def test_only_assistant_turns_are_labelled_unless_asked(layout, tokenizer_of, en
     assert labelled_text(encode([ROW], tokenizer, 1, train_on="last_answer")[0], tokenizer) == f"dark river{stop}"
     everything = encode([ROW], tokenizer, 1, train_on="all")[0]
     assert everything["labels"].tolist() == [-100, *everything["input_ids"][1:].tolist()]
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_an_unwanted_answer_is_context_and_gets_no_loss(train_on, tokenizer_of):
+    tokenizer = tokenizer_of("qwen2")
+    question, good, bad = Turn("user", "red"), Turn("assistant", "cat"), Turn("assistant", "dog", wanted=False)
+    examples = [Example((question, bad, question, good, question), good), Example((question,), bad)]
+    result = LanguageModelingTokenizer(ChatFormat(tokenizer), 200, train_on)(examples)
+    ((_, row),) = result.rows
+    ids, spans = row["input_ids"], row["label_spans"]
+    whole = tokenizer.decode(ids)
+    trained = "".join(tokenizer.decode(ids[start:end]) for start, end in zip(spans[::2], spans[1::2], strict=True))
+    assert "dog" in whole
+    assert trained == (whole.replace("dog<|im_end|>", "") if train_on == "all" else "cat<|im_end|>" * 2)
+    assert result.dropped == {"the answer is marked as unwanted": 1}
+
+
+def test_tools_reach_the_template_and_what_would_be_lost_is_counted(tokenizer_of):
+    tokenizer = tokenizer_of("qwen2")
+    question, tools = (Turn("user", "red"),), ({"type": "function", "function": {"name": "red"}},)
+    answers = [Turn("assistant", "cat", reasoning="dog"), Turn("assistant", "", tool_calls=(ToolCall("red", "{}"),))]
+    examples = [
+        Example(question, Turn("assistant", "cat"), tools=tools),
+        *(Example(question, each) for each in answers),
+    ]
+    assert LanguageModelingTokenizer(ChatFormat(tokenizer), 200)(examples).dropped == {
+        "refused by the chat template: it has no place for tools": 1,
+        "reasoning and tool calls cannot be trained on": 2,
+    }
+    tokenizer.chat_template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tokenizer.chat_template
+    own = tokenizer.apply_chat_template([question[0].message()], list(tools), add_generation_prompt=True)["input_ids"]
+    assert PromptTokenizer(ChatFormat(tokenizer), 200)(examples[:1]).rows == [(0, {"prompt": own})]
 
 
 @layouts

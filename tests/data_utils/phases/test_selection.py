@@ -1,19 +1,14 @@
-import hashlib
 import random
 import re
-import sys
 
 import datasets
 import pytest
 import tiny
-from runs import run
 
 from data_utils import PromptRawDataset, create_prompt_dataset
 from data_utils.batching import epoch_batches
 from data_utils.errors import DataError
-from data_utils.examples.conversation import Turn
 from data_utils.phases.corpus import Corpus
-from data_utils.phases.scan import prompt_hashes
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
@@ -83,13 +78,6 @@ def test_the_split_follows_the_seed_and_not_the_row_order():
     assert forward != placed([Rows(train=range(200))], "2,4,4", seed=2)
 
 
-def test_the_split_is_the_same_in_another_process(tmp_path):
-    program = "from data_utils.examples.conversation import Turn; from data_utils.phases.scan import prompt_key; "
-    program += "print(prompt_key((Turn('user', 'hi'),), 1))"
-    outputs = {run([sys.executable, "-c", program], tmp_path, PYTHONHASHSEED=seed)[0] for seed in "12"}
-    assert len(outputs) == 1
-
-
 def test_one_prompt_written_two_ways_lands_in_one_place(tmp_path, tokenizer_of):
     rows = [{"prompt": form.format(number)} for number in range(30) for form in ("{}", "\n\nHuman: {}\n\nAssistant:")]
     path, tokenizer = tiny.write_rows(tmp_path / "rows.jsonl.gz", rows), tokenizer_of("gpt2")
@@ -143,11 +131,3 @@ def test_two_epochs_have_two_orders_of_the_same_rows():
     first, second = ([row for batch in epoch_batches(50, 8, 1, epoch) for row in batch] for epoch in (0, 1))
     assert first != second
     assert sorted(first) == sorted(second) == list(range(50))
-
-
-def test_the_hashes_that_saved_models_hold_never_change():
-    def digest(text):
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-    prompt = Turn("user", " Red\u00a0 CAT\n"), Turn("assistant", "Dog"), Turn("user", "Tree")
-    assert prompt_hashes(prompt) == [digest("user\0red cat\0"), digest("user\0red cat\0assistant\0dog\0user\0tree\0")]

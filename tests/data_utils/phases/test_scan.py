@@ -1,0 +1,136 @@
+"""The first pass over a source: its hashes, its cache, and how often a file is opened."""
+
+import ctypes
+import hashlib
+import os
+import struct
+from pathlib import Path
+
+import pytest
+import tiny
+from reading import WRITERS
+from release import unpack
+from runs import flags
+
+from data_utils import PromptRawDataset, create_prompt_dataset
+from data_utils.errors import DataError
+from data_utils.examples.conversation import Turn
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.scan import prompt_hashes, prompt_key
+from data_utils.phases.splits import Phase
+from data_utils.sources.base import SourceOptions
+from data_utils.sources.loaders import LoaderSource
+from data_utils.tokenization.truncation import RowTokenizer
+from training.cli import main
+
+IN_OPEN, IN_ALL_EVENTS = 0x20, 0xFFF
+
+
+def opens(path, action):
+    """The kernel counts, so Arrow's opens count too. It merges equal events in a row, so all kinds are watched."""
+    libc = ctypes.CDLL(None)
+    with os.fdopen(libc.inotify_init1(os.O_NONBLOCK), "rb", buffering=0) as events:
+        assert libc.inotify_add_watch(events.fileno(), os.fsencode(path), IN_ALL_EVENTS) >= 0
+        action()
+        return sum(bool(mask & IN_OPEN) for _, mask, _, _ in struct.iter_unpack("iIII", events.read() or b""))
+
+
+def succeeds(*arguments, **values):
+    assert main([*arguments, *flags(max_steps=1, **values)]) == 0
+
+
+@pytest.fixture
+def phase_of(tokenizer_of):
+    tokenizer = tokenizer_of("gpt2")
+    return lambda path, phase, cache="cache", seed=1, **options: create_prompt_dataset(
+        -1, path, "2,4,4", cache, phase, seed, tokenizer, 64, **options
+    )
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "comma.csv", "rows.parquet"])
+def test_a_file_is_opened_to_hash_it_then_once_to_split_it_and_once_to_tokenise_a_phase(name, phase_of):
+    WRITERS[name](Path(name), tiny.pairs(60))
+    assert [opens(name, lambda phase=phase: phase_of(name, phase)) for phase in (1, 1, 2, 2)] == [3, 1, 2, 1]
+
+
+def test_a_stage_with_a_cache_opens_its_file_once_whatever_its_model_has_seen(data_file, model_folder):
+    start = {"data_path": data_file, "model_name_or_path": model_folder("gpt2")}
+    assert [opens(data_file, lambda name=name: succeeds("sft", **start, output_dir=name)) for name in "ab"] == [3, 1]
+    tiny.write_rows(Path(data_file), tiny.pairs(70))  # now only the prompts can tell that the model has seen this data
+    reward = [
+        opens(data_file, lambda name=name: succeeds("reward", model_name_or_path="a", output_dir=name)) for name in "cd"
+    ]
+    assert reward == [3, 1]
+    models = {"actor_model_name_or_path": "a", "critic_model_name_or_path": "c", "max_answer_seq_len": 2}
+    assert [opens(data_file, lambda name=name: succeeds("ppo", **models, output_dir=name)) for name in "ef"] == [2, 1]
+
+
+def test_models_without_a_record_share_one_reading_of_their_data():
+    unpack()
+    models = {"actor_model_name_or_path": "finished/train/sft", "critic_model_name_or_path": "finished/train/reward"}
+    succeeds("ppo", **models, max_answer_seq_len=2, output_dir="cold")
+    assert opens("pairs.jsonl", lambda: succeeds("ppo", **models, max_answer_seq_len=2, output_dir="warm")) == 1
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_phase_has_the_same_rows_and_figures_after_another_has_scanned_the_file(name, phase_of):
+    def outcome(datasets):
+        report = datasets[0].report
+        rows = [[row["chosen"].tolist() for row in dataset] for dataset in datasets]
+        return rows, report.sources, report.dropped, list(report.bad_rows())
+
+    rows = [{"prompt": f"red {number}", "chosen": "cat", "rejected": "dog"} for number in range(30)]
+    rows[4]["prompt"] = "Human: a\nAssistant: Sure,"
+    WRITERS[name](Path(name), rows)
+    phase_of(name, 1, skip_bad_rows=True)
+    later = outcome(phase_of(name, 2, skip_bad_rows=True))
+    assert later == outcome(phase_of(name, 2, "other", skip_bad_rows=True))
+    assert len(later[-1]) == 1
+    with pytest.raises(DataError, match="ends with text of the assistant"):
+        phase_of(name, 2)
+
+
+def test_a_scan_follows_the_seed_and_needs_no_folder_to_write_to(data_file):
+    def keys(seed, cache):
+        (member,) = Corpus(data_file, (), SourceOptions(cache, seed)).members(Phase.SFT)
+        return member.scan.train.keys.tolist()
+
+    assert keys(1, "cache") != keys(2, "cache") == keys(2, f"{data_file}/unwritable")
+
+
+@pytest.mark.parametrize("edit", [("good", "gold"), ("", "")], ids=["edited", "only touched"])
+def test_a_file_that_changes_during_a_build_leaves_no_cache(edit, data_file, phase_of, monkeypatch):
+    path, tokenize = Path(data_file), RowTokenizer.__call__
+
+    def meddle(*arguments):
+        before = path.stat()
+        path.write_text(path.read_text().replace(*edit, 1))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return tokenize(*arguments)
+
+    monkeypatch.setattr(RowTokenizer, "__call__", meddle)
+    if edit[0]:
+        with pytest.raises(DataError, match="changed while it was being read"):
+            phase_of(data_file, 1)
+    else:
+        phase_of(data_file, 1)
+    assert len(list(Path("cache").glob("sft-*"))) == (not edit[0])
+
+
+def test_the_hashes_that_saved_models_hold_never_change():
+    def digest(text):
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+    prompt = Turn("user", " Red\u00a0 CAT\n"), Turn("assistant", "Dog"), Turn("user", "Tree")
+    assert prompt_hashes(prompt) == [digest("user\0red cat\0"), digest("user\0red cat\0assistant\0dog\0user\0tree\0")]
+    assert prompt_key(prompt[::2], 7) == digest('[7, [["user", "Red\\u00a0 CAT"], ["user", "Tree"]]]')
+
+
+def test_the_fingerprint_of_a_loader_is_the_one_that_checkpoints_hold():
+    class Rows(PromptRawDataset):
+        def get_train_data(self):
+            return [{"prompt": "a", "chosen": "b", "id": 1}, {"prompt": {}}]
+
+    hashed = '[false, [[["user", "a"]], "b", null, null, false, false], "{\\"id\\":1}"]'
+    hashed += '[false, ["Rows, row 2", "\\"get_prompt\\" must be text, not dict"], "{}"]'
+    assert LoaderSource(Rows()).fingerprint() == hashlib.sha256(hashed.encode()).hexdigest()
