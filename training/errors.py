@@ -33,12 +33,15 @@ class Interrupted(KeyboardInterrupt):
 
 
 def other_format(stored: object, version: object, readable: int) -> UserError:
+    """The refusal of a file from a newer release."""
     return UserError(f"{stored} has format version {version}; this release reads {readable}. Upgrade d3-rlhf.")
 
 
 def see(topic: str) -> str:
+    """A sentence that points to a heading of the tuning page."""
     return f"See docs/tuning.md#{topic}."
 
 
 def first_line(error: BaseException) -> str:
+    """Of a library's error, for quoting in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

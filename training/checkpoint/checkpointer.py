@@ -59,6 +59,8 @@ class Timer:
 
 
 class Checkpointer:
+    """All ranks call `reached` and `save` together."""
+
     def __init__(
         self,
         store: CheckpointStore,
@@ -68,7 +70,10 @@ class Checkpointer:
         room: Callable[[], int],
     ) -> None:
         """`room` says how many checkpoints that nobody asked for may be kept, or raises a UserError with why none."""
-        self._store, self._settings, self._ranks, self._resumed = store, settings, ranks, resumed
+        self._store = store
+        self._settings = settings
+        self._ranks = ranks
+        self._resumed = resumed
         self._room = room
         self._parts: dict[str, Stateful] = {}
         self._newest = resumed.folder if resumed else None
@@ -105,7 +110,7 @@ class Checkpointer:
             savers = {name: part.save_state for name, part in self._parts.items()}
             is_temporary = not self._is_asked_for(step, update)
             with self._timer.saving():
-                self._newest = self._store.write(name, savers, self._settings.save_total_limit, is_temporary, keep)  # type: ignore[arg-type]
+                self._newest = self._store.write(name, savers, self._settings.save_total_limit, is_temporary, keep)
             logger.debug("Saved %s", self._newest)
         return self._newest
 

@@ -8,6 +8,9 @@ from training.config.fields import default_of
 from training.config.run import RunSettings
 from training.folders.run_folder import RunFolder
 
+Config = TypeVar("Config", bound=RunSettings)
+Identity = dict[str, Any]  # as identity.json and a checkpoint store it
+
 # These change speed, memory or what is written, and not the weights.
 _FREE = (
     "output_dir", "overwrite", "resume", "save_steps", "save_total_limit", "allow_pickle",
@@ -25,7 +28,7 @@ _INDIRECT = (
     "per_device_train_batch_size", "per_device_training_batch_size", "per_device_generation_batch_size",
     "gradient_accumulation_steps", "generation_batches",
 )  # fmt: skip
-Config = TypeVar("Config", bound=RunSettings)
+# A run that resumes keeps these as it started with them, whatever the defaults have become since.
 _DERIVED = ("data_split", "max_seq_len", "max_prompt_seq_len", "max_answer_seq_len", "cliprange_reward")
 
 
@@ -48,7 +51,7 @@ class Batches:
 
 def identity_of(
     config: RunSettings, dtype: str, contents: dict[str, str], zero: dict[str, Any], batches: Batches
-) -> dict[str, Any]:
+) -> Identity:
     """`contents` has a fingerprint for each flag that names data or a model, and `zero` has keys of DeepSpeed's."""
     settings = {name: value for name, value in asdict(config).items() if name not in (*_FREE, *_INDIRECT)}
     if not getattr(config, "has_critic", True):
@@ -56,7 +59,8 @@ def identity_of(
     return {"settings": settings | {"dtype": dtype}, "contents": contents, "zero": zero, "batches": asdict(batches)}
 
 
-def differences(before: dict[str, Any], now: dict[str, Any], config: RunSettings) -> list[str]:
+def differences(before: Identity, now: Identity, config: RunSettings) -> list[str]:
+    """What has changed, in words for the user."""
     defaults = {declared.name: default_of(declared) for declared in fields(config)}
     found = [
         f"--{name} was {_shown(earlier)} and is {_shown(value)}"
@@ -86,9 +90,9 @@ def _shown(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def resumed_identity(config: RunSettings, folder: RunFolder) -> dict[str, Any]:
+def resumed_identity(config: RunSettings, folder: RunFolder) -> Identity:
     """Empty unless the run goes on with an earlier one. With --overwrite, a finished one may be about to go."""
-    if not config.resume or (config.overwrite and folder.finished_run()[0]):
+    if not config.resume or (config.overwrite and folder.finished_summary()):
         return {}
     return folder.identity() or {}
 

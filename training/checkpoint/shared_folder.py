@@ -16,7 +16,7 @@ _SECONDS_FOR_A_FILE_TO_SHOW = 90  # NFS may answer from its cache for a minute
 
 
 def check_shared(folder: Path, ranks: Ranks) -> None:
-    """Rank 0 has `folder`."""
+    """Refuses a `folder` of rank 0's that another node does not see."""
     if ranks.size == local_ranks():
         return
 
@@ -59,6 +59,8 @@ def sharing_probe(folder: Path, ranks: Ranks) -> Iterator[Callable[[], bool]]:
 
 
 def wait_to_see(path: Path, ranks: Ranks) -> None:
+    """Every rank waits for a file of rank 0's to show."""
+
     def look() -> None:
         deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
         while not path.exists():

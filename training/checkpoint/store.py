@@ -5,8 +5,9 @@ import logging
 import shutil
 import stat
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +43,9 @@ class CheckpointStore:
 
     def __init__(self, root: Path, ranks: Ranks, data_files: Sequence[Path] = ()) -> None:
         """A checkpoint's logs and pool quote the data, so it is no more readable than the `data_files`."""
-        self.root, self._ranks, self._staging = root, ranks, root / SAVING
+        self.root = root
+        self._ranks = ranks
+        self._staging = root / SAVING
         self._data_files = data_files
 
     def newest(self) -> tuple[Checkpoint | None, list[str]]:
@@ -50,7 +53,7 @@ class CheckpointStore:
         damaged: list[str] = []
         for name in self._ranks.on_main(self._names)[::-1]:
             folder = self.root / name
-            manifest = self._ranks.on_main(lambda folder=folder: _read_manifest(folder))  # type: ignore[misc]
+            manifest = self._ranks.on_main(partial(_read_manifest, folder))
             if not (fault := self._fault(folder, manifest)):
                 return Checkpoint(folder, manifest["state"]), damaged
             logger.warning("The checkpoint %s is damaged (%s), so the one before it is tried.", folder, fault)
@@ -62,7 +65,7 @@ class CheckpointStore:
             )
         return None, damaged
 
-    def set_aside(self, names: list[str]) -> None:
+    def set_aside(self, names: Sequence[str]) -> None:
         """Damaged checkpoints are kept for a look, under names that are no longer taken for checkpoints."""
 
         def rename() -> None:
@@ -70,25 +73,26 @@ class CheckpointStore:
                 self._discard(f"{name}.damaged")
                 _move(self.root / name, self.root / f"{name}.damaged", checkpoint_files(self.root / name))
 
-        self._ranks.on_main(lambda: self._explained(rename))
+        self._on_main(rename)
 
     def write(
-        self, name: str, parts: dict[str, Callable[[Path], Any]], limit: int, is_temporary: bool, keep: int | None
+        self, name: str, parts: Mapping[str, Callable[[Path], object]], limit: int, is_temporary: bool, keep: int | None
     ) -> Path:
         """Each part writes into a folder of its name, and returns what JSON can hold of its state.
 
         `limit` checkpoints stay, and temporary ones only while they are among the newest `keep` (default: `limit`).
         """
-        ranks, state = self._ranks, {}
+        ranks = self._ranks
+        state = {}
         with self._staged(*parts):
             for part, save in parts.items():
-                state[part] = self._on_each(lambda save=save, part=part: save(self._staging / part))[0]  # type: ignore[misc]
-            names = ranks.on_main(lambda: self._explained(lambda: files_below(self._staging)))
+                state[part] = self._on_each(partial(save, self._staging / part))[0]
+            names = self._on_main(lambda: files_below(self._staging))
             shares = self._on_each(lambda: _checksums(self._staging, names[ranks.rank :: ranks.size], flushes=True))
             files = {name: checksum for share in shares for name, checksum in share.items()}
             content = {"state": state, "files": files}
-            ranks.on_main(lambda: self._explained(lambda: self._publish(name, content, is_temporary)))
-            ranks.on_main(lambda: self._explained(lambda: self._remove(self._outdated(limit, keep or limit))))
+            self._on_main(lambda: self._publish(name, content, is_temporary))
+            self._on_main(lambda: self._remove(self._outdated(limit, keep or limit)))
         return self.root / name
 
     def remove_unmarked(self) -> None:
@@ -99,7 +103,7 @@ class CheckpointStore:
                 [name for name in self._names() if "temporary" not in (_read_manifest(self.root / name) or {})]
             )
 
-        self._ranks.on_main(lambda: self._explained(remove))
+        self._on_main(remove)
 
     def remove_temporary(self, spare_newest: bool = False) -> bool:
         """Those that --save_steps did not ask for. Returns whether there were any."""
@@ -110,9 +114,10 @@ class CheckpointStore:
                 self._remove(names)
             return bool(names)
 
-        return self._ranks.on_main(lambda: self._explained(remove))
+        return self._on_main(remove)
 
     def count_temporary(self) -> int:
+        """How many there are that --save_steps did not ask for."""
         return self._ranks.on_main(lambda: sum(map(self._is_temporary, self._names())))
 
     def _names(self) -> list[str]:
@@ -156,7 +161,7 @@ class CheckpointStore:
                 (self._staging / name).mkdir()
 
         try:
-            self._ranks.on_main(lambda: self._explained(prepare))
+            self._on_main(prepare)
             check_shared(self._staging, self._ranks)
             yield
         finally:
@@ -190,6 +195,9 @@ class CheckpointStore:
         if own := checkpoint_files(self.root / name):
             _move(self.root / name, trash, own)  # so that a kill leaves no half of a checkpoint
             shutil.rmtree(trash, ignore_errors=True)
+
+    def _on_main(self, action: Callable[[], Any]) -> Any:
+        return self._ranks.on_main(lambda: self._explained(action))
 
     def _on_each(self, action: Callable[[], Any]) -> list[Any]:
         return self._ranks.each(lambda: self._explained(action))

@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 
 def _train(call: Call) -> None:
-    config = with_chat_flags(resolve(call.config, call.yaml_files, call.flags), call.chat_flags)
+    config: RunSettings = with_chat_flags(resolve(call.config, call.yaml_files, call.flags), call.chat_flags)
     refuse_urls(vars(config))
     with _pointing_to_help():
         getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")(config)
@@ -76,8 +76,10 @@ def _score(call: Call) -> object:
             raise UserError(
                 "--json needs standard output for itself, where the rows would go. Add --output or --audit."
             )
-        default = {} if call.given.get("reward_function") else {"reward_model_name_or_path": DEFAULT_REWARD_MODEL}
-        config = ScoreConfig(**default | call.given)
+        given = dict(call.given)
+        if not given.get("reward_function"):
+            given.setdefault("reward_model_name_or_path", DEFAULT_REWARD_MODEL)
+        config = ScoreConfig(**given)
         check_output(config, config.data_path or (), (".jsonl", ".ndjson", ".jsonl.gz", ".jsonl.zst"))
         from training.evaluation.score import run_score
 

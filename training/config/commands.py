@@ -170,7 +170,8 @@ def stage_configs(config: TrainConfig) -> StageConfigs:
         return values | {"output_dir": folders[stage]}
 
     sft = values_for(SFTConfig, "sft")
-    reward = values_for(RewardConfig, "reward") | {"model_name_or_path": folders["sft"]}
+    reward = values_for(RewardConfig, "reward")
+    reward["model_name_or_path"] = folders["sft"]
     ppo = values_for(PPOConfig, "ppo")
     ppo |= {"actor_model_name_or_path": folders["sft"], "critic_model_name_or_path": folders["reward"]}
     for name in ("per_device_generation_batch_size", "per_device_training_batch_size"):

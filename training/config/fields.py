@@ -1,12 +1,13 @@
 """Typed settings. Flags, YAML keys and their checks all come from these declarations."""
 
+import copy
 import math
 import operator
 import os
 import types
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from training.errors import UserError
 
@@ -56,6 +57,12 @@ class Settings:
             value = getattr(self, declared.name)
             if value is not None or default_of(declared) is not None:
                 setattr(self, declared.name, checked(declared, value))
+
+    def changed(self, **values: object) -> Self:
+        """A copy with values that we have derived, which need no second check."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
+        return changed
 
 
 def checked(declared: Field[Any], value: Any) -> Any:

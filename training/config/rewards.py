@@ -23,7 +23,8 @@ class RewardSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        functions, weights = self.reward_function or [], self.reward_function_weights
+        functions = self.reward_function or []
+        weights = self.reward_function_weights
         for given in functions:
             split_function(given)
         if weights and not functions:

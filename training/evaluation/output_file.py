@@ -1,6 +1,5 @@
 """The file that --output names: checked before any work, and written whole or not at all."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from training.config.evaluation import JudgingSettings
 from training.config.files import full_path
 from training.config.rewards import split_function
 from training.errors import UserError
+from training.folders.files import check_writable
 
 FORMAT_VERSION = 1
 
@@ -31,9 +31,7 @@ def check_output(settings: JudgingSettings, inputs: Iterable[str | Path], suffix
         raise UserError(f"{name} exists. Choose another --output, or pass --overwrite to replace it.")
     if path.exists() and _belongs_to_a_run_or_model(path):
         raise UserError(f"--output {name} would replace a file of a run, a model or an index. Choose another name.")
-    folder = next(parent for parent in path.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UserError(f"{folder} is not a folder that can be written. Choose another --output.")
+    check_writable(path.parent, "--output")
 
 
 def _is_same_file(first: Path, second: Path) -> bool:

@@ -1,1 +1,1 @@
-"""Who owns what in an output folder, and how a new run takes an old one's place."""
+"""A run's output folder: who owns what in it, how a new run takes an old one's place, and what a saved one says."""

@@ -1,19 +1,22 @@
 """Finds, before any training, what a run would have to replace and may not."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from data_utils.errors import DataError, printable
 from data_utils.readers.files import find_files
 from data_utils.sources.lookup import LOCAL_JSON, LOCAL_JSON_FILES
+from training.config.commands import TrainConfig
+from training.config.files import MODEL_SETTINGS
 from training.config.rewards import split_function
 from training.config.run import RunSettings
 from training.errors import UserError
 from training.folders import layout
 from training.folders.files import in_the_way
-from training.folders.ownership import model_folders
+from training.folders.ownership import holds_work, model_folders
+from training.folders.replacement import is_under_way
 
 # What Transformers and PEFT read from a model's folder. One that is not the run's would mix into its model.
 _MODEL_PATTERNS = (
@@ -23,18 +26,18 @@ _MODEL_PATTERNS = (
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
     layout.SEEN_PROMPTS, layout.KEPT_ANSWERS,
 )  # fmt: skip
-_MODELS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name")
 
 
 def input_paths(config: RunSettings) -> list[str]:
     """The models, data, code and settings that a run reads. Some may be names, and not paths."""
-    names = _given(config, *_MODELS, "dedup_encoder", "dataset_module", "deepspeed_config")
+    names = _given(config, *MODEL_SETTINGS, "dedup_encoder", "dataset_module", "deepspeed_config")
     names += [str(split_function(function)[0]) for function in _given(config, "reward_function")]
     return names + list(map(str, data_files(config)))
 
 
 def data_files(config: RunSettings) -> list[Path]:
+    """The local files behind a run's sources."""
     sources = _given(config, *_DATA)
     files = list(map(Path, LOCAL_JSON_FILES.values())) if LOCAL_JSON in sources else []
     for source in sources:
@@ -46,6 +49,43 @@ def data_files(config: RunSettings) -> list[Path]:
 def _given(config: RunSettings, *flags: str) -> list[str]:
     values = [getattr(config, flag, None) for flag in flags]
     return [name for value in values if value for name in (value if isinstance(value, list) else [value])]
+
+
+def refuse_earlier_run(home: Path, own: set[str], resumes: bool) -> None:
+    """Without --overwrite, refuses a folder whose `own` files hold another run's work."""
+    choice = "--resume goes on with it, and --overwrite starts again."
+    advice = "Choose another --output_dir, or pass --overwrite to replace it."
+    if (home / layout.PREVIOUS_RUN).exists() and not resumes:
+        raise UserError(f"{previous_run_notice(home)} With --resume or --overwrite a run goes ahead, and leaves it.")
+    if is_under_way(home):
+        old = "a finished run" if layout.SUMMARY in own else "a run"
+        raise UserError(f"{home} holds {old}, and in {home / layout.NEW_RUN} an unfinished replacement. {choice}")
+    if layout.SUMMARY in own:
+        raise UserError(f"{home} holds a finished run. {advice}")
+    if any(name.startswith(f"{layout.CHECKPOINTS}/") for name in own):
+        if not resumes:
+            raise UserError(f"{home} holds the checkpoints of an unfinished run. {choice}")
+    elif holds_work(home):
+        model_file = min(own.difference(layout.RUN_FILES, layout.TRACKER_IDS.values()))
+        raise UserError(f"{home} holds a model's files, such as {model_file}. {advice}")
+
+
+def previous_run_notice(home: Path) -> str:
+    """About the folder in which the first release set a run aside."""
+    return (
+        f"{home / layout.PREVIOUS_RUN} holds an earlier run, which an --overwrite set aside and never "
+        "replaced. Move it elsewhere to use it, or remove it."
+    )
+
+
+def refuse_other_command(folder: Path, identity: Mapping[str, object] | None, config: RunSettings) -> None:
+    """`train` cannot resume a single stage, whose `identity` has settings, nor the other way round."""
+    is_pipeline = isinstance(config, TrainConfig)
+    if identity and ("settings" in identity) == is_pipeline:
+        raise UserError(
+            f"{folder} holds the run of {'a single stage' if is_pipeline else '`train`'}, which this command "
+            "cannot resume. Choose another --output_dir, or start again with --overwrite in place of --resume."
+        )
 
 
 def refuse_inputs(folder: Path, own: Collection[str], config: RunSettings, inputs: Sequence[str]) -> None:
@@ -70,7 +110,7 @@ def refuse_foreign(folder: Path, own: Collection[str], config: RunSettings) -> N
 
 
 def _taken_names(folder: Path, config: RunSettings) -> Iterator[str]:
-    names = [*layout.RUN_FILES, *(name for flag, name in layout.TRACKER_IDS.items() if getattr(config, flag))]
+    names = [*layout.RUN_FILES, *layout.tracker_files(vars(config))]
     places = _model_places(config)
     if layout.BEST in places:
         names.append(f"{layout.BEST}/{layout.BEST_RECORD}")
@@ -85,7 +125,7 @@ def _taken_names(folder: Path, config: RunSettings) -> Iterator[str]:
 
 
 def _model_places(config: RunSettings) -> list[str]:
-    if hasattr(config, "ppo_max_steps"):  # the stages of `train` have folders of their own
+    if isinstance(config, TrainConfig):  # the stages of `train` have folders of their own
         return []
     places = model_folders(vars(config))
     return places + [str(Path(place, layout.ADAPTER)) for place in places if config.only_optimize_lora]

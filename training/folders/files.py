@@ -1,6 +1,7 @@
 """A run's JSON records, and small operations on its files."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -65,3 +66,10 @@ def start_of(path: Path) -> bytes | None:
             with path.open("rb") as file:
                 return file.read(1000)
     return None
+
+
+def check_writable(folder: Path, flag: str) -> None:
+    """Refuses a folder that could be neither written nor made."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(f"{existing} is not a folder that can be written. Choose another {flag}.")

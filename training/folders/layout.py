@@ -2,7 +2,10 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+
+from training.config.run import RunSettings
 
 RUN_CONFIG = "config.yaml"
 SUMMARY = "summary.json"
@@ -11,11 +14,14 @@ METRICS = "metrics.jsonl"
 WINDOWS = "d3_windows.jsonl"
 SAMPLES = "samples.jsonl"
 WARNINGS = "warnings.jsonl"
+DATA = "data.json"
+TIMES = "times.json"
+AUDIT = "audit.json"
 REPORT = "report.html"
 LOGS = (METRICS, WINDOWS, SAMPLES, WARNINGS)
-RECORDS = ("data.json", "times.json", "audit.json")
+RECORDS = (DATA, TIMES, AUDIT)
 RUN_FILES = (RUN_CONFIG, IDENTITY, SUMMARY, REPORT, *LOGS, *RECORDS)
-QUOTING = (SAMPLES, WARNINGS, "data.json", "audit.json", SUMMARY)  # these may hold text of the data
+QUOTING = (SAMPLES, WARNINGS, DATA, AUDIT, SUMMARY)  # these may hold text of the data
 TRACKER_IDS = {"enable_wandb": "wandb_run_id", "enable_mlflow": "mlflow_run_id"}
 
 STAGES = ("sft", "reward", "ppo")
@@ -41,7 +47,10 @@ REMOVING = ".removing"
 PROBE = ".probe"
 SCRATCH = (SAVING, PROBE, *(f"{CHECKPOINTS}/{name}" for name in (SAVING, REMOVING, ".universal")))
 
-PATHS_OF_STAGES = ("output_dir", "model_name_or_path")  # how the settings end that may name a stage's folder
+
+def is_stage_path(setting: str) -> bool:
+    """Whether a setting may name a stage's folder."""
+    return setting.endswith(("output_dir", "model_name_or_path"))
 
 
 def final_path(path: str, output_dir: str) -> str:
@@ -52,6 +61,17 @@ def final_path(path: str, output_dir: str) -> str:
         if folder.name == NEW_RUN and resolved.is_relative_to(folder):
             return final_path(str(folder.parent / resolved.relative_to(folder)), str(folder.parent))
     return path
+
+
+def with_final_paths(config: RunSettings) -> RunSettings:
+    """The settings as they are stored and sent to trackers, with no path through a hidden folder."""
+    paths = {name: path for name, path in vars(config).items() if path and is_stage_path(name)}
+    return config.changed(**{name: final_path(path, config.output_dir) for name, path in paths.items()})
+
+
+def tracker_files(settings: Mapping[str, object]) -> list[str]:
+    """The files in which a run with these settings keeps its trackers' ids."""
+    return [name for flag, name in TRACKER_IDS.items() if settings.get(flag)]
 
 
 def is_plain_name(name: object) -> bool:

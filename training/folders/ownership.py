@@ -67,6 +67,7 @@ def checkpoint_files(checkpoint: Path) -> list[str]:
 
 
 def is_a_report(path: Path) -> bool:
+    """By the mark that every report has in its head."""
     return b'<meta name="generator" content="d3-rlhf">' in (start_of(path) or b"")
 
 
@@ -150,7 +151,7 @@ def _inferred(folder: Path) -> Iterator[str]:
         return
     yield from (name for name in (*layout.LOGS, *layout.RECORDS) if _is_versioned(folder / name))
     yield layout.METRICS
-    yield from (name for flag, name in layout.TRACKER_IDS.items() if settings.get(flag))
+    yield from layout.tracker_files(settings)
     for place in model_folders(settings):
         if place == layout.BEST and not _is_versioned(folder / place / layout.BEST_RECORD):
             continue

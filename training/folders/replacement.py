@@ -18,6 +18,7 @@ def is_under_way(home: Path) -> bool:
 
 
 def replacement_files(home: Path) -> set[str]:
+    """The files of the replacement in `home`, relative to it."""
     return {
         str(folder.relative_to(home) / name) for folder in _folders(home / layout.NEW_RUN) for name in own_files(folder)
     }

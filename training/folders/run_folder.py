@@ -3,7 +3,6 @@
 A run that replaces another works in a hidden subfolder, and takes the old one's place only once it has finished.
 """
 
-import copy
 import json
 import logging
 import math
@@ -11,7 +10,6 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +20,8 @@ from data_utils.common.permissions import create_result_file
 from training.config.files import read_settings, settings_as_yaml
 from training.config.run import RunSettings
 from training.errors import ChangedRunError, UserError
-from training.folders import layout, replacement
-from training.folders.conflicts import data_files, input_paths, refuse_foreign, refuse_inputs
-from training.folders.files import FORMAT_VERSION, files_below, read_record, remove_files, write_record
+from training.folders import conflicts, layout, replacement
+from training.folders.files import FORMAT_VERSION, check_writable, files_below, read_record, remove_files, write_record
 from training.folders.layout import BEST, RUN_CONFIG
 from training.folders.ownership import claim, holds_work, own_files
 from training.folders.swap import check_room, finish_swaps, swap
@@ -46,65 +43,34 @@ class RunFolder:
         self._identity: dict[str, Any] = {}
         self._claimed: set[str] = set()
         self._log_sizes: dict[str, int] = {}
-        _check_writable(self.home, "--output_dir")
+        check_writable(self.home, "--output_dir")
         finish_swaps(self.home / layout.NEW_RUN, follows_links=True)
         self.is_aside = config.resume and replacement.is_under_way(self.home)
-        self.data_files = data_files(config)
-        self._check([*inputs, *input_paths(config)])
-        if not (config.resume and not self.is_aside and self._has_finished()):  # such a run may write nothing
+        self.data_files = conflicts.data_files(config)
+        self._check([*inputs, *conflicts.input_paths(config)])
+        may_have_finished = config.resume and not self.is_aside  # such a run writes nothing
+        if not (may_have_finished and {layout.SUMMARY, layout.IDENTITY} <= own_files(self.home)):
             self.refuse_foreign()
         if config.tensorboard_path and self._writes:
-            _check_writable(Path(os.path.expanduser(config.tensorboard_path)), "--tensorboard_path")
+            check_writable(Path(os.path.expanduser(config.tensorboard_path)), "--tensorboard_path")
 
     @property
     def path(self) -> Path:
+        """Where the run works."""
         return self.home / layout.NEW_RUN if self.is_aside else self.home
 
     def _check(self, inputs: Sequence[str]) -> None:
-        config, home = self._config, self.home
-        own = own_files(home)
-        refuse_inputs(home, own | replacement.replacement_files(home), config, inputs)
-        goes_on = config.resume and (layout.IDENTITY in own or replacement.is_under_way(home))
-        if not (config.overwrite or goes_on):
-            self._refuse_earlier_runs(own)
-        earlier = self.identity() if goes_on else None
-        is_pipeline = hasattr(config, "ppo_max_steps")
-        if earlier and ("settings" in earlier) == is_pipeline:
-            raise UserError(
-                f"{self.path} holds the run of {'a single stage' if is_pipeline else '`train`'}, which this command "
-                "cannot resume. Choose another --output_dir, or start again with --overwrite in place of --resume."
-            )
-
-    def _has_finished(self) -> bool:
-        return {layout.SUMMARY, layout.IDENTITY} <= own_files(self.home)
+        config = self._config
+        own = own_files(self.home)
+        conflicts.refuse_inputs(self.home, own | replacement.replacement_files(self.home), config, inputs)
+        if config.resume and (layout.IDENTITY in own or replacement.is_under_way(self.home)):
+            conflicts.refuse_other_command(self.path, self.identity(), config)
+        elif not config.overwrite:
+            conflicts.refuse_earlier_run(self.home, own, config.resume)
 
     def refuse_foreign(self) -> None:
         """Refuse files of others that the run would replace in `home`, or mix into its models."""
-        refuse_foreign(self.home, own_files(self.home), self._config)
-
-    def _refuse_earlier_runs(self, own: set[str]) -> None:
-        home = self.home
-        choice = "--resume goes on with it, and --overwrite starts again."
-        advice = "Choose another --output_dir, or pass --overwrite to replace it."
-        if (home / layout.PREVIOUS_RUN).exists() and not self._config.resume:
-            raise UserError(f"{self._previous_run()} With --resume or --overwrite a run goes ahead, and leaves it.")
-        if replacement.is_under_way(home):
-            old = "a finished run" if layout.SUMMARY in own else "a run"
-            raise UserError(f"{home} holds {old}, and in {home / layout.NEW_RUN} an unfinished replacement. {choice}")
-        if layout.SUMMARY in own:
-            raise UserError(f"{home} holds a finished run. {advice}")
-        if any(name.startswith(f"{layout.CHECKPOINTS}/") for name in own):
-            if not self._config.resume:
-                raise UserError(f"{home} holds the checkpoints of an unfinished run. {choice}")
-        elif holds_work(home):
-            model_file = min(own.difference(layout.RUN_FILES, layout.TRACKER_IDS.values()))
-            raise UserError(f"{home} holds a model's files, such as {model_file}. {advice}")
-
-    def _previous_run(self) -> str:
-        return (
-            f"{self.home / layout.PREVIOUS_RUN} holds an earlier run, which an --overwrite set aside and never "
-            "replaced. Move it elsewhere to use it, or remove it."
-        )
+        conflicts.refuse_foreign(self.home, own_files(self.home), self._config)
 
     def holds_work(self) -> bool:
         """Whether a run that starts from its beginning has something in `home` to keep whole meanwhile."""
@@ -123,11 +89,10 @@ class RunFolder:
         has_run = (self.path / layout.IDENTITY).exists() and (self.path / RUN_CONFIG).exists()
         return read_settings(self.path / RUN_CONFIG) if has_run else None
 
-    def finished_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-        """That run's summary and identity, if it has finished."""
+    def finished_summary(self) -> dict[str, Any] | None:
+        """That run's summary, if it has finished."""
         summary = read_record(self.path / layout.SUMMARY)
-        identity = self.identity()
-        return (summary, identity) if summary and identity else (None, None)
+        return summary if self.identity() else None
 
     def final_path(self, path: str) -> str:
         """The path to store for a model: an earlier stage of the same `train` may yet be moved into place."""
@@ -135,7 +100,7 @@ class RunFolder:
 
     @contextmanager
     def running(self, identity: dict[str, Any], is_resumed: bool = False) -> Iterator[None]:
-        """Take the folder for this run."""
+        """Locks the folder, clears what an earlier start left, and writes the identity and the settings."""
         self._identity = identity
         if not self._writes:
             yield
@@ -146,7 +111,7 @@ class RunFolder:
             if not (is_resumed or self.is_aside) and self.holds_work():
                 raise UserError(f"Another run has just written to {self.home}. Choose another --output_dir.")
             if (self.home / layout.PREVIOUS_RUN).exists():
-                logger.warning("%s", self._previous_run())
+                logger.warning("%s", conflicts.previous_run_notice(self.home))
             with self._writing():
                 records = [self.path / name for name in (RUN_CONFIG, layout.IDENTITY, layout.SUMMARY)]
                 earlier = {path: path.read_bytes() for path in records if path.exists()}
@@ -183,20 +148,14 @@ class RunFolder:
         remove_files(self.path, own_files(self.path) & outdated)
 
     def _begin(self) -> None:
-        config = copy.copy(self._config)
-        for name, value in vars(self._config).items():
-            if value and name.endswith(layout.PATHS_OF_STAGES):
-                setattr(config, name, self.final_path(value))
         write_record(self.claimed(layout.IDENTITY), self._identity)  # first, since the list counts only beside it
-        write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(config).encode())
+        write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(layout.with_final_paths(self._config)).encode())
 
     def tracker_settings(self) -> RunSettings:
         """The settings for TensorBoard and the trackers, which keep their files with the run."""
-        config = copy.copy(self._config)
-        config.output_dir = str(self.path)
         with self._writing():
-            claim(self.path, [name for flag, name in layout.TRACKER_IDS.items() if getattr(config, flag)])
-        return config
+            claim(self.path, layout.tracker_files(vars(self._config)))
+        return self._config.changed(output_dir=str(self.path))
 
     def claimed(self, name: str) -> Path:
         """The path of a file that is about to be written, and is listed as this run's from now on."""
@@ -212,12 +171,14 @@ class RunFolder:
         return self.data_files if name in layout.QUOTING else ()
 
     def save_state(self, folder: Path) -> dict[str, Any]:
+        """A checkpoint keeps the logs so far, and the identity."""
         for name in layout.LOGS:
             if name in self._claimed:
                 shutil.copyfile(self.path / name, folder / name)
         return self._identity
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+        """The checkpoint's logs replace the later lines."""
         for name in layout.LOGS:
             if self._writes and (folder / name).exists():
                 with self._writing():
@@ -245,13 +206,11 @@ class RunFolder:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Check its free space.") from None
 
     def log(self, line: dict[str, float]) -> None:
+        """Adds a line of metrics. A figure that is not finite becomes null."""
         self._append(layout.METRICS, {name: value if math.isfinite(value) else None for name, value in line.items()})
 
-    def log_window(self, window: Any) -> None:
-        advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
-        self.add_line(layout.WINDOWS, {**asdict(window), "advantage": advantage})
-
     def add_line(self, name: str, line: dict[str, Any]) -> None:
+        """Adds a versioned line to one of the other logs."""
         self._append(name, {"format_version": FORMAT_VERSION, **line})
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
@@ -260,11 +219,13 @@ class RunFolder:
                 file.write(json.dumps(line) + "\n")
 
     def record(self, name: str, content: dict[str, Any]) -> None:
+        """Writes a versioned JSON file."""
         if self._writes:
             with self._writing():
                 write_record(self.claimed(name), content, quoted=self._quoted_by(name))
 
     def best(self) -> dict[str, Any] | None:
+        """The record of the best actor so far."""
         return read_record(self.path / BEST / layout.BEST_RECORD)
 
     def publish_best(self, record: dict[str, Any]) -> None:
@@ -307,9 +268,3 @@ class RunFolder:
                     "--resume tries again."
                 ) from None
         self.is_aside = False
-
-
-def _check_writable(folder: Path, flag: str) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"{existing} is not a folder that can be written. Choose another {flag}.")

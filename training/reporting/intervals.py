@@ -8,6 +8,7 @@ _Z = 1.959964
 
 
 def wilson_interval(rate: float, count: int) -> tuple[float, float]:
+    """Of a share among `count` trials. Unlike the normal interval, it holds near 0 and 1."""
     centre = rate + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(rate * (1 - rate) / count + _Z**2 / (4 * count**2))
     scale = 1 + _Z**2 / count
@@ -21,7 +22,8 @@ def margin_of_mean(values: Sequence[float]) -> float:
 
 def interval_of_mean(values: Sequence[float]) -> list[float] | None:
     """None for a single value, which says nothing of its spread."""
-    mean, margin = statistics.fmean(values), margin_of_mean(values)
+    mean = statistics.fmean(values)
+    margin = margin_of_mean(values)
     return [mean - margin, mean + margin] if len(values) > 1 else None
 
 

@@ -14,9 +14,12 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class Progress:
+    """With `every_step`, each step gets a line and there is no bar."""
+
     def __init__(self, label: str, total: int, done: int, shown: bool, every_step: bool) -> None:
         self._pause = 0 if every_step else _SECONDS_BETWEEN_LINES
-        self._label, self._total, self._shown = label, total, shown
+        self._total = total
+        self._shown = shown
         self._bar = tqdm(
             total=total,
             initial=done,
@@ -31,6 +34,7 @@ class Progress:
         self._last_line = -float("inf")
 
     def advance(self, metrics: dict[str, float]) -> None:
+        """Counts a step."""
         self._done += 1
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]

@@ -13,10 +13,12 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
-        self._activity, self._since = "loading", time.perf_counter()
+        self._activity = "loading"
+        self._since = time.perf_counter()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
+        """The block counts toward `activity`."""
         outer = self._activity
         self._switch(outer if outer == "evaluating" else activity)
         try:
@@ -25,6 +27,7 @@ class Stopwatch:
             self._switch(outer)
 
     def read(self) -> dict[str, Any]:
+        """The seconds so far, by activity."""
         self._switch(self._activity)
         return {"seconds": dict(self._seconds)}
 
@@ -38,4 +41,5 @@ class Stopwatch:
     def _switch(self, activity: str) -> None:
         now = time.perf_counter()
         self._seconds[self._activity] += now - self._since
-        self._activity, self._since = activity, now
+        self._activity = activity
+        self._since = now

@@ -1,21 +1,100 @@
-"""The metrics again, for Weights & Biases and MLflow. Their own environment variables say where they go."""
+"""Where the metrics go besides `metrics.jsonl`: TensorBoard, Weights & Biases and MLflow.
+
+Each library is an optional extra, and so is imported only when it is asked for.
+"""
 
 import logging
+import math
 import os
 import re
 import time
-from dataclasses import fields
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from training.config.run import RunSettings
+from training.config.run import TRACKERS, RunSettings
 from training.errors import UserError, first_line
-from training.folders.layout import PATHS_OF_STAGES, TRACKER_IDS, final_path
+from training.folders.layout import TENSORBOARD, TRACKER_IDS, final_path, with_final_paths
 
 logger = logging.getLogger(__name__)
 
 _PROJECT = "d3-rlhf"
-_LONGEST_MLFLOW_NAME, _LONGEST_MLFLOW_PARAMETER = 200, 500
+_LONGEST_MLFLOW_NAME = 200
+_LONGEST_MLFLOW_PARAMETER = 500
+
+LogMetrics = Callable[[dict[str, float]], None]
+
+
+class Tracker(Protocol):
+    def write(self, step: int, values: dict[str, float]) -> None: ...
+
+    def close(self, completed: bool) -> None: ...
+
+
+@contextmanager
+def open_trackers(settings: RunSettings, stage: str, first_step: int) -> Iterator[list[LogMetrics]]:
+    """Those that `settings` enable. `first_step` is the first that will be logged: 0, unless the run resumes."""
+    kinds: dict[str, Callable[[RunSettings, str, int], Tracker]]
+    kinds = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(_guarded(title, kinds[package](settings, stage, first_step)))
+            for package, title in TRACKERS.items()
+            if getattr(settings, f"enable_{package}")
+        ]
+
+
+@contextmanager
+def _guarded(title: str, tracker: Tracker) -> Iterator[LogMetrics]:
+    """A tracker that has failed gets nothing more: a client that retries would hold up every step."""
+    has_failed = completed = False
+
+    def log(line: dict[str, float]) -> None:
+        nonlocal has_failed
+        if has_failed:
+            return
+        values = {_tag(name): value for name, value in line.items() if name != "step" and math.isfinite(value)}
+        try:
+            tracker.write(int(line["step"]), values)
+        except Exception as error:
+            has_failed = True
+            message = "%s failed at step %d (%s). Training goes on without it; metrics.jsonl has every step."
+            logger.warning(message, title, line["step"], first_line(error))
+
+    try:
+        yield log
+        completed = True
+    finally:
+        try:
+            tracker.close(completed)
+        except Exception as error:
+            if not has_failed:
+                logger.warning("%s could not be closed (%s). It may lack the last steps.", title, first_line(error))
+
+
+def _tag(name: str) -> str:
+    return f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
+
+
+class TensorBoard:
+    def __init__(self, settings: RunSettings, stage: str, first_step: int) -> None:
+        """What an earlier start wrote from `first_step` on is hidden."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        given = settings.tensorboard_path
+        folder = os.path.expanduser(Path(given, stage) if given else Path(settings.output_dir, TENSORBOARD))
+        try:
+            self._writer = SummaryWriter(folder, purge_step=first_step, flush_secs=10)
+        except OSError as error:
+            raise UserError(f"{folder} cannot be written ({error.strerror}). Choose a --tensorboard_path.") from None
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        for tag, value in values.items():
+            self._writer.add_scalar(tag, value, step)
+
+    def close(self, completed: bool) -> None:
+        self._writer.close()
 
 
 class WeightsAndBiases:
@@ -78,7 +157,8 @@ class MLflow:
     def _create(self, settings: RunSettings, stage: str) -> str:
         from mlflow.entities import Param
 
-        client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        client = self._client
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
@@ -127,18 +207,5 @@ def _earlier_id(path: Path, first_step: int, title: str) -> str | None:
     return earlier or None
 
 
-def _parameters(settings: RunSettings) -> dict[str, Any]:
-    """Only plain values: a source that was given from Python may be a whole data set."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [plain(each) for each in value]
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        return value if isinstance(value, str | int | float) else type(value).__name__
-
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    for name, value in values.items():
-        if value and name.endswith(PATHS_OF_STAGES):
-            values[name] = final_path(value, settings.output_dir)
-    return {name: plain(value) for name, value in values.items() if value is not None}
+def _parameters(settings: RunSettings) -> dict[str, object]:
+    return {name: value for name, value in vars(with_final_paths(settings)).items() if value is not None}

@@ -71,7 +71,7 @@ class DiskBudget:
     is_resumed: bool
 
     def check(self, steps: int) -> None:
-        """The checkpoints of --save_steps count once the number of `steps` is known."""
+        """Refuses a run that will not fit. The checkpoints of --save_steps count once `steps` is known."""
         self.ranks.on_main(lambda: self._check(steps))
 
     def _check(self, steps: int) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from d3.scheduler import Window
 from training.checkpoint.checkpointer import Checkpointer
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.folders.layout import WINDOWS
 from training.folders.run_folder import RunFolder
 from training.models.blocks import blocks_of
 from training.models.passes import passes_alone
@@ -63,7 +65,8 @@ def reordered(
             yield objective.sums(twin, batch)["loss"], sum(map(objective.count, batch))
 
     def record(window: Window) -> None:
-        folder.log_window(window)
+        advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
+        folder.add_line(WINDOWS, asdict(window) | {"advantage": advantage})
         logger.info(
             f"  D3, steps {window.start + 1}-{window.start + len(window.order)}: cost {window.cost_before:.3g} -> "
             f"{window.cost_after:.3g}, {window.cyclic_share:.1%} cyclic triples, probed in {window.seconds:.1f} s"

@@ -13,11 +13,14 @@ from markupsafe import Markup
 from numpy.typing import NDArray
 from PIL import Image
 
-_WIDTH, _HEIGHT, _FONT_SIZE = 330, 170, 13
-_MOST_POINTS, _MOST_DOTS = 150, 30
+_WIDTH = 330
+_HEIGHT = 170
+_FONT_SIZE = 13
+_MOST_POINTS = 150
+_MOST_DOTS = 30
 _LARGEST = 1e150  # an axis over larger values would overflow
 _STYLE = pygal.style.Style(label_font_size=_FONT_SIZE, major_label_font_size=_FONT_SIZE)
-_FOR, _NEITHER, _AGAINST = (37, 99, 201), (246, 247, 249), (217, 95, 14)
+_HEAT_COLOURS = ((217, 95, 14), (246, 247, 249), (37, 99, 201))  # against the order, neither, for it
 Point = tuple[float, float]
 
 
@@ -38,14 +41,17 @@ class Chart(NamedTuple):
 
 
 def line_chart(title: str, lines: Sequence[Line], axis: str = "step") -> Chart:
+    """A long line is drawn as the means of neighbouring points."""
     drawn: list[tuple[str, list[Point]]] = []
-    not_finite, is_averaged = 0, False
+    not_finite = 0
+    is_averaged = False
     for line in lines:
         points = np.array([line.xs, line.ys], float).T
         finite = points[np.isfinite(points).all(axis=1)].clip(-_LARGEST, _LARGEST)
         not_finite += len(points) - len(finite)
         if len(finite) > _MOST_POINTS:
-            is_averaged, groups = True, np.array_split(finite, min(_MOST_POINTS, len(finite) // 2))
+            is_averaged = True
+            groups = np.array_split(finite, min(_MOST_POINTS, len(finite) // 2))
             # The extremes stay behind the means, so that one bad step in 100,000 still shows.
             extremes = [group[at] for group in groups for at in sorted([group[:, 1].argmin(), group[:, 1].argmax()])]
             drawn.append((f"{line.role} extremes", [(x, y) for x, y in np.array(extremes).tolist()]))
@@ -57,7 +63,8 @@ def line_chart(title: str, lines: Sequence[Line], axis: str = "step") -> Chart:
 
 def _svg(drawn: list[tuple[str, list[Point]]]) -> Markup:
     xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)
-    (x_range, x_ticks), (y_range, y_ticks) = _axis(xs, whole=max(xs) > 1 or {*xs} <= {0, 1}), _axis(ys, whole=False)
+    x_range, x_ticks = _axis(xs, whole=max(xs) > 1 or {*xs} <= {0, 1})
+    y_range, y_ticks = _axis(ys, whole=False)
     chart = pygal.XY(
         width=_WIDTH, height=_HEIGHT, margin=6, margin_right=18, spacing=6, style=_STYLE, css=[], js=[],
         show_legend=False, truncate_label=-1, dots_size=2.8,
@@ -73,7 +80,8 @@ def _svg(drawn: list[tuple[str, list[Point]]]) -> Markup:
 def _copy_shapes(source: ElementTree.Element, target: ElementTree.Element, roles: list[str]) -> None:
     """All but pygal's script, styles and tooltips, which the page's security policy would refuse."""
     for node in source:
-        tag, classes = str(node.tag).rpartition("}")[2], node.get("class", "").split()
+        tag = str(node.tag).rpartition("}")[2]
+        classes = node.get("class", "").split()
         if tag in ("g", "path", "text", "circle") and "tooltip-overlay" not in classes:
             copy = ElementTree.SubElement(target, tag, dict(node.attrib))
             copy.text = node.text
@@ -84,10 +92,15 @@ def _copy_shapes(source: ElementTree.Element, target: ElementTree.Element, roles
 
 def _axis(values: Sequence[float], whole: bool) -> tuple[Point, list[dict[str, object]]]:
     """Its range and its ticks. pygal's own ticks fall on steps such as 0.16, and a flat line leaves it no range."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if high - low <= max(1e-6 * abs(high), 1 / _LARGEST):
         from_here = whole or abs(high) < 1 / _LARGEST
-        low, high = (low, low + max(1, abs(low))) if from_here else (low - abs(low) / 10, high + abs(high) / 10)
+        if from_here:
+            high = low + max(1, abs(low))
+        else:
+            low -= abs(low) / 10
+            high += abs(high) / 10
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(size for size in (power, 2 * power, 5 * power, 10 * power, 20 * power) if (high - low) / size <= 5)
     step = max(step, 1) if whole else step
@@ -104,7 +117,7 @@ def _tick_label(value: float) -> str:
 def heat_map(matrix: NDArray[np.float64], limit: float) -> str:
     """A PNG with a pixel to a cell, as a data URL. Below the diagonal, which only mirrors the rest, it is pale."""
     strength = (matrix / (limit or 1)).clip(-1, 1) * np.where(np.tri(len(matrix)), 0.2, 1)
-    channels = [np.interp(strength, (-1, 0, 1), ends) for ends in zip(_AGAINST, _NEITHER, _FOR, strict=True)]
+    channels = [np.interp(strength, (-1, 0, 1), ends) for ends in zip(*_HEAT_COLOURS, strict=True)]
     file = io.BytesIO()
     Image.fromarray(np.stack(channels, axis=-1).round().astype(np.uint8)).save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

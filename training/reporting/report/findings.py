@@ -42,9 +42,11 @@ class Answers(NamedTuple):
 
 
 def headlines(run: Run) -> list[Headline]:
+    """Each stage's first and latest held-out figure."""
     found = [_headline(stage) for stage in run.stages]
     if rule := run.summary.get("rule"):
-        before, after = percent(rule["sft_pass_rate"]), percent(rule["ppo_pass_rate"])
+        before = percent(rule["sft_pass_rate"])
+        after = percent(rule["ppo_pass_rate"])
         notes = [f"SFT against PPO, on {rule['prompts']:,} unseen prompts"]
         found.append(Headline("The example's rule", "pass rate", before, after, notes))
     return found
@@ -52,11 +54,13 @@ def headlines(run: Run) -> list[Headline]:
 
 def _headline(stage: Stage) -> Headline:
     key, measure, style = _HEADLINES.get(stage.name, ("eval_loss", "held-out loss", number))
-    done, planned = stage.steps_done, stage.steps_planned
+    done = stage.steps_done
+    planned = stage.steps_planned
     notes = [] if stage.summary else [f"unfinished: step {done:,}" + (f" of {planned:,}" if planned else "")]
     if key not in stage.series:
         key = "reward" if stage.name == "ppo" else "loss"
-        measure, style = f"training {key}; nothing was evaluated", number
+        measure = f"training {key}; nothing was evaluated"
+        style = number
     if key not in stage.series:
         return Headline(stage.title, "no metrics", None, number(None), notes)
     steps, values = stage.series[key]
@@ -67,7 +71,7 @@ def _headline(stage: Stage) -> Headline:
     if interval := stage.summary.get("accuracy_interval"):
         notes.append("95% interval " + " to ".join(map(percent, interval)))
     if {"eval_reward_margin", "eval_kl"} <= stage.series.keys():
-        margin, kl = (number(stage.series[name][1][-1]) for name in ("eval_reward_margin", "eval_kl"))
+        margin, kl = (number(stage.series[name].values[-1]) for name in ("eval_reward_margin", "eval_kl"))
         notes.append(f"\u00b1{margin} (95%), at a KL of {kl}")
     if (best := stage.summary.get("best")) and best["step"] != done:
         notes.append(f"best: {number(best['eval_reward'])} at step {best['step']:,}")
@@ -75,9 +79,11 @@ def _headline(stage: Stage) -> Headline:
 
 
 def concerns(run: Run) -> list[Concern]:
+    """The warnings, grouped by stage and kind."""
     found = []
     for stage in run.stages:
-        logged, kinds = {each["kind"] for each in stage.warnings}, dict[str, list[Record]]()
+        logged = {each["kind"] for each in stage.warnings}
+        kinds = dict[str, list[Record]]()
         audited = [each for each in stage.audit.get("warnings", ()) if each["kind"] not in logged]
         for warning in (*stage.warnings, *audited):
             kinds.setdefault(warning["kind"], []).append(warning)
@@ -99,10 +105,12 @@ def funnel(data: Record) -> list[Bar]:
 
 
 def activities(stage: Stage) -> list[Bar]:
+    """Where the time went, longest first."""
     return [Bar(name, spent, "training") for name, spent in sorted(stage.seconds.items(), key=lambda each: -each[1])]
 
 
 def answers(stage: Stage) -> list[Answers]:
+    """PPO's answers to the same prompts, at step 0 and at the latest evaluation."""
     last = max((sample["step"] for sample in stage.samples), default=0)
     before = {sample["row"]: sample for sample in stage.samples if sample["step"] == 0}
     after = {sample["row"]: sample for sample in stage.samples if last and sample["step"] == last}

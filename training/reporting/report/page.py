@@ -5,19 +5,18 @@ import hashlib
 import os
 import time
 import uuid
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
-from data_utils.common.permissions import create_result_file
+from data_utils.common.output_files import write_atomically
 from training.errors import UserError
 from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
 from training.folders.ownership import is_a_report
 from training.folders.replacement import is_under_way
-from training.reporting.report import curves, findings, ordering, wording
+from training.reporting.report import curves, findings, wording
 from training.reporting.report.records import read_run
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -31,17 +30,12 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     target = shown / REPORT if output is None else Path(os.path.expanduser(output))
     if target.is_dir() or (target.exists() and not is_a_report(target)):
         raise UserError(f"The report would replace {target}, which is not a report. Choose another name.")
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")  # the run and `d3rlhf report` may write at once
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        create_result_file(temporary, _quoting_files(run))
-        temporary.write_text(wording.visible(page), encoding="utf-8")
-        temporary.replace(target)
+        # The run and `d3rlhf report` may write at once, so each has a temporary file of its own.
+        write_atomically(target, wording.visible(page).encode(), _quoting_files(run), kind=f"{uuid.uuid4().hex}.tmp")
     except OSError as error:
         raise UserError(f"{target} cannot be written ({error.strerror}). Write the report somewhere else.") from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
     return target
 
 
@@ -75,6 +69,6 @@ def _template() -> jinja2.Template:
         "findings": findings,
         "curves": curves.curves,
         "calibration": curves.calibration,
-        "ordering": ordering.ordering,
+        "ordering": curves.ordering,
     }
     return environment.get_template("report.html")

@@ -4,23 +4,27 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from training.errors import UserError, other_format
-from training.folders.files import read_record
-from training.folders.layout import IDENTITY, NEW_RUN
+from training.folders import layout
+from training.folders.files import FORMAT_VERSION, read_record
 from training.folders.ownership import is_a_runs_config
 from training.folders.replacement import is_under_way
 from training.folders.swap import finish_swaps
 from training.reporting.report.shapes import SHAPES, fits
 
 Record = dict[str, Any]
-_FORMAT_VERSION = 1
 _TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "ppo": "PPO"}
 _TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
+
+
+class Series(NamedTuple):
+    steps: list[int]
+    values: list[float | None]
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Stage:
     name: str
     summary: Record  # empty until the stage has finished
     data: Record
-    series: dict[str, tuple[list[int], list[float | None]]]  # each metric's steps and values
+    series: dict[str, Series]  # by metric
     seconds: dict[str, float]
     windows: list[Record]
     samples: list[Record]
@@ -63,13 +67,13 @@ def read_run(home: Path) -> Run:
         raise UserError(f"{home} is not a folder. Give the --output_dir of a run.")
     name = home.resolve().name
     folder = _newest(home)
-    summary = _record(folder / "summary.json")
+    summary = _record(folder / layout.SUMMARY)
     if summary.get("stage") != "train" and (stage := _stage(folder, home.name)):
         return Run(name, [stage], {}, bool(stage.summary), folder != home)
-    kept = (read_record(folder / IDENTITY) or {}).get("kept", ()) if folder != home else ()
+    kept = (read_record(folder / layout.IDENTITY) or {}).get("kept", ()) if folder != home else ()
     places = {each: (home if each in kept else folder) / each for each in _TITLES}
     stages = [stage for each, place in places.items() if (stage := _stage(_newest(place), each))]
-    has_begun = is_a_runs_config(folder / "config.yaml")
+    has_begun = is_a_runs_config(folder / layout.RUN_CONFIG)
     if not (stages or summary or has_begun):
         raise UserError(f"{home} holds no run. Give the --output_dir of `train` or of one stage.")
     replaces_a_stage = any(map(is_under_way, places.values()))
@@ -80,18 +84,19 @@ def read_run(home: Path) -> Run:
 
 def _newest(folder: Path) -> Path:
     finish_swaps(folder)
-    return folder / NEW_RUN if is_under_way(folder) else folder
+    return folder / layout.NEW_RUN if is_under_way(folder) else folder
 
 
 def _stage(folder: Path, folder_name: str) -> Stage | None:
     if not any((folder / name).is_file() for name in SHAPES):
         return None
-    summary, data = _record(folder / "summary.json"), _record(folder / "data.json")
-    series: dict[str, tuple[list[int], list[float | None]]] = {}
-    for line in _log(folder / "metrics.jsonl"):
+    summary = _record(folder / layout.SUMMARY)
+    data = _record(folder / layout.DATA)
+    series: dict[str, Series] = {}
+    for line in _log(folder / layout.METRICS):
         step = line.pop("step")
         for key, value in line.items():
-            steps, values = series.get(key) or series.setdefault(key, ([], []))
+            steps, values = series.get(key) or series.setdefault(key, Series([], []))
             steps.append(step)
             values.append(value)
     told = (name for name, keys in _TELLING_METRICS.items() if any(key in series for key in keys))
@@ -100,11 +105,11 @@ def _stage(folder: Path, folder_name: str) -> Stage | None:
         summary,
         data or summary.get("data") or {},
         series,
-        _record(folder / "times.json").get("seconds", {}),
-        list(_windows(folder / "d3_windows.jsonl")),
-        list(_log(folder / "samples.jsonl")),
-        list(_log(folder / "warnings.jsonl")),
-        _record(folder / "audit.json"),
+        _record(folder / layout.TIMES).get("seconds", {}),
+        list(_windows(folder / layout.WINDOWS)),
+        list(_log(folder / layout.SAMPLES)),
+        list(_log(folder / layout.WARNINGS)),
+        _record(folder / layout.AUDIT),
     )
 
 
@@ -151,10 +156,10 @@ def _decoded(content: bytes) -> Any:
 
 
 def _checked(record: Any, path: Path, line: int | None = None) -> Record:
-    version = record.pop("format_version", _FORMAT_VERSION) if isinstance(record, dict) else None
-    if isinstance(version, int) and version > _FORMAT_VERSION:
-        raise other_format(path, version, _FORMAT_VERSION)
-    if version != _FORMAT_VERSION or not fits(record, SHAPES[path.name]):
+    version = record.pop("format_version", FORMAT_VERSION) if isinstance(record, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise other_format(path, version, FORMAT_VERSION)
+    if version != FORMAT_VERSION or not fits(record, SHAPES[path.name]):
         raise _damaged(path, line)
     return record
 

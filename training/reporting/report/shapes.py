@@ -7,7 +7,8 @@ from types import NoneType
 from typing import Any
 
 _NUMBER = (int, float, NoneType)  # null stands for a figure that was not finite
-_COUNTS, _FIGURES = {str: int}, {str: _NUMBER}
+_COUNTS = {str: int}
+_FIGURES = {str: _NUMBER}
 _DEDUP = {
     "rows": int,
     "layers": {str: {"removed": int, "cut_passages": int}},
@@ -69,6 +70,7 @@ SHAPES: dict[str, Any] = {
 
 
 def fits(value: Any, shape: Any) -> bool:
+    """Whether `value` has that shape."""
     if isinstance(shape, list):
         return isinstance(value, list) and all(fits(each, shape[0]) for each in value)
     if isinstance(shape, dict):

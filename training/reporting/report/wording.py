@@ -10,6 +10,7 @@ _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u20
 
 
 def number(value: float | None) -> str:
+    """Three significant digits, or a dash."""
     if value is None or not math.isfinite(value):
         return _NO_FIGURE
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
@@ -27,6 +28,7 @@ def duration(seconds: float) -> str:
 
 
 def excerpt(text: str) -> str:
+    """A long text by its two ends."""
     text = text.strip()
     if len(text) > 3 * _SHOWN_AT_EACH_END:
         left_out = len(text) - 2 * _SHOWN_AT_EACH_END
@@ -35,4 +37,5 @@ def excerpt(text: str) -> str:
 
 
 def visible(text: str) -> str:
+    """Spells out the characters that would be unseen, or would mislead."""
     return _UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))

@@ -1,4 +1,4 @@
-"""The sinks, with the real libraries and no network."""
+"""The trackers, with the real libraries and no network."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from troubles import start
 
 from training import SFTConfig
 from training.errors import UserError
-from training.reporting.sinks import open_sinks
+from training.reporting.trackers import open_trackers
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +40,10 @@ def file_store(tmp_path, monkeypatch):
 
 
 def log(lines, first_step=0, **enabled):
-    with open_sinks(SFTConfig(output_dir="run", **enabled), "sft", first_step) as sinks:
+    with open_trackers(SFTConfig(output_dir="run", **enabled), "sft", first_step) as trackers:
         for line in lines:
-            for sink in sinks:
-                sink(line)
+            for tracker in trackers:
+                tracker(line)
 
 
 def mlflow_runs(experiment="d3-rlhf"):
@@ -111,7 +111,7 @@ def test_any_name_of_a_reward_is_logged_and_no_figure_that_is_not_finite(file_st
     assert tags == ["train/reward", "train/reward/../my.py:eval_f", "eval/reward/my_eval_f"]
 
 
-def test_a_sink_that_fails_warns_once_and_the_others_go_on(file_store, caplog):
+def test_a_tracker_that_fails_warns_once_and_the_others_go_on(file_store, caplog):
     def lines():
         for step in range(1, 5):
             if step == 2:
