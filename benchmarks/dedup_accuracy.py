@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from dedup_corpus import read_texts
 
-from data_utils.dedup import DedupConfig, config, deduplicate, engine, runners, shards
-from data_utils.dedup.job import Job
+from data_utils.dedup import DedupConfig, config, deduplicate, pipeline, runners, signature
 from data_utils.dedup.kernels import similarity
-from data_utils.dedup.key_tables import decode, distinct
-from data_utils.dedup.layers import lexical
+from data_utils.dedup.match import lexical
+from data_utils.dedup.match.buckets import decode, distinct
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.rows.inputs import spooled
+from data_utils.dedup.signature import Job
 
 ALL_LAYERS = ",".join(config.LAYERS)
 PARTS = ["brute_force", "citations", "gsm8k", "mbpp", "translations", "paws"]
@@ -48,9 +48,9 @@ def removals(inputs: list[Any], **settings: Any) -> list[dict[str, Any]]:
 
 
 def job_of(texts: Iterable[str], folder: str) -> Job:
-    rules, runner = shards.Rules(config.PRESETS["general"], ("document",)), runners.Runner()
+    rules, runner = signature.Rules(config.PRESETS["general"], ("document",)), runners.Runner()
     blocks = list(spooled(((Fields(prompt=text, kind=0), None, None) for text in texts), "texts", folder))
-    return engine.make_job(rules, runner, folder, engine.make_shards(blocks, rules, runner, folder))
+    return pipeline.make_job(rules, runner, folder, signature.make_shards(blocks, rules, runner, folder))
 
 
 def rates(found: set[Any], true: set[Any]) -> str:
@@ -87,7 +87,7 @@ def brute_force(arguments: argparse.Namespace) -> None:
         true = {(b, a) for (a, b), count in shared.items() if count / (len(sets[a]) + len(sets[b]) - count) >= 0.8}
         with tempfile.TemporaryDirectory() as folder:
             job, everyone = job_of(map(" ".join, rows), folder), np.ones(len(rows), bool)
-            [check] = lexical.near_copy_checks(job, everyone, False)
+            [check] = lexical.near_copy_checks(job, everyone)
             pairs = decode(distinct(np.concatenate(list(check.candidates(everyone, False)))))
             tokens = job.shards.gather(np.arange(len(rows)))
             bodies = np.split(tokens.tokens, np.cumsum(tokens.lengths()))

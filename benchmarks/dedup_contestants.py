@@ -101,7 +101,10 @@ def datasketch_decisions(path: str) -> Work:
 
 
 def _ours(path: str, layers: str) -> Work:
+    from data_utils.common.allocator import tune_for_deduplication
     from data_utils.dedup import DedupConfig, deduplicate
+
+    tune_for_deduplication()  # as the command does
 
     def work() -> int:
         with tempfile.TemporaryDirectory() as folder:
@@ -113,18 +116,18 @@ def _ours(path: str, layers: str) -> Work:
 
 def our_decisions(path: str) -> Work:
     """The document layer, SimHash and verification included, short of writing the output."""
-    from data_utils.dedup import config, engine, runners, shards
+    from data_utils.dedup import config, pipeline, runners, signature
     from data_utils.dedup.rows import fields, inputs
     from data_utils.sources import base, lookup
 
     def work() -> int:
-        rules, runner = shards.Rules(config.PRESETS["general"], ("document",)), runners.Runner(1)
+        rules, runner = signature.Rules(config.PRESETS["general"], ("document",)), runners.Runner(1)
         with tempfile.TemporaryDirectory() as folder:
             blocks = inputs.source_blocks(
                 lookup.find_source(path, base.SourceOptions()), fields.Layout(), folder, False
             )
-            job = engine.make_job(rules, runner, folder, engine.make_shards(list(blocks), rules, runner, folder))
-            return int((~engine.run_layers(job).decisions.kept).sum())
+            job = pipeline.make_job(rules, runner, folder, signature.make_shards(list(blocks), rules, runner, folder))
+            return int((~pipeline.run_layers(job).decisions.kept).sum())
 
     return work
 

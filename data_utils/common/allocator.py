@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Mapping
+from functools import cache
 
 TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD, MMAP_MAX = -1, -2, -3, -4  # from malloc.h
 
@@ -19,3 +20,9 @@ def tune_allocator(settings: Mapping[int, int]) -> None:
 def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@cache
+def tune_for_deduplication() -> None:
+    """glibc hands each task's arrays back to the system, and faulting them in again took a third of the time."""
+    tune_allocator({MMAP_THRESHOLD: 2**25, TRIM_THRESHOLD: 2**29, TOP_PAD: 2**26})

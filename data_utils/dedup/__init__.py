@@ -1,4 +1,4 @@
-"""Five-layer deduplication. Only the names in `__all__` are public."""
+"""Five-layer deduplication; `pipeline` has its steps. Only the names in `__all__` are public."""
 
 from typing import Any
 

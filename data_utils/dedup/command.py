@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,18 @@ from data_utils.common.permissions import make_private
 from data_utils.common.user_code import load_module
 from data_utils.dedup import store
 from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, require_extra
-from data_utils.dedup.diversity import Diversity
-from data_utils.dedup.engine import make_job, make_shards, run_layers
-from data_utils.dedup.finishing import Origins, finish_shards
+from data_utils.dedup.filter import outputs
+from data_utils.dedup.filter.diversity import Diversity
+from data_utils.dedup.filter.finishing import Earlier, Origins, finish_shards
+from data_utils.dedup.filter.targets import Reading, Target
 from data_utils.dedup.index import Index, is_index_file
-from data_utils.dedup.rows import outputs
+from data_utils.dedup.pipeline import make_job, run_layers
 from data_utils.dedup.rows.blocks import Problem
 from data_utils.dedup.rows.fields import Layout
 from data_utils.dedup.rows.inputs import KnownColumns, source_blocks
 from data_utils.dedup.runners import Runner, open_runner
-from data_utils.dedup.shards import Rules, Shard
+from data_utils.dedup.signature import Rules, Shard, make_shards
 from data_utils.dedup.summary import log_summary, summarise
-from data_utils.dedup.targets import Reading, Target
 from data_utils.errors import DataError, safe_line
 from data_utils.readers.delimited import PlainReader
 from data_utils.readers.files import Part
@@ -40,6 +41,7 @@ _SECONDS_WORTH_KEEPING = 60
 
 
 def run_command(config: DedupConfig) -> dict[str, Any]:
+    """Holds the locks, the work folder and the workers for the length of a run."""
     started, run = time.perf_counter(), _Run(config)
     with ExitStack() as stack:
         for target in run.targets:
@@ -70,20 +72,24 @@ class _Run:
             load_module(name, "--dataset_module")
         if config.data_encoding:
             check_encoding(config.data_encoding)
-        named = (tuple(names or ()) for names in (config.text_column, config.data_columns))
-        self.layout = Layout((), *named, config.url_column, config.topic_column, self.rules.preset.by_character)  # type: ignore[call-arg, arg-type]
-        paths = {"--output": _target(config.output)} | (
-            {"--removed": _target(config.removed)} if config.removed else {}
+        self.layout = Layout(
+            text_columns=tuple(config.text_column or ()),
+            data_columns=tuple(config.data_columns or ()),
+            url_column=config.url_column,
+            topic_column=config.topic_column,
+            joined=self.rules.preset.by_character,
         )
+        paths = {"--output": _target(config.output)}
+        if config.removed:
+            paths["--removed"] = _target(config.removed)
         names = [*map(from_any_folder, config.inputs), str(paths["--output"])]
         self.targets = [Target(flag, path, names, config.overwrite) for flag, path in paths.items()]
         self.output = self.targets[0]
         self.removed = self.targets[1] if config.removed else None
         own = tuple(target.path for target in self.targets if target.is_from_this_command())
         options = SourceOptions(columns=KnownColumns(self.layout), encoding=config.data_encoding, outputs=own)
-        self.inputs, self.evaluation = (
-            [_source(name, options) for name in names or ()] for names in (config.inputs, config.against)
-        )
+        self.inputs = [_source(name, options) for name in config.inputs]
+        self.evaluation = [_source(name, options) for name in config.against or ()]
         outputs.check_format(self.output.path)
         self.index_url = _url(config.index, "--index") if config.index else None
         self._refuse_to_overwrite()
@@ -103,24 +109,16 @@ class _Run:
             raise DataError("--output and --removed name the same file.")
 
     def on(self, runner: Runner, index: Index | None) -> dict[str, Any]:
+        """Reads, decides and writes. Returns the summary."""
         config = self.config
         if self.rules.encoder:
-            from data_utils.dedup.layers.encoder import check_encoder  # needs the semantic extra
+            from data_utils.dedup.match.encoder import check_encoder  # needs the semantic extra
 
             list(runner.map(check_encoder, [(self.rules.encoder,)], "loading the encoder"))
         evaluation = [self._shards(runner, [source], True) for source in self.evaluation]
         inputs = self._shards(runner, self.inputs, False)
         problems = self._problems(inputs)
-        for shards, source in zip(evaluation, self.evaluation, strict=True):
-            if skipped := self._problems(shards):
-                logger.warning(
-                    "%d bad rows of %s are skipped; the first is %s",
-                    len(skipped),
-                    safe_line(source.name),
-                    next(iter(skipped.values())),
-                )
-            if sum(shard.rows for shard in shards) == len(skipped):
-                raise DataError(f"--against {source.name} has no rows.")
+        earlier = list(map(self._evaluation_set, self.evaluation, evaluation))
         is_repeat = index is not None and index.begin(inputs, self.output, config.output, config.overwrite)
         reading = Reading(hash_of([shard.name for shard in inputs]), index is not None, is_repeat)
         for target in self.targets:
@@ -128,25 +126,19 @@ class _Run:
         if is_repeat:
             logger.info("The index has this run already, so only the runs before it are checked against.")
 
-        job = make_job(
-            self.rules, runner, self.folder, inputs, [shard for group in evaluation for shard in group], index
-        )
+        job = make_job(self.rules, runner, self.folder, inputs, list(chain.from_iterable(evaluation)), index)
         outcome = run_layers(job, index, config.topic_floor)
         if index:
             index.check_repeat(outcome.decisions.kept[job.first_input :])
-        earlier = [
-            ("against", source.name, sum(shard.rows for shard in group))
-            for source, group in zip(self.evaluation, evaluation, strict=True)
-        ]
-        earlier += [("index", run["inputs"], run["rows"]) for run in (index.runs if index else ())]
-        starts = [sum(rows for *_, rows in earlier[:number]) for number in range(len(earlier))]
-        origins = Origins(job.first_input, starts, [(kind, name) for kind, name, _ in earlier])
+            earlier += [Earlier("index", run["inputs"], run["rows"]) for run in index.runs]
+        origins = Origins(job.first_input, earlier)
 
-        before, after, parts, logs = Diversity(), Diversity(), [], []
+        diversity = Diversity()
+        parts = []
+        logs = []
         numbered = {row + job.first_input: text for row, text in problems.items()}
         for finished in finish_shards(job, outcome, origins, numbered, self.removed is not None):
-            before.add(finished.before)
-            after.add(finished.after)
+            diversity.add(finished.survey)
             parts.append(finished.part)
             logs.append(finished.log)
         with self._replacing(index, reading):
@@ -156,7 +148,16 @@ class _Run:
             if index:
                 vectors = outcome.sentence.files_for_index(outcome.decisions.kept) if outcome.sentence else []
                 index.stage(job, outcome.decisions.kept, vectors, " ".join(config.inputs), self.output)
-        return summarise(job, outcome, origins, list(problems.values()), before, after)
+        return summarise(job, outcome, origins, list(problems.values()), diversity)
+
+    def _evaluation_set(self, source: Source, shards: Sequence[Shard]) -> Earlier:
+        rows = sum(shard.rows for shard in shards)
+        if skipped := list(self._problems(shards).values()):
+            name = safe_line(source.name)
+            logger.warning("%d bad rows of %s are skipped; the first is %s", len(skipped), name, skipped[0])
+        if rows == len(skipped):
+            raise DataError(f"--against {source.name} has no rows.")
+        return Earlier("against", source.name, rows)
 
     def _stage(self, parts: Sequence[str], logs: Sequence[str], columns: Sequence[str]) -> None:
         read = _files_of(self.inputs)

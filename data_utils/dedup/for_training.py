@@ -7,24 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_utils.dedup import store
-from data_utils.dedup.clusters import cluster_figures
+from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import PRESETS, REASONS, DedupRequest
-from data_utils.dedup.decisions import NOBODY, Decisions
-from data_utils.dedup.diversity import Diversity, survey_shard
-from data_utils.dedup.engine import NOTHING_CUT, Outcome, make_job, make_shards, remove_copies, run_layers
-from data_utils.dedup.job import Job
+from data_utils.dedup.filter.cuts import CUTTING_LAYERS, character_ranges, cuts_within
+from data_utils.dedup.filter.diversity import Diversity, survey_shard
+from data_utils.dedup.filter.finishing import Outcome
 from data_utils.dedup.kernels.buckets import components
-from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import BAD, DIALOGUE
-from data_utils.dedup.key_tables import distinct, encode
-from data_utils.dedup.layers.cuts import CUTTING_LAYERS, character_ranges
-from data_utils.dedup.layers.lexical import near_copy_checks
+from data_utils.dedup.match.buckets import distinct, encode
+from data_utils.dedup.match.lexical import near_copy_checks
+from data_utils.dedup.pipeline import NOTHING_CUT, make_job, remove_copies, run_layers
 from data_utils.dedup.rows.blocks import read_table
 from data_utils.dedup.rows.fields import Fields
-from data_utils.dedup.rows.inputs import example_entries, spooled
+from data_utils.dedup.rows.inputs import Entry, example_entries, spooled
 from data_utils.dedup.runners import Runner
-from data_utils.dedup.shards import Rules, Shard
-from data_utils.dedup.summary import layer_figures
+from data_utils.dedup.signature import Job, Rules, Shard, make_shards
+from data_utils.dedup.summary import cluster_figures, layer_figures
 from data_utils.sources.base import Source
 
 logger = logging.getLogger(__name__)
@@ -50,40 +49,36 @@ def judge_splits(splits: Sequence[tuple[Source, bool]], request: DedupRequest, w
     outcome = run_layers(job)
     decisions = outcome.decisions
     layers = np.array([REASONS.index(reason.layer) if reason.layer in REASONS else 0 for reason in decisions.reasons])
-    columns: dict[str, Array] = {
-        "layer": np.where(decisions.kept, 0, layers[decisions.reason_codes]).astype(np.uint8),
+    layers = np.where(decisions.kept, 0, layers[decisions.reason_codes]).astype(np.uint8)
+    qualities = joined(runner.map(_qualities, [(shard,) for shard in job.shards.shards], "rating"), np.int32)
+    qualities[np.isin(layers, [REASONS.index(layer) for layer in CUTTING_LAYERS])] = -1  # only a part of another row
+    rows = {
+        "layer": layers,
         "keeper": decisions.keepers,
         "score": decisions.scores,
-        "quality": np.concatenate(
-            [np.empty(0, np.int32), *runner.map(_qualities, [(shard,) for shard in job.shards.shards], "rating")]
-        ),
+        "quality": qualities,
         "group": _groups(job, decisions, work),
     }
-    columns["quality"][
-        np.isin(columns["layer"], [REASONS.index(layer) for layer in CUTTING_LAYERS])
-    ] = -1  # only a part
-    cuts = _cuts_in_characters(job, outcome)
-    figures = cluster_figures(job, decisions) | {"diversity": _diversity(job, outcome)}
-    store.remove(work)
     figures = {
         "rows": job.shards.rows,
         "layers": layer_figures(job, outcome),
         "conflicts": len(outcome.conflicts),
         "notes": [note for note in job.notes if note != NOTHING_CUT],
-        **figures,
+        **cluster_figures(job, decisions),
+        "diversity": _diversity(job, outcome).figures(),
     }
-    return Judgement(columns, cuts, figures)
+    cuts = _cuts_in_characters(job, outcome)
+    store.remove(work)
+    return Judgement(rows, cuts, figures)
 
 
-def _diversity(job: Job, outcome: Outcome) -> dict[str, dict[str, float]]:
-    before, after, weights = Diversity(), Diversity(), job.statistics.weights()
+def _diversity(job: Job, outcome: Outcome) -> Diversity:
+    diversity = Diversity()
+    weights = job.statistics.weights()
     for shard, rows in job.shards:
-        cuts = outcome.cuts[slice(*outcome.cuts["row"].searchsorted([rows.start, rows.stop]))].copy()
-        cuts["row"] -= rows.start
-        own_before, own_after = survey_shard(shard.open(), outcome.decisions.kept[rows], cuts, weights)
-        before.add(own_before)
-        after.add(own_after)
-    return {"before": before.figures(before), "after": after.figures(before)}
+        cuts = cuts_within(outcome.cuts, rows)
+        diversity.add(survey_shard(shard.open(), outcome.decisions.kept[rows], cuts, weights))
+    return diversity
 
 
 def _groups(job: Job, decisions: Decisions, work: str) -> Array:
@@ -92,14 +87,13 @@ def _groups(job: Job, decisions: Decisions, work: str) -> Array:
     pairs = [np.stack([removed, decisions.keepers[removed]], axis=1)]
     if (job.shards.column("kinds", np.uint8) >= DIALOGUE).any():
         prompts = (
-            (Fields(prompt=prompt, kind=kind if kind == BAD else min(kind, DIALOGUE)), None, None)
+            Entry(Fields(prompt=prompt, kind=kind if kind == BAD else min(kind, DIALOGUE)))
             for table in (read_table(shard.content(job.rules)) for shard in job.shards.shards)
             for prompt, kind in zip(table["prompt"].to_pylist(), table["kind"].to_pylist(), strict=True)
         )
         rules = Rules(job.rules.preset, ("document",))
-        job = make_job(
-            rules, job.runner, work, make_shards(list(spooled(prompts, "prompts", work)), rules, job.runner, work)
-        )
+        shards = make_shards(list(spooled(prompts, "prompts", work)), rules, job.runner, work)
+        job = make_job(rules, job.runner, work, shards)
         decisions = Decisions(np.ones(job.shards.rows, bool))
         remove_copies(job, decisions)
         decisions.settle(near_copy_checks(job, decisions.present), exhaustive=True)
@@ -118,11 +112,9 @@ def _qualities(shard: Shard) -> Array:
 def _cuts_in_characters(job: Job, outcome: Outcome) -> dict[str, Array]:
     found = []
     for shard, rows in job.shards:
-        cuts = outcome.cuts[slice(*outcome.cuts["row"].searchsorted([rows.start, rows.stop]))]
-        if len(cuts):
+        if len(cuts := cuts_within(outcome.cuts, rows)):
             own = np.unique(cuts["row"])
-            texts = read_table(shard.content(job.rules))["prompt"].take(own - rows.start).to_pylist()
-            found += [
-                (row, *each) for row, ranges in zip(own, character_ranges(texts, cuts), strict=True) for each in ranges
-            ]
+            texts = read_table(shard.content(job.rules))["prompt"].take(own).to_pylist()
+            for row, ranges in zip(own + rows.start, character_ranges(texts, cuts), strict=True):
+                found += [(row, *each) for each in ranges]
     return dict(zip(("row", "start", "end"), np.array(found, np.int64).reshape(-1, 3).T.copy(), strict=True))

@@ -14,12 +14,11 @@ import numpy as np
 
 from data_utils.common.permissions import make_private
 from data_utils.dedup import store
-from data_utils.dedup.job import Job, Statistics
-from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.filter.targets import Target
+from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import BAD
-from data_utils.dedup.key_tables import key_file
-from data_utils.dedup.shards import Rules, Shard, ShardSet
-from data_utils.dedup.targets import Target
+from data_utils.dedup.match.buckets import key_file
+from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics, VectorFile
 from data_utils.errors import DataError, safe_line, summary_of
 from data_utils.sources.base import file_hash, hash_of
 
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _NEXT_MANIFEST = ".manifest.next"  # it takes over once the output that it stands for is in place
 _FLAGS = {"preset": "--preset", "terms": "--domain_terms", "encoder": "encoder for the sentence layer"}
-VectorFile = tuple[int, str]  # the number of a shard, and a file of some of its rows
 
 
 class _Likeness(IntEnum):
@@ -177,7 +175,7 @@ class Index:
         ]
 
     def kept(self) -> Array:
-        return np.concatenate([np.empty(0, bool), *map(self._kept_in, self.runs)])
+        return joined(map(self._kept_in, self.runs), bool)
 
     def statistics(self) -> Statistics | None:
         return Statistics(self._file(self.runs[0], "statistics"), self.runs[0]["rows"]) if self.runs else None

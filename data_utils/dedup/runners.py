@@ -5,13 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from importlib import metadata
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
-from data_utils.common.allocator import MMAP_THRESHOLD, TOP_PAD, TRIM_THRESHOLD, tune_allocator
+from data_utils.common.allocator import tune_for_deduplication
+from data_utils.common.progress import with_progress
 from data_utils.dedup import store
 from data_utils.errors import DataError, summary_of
 
@@ -35,9 +33,7 @@ class Runner:
 
     def map(self, function: Callable[..., Result], tasks: Tasks, action: str, alone: bool = False) -> Iterator[Result]:
         """`alone` is for tasks that use a process's threads themselves."""
-        shown = logger.isEnabledFor(logging.INFO)
-        results = self._results(function, tasks, alone)
-        return iter(tqdm(results, action, len(tasks), leave=False, delay=1, disable=None if shown else True))
+        return with_progress(self._results(function, tasks, alone), action, len(tasks), unit="tasks")
 
     def _results(self, function: Callable[..., Result], tasks: Tasks, alone: bool) -> Iterator[Result]:
         if alone or self.threads == 1 or len(tasks) < 2:
@@ -62,9 +58,8 @@ class DaskRunner(Runner):
     def _results(self, function: Callable[..., Result], tasks: Tasks, alone: bool) -> Iterator[Result]:
         from distributed import KilledWorker
 
-        size = (
-            1 if alone else max(len(tasks) // (_BATCHES_PER_THREAD * max(sum(self._client.nthreads().values()), 1)), 1)
-        )
+        threads = max(sum(self._client.nthreads().values()), 1)
+        size = 1 if alone else max(len(tasks) // (_BATCHES_PER_THREAD * threads), 1)
         batches = [_Batch(function, tasks[at : at + size]) for at in range(0, len(tasks), size)]
         futures = self._client.map(_call, batches, pure=False)[::-1]
         try:
@@ -98,16 +93,12 @@ class _Batch:
 
     def __init__(self, function: Callable[..., Any], tasks: Tasks) -> None:
         self.function, self.tasks = function, tasks
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """glibc hands each task's arrays back to the system, and faulting them in again took a third of the time."""
-    tune_allocator({MMAP_THRESHOLD: 2**25, TRIM_THRESHOLD: 2**29, TOP_PAD: 2**26})
+        self.caller = os.getpid()
 
 
 def _call(batch: _Batch) -> list[Any]:
-    _keep_freed_memory()
+    if os.getpid() != batch.caller:  # a cluster's workers may be threads of the caller
+        tune_for_deduplication()
     return [batch.function(*task) for task in batch.tasks]
 
 
@@ -117,8 +108,8 @@ def _missing(urls: list[str]) -> list[str]:
 
 @contextmanager
 def open_runner(threads: int | None, workers: int | None, address: str | None) -> Iterator[Runner]:
+    """Threads, a local cluster of `workers` processes, or the cluster at `address`."""
     if not workers and not address:
-        _keep_freed_memory()
         yield Runner(threads)
         return
     import dask.config
@@ -126,6 +117,7 @@ def open_runner(threads: int | None, workers: int | None, address: str | None) -
 
     with ExitStack() as stack:
         stack.enter_context(dask.config.set({} if address else _UNWATCHED))
+        stack.callback(_restore_environment, dict(os.environ))
         target = address or stack.enter_context(local_cluster(workers or 1))
         try:
             client = stack.enter_context(Client(target, timeout=_SECONDS_TO_CONNECT, set_as_default=False))
@@ -136,6 +128,13 @@ def open_runner(threads: int | None, workers: int | None, address: str | None) -
             logger.warning("The cluster has no workers yet. Waiting for one.")
             client.wait_for_workers(1)
         yield DaskRunner(client, max(len(os.sched_getaffinity(0)) // workers, 1) if workers else None)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    """Dask sets its workers' variables, such as OMP_NUM_THREADS, in the process that starts them."""
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
 
 
 def local_cluster(workers: int) -> Any:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import training
+from data_utils.common.allocator import tune_for_deduplication
 from data_utils.dedup import DedupConfig, deduplicate
 from data_utils.errors import DataError
 from training.cli.chat_flags import with_chat_flags
@@ -111,6 +112,7 @@ def _dedup(call: Call) -> object:
     if not (call.given.get("inputs") and call.given.get("output")):
         raise UserError("Give the inputs first, and then --output FILE. See d3rlhf dedup --help.")
     _spare_config_files(call)
+    tune_for_deduplication()
     return deduplicate(DedupConfig(**call.given))
 
 

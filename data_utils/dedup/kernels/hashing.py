@@ -1,7 +1,7 @@
 """Hashes and tables that the other kernels share. Stored indexes depend on every constant in this package."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -136,4 +136,10 @@ def read_only(array: Array) -> Array:
 
 
 def bounds_of(lengths: Any) -> Array:
+    """Where pieces of these lengths start when laid end to end, and where the last ends."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def joined(arrays: Iterable[Array], kind: type) -> Array:
+    """Flat arrays, end to end. There may be none."""
+    return np.concatenate([np.empty(0, kind), *arrays])

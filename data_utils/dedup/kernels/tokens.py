@@ -20,7 +20,7 @@ from data_utils.dedup.kernels.hashing import (
     read_only,
     signed,
 )
-from data_utils.dedup.word_lists import CHOICE_LETTERS, NUMBER_WORDS, POLARITY_WORDS
+from data_utils.dedup.kernels.word_lists import CHOICE_LETTERS, NUMBER_WORDS, POLARITY_WORDS
 
 # A token is 30 bits of hash above its class. A difference in any class but WORD can change what a text says.
 WORD, NUMBER, POLARITY, TERM = range(4)

@@ -39,6 +39,8 @@ class Problem(NamedTuple):
 
 @dataclass
 class Parsed:
+    """A block's rows as UTF-8, field after field."""
+
     data: Array
     bounds: Array  # of every field
     kinds: Array
@@ -68,6 +70,8 @@ class Parsed:
 
 @dataclass(frozen=True)
 class Block:
+    """The names of its subclasses enter the shards' hashes, which indexes hold."""
+
     url: str
     layout: Layout
     source: str  # for messages
@@ -81,9 +85,11 @@ class Block:
         return store.read_bytes(self.url, self.start, self.end)
 
     def parse(self, content: bytes) -> Parsed:
+        """A bad row keeps its number, and has no text."""
         raise NotImplementedError
 
     def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
+        """The bytes of the `kept` rows, with the text of those in `cut` edited."""
         raise NotImplementedError
 
     def _plain_columns(self) -> list[str | None] | None:
@@ -215,8 +221,9 @@ def read_table(content: bytes) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()
 
 
-def table_bytes(table: pa.Table | Iterable[pa.RecordBatch]) -> pa.Buffer:
-    table, sink = table if isinstance(table, pa.Table) else pa.Table.from_batches(table), pa.BufferOutputStream()
+def table_bytes(table: pa.Table) -> pa.Buffer:
+    """As an Arrow stream, which `read_table` reads."""
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()

@@ -26,6 +26,7 @@ class Fields(NamedTuple):
 
 
 def fields_of(example: Example) -> Fields:
+    """The system turns make one field, and the prompt's other turns another."""
     if example.text is not None:
         return Fields(prompt=example.text, kind=TEXT)
     system, prompt = (
@@ -37,7 +38,7 @@ def fields_of(example: Example) -> Fields:
 
 
 class Layout(NamedTuple):
-    """How the rows of one table are read."""
+    """How the rows of one table are read. Its `repr` enters the shards' hashes, which indexes hold."""
 
     names: Names = ()  # of its first rows
     text_columns: Names = ()
@@ -47,6 +48,7 @@ class Layout(NamedTuple):
     joined: bool = False  # the text columns are one field
 
     def check(self, source: str) -> None:
+        """Refuses a flag that names a column which the table lacks."""
         named = [("text_column", path) for path in self.text_columns]
         for flag, path in (*named, ("url_column", self.url_column), ("topic_column", self.topic_column)):
             if path and self.names and first_present([path], self.names) is None:

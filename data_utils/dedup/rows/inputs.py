@@ -4,7 +4,9 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
 
 from data_utils.common.progress import with_progress
 from data_utils.dedup import store
@@ -12,6 +14,7 @@ from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlo
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.columns import ColumnMapping, plain
+from data_utils.examples.conversation import Example
 from data_utils.readers.columnar import ColumnarReader
 from data_utils.readers.files import Part
 from data_utils.readers.json_blocks import block_contents, block_ranges, json_line
@@ -26,7 +29,14 @@ logger = logging.getLogger(__name__)
 BLOCK_BYTES = 2**23
 _BLOCKS_PER_FILE, _MOST_GROWTH = 512, 8  # a larger file gets larger blocks
 Item = TypeVar("Item")
-Entry = tuple[Fields, str | None, str | None]  # with the row's JSON, or with its problem
+
+
+class Entry(NamedTuple):
+    """A row on its way into a `ReadBlock`."""
+
+    fields: Fields = Fields()
+    line: str | None = None  # its JSON
+    problem: str | None = None
 
 
 class KnownColumns(ColumnMapping):
@@ -91,7 +101,8 @@ def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:
         reader = part.reader_of(stream)
         if isinstance(reader, ColumnarReader):
             for number, batches in enumerate(_grouped(reader.batches(stream), lambda batch: batch.nbytes)):
-                yield TableBlock(_spool(table_bytes(batches), folder), layout, source, number > 0)
+                content = table_bytes(pa.Table.from_batches(batches))
+                yield TableBlock(_spool(content, folder), layout, source, number > 0)
         elif isinstance(reader, JsonReader) and reader.is_divisible and stream.encoding == "utf-8":
             yield from _line_blocks(stream, layout, folder)
         else:
@@ -121,7 +132,7 @@ def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[
         try:
             example = None if layout.text_columns else source.example(sample)
         except DataError as error:
-            yield Fields(), None, f"{place}: {error}"
+            yield Entry(problem=f"{place}: {error}")
             continue
         if example is not None and not isinstance(sample, Mapping):
             prompt = [turn.message() for turn in example.prompt]
@@ -129,26 +140,28 @@ def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[
         yield _entry(sample, layout, place, example)
 
 
-def _entry(row: Any, layout: Layout, place: str, example: Any = None) -> Entry:
+def _entry(row: Any, layout: Layout, place: str, example: Example | None = None) -> Entry:
     if isinstance(row, BadRow):
-        return Fields(), None, str(row)
+        return Entry(problem=str(row))
     try:
-        return layout.read(row, example), json_line(row), None
+        return Entry(layout.read(row, example), json_line(row))
     except DataError as error:
-        return Fields(), None, f"{place}: {error}"
+        return Entry(problem=f"{place}: {error}")
 
 
 def example_entries(source: Source, held_out: bool) -> Iterator[Entry]:
     """For training, which needs no rows back. It reports the bad ones itself."""
     for _, example in source.examples(held_out):
-        yield (Fields() if isinstance(example, BadRow) else fields_of(example)), None, None
+        yield Entry() if isinstance(example, BadRow) else Entry(fields_of(example))
 
 
 def spooled(entries: Iterable[Entry], source: str, folder: str) -> Iterator[Block]:
-    def size(entry: Entry) -> int:
-        return 50 + max(len(entry[1] or ""), sum(map(len, entry[0][:4])))
+    """Writes the rows into the work folder, a block at a time."""
 
-    for group in _grouped(with_progress(iter(entries), f"reading {quoted(source, 30)}"), size):
+    def size(entry: Entry) -> int:
+        return 50 + max(len(entry.line or ""), sum(map(len, entry.fields[:4])))
+
+    for group in _grouped(with_progress(entries, f"reading {quoted(source, 30)}"), size):
         yield ReadBlock(_spool(ReadBlock.content_of(*zip(*group, strict=True)), folder), Layout(), source)
 
 

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 from texts import edited, jaccard, words
 
-from data_utils.dedup import engine
+from data_utils.dedup import pipeline, signature
 from data_utils.dedup.config import PRESETS
 from data_utils.dedup.kernels.row_tokens import TEXT, body
 from data_utils.dedup.kernels.signatures import sim_hash
-from data_utils.dedup.key_tables import Buckets, KeyTable, decode
-from data_utils.dedup.layers import lexical
+from data_utils.dedup.match import lexical
+from data_utils.dedup.match.buckets import Buckets, KeyTable, decode
 from data_utils.dedup.rows import inputs
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.runners import Runner
-from data_utils.dedup.shards import Rules
+from data_utils.dedup.signature import Rules
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def proposed(tmp_path, monkeypatch):
         rules, runner, folder = Rules(PRESETS[preset], ("document",)), Runner(1), str(tmp_path)
         entries = ((Fields(prompt=" ".join(row), kind=TEXT), None, None) for row in rows)
         blocks = list(inputs.spooled(entries, "rows", folder))
-        job = engine.make_job(rules, runner, folder, engine.make_shards(blocks, rules, runner, folder))
+        job = pipeline.make_job(rules, runner, folder, signature.make_shards(blocks, rules, runner, folder))
         everyone = np.ones(len(rows), bool)
         codes = np.concatenate(list(Buckets(job, table, everyone).pairs(everyone)))
         return job, {(earlier, later) for later, earlier in decode(codes).tolist()}

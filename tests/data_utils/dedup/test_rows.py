@@ -6,7 +6,7 @@ import pytest
 from texts import HAN, WORDS, edited, families, jaccard, prose, run, shingles, text, words
 
 from data_utils.dedup.rows import inputs
-from data_utils.dedup.urls import canonical_url
+from data_utils.dedup.signature import canonical_url
 
 
 def test_red_blue_red_and_empty_texts():
@@ -97,8 +97,8 @@ def test_shards_and_threads_do_not_change_the_result(monkeypatch):
     rows = [" ".join(tokens) for tokens in families(7)] + [f"{prose(row, 3)} {prose('same', 9)}" for row in range(9)]
     whole = run(rows, threads=1)
     monkeypatch.setattr(inputs, "BLOCK_BYTES", 9000)
-    monkeypatch.setattr("data_utils.dedup.key_tables._KEYS_PER_TASK", 2000)
-    monkeypatch.setattr("data_utils.dedup.job._TOKENS_PER_TASK", 5000)
+    monkeypatch.setattr("data_utils.dedup.match.buckets._KEYS_PER_TASK", 2000)
+    monkeypatch.setattr("data_utils.dedup.signature._TOKENS_PER_TASK", 5000)
     divided = run(rows, threads=3)
     assert {(line["format_version"], line["action"]) for line in whole.log} == {(1, "removed"), (1, "cut")}
     assert (divided.rows, divided.log) == (whole.rows, whole.log)

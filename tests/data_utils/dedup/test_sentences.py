@@ -13,8 +13,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from texts import HAN, WORDS, run, write
 
-from data_utils.dedup.layers import encoder, meanings, neighbours
-from data_utils.dedup.layers.wording import may_mean_the_same, words_of
+from data_utils.dedup.match import encoder, meanings, neighbours
+from data_utils.dedup.match.wording import may_mean_the_same, words_of
 from data_utils.errors import DataError
 
 SYNONYMS = {word: f"{word}x" for word in WORDS}

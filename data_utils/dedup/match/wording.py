@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from data_utils.dedup.word_lists import (
+from data_utils.dedup.kernels.word_lists import (
     COORDINATORS,
     FUNCTION_WORDS,
     NEGATING_PREFIXES,
@@ -19,7 +19,6 @@ from data_utils.dedup.word_lists import (
     OTHER_NEGATIONS,
 )
 
-# A word is the hash of its stem above its kind.
 CONTENT, NAME, NUMBER, NEGATION, FUNCTION, COORDINATOR = range(6)
 _UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 _WORD = re.compile(
@@ -34,6 +33,7 @@ Gap = tuple[int, ...]
 
 
 def words_of(text: str) -> list[int]:
+    """Each word as the hash of its stem above its kind."""
     words, opens_sentence = [], True
     for word in _WORD.findall(unicodedata.normalize("NFKC", text)):
         if word not in ".!?\n":
@@ -64,6 +64,7 @@ _ARTICLES, _DIRECTIONS = set(map(_word, ("a", "an", "the"))), set(map(_word, ("f
 
 
 def may_mean_the_same(first: Sequence[int], second: Sequence[int], same_script: bool) -> bool:
+    """False if the words alone show that two texts say different things."""
     if first == second:
         return True
     numbers = [sorted(word for word in words if word & 7 == NUMBER) for words in (first, second)]

@@ -1,19 +1,35 @@
 """Brings equal keys together across shards, by partitions of the key space, and pairs their rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from data_utils.dedup import store
-from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels.buckets import SLOT_BITS, by_slot, maybe_repeated, pair_members
 from data_utils.dedup.kernels.hashing import U64, Array
 from data_utils.dedup.kernels.signatures import Keys
-from data_utils.dedup.shards import Rules, Shard
+from data_utils.dedup.signature import Job, Rules, Shard, Statistics
 
 _KEYS_PER_TASK = 2**21
+
+
+class Reason(NamedTuple):
+    layer: str
+    text: str
+
+
+class Check(Protocol):
+    """One way in which a row can be a duplicate."""
+
+    reason: Reason
+
+    def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
+        """Encoded pairs. The first round may give only a few, to thin out large clusters cheaply."""
+
+    def verify(self, pairs: Array) -> Array:
+        """A score for each later and earlier row; 0 for no duplicate."""
 
 
 class KeyTable(NamedTuple):
@@ -23,6 +39,7 @@ class KeyTable(NamedTuple):
 
 
 def key_file(job: Job, number: int, table: str) -> str:
+    """Where one table of a shard's keys lies: in the index, or else in the work folder."""
     shard = job.shards.shards[number]
     return f"{shard.url}.{table}" if table in shard.stored_tables else f"{job.folder}/keys/{number}.{table}"
 
@@ -68,6 +85,7 @@ def encode(later: Array, earlier: Array) -> Array:
 
 
 def decode(codes: Array) -> Array:
+    """The later and the earlier row of each: [pairs, 2]."""
     return np.stack([codes >> U64(32), codes & U64(2**32 - 1)], axis=1).astype(np.int64)
 
 
@@ -120,6 +138,6 @@ def _seeds(url: str, among: Array, shift: int, leaders: int, first: int, limit: 
     return np.concatenate([rows[members], details[members]], axis=1)
 
 
-def _pairs(*arguments: object) -> Array:
-    seeds = _seeds(*arguments)  # type: ignore[arg-type]
+def _pairs(url: str, among: Array, shift: int, leaders: int, first: int, limit: int) -> Array:
+    seeds = _seeds(url, among, shift, leaders, first, limit)
     return distinct(encode(seeds[:, 0], seeds[:, 1]))

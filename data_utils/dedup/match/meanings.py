@@ -15,8 +15,8 @@ from data_utils.dedup import store
 from data_utils.dedup.kernels.characters import SCRIPTS
 from data_utils.dedup.kernels.hashing import Array, bounds_of
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM
-from data_utils.dedup.layers.wording import may_mean_the_same, reworded_share, words_of
-from data_utils.dedup.shards import Rules, Shard
+from data_utils.dedup.match.wording import may_mean_the_same, reworded_share, words_of
+from data_utils.dedup.signature import Rules, Shard
 
 OVERVIEW, DETAILS = "overview", "details"
 ACROSS_SCRIPTS = 0.05  # a translation scores lower than a paraphrase
@@ -25,7 +25,15 @@ _OVERVIEW_CHARACTERS, _SENTENCE_CHARACTERS = 2000, 500
 _MEAN_ALLOWANCE, _WORST_ALLOWANCE = 0.05, 0.15  # a paraphrase may divide its sentences elsewhere
 _UNREWORDED_ALLOWANCE = 0.5
 _SENTENCE_END = re.compile(r"(?<=[^\W\d_]{3}[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
-Located = list[tuple[str, Array, Array]]  # files, each with rows of its shard and their numbers in the job
+
+
+class FileRows(NamedTuple):
+    url: str
+    own: Array  # the rows' numbers in their shard
+    rows: Array  # and in the job
+
+
+Located = list[FileRows]
 
 
 class Overview(NamedTuple):
@@ -40,17 +48,16 @@ def write_meanings(
 ) -> tuple[Array, int]:
     """Returns the rows that the file has, and how many others are in a script that the encoder cannot read."""
     if not store.exists(url):
-        from data_utils.dedup.layers.encoder import load_encoder  # the tasks that only compare need no torch
+        from data_utils.dedup.match.encoder import load_encoder  # the tasks that only compare need no torch
 
         assert shard.block is not None
-        encoder, parsed = load_encoder(rules.encoder), shard.block.parse(shard.content(rules))
-        texts = list(map(parsed.texts, rows.tolist()))
+        encoder = load_encoder(rules.encoder)
+        texts = list(map(shard.block.parse(shard.content(rules)).texts, rows.tolist()))
         if kind == DETAILS:
             sentences = [_sentences(text) if slot != SYSTEM else [] for row in texts for slot, text in enumerate(row)]
             vectors = encoder.embed(list(chain.from_iterable(sentences)), threads)
-            store.write_arrays(
-                url, {"rows": rows, "bounds": bounds_of(list(map(len, sentences))), "vectors": vectors}, 0
-            )
+            bounds = bounds_of(list(map(len, sentences)))
+            store.write_arrays(url, {"rows": rows, "bounds": bounds, "vectors": vectors}, 0)
         else:
             scripts, words = shard.open().view("scripts")[rows], [list(map(words_of, row)) for row in texts]
             readable = (scripts <= SCRIPTS.index("LATIN")) | encoder.reads_every_script
@@ -120,6 +127,7 @@ def _threshold(first: Overview, second: Overview, cosine: float) -> float:
 
 
 def overview_score(first: Overview, second: Overview, cosine: float) -> float:
+    """The rows' cosine, or 0 if their vectors or their words show that they differ."""
     score = min(float(first.vector @ second.vector), 1.0)
     if score < (threshold := _threshold(first, second, cosine)) or first.words[SYSTEM] != second.words[SYSTEM]:
         return 0.0
@@ -148,9 +156,8 @@ def details_agree(first: Overview, second: Overview, vectors: Sequence[list[Arra
     for slot in range(PROMPT, FIELDS):
         if first.words[slot] != second.words[slot]:
             scores = best(slot, slot)
-            if scores.min() < threshold - _WORST_ALLOWANCE or scores.mean() < threshold - _MEAN_ALLOWANCE * (
-                len(scores) > 2
-            ):
+            least_mean = threshold - _MEAN_ALLOWANCE * (len(scores) > 2)
+            if scores.min() < threshold - _WORST_ALLOWANCE or scores.mean() < least_mean:
                 return False
     if not first.words[REJECTED]:
         return True

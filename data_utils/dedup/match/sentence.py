@@ -7,21 +7,21 @@ from functools import partial
 import numpy as np
 
 from data_utils.dedup import store
-from data_utils.dedup.decisions import Reason
-from data_utils.dedup.index import VectorFile
-from data_utils.dedup.job import Job
 from data_utils.dedup.kernels import similarity
 from data_utils.dedup.kernels.hashing import Array
-from data_utils.dedup.key_tables import distinct, encode
-from data_utils.dedup.layers import meanings, neighbours
-from data_utils.dedup.layers.lexical import token_scores
-from data_utils.dedup.layers.meanings import DETAILS, OVERVIEW, Located
+from data_utils.dedup.match import meanings
+from data_utils.dedup.match.buckets import Reason, distinct, encode
+from data_utils.dedup.match.lexical import token_scores
+from data_utils.dedup.match.meanings import DETAILS, OVERVIEW, Located
+from data_utils.dedup.signature import Job, VectorFile
 
 _ROWS_PER_TASK = 4096
 _NOWHERE = -1
 
 
 class SentenceCheck:
+    """A `Check`. It embeds a row only when a round first needs it."""
+
     reason = Reason("sentence", "same meaning")
 
     def __init__(self, job: Job, indexed: Sequence[VectorFile]) -> None:
@@ -62,7 +62,7 @@ class SentenceCheck:
         located = []
         for some in filter(len, np.split(rows, np.flatnonzero(np.diff(self._file_of[kind][rows])) + 1)):
             number, url = self._files[self._file_of[kind][some[0]]]
-            located.append((url, some - self._job.shards.bounds[number], some))
+            located.append(meanings.FileRows(url, some - self._job.shards.bounds[number], some))
         return located
 
     def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
@@ -113,7 +113,9 @@ def _vectors(located: Located) -> Iterator[tuple[Array, Array]]:
 
 
 def _search(stored: Located, asked: Located, lowest: float, threads: int | None) -> tuple[Array, Array]:
-    count = sum(len(rows) for _, _, rows in stored)
+    from data_utils.dedup.match import neighbours  # needs the semantic extra
+
+    count = sum(len(file.rows) for file in stored)
     return neighbours.search(partial(_vectors, stored), count, partial(_vectors, asked), lowest, threads)
 
 

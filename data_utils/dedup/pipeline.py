@@ -1,52 +1,29 @@
-"""Runs the layers over a job's shards. Whole rows go first, so that no passage is cut for a row that then goes."""
+"""Signature, match, cluster, filter. Whole rows go first, so that no passage is cut for a row that then goes."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data_utils.dedup import quotas
-from data_utils.dedup.decisions import NOBODY, Check, Decisions, Reason
-from data_utils.dedup.job import Job, Statistics
+from data_utils.dedup import cluster
+from data_utils.dedup.cluster import NOBODY, Decisions
+from data_utils.dedup.filter import cuts
+from data_utils.dedup.filter.finishing import Outcome
+from data_utils.dedup.index import Index
 from data_utils.dedup.kernels import similarity
-from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import BAD, PAIR, TEXT
-from data_utils.dedup.key_tables import Buckets, decode, distinct
-from data_utils.dedup.layers import cuts, lexical
-from data_utils.dedup.layers.against import OverlapCheck
-from data_utils.dedup.rows.blocks import Block
+from data_utils.dedup.match import lexical
+from data_utils.dedup.match.against import OverlapCheck
+from data_utils.dedup.match.buckets import Buckets, Check, Reason, decode, distinct
+from data_utils.dedup.match.sentence import SentenceCheck
 from data_utils.dedup.runners import Runner
-from data_utils.dedup.shards import Rules, Shard, ShardSet, hash_block
+from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics
 from data_utils.errors import DataError
 from data_utils.sources.base import hash_of
-
-if TYPE_CHECKING:
-    from data_utils.dedup.index import Index
-    from data_utils.dedup.layers.sentence import SentenceCheck
-
-logger = logging.getLogger(__name__)
 
 BAD_ROW = Reason("bad_row", "cannot be read")
 NOTHING_CUT = "nothing is cut: only plain text is, and these rows are removed whole or kept"
 _MOST_ROWS = 2**32
-
-
-@dataclass
-class Outcome:
-    decisions: Decisions
-    cuts: Array
-    emptied: dict[int, list[int]]  # the sources of each row that had nothing left
-    conflicts: Array  # pairs of rows that are one preference pair with opposite labels
-    sentence: "SentenceCheck | None"
-
-
-def make_shards(blocks: Sequence[Block], rules: Rules, runner: Runner, folder: str) -> list[Shard]:
-    results = list(runner.map(hash_block, [(block, rules, folder) for block in blocks], "reading"))
-    if reused := sum(was_there for _, was_there in results):
-        logger.info("Resuming: %d of %d shards were finished already.", reused, len(blocks))
-    return [shard for shard, _ in results]
 
 
 def make_job(
@@ -55,8 +32,9 @@ def make_job(
     folder: str,
     inputs: Sequence[Shard],
     evaluation: Sequence[Shard] = (),
-    index: "Index | None" = None,
+    index: Index | None = None,
 ) -> Job:
+    """Numbers the rows through, and finds the token statistics: the index's, or else the inputs'."""
     indexed = index.shards() if index else []
     shards = ShardSet([*evaluation, *indexed, *inputs])
     if shards.rows >= _MOST_ROWS:
@@ -68,7 +46,8 @@ def make_job(
     return Job(rules, runner, folder, shards, statistics, first_indexed, first_input)
 
 
-def run_layers(job: Job, index: "Index | None" = None, topic_floor: int | None = None) -> Outcome:
+def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = None) -> Outcome:
+    """Decides on every row and passage. Nothing is written but work files."""
     layers, kinds = job.rules.layers, job.shards.column("kinds", np.uint8)
     decisions = Decisions(np.ones(job.shards.rows, bool))
     decisions.remove(np.flatnonzero(kinds == BAD), NOBODY, 0.0, BAD_ROW)
@@ -82,13 +61,10 @@ def run_layers(job: Job, index: "Index | None" = None, topic_floor: int | None =
     checks: list[Check] = [OverlapCheck(job, distinct_rows)] if job.first_indexed else []
     checks += [same_text] if job.rules.domain_cap else []
     checks += lexical.near_copy_checks(job, distinct_rows)
-    sentence = None
-    if "sentence" in layers:
-        from data_utils.dedup.layers.sentence import SentenceCheck  # needs the semantic extra
-
-        checks.append(sentence := SentenceCheck(job, index.vector_files() if index else []))
+    sentence = SentenceCheck(job, index.vector_files() if index else []) if "sentence" in layers else None
+    checks += [sentence] if sentence else []
     decisions.settle(checks)
-    while job.rules.domain_cap and quotas.apply_domain_cap(job, decisions, job.rules.domain_cap):
+    while job.rules.domain_cap and cluster.apply_domain_cap(job, decisions, job.rules.domain_cap):
         decisions.settle(checks)  # among the rows that came back
     if sentence and sentence.unreadable:
         job.notes.append(
@@ -104,7 +80,7 @@ def run_layers(job: Job, index: "Index | None" = None, topic_floor: int | None =
             job.notes.append(NOTHING_CUT)
     decisions.send_copies_after_originals()
     if topic_floor:
-        quotas.apply_topic_floor(job, decisions, topic_floor)
+        cluster.apply_topic_floor(job, decisions, topic_floor)
     return Outcome(decisions, found, emptied, conflicts, sentence)
 
 
@@ -113,16 +89,16 @@ def remove_copies(job: Job, decisions: Decisions) -> Check:
     reason = Reason(job.rules.layers[0], "same text")
     with decisions.timing(reason.layer):
         check = lexical.TokenCheck(job, reason, similarity.EXACT, [lexical.CONTENTS], decisions.present)
-        pairs = decode(np.sort(np.concatenate([np.empty(0, np.uint64), *check.candidates(decisions.kept, True)])))
+        pairs = decode(np.sort(joined(check.candidates(decisions.kept, True), np.uint64)))
         decisions.copies = pairs[check.verify(pairs) > 0]
         if job.rules.domain_cap:
-            decisions.copies = quotas.copies_within_domains(job, decisions.copies)
+            decisions.copies = cluster.copies_within_domains(job, decisions.copies)
         decisions.remove(decisions.copies[:, 0], decisions.copies[:, 1], 1.0, reason)
     return check
 
 
 def _conflicts(job: Job, distinct_rows: Array) -> Array:
     found = Buckets(job, lexical.UNLABELLED_PAIRS, distinct_rows).pairs(distinct_rows, 1)
-    pairs = decode(distinct(np.concatenate([np.empty(0, np.uint64), *found])))
+    pairs = decode(distinct(joined(found, np.uint64)))
     contents = job.shards.column("contents", np.uint64)
     return pairs[contents[pairs[:, 0]] != contents[pairs[:, 1]]]  # an index or an evaluation set may hold copies

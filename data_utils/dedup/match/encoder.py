@@ -24,6 +24,7 @@ _MULTILINGUAL_SHARE = 0.2
 
 class Encoder:
     def __init__(self, name: str) -> None:
+        had_bars = library_logging.is_progress_bar_enabled()
         library_logging.disable_progress_bar()
         try:
             _refuse_pickles(name)
@@ -36,6 +37,9 @@ class Encoder:
                 f"The encoder {name} cannot be loaded ({summary_of(error)}). "
                 "Check the network, or name a sentence-transformers model with safetensors weights."
             ) from None
+        finally:
+            if had_bars:
+                library_logging.enable_progress_bar()
         # To an English encoder, all texts in another script look alike.
         foreign = sum(token[-1:].isalpha() and "LATIN" not in unicodedata.name(token[-1], "") for token in vocabulary)
         self.reads_every_script = foreign > _MULTILINGUAL_SHARE * len(vocabulary)
@@ -63,9 +67,8 @@ class Encoder:
         """By their count of tokens, so that next to no padding is computed."""
         limit = self._model.max_seq_length or 512
         if callable(self._model.tokenizer):
-            lengths = np.array(
-                list(map(len, self._model.tokenizer(texts, truncation=True, max_length=limit)["input_ids"]))
-            )
+            ids = self._model.tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
+            lengths = np.array(list(map(len, ids)))
         else:
             lengths = np.array([len(text) // 4 + 1 for text in texts])
         order, budget = (
@@ -95,4 +98,5 @@ load_encoder = lru_cache(maxsize=1)(Encoder)
 
 
 def check_encoder(name: str) -> None:
+    """A task that fails early if a worker cannot load it."""
     load_encoder(name)

@@ -6,14 +6,12 @@ from itertools import chain
 
 import numpy as np
 
-from data_utils.dedup.decisions import Reason
-from data_utils.dedup.job import Job, Statistics
 from data_utils.dedup.kernels import signatures, similarity
-from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.signatures import Keys
-from data_utils.dedup.key_tables import Buckets, KeyTable, distinct
-from data_utils.dedup.shards import Rules, ShardSet, row_tokens
+from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
+from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 _COMMON_SHARE, _COMMON_AT_LEAST = 0.01, 30
@@ -58,6 +56,8 @@ ANSWER_PIECES = KeyTable("answers", partial(piece_keys, False))
 
 
 class TokenCheck:
+    """A `Check` whose pairs share a key in one of `tables`, and pass one of the checks of `similarity`."""
+
     def __init__(self, job: Job, reason: Reason, check: int, tables: Sequence[KeyTable], present: Array) -> None:
         self.reason, self._job, self._check = reason, job, check
         self._tables, self._present = tables, present.copy()
@@ -74,8 +74,9 @@ class TokenCheck:
 
 
 def token_scores(job: Job, check: int, pairs: Array) -> Array:
+    """A score for each of the sorted pairs; 0 for no duplicate."""
     tasks = [(check, job.shards, some, job.rules, job.statistics) for some in job.tasks_of(pairs)]
-    return np.concatenate([np.empty(0, np.float32), *job.runner.map(_scores, tasks, "verifying")])
+    return joined(job.runner.map(_scores, tasks, "verifying"), np.float32)
 
 
 def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics: Statistics) -> Array:
@@ -88,6 +89,7 @@ def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics
 
 
 def near_copy_checks(job: Job, present: Array) -> list[TokenCheck]:
+    """Those of the job's layers, in their order."""
     layers, by_character = job.rules.layers, job.rules.preset.by_character
     near = similarity.RECORD if by_character else similarity.NEAR
     checks = []

@@ -1,22 +1,39 @@
-"""A shard is a block as hashes. After it is made, only the encoder and the writer go back to the text."""
+"""Step 1, signature: each block of rows becomes a shard of hashes, and the shards of a run become a job.
+
+After this step, only the encoder and the writer go back to the text.
+"""
 
 import hashlib
+import logging
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.config import Preset
-from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of
+from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of, joined
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PAIR, PROMPT, REJECTED, SYSTEM, RowTokens
-from data_utils.dedup.kernels.statistics import count_rows
+from data_utils.dedup.kernels.statistics import TABLE_SIZE, count_rows, inverse_frequencies
 from data_utils.dedup.kernels.tokens import tokenise
 from data_utils.dedup.rows.blocks import Block
-from data_utils.dedup.urls import canonical_url
+from data_utils.dedup.runners import Runner
 from data_utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+VectorFile = tuple[int, str]  # the number of a shard, and a file of some of its rows' vectors
+_TOKENS_PER_TASK = 2**23
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_TRACKING = re.compile(
+    r"(utm_\w+|fbclid|gclid|dclid|msclkid|yclid|igshid|mc_cid|mc_eid|_ga|_hsenc|_hsmi|spm)(=|$)", re.I
+)
+_ESCAPE = re.compile(r"%([0-9a-fA-F]{2})")
+_UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
 
 class Rules(NamedTuple):
@@ -44,6 +61,7 @@ class Shard:
         return store.ArrayFile(self.url)
 
     def content(self, rules: Rules) -> bytes:
+        """Its block's bytes, which must still be those that were hashed."""
         assert self.block is not None
         content = self.block.read()
         if _digest(self.block, content, rules) != self.name:
@@ -52,6 +70,7 @@ class Shard:
 
 
 def row_tokens(file: store.ArrayFile) -> RowTokens:
+    """All the rows of a shard."""
     return RowTokens(file["tokens"], file["bounds"], file["kinds"])
 
 
@@ -119,7 +138,8 @@ class ShardSet:
         return ShardSet, ([Shard(shard.url, shard.rows) for shard in self.shards],)
 
     def column(self, name: str, kind: type) -> Array:
-        return np.concatenate([np.empty(0, kind), *(shard.open()[name] for shard in self.shards)])
+        """One value for each row."""
+        return joined((shard.open()[name] for shard in self.shards), kind)
 
     @cached_property
     def lengths(self) -> Array:
@@ -141,3 +161,76 @@ class ShardSet:
             lengths.append(np.diff(bounds))
             kinds.append(file.take("kinds", own, own + 1))
         return RowTokens(np.concatenate(tokens), bounds_of(np.concatenate(lengths)), np.concatenate(kinds))
+
+
+class Statistics(NamedTuple):
+    """In how many rows each token stands. An index freezes them, since its keys depend on them."""
+
+    url: str
+    rows: int
+
+    def weights(self) -> Array:
+        """The inverse document frequency of each slot: [TABLE_SIZE]."""
+        return store.ArrayFile(self.url)["weights"]
+
+    def weight_of(self, count: float) -> float:
+        return float(inverse_frequencies(np.array(count), self.rows))
+
+    @classmethod
+    def of(cls, shards: ShardSet, url: str) -> "Statistics":
+        counts = np.zeros(TABLE_SIZE, np.int64)
+        for file in (shard.open() for shard in shards.shards):
+            counts[file.view("counted")] += file.view("counts")
+        store.write_arrays(url, {"weights": inverse_frequencies(counts, shards.rows)})
+        return cls(url, shards.rows)
+
+
+@dataclass
+class Job:
+    """Rows are numbered through the evaluation sets, then the index, then the inputs. Only the last can be removed."""
+
+    rules: Rules
+    runner: Runner
+    folder: str  # named by the shards and the rules, so whatever it holds may be reused
+    shards: ShardSet
+    statistics: Statistics
+    first_indexed: int = 0
+    first_input: int = 0
+    notes: list[str] = field(default_factory=list)
+    key_tables: list[str] = field(default_factory=list)  # those that have been written
+
+    def tasks_of(self, pairs: Array) -> Iterator[Array]:
+        """Pairs sorted by their first column, in runs whose rows a task can hold. A row's pairs stay together."""
+        is_new = np.concatenate([[True], (pairs[1:, :2] != pairs[:-1, :2]).any(axis=1)])[: len(pairs)]
+        work = np.cumsum((self.shards.lengths[pairs[:, :2]].sum(axis=1) + 50) * is_new) // _TOKENS_PER_TASK
+        edges = np.unique(pairs[:, 0].searchsorted(pairs[np.flatnonzero(np.diff(work)) + 1, 0]))
+        return filter(len, np.split(pairs, edges))
+
+
+def canonical_url(url: str) -> tuple[str, str]:
+    """The address without its scheme, and its domain. Both are empty for what is no address."""
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "//" in url[:16] else f"//{url}")
+        host, port = parts.hostname or "", parts.port
+    except ValueError:
+        return "", ""
+    if "." not in host and ":" not in host:
+        return "", ""
+    domain = host.removeprefix("www.").rstrip(".")
+    place = domain if port in (None, _DEFAULT_PORTS.get(parts.scheme or "http")) else f"{domain}:{port}"
+    query = "&".join(sorted(item for item in parts.query.split("&") if item and not _TRACKING.match(item)))
+    return _ESCAPE.sub(_plainest, place + parts.path.rstrip("/") + (f"?{query}" if query else "")), domain
+
+
+def _plainest(escape: re.Match[str]) -> str:
+    char = chr(int(escape[1], 16))
+    return char if _UNRESERVED.match(char) else escape[0].upper()
+
+
+def make_shards(blocks: Sequence[Block], rules: Rules, runner: Runner, folder: str) -> list[Shard]:
+    """A shard for each block. Those of an interrupted run are reused."""
+    results = list(runner.map(hash_block, [(block, rules, folder) for block in blocks], "reading"))
+    if reused := sum(was_there for _, was_there in results):
+        logger.info("Resuming: %d of %d shards were finished already.", reused, len(blocks))
+    return [shard for shard, _ in results]

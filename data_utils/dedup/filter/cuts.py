@@ -1,23 +1,23 @@
 """The paragraph and span layers on plain text: passages that an earlier row still holds are cut."""
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from data_utils.dedup.decisions import Decisions, Reason
-from data_utils.dedup.job import Job, Statistics
+from data_utils.dedup.cluster import Decisions
 from data_utils.dedup.kernels import passages, signatures
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.passages import END, MATCHED, ROW, SOURCE, START
 from data_utils.dedup.kernels.row_tokens import TEXT
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
-from data_utils.dedup.key_tables import Buckets, KeyTable, distinct, encode
-from data_utils.dedup.layers.lexical import piece_keys
-from data_utils.dedup.shards import Rules, ShardSet, row_tokens
+from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct, encode
+from data_utils.dedup.match.lexical import piece_keys
+from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 CUTTING_LAYERS = ("paragraph", "span")
@@ -34,6 +34,21 @@ def _window_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
 
 
 _TABLES = {"paragraph": KeyTable("pieces", partial(piece_keys, True)), "span": KeyTable("windows", _window_keys)}
+
+
+class Emptied(NamedTuple):
+    """A row whose every passage is in earlier rows."""
+
+    layer: int
+    sources: list[int]  # the one that holds most of it comes first
+    score: float
+
+
+def cuts_within(cuts: Array, rows: slice) -> Array:
+    """Those in one shard, with its rows numbered from 0."""
+    own = cuts[bisect_left(cuts["row"], rows.start) : bisect_left(cuts["row"], rows.stop)].copy()
+    own["row"] -= rows.start
+    return own
 
 
 def find_cuts(job: Job, decisions: Decisions, present: Array) -> tuple[Array, dict[int, list[int]]]:
@@ -55,7 +70,7 @@ def find_cuts(job: Job, decisions: Decisions, present: Array) -> tuple[Array, di
         if rows:
             gone, sources, scores = map(np.array, zip(*rows, strict=True))
             decisions.remove(gone, sources, scores, Reason(layer, "every passage is in earlier rows"))
-    return cuts, {row: sources for row, (_, sources, _) in emptied.items()}
+    return cuts, {row: each.sources for row, each in emptied.items()}
 
 
 def _passages(shards: ShardSet, seeds: Array, layer: str, rules: Rules, statistics: Statistics) -> Array:
@@ -69,7 +84,7 @@ def _passages(shards: ShardSet, seeds: Array, layer: str, rules: Rules, statisti
     return found
 
 
-def _accepted(found: Array, lengths: Array, keepers: set[int]) -> tuple[Array, dict[int, Any]]:
+def _accepted(found: Array, lengths: Array, keepers: set[int]) -> tuple[Array, dict[int, Emptied]]:
     """Row after row, so that what a source has lost is known before it is relied on."""
     found = found[np.lexsort((found[:, START], found[:, SOURCE], found[:, 7], found[:, ROW]))]
     lost: dict[int, list[tuple[int, int]]] = {}
@@ -95,7 +110,7 @@ def _accepted(found: Array, lengths: Array, keepers: set[int]) -> tuple[Array, d
             for _, low, high, source, _, _ in own:
                 shares[source] += high - low
             layer = max(own, key=lambda cut: cut[2] - cut[1])[5]
-            emptied[row] = layer, [source for source, _ in shares.most_common()], min(cut[4] for cut in own)
+            emptied[row] = Emptied(layer, [source for source, _ in shares.most_common()], min(cut[4] for cut in own))
         lost[row] = taken
     return np.array(cuts, CUT), emptied
 
@@ -119,9 +134,7 @@ def character_ranges(texts: list[str], cuts: Array) -> list[list[tuple[int, int]
             found.byte_ranges[first_token + own["end"] - 1, 1],
         )
         if not text.isascii():
-            inside = np.flatnonzero(
-                np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80
-            )  # bytes that start no character
+            inside = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80)  # they start no character
             starts, ends = starts - inside.searchsorted(starts), ends - inside.searchsorted(ends)
         ranges: list[tuple[int, int]] = []
         touching = (own["end"] == np.append(own["start"][1:], -1)).tolist()

@@ -5,13 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from data_utils.dedup.decisions import Reason
-from data_utils.dedup.job import Job
 from data_utils.dedup.kernels import signatures, similarity
-from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import PROMPT, field
-from data_utils.dedup.key_tables import Buckets, KeyTable, distinct
-from data_utils.dedup.shards import ShardSet, row_tokens
+from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
+from data_utils.dedup.signature import Job, ShardSet, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 _WINDOW = 8
@@ -26,6 +24,8 @@ def _quote_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
 
 
 class OverlapCheck:
+    """A `Check` of the inputs for rows that repeat or quote an evaluation row."""
+
     reason = Reason("against", "overlaps an evaluation row")
 
     def __init__(self, job: Job, present: Array) -> None:
@@ -48,7 +48,7 @@ class OverlapCheck:
         threshold = _THRESHOLD_FOR_RECORDS if preset.by_character else preset.similarity
         lines = np.concatenate([pairs, self._cores[pairs[:, 1]]], axis=1)
         tasks = [(job.shards, some, threshold) for some in job.tasks_of(lines)]
-        return np.concatenate([np.empty(0, np.float32), *job.runner.map(_scores, tasks, "verifying")])
+        return joined(job.runner.map(_scores, tasks, "verifying"), np.float32)
 
 
 def _scores(shards: ShardSet, lines: Array, threshold: float) -> Array:

@@ -25,6 +25,7 @@ _TABLE_FORMATS = (".parquet", ".pq", ".arrow")
 
 
 def check_format(path: Path) -> None:
+    """Refuses a name that asks for no format that can be written."""
     is_compressed = path.suffix.lower() in COMPRESSION_SUFFIXES
     known = _TEXT_FORMATS if is_compressed else _TEXT_FORMATS + _TABLE_FORMATS
     if format_suffix(path) not in known or (is_compressed and path.suffix.lower() not in (".gz", ".zst")):

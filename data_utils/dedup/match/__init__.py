@@ -1,0 +1,1 @@
+"""Step 2, match: each check proposes pairs of rows by their keys, and verifies them."""
