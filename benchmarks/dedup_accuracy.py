@@ -20,7 +20,7 @@ from data_utils.dedup.kernels import similarity
 from data_utils.dedup.match import lexical
 from data_utils.dedup.match.buckets import decode, distinct
 from data_utils.dedup.rows.fields import Fields
-from data_utils.dedup.rows.inputs import spooled
+from data_utils.dedup.rows.inputs import Entry, spooled
 from data_utils.dedup.signature import Job
 
 ALL_LAYERS = ",".join(config.LAYERS)
@@ -49,7 +49,7 @@ def removals(inputs: list[Any], **settings: Any) -> list[dict[str, Any]]:
 
 def job_of(texts: Iterable[str], folder: str) -> Job:
     rules, runner = signature.Rules(config.PRESETS["general"], ("document",)), runners.Runner()
-    blocks = list(spooled(((Fields(prompt=text, kind=0), None, None) for text in texts), "texts", folder))
+    blocks = list(spooled((Entry(Fields(prompt=text, kind=0)) for text in texts), "texts", folder))
     return pipeline.make_job(rules, runner, folder, signature.make_shards(blocks, rules, runner, folder))
 
 

@@ -6,10 +6,15 @@ import platform
 from collections.abc import Mapping
 from functools import cache
 
-TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD, MMAP_MAX = -1, -2, -3, -4  # from malloc.h
+# From malloc.h.
+TRIM_THRESHOLD = -1
+TOP_PAD = -2
+MMAP_THRESHOLD = -3
+MMAP_MAX = -4
 
 
 def tune_allocator(settings: Mapping[int, int]) -> None:
+    """For the whole process, so only a command or a worker may call it. MALLOC_ variables overrule it."""
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
         libc = ctypes.CDLL(None)
@@ -18,6 +23,7 @@ def tune_allocator(settings: Mapping[int, int]) -> None:
 
 
 def release_freed_memory() -> None:
+    """Hands the heap's free pages back to the system."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -34,7 +34,8 @@ class Decisions:
         self.seconds: Counter[str] = Counter()
         self.copies = np.empty((0, 2), np.int64)  # each exact copy, with its original
         self.pairs = np.empty((0, 2), np.int64)  # all that were verified
-        self._pair_scores, self._pair_reasons = np.empty(0, np.float32), np.empty(0, np.uint8)
+        self._pair_scores = np.empty(0, np.float32)
+        self._pair_reasons = np.empty(0, np.uint8)
 
     @contextmanager
     def timing(self, layer: str) -> Iterator[None]:
@@ -45,7 +46,9 @@ class Decisions:
     def remove(self, rows: Array, keepers: Array | int, scores: Array | float, reason: Reason) -> None:
         """Outside the rounds: before them, or after."""
         self.present[rows] = self.kept[rows] = False
-        self.keepers[rows], self.scores[rows], self.reason_codes[rows] = keepers, scores, self._code(reason)
+        self.keepers[rows] = keepers
+        self.scores[rows] = scores
+        self.reason_codes[rows] = self._code(reason)
 
     def withdraw(self, rows: Array, reason: Reason) -> None:
         """Removes rows for no other row's sake, and brings back those that had gone for them."""
@@ -61,16 +64,21 @@ class Decisions:
     def settle(self, checks: Sequence[Check], exhaustive: bool = False) -> None:
         """`exhaustive` removes nothing, so that `pairs` also has those between duplicates."""
         tested = [np.empty(0, np.uint64) for _ in checks]
-        started, position = [False] * len(checks), 0
+        started = [False] * len(checks)
+        position = 0
         while position < len(checks):
-            check, next_position = checks[position], position + 1
+            check = checks[position]
+            next_position = position + 1
             with self.timing(check.reason.layer):
                 codes = _merged(check.candidates(self.kept, not started[position]))
                 if not started[position]:
-                    started[position], next_position = True, position
+                    started[position] = True
+                    next_position = position
                 while len(codes := np.setdiff1d(codes, tested[position], assume_unique=True)):
                     tested[position] = distinct(np.concatenate([tested[position], codes]))
-                    pairs, kept, keepers = decode(codes), self.kept, self.keepers.copy()
+                    pairs = decode(codes)
+                    kept = self.kept
+                    keepers = self.keepers.copy()
                     self._add(pairs, check.verify(pairs), check.reason)
                     if exhaustive:
                         break
@@ -90,17 +98,21 @@ class Decisions:
 
     def _add(self, pairs: Array, scores: Array, reason: Reason) -> None:
         found = scores > 0
-        pairs, scores = np.concatenate([self.pairs, pairs[found]]), np.concatenate([self._pair_scores, scores[found]])
+        pairs = np.concatenate([self.pairs, pairs[found]])
+        scores = np.concatenate([self._pair_scores, scores[found]])
         reasons = np.concatenate([self._pair_reasons, np.full(found.sum(), self._code(reason), np.uint8)])
         order = np.lexsort((pairs[:, 1], -scores, reasons, pairs[:, 0]))
-        self.pairs, self._pair_scores, self._pair_reasons = pairs[order], scores[order], reasons[order]
+        self.pairs = pairs[order]
+        self._pair_scores = scores[order]
+        self._pair_reasons = reasons[order]
 
     def _resolve(self) -> None:
         self.kept = self.present.copy()
         used = keep_first(self.pairs, self.kept)
         rows, keepers = self.pairs[used].T
         self.keepers[self.kept] = NOBODY
-        self.keepers[rows], self.scores[rows] = keepers, self._pair_scores[used]
+        self.keepers[rows] = keepers
+        self.scores[rows] = self._pair_scores[used]
         self.reason_codes[rows] = self._pair_reasons[used]
 
 
@@ -129,9 +141,11 @@ def apply_domain_cap(job: Job, decisions: Decisions, share: float) -> bool:
 
     Returns whether any row went.
     """
-    domains, rows = job.shards.column("domains", np.uint64), np.flatnonzero(decisions.kept)
+    domains = job.shards.column("domains", np.uint64)
+    rows = np.flatnonzero(decisions.kept)
     rows = rows[rows >= job.first_input]
-    total, rows = len(rows), rows[domains[rows] != 0]
+    total = len(rows)
+    rows = rows[domains[rows] != 0]
     counts = np.unique(domains[rows], return_counts=True)[1]
     if not len(counts):
         raise DataError("--domain_cap needs the rows' URLs, and none was found. Name their column with --url_column.")
@@ -160,13 +174,15 @@ def apply_topic_floor(job: Job, decisions: Decisions, floor: int) -> None:
     rows = np.flatnonzero((topics != 0) & ~elsewhere & (job.shards.column("kinds", np.uint8) != BAD))
     rows = rows[np.argsort(~decisions.kept[rows], kind="stable")]
     restored = rows[(_ranks(topics[rows]) < floor) & ~decisions.kept[rows]]
-    decisions.kept[restored], decisions.keepers[restored] = True, NOBODY
+    decisions.kept[restored] = True
+    decisions.keepers[restored] = NOBODY
     if len(restored):
         job.notes.append(f"{len(restored):,} rows stay for the floor of {floor:,} a topic (--topic_floor)")
 
 
 def _ranks(labels: Array) -> Array:
     """How many earlier entries have the same label."""
-    order, ranks = labels.argsort(kind="stable"), np.empty(len(labels), np.int64)
+    order = labels.argsort(kind="stable")
+    ranks = np.empty(len(labels), np.int64)
     ranks[order] = np.arange(len(labels)) - labels[order].searchsorted(labels[order])
     return ranks

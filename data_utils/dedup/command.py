@@ -42,7 +42,8 @@ _SECONDS_WORTH_KEEPING = 60
 
 def run_command(config: DedupConfig) -> dict[str, Any]:
     """Holds the locks, the work folder and the workers for the length of a run."""
-    started, run = time.perf_counter(), _Run(config)
+    started = time.perf_counter()
+    run = _Run(config)
     with ExitStack() as stack:
         for target in run.targets:
             stack.enter_context(locked(target.path, target.flag))
@@ -65,7 +66,8 @@ class _Run:
     """Constructing one makes every check that needs no pass over the rows."""
 
     def __init__(self, config: DedupConfig) -> None:
-        self.config, self.rules = config, _rules(config)
+        self.config = config
+        self.rules = _rules(config)
         if config.workers or config.cluster:
             require_extra("cluster", "--workers" if config.workers else "--cluster")
         for name in config.dataset_module or ():
@@ -198,9 +200,12 @@ class _Run:
 
     def _problems(self, shards: Sequence[Shard]) -> dict[int, str]:
         """Each bad row's message. Only here are a block's lines numbered from the start of its file."""
-        found, first_row, units = {}, 0, 0
+        found = {}
+        first_row = 0
+        units = 0
         for shard in shards:
-            notes, block = shard.open().notes, shard.block
+            notes = shard.open().notes
+            block = shard.block
             assert block is not None
             units = units if block.continues else 0
             for row, number, column, text in map(Problem._make, notes["problems"]):
@@ -210,14 +215,16 @@ class _Run:
                 if not self.config.skip_bad_rows:
                     raise refusal(text, about_columns=not first_row + row and "--text_column" in text)
                 found[first_row + row] = text
-            first_row, units = first_row + shard.rows, units + notes["units"]
+            first_row = first_row + shard.rows
+            units = units + notes["units"]
         if found and len(found) == first_row:
             raise DataError(f"Every row is bad. The first is {found[0]}.")
         return found
 
 
 def _rules(config: DedupConfig) -> Rules:
-    layers, terms = tuple(config.layers.split(",")), set()
+    layers = tuple(config.layers.split(","))
+    terms = set()
     encoder = encoder_for(layers, "multilingual" if config.multilingual else config.encoder)
     if config.domain_terms:
         for line in Part(

@@ -105,6 +105,7 @@ class DedupRequest(NamedTuple):
 
 
 def dedup_request(dedup: bool, layers: str | None, preset: str | None, encoder: str | None) -> DedupRequest | None:
+    """Checks a training run's flags. None without `--dedup`."""
     for name, value in (("layers", layers), ("preset", preset), ("encoder", encoder)):
         if value and not dedup:
             raise DataError(f"--dedup_{name} has no effect without --dedup. Add that, or leave it out.")
@@ -118,6 +119,7 @@ def dedup_request(dedup: bool, layers: str | None, preset: str | None, encoder: 
 
 
 def encoder_for(layers: tuple[str, ...], given: str | None) -> str | None:
+    """The encoder's name or full path. None without the sentence layer."""
     if "sentence" not in layers:
         return None
     require_extra("semantic", "The sentence layer")
@@ -132,6 +134,7 @@ def _check_preset(name: str, flag: str) -> None:
 
 
 def parse_layers(given: str | list[str], flag: str) -> tuple[str, ...]:
+    """In the order in which they run."""
     names = [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
     for name in names or [""]:
         if name not in LAYERS:
@@ -140,6 +143,7 @@ def parse_layers(given: str | list[str], flag: str) -> tuple[str, ...]:
 
 
 def require_extra(extra: str, purpose: str) -> None:
+    """Names the install command if one of the extra's libraries is missing."""
     if missing := [name for name in _EXTRAS[extra] if find_spec(name) is None]:
         raise DataError(
             f"{purpose} needs {' and '.join(missing)}, from d3-rlhf's extra `{extra}`. "
@@ -148,5 +152,6 @@ def require_extra(extra: str, purpose: str) -> None:
 
 
 def without(text: str, ranges: Sequence[tuple[int, int]]) -> str:
+    """The text less its cuts, which are sorted ranges of characters."""
     edges = [0, *(edge for each in ranges for edge in each), len(text)]
     return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))

@@ -48,7 +48,8 @@ def make_job(
 
 def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = None) -> Outcome:
     """Decides on every row and passage. Nothing is written but work files."""
-    layers, kinds = job.rules.layers, job.shards.column("kinds", np.uint8)
+    layers = job.rules.layers
+    kinds = job.shards.column("kinds", np.uint8)
     decisions = Decisions(np.ones(job.shards.rows, bool))
     decisions.remove(np.flatnonzero(kinds == BAD), NOBODY, 0.0, BAD_ROW)
     if index:
@@ -75,7 +76,8 @@ def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = N
     if (kinds[job.first_input :] == TEXT).any() and not job.rules.preset.by_character:
         found, emptied = cuts.find_cuts(job, decisions, distinct_rows)
     else:
-        found, emptied = np.empty(0, cuts.CUT), {}
+        found = np.empty(0, cuts.CUT)
+        emptied = {}
         if set(layers) & set(cuts.CUTTING_LAYERS) and job.shards.rows > job.first_input:
             job.notes.append(NOTHING_CUT)
     decisions.send_copies_after_originals()

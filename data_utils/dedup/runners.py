@@ -53,7 +53,8 @@ class DaskRunner(Runner):
     """Tasks write their files atomically, so the scheduler may repeat those of a worker that has died."""
 
     def __init__(self, client: Any, threads: int | None) -> None:
-        self._client, self.threads = client, threads
+        self._client = client
+        self.threads = threads
 
     def _results(self, function: Callable[..., Result], tasks: Tasks, alone: bool) -> Iterator[Result]:
         from distributed import KilledWorker
@@ -92,7 +93,8 @@ class _Batch:
     """Opaque to Dask, which would search tuples and strings for keys of its own."""
 
     def __init__(self, function: Callable[..., Any], tasks: Tasks) -> None:
-        self.function, self.tasks = function, tasks
+        self.function = function
+        self.tasks = tasks
         self.caller = os.getpid()
 
 

@@ -82,13 +82,15 @@ def hash_block(block: Block, rules: Rules, folder: str) -> tuple[Shard, bool]:
         return Shard(url, store.ArrayFile(url).length("kinds"), block), True
     parsed = block.parse(content)
     found = tokenise(parsed.data, parsed.bounds, rules.preset.by_character, rules.terms)
-    rows, count = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts()), len(parsed.kinds)
+    rows = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts())
+    count = len(parsed.kinds)
     contents = found.contents.reshape(count, FIELDS).T
     # Where case or spacing is all that is preferred, it counts.
     for row in np.flatnonzero((parsed.kinds == PAIR) & (contents[CHOSEN] == contents[REJECTED])).tolist():
         contents[CHOSEN:, row] = _hashes(parsed.texts(row)[CHOSEN:], 2)
     opening = (contents[SYSTEM] * GOLDEN + contents[PROMPT]) * GOLDEN
-    is_blank, urls = ~contents[PROMPT:].any(axis=0), [canonical_url(url) if url else ("", "") for url in parsed.urls]
+    is_blank = ~contents[PROMPT:].any(axis=0)
+    urls = [canonical_url(url) if url else ("", "") for url in parsed.urls]
     row_counts = count_rows(rows, rules.preset.by_character)
     arrays = {
         **rows._asdict(),
@@ -127,7 +129,8 @@ class ShardSet:
     """The shards of a run, with their rows numbered through."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards, self.bounds = list(shards), bounds_of([shard.rows for shard in shards])
+        self.shards = list(shards)
+        self.bounds = bounds_of([shard.rows for shard in shards])
         self.rows = int(self.bounds[-1])
 
     def __iter__(self) -> Iterator[tuple[Shard, slice]]:
@@ -153,7 +156,9 @@ class ShardSet:
 
     def gather(self, rows: Array) -> RowTokens:
         """`rows` are sorted and distinct."""
-        tokens, lengths, kinds = [], [], []
+        tokens = []
+        lengths = []
+        kinds = []
         for number, own in self.by_shard(rows):
             file = self.shards[number].open()
             bounds = file.take("bounds", own * FIELDS, (own + 1) * FIELDS + 1).reshape(-1, FIELDS + 1)
@@ -212,7 +217,8 @@ def canonical_url(url: str) -> tuple[str, str]:
     url = url.strip()
     try:
         parts = urlsplit(url if "//" in url[:16] else f"//{url}")
-        host, port = parts.hostname or "", parts.port
+        host = parts.hostname or ""
+        port = parts.port
     except ValueError:
         return "", ""
     if "." not in host and ":" not in host:

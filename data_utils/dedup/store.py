@@ -46,6 +46,7 @@ def located(url: str) -> tuple[Any, str]:
 
 
 def local_path(url: str) -> Path | None:
+    """None for a remote file system."""
     system, path = located(url)
     return Path(path) if isinstance(system, LocalFileSystem) else None
 
@@ -64,6 +65,7 @@ def exists(url: str) -> bool:
 
 
 def names_in(url: str) -> list[str]:
+    """The entries of a folder; none if it is missing."""
     system, path = located(url)
     with _accessing(url, "read"):
         return [name.rstrip("/").rpartition("/")[2] for name in (system.ls(path, detail=False) if exists(url) else ())]
@@ -135,7 +137,8 @@ def write_bytes(url: str, content: Any) -> None:
 def write_arrays(url: str, arrays: Mapping[str, Array], notes: Any = None) -> None:
     """As safetensors. Its library would copy the arrays twice, holding the GIL, and cannot read remote ranges."""
     header: dict[str, Any] = {"__metadata__": {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}}
-    ordered, end = sorted(arrays.items(), key=lambda item: -item[1].itemsize), 0  # so that each is aligned
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)  # so that each is aligned
+    end = 0
     for name, array in ordered:
         header[name] = {
             "dtype": _TYPE_NAMES[array.dtype],
@@ -188,24 +191,29 @@ class ArrayFile:
 
     def view(self, name: str, start: int = 0, end: int | None = None) -> Array:
         offset, kind, shape = self._layout(name)
-        end, size = shape[0] if end is None else end, kind.itemsize * int(np.prod(shape[1:]))
+        end = shape[0] if end is None else end
+        size = kind.itemsize * int(np.prod(shape[1:]))
         return self._bytes(offset + start * size, offset + end * size).view(kind).reshape(end - start, *shape[1:])
 
     def take(self, name: str, starts: Array, ends: Array) -> Array:
         """Ascending slices along the first axis, end to end."""
         offset, kind, shape = self._layout(name)
         size = kind.itemsize * int(np.prod(shape[1:]))
-        starts, ends, source = offset + starts * size, offset + ends * size, self._mapped
+        starts = offset + starts * size
+        ends = offset + ends * size
+        source = self._mapped
         if source is None:
             is_first = starts - np.concatenate([[-2 * _NEARBY], ends[:-1]]) > _NEARBY
-            firsts, lasts = starts[is_first], ends[np.roll(is_first, -1)]
+            firsts = starts[is_first]
+            lasts = ends[np.roll(is_first, -1)]
             with _accessing(self._url, "read"):
                 pieces = self._system.cat_ranges(
                     [self._path] * len(firsts), firsts.tolist(), lasts.tolist(), on_error="raise"
                 )
             source = np.frombuffer(b"".join(pieces), np.uint8)
             moved = (lasts - np.cumsum(lasts - firsts))[np.cumsum(is_first) - 1]
-            starts, ends = starts - moved, ends - moved
+            starts = starts - moved
+            ends = ends - moved
         return joined_ranges(source, starts, ends).view(kind).reshape(-1, *shape[1:])
 
     def _layout(self, name: str) -> tuple[int, np.dtype[Any], list[int]]:

@@ -27,12 +27,14 @@ _DIVERSITY = {
     "domain_entropy": ("domain entropy, bits", ".2f"),
 }
 _SIZES = {"2": 2, "3 to 4": 3, "5 to 9": 5, "10 to 99": 10, "100 or more": 100}  # with the least that each holds
-_LARGEST, _CHARACTERS_PER_FIELD = 5, 160
+_LARGEST = 5
+_CHARACTERS_PER_FIELD = 160
 
 
 def layer_figures(job: Job, outcome: Outcome) -> dict[str, dict[str, Any]]:
     """What each layer removed and cut, and how long it took."""
-    decisions, cuts = outcome.decisions, outcome.cuts
+    decisions = outcome.decisions
+    cuts = outcome.cuts
     removed = job.first_input + np.flatnonzero(~decisions.kept[job.first_input :])
     keepers = decisions.keepers[removed]
     by_row = np.array([reason.layer for reason in decisions.reasons], object)[decisions.reason_codes[removed]]

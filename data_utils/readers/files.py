@@ -202,7 +202,8 @@ def _matches(pattern: Path, outputs: Collection[Path]) -> tuple[list[Path], list
     named = len(list(takewhile(lambda part: not {*"*?["} & {*part}, pattern.parts)))
     is_left_out = cache(lambda folder: len(folder.parts) > named and folder.is_dir() and is_artifact_folder(folder))
     matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
-    kept, left_out = [], set()
+    kept = []
+    left_out = set()
     for match in matches:
         if folder := next(filter(is_left_out, (*reversed(match.parents), match)), None):
             left_out.add(folder)
@@ -220,7 +221,8 @@ def _is_ours(path: Path, outputs: Collection[Path]) -> bool:
 def _in_folder(folder: Path, outputs: Collection[Path]) -> tuple[list[Path], list[Path]]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return _saved_by_datasets(folder), []
-    files, others = [], []
+    files = []
+    others = []
     try:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$", "__MACOSX")))
     except OSError as error:

@@ -12,8 +12,8 @@ from data_utils.examples.columns import Column, ColumnMapping
 from data_utils.examples.conversation import Example
 from data_utils.readers.files import EVAL_SPLITS
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
+from data_utils.sources.local import Names, TabularSource
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
-from data_utils.sources.tabular import Names, TabularSource
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,11 @@ class HubSource(TabularSource):
         self._named = NAMED_DATASETS.get(base)
         entry = self._named or NamedDataset("")
         super().__init__(name, ColumnMapping(entry.columns.split()) if self._named else options.columns)
-        self._hub_name, self._config, self._tidy = entry.hub_name or base, config or entry.config, entry.tidy
-        self._train_split, self._eval_split = train_split or "train", eval_split or entry.eval_split
+        self._hub_name = entry.hub_name or base
+        self._config = config or entry.config
+        self._tidy = entry.tidy
+        self._train_split = train_split or "train"
+        self._eval_split = eval_split or entry.eval_split
         self._advice = advice
 
     @cached_property

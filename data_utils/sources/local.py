@@ -1,19 +1,50 @@
-"""A file, a folder or a glob as a source."""
+"""Sources whose rows have named columns, and the one that reads them from a file, a folder or a glob."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from data_utils.errors import DataError, listed, printable, quoted
-from data_utils.examples.columns import Shape
+from data_utils.examples.columns import Column, ColumnMapping, Shape
 from data_utils.examples.conversation import Example
 from data_utils.readers.files import FoundFile, Part, Splits, open_splits
 from data_utils.readers.records import ReadOptions, Record
-from data_utils.sources.base import SourceOptions, hash_of
-from data_utils.sources.tabular import Names, TabularSource
+from data_utils.sources.base import Source, SourceOptions, hash_of
 
+Names = tuple[str, ...]
+_REMEMBERED_SHAPES = 1000
 _ROWS_THAT_SHOW_THE_COLUMNS = 1000
+
+
+class TabularSource(Source):
+    """Its columns are recognised by their names, or mapped by `--data_columns`."""
+
+    def __init__(self, name: str, columns: ColumnMapping) -> None:
+        self.name = name
+        self.columns = columns
+        self._shapes: dict[tuple[Names, Names], Shape] = {}
+
+    def shape(self, sample: Mapping[str, Any]) -> Shape:
+        """How rows with this one's columns are read."""
+        names = tuple(sample)
+        table_names = self._table_names(sample)
+        key = (names, table_names)
+        if (shape := self._shapes.get(key)) is None:
+            shape = Shape(names, self._roles(names, table_names or names))
+            if len(self._shapes) < _REMEMBERED_SHAPES:
+                self._shapes[key] = shape
+        return shape
+
+    def _roles(self, names: Names, table_names: Names) -> dict[str, Column]:
+        return self.columns.assign(names, table_names)
+
+    def _table_names(self, sample: Mapping[str, Any]) -> Names:
+        """The columns of the sample's table, where its rows may differ in theirs."""
+        return ()
+
+    def example(self, sample: Any) -> Example:
+        return self.shape(sample).example(sample)
 
 
 class FileSource(TabularSource):
@@ -21,7 +52,9 @@ class FileSource(TabularSource):
 
     def __init__(self, name: str, files: Sequence[FoundFile], others: Sequence[str], options: SourceOptions) -> None:
         super().__init__(name, options.columns)
-        self.files, self._others, self._encoding = files, others, options.encoding
+        self.files = files
+        self._others = others
+        self._encoding = options.encoding
         self._first_shapes: dict[Part, Shape] = {}
         self._names: dict[Part, Names] = {}
 
@@ -38,7 +71,8 @@ class FileSource(TabularSource):
 
     def example(self, sample: Any) -> Example:
         """Rows may leave out optional columns, but a row of another kind than the file's first is a mistake."""
-        shape, part = self.shape(sample), getattr(sample, "part", None)
+        shape = self.shape(sample)
+        part = getattr(sample, "part", None)
         first = self._first_shapes.get(part, shape) if part else shape
         if first is not shape and not shape.has_main_column_of(first):
             raise DataError(
@@ -67,6 +101,7 @@ class FileSource(TabularSource):
         return self.names_in(sample.part)
 
     def names_in(self, part: Part) -> Names:
+        """The columns that its first rows have between them."""
         if part not in self._names:
             rows = (row for row in islice(part, _ROWS_THAT_SHOW_THE_COLUMNS) if isinstance(row, Record))
             self._names[part] = tuple(dict.fromkeys(chain.from_iterable(rows)))

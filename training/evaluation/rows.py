@@ -16,8 +16,7 @@ from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.readers.files import open_file
 from data_utils.readers.records import BadRow, ReadOptions, refusal
 from data_utils.sources.base import Source
-from data_utils.sources.local import FileSource
-from data_utils.sources.tabular import TabularSource
+from data_utils.sources.local import FileSource, TabularSource
 from training.rewards.sample import Sample
 
 logger = logging.getLogger(__name__)

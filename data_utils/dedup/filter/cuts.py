@@ -75,7 +75,8 @@ def find_cuts(job: Job, decisions: Decisions, present: Array) -> tuple[Array, di
 
 def _passages(shards: ShardSet, seeds: Array, layer: str, rules: Rules, statistics: Statistics) -> Array:
     seeds = seeds[np.lexsort(seeds.T[::-1])].astype(np.int64)
-    rows, preset = distinct(seeds[:, :2]), rules.preset
+    rows = distinct(seeds[:, :2])
+    preset = rules.preset
     seeds[:, :2] = rows.searchsorted(seeds[:, :2])
     weights = statistics.weights(), max(statistics.weight_of(0) - 1, 1e-6)
     near = layer == "paragraph"
@@ -88,7 +89,8 @@ def _accepted(found: Array, lengths: Array, keepers: set[int]) -> tuple[Array, d
     """Row after row, so that what a source has lost is known before it is relied on."""
     found = found[np.lexsort((found[:, START], found[:, SOURCE], found[:, 7], found[:, ROW]))]
     lost: dict[int, list[tuple[int, int]]] = {}
-    cuts, emptied = [], {}
+    cuts = []
+    emptied = {}
     lines = (line for at in range(0, len(found), 2**14) for line in found[at : at + 2**14].tolist())
     for row, proposals in groupby(lines, key=lambda line: line[ROW]):
         taken: list[tuple[int, int]] = []
@@ -129,13 +131,12 @@ def character_ranges(texts: list[str], cuts: Array) -> list[list[tuple[int, int]
     result = []
     groups = np.split(cuts, np.flatnonzero(np.diff(cuts["row"])) + 1) if len(cuts) else []
     for text, first_token, own in zip(texts, found.bounds.tolist(), groups, strict=False):
-        starts, ends = (
-            found.byte_ranges[first_token + own["start"], 0],
-            found.byte_ranges[first_token + own["end"] - 1, 1],
-        )
+        starts = found.byte_ranges[first_token + own["start"], 0]
+        ends = found.byte_ranges[first_token + own["end"] - 1, 1]
         if not text.isascii():
             inside = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80)  # they start no character
-            starts, ends = starts - inside.searchsorted(starts), ends - inside.searchsorted(ends)
+            starts = starts - inside.searchsorted(starts)
+            ends = ends - inside.searchsorted(ends)
         ranges: list[tuple[int, int]] = []
         touching = (own["end"] == np.append(own["start"][1:], -1)).tolist()
         opening = None  # of the run of cuts that this one continues
@@ -157,8 +158,10 @@ def character_ranges(texts: list[str], cuts: Array) -> list[list[tuple[int, int]
 
 def _take_a_gap(text: str, ranges: list[tuple[int, int]], first: int, floor: int) -> None:
     """Of the blanks on either side, the one with more line breaks stays. At the text's start or end, neither."""
-    start, end = ranges[first][0], ranges[-1][1]
-    before, after = floor + len(text[floor:start].rstrip()), len(text) - len(text[end:].lstrip())
+    start = ranges[first][0]
+    end = ranges[-1][1]
+    before = floor + len(text[floor:start].rstrip())
+    after = len(text) - len(text[end:].lstrip())
     gaps = [(gap.count("\n"), bool(gap)) for gap in (text[before:start], text[end:after])]
     at_an_edge = before == 0 or after == len(text)
     if at_an_edge or gaps[0] < gaps[1]:

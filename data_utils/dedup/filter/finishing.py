@@ -110,7 +110,8 @@ def _finish(
     shard: Shard, share: _Share, origins: Origins | None, rules: Rules, statistics: Statistics, url: str
 ) -> Finished:
     assert shard.block is not None
-    file, ranges = shard.open(), []
+    file = shard.open()
+    ranges = []
 
     def edit(texts: list[str]) -> list[str]:
         ranges.extend(character_ranges(texts, share.cuts))

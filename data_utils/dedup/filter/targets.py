@@ -118,7 +118,8 @@ class Target:
 
     def settle(self) -> None:
         """Completes or undoes a change that `announce` began. The output is settled before its log."""
-        record, versions = _record(self.path), _versions(self.path)
+        record = _record(self.path)
+        versions = _versions(self.path)
         if versions and self.path.is_file() and self._hash(self.path) == versions[-1].sha256:
             if "log" in record:
                 _complete_log(self.path.parent, record["log"])

@@ -8,7 +8,8 @@ from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, bit_count, kern
 from data_utils.dedup.kernels.signatures import Keys
 
 SLOT_BITS = 10  # a file's keys are grouped by their top bits, so that a task can read its own share
-_CROWDED, _LEADERS = 64, 4
+_CROWDED = 64
+_LEADERS = 4
 
 
 @kernel
@@ -18,11 +19,14 @@ def by_slot(found: Keys) -> tuple[Keys, Array]:
     for key in found.keys:
         bounds[(key >> U64(64 - SLOT_BITS)) + U64(1)] += 1
     bounds = bounds.cumsum()
-    free, ordered = bounds.copy(), Keys(np.empty_like(found.keys), np.empty_like(found.rows), np.empty_like(found.rows))
+    free = bounds.copy()
+    ordered = Keys(np.empty_like(found.keys), np.empty_like(found.rows), np.empty_like(found.rows))
     for at in range(len(found.keys)):
         slot = found.keys[at] >> U64(64 - SLOT_BITS)
         to = free[slot]
-        ordered.keys[to], ordered.rows[to], ordered.details[to] = found.keys[at], found.rows[at], found.details[at]
+        ordered.keys[to] = found.keys[at]
+        ordered.rows[to] = found.rows[at]
+        ordered.details[to] = found.details[at]
         free[slot] += 1
     return ordered, bounds
 
@@ -33,10 +37,12 @@ def maybe_repeated(keys: Array, shift: int) -> Array:
     bits = 6
     while 2**bits < 16 * len(keys):
         bits += 1
-    seen, flags = np.zeros((2 ** (bits - 6), 2), np.uint64), np.empty(len(keys), np.bool_)
+    seen = np.zeros((2 ** (bits - 6), 2), np.uint64)
+    flags = np.empty(len(keys), np.bool_)
     for key in keys:
         place = ((key >> U64(shift)) * GOLDEN) >> U64(64 - bits)
-        word, bit = place >> U64(6), U64(1) << (place & U64(63))
+        word = place >> U64(6)
+        bit = U64(1) << (place & U64(63))
         seen[word, 1] |= seen[word, 0] & bit
         seen[word, 0] |= bit
     for at in range(len(keys)):
@@ -52,20 +58,24 @@ def pair_members(keys: Array, rows: Array, details: Array, shift: int, leaders: 
     With `leaders`, only so many of the earliest rows take part. A crowded bucket is a template or boilerplate, and
     is treated so too: its true copies also meet in smaller ones.
     """
-    pairs, count, start = np.empty((len(keys), 2), np.int64), 0, 0
+    pairs = np.empty((len(keys), 2), np.int64)
+    count = 0
+    start = 0
     earlier = np.empty(_CROWDED, np.int64)
     while start < len(keys):
         end = start + 1
         while end < len(keys) and keys[end] >> U64(shift) == keys[start] >> U64(shift):
             end += 1
-        most, known = leaders or (_CROWDED if end - start <= _CROWDED else _LEADERS), 0
+        most = leaders or (_CROWDED if end - start <= _CROWDED else _LEADERS)
+        known = 0
         for member in range(start, end):
             for other in earlier[: known if rows[member] >= first else 0]:
                 close = not shift or bit_count(keys[member] ^ keys[other]) <= max(details[member], details[other])
                 if close and rows[other] != rows[member]:
                     if count == len(pairs):
                         pairs = np.concatenate((pairs, np.empty_like(pairs)))
-                    pairs[count, 0], pairs[count, 1] = member, other
+                    pairs[count, 0] = member
+                    pairs[count, 1] = other
                     count += 1
             if (
                 known < most
@@ -87,7 +97,8 @@ def keep_first(pairs: Array, kept: Array) -> Array:
     used = np.zeros(len(pairs), np.bool_)
     for number in range(len(pairs)):
         if kept[pairs[number, 0]] and kept[pairs[number, 1]]:
-            kept[pairs[number, 0]], used[number] = False, True
+            kept[pairs[number, 0]] = False
+            used[number] = True
     return used
 
 
@@ -96,7 +107,8 @@ def components(pairs: Array, rows: int) -> Array:
     """The earliest row that each can reach through the pairs."""
     roots = np.arange(rows)
     for number in range(len(pairs)):
-        first, second = pairs[number, 0], pairs[number, 1]
+        first = pairs[number, 0]
+        second = pairs[number, 1]
         while roots[first] != first:
             roots[first] = roots[roots[first]]
             first = roots[first]

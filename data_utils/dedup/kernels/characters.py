@@ -30,7 +30,9 @@ _CLASSES = {
 _SAME = {"\u2212": "-", "\u2010": "-", "\u2013": "-", "\ufe0f": "", "\ufe0e": ""}
 
 # Filled as characters are met: all of Unicode would take seconds in every process.
-_table, _expansions, _lock = np.zeros(0x110000, np.uint32), np.zeros(2**18, np.uint32), threading.Lock()
+_table = np.zeros(0x110000, np.uint32)
+_expansions = np.zeros(2**18, np.uint32)
+_lock = threading.Lock()
 _expansions_used = 1
 
 
@@ -62,7 +64,8 @@ def _folded(char: str) -> str:
 
 
 def _entry(char: str) -> int:
-    category, script = unicodedata.category(char), "NONE"
+    category = unicodedata.category(char)
+    script = "NONE"
     if char in _CLASSES:
         kind = _CLASSES[char]
     elif category[0] == "L":
@@ -91,7 +94,8 @@ def _decode(data: Array, at: int) -> tuple[int, int]:
 def _unknown_code_points(data: Array, table: Array) -> Array:
     unknown = np.zeros(len(table), np.bool_)
     for start in range(0, len(data), 64):
-        stretch, highest = data[start : start + 64], np.uint8(0)
+        stretch = data[start : start + 64]
+        highest = np.uint8(0)
         for at in range(len(stretch)):
             highest = max(highest, stretch[at])
         if highest >= 0xC0:
@@ -107,26 +111,34 @@ def fold(data: Array, table: Array, expansions: Array, folded: Array, origins: A
     """Fills `folded`, and `origins` with each character's byte. Returns their count, or -1 if they lack room."""
     if len(data) + LOOKAHEAD > len(folded):
         return -1
-    count, at, size = np.uint64(0), np.uint64(0), np.uint64(len(data))
+    count = np.uint64(0)
+    at = np.uint64(0)
+    size = np.uint64(len(data))
     one = np.uint64(1)
     while at < size:
         if data[at] < 0x80:
-            folded[count], origins[count] = table[data[at]], at
-            count, at = count + one, at + one
+            folded[count] = table[data[at]]
+            origins[count] = at
+            count += one
+            at += one
             continue
         code, length = _decode(data, signed(at))
         entry = table[code]
         if entry >> 28 != _EXPANDS:
-            folded[count], origins[count] = entry, at
+            folded[count] = entry
+            origins[count] = at
             count += one
         else:
             source = entry & CODE_POINT
             while expansions[source]:
                 if signed(count) + signed(size - at) + LOOKAHEAD >= len(folded):
                     return -1
-                folded[count], origins[count] = expansions[source], at
-                count, source = count + one, source + 1
+                folded[count] = expansions[source]
+                origins[count] = at
+                count += one
+                source += 1
         at += np.uint64(length)
     for after in range(signed(count), signed(count) + LOOKAHEAD):
-        folded[after], origins[after] = SPACE << 28, len(data)
+        folded[after] = SPACE << 28
+        origins[after] = len(data)
     return signed(count)

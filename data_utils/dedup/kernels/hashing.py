@@ -55,9 +55,11 @@ def shingles(tokens: Array, width: int) -> Array:
     """A rolling hash of every run of `width` tokens. Fewer tokens than that make one shingle."""
     width = min(width, len(tokens))
     hashes = np.empty(len(tokens) - width + 1 if width else 0, np.uint64)
-    rolling, leaving = U64(0), U64(1)
+    rolling = U64(0)
+    leaving = U64(1)
     for at in range(width - 1):
-        rolling, leaving = rolling * GOLDEN + U64(tokens[at]), leaving * GOLDEN
+        rolling = rolling * GOLDEN + U64(tokens[at])
+        leaving = leaving * GOLDEN
     entering = tokens[max(width - 1, 0) :]
     for at in range(len(hashes)):
         rolling = rolling * GOLDEN + U64(entering[at])
@@ -82,7 +84,8 @@ def tally(first: Array, second: Array) -> tuple[Array, Array, Array]:
     size = 8
     while 2 * size < 3 * (len(first) + len(second)):
         size *= 2
-    table, counts = np.zeros(size, np.uint64), np.zeros((2, size), np.int32)
+    table = np.zeros(size, np.uint64)
+    counts = np.zeros((2, size), np.int32)
     for side, values in enumerate((first, second)):
         for value in values:
             slot = find_slot(table, U64(value))
@@ -114,7 +117,8 @@ def bit_count(value: Any) -> int:
 def _copy_ranges(source: Array, starts: Array, ends: Array, target: Array) -> None:
     filled = 0
     for number in range(len(starts)):
-        piece, space = source[starts[number] : ends[number]], target[filled:]
+        piece = source[starts[number] : ends[number]]
+        space = target[filled:]
         for at in range(len(piece)):
             space[at] = piece[at]
         filled += len(piece)

@@ -10,11 +10,15 @@ from data_utils.dedup.kernels.similarity import GUARDED, differ_in_terms, held_a
 from data_utils.dedup.kernels.statistics import slot_of
 from data_utils.dedup.kernels.tokens import WORD
 
-WINDOW, SHORTEST_SPAN = 16, 30
+WINDOW = 16
+SHORTEST_SPAN = 30
 # A common token weighs 1 and the rarest 5/3, so a span has 30 to 50 tokens at least.
-_SPAN_WEIGHT, _RARE_BONUS = 50, 2 / 3
-_SLACK, _FIRM_RUN = 3, 4  # a near-copy may skip this many tokens, if this many then agree
-_PIECE_SHARE, _TWINS = 0.8, 0.7
+_SPAN_WEIGHT = 50
+_RARE_BONUS = 2 / 3
+_SLACK = 3  # a near-copy may skip this many tokens
+_FIRM_RUN = 4  # if this many then agree
+_PIECE_SHARE = 0.8
+_TWINS = 0.7
 ROW, START, END, SOURCE, SOURCE_START, SOURCE_END, MATCHED = range(7)
 
 
@@ -22,14 +26,17 @@ ROW, START, END, SOURCE, SOURCE_START, SOURCE_END, MATCHED = range(7)
 def _run_length(own: Array, other: Array, at: int, other_at: int, step: int, limit: int) -> int:
     length = 0
     while length < limit and 0 <= at < len(own) and 0 <= other_at < len(other) and own[at] == other[other_at]:
-        length, at, other_at = length + 1, at + step, other_at + step
+        length += 1
+        at += step
+        other_at += step
     return length
 
 
 @inner
 def _has_guarded(tokens: Array, at: int, step: int, count: int) -> bool:
     while count and tokens[at] & 3 == WORD:
-        at, count = at + step, count - 1
+        at += step
+        count = count - 1
     return count > 0
 
 
@@ -39,7 +46,9 @@ def _extend(own: Array, other: Array, at: int, other_at: int, step: int, slack: 
     matched = 0
     while True:
         run = _run_length(own, other, at, other_at, step, len(own))
-        matched, at, other_at = matched + run, at + step * run, other_at + step * run
+        matched += run
+        at += step * run
+        other_at += step * run
         best = (slack + 1, slack + 1)
         for skip in range(slack + 1):
             for other_skip in range(slack + 1):
@@ -48,7 +57,8 @@ def _extend(own: Array, other: Array, at: int, other_at: int, step: int, slack: 
                     best = (skip, other_skip)
         if best[0] > slack or _has_guarded(own, at, step, best[0]) or _has_guarded(other, other_at, step, best[1]):
             return at, other_at, matched
-        at, other_at = at + step * best[0], other_at + step * best[1]
+        at += step * best[0]
+        other_at += step * best[1]
 
 
 @kernel
@@ -62,7 +72,8 @@ def _are_twins(own: Array, other: Array, always_strict: bool) -> bool:
 
 @kernel
 def _plain_words(tokens: Array) -> Array:
-    found, count = np.empty(len(tokens), np.uint32), 0
+    found = np.empty(len(tokens), np.uint32)
+    count = 0
     for token in tokens:
         found[count] = token
         count += token & 3 == WORD
@@ -74,30 +85,42 @@ def find_passages(
     rows: RowTokens, seeds: Array, near: bool, threshold: float, always_strict: bool, weights: Array, top_weight: float
 ) -> Any:
     """`seeds` are sorted: a row, an earlier row, and the details of their keys. Returns a line for each passage."""
-    found, count = np.empty((len(seeds), 7), np.int64), 0
-    slack, reached, twins = _SLACK if near else 0, 0, -1
+    found = np.empty((len(seeds), 7), np.int64)
+    count = 0
+    slack = _SLACK if near else 0
+    reached = 0
+    twins = -1
     for number in range(len(seeds)):
-        row, source = seeds[number, 0], seeds[number, 1]
+        row = seeds[number, 0]
+        source = seeds[number, 1]
         if not number or row != seeds[number - 1, 0] or source != seeds[number - 1, 1]:
-            reached, twins = 0, -1
-        at, source_at = seeds[number, 2] >> 8, seeds[number, 3] >> 8
+            reached = 0
+            twins = -1
+        at = seeds[number, 2] >> 8
+        source_at = seeds[number, 3] >> 8
         if at < reached or twins > 0:
             continue
-        own, other = field(rows, row, PROMPT), field(rows, source, PROMPT)
+        own = field(rows, row, PROMPT)
+        other = field(rows, source, PROMPT)
         # Similar pieces may start differently, so begin where they first agree.
-        piece, agrees = seeds[number, 2] & 255, not near
+        piece = seeds[number, 2] & 255
+        agrees = not near
         for ahead in range(piece):
             for shift in (0, -1, 1, -2, 2):
                 if (
                     not agrees
                     and _run_length(own, other, at + ahead, source_at + ahead + shift, 1, _FIRM_RUN) == _FIRM_RUN
                 ):
-                    at, source_at, agrees = at + ahead, source_at + ahead + shift, True
+                    at += ahead
+                    source_at = source_at + ahead + shift
+                    agrees = True
         if not agrees:
             continue
         end, source_end, forward = _extend(own, other, at, source_at, 1, slack)
         start, source_start, backward = _extend(own, other, at - 1, source_at - 1, -1, slack)
-        start, source_start, matched = start + 1, source_start + 1, forward + backward
+        start += 1
+        source_start += 1
+        matched = forward + backward
         if near:
             long_enough = matched >= _PIECE_SHARE * piece and matched >= threshold * (end - start)
         else:
@@ -110,5 +133,6 @@ def find_passages(
         if long_enough and not twins:
             for column, value in enumerate((row, start, end, source, source_start, source_end, matched)):
                 found[count, column] = value
-            count, reached = count + 1, end
+            count += 1
+            reached = end
     return found[:count]

@@ -14,15 +14,20 @@ from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
 from data_utils.dedup.kernels.tokens import TERM, WORD
 
 PERMUTATIONS = 128
-WIDTH, SHORT_WIDTH = 5, 3
+WIDTH = 5
+SHORT_WIDTH = 3
 SHORT = 10  # with fewer tokens, a text has short shingles
 LONG = 1000  # with more, it is also compared by chunks
-_CHUNK, _TERM_WEIGHT, _STEADY_SIMHASH = 128, 4, 100
-_PIECE_BANDS, _PIECE_ROWS = 5, 3
+_CHUNK = 128
+_TERM_WEIGHT = 4
+_STEADY_SIMHASH = 100
+_PIECE_BANDS = 5
+_PIECE_ROWS = 3
 
 
 def _odd_numbers(count: int) -> Array:
-    value, numbers = 1, []
+    value = 1
+    numbers = []
     for _ in range(count):
         value = (value * 6364136223846793005 + 1442695040888963407) % 2**64
         numbers.append(value >> 32 | 1)
@@ -54,13 +59,20 @@ def min_hash(hashes: Array, signature: Array) -> None:
     """Four permutations a pass, in a loop that LLVM vectorises."""
     low = hashes.astype(np.uint32)
     for first in range(0, len(signature), 4):
-        a, b, c, d = _MULTIPLIERS[first], _MULTIPLIERS[first + 1], _MULTIPLIERS[first + 2], _MULTIPLIERS[first + 3]
+        a = _MULTIPLIERS[first]
+        b = _MULTIPLIERS[first + 1]
+        c = _MULTIPLIERS[first + 2]
+        d = _MULTIPLIERS[first + 3]
         least_a = least_b = least_c = least_d = np.uint32(2**32 - 1)
         for at in range(len(low)):
-            least_a, least_b = min(least_a, np.uint32(low[at] * a)), min(least_b, np.uint32(low[at] * b))
-            least_c, least_d = min(least_c, np.uint32(low[at] * c)), min(least_d, np.uint32(low[at] * d))
-        signature[first], signature[first + 1] = least_a, least_b
-        signature[first + 2], signature[first + 3] = least_c, least_d
+            least_a = min(least_a, np.uint32(low[at] * a))
+            least_b = min(least_b, np.uint32(low[at] * b))
+            least_c = min(least_c, np.uint32(low[at] * c))
+            least_d = min(least_d, np.uint32(low[at] * d))
+        signature[first] = least_a
+        signature[first + 1] = least_b
+        signature[first + 2] = least_c
+        signature[first + 3] = least_d
 
 
 @inner
@@ -70,16 +82,20 @@ def _add_bands(signature: Array, bands: int, salt: Any, row: int, found: Keys, c
         key = salt + U64(band)
         for at in range(band * size, (band + 1) * size):
             key = key * GOLDEN + U64(signature[at])
-        found.keys[count + band], found.rows[count + band] = mix(key), row
+        found.keys[count + band] = mix(key)
+        found.rows[count + band] = row
     return count + bands
 
 
 @kernel
 def document_keys(rows: RowTokens, wanted: Array, bands: int) -> Keys:
-    found, count = _room_for(2 * bands * len(wanted)), 0
+    """The MinHash bands of the `wanted` rows."""
+    found = _room_for(2 * bands * len(wanted))
+    count = 0
     signature = np.empty(PERMUTATIONS, np.uint32)
     for row in wanted:
-        tokens, salt = body(rows, row), U64(0)
+        tokens = body(rows, row)
+        salt = U64(0)
         if rows.kinds[row] >= DIALOGUE:  # problems from one template then share no bucket
             for token in tokens:
                 salt = mix(salt + U64(token)) if token & 3 != WORD else salt
@@ -95,10 +111,12 @@ def document_keys(rows: RowTokens, wanted: Array, bands: int) -> Keys:
 @kernel
 def record_keys(rows: RowTokens, wanted: Array, bands: int, weights: Array, lowest_weight: float) -> Keys:
     """Without the common character grams, which would put every record into the same few buckets."""
-    found, count = _room_for(bands * len(wanted)), 0
+    found = _room_for(bands * len(wanted))
+    count = 0
     signature = np.empty(PERMUTATIONS, np.uint32)
     for row in wanted:
-        grams, rare = shingles(body(rows, row), CHARACTER_GRAM), 0
+        grams = shingles(body(rows, row), CHARACTER_GRAM)
+        rare = 0
         for gram in grams.copy():
             if weights[slot_of(gram)] >= lowest_weight:
                 grams[rare] = gram
@@ -112,15 +130,22 @@ def record_keys(rows: RowTokens, wanted: Array, bands: int, weights: Array, lowe
 @kernel
 def sim_hash(tokens: Array, weights: Array) -> Any:
     """A pass for each bit, which LLVM vectorises."""
-    halves, sizes, total = np.empty((2, len(tokens)), np.uint32), np.empty(len(tokens), np.uint32), 0
+    halves = np.empty((2, len(tokens)), np.uint32)
+    sizes = np.empty(len(tokens), np.uint32)
+    total = 0
     for at in range(len(tokens)):
         value = mix(U64(tokens[at]))
-        halves[0, at], halves[1, at] = value, value >> U64(32)
+        halves[0, at] = value
+        halves[1, at] = value >> U64(32)
         sizes[at] = np.uint32(16 * weights[slot_of(tokens[at])] - 15) * (_TERM_WEIGHT if tokens[at] & 3 == TERM else 1)
         total += sizes[at]
-    low, high, fingerprint = halves[0], halves[1], U64(0)
+    low = halves[0]
+    high = halves[1]
+    fingerprint = U64(0)
     for bit in range(32):
-        mask, low_sum, high_sum = np.uint32(1 << bit), np.uint32(0), np.uint32(0)
+        mask = np.uint32(1 << bit)
+        low_sum = np.uint32(0)
+        high_sum = np.uint32(0)
         for at in range(len(sizes)):
             size = sizes[at]
             low_sum = np.uint32(low_sum + (size if low[at] & mask else np.uint32(0)))
@@ -131,17 +156,21 @@ def sim_hash(tokens: Array, weights: Array) -> Any:
 
 @kernel
 def _fingerprints(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -> Keys:
-    found, count = _room_for(len(wanted) + len(rows.tokens) // _CHUNK), 0
+    found = _room_for(len(wanted) + len(rows.tokens) // _CHUNK)
+    count = 0
     for row in wanted:
-        tokens, start = body(rows, row), 0
+        tokens = body(rows, row)
+        start = 0
         for end in range(_CHUNK if len(tokens) > LONG else len(tokens), len(tokens) + 1):
             # The content sets a chunk's end, so that a partial copy has the same chunks.
             if len(tokens) >= SHORT and (
                 end == len(tokens) or (end - start >= _CHUNK and not (tokens[end - 1] * 3 + tokens[end]) >> 2 & 255)
             ):
-                found.keys[count], found.rows[count] = sim_hash(tokens[start:end], weights), row
+                found.keys[count] = sim_hash(tokens[start:end], weights)
+                found.rows[count] = row
                 found.details[count] = hamming + (end - start < _STEADY_SIMHASH)  # an edit moves a short text further
-                count, start = count + 1, end
+                count += 1
+                start = end
     return _first(found, count)
 
 
@@ -167,13 +196,18 @@ def simhash_keys(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -
 @kernel
 def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
     """A detail is the piece's place in its field << 8 | its count of tokens."""
-    found, count = _room_for(_PIECE_BANDS * len(pieces)), 0
-    signature, hashes, hashed = np.empty(_PIECE_BANDS * _PIECE_ROWS + 1, np.uint32), np.empty(0, np.uint64), -1
+    found = _room_for(_PIECE_BANDS * len(pieces))
+    count = 0
+    signature = np.empty(_PIECE_BANDS * _PIECE_ROWS + 1, np.uint32)
+    hashes = np.empty(0, np.uint64)
+    hashed = -1
     for number in range(len(pieces)):
         row, slot = divmod(piece_fields[number], FIELDS)
         if piece_fields[number] != hashed:
-            hashes, hashed = shingles(field(rows, row, slot), SHORT_WIDTH), piece_fields[number]
-        start, length = (pieces[number] >> 8) - rows.bounds[hashed], pieces[number] & 255
+            hashes = shingles(field(rows, row, slot), SHORT_WIDTH)
+            hashed = piece_fields[number]
+        start = (pieces[number] >> 8) - rows.bounds[hashed]
+        length = pieces[number] & 255
         if length >= SHORT and start < 2**24:
             min_hash(hashes[start : start + length - SHORT_WIDTH + 1], signature)
             found.details[count : count + _PIECE_BANDS] = start << 8 | length
@@ -183,10 +217,13 @@ def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
 
 @kernel
 def prompt_keys(rows: RowTokens, wanted: Array) -> Keys:
-    found, count = _room_for(len(wanted)), 0
+    """A hash of each whole prompt."""
+    found = _room_for(len(wanted))
+    count = 0
     for row in wanted:
         for key in shingles(field(rows, row, PROMPT), len(rows.tokens)):
-            found.keys[count], found.rows[count] = key, row
+            found.keys[count] = key
+            found.rows[count] = row
             count += 1
     return _first(found, count)
 
@@ -194,11 +231,13 @@ def prompt_keys(rows: RowTokens, wanted: Array) -> Keys:
 @kernel
 def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int) -> Keys:
     """Winnowing: any two fields that share `shortest_match` tokens share a key. Details are as for pieces."""
-    found, count = _room_for(len(rows.tokens)), 0
+    found = _room_for(len(rows.tokens))
+    count = 0
     reach = shortest_match - width + 1
     for row in wanted:
         for slot in range(FIELDS):
-            hashes, chosen = shingles(field(rows, row, slot), width)[: 2**24], -1
+            hashes = shingles(field(rows, row, slot), width)[: 2**24]
+            chosen = -1
             for last in range(min(reach, len(hashes)) - 1 if len(hashes) else 0, len(hashes)):
                 if chosen <= last - reach or chosen < 0:
                     chosen = last
@@ -209,6 +248,8 @@ def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int)
                 else:
                     continue
                 # Mixed again: the lowest hashes would crowd into the first partitions.
-                found.keys[count], found.rows[count], found.details[count] = mix(hashes[chosen]), row, chosen << 8
+                found.keys[count] = mix(hashes[chosen])
+                found.rows[count] = row
+                found.details[count] = chosen << 8
                 count += 1
     return _first(found, count)

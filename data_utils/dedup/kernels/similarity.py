@@ -22,17 +22,21 @@ from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
 from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
 
 EXACT, NEAR, RECORD, CONTAINED, SAME_TERMS = range(5)
-_ALWAYS_GUARDED, GUARDED = 64, 300  # tokens of plain text; beyond them, a changed number is a date stamp or the like
+_ALWAYS_GUARDED = 64
+GUARDED = 300  # tokens of plain text; beyond them, a changed number is a date stamp or the like
 _LITTLE_ELSE = 3
 _CONTAINED_SHARE = 0.9
-QUOTABLE, _LONGEST_GAP = 13, 3
+QUOTABLE = 13
+_LONGEST_GAP = 3
 
 
 @kernel
 def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_strict: bool, weights: Array) -> Array:
+    """One of the checks, on pairs of a later and an earlier row: [pairs, 2] to [pairs]."""
     found = np.zeros(len(pairs), np.float32)
     for number in range(len(pairs)):
-        later, earlier = pairs[number, 0], pairs[number, 1]
+        later = pairs[number, 0]
+        earlier = pairs[number, 1]
         if check == EXACT:
             found[number] = equal(body(rows, later), body(rows, earlier)) and equal(
                 field(rows, later, 0), field(rows, earlier, 0)
@@ -40,7 +44,8 @@ def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_s
         elif not is_flipped(rows, later, earlier):
             found[number] = 1
             for slot in range(FIELDS):
-                own, other = field(rows, later, slot), field(rows, earlier, slot)
+                own = field(rows, later, slot)
+                other = field(rows, earlier, slot)
                 if found[number] and not equal(own, other):
                     has_prompt = max(rows.kinds[later], rows.kinds[earlier]) >= DIALOGUE
                     score = _field_score(check, own, other, slot, has_prompt, threshold, always_strict, weights)
@@ -50,9 +55,11 @@ def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_s
 
 @kernel
 def have_same_terms(rows: RowTokens, pairs: Array) -> Array:
+    """1 for each pair whose rows have the same listed terms."""
     found = np.zeros(len(pairs), np.float32)
     for number in range(len(pairs)):
-        own, other = body(rows, pairs[number, 0]), body(rows, pairs[number, 1])
+        own = body(rows, pairs[number, 0])
+        other = body(rows, pairs[number, 1])
         found[number] = not _adds_terms(own, other) and not _adds_terms(other, own)
     return found
 
@@ -143,7 +150,9 @@ def is_flipped(rows: RowTokens, later: int, earlier: int) -> bool:
 
 @kernel
 def of_classes(tokens: Array, lowest: int) -> Array:
-    found, count = np.empty(len(tokens), np.uint32), 0
+    """The tokens of the classes from `lowest` up."""
+    found = np.empty(len(tokens), np.uint32)
+    count = 0
     for token in tokens:
         found[count] = token
         count += token & 3 >= lowest
@@ -158,7 +167,8 @@ def _surplus(own: Array, other: Array, lowest: int, as_sets: bool) -> tuple[int,
     for slot in range(len(table)):
         lead = min(in_own[slot], 1) - min(in_other[slot], 1) if as_sets else in_own[slot] - in_other[slot]
         if table[slot] & U64(3) >= U64(lowest):
-            own_extra, other_extra = own_extra + max(lead, 0), other_extra + max(-lead, 0)
+            own_extra = own_extra + max(lead, 0)
+            other_extra = other_extra + max(-lead, 0)
         else:
             rest += abs(lead)
     return own_extra, other_extra, rest
@@ -194,12 +204,15 @@ def held_apart(own: Array, other: Array, strict: bool) -> bool:
 @kernel
 def _fills_a_template(own: Array, other: Array) -> bool:
     """Whether two prompts have different inputs between a shared start and end."""
-    start, end, shortest = 0, 0, min(len(own), len(other))
+    start = 0
+    end = 0
+    shortest = min(len(own), len(other))
     while start < shortest and own[start] == other[start]:
         start += 1
     while start + end < shortest and own[len(own) - 1 - end] == other[len(other) - 1 - end]:
         end += 1
-    first, second = own[start : len(own) - end], other[start : len(other) - end]
+    first = own[start : len(own) - end]
+    second = other[start : len(other) - end]
     if max(len(first), len(second)) <= 1 or (start + end == shortest and len(first) + len(second) <= _LITTLE_ELSE):
         return False
     own_extra, other_extra, _ = _surplus(first, second, WORD, False)
@@ -217,7 +230,8 @@ def _coverage(own: Array, other: Array) -> tuple[float, int, bool]:
         if at < len(hashes) and in_other[find_slot(table, hashes[at])]:
             covered_until = at + WIDTH
         gap = 0 if at < covered_until else gap + 1
-        covered, longest = covered + (gap == 0), max(longest, gap)
+        covered = covered + (gap == 0)
+        longest = max(longest, gap)
         gaps_matter |= gap > 0 and own[at] & 3 != WORD
     return covered / len(own), longest, gaps_matter
 
@@ -225,14 +239,16 @@ def _coverage(own: Array, other: Array) -> tuple[float, int, bool]:
 @kernel
 def _overlap(rows: RowTokens, later: int, evaluated: int, start: int, end: int, threshold: float) -> Any:
     """Whether a row quotes an evaluation row's prompt or text, or has its own quoted there, whatever the answers."""
-    subject, question = field(rows, later, PROMPT), field(rows, evaluated, PROMPT)
+    subject = field(rows, later, PROMPT)
+    question = field(rows, evaluated, PROMPT)
     core = question[start:end]
     if len(subject) and equal(subject, question):
         return 1.0
     score = jaccard(subject, question)[0]
     if score >= threshold and not held_apart(subject, question, False) and not _fills_a_template(subject, question):
         return score
-    is_text, is_bare = rows.kinds[evaluated] < DIALOGUE, len(question) - len(core) < QUOTABLE
+    is_text = rows.kinds[evaluated] < DIALOGUE
+    is_bare = len(question) - len(core) < QUOTABLE
     return max(
         _quoted(question, whole(rows, later), threshold, is_text and is_bare),
         _quoted(core, whole(rows, later), threshold, is_text) if len(core) < len(question) else 0.0,

@@ -19,6 +19,7 @@ def slot_of(feature: Any) -> Any:
 
 @kernel
 def count_rows(rows: RowTokens, by_character: bool) -> Array:
+    """In how many rows each slot's tokens, or character grams, stand: [TABLE_SIZE]."""
     counts = np.zeros((TABLE_SIZE, 2), np.int32)  # beside each count, the last row that raised it
     for row in range(len(rows.kinds)):
         tokens = body(rows, row)
@@ -49,7 +50,8 @@ def new_registers() -> Array:
 
 def distinct_count(registers: Array) -> float:
     """Within about 1%."""
-    size, empty = len(registers), registers == 2**64 - 1
+    size = len(registers)
+    empty = registers == 2**64 - 1
     ranks = np.where(empty, 0, 64 - np.floor(np.log2(np.maximum(registers, 1).astype(np.float64))))
     estimate = 0.7213 * size**2 / np.sum(2.0**-ranks)
     return float(size * np.log(size / empty.sum()) if empty.any() and estimate < 3 * size else estimate)
@@ -58,14 +60,18 @@ def distinct_count(registers: Array) -> float:
 @kernel
 def survey(rows: RowTokens, kept: Array, weights: Array, before: Array, after: Array) -> Array:
     """Counts the trigrams of all rows and of the `kept` tokens. Returns each row's token of the highest TF-IDF."""
-    key_terms, sums = np.zeros(len(rows.kinds), np.uint64), np.zeros(TABLE_SIZE, np.float32)
+    key_terms = np.zeros(len(rows.kinds), np.uint64)
+    sums = np.zeros(TABLE_SIZE, np.float32)
     for row in range(len(rows.kinds)):
-        tokens, best = body(rows, row), np.float32(0)
+        tokens = body(rows, row)
+        best = np.float32(0)
         for token in tokens:
             sums[slot_of(token)] += weights[slot_of(token)] - np.float32(1)
             if sums[slot_of(token)] > best:
-                best, key_terms[row] = sums[slot_of(token)], token
-        flags, run = body(RowTokens(kept, rows.bounds, rows.kinds), row), 0
+                best = sums[slot_of(token)]
+                key_terms[row] = token
+        flags = body(RowTokens(kept, rows.bounds, rows.kinds), row)
+        run = 0
         for at in range(len(tokens)):
             sums[slot_of(tokens[at])] = 0
             if not flags[at]:

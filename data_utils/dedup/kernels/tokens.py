@@ -24,7 +24,8 @@ from data_utils.dedup.kernels.word_lists import CHOICE_LETTERS, NUMBER_WORDS, PO
 
 # A token is 30 bits of hash above its class. A difference in any class but WORD can change what a text says.
 WORD, NUMBER, POLARITY, TERM = range(4)
-_SHORTEST_PIECE, _LONGEST_PIECE = 200, 300  # characters
+_SHORTEST_PIECE = 200  # characters
+_LONGEST_PIECE = 300
 _SHORTEST_OPENING = 4  # tokens of a sentence that may start a piece
 _SCRIPT_SAMPLE = 200
 
@@ -54,6 +55,7 @@ def utf8_of(texts: pa.Array | pa.ChunkedArray | Sequence[str]) -> tuple[Array, A
 def tokenise(
     data: Array, bounds: Array, by_character: bool = False, terms: tuple[str, ...] = (), with_bytes: bool = False
 ) -> Tokenised:
+    """Of texts as `utf8_of` gives them. Tokens that belong to one of `terms` get the class TERM."""
     found = _tokenised(data, bounds, _classes(), by_character, with_bytes)
     if terms:
         _mark_terms(found.tokens, found.bounds, *_term_table(terms, by_character))
@@ -61,7 +63,8 @@ def tokenise(
 
 
 def _tokenised(data: Array, bounds: Array, classes: Array, by_character: bool, with_bytes: bool) -> Tokenised:
-    data, room = read_only(data), 1
+    data = read_only(data)
+    room = 1
     table, expansions = char.tables_for(data)
     while (found := _tokenise(data, bounds, table, expansions, classes, by_character, with_bytes, room))[1][-1] < 0:
         room *= 4  # a few characters fold to more than their bytes
@@ -72,7 +75,8 @@ def _tokenised(data: Array, bounds: Array, classes: Array, by_character: bool, w
 def _classes() -> Array:
     """The listed words as tokens with their class, each in the slot that its top bits name."""
     for bits in range(12, 24):
-        table, count = np.zeros(2**bits, np.uint32), 0
+        table = np.zeros(2**bits, np.uint32)
+        count = 0
         for words, kind in ((sorted({*NUMBER_WORDS, *CHOICE_LETTERS}), NUMBER), (sorted(POLARITY_WORDS), POLARITY)):
             tokens = _tokenised(*utf8_of(words), np.zeros(1, np.uint32), False, False).tokens
             table[tokens >> 2 & len(table) - 1] = tokens | kind
@@ -129,16 +133,23 @@ def _tokenise(
     room: int,
 ) -> Any:
     """The fields of `Tokenised`. The last bound is -1 if `room` characters a byte were too few."""
-    texts, longest = len(bounds) - 1, 0
+    texts = len(bounds) - 1
+    longest = 0
     for text in range(texts):
         longest = max(longest, bounds[text + 1] - bounds[text])
     size = longest * room + 64
-    folded, origins = np.empty(size, np.uint32), np.empty(size, np.int32)
-    starts, ends, opens = np.empty(size, np.int32), np.empty(size, np.int32), np.empty(size, np.bool_)
-    tokens, pieces = np.empty(len(data) * room + size, np.uint32), np.empty(len(data) * room // 3 + size, np.int64)
+    folded = np.empty(size, np.uint32)
+    origins = np.empty(size, np.int32)
+    starts = np.empty(size, np.int32)
+    ends = np.empty(size, np.int32)
+    opens = np.empty(size, np.bool_)
+    tokens = np.empty(len(data) * room + size, np.uint32)
+    pieces = np.empty(len(data) * room // 3 + size, np.int64)
     byte_ranges = np.empty((len(tokens) if with_bytes else 0, 2), np.int32)
-    token_bounds, contents = np.zeros(texts + 1, np.int64), np.zeros(texts, np.uint64)
-    scripts, votes = np.zeros(texts, np.uint8), np.zeros(128, np.int64)
+    token_bounds = np.zeros(texts + 1, np.int64)
+    contents = np.zeros(texts, np.uint64)
+    scripts = np.zeros(texts, np.uint8)
+    votes = np.zeros(128, np.int64)
     filled = piece_count = 0
     for text in range(texts):
         if bounds[text + 1] > bounds[text]:
@@ -153,7 +164,8 @@ def _tokenise(
                 end = ends[token]
                 while origins[end] == origins[ends[token] - 1]:  # never inside a character that folds to several
                     end += 1
-                byte_ranges[filled + token, 0], byte_ranges[filled + token, 1] = origins[starts[token]], origins[end]
+                byte_ranges[filled + token, 0] = origins[starts[token]]
+                byte_ranges[filled + token, 1] = origins[end]
             filled += count
         token_bounds[text + 1] = filled
     return tokens[:filled], token_bounds, contents, scripts, pieces[:piece_count], byte_ranges[:filled]
@@ -171,23 +183,33 @@ def _split(
     opens: Array,
 ) -> tuple[int, Any]:
     """Fills in each token, its characters and whether it opens a sentence. Returns their count, and the content."""
-    one, at, count, content = U64(1), U64(0), U64(0), U64(0)
-    opening, last_class, slots = True, WORD, U64(len(classes) - 1)
+    one = U64(1)
+    at = U64(0)
+    count = U64(0)
+    content = U64(0)
+    opening = True
+    last_class = WORD
+    slots = U64(len(classes) - 1)
     while at < U64(length):
-        start, value = at, U64(folded[at])
-        kind, token_class = folded[at] >> 28, WORD
+        start = at
+        value = U64(folded[at])
+        kind = folded[at] >> 28
+        token_class = WORD
         at += one
         if kind == char.LETTER and not by_character:
             lowest = entry = U64(folded[at])
             while entry >> U64(28) <= U64(char.MARK):
-                value, lowest, at = value * GOLDEN + entry, min(lowest, entry), at + one
+                value = value * GOLDEN + entry
+                lowest = min(lowest, entry)
+                at += one
                 entry = U64(folded[at])
             token_class = NUMBER if lowest >> U64(28) == U64(char.DIGIT) else WORD
         elif kind == char.DIGIT:
             token_class = NUMBER
             while True:
                 while folded[at] >> 28 <= (char.DIGIT if by_character else char.MARK):
-                    value, at = value * GOLDEN + U64(folded[at]), at + one
+                    value = value * GOLDEN + U64(folded[at])
+                    at += one
                 if not _continues_number(folded, signed(at)):
                     break
                 if folded[at] & char.CODE_POINT == ord("."):
@@ -212,10 +234,16 @@ def _split(
         listed = U64(classes[token >> U64(2) & slots])
         if listed >> U64(2) == token >> U64(2) and not by_character:
             token_class = signed(listed & U64(3))
-        tokens[count], starts[count], ends[count], opens[count] = token | U64(token_class), start, at, opening
-        count, opening, last_class = count + one, False, token_class
+        tokens[count] = token | U64(token_class)
+        starts[count] = start
+        ends[count] = at
+        opens[count] = opening
+        count += one
+        opening = False
+        last_class = token_class
         at += U64(folded[at] >> 28 == char.SPACE)
-    starts[count], opens[count] = length, True
+    starts[count] = length
+    opens[count] = True
     return signed(count), mix(content)
 
 
@@ -234,7 +262,8 @@ def _continues_number(folded: Array, at: int) -> bool:
 @inner
 def _sign_class(folded: Array, at: int, last_class: int, by_character: bool) -> int:
     """The class of an operator, bracket or punctuation mark as a token; -1 where it is none."""
-    kind, code = folded[at] >> 28, folded[at] & char.CODE_POINT
+    kind = folded[at] >> 28
+    code = folded[at] & char.CODE_POINT
     if by_character:
         return -1
     if kind == char.OPERATOR:
@@ -282,7 +311,8 @@ def _find_pieces(tokens: Array, starts: Array, opens: Array, first_token: int, p
             continue  # where sentences do not end, certain tokens stand in for their starts
         if starts[len(tokens)] - starts[start] < _SHORTEST_PIECE:
             break
-        last_start, end = starts[start], max(end, start + 1)
+        last_start = starts[start]
+        end = max(end, start + 1)
         while starts[U64(end)] - last_start < _SHORTEST_PIECE:
             end += 1
         while not opens[U64(end)] and starts[U64(end + 1)] - last_start <= _LONGEST_PIECE:

@@ -29,7 +29,8 @@ class OverlapCheck:
     reason = Reason("against", "overlaps an evaluation row")
 
     def __init__(self, job: Job, present: Array) -> None:
-        self._job, self._present = job, present.copy()
+        self._job = job
+        self._present = present.copy()
         self._present[job.first_indexed : job.first_input] = False
 
     @cached_property
@@ -44,7 +45,8 @@ class OverlapCheck:
         return self._buckets.pairs(kept, int(first_round))
 
     def verify(self, pairs: Array) -> Array:
-        job, preset = self._job, self._job.rules.preset
+        job = self._job
+        preset = self._job.rules.preset
         threshold = _THRESHOLD_FOR_RECORDS if preset.by_character else preset.similarity
         lines = np.concatenate([pairs, self._cores[pairs[:, 1]]], axis=1)
         tasks = [(job.shards, some, threshold) for some in job.tasks_of(lines)]

@@ -49,7 +49,9 @@ class Buckets:
 
     def __init__(self, job: Job, table: KeyTable, present: Array, limit: int | None = None) -> None:
         """Only rows below `limit` can be the earlier of a pair."""
-        self._job, self._shift, self._limit = job, table.shift, job.shards.rows if limit is None else limit
+        self._job = job
+        self._shift = table.shift
+        self._limit = job.shards.rows if limit is None else limit
         job.key_tables.append(table.name)
         shards = [(number, shard, rows) for number, (shard, rows) in enumerate(job.shards) if present[rows].any()]
         files = [(key_file(job, number, table.name), rows.start) for number, _, rows in shards]
@@ -123,7 +125,8 @@ def _write_buckets(url: str, files: list[tuple[str, int]], low: int, high: int, 
     sizes = np.diff(starts, append=len(order))
     # Within a bucket, back into the order of reading, which is that of the rows. A stable sort is five times as slow.
     order = decode(np.sort(encode(np.repeat(starts, sizes), order)))[:, 1]
-    firsts, lasts = rows[order[starts]], rows[order[starts + sizes - 1]]
+    firsts = rows[order[starts]]
+    lasts = rows[order[starts + sizes - 1]]
     order = order[np.repeat((firsts != lasts) & (firsts < limit), sizes)]
     store.write_arrays(url, {"keys": keys[order], "rows": rows[order], "details": details[order]}, len(order))
     return len(order)
@@ -133,7 +136,9 @@ def _seeds(url: str, among: Array, shift: int, leaders: int, first: int, limit: 
     file = store.ArrayFile(url)
     rows = file.view("rows")
     wanted = (among[rows >> 3] >> (7 - (rows & 7)) & 1).astype(bool)
-    keys, rows, details = file.view("keys")[wanted], rows[wanted], file.view("details")[wanted]
+    keys = file.view("keys")[wanted]
+    rows = rows[wanted]
+    details = file.view("details")[wanted]
     members = pair_members(keys, rows, details, shift, leaders, first, limit)
     return np.concatenate([rows[members], details[members]], axis=1)
 

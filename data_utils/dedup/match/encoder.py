@@ -71,10 +71,8 @@ class Encoder:
             lengths = np.array(list(map(len, ids)))
         else:
             lengths = np.array([len(text) // 4 + 1 for text in texts])
-        order, budget = (
-            np.argsort(-lengths, kind="stable"),
-            _TOKENS_PER_BATCH["cpu" if self._model.device.type == "cpu" else "other"],
-        )
+        order = np.argsort(-lengths, kind="stable")
+        budget = _TOKENS_PER_BATCH["cpu" if self._model.device.type == "cpu" else "other"]
         while len(order):
             size = max(budget // max(lengths[order[0]], 1), 1)
             yield order[:size]

@@ -14,7 +14,8 @@ from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
 from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
-_COMMON_SHARE, _COMMON_AT_LEAST = 0.01, 30
+_COMMON_SHARE = 0.01
+_COMMON_AT_LEAST = 30
 
 
 def _stored_keys(name: str, file: ArrayFile, rows: Array, *_: object) -> Keys:
@@ -40,7 +41,8 @@ def simhash_table(hamming: int) -> KeyTable:
 
 def piece_keys(of_text: bool, file: ArrayFile, rows: Array, *_: object) -> Keys:
     """Of plain text, or else of answers."""
-    tokens, pieces = row_tokens(file), file["pieces"]
+    tokens = row_tokens(file)
+    pieces = file["pieces"]
     fields = tokens.bounds.searchsorted(pieces >> 8, "right") - 1
     is_wanted = np.zeros(len(tokens.kinds), bool)
     is_wanted[rows] = (tokens.kinds[rows] == TEXT) == of_text
@@ -59,8 +61,11 @@ class TokenCheck:
     """A `Check` whose pairs share a key in one of `tables`, and pass one of the checks of `similarity`."""
 
     def __init__(self, job: Job, reason: Reason, check: int, tables: Sequence[KeyTable], present: Array) -> None:
-        self.reason, self._job, self._check = reason, job, check
-        self._tables, self._present = tables, present.copy()
+        self.reason = reason
+        self._job = job
+        self._check = check
+        self._tables = tables
+        self._present = present.copy()
 
     @cached_property
     def _buckets(self) -> list[Buckets]:
@@ -80,9 +85,11 @@ def token_scores(job: Job, check: int, pairs: Array) -> Array:
 
 
 def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics: Statistics) -> Array:
-    rows, preset = distinct(pairs), rules.preset
+    rows = distinct(pairs)
+    preset = rules.preset
     weights = statistics.weights() if check == similarity.RECORD else np.empty(0, np.float32)
-    tokens, pairs = shards.gather(rows), rows.searchsorted(pairs)
+    tokens = shards.gather(rows)
+    pairs = rows.searchsorted(pairs)
     if check == similarity.SAME_TERMS:
         return similarity.have_same_terms(tokens, pairs)
     return similarity.scores(check, tokens, pairs, preset.similarity, preset.always_strict, weights)
@@ -90,7 +97,8 @@ def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics
 
 def near_copy_checks(job: Job, present: Array) -> list[TokenCheck]:
     """Those of the job's layers, in their order."""
-    layers, by_character = job.rules.layers, job.rules.preset.by_character
+    layers = job.rules.layers
+    by_character = job.rules.preset.by_character
     near = similarity.RECORD if by_character else similarity.NEAR
     checks = []
     if "url" in layers:

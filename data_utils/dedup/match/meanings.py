@@ -18,11 +18,17 @@ from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED
 from data_utils.dedup.match.wording import may_mean_the_same, reworded_share, words_of
 from data_utils.dedup.signature import Rules, Shard
 
-OVERVIEW, DETAILS = "overview", "details"
+OVERVIEW = "overview"
+DETAILS = "details"
 ACROSS_SCRIPTS = 0.05  # a translation scores lower than a paraphrase
-_FEWEST_WORDS, _SHORT, _SHORTEST_SENTENCE = 3, 8, 20
-_OVERVIEW_CHARACTERS, _SENTENCE_CHARACTERS = 2000, 500
-_MEAN_ALLOWANCE, _WORST_ALLOWANCE = 0.05, 0.15  # a paraphrase may divide its sentences elsewhere
+_FEWEST_WORDS = 3
+_SHORT = 8
+_SHORTEST_SENTENCE = 20
+_OVERVIEW_CHARACTERS = 2000
+_SENTENCE_CHARACTERS = 500
+# A paraphrase may divide its sentences elsewhere.
+_MEAN_ALLOWANCE = 0.05
+_WORST_ALLOWANCE = 0.15
 _UNREWORDED_ALLOWANCE = 0.5
 _SENTENCE_END = re.compile(r"(?<=[^\W\d_]{3}[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
 
@@ -59,7 +65,8 @@ def write_meanings(
             bounds = bounds_of(list(map(len, sentences)))
             store.write_arrays(url, {"rows": rows, "bounds": bounds, "vectors": vectors}, 0)
         else:
-            scripts, words = shard.open().view("scripts")[rows], [list(map(words_of, row)) for row in texts]
+            scripts = shard.open().view("scripts")[rows]
+            words = [list(map(words_of, row)) for row in texts]
             readable = (scripts <= SCRIPTS.index("LATIN")) | encoder.reads_every_script
             long_enough = np.array([sum(map(len, row[PROMPT:])) >= _FEWEST_WORDS for row in words])
             judged = np.flatnonzero(readable & long_enough).tolist()

@@ -10,7 +10,8 @@ from data_utils.dedup.kernels.hashing import Array
 
 NEIGHBOURS = 16
 FLAT_UP_TO = 20_000
-_MOST_LISTS, _VECTORS_PER_LIST = 1024, 50
+_MOST_LISTS = 1024
+_VECTORS_PER_LIST = 50
 _PROBES = 16  # FAISS's default of 1 misses a fifth of the neighbours
 _QUANTISING_ERROR = 0.02
 
@@ -31,7 +32,8 @@ def _search(stored: Vectors, count: int, queries: Vectors, lowest: float) -> tup
     index = _index(stored, count)
     for rows, vectors in stored():
         index.add_with_ids(vectors.astype(np.float32), rows)
-    pairs, crowded = [np.empty((0, 2), np.int64)], [np.empty(0, np.int64)]
+    pairs = [np.empty((0, 2), np.int64)]
+    crowded = [np.empty(0, np.int64)]
     for rows, vectors in queries():
         scores, found = index.search(vectors.astype(np.float32), NEIGHBOURS + 1)
         is_close = (scores >= lowest - _QUANTISING_ERROR) & (found >= 0)
@@ -48,7 +50,9 @@ def _index(stored: Vectors, count: int) -> faiss.Index:
     lists = max(min(_MOST_LISTS, round(2 * math.sqrt(count)), count // _VECTORS_PER_LIST), 1)
     index = faiss.index_factory(width, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
     # Rows spread evenly, whatever pieces they come in.
-    step, seen, sample = max(count // (lists * _VECTORS_PER_LIST), 1), 0, []
+    step = max(count // (lists * _VECTORS_PER_LIST), 1)
+    seen = 0
+    sample = []
     for _, vectors in stored():
         sample.append(vectors[-seen % step :: step].astype(np.float32))
         seen += len(vectors)

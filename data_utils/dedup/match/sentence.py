@@ -25,7 +25,8 @@ class SentenceCheck:
     reason = Reason("sentence", "same meaning")
 
     def __init__(self, job: Job, indexed: Sequence[VectorFile]) -> None:
-        self._job, self._files = job, list[VectorFile]()
+        self._job = job
+        self._files = list[VectorFile]()
         self._file_of = {kind: np.full(job.shards.rows, _NOWHERE, np.int32) for kind in (OVERVIEW, DETAILS)}
         self._asked = {kind: np.zeros(job.shards.rows, bool) for kind in (OVERVIEW, DETAILS)}
         self._searched = np.zeros(job.shards.rows, bool)  # and found with all their neighbours
@@ -43,9 +44,11 @@ class SentenceCheck:
         self._files.append((number, url))
 
     def _embed(self, kind: str, rows: Array) -> None:
-        job, rows = self._job, rows[~self._asked[kind][rows]]
+        job = self._job
+        rows = rows[~self._asked[kind][rows]]
         self._asked[kind][rows] = True
-        numbers, tasks = [], []
+        numbers = []
+        tasks = []
         for number, own in job.shards.by_shard(rows):
             for some in np.array_split(own, -(-len(own) // _ROWS_PER_TASK)):
                 url = f"{job.folder}/vectors/{kind}-{number}-{hashlib.sha256(some.tobytes()).hexdigest()[:16]}"
@@ -70,19 +73,23 @@ class SentenceCheck:
         if (kept == self._last_kept).all():
             return []
         self._searched &= self._last_kept  # a row that comes back has missed those that came meanwhile
-        self._last_kept, rows = kept.copy(), np.flatnonzero(kept)
+        self._last_kept = kept.copy()
+        rows = np.flatnonzero(kept)
         self._embed(OVERVIEW, rows)
         queries = rows[(rows >= job.first_input) & ~self._searched[rows]]
-        stored, asked = self._locate(OVERVIEW, rows), self._locate(OVERVIEW, queries)
+        stored = self._locate(OVERVIEW, rows)
+        asked = self._locate(OVERVIEW, queries)
         if not asked:
             return []
         task = stored, asked, job.rules.preset.cosine - meanings.ACROSS_SCRIPTS, job.runner.threads
         [(pairs, crowded)] = job.runner.map(_search, [task], "searching")
-        self._searched[queries], self._searched[crowded] = True, False
+        self._searched[queries] = True
+        self._searched[crowded] = False
         return [encode(pairs.max(axis=1), pairs.min(axis=1))]
 
     def verify(self, pairs: Array) -> Array:
-        job, cosine = self._job, self._job.rules.preset.cosine
+        job = self._job
+        cosine = self._job.rules.preset.cosine
         self._embed(OVERVIEW, distinct(pairs))
         tasks = [(some, self._locate(OVERVIEW, distinct(some)), cosine) for some in job.tasks_of(pairs)]
         scores, undecided = map(np.concatenate, zip(*job.runner.map(_by_overviews, tasks, "verifying"), strict=True))
@@ -122,7 +129,8 @@ def _search(stored: Located, asked: Located, lowest: float, threads: int | None)
 def _by_overviews(pairs: Array, located: Located, cosine: float) -> tuple[Array, Array]:
     """The scores, and which of them need the details."""
     rows = meanings.read_overviews(located)
-    scores, undecided = np.zeros(len(pairs), np.float32), np.zeros(len(pairs), bool)
+    scores = np.zeros(len(pairs), np.float32)
+    undecided = np.zeros(len(pairs), bool)
     for at, (later, earlier) in enumerate(pairs.tolist()):
         if later in rows and earlier in rows:
             scores[at] = meanings.overview_score(rows[later], rows[earlier], cosine)
@@ -131,7 +139,8 @@ def _by_overviews(pairs: Array, located: Located, cosine: float) -> tuple[Array,
 
 
 def _by_details(pairs: Array, overviews: Located, details: Located, cosine: float) -> Array:
-    rows, vectors = meanings.read_overviews(overviews), meanings.read_details(details)
+    rows = meanings.read_overviews(overviews)
+    vectors = meanings.read_details(details)
     return np.array(
         [
             meanings.details_agree(rows[one], rows[other], (vectors[one], vectors[other]), cosine)

@@ -34,7 +34,8 @@ Gap = tuple[int, ...]
 
 def words_of(text: str) -> list[int]:
     """Each word as the hash of its stem above its kind."""
-    words, opens_sentence = [], True
+    words = []
+    opens_sentence = True
     for word in _WORD.findall(unicodedata.normalize("NFKC", text)):
         if word not in ".!?\n":
             words.append(_word(word, opens_sentence))
@@ -52,15 +53,18 @@ def _word(written: str, opens_sentence: bool = True) -> int:
     elif word in FUNCTION_WORDS:
         kind = FUNCTION
     elif word in NUMBER_WORDS or not word[0].isalpha():
-        kind, word = NUMBER, f"{NUMBER_WORDS[word]:.10g}" if word in NUMBER_WORDS else word.replace(",", "")
+        kind = NUMBER
+        word = f"{NUMBER_WORDS[word]:.10g}" if word in NUMBER_WORDS else word.replace(",", "")
     else:
-        kind, rest = NAME if written[0].isupper() and not opens_sentence else CONTENT, _PREFIX.sub("", word)
+        kind = NAME if written[0].isupper() and not opens_sentence else CONTENT
+        rest = _PREFIX.sub("", word)
         return (zlib.crc32(_ENDING.sub("", rest).encode()) >> 3 ^ _NEGATED * (rest != word)) << 3 | kind
     return zlib.crc32(word.encode()) >> 3 << 3 | kind
 
 
 _OPPOSITES = [(_word(first) >> 3, _word(second) >> 3) for first, second in OPPOSITES]
-_ARTICLES, _DIRECTIONS = set(map(_word, ("a", "an", "the"))), set(map(_word, ("from", "to")))
+_ARTICLES = set(map(_word, ("a", "an", "the")))
+_DIRECTIONS = set(map(_word, ("from", "to")))
 
 
 def may_mean_the_same(first: Sequence[int], second: Sequence[int], same_script: bool) -> bool:

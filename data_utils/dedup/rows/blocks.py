@@ -211,7 +211,8 @@ class ReadBlock(Block):
 
     def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
         table = read_table(content)
-        lines, texts = table["line"].to_pylist(), edit([table["prompt"][row].as_py() for row in cut])
+        lines = table["line"].to_pylist()
+        texts = edit([table["prompt"][row].as_py() for row in cut])
         for row, text in zip(cut, texts, strict=True):
             lines[row] = lines[row] and with_value(lines[row], table["text_column"][row].as_py(), text)
         return "".join(f"{line}\n" for line, stays in zip(lines, kept, strict=True) if stays and line).encode()

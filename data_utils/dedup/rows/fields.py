@@ -9,9 +9,10 @@ from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TE
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.examples.columns import Column, ColumnMapping, Shape, first_present
 from data_utils.examples.conversation import Example, is_list, message_turns, text_of
-from data_utils.sources.tabular import Names
+from data_utils.sources.local import Names
 
-_USUAL_URLS, _USUAL_TOPICS = ("url", "uri", "link"), ("topic", "category")
+_USUAL_URLS = ("url", "uri", "link")
+_USUAL_TOPICS = ("topic", "category")
 
 
 class Fields(NamedTuple):
@@ -77,7 +78,9 @@ class Plan:
     def __init__(self, layout: Layout, names: Names) -> None:
         self.url = first_present([layout.url_column] if layout.url_column else _USUAL_URLS, names)
         self.topic = first_present([layout.topic_column] if layout.topic_column else _USUAL_TOPICS, names)
-        self._joined, self._problem, roles = layout.joined, "", {}
+        self._joined = layout.joined
+        self._problem = ""
+        roles = {}
         try:
             roles = ColumnMapping(layout.data_columns).assign(names, layout.names or names)
             self._shape = Shape(names, roles)

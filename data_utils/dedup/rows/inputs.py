@@ -27,7 +27,8 @@ from data_utils.sources.local import FileSource
 logger = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**23
-_BLOCKS_PER_FILE, _MOST_GROWTH = 512, 8  # a larger file gets larger blocks
+_BLOCKS_PER_FILE = 512  # a larger file gets larger blocks
+_MOST_GROWTH = 8
 Item = TypeVar("Item")
 
 
@@ -166,12 +167,14 @@ def spooled(entries: Iterable[Entry], source: str, folder: str) -> Iterator[Bloc
 
 
 def _grouped(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[Sequence[Item]]:
-    group, total = [], 0
+    group = []
+    total = 0
     for item in items:
         group.append(item)
         if (total := total + size(item)) >= BLOCK_BYTES:
             yield group
-            group, total = [], 0
+            group = []
+            total = 0
     if group:
         yield group
 

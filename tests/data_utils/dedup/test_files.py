@@ -17,6 +17,7 @@ import safetensors.numpy
 from filelock import FileLock
 from texts import families, prose, read, run, text, write
 
+from data_utils.common import allocator
 from data_utils.dedup import DedupConfig, config, deduplicate
 from data_utils.dedup.rows import inputs
 from data_utils.errors import DataError
@@ -198,6 +199,16 @@ def test_a_cached_kernel_is_compiled_again_when_one_that_it_calls_changes(monkey
     source = folder / "dedup" / "kernels" / "hashing.py"
     source.write_text(source.read_text().replace("0xBF58476D1CE4E5B9", "0x1234567891"))
     assert subprocess.check_output([sys.executable, "-c", program]) != before
+
+
+def test_the_command_tunes_the_allocator_and_the_library_does_not(monkeypatch):
+    tuned = []
+    monkeypatch.setattr(allocator, "tune_allocator", tuned.append)
+    allocator.tune_for_deduplication.cache_clear()
+    run(ROWS)
+    assert not tuned
+    assert main(["dedup", "in.jsonl", "--output", "o.jsonl"]) == 0
+    assert tuned
 
 
 def test_every_setting_is_in_the_docs():

@@ -26,7 +26,7 @@ def proposed(tmp_path, monkeypatch):
 
     def propose(rows, table, preset="general"):
         rules, runner, folder = Rules(PRESETS[preset], ("document",)), Runner(1), str(tmp_path)
-        entries = ((Fields(prompt=" ".join(row), kind=TEXT), None, None) for row in rows)
+        entries = (inputs.Entry(Fields(prompt=" ".join(row), kind=TEXT)) for row in rows)
         blocks = list(inputs.spooled(entries, "rows", folder))
         job = pipeline.make_job(rules, runner, folder, signature.make_shards(blocks, rules, runner, folder))
         everyone = np.ones(len(rows), bool)

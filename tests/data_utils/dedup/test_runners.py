@@ -33,7 +33,9 @@ def test_workers_give_the_same_rows_and_listen_on_loopback_alone(expected, monke
         return results(*arguments)
 
     monkeypatch.setattr(runners.DaskRunner, "_results", watched)
+    environment = dict(os.environ)
     result = run(None, workers=2)
+    assert dict(os.environ) == environment
     assert (result.rows, result.log) == (expected.rows, expected.log)
     assert listening == {"127.0.0.1"}
 
