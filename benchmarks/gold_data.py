@@ -34,7 +34,7 @@ def build(text_file: str, model_name: str, folder: Path) -> None:
     prompts = [torch.tensor(tokenizer.encode(row["prompt"])) for row in rows["pairs"]]
     requests = [Request(prompt, (row, side)) for row, prompt in enumerate(prompts) for side in (0, 1)]
     completions = rollout_for(model)(model, requests, Sampling(NEW_TOKENS - 1, [tokenizer.eos_token_id]), 128)
-    texts = [" ".join(tokenizer.decode(tokens, skip_special_tokens=True).split()) for tokens, _ in completions]
+    texts = [" ".join(tokenizer.decode(tokens, skip_special_tokens=True).split()) for tokens, *_ in completions]
     gold = TextRewardModel(ModelSource(GOLD, "the gold reward"), GOLD_LABEL, answer_only=True)
     gold.load(torch.float32, cpu, 64)
     scores = gold([Sample((Turn("user", ""),), text) for text in texts])

@@ -147,9 +147,9 @@ class Trial:
         )
 
         def with_snapshot(held_out: HeldOut, evaluate: Any = HeldOut.evaluate) -> dict[str, float]:
-            if 0 < (step := held_out._run.steps_done) < steps:
-                held_out._save_actor(name := f"step-{step}")
-                held_out._run.folder.model_folder(name).rename(held_out._run.folder.path / name)
+            if 0 < (step := held_out.run.steps_done) < steps:
+                held_out.save_actor(name := f"step-{step}")
+                held_out.run.folder.model_folder(name).rename(held_out.run.folder.path / name)
             return evaluate(held_out)
 
         with mock.patch.object(HeldOut, "evaluate", with_snapshot):

@@ -6,8 +6,7 @@ import torch
 
 from data_utils.batching import shared_prefix_length
 from training.objectives.language import SFTObjective
-from training.stages.dpo import DPOObjective
-from training.stages.reward import RewardObjective
+from training.objectives.preference import DPOObjective, RewardObjective
 
 IDS = tiny.random_ids(20, 0)
 PAIR = {"chosen": IDS, "rejected": torch.cat([IDS[:12], tiny.random_ids(5, 1)]), "reference": torch.zeros(2)}

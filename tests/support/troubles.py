@@ -24,6 +24,7 @@ from training.objectives.language import SFTObjective
 from training.objectives.policy import PolicyObjective, ValueObjective
 from training.rollout.experience import ExperienceMaker
 from training.trainer.memory import budget
+from training.trainer.rl.learner import PPOLearner
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
 MOMENTS = {
@@ -151,13 +152,17 @@ def watching_weights(folder):
         seen["gathers"] += self.enabled
         return gathered(self)
 
-    def collecting(*arguments, collect=ExperienceMaker.collect, **options):
-        with mock.patch.object(load_deepspeed().zero.GatheredParameters, "__enter__", gathering):
-            return collect(*arguments, **options)
+    def counting(method):
+        def counted(*arguments, **options):
+            with mock.patch.object(load_deepspeed().zero.GatheredParameters, "__enter__", gathering):
+                return method(*arguments, **options)
+
+        return counted
 
     with (
         mock.patch.object(placement.Placement, "_checked", checking),
-        mock.patch.object(ExperienceMaker, "collect", collecting),
+        mock.patch.object(ExperienceMaker, "collect", counting(ExperienceMaker.collect)),
+        mock.patch.object(PPOLearner, "_set_values", counting(PPOLearner._set_values)),
     ):
         yield
     Path(f"{folder}.weights.json").write_text(json.dumps(seen))

@@ -1,43 +1,80 @@
-"""From scores to advantages. Tensors are [answers, tokens]; `mask` is true on each answer's sampled tokens."""
+"""From scores to advantages. Tensors are [episodes, tokens], and `mask` is true on the actions, wherever they are.
+
+What lies where the mask is off is ignored, and comes out as 0.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
-def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coef: float, cliprange: float | None) -> Tensor:
-    """The KL penalty on every token, and the score, clipped if asked, on the last sampled one."""
-    if cliprange is not None:
-        scores = scores.clamp(-cliprange, cliprange)
-    rewards = -kl_coef * log_ratios * mask
-    rewards[torch.arange(len(scores)), mask.sum(dim=1) - 1] += scores
-    return rewards
+class AdvantageInputs(NamedTuple):
+    scores: Tensor  # [episodes]; those of one prompt follow each other
+    log_ratios: Tensor  # log-prob less the reference's
+    values: Tensor  # 0 without a critic
+    mask: Tensor
+    group_size: int
+    reward_baseline: float
+    kl_coef: float
+    cliprange_reward: float | None
+    gamma: float
+    lam: float
 
 
-def generalized_advantages(
-    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
-) -> tuple[Tensor, Tensor]:
-    """GAE advantages and the critic's targets. The value beyond an answer's last token is 0."""
-    values = values * mask
-    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = (rewards + gamma * next_values - values) * mask
-    for position in reversed(range(advantages.shape[1] - 1)):
-        advantages[:, position] += gamma * lam * advantages[:, position + 1]
-    return advantages, advantages + values
+class GAE(NamedTuple):
+    advantages: Tensor
+    returns: Tensor  # the critic's targets
+
+
+def gae_advantages(inputs: AdvantageInputs) -> Tensor:
+    """PPO's: GAE, whitened over all the episodes."""
+    return whiten(gae(inputs).advantages, inputs.mask)
+
+
+def grpo_advantages(inputs: AdvantageInputs) -> Tensor:
+    """GRPO's: each episode's standard score among those of its prompt."""
+    # In fp32 the mean of equal rewards can differ from them, and the division would show it.
+    rewards = inputs.scores.double().view(-1, inputs.group_size)
+    advantages = (rewards - rewards.mean(dim=1, keepdim=True)) / (rewards.std(dim=1, keepdim=True) + 1e-4)
+    return advantages.float().view(-1, 1) * inputs.mask
+
+
+def rloo_advantages(inputs: AdvantageInputs) -> Tensor:
+    """RLOO's: each episode's reward, after the KL penalty, less the mean of its prompt's others."""
+    size = inputs.group_size
+    kl = inputs.log_ratios.where(inputs.mask, 0).sum(dim=1)
+    rewards = (inputs.scores - inputs.kl_coef * kl).double().view(-1, size)
+    advantages = (rewards - rewards.mean(dim=1, keepdim=True)) * size / (size - 1)
+    return advantages.float().view(-1, 1) * inputs.mask
+
+
+def token_rewards(inputs: AdvantageInputs) -> Tensor:
+    """The KL penalty on every action, and on the last one the score less the baseline, clipped if asked."""
+    scores = inputs.scores - inputs.reward_baseline
+    if inputs.cliprange_reward is not None:
+        scores = scores.clamp(-inputs.cliprange_reward, inputs.cliprange_reward)
+    is_last = inputs.mask.cumsum(dim=1) == inputs.mask.sum(dim=1, keepdim=True)
+    return (-inputs.kl_coef * inputs.log_ratios + scores[:, None] * is_last).where(inputs.mask, 0)
+
+
+def gae(inputs: AdvantageInputs) -> GAE:
+    """Generalized advantage estimation. A time step leads from one action to the next, and the last has no next."""
+    actions_first = inputs.mask.byte().argsort(dim=1, descending=True, stable=True)
+    values = inputs.values.where(inputs.mask, 0).gather(1, actions_first)
+    next_values = functional.pad(values[:, 1:], (0, 1))
+    advantages = token_rewards(inputs).gather(1, actions_first) + inputs.gamma * next_values - values
+    # The discounted sum of all later errors, by doubling the reach: log(tokens) steps in place of one per token.
+    reach = 1
+    while reach < advantages.shape[1]:
+        advantages[:, :-reach] += (inputs.gamma * inputs.lam) ** reach * advantages[:, reach:]
+        reach *= 2
+    back = actions_first.argsort(dim=1)
+    return GAE(advantages.gather(1, back), (advantages + values).gather(1, back))
 
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and variance 1 over the sampled tokens."""
-    sampled = advantages[mask]
-    return (advantages - sampled.mean()) * torch.rsqrt(sampled.var(correction=0) + 1e-8) * mask
-
-
-def group_advantages(rewards: Tensor) -> Tensor:
-    """GRPO's, for rewards of [prompts, answers]: each answer's standard score among its prompt's."""
-    rewards = rewards.double()  # in fp32 the mean of equal rewards can differ from them, and the division shows it
-    return ((rewards - rewards.mean(dim=1, keepdim=True)) / (rewards.std(dim=1, keepdim=True) + 1e-4)).float()
-
-
-def leave_one_out_advantages(rewards: Tensor) -> Tensor:
-    """RLOO's, for rewards of [prompts, answers]: each answer's reward less the mean of its prompt's others."""
-    rewards, answers = rewards.double(), rewards.shape[1]
-    return ((rewards - rewards.mean(dim=1, keepdim=True)) * answers / (answers - 1)).float()
+    """Mean 0 and variance 1 over the actions."""
+    of_actions = advantages[mask]
+    return ((advantages - of_actions.mean()) * torch.rsqrt(of_actions.var(correction=0) + 1e-8)).where(mask, 0)

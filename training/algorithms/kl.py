@@ -17,12 +17,13 @@ class KLController:
     horizon: int
 
     def update(self, kl: float, answers: int) -> None:
+        """Adapt the weight to the mean KL of so many answers."""
         if self.target is not None:
             error = min(max(kl / self.target - 1, -_LARGEST_ERROR), _LARGEST_ERROR)
             self.coefficient *= math.exp(error * answers / self.horizon)
 
 
-def kl_estimate(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
-    """Per sampled token, an estimate of KL that is never negative: r - 1 - log r, for r = reference / policy."""
+def k3_estimator(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+    """An estimate of KL for each element that is never negative: r - 1 - log r, for r = reference / policy."""
     log_ratio = reference_log_probs - log_probs
     return log_ratio.expm1() - log_ratio

@@ -1,25 +1,62 @@
 """Losses per pair or per token. The caller sums them and divides once by the whole step's count."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 
-def pairwise_loss(chosen_scores: Tensor, rejected_scores: Tensor) -> Tensor:
-    """Bradley-Terry: the negative log-probability that the chosen answer wins."""
-    return -functional.logsigmoid(chosen_scores - rejected_scores)
+class PolicyInputs(NamedTuple):
+    """Tensors are [episodes, tokens], and 0 where `mask` is off. Each row is a whole episode."""
+
+    log_probs: Tensor
+    old_log_probs: Tensor  # when the episode was sampled
+    advantages: Tensor
+    mask: Tensor  # true on the actions
+    cliprange: float
 
 
-def clipped_policy_loss(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cliprange: float
-) -> tuple[Tensor, Tensor]:
-    """PPO's surrogate loss, and where the clip was in force."""
-    ratio = torch.exp(log_probs - old_log_probs)
-    plain = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - cliprange, 1 + cliprange)
-    return torch.maximum(plain, clipped), clipped > plain
+class TokenLosses(NamedTuple):
+    """Both are [episodes, tokens], or [episodes, 1] for one value on all of an episode's actions."""
+
+    loss: Tensor
+    clipped: Tensor  # where the clip was in force
+
+
+class PreferenceInputs(NamedTuple):
+    """Tensors are [pairs, 2], the chosen answer first. They cover the tokens after a pair's common start."""
+
+    log_probs: Tensor
+    reference_log_probs: Tensor
+    lengths: Tensor
+    beta: float
+
+    @property
+    def rewards(self) -> Tensor:
+        """DPO's implicit rewards."""
+        return self.beta * (self.log_probs - self.reference_log_probs)
+
+
+def clipped_policy_loss(inputs: PolicyInputs) -> TokenLosses:
+    """PPO's clipped surrogate."""
+    ratio = torch.exp(inputs.log_probs - inputs.old_log_probs)
+    plain = -inputs.advantages * ratio
+    clipped = -inputs.advantages * ratio.clamp(1 - inputs.cliprange, 1 + inputs.cliprange)
+    return TokenLosses(torch.maximum(plain, clipped), clipped > plain)
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> Tensor:
+    """The larger of the squared errors with and without the clip, element by element."""
     clipped = values.clamp(old_values - cliprange, old_values + cliprange)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def pairwise_loss(chosen_scores: Tensor, rejected_scores: Tensor) -> Tensor:
+    """Bradley-Terry: the negative log-probability that the chosen answer wins. All are [pairs]."""
+    return -functional.logsigmoid(chosen_scores - rejected_scores)
+
+
+def dpo_loss(inputs: PreferenceInputs) -> Tensor:
+    """Bradley-Terry on the implicit rewards, [pairs]."""
+    return pairwise_loss(*inputs.rewards.unbind(dim=1))

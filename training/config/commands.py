@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from training.algorithms.tables import PREFERENCE_LOSSES
 from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, SplitSettings
 from training.config.fields import Settings, Values, no_effect, setting
 from training.config.ppo import PPOSettings
@@ -46,6 +47,7 @@ class DPOConfig(_OneModel):
     output_dir: str = setting(f"{DEFAULT_OUTPUT}/dpo", "where the results go")
     learning_rate: float = setting(1e-6, "peak learning rate", at_least=0)
     beta: float = setting(0.1, "how closely the model is held to its reference", above=0)
+    loss_type: str = setting("sigmoid", "the preference loss", choices=PREFERENCE_LOSSES)
 
 
 @dataclass(kw_only=True)

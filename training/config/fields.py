@@ -5,7 +5,7 @@ import math
 import operator
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
@@ -23,9 +23,11 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    choices: Collection[str] = (),
 ) -> Any:
-    """Declares a field of a config: its default, its line in --help and the bounds of a number."""
-    metadata = {"help": description, "at least": at_least, "above": above, "at most": at_most, "below": below}
+    """Declares a field of a config: its default, its line in --help and the bounds of a number or a table of names."""
+    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    metadata = {"help": description, "choices": choices, **bounds}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -44,8 +46,9 @@ def value_type(declared: Field[Any]) -> Any:
 
 
 def choices_of(declared: Field[Any]) -> tuple[str, ...]:
-    """Those of a `Literal`; else none."""
-    return get_args(value_type(declared)) if get_origin(value_type(declared)) is Literal else ()
+    """Those of a `Literal` or of a table; else none."""
+    kind = value_type(declared)
+    return get_args(kind) if get_origin(kind) is Literal else tuple(declared.metadata.get("choices", ()))
 
 
 @dataclass(kw_only=True)

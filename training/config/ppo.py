@@ -1,8 +1,8 @@
 """The settings of PPO, GRPO and RLOO."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from training.algorithms.tables import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
 from training.config.data import PromptSettings
 from training.config.fields import Settings, no_effect, setting
 from training.config.rewards import RewardSettings
@@ -33,8 +33,13 @@ class RolloutSettings(Settings):
 
 @dataclass(kw_only=True)
 class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings):
-    advantage: Literal["gae", "grpo", "rloo"] = setting(
-        "gae", "gae has a critic; grpo and rloo compare the answers to one prompt, and need none"
+    advantage: str = setting(
+        "gae",
+        "gae has a critic; grpo and rloo compare the answers to one prompt, and need none",
+        choices=ADVANTAGE_ESTIMATORS,
+    )
+    loss_type: str = setting(
+        "dapo", "the policy loss; dapo is PPO's clipped loss, averaged over an update's tokens", choices=POLICY_LOSSES
     )
     samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
@@ -49,7 +54,9 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
     kl_horizon: int = setting(10000, "answers over which the adaptive weight moves by about a fifth", at_least=1)
     cliprange: float = setting(0.2, "clip of the policy ratio", above=0)
     cliprange_value: float = setting(0.2, "clip of the change in value", above=0)
-    cliprange_reward: float | None = setting(None, "clip of the centred score (default: none)", above=0)
+    cliprange_reward: float | None = setting(
+        None, "clip of the score less the reward baseline (default: none)", above=0
+    )
     gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
     lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
     unsupervised_dataset_name: str | None = setting(None, "plain text whose language-model loss joins the actor's")
@@ -81,7 +88,7 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
 
     @property
     def has_critic(self) -> bool:
-        return self.advantage == "gae"
+        return ADVANTAGE_ESTIMATORS[self.advantage].has_critic
 
     @property
     def answer_limit(self) -> int:

@@ -46,4 +46,4 @@ def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -
     model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)
     sampling = Sampling(config.answer_limit, stop_ids(model, chat_format), config.temperature)
     completions = rollout_for(model)(model, requests, sampling, _BATCH_SIZE)
-    return [source.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens, _ in completions]
+    return [source.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens, *_ in completions]

@@ -85,6 +85,6 @@ class Policy:
                 [predicting(torch.cat([prompt, answer]), len(prompt) + torch.arange(len(answer)))]
                 for prompt, answer in zip(self.prompts[start:], batch, strict=False)
             ]
-            per_token, _ = self._model(pack(rows), torch.cat(list(batch)), self._config.temperature)
+            per_token = self._model(pack(rows), torch.cat(list(batch)), self._config.temperature).log_probs
             sums += [float(part.sum()) for part in per_token.cpu().split([len(answer) for answer in batch])]
         return sums

@@ -3,19 +3,21 @@
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from transformers import PreTrainedConfig
 
 from training.models.wrappers import WrappedModel
 
 Row = TypeVar("Row")
 
 # A CPU's matmuls gain next to nothing beyond this many tokens times width, or this many tokens of a wide model.
-_CPU_PASS_NUMBERS, _CPU_PASS_TOKENS = 400_000, 512
+_CPU_PASS_NUMBERS = 400_000
+_CPU_PASS_TOKENS = 512
 
 
-def tokens_per_pass(config: Any, device: torch.device, fetches_or_reduces: bool = False) -> float:
+def tokens_per_pass(config: PreTrainedConfig, device: torch.device, fetches_or_reduces: bool = False) -> float:
     """A limit only where more passes cost nothing: not on a GPU, nor if each pass moves weights or gradients."""
     width = getattr(config.get_text_config(), "hidden_size", None)
     if device.type != "cpu" or fetches_or_reduces or not width:

@@ -55,9 +55,11 @@ class WrappedModel(nn.Module):
         return output.last_hidden_state[0]
 
     def plan(self, batch: PackedBatch) -> PackedAttention:
+        """Who attends to whom in the batch."""
         return PackedAttention(batch.segments, self.device, batch.wanted.unique().to(self.device))
 
     def wanted_packed(self, batch: PackedBatch, plan: PackedAttention | None = None) -> Tensor:
+        """The last hidden states at the wanted positions, [positions, width]."""
         hidden = self.run_packed(batch.input_ids, batch.positions, plan or self.plan(batch))
         return hidden[batch.wanted.to(self.device)]
 
@@ -69,6 +71,7 @@ class WrappedModel(nn.Module):
         return output.flatten(0, 1)[wanted.to(self.device)]
 
     def wanted_hidden(self, batch: PackedBatch) -> Tensor:
+        """[positions, width], by whichever path the model takes."""
         return self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.transformer.base_model)
 
 
@@ -114,4 +117,5 @@ class ScalarModel(WrappedModel):
         self.offset = nn.Buffer(torch.tensor(offset), persistent=False)
 
     def forward(self, batch: PackedBatch) -> Tensor:
+        """The score or value at each wanted position, [positions]."""
         return self.head(self.wanted_hidden(batch)) - self.offset

@@ -24,7 +24,8 @@ class TextRewardModel:
 
     def __init__(self, source: ModelSource, label: str | None = None, answer_only: bool = False) -> None:
         source.check_classifier()
-        self.source, self._answer_only = source, answer_only
+        self.source = source
+        self._answer_only = answer_only
         self._label = _label_index(source, label)
         self._tokenizer = copy.deepcopy(source.tokenizer)
         self._tokenizer.truncation_side = "right" if answer_only else "left"  # the answer is what is judged
@@ -41,7 +42,8 @@ class TextRewardModel:
 
     def load(self, dtype: torch.dtype, device: torch.device, batch_size: int, offload: bool = False) -> None:
         """With `offload` it waits in host memory between calls."""
-        self._device, self._home = device, torch.device("cpu") if offload else device
+        self._device = device
+        self._home = torch.device("cpu") if offload else device
         self._model = self.source.load_classifier(dtype).to(self._home)
         # A decoder finds its last token by the config's pad token.
         pad = self._tokenizer.pad_token_id
@@ -50,6 +52,7 @@ class TextRewardModel:
 
     @torch.no_grad()
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        """Each sample's score."""
         encoded = [self._encode(sample) for sample in samples]
         order = sorted(range(len(samples)), key=lambda row: len(encoded[row]["input_ids"]))
         scores = torch.empty(len(samples))
@@ -106,7 +109,9 @@ class TextRewardModel:
             (sequence,) = self._tokenize([self._format.render(sample.turns, sample.completion)])
         except UnrenderableError as error:
             raise RewardError(f"The chat template of {self.source.name} refuses {sample} ({error}).") from None
-        ids, opening, start = sequence.ids, sequence.turn_start(0), sequence.turn_start(-1)
+        ids = sequence.ids
+        opening = sequence.turn_start(0)
+        start = sequence.turn_start(-1)
         if self._fits(ids + self._tail):
             return ids + self._tail
         room = self._limit - opening - 1 - len(self._tail)

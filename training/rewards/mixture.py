@@ -6,8 +6,10 @@ from training.config.rewards import RewardSettings
 from training.rewards.function import RewardFunction
 from training.rewards.sample import Sample
 
-Parts = dict[str, list[float]]
-MODEL, LENGTH, MISSING_EOS = "model", "length", "missing_eos"
+Parts = dict[str, list[float]]  # by name, a value for each sample
+MODEL = "model"
+LENGTH = "length"
+MISSING_EOS = "missing_eos"
 
 
 class RewardMixture:
@@ -36,8 +38,10 @@ class RewardMixture:
         return {name: found[name] for name in self.weights}
 
     def function_parts(self, samples: Sequence[Sample]) -> Parts:
+        """Those of the functions alone."""
         return {name: function(samples) for name, function in self.functions.items()}
 
     def totals(self, parts: Parts) -> list[float]:
+        """Each sample's reward."""
         weighted = ([self.weights[name] * value for value in values] for name, values in parts.items())
         return [sum(row) for row in zip(*weighted, strict=True)]

@@ -1,41 +1,37 @@
-"""Prompts in, scored answers out. Each rank works on its share, and all end up with every episode."""
+"""Prompts in, scored episodes out. Each rank works on its share, and all end up with every episode."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from data_utils.batching import TokenRow, last_token
+from data_utils.batching import TokenRow, last_token, pack
 from training.config.commands import PPOConfig
 from training.engine.trained_model import TrainedModel
 from training.models.passes import passes_alone
-from training.models.wrappers import LanguageModel, ScalarModel
+from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
 from training.reporting.stopwatch import Stopwatch
+from training.rewards.sample import Sample
+from training.rewards.scorer import Prompts, ScoredAnswer, Scorer
 from training.rollout.episodes import (
     Episode,
+    EpisodeBatch,
+    Group,
+    PerToken,
     as_episodes,
     as_tensors,
-    at_actions,
     group_tokens,
     in_groups,
-    joined,
-    pack_groups,
 )
 from training.rollout.hybrid import HybridRollout
-from training.rollout.protocol import Request, Rollout, Sampling
-from training.rollout.scoring import Scorer
-
-Groups = Sequence[Sequence[Episode]]
+from training.rollout.protocol import Completion, Request, Rollout, Sampling
 
 
 @dataclass
 class ExperienceMaker:
     config: PPOConfig
     actor: TrainedModel[LanguageModel]
-    critic: TrainedModel[ScalarModel] | None
     reference: Callable[[], AbstractContextManager[LanguageModel]]
     reward_model: Callable[[], AbstractContextManager[ScalarModel]] | None  # one that reads the actor's token ids
     scorer: Scorer
@@ -51,16 +47,10 @@ class ExperienceMaker:
         return not (is_sharded or isinstance(self.rollout, HybridRollout))
 
     @torch.no_grad()
-    def collect(
-        self,
-        rows: Sequence[Mapping[str, Any]],
-        step: int,
-        to_learn: bool = True,
-        with_values: bool = False,
-        by_reference: bool = False,
-    ) -> list[Episode]:
-        """The answers to one prompt follow each other. An evaluation has one for each."""
-        ranks, size = self.actor.ranks, self.config.group_size if to_learn else 1
+    def collect(self, rows: Prompts, step: int, to_learn: bool = True, by_reference: bool = False) -> list[Episode]:
+        """The episodes of one prompt follow each other. An evaluation has one for each."""
+        ranks = self.actor.ranks
+        size = self.config.group_size if to_learn else 1
         own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
         requests = [Request(rows[place // size]["prompt"], (self.config.seed, step, place)) for place in own]
         with self.stopwatch.timing("generating"):
@@ -68,15 +58,20 @@ class ExperienceMaker:
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
             with self.reference() as reference:
-                self._fill(groups, "reference_log_probs", reference, self._log_probs)
-            if self.reward_model:
-                with self.reward_model() as reward_model:
-                    self._fill(groups, "score", reward_model, self._scores)
-            self.scorer.score([rows[place // size] for place in own], episodes)
-            if self.critic and with_values:
-                with self.critic.weights.reading() as critic:
-                    self._fill(groups, "values", critic, lambda model, batch: model(pack_groups(batch, at_actions)))
+                self._set_log_probs(groups, "reference_log_probs", reference)
+            self._set_scores(groups, [rows[place // size] for place in own])
         return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
+
+    def scored_answers(self, episodes: Sequence[Episode]) -> list[ScoredAnswer]:
+        """What a reward needs of them, as plain values."""
+        return [
+            ScoredAnswer(each.answer.tolist(), self.has_stopped(each), each.parts.tolist(), float(each.score))
+            for each in episodes
+        ]
+
+    def has_stopped(self, episode: Episode) -> bool:
+        """Whether it ended by itself, before the limit."""
+        return int(episode.answer[-1]) in self.stop_ids
 
     def _sample(self, requests: Sequence[Request], size: int, by_reference: bool) -> list[Episode]:
         config = self.config
@@ -86,31 +81,45 @@ class ExperienceMaker:
             completions = self.rollout(actor, requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
             trusted = actor.packed and actor.transformer.dtype == torch.float32
-            episodes = [
-                Episode(request.prompt, tokens, log_probs if trusted and log_probs is not None else torch.empty(0))
-                for request, (tokens, log_probs) in zip(requests, completions, strict=True)
-            ]
-            lacking = [group for group in in_groups(episodes, size) if not len(group[0].log_probs)]
-            self._fill(lacking, "log_probs", actor, self._log_probs)
+            episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
+            lacking = [group for group in in_groups(episodes, size) if not all(len(each.log_probs) for each in group)]
+            self._set_log_probs(lacking, "log_probs", actor)
         return episodes
 
-    def _log_probs(self, model: LanguageModel, groups: Groups) -> Tensor:
-        return model(pack_groups(groups, at_actions), joined(groups, "answer"), self.config.temperature)[0]
+    def _set_log_probs(self, groups: Sequence[Group], name: PerToken, model: LanguageModel) -> None:
+        for batch in map(EpisodeBatch, self._passes(groups, model)):
+            log_probs = model(batch.packed(), batch.actions(), self.config.temperature).log_probs
+            batch.store(name, batch.spread(log_probs.cpu()))
 
-    def _scores(self, model: ScalarModel, groups: Groups) -> Tensor:
-        return model(pack_groups(groups, self._as_scored))
+    def _set_scores(self, groups: Sequence[Group], rows: Prompts) -> None:
+        """`rows` has each episode's prompt."""
+        episodes = [episode for group in groups for episode in group]
+        if self.reward_model:
+            with self.reward_model() as model:
+                for batch in self._passes(groups, model):
+                    scores = model(pack([[self._as_scored(each) for each in group] for group in batch])).cpu()
+                    for episode, score in zip((each for group in batch for each in group), scores, strict=True):
+                        episode.score = score
+        samples = [
+            Sample.of(row, episode.answer.tolist(), self.scorer.tokenizer, self.stop_ids)
+            for row, episode in zip(rows, episodes, strict=True)
+        ]
+        parts = self.scorer.score(samples, [float(each.score) for each in episodes] if self.reward_model else [])
+        for at, total in enumerate(self.scorer.mixture.totals(parts)):
+            episodes[at].score = torch.tensor(total)
+            episodes[at].parts = torch.tensor([part[at] for part in parts.values()])
 
     def _as_scored(self, episode: Episode) -> TokenRow:
         """The sequence as stage 2 would have encoded it: ending in the stop token, even if the answer was cut off."""
-        text = episode.answer[:-1] if int(episode.answer[-1]) in self.stop_ids else episode.answer
-        ids = torch.cat([episode.prompt, text])
+        ids = torch.cat([episode.prompt, episode.answer[:-1] if self.has_stopped(episode) else episode.answer])
         kept = ids[: int(min(len(ids), self.position_limit - 1))]
         return last_token(torch.cat([kept, torch.tensor(self.stop_ids[:1])]))
 
-    def _fill(self, groups: Groups, name: str, model: Any, compute: Callable[[Any, Groups], Tensor]) -> None:
-        """Set one field of every episode, in passes like those of training."""
-        for batch in passes_alone(groups, group_tokens, self.config.per_device_training_batch_size, model):
-            episodes, results = [episode for group in batch for episode in group], compute(model, batch).cpu()
-            parts = results if name == "score" else results.split([len(episode.answer) for episode in episodes])
-            for episode, part in zip(episodes, parts, strict=True):
-                setattr(episode, name, part)
+    def _passes(self, groups: Sequence[Group], model: WrappedModel) -> list[list[Group]]:
+        return passes_alone(groups, group_tokens, self.config.per_device_training_batch_size, model)
+
+
+def _episode(request: Request, completion: Completion, trusted: bool) -> Episode:
+    mask = torch.empty(0) if completion.action_mask is None else completion.action_mask
+    log_probs = completion.log_probs if trusted and completion.log_probs is not None else torch.empty(0)
+    return Episode(request.prompt, completion.tokens, mask, log_probs)

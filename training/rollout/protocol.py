@@ -22,6 +22,7 @@ class Request(NamedTuple):
 class Completion(NamedTuple):
     tokens: Tensor  # at least one; ends with a stop token unless the limit came first
     log_probs: Tensor | None  # of those tokens, at the sampling temperature, if the generator keeps them
+    action_mask: Tensor | None = None  # false on tokens that the model did not choose, such as a tool's result
 
 
 @dataclass(frozen=True)

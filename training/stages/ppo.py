@@ -1,17 +1,19 @@
-"""Stage 3: sets up the models and runs PPO."""
+"""Stage 3: PPO, GRPO or RLOO."""
 
 import itertools
 import logging
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.splits import Phase
+from data_utils.phases.text_blocks import TextBlocks
 from training.checkpoint.identity import resumed_identity, with_earlier_values
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
+from training.engine.placement import Placement
 from training.engine.rendezvous import all_ranks_or_none
 from training.folders.run_folder import RunFolder
 from training.models.passes import tokens_per_pass
@@ -21,9 +23,9 @@ from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus,
 from training.trainer.loop import StepPlan
 from training.trainer.memory.plans import largest_pass
 from training.trainer.rl.changed_reward import check_finished, follow_mended_reward
-from training.trainer.rl.health import Watch
+from training.trainer.rl.health import HealthMonitor
 from training.trainer.rl.held_out import HeldOut, default_interval
-from training.trainer.rl.learner import Extras, PPOLearner
+from training.trainer.rl.learner import PPOLearner
 from training.trainer.rl.models import PPOModels
 from training.trainer.rl.pretraining import open_text
 from training.trainer.stage_run import StageRun
@@ -31,13 +33,20 @@ from training.trainer.stage_run import StageRun
 logger = logging.getLogger(__name__)
 
 LENGTH_FLAGS = "--max_prompt_seq_len or --max_answer_seq_len"
-_TEXT_BEYOND_ANSWER = 256
-_DEFAULT_EVAL_ROWS, _DEFAULT_EMA_DECAY = 64, 0.992
+_DEFAULT_EVAL_ROWS = 64
+_DEFAULT_EMA_DECAY = 0.992
 _UPDATE = "--per_device_training_batch_size x --gradient_accumulation_steps"
 _POOL = "--per_device_generation_batch_size x --generation_batches"
 
 
+class _Prompts(NamedTuple):
+    config: PPOConfig  # with any limits that memory has set, for --resume to keep
+    data: PhaseData
+    answer_limit: int
+
+
 def batch_products(config: PPOConfig) -> dict[str, int]:
+    """One replica's prompts in an update and in a pool, by the flags that give them."""
     return {
         _UPDATE: config.per_device_training_batch_size * config.gradient_accumulation_steps,
         _POOL: config.per_device_generation_batch_size * config.generation_batches,
@@ -51,13 +60,15 @@ def run_ppo(config: PPOConfig) -> dict[str, Any]:
 
 @all_ranks_or_none()
 def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
+    """`run_ppo`, for a pipeline, which keeps the batches of its first start on `batch_replicas` replicas."""
     corpus = open_corpus(config, Phase.PPO)
-    starts = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
-    folder = RunFolder(config, inputs=[name for name in starts if name])
+    names = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
+    starts = [name for name in names if name]
+    folder = RunFolder(config, inputs=starts)
     resumed = resumed_identity(config, folder)
     given = with_earlier_values(config, resumed.get("settings", {}))
     models = PPOModels(given)
-    history = History([name for name in starts if name], given, corpus)
+    history = History(starts, given, corpus)
     given, data, answer_limit = _prompts(given, corpus, models, history, resumed)
     seen = data.seen_after(history.seen, corpus)
     del corpus, history  # a user's loader may hold all its rows
@@ -65,10 +76,9 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     longest = data.longest + answer_limit
     for source, _ in models.sources:
         source.check_length(longest, LENGTH_FLAGS)
-    models.engine_configs[0].settle_output_limit(longest)
+    models.actor_engine.settle_output_limit(longest)
     eval_rows = data.eval_rows(config, _DEFAULT_EVAL_ROWS)
-    block = text_length(config, answer_limit, models.actor.position_limit)
-    text = open_text(config, models.actor_format, block)
+    text = open_text(config, models.actor_format, answer_limit, models.actor.position_limit)
     contents = data.fingerprints | models.fingerprints
     contents |= {"--unsupervised_dataset_name": text.fingerprint} if text else {}
 
@@ -78,45 +88,29 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
     if run.finished:
         check_finished(run, eval_rows, models.mixture, models.actor.tokenizer, answer_limit)
         return run.finished
-    pool, update = run.batches.sizes[_POOL], run.batches.sizes[_UPDATE]
+    pool = run.batches.sizes[_POOL]
+    update = run.batches.sizes[_UPDATE]
     plan = StepPlan.of(len(data.train), pool, config)
     data.describe_use(plan.steps * pool)
     if update > pool:
-        logger.warning(
-            "A pool holds %d prompts, so an update takes that many and not %d. Raise --generation_batches.",
-            *(pool, update),
-        )
-    size, answers = config.per_device_training_batch_size, config.group_size
-    row_tokens = data.train.row_tokens() + answers * answer_limit
-    limit = max(
-        tokens_per_pass(source.config, run.ranks.device, engine.communicates_each_pass)
-        for source, engine in models.sources
-    )
-    text_tokens = int(min(size * block, limit + block)) if text else 0
-    placement = run.placement(
-        models.plans(),
-        max(longest + 1, block if text else 0),  # a cut-off answer is scored with a stop token after it
-        "--per_device_training_batch_size",
-        pass_tokens=max(text_tokens, largest_pass(row_tokens, plan, size, run.ranks.replicas, limit)),
-        has_average=config.enable_ema,
-        cached_tokens=config.per_device_generation_batch_size * answers * longest,
-        scorer=models.scorer_plan(),
-    )
+        advice = "Raise --generation_batches."
+        logger.warning("A pool holds %d prompts, so an update takes that many and not %d. %s", pool, update, advice)
     updates = config.ppo_epochs * sum(math.ceil(len(rows) / update) for rows in plan)
-    maker = models.load(config, placement, updates, run.stopwatch)
+    maker, critic = models.load(config, _placement(config, run, models, data, plan, text), updates, run.stopwatch)
     decay = _DEFAULT_EMA_DECAY if config.ema_decay is None else config.ema_decay
     average = MovingAverage(maker.actor, decay) if config.enable_ema else None
+    answers = pool * config.group_size
     interval = config.eval_interval
-    interval = default_interval(plan.steps, pool * answers, len(eval_rows)) if interval is None else interval
+    interval = default_interval(plan.steps, answers, len(eval_rows)) if interval is None else interval
     save_actor = partial(run.save, maker.actor, models.actor, models.actor_format)
-    with run.running({"actor": maker.actor, **({"critic": maker.critic} if maker.critic else {})}):
+    with run.running({"actor": maker.actor, **({"critic": critic} if critic else {})}):
         held_out = HeldOut(eval_rows, maker, run, save_actor if 0 < interval < plan.steps else None)
-        extras = Extras(average, text, Watch(pool * answers, plan.steps, config.target_kl), held_out)
-        learner = PPOLearner(config, maker, pool, update, extras, run)
+        monitor = HealthMonitor(answers, plan.steps, config.target_kl)
+        learner = PPOLearner(config, run, maker, critic, pool, update, monitor, held_out, text, average)
         run.checkpoints.include("ppo", learner)
         if average:
             run.checkpoints.include("ema", average)
-        follow_mended_reward(learner, held_out, maker, run, plan, data.train)
+        follow_mended_reward(learner, plan, data.train)
         summary = run.run_steps(
             plan.steps,
             itertools.islice(plan, run.steps_done, None),
@@ -125,14 +119,11 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
             data.counts() | {"max_answer_length": answer_limit},
             interval,
         )
-        summary |= {"eval_rows": len(eval_rows), **({"best": held_out.best} if held_out.best else {})}
-        if eval_rows:
-            summary["before"] |= held_out.rewards(held_out.first_answers)
-            held_out.log_outcome(summary["before"], summary["after"])
+        summary = held_out.summary(summary)
         save_actor("actor")
         held_out.save_answers("actor")
-        if maker.critic and models.critic:
-            run.save(maker.critic, models.critic, models.critic_format, "critic")
+        if critic and models.critic:
+            run.save(critic, models.critic, models.critic_format, "critic")
         if average:
             average.overwrite_model()
             save_actor("actor_ema")
@@ -142,8 +133,7 @@ def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
 
 def _prompts(
     config: PPOConfig, corpus: Corpus, models: PPOModels, history: History, resumed: dict[str, Any]
-) -> tuple[PPOConfig, PhaseData, int]:
-    """With the limit of an answer. The config gains any limits that memory has set, for --resume to keep."""
+) -> _Prompts:
     split = history.split_for(Phase.PPO.label, Phase.PPO)
 
     def prompts_within(limit: int) -> PhaseData:
@@ -164,8 +154,28 @@ def _prompts(
         config = replace(config, max_prompt_seq_len=data.train.report.max_length, max_answer_seq_len=answer)
     data.describe()
     logger.info("  a sampled answer may have %s tokens (--max_answer_seq_len)", f"{answer:,}")
-    return config, data, answer
+    return _Prompts(config, data, answer)
 
 
-def text_length(config: PPOConfig, answer_limit: int, position_limit: float) -> int:
-    return int(min((config.max_prompt_seq_len or _TEXT_BEYOND_ANSWER) + answer_limit, position_limit))
+def _placement(
+    config: PPOConfig, run: StageRun, models: PPOModels, data: PhaseData, plan: StepPlan, text: TextBlocks | None
+) -> Placement:
+    """Where the weights go, given the largest pass and the decoder's cache."""
+    size = config.per_device_training_batch_size
+    longest = data.longest + config.answer_limit
+    block = len(text[0]) if text else 0
+    limit = max(
+        tokens_per_pass(source.config, run.ranks.device, engine.communicates_each_pass)
+        for source, engine in models.sources
+    )
+    row_tokens = data.train.row_tokens() + config.group_size * config.answer_limit
+    text_tokens = int(min(size * block, limit + block))
+    return run.placement(
+        models.plans(),
+        max(longest + 1, block),  # a cut-off answer is scored with a stop token after it
+        "--per_device_training_batch_size",
+        pass_tokens=max(text_tokens, largest_pass(row_tokens, plan, size, run.ranks.replicas, limit)),
+        has_average=config.enable_ema,
+        cached_tokens=config.per_device_generation_batch_size * config.group_size * longest,
+        scorer=models.scorer_plan(),
+    )

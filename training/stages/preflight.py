@@ -12,7 +12,7 @@ from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.models.lora import lora_targets
 from training.rewards.mixture import RewardMixture
-from training.stages.ppo import LENGTH_FLAGS, text_length
+from training.stages.ppo import LENGTH_FLAGS
 from training.trainer.data.phase_data import open_all_phases, open_corpus
 from training.trainer.disk_space import check_pipeline_space
 from training.trainer.loop import StepPlan
@@ -46,7 +46,7 @@ class Preflight:
         for phase in Phase:
             data[phase].describe(with_sources=phase is Phase.SFT)
         self._rows = {phase: len(each.train) for phase, each in data.items()}
-        open_text(stages.ppo, chat_format, text_length(stages.ppo, answer_limit, source.position_limit))
+        open_text(stages.ppo, chat_format, answer_limit, source.position_limit)
         source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")
         longest_episode = data[Phase.PPO].longest + answer_limit
         source.check_length(longest_episode, LENGTH_FLAGS)

@@ -10,7 +10,6 @@ from training.engine.rendezvous import all_ranks_or_none
 from training.objectives.language import SFTObjective
 from training.stages.supervised import SupervisedStage
 from training.trainer.loop import Metrics
-from training.trainer.step import measure
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +21,15 @@ def run_sft(config: SFTConfig) -> dict[str, Any]:
 
 @all_ranks_or_none()
 def train_sft(config: SFTConfig, batch_replicas: int | None) -> dict[str, Any]:
-    stage, objective = SupervisedStage(config, Phase.SFT, batch_replicas), SFTObjective()
+    """`run_sft`, for a pipeline, which keeps the batches of its first start on `batch_replicas` replicas."""
+    stage = SupervisedStage(config, Phase.SFT, batch_replicas)
+    objective = SFTObjective()
     if stage.run.finished:
         return stage.run.finished
     with stage.training("model") as trained:
 
         def evaluate() -> Metrics:
-            loss = measure(trained, objective, stage.eval_rows, config.per_device_eval_batch_size)["loss"]
+            loss = stage.evaluate(trained, objective)["eval_loss"]
             return {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}  # beyond that, exp overflows
 
         summary = stage.fit(trained, objective, evaluate)

@@ -1,7 +1,7 @@
 """The wiring that SFT, the reward stage and DPO share."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from training.trainer.memory.estimate import ModelPlan
 from training.trainer.memory.plans import largest_pass, model_plan
 from training.trainer.ordering import reordered
 from training.trainer.stage_run import StageRun
-from training.trainer.step import Objective, optimizer_step
+from training.trainer.step import Objective, measure, optimizer_step
 
 DEFAULT_EVAL_ROWS = 1024
 Row = dict[str, Any]
@@ -34,6 +34,7 @@ _BATCH = "--per_device_train_batch_size x --gradient_accumulation_steps"
 
 
 def batch_products(config: SupervisedSettings) -> dict[str, int]:
+    """One replica's rows in a step, by the flags that give them."""
     return {_BATCH: config.per_device_train_batch_size * config.gradient_accumulation_steps}
 
 
@@ -44,7 +45,9 @@ class SupervisedStage:
         self, config: SupervisedSettings, phase: Phase, batch_replicas: int | None, label: str | None = None
     ) -> None:
         label = label or phase.label
-        self._config, self._is_scalar, self._role = config, label == Phase.REWARD.label, Role.of(config)
+        self._config = config
+        self._is_scalar = label == Phase.REWARD.label
+        self._role = Role.of(config)
         corpus = open_corpus(config, phase)
         folder = RunFolder(config, inputs=[config.model_name_or_path])
         resumed = resumed_identity(config, folder)
@@ -75,7 +78,8 @@ class SupervisedStage:
         source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
         seen = self.data.seen_after(history.seen, corpus)
-        models, products = [(source, self._engine_config)], batch_products(config)
+        models = [(source, self._engine_config)]
+        products = batch_products(config)
         self.run = StageRun(label, config, folder, models, self.data.fingerprints, products, batch_replicas, seen)
         is_scheduled = isinstance(config, LabelSettings) and config.dedup_schedule
         schedule = DedupSchedule(self.data.train.standings(), config.seed) if is_scheduled else None
@@ -87,6 +91,7 @@ class SupervisedStage:
         return [model_plan(self.source.outline(self._is_scalar), self._is_scalar, self._role, self._engine_config)]
 
     def used_rows(self) -> list[int]:
+        """The indexes of the training rows that some step takes."""
         return sorted({index for rows in self._plan for index in rows})
 
     @contextmanager
@@ -94,21 +99,22 @@ class SupervisedStage:
         self, name: str, before_resuming: Callable[[TrainedModel[Any]], None] | None = None
     ) -> Iterator[TrainedModel[Any]]:
         """`before_resuming` gets the model with its starting weights, whether or not the run resumes."""
-        config, role, source, run = self._config, self._role, self.source, self.run
-        batch_size, row_tokens = config.per_device_train_batch_size, self.data.train.row_tokens()
+        config = self._config
+        source = self.source
+        run = self.run
+        batch_size = config.per_device_train_batch_size
         limit = tokens_per_pass(source.config, run.ranks.device, self._engine_config.communicates_each_pass)
         placement = run.placement(
             self._model_plans(),
             self.data.longest,
             "--per_device_train_batch_size",
-            pass_tokens=largest_pass(row_tokens, self._plan, batch_size, run.ranks.replicas, limit),
+            pass_tokens=largest_pass(self.data.train.row_tokens(), self._plan, batch_size, run.ranks.replicas, limit),
             probes=self._probes,
         )
         load: Any = partial(source.load_scalar_model, trained=False) if self._is_scalar else source.load_language_model
-        weights = placement.trainable(
-            partial(load, run.dtype, dropout=role.dropout), source.name, role, self._engine_config
-        )
-        trained = TrainedModel(name, weights, run.ranks, config, role, self._engine_config, self._plan.steps)
+        load = partial(load, run.dtype, dropout=self._role.dropout)
+        weights = placement.trainable(load, source.name, self._role, self._engine_config)
+        trained = TrainedModel(name, weights, run.ranks, config, self._role, self._engine_config, self._plan.steps)
         if before_resuming:
             before_resuming(trained)
         with run.running({"model": trained}):
@@ -118,9 +124,11 @@ class SupervisedStage:
         self,
         model: TrainedModel[Any],
         objective: Objective[Row],
-        evaluate: Callable[[], Metrics],
+        evaluate: Callable[[], Metrics] | None = None,
         row_at: Callable[[int], Row] | None = None,
     ) -> dict[str, Any]:
+        """Take the steps that are left, and return the summary."""
+
         def rows_of(indexes: list[int]) -> list[Row]:
             return [row_at(index) if row_at else self.data.train[index] for index in indexes]
 
@@ -134,10 +142,17 @@ class SupervisedStage:
         upcoming: Iterable[list[int]] = itertools.islice(self._plan, run.steps_done, None)
         if self._config.data_order != "random":
             upcoming = reordered(self._plan, rows_of, model, objective, self._config, run.folder, run.checkpoints)
-        evaluation, interval = evaluate if self.eval_rows else None, self._config.eval_interval
+        evaluation = (evaluate or partial(self.evaluate, model, objective)) if self.eval_rows else None
+        interval = self._config.eval_interval
         summary = run.run_steps(self._plan.steps, upcoming, train, evaluation, self.data.counts(), interval)
         return summary | {"eval_rows": len(self.eval_rows)}
 
+    def evaluate(self, model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row] = ()) -> Metrics:
+        """The objective's means on `rows`, which are the held-out ones by default."""
+        means = measure(model, objective, rows or self.eval_rows, self._config.per_device_eval_batch_size)
+        return {f"eval_{name}": mean for name, mean in means.items()}
+
     def finish(self, model: TrainedModel[Any], summary: dict[str, Any]) -> None:
+        """Save the model and complete the folder."""
         self.run.save(model, self.source, self.chat_format)
         self.run.finish(summary)

@@ -35,6 +35,7 @@ class StepPlan:
 
     @classmethod
     def of(cls, rows: int, batch_size: int, settings: RunSettings, schedule: DedupSchedule | None = None) -> "StepPlan":
+        """The plan for the settings' epochs and step limit, whichever ends first."""
         epochs = settings.num_train_epochs or (None if settings.max_steps else 1)
         if schedule:
             scheduled = partial(schedule.batches, batch_size, epochs, settings.max_steps)
@@ -49,18 +50,21 @@ class StepPlan:
         return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
 
 
+@dataclass
 class Loop:
     """It keeps its own place in the run's checkpoints."""
 
-    def __init__(
-        self, label: str, settings: RunSettings, ranks: Ranks, checkpoints: Checkpointer, stopwatch: Stopwatch
-    ) -> None:
-        self._label, self._settings, self._ranks, self._checkpoints = label, settings, ranks, checkpoints
-        self._timing = stopwatch.timing
+    label: str
+    settings: RunSettings
+    ranks: Ranks
+    checkpoints: Checkpointer
+    stopwatch: Stopwatch
+
+    def __post_init__(self) -> None:
         self.step = self._tokens = self._evaluated = 0
         self._before: Metrics | None = None
         self._started = time.perf_counter()
-        checkpoints.include("loop", self)
+        self.checkpoints.include("loop", self)
 
     def run(
         self,
@@ -81,7 +85,7 @@ class Loop:
         def evaluation() -> Metrics:
             if evaluate and self.step in (0, total):  # no progress bar is up, and this can take minutes
                 logger.info("  evaluating at step %d of %d", self.step, total)
-            with self._timing("evaluating"):
+            with self.stopwatch.timing("evaluating"):
                 metrics = log(evaluate()) if evaluate else {}
             self._evaluated = self.step
             return metrics
@@ -90,26 +94,28 @@ class Loop:
             if eval_interval and self.step % eval_interval == 0 and self._evaluated < self.step < total:
                 evaluation()
 
-        settings, batches = self._settings, iter(upcoming)
+        batches = iter(upcoming)
         evaluation_if_due()  # a reward that failed in it has left a checkpoint just before it
         if self._before is None:
             self._before = evaluation()
-            self._checkpoints.reached(0)
-        with Progress(self._label, total, self.step, self._ranks.is_main, settings.print_loss) as progress:
+            self.checkpoints.reached(0)
+        with Progress(self.label, total, self.step, self.ranks.is_main, self.settings.print_loss) as progress:
             while self.step < total:
                 step_started = time.perf_counter()  # ordering a window counts toward its first step
-                with self._timing("ordering"):
+                with self.stopwatch.timing("ordering"):
                     rows = next(batches)
-                with self._timing("training"):
+                with self.stopwatch.timing("training"):
                     metrics = train(self.step + 1, rows)
-                self.step, self._tokens = self.step + 1, self._tokens + int(metrics["tokens"])
+                self.step += 1
+                self._tokens += int(metrics["tokens"])
                 progress.advance(log(metrics | {"seconds": time.perf_counter() - step_started}))
                 evaluation_if_due()
-                with self._timing("saving"):
-                    self._checkpoints.reached(self.step)
-        after, seconds = evaluation(), time.perf_counter() - self._started
+                with self.stopwatch.timing("saving"):
+                    self.checkpoints.reached(self.step)
+        after = evaluation()
+        seconds = time.perf_counter() - self._started
         logger.info("  trained on %s tokens in %s", f"{self._tokens:,}", duration(seconds))
-        counts = {"stage": self._label, "steps": total, "tokens": self._tokens, "seconds": seconds}
+        counts = {"stage": self.label, "steps": total, "tokens": self._tokens, "seconds": seconds}
         return counts | {"before": self._before, "after": after}
 
     def save_state(self, folder: Path) -> dict[str, Any]:
@@ -118,6 +124,8 @@ class Loop:
         return counts | {"seconds": seconds, "before": self._before}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
-        self.step, self._tokens, self._before = state["step"], state["tokens"], state["before"]
+        self.step = state["step"]
+        self._tokens = state["tokens"]
+        self._before = state["before"]
         self._evaluated = state["evaluated"]
         self._started -= state["seconds"]

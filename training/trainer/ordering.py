@@ -33,6 +33,7 @@ _BY_FINITE_DIFFERENCES = ("hutchinson", "directional", "oracle")
 
 
 def d3_config(settings: SupervisedSettings) -> D3Config:
+    """The preset that --data_order names, with the --d3_ flags on top."""
     given = {name: getattr(settings, f"d3_{name}") for name in ("window", "sketch_dim", "estimator", "solver")}
     given = {name: value for name, value in given.items() if value is not None}
     return D3Config(**_PRESETS[settings.data_order] | given, seed=settings.seed)
@@ -56,7 +57,9 @@ def reordered(
     checkpoints: Checkpointer,
 ) -> Iterator[list[int]]:
     """`steps` are all the run's. Those that a resumed run has taken are not yielded."""
-    config, twin, ranks = d3_config(settings), model.weights.twin, model.ranks
+    config = d3_config(settings)
+    twin = model.weights.twin
+    ranks = model.ranks
     # The Fisher variant takes each part of a loss for an example.
     size = 1 if config.estimator == "fisher" else settings.per_device_train_batch_size
 
@@ -93,10 +96,8 @@ def reordered(
     probed = trained if settings.data_order == "d3_paper" else trained.intersection(last_blocks(twin)) or trained
     for borrower in probed:
         borrower.requires_grad_(True)
-    logger.info(
-        "  order: %s (%s estimate, %s solver), in windows of %d steps",
-        *(settings.data_order, config.estimator, config.solver, config.window),
-    )
+    method = f"{config.estimator} estimate, {config.solver} solver"
+    logger.info("  order: %s (%s), in windows of %d steps", settings.data_order, method, config.window)
     scheduler = Scheduler(twin, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=merge)
     checkpoints.include("d3", scheduler)
     return scheduler.reorder(steps)

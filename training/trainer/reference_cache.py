@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +15,11 @@ from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource
 from training.models.passes import passes_alone
+from training.models.wrappers import LanguageModel
+from training.objectives.preference import Pair
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
 _REVISION = 1  # raise it when the same model and pairs would give other numbers
 _SIDES = ("chosen", "rejected")
 _FILE = "log_probs"
@@ -27,15 +27,16 @@ _FILE = "log_probs"
 
 def reference_log_probs(
     count: int,
-    row_at: Callable[[int], Row],
-    compute: Callable[[Any, Sequence[Row]], Tensor],
-    model: TrainedModel[Any],
+    row_at: Callable[[int], Pair],
+    compute: Callable[[LanguageModel, Sequence[Pair]], Tensor],
+    model: TrainedModel[LanguageModel],
     source: ModelSource,
     settings: SupervisedSettings,
 ) -> Tensor:
     """[count, 2], from the cache or from `model`, which is still as `source` has it. All ranks call it together."""
     made_of = [_REVISION, source.fingerprint(), model.model.transformer.dtype, settings.max_seq_len]
-    digest, lengths = hashlib.sha256(str(made_of).encode()), np.zeros(count, np.int64)
+    digest = hashlib.sha256(str(made_of).encode())
+    lengths = np.zeros(count, np.int64)
     for place in range(count):
         row = row_at(place)
         for ids in (row[side] for side in _SIDES):
@@ -60,14 +61,16 @@ def reference_log_probs(
 @torch.no_grad()
 def _computed(
     lengths: list[int],
-    row_at: Callable[[int], Row],
-    compute: Callable[[Any, Sequence[Row]], Tensor],
-    model: TrainedModel[Any],
+    row_at: Callable[[int], Pair],
+    compute: Callable[[LanguageModel, Sequence[Pair]], Tensor],
+    model: TrainedModel[LanguageModel],
     settings: SupervisedSettings,
 ) -> Tensor:
-    ranks, size = model.ranks, settings.per_device_eval_batch_size
+    ranks = model.ranks
+    size = settings.per_device_eval_batch_size
     longest_first = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-    own, values = longest_first[ranks.replica :: ranks.replicas], torch.zeros(len(lengths), 2)
+    own = longest_first[ranks.replica :: ranks.replicas]
+    values = torch.zeros(len(lengths), 2)
     with model.weights.reading() as reference:
         for at, _ in enumerate(with_progress(iter(own), "reference log-probs", len(own))):
             if at % size == 0:

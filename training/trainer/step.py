@@ -1,7 +1,8 @@
 """One optimizer step, for every stage. Its result does not depend on how its rows are cut up."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ Row = TypeVar("Row", contravariant=True)
 
 
 class Objective(Protocol[Row]):
+    """What a stage minimises. A row is never split between passes."""
+
     def tokens(self, row: Row) -> int:
         """The row's real tokens."""
         ...
@@ -26,6 +29,13 @@ class Objective(Protocol[Row]):
         ...
 
 
+class Pending(NamedTuple):
+    """A model that has its gradient, and the loss that it came from."""
+
+    model: TrainedModel[Any]
+    loss: float
+
+
 def optimizer_step(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
 ) -> dict[str, float]:
@@ -37,54 +47,58 @@ def optimizer_step(
 def accumulate(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float = 1
 ) -> dict[str, float]:
-    """Add the gradient of the objective's mean loss, times `coefficient`, to the step's."""
-    return _run(model, objective, rows, batch_size, coefficient)
-
-
-def step_together(losses: Sequence[tuple[TrainedModel[Any], float]], allowed: bool = True) -> bool:
-    """All the models take their step, or all skip it. Each waits for the rest just before its weights would move."""
-    if not losses:
-        return allowed
-    (model, loss), rest, asked = losses[0], losses[1:], []
-
-    def rest_agrees() -> bool:
-        asked.append(True)
-        return step_together(rest, allowed)
-
-    applied = model.step(loss, rest_agrees)
-    if not asked:
-        step_together(rest, allowed=False)
-    return applied
+    """Add the gradient of the objective's mean loss, times `coefficient`, to the step's. Returns its means."""
+    count = sum(map(objective.count, rows))
+    totals: dict[str, Tensor] = {}
+    for batch, weight in _passes(model, objective, rows, batch_size):
+        with model.training_pass():
+            sums = objective.sums(model, batch)
+            model.backward(sums["loss"] * (coefficient * weight / count))
+        totals = _added(totals, sums, weight)
+    return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
 @torch.no_grad()
 def measure(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, gather_once: bool = False
 ) -> dict[str, float]:
-    return _run(model, objective, rows, batch_size, None)
-
-
-def _run(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float | None
-) -> dict[str, float]:
-    count = sum(objective.count(row) for row in rows)
+    """The objective's means, without a gradient. `gather_once` runs a sharded model as a rollout does."""
+    count = sum(map(objective.count, rows))
     totals: dict[str, Tensor] = {}
-    for batch, weight in _batches(model, rows, list(map(objective.tokens, rows)), batch_size):
-        if coefficient is None:
-            sums = objective.sums(model, batch)
-        else:
-            with model.training_pass():
-                sums = objective.sums(model, batch)
-                model.backward(sums["loss"] * (coefficient * weight / count))
-        totals = {name: totals.get(name, 0) + weight * value.detach().double() for name, value in sums.items()}
+    with model.weights.reading() if gather_once else nullcontext(model) as forward:
+        for batch, weight in _passes(model, objective, rows, batch_size):
+            totals = _added(totals, objective.sums(forward, batch), weight)
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
-def _batches(
-    model: TrainedModel[Any], rows: Sequence[Row], tokens: Sequence[int], batch_size: int
+def step_together(pending: Sequence[Pending], allowed: bool = True) -> bool:
+    """All the models take their step, or all skip it. Each waits for the rest just before its weights would move."""
+    if not pending:
+        return allowed
+    first, *rest = pending
+    was_asked = False
+
+    def rest_agrees() -> bool:
+        nonlocal was_asked
+        was_asked = True
+        return step_together(rest, allowed)
+
+    applied = first.model.step(first.loss, rest_agrees)
+    if not was_asked:
+        step_together(rest, allowed=False)
+    return applied
+
+
+def _passes(
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
 ) -> Iterator[tuple[Sequence[Row], int]]:
     """This rank's batches, with their weights."""
-    ranks, wrapped = model.ranks, model.model
-    for places in share_out(tokens, batch_size, ranks.replicas, wrapped.tokens_per_pass, wrapped.packed)[ranks.replica]:
+    tokens = list(map(objective.tokens, rows))
+    shares = share_out(tokens, batch_size, model.ranks.replicas, model.model.tokens_per_pass, model.model.packed)
+    for places in shares[model.ranks.replica]:
         # ZeRO needs every rank in every pass, so a rank without rows runs the shortest one at weight 0.
         yield ([rows[place] for place in places], 1) if places else ([rows[tokens.index(min(tokens))]], 0)
+
+
+def _added(totals: dict[str, Tensor], sums: dict[str, Tensor], weight: int) -> dict[str, Tensor]:
+    return {name: totals.get(name, 0) + weight * value.detach().double() for name, value in sums.items()}

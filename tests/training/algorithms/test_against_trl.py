@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from plain_rl import advantage_inputs
 from runs import run, steps
 from troubles import start
 
-from training.algorithms.advantages import group_advantages, leave_one_out_advantages
+from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 
 ROWS = tiny.pairs(8)
 REWARDS = [[0.0, 1.0, 1.0, 0.0], [2.5, -1.0, 0.25, 7.0], [3.0, 3.0, 3.0, 3.0], [0.0, 0.0, 0.0, 0.001]]
@@ -34,6 +35,7 @@ def test_dpo_has_trls_losses_and_margins_step_for_step(trl, model_folder, tmp_pa
     assert steps("run")[-1]["loss"] < 0.5
 
 
-@pytest.mark.parametrize(("name", "ours"), [("grpo", group_advantages), ("rloo", leave_one_out_advantages)])
-def test_the_advantages_are_trls(name, ours, trl):
-    assert ours(torch.tensor(REWARDS)).flatten().tolist() == pytest.approx(trl[name], abs=1e-5)
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+def test_the_advantages_are_trls(name, trl):
+    inputs = advantage_inputs(torch.tensor(REWARDS).flatten(), torch.ones(16, 1).bool(), group_size=4)
+    assert ADVANTAGE_ESTIMATORS[name].function(inputs).flatten().tolist() == pytest.approx(trl[name], abs=1e-5)

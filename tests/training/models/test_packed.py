@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from data_utils.batching import Segment, TokenRow, last_token, pack, predicting
 from training.models import attention, heads
 from training.models.attention import PackedAttention
-from training.stages.reward import RewardObjective
+from training.objectives.preference import RewardObjective
 
 every_layout = pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS + tiny.PADDED_LAYOUTS)
 PROMPT = tiny.random_ids(12, 0)

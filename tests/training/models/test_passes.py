@@ -13,9 +13,8 @@ from troubles import start
 
 from training.models import passes
 from training.models.passes import share_out, tokens_per_pass
-from training.models.wrappers import ScalarModel, WrappedModel
+from training.models.wrappers import WrappedModel
 from training.trainer.memory.plans import largest_pass
-from training.trainer.rl.learner import PPOLearner
 
 
 def loads(tokens, shares):
@@ -71,26 +70,6 @@ def test_a_limit_makes_the_passes_smaller_and_changes_nothing(stage, stage_setti
     assert sum(sizes) == sum(whole)
     assert max(sizes) < max(whole)
     assert_equal_but_for_rounding("cut", "whole")
-
-
-@pytest.mark.parametrize("samples", [1, 2])
-def test_a_pool_of_one_update_takes_its_values_from_the_critics_training_pass(samples, stage_settings, monkeypatch):
-    settings = stage_settings("ppo") | {"ppo_epochs": 1, "generation_batches": 1, "max_steps": 3}
-    settings |= {"per_device_generation_batch_size": 4, "per_device_training_batch_size": 2}
-    settings |= {"gradient_accumulation_steps": 2, "samples_per_prompt": samples}
-    reads, forward = [], ScalarModel.forward
-
-    def recording(model, batch):
-        reads.append(model.head.weight.requires_grad and not torch.is_grad_enabled())
-        return forward(model, batch)
-
-    monkeypatch.setattr(ScalarModel, "forward", recording)
-    start(**settings, output_dir="skipped")
-    assert sum(reads) == 2  # the first pool's two passes
-    monkeypatch.setattr(PPOLearner, "_training_gives_values", lambda *_: False)
-    start(**settings, output_dir="scored")
-    assert sum(reads) == 2 + 3 * 2
-    assert_equal_but_for_rounding("skipped", "scored")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or torch.cuda.is_available(), reason="is about an x86 CPU")

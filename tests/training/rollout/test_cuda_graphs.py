@@ -59,7 +59,7 @@ def in_bursts(monkeypatch, capture):
 def test_bursts_give_the_answers_of_single_steps(layout, slots, capture, model_folder, monkeypatch, caplog):
     model = tiny.load_language_model(model_folder(layout))
     expected = decode_packed(model, REQUESTS, SAMPLING, slots)
-    assert len({len(tokens) for tokens, _ in expected}) > 2
+    assert len({len(tokens) for tokens, *_ in expected}) > 2
     in_bursts(monkeypatch, capture)
     assert_close(decode_packed(model, REQUESTS, SAMPLING, slots), expected, atol=1e-5, rtol=0)
     assert "captured graph" not in caplog.text

@@ -50,7 +50,7 @@ def test_returned_log_probs_are_those_of_the_sampled_tokens_at_the_temperature(l
     model = tiny.load_language_model(model_folder(layout))
     model.transformer.generation_config.update(do_sample=True, top_k=1, repetition_penalty=3.0)
     completions = decode(model, Sampling(20, SOME_STOPS, temperature=0.6))
-    for (prompt, _), (answer, log_probs) in zip(REQUESTS, completions, strict=True):
+    for (prompt, _), (answer, log_probs, _) in zip(REQUESTS, completions, strict=True):
         logits = plain(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
         assert_close(
             log_probs, torch.distributions.Categorical(logits=logits / 0.6).log_prob(answer), atol=1e-5, rtol=0

@@ -30,10 +30,10 @@ def make_rollout(model_folder):
         paths = {"actor_model_name_or_path": model_folder(layout), "critic_model_name_or_path": critic}
         config = PPOConfig(**paths, enable_hybrid_engine=hybrid)
         models = PPOModels(config)
-        maker = models.load(config, Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
+        maker, _ = models.load(config, Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
 
         def answers(sampling, requests=REQUESTS):
-            return [tokens.tolist() for tokens, _ in maker.rollout(maker.actor.model, requests, sampling, 3)]
+            return [tokens.tolist() for tokens, *_ in maker.rollout(maker.actor.model, requests, sampling, 3)]
 
         return maker.actor, answers
 

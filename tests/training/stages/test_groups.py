@@ -9,13 +9,9 @@ from runs import assert_equal_but_for_rounding, assert_identical, steps
 from troubles import start
 
 from training import PPOConfig
-from training.algorithms.advantages import group_advantages, leave_one_out_advantages
 from training.errors import UserError
-from training.models.heads import HeadOutput
 from training.models.wrappers import WrappedModel
-from training.objectives.policy import PolicyObjective, with_advantages
 from training.rollout.decoder import decode_packed
-from training.rollout.episodes import Episode
 from training.rollout.protocol import Request, Sampling
 
 LETTERS = (
@@ -28,38 +24,6 @@ def grouped(stage_settings):
     settings = stage_settings("ppo") | {"advantage": "grpo", "samples_per_prompt": 3}
     del settings["critic_learning_rate"]
     return settings
-
-
-def test_the_advantages_have_their_worked_values():
-    rewards = torch.tensor([[1.0, 2.0, 6.0], [0.1, 0.1, 0.1]])  # a mean of 3 and a variance of 7
-    expected = torch.tensor([[-2, -1, 3], [0, 0, 0]]) / (7**0.5 + 1e-4)
-    torch.testing.assert_close(group_advantages(rewards), expected, atol=1e-6, rtol=0)
-    torch.testing.assert_close(leave_one_out_advantages(rewards), torch.tensor([[-3, -1.5, 4.5], [0, 0, 0]]))
-
-
-def two_answers():
-    def episode(log_probs, score):
-        answer, log_probs = torch.arange(len(log_probs)), torch.tensor(log_probs)
-        return Episode(torch.tensor([5]), answer, log_probs, torch.full_like(log_probs, -2), score=torch.tensor(score))
-
-    return [episode([-1.0, -1.0], 3.0), episode([-2.0], 1.0)]  # KLs of 2 and 0
-
-
-def test_rloo_takes_the_kl_off_the_reward():
-    (row,) = with_advantages(two_answers(), 0, 0.25, PPOConfig(advantage="rloo", samples_per_prompt=2))
-    assert row.advantages.tolist() == [1.5, 1.5, -1.5]
-
-
-def test_grpo_has_the_kl_in_its_loss_with_the_gradient_of_the_log_ratio():
-    config, log_probs = (
-        PPOConfig(advantage="grpo", samples_per_prompt=2),
-        torch.tensor([-1.0, -1, -2], requires_grad=True),
-    )
-    rows = with_advantages(two_answers(), 0, 0.25, config)
-    sums = PolicyObjective(config, 0.25).sums(lambda *given: HeadOutput.of(log_probs, log_probs, given[-1]), rows)
-    sums["loss"].backward()
-    advantage = 0.5**0.5
-    assert log_probs.grad.tolist() == pytest.approx([0.25 - advantage, 0.25 - advantage, advantage], abs=1e-4)
 
 
 @pytest.fixture
@@ -80,7 +44,7 @@ def test_the_decoder_computes_a_shared_prompt_once_and_gives_the_same_answers(sl
     alone = [decode_packed(model, [request], sampling, 1)[0] for request in requests]
     computed.clear()
     torch.testing.assert_close(decode_packed(model, requests, sampling, slots), alone, atol=1e-4, rtol=0)
-    assert sum(computed) == 70 * (1 if slots >= 3 else 2) + sum(len(tokens) - 1 for tokens, _ in alone)
+    assert sum(computed) == 70 * (1 if slots >= 3 else 2) + sum(len(tokens) - 1 for tokens, *_ in alone)
 
 
 def test_every_pass_of_a_step_has_the_prompt_once(grouped, computed, tmp_path):

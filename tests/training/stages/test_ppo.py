@@ -10,8 +10,8 @@ from runs import steps
 
 from training import PPOConfig, RewardConfig, SFTConfig, run_ppo, run_reward, run_sft
 from training.errors import UserError
+from training.objectives.preference import RewardObjective
 from training.rollout.experience import ExperienceMaker
-from training.stages.reward import RewardObjective
 from training.trainer.rl import learner
 
 
@@ -125,7 +125,7 @@ def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected
 
     def recording(model, objective, rows, size):
         if model.name == "actor":
-            updates.append(frozenset(tuple(row.episodes[0].prompt.tolist()) for row in rows))
+            updates.append(frozenset(tuple(row[0].prompt.tolist()) for row in rows))
         return accumulate(model, objective, rows, size)
 
     monkeypatch.setattr(learner, "accumulate", recording)

@@ -4,48 +4,54 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from data_utils.phases.phase_dataset import PhaseDataset
-from training.errors import ChangedRunError, UserError
+from training.errors import ChangedRunError, RewardError, UserError
 from training.folders.layout import SAMPLES
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
-from training.rewards.witnesses import Witness, show_a_change
-from training.rollout.experience import ExperienceMaker
+from training.rewards.scorer import Prompts, agree, read_answers
 from training.trainer.loop import StepPlan
-from training.trainer.rl.held_out import ANSWERS, EVALUATION_STEP, KEPT_ANSWERS, HeldOut
-from training.trainer.rl.kept_answers import Rows, kept, read_answers, scored_again
+from training.trainer.rl.held_out import ANSWERS, EVALUATION_STEP, LOGGED_ANSWERS, HeldOut, Line
 from training.trainer.rl.learner import PPOLearner
 from training.trainer.stage_run import StageRun
 
-Line = Mapping[str, Any]
 _WAYS_OUT = "Put the function back, or start again with --overwrite in place of --resume."
 # How far a reward model's score may move with the batch that it is computed in, as a share of its size.
-_DOUBT_IN_FP32, _DOUBT_IN_HALF = 1e-3, 0.1
+_DOUBT_IN_FP32 = 1e-3
+_DOUBT_IN_HALF = 0.1
 
 
-def follow_mended_reward(
-    learner: PPOLearner, held_out: HeldOut, maker: ExperienceMaker, run: StageRun, plan: StepPlan, prompts: PhaseDataset
-) -> None:
+class _EarlierScore(NamedTuple):
+    sample: Sample
+    other_parts: Mapping[str, float]  # the model's score and the penalties, before their weights
+    reward: float
+    doubt: float = 0.0  # how far those parts may be off in the sum
+
+
+def follow_mended_reward(learner: PPOLearner, plan: StepPlan, prompts: PhaseDataset) -> None:
     """Take anew each figure of a resumed run whose answers now score otherwise."""
 
-    def rows_of(step: int) -> Rows:
+    def rows_of(step: int) -> Prompts:
         return [prompts[row] for row in next(itertools.islice(plan, step - 1, None))]
 
-    scorer = maker.scorer
+    run = learner.run
+    held_out = learner.held_out
+    scorer = learner.maker.scorer
     if not scorer.mixture.functions:
         return
     best = held_out.best_answers()
-    pool = kept(learner.episodes, maker.stop_ids)
+    pool = learner.maker.scored_answers(learner.episodes)
     try:
-        samples_differ = not held_out.first_answers and _samples_differ(held_out.rows, maker, run)
-        first_pool_now = scored_again(learner.first_pool, rows_of(1), scorer)
-        pool_now = scored_again(pool, rows_of(run.steps_done + 1), scorer) if pool else []
-        first_now = scored_again(held_out.first_answers, held_out.rows, scorer)
-        best_now = scored_again(best, held_out.rows, scorer)
+        samples_differ = not held_out.first_answers and _samples_differ(held_out)
+        first_pool_now = scorer.rescore(learner.first_pool, rows_of(1))
+        pool_now = scorer.rescore(pool, rows_of(run.steps_done + 1)) if pool else []
+        first_now = scorer.rescore(held_out.first_answers, held_out.rows)
+        best_now = scorer.rescore(best, held_out.rows)
     except UserError as error:
         raise UserError(f"{error} The checkpoint stays; mend that, and --resume goes on from it.") from None
     is_same = (first_pool_now, pool_now, first_now) == (learner.first_pool, pool, held_out.first_answers)
@@ -66,36 +72,61 @@ def follow_mended_reward(
     )
 
 
-def check_finished(run: StageRun, rows: Rows, mixture: RewardMixture, tokenizer: Any, answer_limit: int | None) -> None:
+def check_finished(
+    run: StageRun, rows: Prompts, mixture: RewardMixture, tokenizer: PreTrainedTokenizerBase, answer_limit: int | None
+) -> None:
     """Refuse to pass off a finished run as the result of a reward that it has never seen."""
 
-    def has_changed() -> bool:
+    def differs() -> bool:
         answers = read_answers(run.folder.path / "actor" / ANSWERS)
         if len(answers) != len(rows):
             lines = _logged_samples(run.folder.path)
             last = [line for line in lines if line["step"] == lines[-1]["step"]]
-            return show_a_change(_from_text(last, rows, mixture, answer_limit), mixture)
-        witnesses = [
-            Witness(answer.sample(row, tokenizer), dict(zip(mixture.weights, answer.parts, strict=True)), answer.score)
-            for row, answer in zip(rows[:KEPT_ANSWERS], answers, strict=False)
+            return _has_changed(_from_text(last, rows, mixture, answer_limit), mixture)
+        earlier = [
+            _EarlierScore(
+                answer.sample(row, tokenizer), dict(zip(mixture.weights, answer.parts, strict=True)), answer.score
+            )
+            for row, answer in zip(rows[:LOGGED_ANSWERS], answers, strict=False)
         ]
-        return show_a_change(witnesses, mixture)
+        return _has_changed(earlier, mixture)
 
-    if mixture.functions and run.ranks.on_main(has_changed):
+    if mixture.functions and run.ranks.on_main(differs):
         raise ChangedRunError(
             f"The run in {run.folder.path} has finished under another reward: --reward_function now gives its last "
             f"answers other values. {_WAYS_OUT}"
         )
 
 
-def _samples_differ(rows: Rows, maker: ExperienceMaker, run: StageRun) -> bool:
+def _samples_differ(held_out: HeldOut) -> bool:
     """A checkpoint of the first release keeps no answers, but its log has the text of a few."""
+    run = held_out.run
     lines = run.ranks.on_main(lambda: _logged_samples(run.folder.path))
     if not lines:
         return False
-    mixture = maker.scorer.mixture
-    groups = _from_text(lines, rows, mixture, maker.config.answer_limit), _sampled_again(lines, rows, maker, run)
-    return run.ranks.on_main(lambda: any(show_a_change(witnesses, mixture) for witnesses in groups))
+    mixture = held_out.maker.scorer.mixture
+    from_text = _from_text(lines, held_out.rows, mixture, held_out.maker.config.answer_limit)
+    sampled_again = _sampled_again(lines, held_out)
+    return run.ranks.on_main(lambda: _has_changed(from_text, mixture) or _has_changed(sampled_again, mixture))
+
+
+def _has_changed(earlier: Sequence[_EarlierScore], mixture: RewardMixture) -> bool:
+    """False too where nothing can be told: a function fails, is random, or compares the answers of a batch."""
+
+    def rewards_now(batch: Sequence[_EarlierScore]) -> list[float]:
+        parts = mixture.function_parts([each.sample for each in batch])
+        others = {name: [each.other_parts[name] for each in batch] for name in mixture.weights if name not in parts}
+        return mixture.totals(parts | others)
+
+    if not earlier:
+        return False
+    try:
+        together = rewards_now(earlier)
+        if agree([each.reward for each in earlier], together, max(each.doubt for each in earlier)):
+            return False
+        return agree(together, [rewards_now([each])[0] for each in earlier])
+    except RewardError:
+        return False
 
 
 def _logged_samples(folder: Path) -> list[Line]:
@@ -105,9 +136,11 @@ def _logged_samples(folder: Path) -> list[Line]:
         return []
 
 
-def _from_text(lines: Sequence[Line], rows: Rows, mixture: RewardMixture, answer_limit: int | None) -> list[Witness]:
+def _from_text(
+    lines: Sequence[Line], rows: Prompts, mixture: RewardMixture, answer_limit: int | None
+) -> list[_EarlierScore]:
     """These tell nothing where the reward needs token ids."""
-    witnesses = []
+    earlier = []
     for line in () if MODEL in mixture.weights else lines:
         may_be_cut = MISSING_EOS in mixture.weights and line["tokens"] == answer_limit
         if may_be_cut or line["row"] >= len(rows):
@@ -115,22 +148,24 @@ def _from_text(lines: Sequence[Line], rows: Rows, mixture: RewardMixture, answer
         row = rows[line["row"]]
         sample = Sample(row["turns"], line["answer"], columns=row["columns"], as_messages=row["as_messages"])
         if sample.prompt.strip() == line["prompt"]:
-            witnesses.append(Witness(sample, {LENGTH: line["tokens"], MISSING_EOS: 0.0}, line["reward"]))
-    return witnesses
+            earlier.append(_EarlierScore(sample, {LENGTH: line["tokens"], MISSING_EOS: 0.0}, line["reward"]))
+    return earlier
 
 
-def _sampled_again(lines: Sequence[Line], rows: Rows, maker: ExperienceMaker, run: StageRun) -> list[Witness]:
+def _sampled_again(lines: Sequence[Line], held_out: HeldOut) -> list[_EarlierScore]:
     """The reference is the starting policy, so with the first evaluation's draws it gives those answers again."""
+    maker = held_out.maker
     if not maker.reference_can_sample:
         return []
-    scorer, rows = maker.scorer, rows[:KEPT_ANSWERS]
-    answers = kept(maker.collect(rows, EVALUATION_STEP, to_learn=False, by_reference=True), maker.stop_ids)
-    share = _DOUBT_IN_FP32 if run.dtype == torch.float32 else _DOUBT_IN_HALF
-    witnesses = []
+    scorer = maker.scorer
+    rows = held_out.rows[:LOGGED_ANSWERS]
+    answers = maker.scored_answers(maker.collect(rows, EVALUATION_STEP, to_learn=False, by_reference=True))
+    share = _DOUBT_IN_FP32 if held_out.run.dtype == torch.float32 else _DOUBT_IN_HALF
+    earlier = []
     for line, row, answer in zip(lines, rows, answers, strict=False):
         sample = answer.sample(row, scorer.tokenizer)
         if (line["step"], line["answer"], line["tokens"]) == (0, sample.completion, len(answer.ids)):
             parts = dict(zip(scorer.mixture.weights, answer.parts, strict=True))
             doubt = share * abs(scorer.mixture.weights.get(MODEL, 0.0)) * max(1.0, abs(parts.get(MODEL, 0.0)))
-            witnesses.append(Witness(sample, parts, line["reward"], doubt))
-    return witnesses
+            earlier.append(_EarlierScore(sample, parts, line["reward"], doubt))
+    return earlier

@@ -1,27 +1,44 @@
-"""Compares the latest answers with the run's first, and says in plain words what is going wrong."""
+"""The health monitor: it compares the latest answers with the run's first, and says what is going wrong."""
 
 import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean, pvariance
 from typing import Any, NamedTuple
 
-_KL_LIMIT, _TIMES_THE_TARGET = 25.0, 4
+from training.rollout.episodes import Episode
+
+_KL_LIMIT = 25.0
+_TIMES_THE_TARGET = 4
 _ENTROPY_LEFT = 0.3
-_LENGTH_FACTOR, _STANDARD_ERRORS = 1.3, 4
+_LENGTH_FACTOR = 1.3
+_STANDARD_ERRORS = 4
 _ADDED_REPETITION = 0.2
-_FEWEST, _MOST = 16, 128  # answers in a window
+_SMALLEST_WINDOW = 16  # in answers
+_LARGEST_WINDOW = 128
 
 
-class Signs(NamedTuple):
-    """Of one answer. The last two are those of its whole step."""
+class AnswerStats(NamedTuple):
+    """Of one episode's actions. The last two are those of its whole step. Checkpoints store them in this order."""
 
     length: int
     stopped: bool
     kl: float
     repetition: float
-    clipped: bool
-    entropy: float
-    constant: bool  # no reward differed from one that it is compared with
+    clipped: bool = False
+    entropy: float = 0.0
+    constant: bool = False  # no reward differed from one that it is compared with
+
+    @classmethod
+    def of(cls, episode: Episode, stopped: bool) -> "AnswerStats":
+        actions = episode.actions.tolist()
+        return cls(len(actions), stopped, episode.kl, repetition(actions))
+
+
+def answer_metrics(stats: Sequence[AnswerStats]) -> dict[str, float]:
+    """The means that steps and evaluations log."""
+    means = _means(stats)
+    names = {"kl": "kl", "answer_length": "length", "eos_rate": "stopped", "repetition": "repetition"}
+    return {metric: means[name] for metric, name in names.items()}
 
 
 def repetition(tokens: Sequence[int]) -> float:
@@ -30,22 +47,22 @@ def repetition(tokens: Sequence[int]) -> float:
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-class Watch:
+class HealthMonitor:
     """Each kind of warning is given once."""
 
     def __init__(self, pool: int, steps: int, target_kl: float | None) -> None:
-        self._window = max(pool, min(max(pool * steps // 5, _FEWEST), _MOST))
+        self._window = max(pool, min(max(pool * steps // 5, _SMALLEST_WINDOW), _LARGEST_WINDOW))
         self._kl_limit = _KL_LIMIT if target_kl is None else _TIMES_THE_TARGET * target_kl
-        self._first: list[Signs] = []
-        self._latest: list[Signs] = []
+        self._first: list[AnswerStats] = []
+        self._latest: list[AnswerStats] = []
         self._given: list[str] = []
 
-    def see(self, signs: Sequence[Signs]) -> dict[str, str]:
-        """One step's answers. Returns the new warnings, by their kinds."""
+    def see(self, stats: Sequence[AnswerStats]) -> dict[str, str]:
+        """Take in one step's answers. Returns the new warnings, by their kinds."""
         if len(self._first) < self._window:
-            self._first += signs
+            self._first += stats
         else:
-            self._latest = [*self._latest, *signs][-self._window :]
+            self._latest = [*self._latest, *stats][-self._window :]
         found = {kind: message for kind, message in self._faults() if kind not in self._given}
         self._given += found
         return found
@@ -60,14 +77,16 @@ class Watch:
         return {"first": self._first, "latest": self._latest, "given": self._given}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._first, self._latest = ([Signs(*each) for each in state[name]] for name in ("first", "latest"))
+        self._first = [AnswerStats(*each) for each in state["first"]]
+        self._latest = [AnswerStats(*each) for each in state["latest"]]
         self._given = state["given"]
 
     def _faults(self) -> Iterator[tuple[str, str]]:
         recent = [*self._first, *self._latest][-self._window :]
         if len(recent) < self._window:
             return
-        then, now = _means(self._first), _means(recent)
+        then = _means(self._first)
+        now = _means(recent)
         if now["constant"] == 1:
             yield (
                 "constant-reward",
@@ -104,10 +123,11 @@ class Watch:
             )
 
     def _beyond_chance(self, name: str) -> bool:
-        first, latest = ([float(getattr(each, name)) for each in side] for side in (self._first, self._latest))
+        first = [float(getattr(each, name)) for each in self._first]
+        latest = [float(getattr(each, name)) for each in self._latest]
         error = math.sqrt(pvariance(first) / len(first) + pvariance(latest) / len(latest))
         return abs(fmean(latest) - fmean(first)) > _STANDARD_ERRORS * error
 
 
-def _means(signs: Sequence[Signs]) -> dict[str, float]:
-    return {name: fmean(values) for name, values in zip(Signs._fields, zip(*signs, strict=True), strict=True)}
+def _means(stats: Sequence[AnswerStats]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in zip(AnswerStats._fields, zip(*stats, strict=True), strict=True)}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PPOConfig
@@ -16,18 +16,23 @@ from training.errors import UserError
 from training.models.loading import ModelSource
 from training.models.lora import without_lora
 from training.models.saving import stop_ids
-from training.models.wrappers import LanguageModel
+from training.models.wrappers import LanguageModel, ScalarModel
 from training.reporting.stopwatch import Stopwatch
 from training.rewards.classifier import TextRewardModel
 from training.rewards.mixture import RewardMixture
+from training.rewards.scorer import Scorer
 from training.rollout.decoder import rollout_for
 from training.rollout.experience import ExperienceMaker
 from training.rollout.hybrid import HybridRollout
-from training.rollout.scoring import Scorer
 from training.trainer.memory.estimate import ModelPlan, ScorerPlan
 from training.trainer.memory.plans import model_plan
 
 logger = logging.getLogger(__name__)
+
+
+class LoadedModels(NamedTuple):
+    maker: ExperienceMaker
+    critic: TrainedModel[ScalarModel] | None
 
 
 class PPOModels:
@@ -35,8 +40,10 @@ class PPOModels:
 
     def __init__(self, config: PPOConfig) -> None:
         self._config = config
-        self._roles = Role.of(config, "actor_"), Role.of(config, "critic_")
-        self.engine_configs = [engine_config(config, role) for role in self._roles]
+        self._actor_role = Role.of(config, "actor_")
+        self._critic_role = Role.of(config, "critic_")
+        self.actor_engine = engine_config(config, self._actor_role)
+        self._critic_engine = engine_config(config, self._critic_role)
         self.mixture = RewardMixture(config, has_model=config.has_reward_model)
         self.actor = self._open("actor_model_name_or_path")
         self.actor_format = self.actor.chat_format(config.prompt_format)
@@ -58,7 +65,7 @@ class PPOModels:
     def sources(self) -> list[tuple[ModelSource, EngineConfig]]:
         """Those that DeepSpeed places."""
         scalar = dict.fromkeys(filter(None, (self.critic, self.reward)))
-        return [(self.actor, self.engine_configs[0]), *((source, self.engine_configs[1]) for source in scalar)]
+        return [(self.actor, self.actor_engine), *((source, self._critic_engine) for source in scalar)]
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -67,13 +74,13 @@ class PPOModels:
         return found | ({"--reward_function": " ".join(self.mixture.functions)} if self.mixture.functions else {})
 
     def plans(self) -> list[ModelPlan]:
-        config, (actor, critic), engines = self._config, self._roles, self.engine_configs
-        has_reference = not config.actor_is_own_reference
-        outline = self.actor.outline(False)
-        plans = [model_plan(outline, False, actor, engines[0], has_reference, config.offload_reference_model)]
+        """For the memory estimate: the trained models, each with its frozen copy if it has one."""
+        config = self._config
+        frozen = not config.actor_is_own_reference, config.offload_reference_model
+        plans = [model_plan(self.actor.outline(False), False, self._actor_role, self.actor_engine, *frozen)]
         if self.critic:
-            outline, has_copy = self.critic.outline(True), self.reward is self.critic
-            plans.append(model_plan(outline, True, critic, engines[1], has_copy, config.offload_reward_model))
+            frozen = self.reward is self.critic, config.offload_reward_model
+            plans.append(model_plan(self.critic.outline(True), True, self._critic_role, self._critic_engine, *frozen))
         return plans
 
     def scorer_plan(self) -> ScorerPlan | None:
@@ -81,35 +88,29 @@ class PPOModels:
         source = self.text_model.source if self.text_model else self.reward
         if source is None or source is self.critic:
             return None
-        is_sharded = source is self.reward and self.engine_configs[1].stage == 3
+        is_sharded = source is self.reward and self._critic_engine.stage == 3
         return ScorerPlan(source.outline(True).num_parameters(), is_sharded, self._config.offload_reward_model)
 
-    def load(self, config: PPOConfig, placement: Placement, updates: int, stopwatch: Stopwatch) -> ExperienceMaker:
+    def load(self, config: PPOConfig, placement: Placement, updates: int, stopwatch: Stopwatch) -> LoadedModels:
         """`config` has the limit of an answer by now."""
-        ranks, (actor_config, critic_config) = placement.ranks, self.engine_configs
+        ranks = placement.ranks
         load_policy = partial(self.actor.load_language_model, placement.dtype)
-
-        def trained(name: str, index: int, source: ModelSource, load: Any, unpinned: bool = False) -> TrainedModel[Any]:
-            role, engine = self._roles[index], self.engine_configs[index]
-            weights = placement.trainable(partial(load, dropout=role.dropout), source.name, role, engine, unpinned)
-            return TrainedModel(name, weights, ranks, config, role, engine, updates)
-
-        unpinned = config.unpin_actor_parameters or not (actor_config.hybrid or {}).get("pin_parameters", True)
-        actor, critic, reward_model = trained("actor", 0, self.actor, load_policy, unpinned), None, None
-        if self.critic:
-            load = partial(self.critic.load_scalar_model, placement.dtype, trained=bool(self.critic.score_count))
-            critic = trained("critic", 1, self.critic, load)
-            if not self.critic.score_count:
-                logger.info("  the critic starts from %s, with a head of zeros", self.critic.name)
+        load = partial(load_policy, dropout=self._actor_role.dropout)
+        unpinned = config.unpin_actor_parameters or not (self.actor_engine.hybrid or {}).get("pin_parameters", True)
+        weights = placement.trainable(load, self.actor.name, self._actor_role, self.actor_engine, unpinned)
+        actor = TrainedModel("actor", weights, ranks, config, self._actor_role, self.actor_engine, updates)
+        critic = self._load_critic(self.critic, config, placement, updates) if self.critic else None
         if config.actor_is_own_reference:
             logger.info("  reference: the actor without its LoRA")
             reference: Any = partial(_base_of, actor)
         else:
-            frozen = placement.frozen(load_policy, self.actor.name, actor_config, config.offload_reference_model)
+            frozen = placement.frozen(load_policy, self.actor.name, self.actor_engine, config.offload_reference_model)
             reference = frozen.reading
+        reward_model = None
         if self.reward:
-            load = partial(self.reward.load_scalar_model, placement.dtype, trained=True)
-            reward_model = placement.frozen(load, self.reward.name, critic_config, config.offload_reward_model).reading
+            load_reward = partial(self.reward.load_scalar_model, placement.dtype, trained=True)
+            offload = config.offload_reward_model
+            reward_model = placement.frozen(load_reward, self.reward.name, self._critic_engine, offload).reading
         if self.text_model:
             logger.info("  reward model: %s, which reads text with its own tokenizer", self.text_model.source.name)
             size = config.per_device_training_batch_size * config.group_size
@@ -117,15 +118,31 @@ class PPOModels:
         if len(self.mixture.weights) > 1 or self.mixture.functions:
             logger.info("  reward: %s", " ".join(f"{each:+g} x {name}" for name, each in self.mixture.weights.items()))
         communicates = actor.weights.by_block or ranks.tensor_size > 1
-        rollout = HybridRollout(actor) if actor_config.hybrid else rollout_for(actor.model, communicates)
-        stops, limit = stop_ids(actor.model, self.actor_format), (self.reward or self.actor).position_limit
-        scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, stops, ranks)
-        return ExperienceMaker(config, actor, critic, reference, reward_model, scorer, rollout, stops, limit, stopwatch)
+        rollout = HybridRollout(actor) if self.actor_engine.hybrid else rollout_for(actor.model, communicates)
+        stops = stop_ids(actor.model, self.actor_format)
+        limit = (self.reward or self.actor).position_limit
+        scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, ranks)
+        maker = ExperienceMaker(config, actor, reference, reward_model, scorer, rollout, stops, limit, stopwatch)
+        return LoadedModels(maker, critic)
+
+    def _load_critic(
+        self, source: ModelSource, config: PPOConfig, placement: Placement, updates: int
+    ) -> TrainedModel[ScalarModel]:
+        role = self._critic_role
+        load = partial(
+            source.load_scalar_model, placement.dtype, trained=bool(source.score_count), dropout=role.dropout
+        )
+        weights = placement.trainable(load, source.name, role, self._critic_engine)
+        critic = TrainedModel("critic", weights, placement.ranks, config, role, self._critic_engine, updates)
+        if not source.score_count:
+            logger.info("  the critic starts from %s, with a head of zeros", source.name)
+        return critic
 
     def _open(self, setting: str, otherwise: str = "") -> ModelSource:
         return ModelSource(getattr(self._config, setting) or otherwise, f"--{setting}", self._config.allow_pickle)
 
     def _settle_reward_model(self, source: ModelSource) -> None:
+        """It reads the actor's token ids if they mean the same to it, and text otherwise."""
         config = self._config
         source.check_classifier()
         if source is self.critic or (

@@ -2,7 +2,6 @@
 
 import logging
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +19,19 @@ from training.config.commands import PPOConfig
 logger = logging.getLogger(__name__)
 
 _FLAG = "--unsupervised_dataset_name"
+_DEFAULT_PROMPT_LENGTH = 256
 _MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
 
 
-def open_text(config: PPOConfig, chat_format: ChatFormat, length: int) -> TextBlocks | None:
+def open_text(
+    config: PPOConfig, chat_format: ChatFormat, answer_limit: int, position_limit: float
+) -> TextBlocks | None:
+    """The text, if any is given, in blocks as long as a prompt and an answer."""
     if (name := config.unsupervised_dataset_name) is None:
         return None
     if subset := config.unsupervised_dataset_config_name:
         name = f"{_MOVED.get(name, name)}:{subset}"
+    length = int(min((config.max_prompt_seq_len or _DEFAULT_PROMPT_LENGTH) + answer_limit, position_limit))
     root = cache_folder(config.data_output_path)
     try:
         source = find_source(name, SourceOptions(str(root), config.data_seed, encoding=config.data_encoding))
@@ -41,7 +45,7 @@ def open_text(config: PPOConfig, chat_format: ChatFormat, length: int) -> TextBl
     return blocks
 
 
-def text_rows(blocks: TextBlocks, seed: int, start: int, count: int) -> list[dict[str, Any]]:
+def text_rows(blocks: TextBlocks, seed: int, start: int, count: int) -> list[dict[str, Tensor]]:
     """Rows for SFT's objective, from place `start` of an endless run of shuffled passes over the blocks."""
     places = (divmod(place, len(blocks)) for place in range(start, start + count))
     chosen = (blocks[int(_order(len(blocks), seed, epoch)[index])] for epoch, index in places)

@@ -13,9 +13,9 @@ from troubles import start
 
 from training.cli import main
 from training.errors import UserError
-from training.trainer.rl.health import Signs, Watch, repetition
+from training.trainer.rl.health import AnswerStats, HealthMonitor, repetition
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 FAULTS = {
     "runaway-kl": {"kl": 40},
     "entropy-collapse": {"entropy": 0.5},
@@ -28,7 +28,7 @@ FAULTS = {
 
 def healthy(generator):
     length, kl = int(generator.expovariate(1 / 30)) + 1, generator.gauss(5, 4)
-    return Signs(length, generator.random() < 0.8, kl, generator.random() ** 8, False, 2.5, False)
+    return AnswerStats(length, generator.random() < 0.8, kl, generator.random() ** 8, False, 2.5, False)
 
 
 def lines(path):
@@ -41,10 +41,10 @@ def test_repetition_has_its_worked_values():
 
 @pytest.mark.parametrize("kind", [None, *FAULTS])
 def test_each_fault_gives_its_own_warning_once_and_noise_gives_none(kind):
-    generator, watch, found = random.Random(0), Watch(pool=8, steps=300, target_kl=None), []
+    generator, monitor, found = random.Random(0), HealthMonitor(pool=8, steps=300, target_kl=None), []
     for step in range(300):
         changes = FAULTS.get(kind, {}) if step >= 200 else {}
-        found += watch.see([healthy(generator)._replace(**changes) for _ in range(8)])
+        found += monitor.see([healthy(generator)._replace(**changes) for _ in range(8)])
     assert found == ([kind] if kind else [])
 
 

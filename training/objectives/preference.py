@@ -1,0 +1,86 @@
+"""What the reward model and DPO learn from pairs of a chosen and a rejected answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from data_utils.batching import last_token, pack, predicting, shared_prefix_length
+from training.algorithms.losses import PreferenceInputs, pairwise_loss
+from training.algorithms.tables import PREFERENCE_LOSSES
+from training.models.heads import HeadOutput
+
+Pair = Mapping[str, Tensor]
+
+
+class _PerPair:
+    def tokens(self, row: Pair) -> int:
+        return sum(map(len, _sides(row))) - shared_prefix_length(_sides(row))
+
+    def count(self, row: Pair) -> int:
+        return 1
+
+
+class RewardObjective(_PerPair):
+    """The pairwise loss on the score at each answer's stop token."""
+
+    def sums(self, model: Callable[..., Tensor], rows: Sequence[Pair]) -> dict[str, Tensor]:
+        scores = model(pack([[last_token(ids) for ids in _sides(row)] for row in rows]))
+        chosen, rejected = scores.view(-1, 2).unbind(dim=1)
+        return {
+            "loss": pairwise_loss(chosen, rejected).sum(),
+            "accuracy": _wins(chosen - rejected),
+            "score": scores.sum() / 2,
+        }
+
+
+@dataclass(frozen=True)
+class DPOObjective(_PerPair):
+    """A preference loss on log-probs. Each row also has its "reference": the starting model's `log_probs`."""
+
+    beta: float
+    max_length: int
+    loss_type: str = "sigmoid"
+
+    def log_probs(self, model: Callable[..., HeadOutput], rows: Sequence[Pair]) -> Tensor:
+        """[pairs, 2]: of the chosen and the rejected answer."""
+        groups = []
+        targets = []
+        for row in rows:
+            sides = list(zip(_sides(row), self._scored_positions(row), strict=True))
+            groups.append([predicting(ids, positions) for ids, positions in sides])
+            targets += [ids[positions] for ids, positions in sides]
+        per_token = model(pack(groups), torch.cat(targets)).log_probs
+        return torch.stack([answer.sum() for answer in per_token.split(list(map(len, targets)))]).view(-1, 2)
+
+    def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Pair]) -> dict[str, Tensor]:
+        log_probs = self.log_probs(model, rows)
+        reference = torch.stack([row["reference"] for row in rows]).to(log_probs.device)
+        lengths = log_probs.new_tensor([list(map(len, self._scored_positions(row))) for row in rows])
+        inputs = PreferenceInputs(log_probs, reference, lengths, self.beta)
+        chosen, rejected = inputs.rewards.detach().unbind(dim=1)
+        return {
+            "loss": PREFERENCE_LOSSES[self.loss_type].function(inputs).sum(),
+            # Rounding alone must not decide the ties that every pair starts as.
+            "accuracy": _wins((chosen - rejected).round(decimals=3)),
+            "margin": (chosen - rejected).sum(),
+            "chosen_reward": chosen.sum(),
+            "rejected_reward": rejected.sum(),
+        }
+
+    def _scored_positions(self, row: Pair) -> list[Tensor]:
+        """A pair's common start adds the same to both answers, so only the tokens after it are scored."""
+        start = shared_prefix_length(_sides(row))
+        # An answer that fills the limit was cut, and learning its stop token would teach stopping in mid-sentence.
+        ends = [len(ids) - (len(ids) == self.max_length) for ids in _sides(row)]
+        return [torch.arange(start, max(end, start + 1)) for end in ends]
+
+
+def _sides(row: Pair) -> list[Tensor]:
+    return [row["chosen"], row["rejected"]]
+
+
+def _wins(margins: Tensor) -> Tensor:
+    """A tie counts as half."""
+    return (margins.sign() + 1).sum() / 2
