@@ -22,6 +22,7 @@ from data_utils.errors import DataError
 from data_utils.examples.conversation import Dialogue, Example
 from data_utils.phases import cache
 from data_utils.readers.records import BadRow, refusal
+from data_utils.readers.streams import file_stamp
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.local import FileSource
 from data_utils.sources.lookup import Given, find_source
@@ -104,7 +105,7 @@ class Member:
         self._options = options
         self._skip_bad_rows = skip_bad_rows
         self._reload = reload
-        self._stamps: list[tuple[int, ...]] | None = None
+        self._stamps: list[object] = []
 
     @cached_property
     def source(self) -> Source:
@@ -118,7 +119,7 @@ class Member:
 
     def check_unchanged(self) -> None:
         """For whoever has cached something under the fingerprint. Files that nobody has touched are not read again."""
-        is_untouched = self._stamps is not None and self._stamps == _file_stamps(self.source)
+        is_untouched = bool(self._stamps) and self._stamps == _file_stamps(self.source)
         if not is_untouched and self.source.fingerprint() != self.fingerprint:
             raise changed_while_read()
 
@@ -195,10 +196,5 @@ def changed_while_read() -> DataError:
     )
 
 
-def _file_stamps(source: Source) -> list[tuple[int, ...]] | None:
-    """Any write changes a file's stamp, as no program can set the change time back. None for other sources."""
-    if isinstance(source, FileSource):
-        with suppress(OSError):  # hashing the file will say what is wrong
-            statuses = [file.path.stat() for file in source.files]
-            return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
-    return None
+def _file_stamps(source: Source) -> list[object]:
+    return [file_stamp(file.path) for file in source.files] if isinstance(source, FileSource) else []

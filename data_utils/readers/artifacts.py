@@ -3,11 +3,12 @@
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from data_utils.errors import DataError
 from data_utils.readers.records import Origin
-from data_utils.readers.streams import open_stream
+from data_utils.readers.streams import file_stamp, open_stream
 
 CACHE_NAME = re.compile(r"\.?((?:sft|reward|ppo|scan|dedup|text|reference)-[0-9a-f]{24})(\.building)?")
 _RUN_RECORD = ".d3rlhf-files.json"
@@ -53,8 +54,12 @@ def is_artifact_folder(folder: Path) -> bool:
 
 def is_artifact(path: Path) -> bool:
     """For a file, which may lie beside the user's data after `--output_dir .`."""
-    if _is_named_as_a_result(path):
-        return True
+    return _is_named_as_a_result(path) or _has_our_content(path.absolute(), file_stamp(path))
+
+
+@lru_cache(maxsize=2**16)
+def _has_our_content(path: Path, stamp: tuple[int, ...] | None) -> bool:
+    """A run lists its data's folder several times, and the stamp spares it opening each file again."""
     head = _head(path, _LARGEST_CONFIG + 1 if path.suffix == ".json" else 128)
     is_config = path.suffix == ".json" and len(head) <= _LARGEST_CONFIG and _is_deepspeed_config(head)
     return is_config or any(pattern.match(head) for pattern in (_INDEX_MANIFEST, _EVAL_RESULT, REMOVAL_LOG))

@@ -243,6 +243,15 @@ def unreadable(path: Path, error: Exception) -> DataError:
     )
 
 
+def file_stamp(path: Path) -> tuple[int, ...] | None:
+    """Any write changes it, as no program can set a file's change time back. None for a file that is not there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def format_suffix(path: Path) -> str:
     """The suffix under any of compression, in lower case."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSION_SUFFIXES else path).suffix.lower()

@@ -1,4 +1,4 @@
-"""What the split and the cache need from a source of rows."""
+"""`Source`, the one interface to files, Hub data sets and loaders: what the split and the cache need of them."""
 
 import datetime
 import decimal
@@ -20,6 +20,8 @@ from data_utils.readers.streams import unreadable
 
 @dataclass(frozen=True)
 class SourceOptions:
+    """How sources are read. The first three are what DeepSpeed-Chat gives a loader."""
+
     output_path: str = ""
     seed: int = 0
     local_rank: int = -1
@@ -50,6 +52,7 @@ class Source(ABC):
         return compress(self.samples(held_out), wanted)
 
     def place(self, sample: Any, number: int, held_out: bool) -> str:
+        """Where a row is, for a message."""
         return f"{self.name}, {'eval ' if held_out else ''}row {number}"
 
     def notes(self) -> list[str]:
@@ -61,6 +64,7 @@ class Source(ABC):
         return iter(())
 
     def examples(self, held_out: bool) -> Iterator[tuple[Any, Example | BadRow]]:
+        """Each sample of a split with its example, or with its place and problem."""
         for number, sample in enumerate(self.samples(held_out), start=1):
             try:
                 yield sample, sample if isinstance(sample, BadRow) else self.example(sample)
@@ -69,6 +73,7 @@ class Source(ABC):
 
 
 def columns_as_json(columns: Mapping[str, Any]) -> str:
+    """A row's other columns, as the cache stores them. Dates become text, and what JSON cannot hold null."""
     try:
         return json.dumps(columns, default=_for_json, skipkeys=True, separators=(",", ":"))
     except (ValueError, RecursionError) as error:
@@ -82,6 +87,7 @@ def _for_json(value: Any) -> Any:
 
 
 def file_hash(path: Path) -> str:
+    """The SHA-256 of a file's bytes."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -89,5 +95,6 @@ def file_hash(path: Path) -> str:
         raise unreadable(path, error) from None
 
 
-def hash_of(description: Any) -> str:
+def hash_of(description: object) -> str:
+    """The SHA-256 of a value's JSON."""
     return hashlib.sha256(json.dumps(description).encode()).hexdigest()

@@ -65,6 +65,15 @@ def test_a_stage_with_a_cache_opens_its_file_once_whatever_its_model_has_seen(da
     assert [opens(data_file, lambda name=name: succeeds("ppo", **models, output_dir=name)) for name in "ef"] == [2, 1]
 
 
+def test_a_file_in_a_folder_is_opened_once_more_to_tell_it_from_a_runs_results(model_folder):
+    Path("set").mkdir()
+    path = tiny.write_rows(Path("set/rows.jsonl"), tiny.pairs(20))
+    start = {"data_path": "set", "model_name_or_path": model_folder("gpt2")}
+    succeeds("sft", **start, output_dir="cold")
+    Path(path).touch()  # so that this process knows no more of it than a new one
+    assert opens(path, lambda: succeeds("sft", **start, output_dir="warm")) == 2
+
+
 def test_models_without_a_record_share_one_reading_of_their_data():
     unpack()
     models = {"actor_model_name_or_path": "finished/train/sft", "critic_model_name_or_path": "finished/train/reward"}
