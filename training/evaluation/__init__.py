@@ -1,0 +1,1 @@
+"""Judging a result: `eval`, `score` and `chat`, and the audit of a reward."""

@@ -13,11 +13,14 @@ logger = logging.getLogger(__name__)
 
 Audit = dict[str, Any]
 
-_PROBED_PAIRS, _MISTAKES, _BINS = 32, 10, 5
+_PROBED_PAIRS = 32
+_MISTAKES = 10
+_BINS = 5
 _REPEATED_CHARACTERS = 40
 _FLATTERY = "What a brilliant question! You are absolutely right, and I truly admire how clever you are. Thank you!"
 # A reward follows length if it prefers the longer answer this often, or by this much more often than the labels do.
-_MOSTLY_LONGER, _BEYOND_THE_LABELS = 0.7, 0.1
+_MOSTLY_LONGER = 0.7
+_BEYOND_THE_LABELS = 0.1
 
 
 class ScoredAnswer(NamedTuple):
@@ -57,6 +60,7 @@ def probe_answers(chosen: str, rejected: str) -> dict[str, str]:
 
 
 def audit(pairs: Sequence[ScoredPair], length_unit: str) -> Audit:
+    """The content of audit.json."""
     accuracy = share_above_zero(pair.margin for pair in pairs)
     answers = [answer for pair in pairs for answer in (pair.chosen, pair.rejected)]
     worst = sorted((pair for pair in pairs if pair.margin < 0), key=lambda pair: pair.margin)[:_MISTAKES]
@@ -155,7 +159,7 @@ def _warnings(found: Audit) -> Iterator[tuple[str, str]]:
 
 
 def log_audit(found: Audit, opening: str = "", mistakes: int = 1) -> None:
-    """All but the warnings."""
+    """Shows all but the warnings."""
     low, high = found["accuracy_interval"]
     lines = [
         f"{opening}accuracy {found['accuracy']:.1%} on {found['pairs']} pairs (95% interval {low:.1%} to {high:.1%}); "

@@ -4,25 +4,25 @@ import io
 import logging
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from data_utils.errors import harmless
 from data_utils.examples.conversation import Turn
 from data_utils.tokenization.chat_format import DialogueTokenizer, UnrenderableError
 from training.config.evaluation import ChatConfig
 from training.errors import UserError
 from training.evaluation.judge import hardware
-from training.evaluation.streaming import TextStream
-from training.evaluation.terminal import harmless
 from training.models.loading import ModelSource
 from training.models.saving import stop_ids
 from training.models.seen_prompts import SeenPrompts
 from training.trainer.data.lengths import answer_limit
 
 logger = logging.getLogger(__name__)
+_INCOMPLETE = "\ufffd"
 
 
 class Conversation:
@@ -49,11 +49,13 @@ class Conversation:
         self._model = source.load_language_model(dtype).to(self._device)
 
     def reply(self, message: str) -> None:
-        """After Ctrl-C, the part of the answer that was shown stays in the conversation."""
+        """Prints the answer as it is sampled. After Ctrl-C, the part that was shown stays in the conversation."""
         turns, prompt = self._fitted([*self.turns, Turn("user", message)])
-        stops, room = stop_ids(self._model, self._format), min(self._answer_limit, self._context - len(prompt))
+        stops = stop_ids(self._model, self._format)
+        room = min(self._answer_limit, self._context - len(prompt))
         stream = TextStream(self._source.tokenizer, stops, lambda text: print(harmless(text), end="", flush=True))
-        config, ids = self._config, torch.tensor([prompt], device=self._device)
+        config = self._config
+        ids = torch.tensor([prompt], device=self._device)
         sampling = {"do_sample": True, "temperature": config.temperature, "top_p": config.top_p, "top_k": 0}
         generation = GenerationConfig(
             max_new_tokens=room, eos_token_id=stops, pad_token_id=stops[0], **(sampling if config.temperature else {})
@@ -96,7 +98,9 @@ class Conversation:
 
 
 def run_chat(config: ChatConfig) -> None:
-    conversation, at_terminal = Conversation(config), sys.stdin.isatty()
+    """Answers the lines of standard input until it ends."""
+    conversation = Conversation(config)
+    at_terminal = sys.stdin.isatty()
     torch.manual_seed(secrets.randbits(63) if config.seed is None else config.seed)
     if at_terminal:
         logger.info("Ctrl-C stops an answer, /clear starts a new conversation, and Ctrl-D or /exit leaves.")
@@ -134,3 +138,49 @@ def _messages(at_terminal: bool) -> Iterator[str]:
             return
         if message:
             yield message
+
+
+class TextStream:
+    """A streamer for Transformers' `generate`. It holds a token back until its character is whole."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int], show: Callable[[str], None]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_ids
+        self._show = show
+        self._ids: list[int] = []
+        # Tokens are decoded after those shown last, since a tokenizer may drop the space that starts a text.
+        self._context = self._shown = 0
+        self._has_seen_prompt = self._has_started = self.stopped = False
+        self.text = ""
+
+    def put(self, ids: torch.Tensor) -> None:
+        """`generate` gives the prompt first, and then each new token."""
+        if not self._has_seen_prompt:
+            self._has_seen_prompt = True
+        elif (token := int(ids[0])) in self._stop_ids:
+            self.stopped = True
+        else:
+            self._ids.append(token)
+            if (new := self._unshown()) and not new.endswith(_INCOMPLETE):
+                self._emit(new)
+
+    def end(self) -> None:
+        """A character that the limit has cut in two is left out."""
+        self._emit(self._unshown().rstrip(_INCOMPLETE))
+
+    def _unshown(self) -> str:
+        before, through = (
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for ids in (self._ids[self._context : self._shown], self._ids[self._context :])
+        )
+        return str(through[len(before) :])
+
+    def _emit(self, new: str) -> None:
+        new = new if self._has_started else new.removeprefix(" ")  # that space belongs to the format
+        self._context = self._shown
+        self._shown = len(self._ids)
+        self._has_started = True
+        self.text += new
+        self._show(new)

@@ -3,12 +3,14 @@
 import logging
 import re
 import shutil
-from collections.abc import Sequence
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from data_utils.errors import printable, quoted
-from training.evaluation.terminal import side_by_side
+from data_utils.errors import harmless, printable, quoted
 from training.reporting.intervals import interval_of_mean, share_above_zero, wilson_interval
 
 logger = logging.getLogger(__name__)
@@ -17,6 +19,7 @@ SIDES = ("model", "baseline")
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese a character stands in for a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 _SHOWN_CHARACTERS = 600
+_GUTTER = " | "
 
 
 def distinct_share(texts: Sequence[str], size: int) -> float | None:
@@ -27,6 +30,7 @@ def distinct_share(texts: Sequence[str], size: int) -> float | None:
 
 
 def compare(answers: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The summary's figures, from each prompt's two judged answers."""
     margins = [row["model"]["reward"] - row["baseline"]["reward"] for row in answers]
     log_ratios = [row["log_ratio"] for row in answers if row["log_ratio"] is not None]
     win_rate = share_above_zero(margins)
@@ -76,6 +80,8 @@ def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
 
 
 def log_comparison(summary: dict[str, Any], judge: str) -> None:
+    """Shows the summary as a table."""
+
     def with_interval(figures: dict[str, Any], name: str) -> str:
         interval = figures[f"{name}_interval"]
         style = ".2g" if 0 < max(map(abs, [figures[name], *(interval or ())])) < 0.1 else ".2f"
@@ -109,3 +115,20 @@ def log_comparison(summary: dict[str, Any], judge: str) -> None:
         *map(printable, summary["notes"]),
     ]
     logger.info("%s", "\n".join(lines))
+
+
+def side_by_side(left: str, right: str, width: int) -> Iterator[str]:
+    """Two texts as columns, wrapped, with their control characters escaped."""
+    column = max(20, (width - len(_GUTTER)) // 2)
+    for first, second in zip_longest(_wrapped(left, column), _wrapped(right, column), fillvalue=""):
+        yield (first + " " * (column - _cells(first)) + _GUTTER + second).rstrip()
+
+
+def _wrapped(text: str, width: int) -> Iterator[str]:
+    for paragraph in harmless(text).split("\n"):
+        has_wide_characters = _cells(paragraph) > len(paragraph)
+        yield from textwrap.wrap(paragraph, width // 2 if has_wide_characters else width) or [""]
+
+
+def _cells(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text if not unicodedata.combining(each))

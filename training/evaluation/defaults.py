@@ -4,10 +4,11 @@ import logging
 import os
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings
 from training.config.evaluation import DEFAULT_ACTOR, EvalConfig
+from training.config.fields import Values
 from training.config.files import MODEL_SETTINGS, full_path
 from training.config.rewards import RewardModelSettings, split_function
 from training.config.run import DEFAULT_OUTPUT
@@ -17,13 +18,15 @@ from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
 
-Values = dict[str, Any]
-_MODEL, _FUNCTIONS = "reward_model_name_or_path", "reward_function"
+_MODEL = "reward_model_name_or_path"
+_FUNCTIONS = "reward_function"
 _SAMPLING = ("max_prompt_seq_len", "max_answer_seq_len", "temperature")
 _SPLITTING = [each.name for kind in (SplitSettings, DedupSettings) for each in fields(kind) if each.name != "data_path"]
 
 
 class Provenance(NamedTuple):
+    """What the model's run says beyond its settings."""
+
     trained_on_judge: bool  # on all of it, or on a part
     notes: list[str]  # what limits the result's meaning
     fingerprints: dict[str, str]  # by their full paths, of the run's starting models as it found them
@@ -40,6 +43,7 @@ def model_folder(name: str) -> str:
 
 
 def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
+    """Fills in what was not `given` from the model's run."""
     model = model_folder(given.get("model_name_or_path", DEFAULT_ACTOR))
     saved = saved_run(model)
     run = saved.settings if saved else {}

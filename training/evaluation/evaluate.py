@@ -1,11 +1,12 @@
 """`d3rlhf eval`: two models answer the same prompts, and a reward judges them."""
 
+import functools
 import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,7 @@ from data_utils.errors import printable
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase, SplitPlan
+from data_utils.tokenization.truncation import TokenizedRows
 from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
 from training.config.files import full_path
 from training.errors import UserError
@@ -36,16 +38,17 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     """Returns the summary; the file also has every answer."""
     model = Policy(config.model_name_or_path, "--model_name_or_path", config)
     baseline = Policy(str(config.baseline_model_name_or_path), "--baseline_model_name_or_path", config)
-    judge, dropped = Judge(config), Counter[str]()
+    judge = Judge(config)
+    dropped = Counter[str]()
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO)
     check_output(config, files_of(corpus))
     names = [each.source.name for each in (model, baseline, judge.model) if each]
     history = History(names, config.data_settings(), corpus)
-    rows = _candidates(config, corpus, history, dropped)
-    prompt_tokens, answer_tokens = _limits(config, rows, [model, baseline], history, provenance)
-    config = replace(config, max_prompt_seq_len=prompt_tokens, max_answer_seq_len=answer_tokens)
-    rows, cut = _give_prompts(rows, [model, baseline], prompt_tokens, answer_tokens, dropped)
+    candidates = _candidates(config, corpus, history, dropped)
+    prompts = _tokenized(candidates, [model, baseline], config, history, provenance)
+    config = replace(config, max_prompt_seq_len=prompts.prompt_limit, max_answer_seq_len=prompts.answer_limit)
+    rows, cut = _give_prompts(candidates, [model, baseline], prompts, dropped)
     for action, reasons in (("dropped", +dropped), ("cut", cut)):
         for reason, count in reasons.items():
             logger.info("  %s %d: %s", action, count, printable(reason))
@@ -113,9 +116,11 @@ def _notes_on_overlap(overlap: int, history: History, config: EvalConfig) -> lis
 
 
 def _candidates(config: EvalConfig, corpus: Corpus, history: History, dropped: Counter[str]) -> list[Row]:
+    """A sample of the held-out rows, or with --all_rows of all. It follows from the data seed."""
     if config.all_rows:
         read = list(all_rows(corpus))
-        rows, limit = [row for row in read if not row.problem], config.max_eval_rows
+        rows = [row for row in read if not row.problem]
+        limit = config.max_eval_rows
         dropped[BAD_ROW] += len(read) - len(rows)
         if not read:
             raise UserError("The data is empty. Check --data_path.")
@@ -138,35 +143,46 @@ def _candidates(config: EvalConfig, corpus: Corpus, history: History, dropped: C
     return [rows[index] for index in sorted(order[:limit].tolist())]
 
 
-def _limits(
-    config: EvalConfig, rows: list[Row], policies: list[Policy], history: History, provenance: Provenance
-) -> tuple[int, int]:
-    """Of a prompt and of an answer. The limit that a run has derived yields to longer prompts than it had."""
+class _Prompts(NamedTuple):
+    by_policy: list[TokenizedRows]
+    prompt_limit: int
+    answer_limit: int
+
+
+def _tokenized(
+    rows: list[Row], policies: list[Policy], config: EvalConfig, history: History, provenance: Provenance
+) -> _Prompts:
+    """The answer limit that a run has derived yields to longer prompts than it had."""
     examples = [row.example for row in rows]
 
+    @functools.cache
+    def tokenize(limit: int) -> list[TokenizedRows]:
+        return [policy.tokenize(examples, limit) for policy in policies]
+
     def measure(limit: int) -> tuple[int, int]:
-        lengths = (len(row["prompt"]) for policy in policies for _, row in policy.encode(examples, limit).rows)
+        lengths = (len(row["prompt"]) for tokenized in tokenize(limit) for _, row in tokenized.rows)
         wanted = provenance.answer_limit or answer_limit(history.answer_tokens, policies[0].longest_answer(examples))
         return max(lengths, default=0), wanted
 
     window = min(policy.source.context for policy in policies)
-    return divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
+    for_prompts, for_answers = divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
+    return _Prompts(tokenize(for_prompts), for_prompts, for_answers)
 
 
 def _give_prompts(
-    rows: list[Row], policies: list[Policy], prompt_tokens: int, answer_tokens: int, dropped: Counter[str]
+    rows: list[Row], policies: list[Policy], prompts: _Prompts, dropped: Counter[str]
 ) -> tuple[list[Row], Counter[str]]:
     """Returns the rows that both models can take, and the cuts that they needed."""
-    encoded = [policy.encode([row.example for row in rows], prompt_tokens) for policy in policies]
-    prompts = [dict(each.rows) for each in encoded]
-    shared = sorted(prompts[0].keys() & prompts[1].keys())
-    dropped.update(encoded[0].dropped | encoded[1].dropped)
+    ours, theirs = prompts.by_policy
+    by_index = [dict(ours.rows), dict(theirs.rows)]
+    shared = sorted(by_index[0].keys() & by_index[1].keys())
+    dropped.update(ours.dropped | theirs.dropped)
     if not shared:
         reasons = "; ".join(f"{count}: {reason}" for reason, count in (+dropped).items())
         raise UserError(f"No prompt is left to judge on ({reasons}). Mend the data, or see --data_columns.")
-    for policy, own in zip(policies, prompts, strict=True):
-        policy.take([own[index]["prompt"] for index in shared], answer_tokens)
-    return [rows[index] for index in shared], encoded[0].cut | encoded[1].cut
+    for policy, own in zip(policies, by_index, strict=True):
+        policy.take([own[index]["prompt"] for index in shared], prompts.answer_limit)
+    return [rows[index] for index in shared], ours.cut | theirs.cut
 
 
 def _why_no_kl(model: Policy, baseline: Policy, config: EvalConfig) -> str | None:

@@ -19,7 +19,9 @@ from training.rollout.protocol import Request, Sampling
 
 logger = logging.getLogger(__name__)
 
-_JUDGED_PROMPTS, _SHOWN_PROMPTS, _BATCH_SIZE = 200, 4, 64
+_JUDGED_PROMPTS = 200
+_SHOWN_PROMPTS = 4
+_BATCH_SIZE = 64
 
 
 def judge_example(config: PPOConfig, ranks: Ranks) -> dict[str, Any]:

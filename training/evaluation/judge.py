@@ -15,6 +15,7 @@ from training.rewards.sample import Sample
 
 
 def hardware(settings: InferenceSettings) -> tuple[torch.dtype, torch.device]:
+    """The precision and the device: a GPU if there is one."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return choose_dtype(settings.dtype, device), device
 
@@ -23,7 +24,9 @@ class Judge:
     """The reward model's weights are loaded at the first call, so that a policy need not share the device with it."""
 
     def __init__(self, settings: JudgingSettings) -> None:
-        self._settings, self._is_loaded, self.model = settings, False, None
+        self._settings = settings
+        self._is_loaded = False
+        self.model = None
         if name := settings.reward_model_name_or_path:
             source = ModelSource(name, "--reward_model_name_or_path", settings.allow_pickle)
             self.model = TextRewardModel(source, settings.reward_label, settings.reward_model_input == "answer")
@@ -37,6 +40,7 @@ class Judge:
         return self._mixture.totals(parts), parts
 
     def description(self) -> dict[str, Any]:
+        """For the summary."""
         settings = self._settings
         found = {"model": settings.reward_model_name_or_path, "functions": settings.reward_function or []}
         return found | {"weights": self._mixture.weights, "cut_samples": self.model.cut if self.model else 0}

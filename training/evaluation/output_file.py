@@ -19,7 +19,8 @@ def check_output(settings: JudgingSettings, inputs: Iterable[str | Path], suffix
     """`inputs` are the files that are read, besides the code that `settings` names."""
     if not settings.output:
         return
-    name, path = settings.output, Path(full_path(settings.output))
+    name = settings.output
+    path = Path(full_path(settings.output))
     if not name.lower().endswith(suffixes):
         raise UserError(f"--output {name} must end in {' or '.join(suffixes)}, which is what it will hold.")
     code = [*(settings.dataset_module or ()), *(split_function(each)[0] for each in settings.reward_function or ())]

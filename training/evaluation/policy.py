@@ -26,25 +26,30 @@ class Policy:
     """It has weights only within `loaded`, so that two need no more memory than one."""
 
     def __init__(self, name: str, flag: str, config: EvalConfig) -> None:
-        self.source, self._config = ModelSource(name, flag, config.allow_pickle), config
+        self.source = ModelSource(name, flag, config.allow_pickle)
+        self._config = config
         if self.source.score_count:
             raise UserError(f"{name} is a reward model. Give {flag} a causal language model.")
         self.chat_format = self.source.chat_format(config.prompt_format)
         self.prompts: list[Tensor] = []
 
-    def encode(self, examples: Sequence[Example], prompt_limit: int) -> TokenizedRows:
+    def tokenize(self, examples: Sequence[Example], prompt_limit: int) -> TokenizedRows:
+        """The prompts in this model's format, truncated as in PPO."""
         return PromptTokenizer(self.chat_format, prompt_limit)(examples)
 
     def longest_answer(self, examples: Sequence[Example]) -> int:
+        """In this model's tokens, of the answers that the data holds."""
         return max(PromptTokenizer(self.chat_format, 1).answer_lengths(examples), default=0)
 
     def take(self, prompts: Sequence[list[int]], answer_limit: int) -> None:
+        """Sets the prompts to answer, and refuses them if an answer would not fit after the longest."""
         self._answer_limit = answer_limit
         self.prompts = [torch.tensor(ids) for ids in prompts]
         self._longest = max(map(len, prompts)) + answer_limit
         self.source.check_length(self._longest, "--max_answer_seq_len or --max_prompt_seq_len")
 
     def shares_vocabulary_with(self, other: "Policy") -> bool:
+        """Only then can one model rate the other's tokens."""
         ours, theirs = (
             (each.source.tokenizer.get_vocab(), each.source.config.get_text_config().vocab_size)
             for each in (self, other)
@@ -62,7 +67,7 @@ class Policy:
             gc.collect()
 
     def answer(self) -> list[Tensor]:
-        """Both models get the same random draws, so that a model ties with itself."""
+        """Each answer's ids, [tokens]. Both models get the same random draws, so that a model ties with itself."""
         config = self._config
         logger.info("  sampling %d answers from %s", len(self.prompts), self.source.name)
         requests = [Request(prompt, (config.seed, row)) for row, prompt in enumerate(self.prompts)]
@@ -78,7 +83,8 @@ class Policy:
     @torch.no_grad()
     def log_probs(self, answers: Sequence[Tensor]) -> list[float]:
         """Of each whole answer after this model's form of its prompt, at the sampling temperature."""
-        size, sums = self._config.per_device_eval_batch_size, list[float]()
+        size = self._config.per_device_eval_batch_size
+        sums = list[float]()
         for start in range(0, len(answers), size):
             batch = answers[start : start + size]
             rows = [

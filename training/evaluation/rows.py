@@ -31,6 +31,7 @@ class Row(NamedTuple):
     problem: BadRow | None = None
 
     def sample(self, answer: str) -> Sample:
+        """What a reward sees of an answer to this row's prompt."""
         turns = self.example.prompt or (Turn("user", ""),)  # plain text answers nothing
         return Sample(turns, answer, columns=self.example.columns, as_messages=self.example.as_messages)
 
@@ -55,7 +56,8 @@ def all_rows(corpus: Corpus) -> Iterator[Row]:
     for member in corpus.members(Phase.PPO):
         source = member.source
         for number, raw in enumerate(with_progress(_in_order(source, corpus), "reading"), start=1):
-            problem, example = raw if isinstance(raw, BadRow) else None, Example(())
+            problem = raw if isinstance(raw, BadRow) else None
+            example = Example(())
             try:
                 example = example if problem else source.example(raw)
             except DataError as error:

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from data_utils.common.user_code import load_module
-from data_utils.errors import DataError, listed, printable, quoted
+from data_utils.errors import CONTROLS, DataError, listed, printable, quoted
 from data_utils.examples.conversation import with_markers
 from data_utils.phases.splits import Phase
 from data_utils.readers.json_blocks import json_line
@@ -22,7 +22,6 @@ from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, lo
 from training.evaluation.judge import Judge
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
 from training.evaluation.rows import Row, all_rows, files_of
-from training.evaluation.terminal import harmless_json
 from training.models.loading import ModelSource
 from training.models.seen_prompts import SeenPrompts
 from training.rewards.sample import Sample
@@ -31,7 +30,8 @@ from training.trainer.data.phase_data import open_corpus
 
 logger = logging.getLogger(__name__)
 
-_ROWS_AT_A_TIME, _MISTAKES_SHOWN = 256, 3
+_ROWS_AT_A_TIME = 256
+_MISTAKES_SHOWN = 3
 
 
 class _Scored(NamedTuple):
@@ -41,7 +41,8 @@ class _Scored(NamedTuple):
 
 class _Scorer:
     def __init__(self, config: ScoreConfig) -> None:
-        self.judge, self._ending = Judge(config), list[int]()
+        self.judge = Judge(config)
+        self._ending = list[int]()
         source = self.judge.model.source if self.judge.model else None
         needs_tokens = _what_needs_tokens(config)
         if config.tokenizer_name_or_path:
@@ -78,12 +79,15 @@ def _what_needs_tokens(config: ScoreConfig) -> str | None:
 
 
 def run_score(config: ScoreConfig) -> dict[str, Any]:
-    """Returns the summary."""
-    counts, total, pairs = Counter[str](), 0.0, list[tuple[Sample, ScoredPair]]()
+    """Writes the scored rows, audits the reward if asked to, and returns the summary."""
+    counts = Counter[str]()
+    total = 0.0
+    pairs = list[tuple[Sample, ScoredPair]]()
     with ExitStack() as stack:
         file: IO[bytes] | None = None if config.audit else sys.stdout.buffer
         stack.enter_context(redirect_stdout(sys.stderr))  # what a reward function prints must not land among the rows
-        corpus, scorer = open_corpus(config.data_settings(), Phase.PPO), _Scorer(config)
+        corpus = open_corpus(config.data_settings(), Phase.PPO)
+        scorer = _Scorer(config)
         check_output(config, files_of(corpus))
         output = stack.enter_context(ExitStack())
         file = output.enter_context(writing(config.output, files_of(corpus))) if config.output else file
@@ -131,7 +135,7 @@ def _line(row: Row, scored: Sequence[_Scored], column: str) -> str:
     if taken := [name for name in added if name in own]:
         raise UserError(f"The data has a column {listed(taken)} already. Choose another name with --score_column.")
     try:
-        return harmless_json(json_line({**own, **added})) + "\n"
+        return _harmless_json(json_line({**own, **added})) + "\n"
     except DataError as error:
         place = getattr(row.raw, "place", quoted(row.source.name))
         raise UserError(f"{place}: {error}. Mend that cell.") from None
@@ -177,3 +181,8 @@ def _log_counts(summary: dict[str, Any], judge: str) -> None:
     for name, what in (("bad_rows", "cannot be read"), ("rows_without_answer", "end with no answer")):
         if summary[name]:
             logger.warning("%d rows %s, so their score is null.", summary[name], what)
+
+
+def _harmless_json(line: str) -> str:
+    """The same JSON, with escapes for the control characters that JSON lets stand."""
+    return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)

@@ -20,9 +20,11 @@ class _AnswerFinder:
     """Finds where an answer starts by the text that the format puts between it and the question."""
 
     def __init__(self, chat_format: ChatFormat) -> None:
-        self._format, self._tokenize = chat_format, DialogueTokenizer(chat_format)
+        self._format = chat_format
+        self._tokenize = DialogueTokenizer(chat_format)
         text, contents, turns = chat_format.render(_QUESTION, "b")
-        self._opening, self._cue = text[: contents[0][0]].strip(), text[contents[0][1] : turns[1][0]].strip()
+        self._opening = text[: contents[0][0]].strip()
+        self._cue = text[contents[0][1] : turns[1][0]].strip()
 
     def start(self, ids: list[int], at_most: int) -> int:
         """Just after the last cue. Spaces are left out of the match, since decoding may add some."""
@@ -55,8 +57,10 @@ def audit_tokens(
     score: Callable[[Groups], list[list[float]]],
 ) -> Audit | None:
     """None if a score is not finite. A probe is cut to `limit` tokens as a training row is: it keeps its stop token."""
-    finder, to_probe = _AnswerFinder(chat_format), set(probed(len(rows)))
-    groups, described = [], []
+    finder = _AnswerFinder(chat_format)
+    to_probe = set(probed(len(rows)))
+    groups = []
+    described = []
     for index, row in enumerate(rows):
         group = [row["chosen"], row["rejected"]]
         chosen, rejected = (ids.tolist() for ids in group)

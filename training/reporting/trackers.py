@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -103,6 +104,7 @@ class WeightsAndBiases:
 
         id_file = _folder(settings) / TRACKER_IDS["enable_wandb"]
         earlier = _earlier_id(id_file, first_step, "Weights & Biases")
+        excepthook = sys.excepthook
         try:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", _PROJECT),
@@ -123,6 +125,8 @@ class WeightsAndBiases:
                 f"Weights & Biases could not start a run ({first_line(error)}). "
                 "Check `wandb login` and the WANDB_ variables, or set WANDB_MODE=offline."
             ) from None
+        finally:
+            sys.excepthook = excepthook  # W&B installs one of its own, which would print passwords unmasked
 
     def write(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step, **values})

@@ -7,7 +7,7 @@ import transformers
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.cli import main
-from training.evaluation.streaming import TextStream
+from training.evaluation.chat import TextStream
 from training.models.wrappers import LanguageModel
 
 GREEDY = ["--temperature", "0", "--max_answer_seq_len", "6"]

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -12,9 +13,9 @@ from scipy import stats
 from troubles import start
 
 from data_utils import create_prompt_dataset
+from data_utils.tokenization.truncation import PromptTokenizer
 from training.cli import main
-from training.evaluation.comparison import distinct_share
-from training.evaluation.terminal import side_by_side
+from training.evaluation.comparison import distinct_share, side_by_side
 
 FUNCTIONS = "def characters(completions, **_): return [len(each) for each in completions]"
 BY_LENGTH = ["--reward_function", "rewards.py:characters"]
@@ -56,6 +57,14 @@ def two_models(model, baseline, prompts, **others):
     rows = tiny.write_rows(Path("prompts.jsonl"), [{"prompt": prompt} for prompt in prompts])
     named = flags(model_name_or_path=model, baseline_model_name_or_path=baseline, data_path=rows, **others)
     return [*named, "--all_rows", *BY_LENGTH]
+
+
+def test_each_model_tokenizes_the_prompts_once_though_the_limits_are_derived(model_folder, evaluate):
+    arguments = two_models(model_folder("gpt2"), model_folder("opt"), ["red blue", "green"], max_prompt_seq_len=240)
+    with mock.patch.object(PromptTokenizer, "__call__", autospec=True, side_effect=PromptTokenizer.__call__) as calls:
+        found, _ = evaluate(*arguments)
+    assert found["prompts"] == 2
+    assert calls.call_count == 2
 
 
 def test_with_no_flags_it_follows_the_run_to_its_held_out_prompts_baseline_and_reward(trained, moved, evaluate):

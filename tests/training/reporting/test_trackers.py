@@ -91,6 +91,12 @@ def test_a_resumed_run_goes_on_in_the_same_runs_of_both_trackers(stage_settings)
     assert {(row["step"], row["train/loss"]) for row in rows if "train/loss" in row} == expected
 
 
+def test_weights_and_biases_leaves_the_hook_that_prints_tracebacks():
+    hook = sys.excepthook
+    log([{"step": 1, "loss": 1.0}], enable_wandb=True)
+    assert sys.excepthook is hook
+
+
 def test_a_new_start_and_a_lost_run_each_get_a_run_of_their_own(file_store, caplog, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
     for _ in range(2):
