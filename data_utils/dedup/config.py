@@ -7,8 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data_utils.common.credentials import declare_url
-from data_utils.errors import DataError, did_you_mean, quoted
+from data_utils.errors import DataError, declare_url, did_you_mean, quoted
 
 LAYERS = ("url", "document", "paragraph", "sentence", "span")
 REASONS = ("", *LAYERS)  # by a verdict's `layer`; the first is for a row that stays

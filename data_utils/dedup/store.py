@@ -12,10 +12,9 @@ import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
-from data_utils.common.credentials import declare_url
 from data_utils.common.permissions import create_private_file, make_private_folder
 from data_utils.dedup.kernels.hashing import Array, joined_ranges, read_only
-from data_utils.errors import DataError, summary_of
+from data_utils.errors import DataError, declare_url, summary_of
 
 # Of work files and indexes. Raise it when a stored hash would change, and migrate the indexes.
 FORMAT_VERSION = 1

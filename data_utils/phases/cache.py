@@ -14,9 +14,8 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from data_utils.common.credentials import declare_url, is_url
 from data_utils.common.permissions import PRIVATE_FILE, make_private, make_private_folder
-from data_utils.errors import DataError
+from data_utils.errors import DataError, declare_url, is_url
 from data_utils.readers.artifacts import CACHE_NAME
 from data_utils.sources.base import hash_of
 

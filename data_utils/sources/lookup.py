@@ -4,8 +4,7 @@ import glob
 import os
 from pathlib import Path
 
-from data_utils.common.credentials import declare_url, is_url
-from data_utils.errors import DataError, did_you_mean
+from data_utils.errors import DataError, declare_url, did_you_mean, is_url
 from data_utils.readers.files import DATA_SUFFIXES, FoundFile, find_files
 from data_utils.readers.streams import format_suffix
 from data_utils.sources import synthetic  # noqa: F401 (importing a built-in loader registers it)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from data_utils.common.credentials import declare_url
-from data_utils.errors import DataError
+from data_utils.errors import DataError, declare_url
 from training.cli.commands import COMMANDS
 from training.cli.console import say
 from training.cli.parser import parse

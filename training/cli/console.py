@@ -11,8 +11,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from data_utils.common.credentials import masked
-from data_utils.errors import harmless, on_one_line, safe_line
+from data_utils.errors import harmless, masked, on_one_line, safe_line
 
 _COLOURED = re.compile(r"(\x1b\[1;32m)([^\x1b]*)(\x1b\[0m)")  # as `prepare` marks the tokens in the loss
 

@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
-from data_utils.common.credentials import declare_url, is_url
+from data_utils.errors import declare_url, is_url
 from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.data import DataSettings, is_example
 from training.config.deepspeed_files import implied_settings
