@@ -1,45 +1,60 @@
 """A[i, j]: how a step on batch i changes the loss of batch j. The advantage matrix is S = A^T - A.
 
 Each batch is measured alone, into a few short vectors. So ranks can share a window out, and no gradient outlives its
-batch. The first-order term of A is symmetric and cancels in S, so the estimates leave it out.
+batch. The first-order term of A is symmetric and cancels in S, so the estimates leave it out. None takes a
+second derivative, which fused attention does not have.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from d3.balance import whitener
 from d3.config import D3Config
-from d3.curvature import curvature_along, fisher_diagonal, hutchinson_diagonal, layer_fisher_diagonal
-from d3.probe import Probe, Vector
-from d3.sketch import Sketch
+from d3.probe import Probe, Vector, dot, widened
+from d3.sketch import Sketch, signs
+from d3.solvers import whitener
 
 Measured = dict[str, Tensor]
+# Large enough to stand clear of fp32's rounding, and small enough to stay where the loss is quadratic.
+_STEP_PER_WEIGHT = 1e-5
+_STEP_LENGTH = 2e-3
+
+
+class Fisher(NamedTuple):
+    gradient: Vector
+    size: float  # the count that the loss is a mean over
+    diagonal: Vector
 
 
 class WindowProbe:
     """Measures the batches of one window. `number` counts the windows, so that each has random draws of its own."""
 
     def __init__(self, probe: Probe, config: D3Config, batches: Sequence[Any], number: int) -> None:
-        self._probe, self._config, self._batches = probe, config, batches
+        self._probe = probe
+        self._config = config
+        self._batches = batches
         self._seed = [config.seed, number]
         self._sketch = Sketch(config.sketch_dim, self._draw(), probe.parameters[0].device)
 
     def measure(self, index: int) -> Measured:
-        config, probe, batch = self._config, self._probe, self._batches[index]
+        """The sketches and figures of that batch which the estimator and the solver need."""
+        config = self._config
+        probe = self._probe
+        batch = self._batches[index]
         if config.estimator == "first_order" and config.solver != "balanced":
             return {}
         scales = self._scales if config.solver == "balanced" else None  # first, while no other gradient is held
         measured: Measured = {}
         if config.estimator in ("fisher", "layer_fisher"):
-            gradient, count, diagonal = (fisher_diagonal if config.estimator == "fisher" else layer_fisher_diagonal)(
-                probe, batch
-            )
+            estimate = fisher_diagonal if config.estimator == "fisher" else layer_fisher_diagonal
+            gradient, count, diagonal = estimate(probe, batch)
             measured["diagonal"] = self._sketch(diagonal)
             del diagonal
         else:
@@ -77,7 +92,7 @@ class WindowProbe:
         return [(batch, self._probe.loss(batch)) for batch in islice(self._batches, self._config.probes + 1)]
 
     @cached_property
-    def _scales(self) -> Any:
+    def _scales(self) -> list[Callable[[], Tensor]]:
         return [whitener(each) for each in self._probe.gradient(self._batches[0])[0]]
 
     def _draw(self, *key: int) -> int:
@@ -85,10 +100,12 @@ class WindowProbe:
 
 
 def stacked(measured: Sequence[Measured], name: str) -> Tensor:
+    """That entry of every batch, [batches, ...]."""
     return torch.stack([each[name] for each in measured])
 
 
 def advantage_matrix(measured: Sequence[Measured], gamma: float) -> Tensor:
+    """S, [batches, batches]."""
     if "influence" in measured[0]:
         influence = stacked(measured, "influence")
     elif "diagonal" in measured[0]:
@@ -98,3 +115,73 @@ def advantage_matrix(measured: Sequence[Measured], gamma: float) -> Tensor:
     else:
         influence = torch.zeros(len(measured), len(measured), dtype=torch.float64)
     return influence.T - influence
+
+
+def hutchinson_diagonal(probe: Probe, batch: Any, gradient: Vector, seed: int) -> Vector:
+    """z * Hz for one vector z of random signs, whose expectation is the Hessian's diagonal."""
+
+    def directions() -> Iterator[Tensor]:  # drawn twice, so that z is never held whole
+        generator = torch.Generator(probe.parameters[0].device).manual_seed(seed)
+        return (signs(tuple(each.shape), generator).to(each.device) for each in probe.parameters)
+
+    with probe.moved(directions(), _STEP_PER_WEIGHT):
+        moved, _ = probe.gradient(batch)
+    parts = zip(moved, gradient, directions(), strict=True)
+    return [after.sub_(before).mul_(z).div_(_STEP_PER_WEIGHT) for after, before, z in parts]
+
+
+def fisher_diagonal(probe: Probe, batch: Any) -> Fisher:
+    """The diagonal is the mean square of the examples' gradients; each part is taken for one."""
+    squares = [torch.zeros_like(widened(parameter.detach())) for parameter in probe.parameters]
+
+    def add(gradient: Vector, count: float) -> None:
+        for square, each in zip(squares, gradient, strict=True):
+            square.addcmul_(each, each, value=1 / count)
+
+    gradient, count = probe.gradient(batch, add)
+    return Fisher(gradient, count, [square.div_(count) for square in squares])
+
+
+def layer_fisher_diagonal(probe: Probe, batch: Any) -> Fisher:
+    """The diagonal is the mean square of each token's share of it in linear layers.
+
+    That share is an outer product, so its squares sum to (output gradient^2)^T (input^2): one more matmul, no noise.
+    """
+    squares = {parameter: torch.zeros_like(widened(parameter.detach())) for parameter in probe.parameters}
+
+    def watch(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        def add(output_gradient: Tensor) -> None:
+            outs, ins = (widened(each).reshape(-1, each.shape[-1]).square() for each in (output_gradient, seen))
+            left, right = (outs, ins) if isinstance(layer, nn.Linear) else (ins, outs)
+            squares[layer.weight].addmm_(left.T, right)
+
+        if output.requires_grad:
+            seen = inputs[0].detach()
+            output.register_hook(add)
+        return output.clone()  # an in-place activation on the output itself would lose the hook
+
+    layers = [layer for layer in probe.model.modules() if _is_linear(layer) and layer.weight in squares]
+    if not layers:
+        raise ValueError("The layer_fisher estimator needs a linear layer's weight among the probed parameters.")
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(watch))
+        gradient, count = probe.gradient(batch)
+    return Fisher(gradient, count, [square.div_(count) for square in squares.values()])
+
+
+def curvature_along(probe: Probe, gradient: Vector, references: Sequence[tuple[Any, float]]) -> Tensor:
+    """g^T H g for each reference batch, given with its loss, by a central difference."""
+    if not (length := math.sqrt(dot(gradient, gradient))):
+        return torch.zeros(len(references), dtype=torch.float64)
+    step = _STEP_LENGTH / length
+    rises = []
+    for sign in (1, -1):
+        with probe.moved(gradient, sign * step):
+            rises.append([probe.loss(batch) - loss for batch, loss in references])
+    return torch.tensor(rises, dtype=torch.float64).sum(dim=0) / step**2
+
+
+def _is_linear(layer: Any) -> bool:
+    # GPT-2's Conv1D is a linear layer with its weight transposed.
+    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"

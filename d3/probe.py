@@ -18,7 +18,8 @@ _TOO_COARSE = (
 
 class Probe:
     def __init__(self, model: nn.Module, loss: Loss, parameters: Iterable[nn.Parameter] | None = None) -> None:
-        self.model, self._loss = model, loss
+        self.model = model
+        self._loss = loss
         given = model.parameters() if parameters is None else parameters
         self.parameters = [parameter for parameter in given if parameter.requires_grad]
         if not self.parameters:
@@ -36,6 +37,7 @@ class Probe:
 
     @torch.no_grad()
     def loss(self, batch: Any) -> float:
+        """The batch's mean loss."""
         totals, counts = zip(*((float(total), count) for total, count in self.parts(batch)), strict=True)
         return sum(totals) / sum(counts)
 
@@ -47,10 +49,7 @@ class Probe:
                         "D3 cannot take gradients through reentrant checkpoints. Pass use_reentrant=False."
                     )
                 # autograd.grad neither writes .grad nor fires the hooks that reduce gradients across ranks.
-                yield (
-                    [widened(each) for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)],
-                    count,
-                )
+                yield list(map(widened, torch.autograd.grad(total, self.parameters, materialize_grads=True))), count
 
     def gradient(self, batch: Any, each_part: Callable[[Vector, float], None] | None = None) -> tuple[Vector, float]:
         """The gradient of the batch's mean loss, and its count."""
@@ -102,17 +101,20 @@ class Probe:
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """Dense, and in at least fp32."""
     tensor = tensor.to_dense() if tensor.is_sparse else tensor
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def dot(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """The inner product of two vectors."""
     return sum(float((a * b).sum()) for a, b in zip(first, second, strict=True))
 
 
 def _has_reentrant_checkpoint(loss: Tensor) -> bool:
     """Such a checkpoint hides its parameters from the graph, so their gradients would come out as 0 in silence."""
-    waiting, seen = [loss.grad_fn], set()
+    waiting = [loss.grad_fn]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             if node.name() == "CheckpointFunctionBackward":

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from d3 import solvers
-from d3.balance import balanced_order
 from d3.config import D3Config
 from d3.influence import Measured, WindowProbe, advantage_matrix, stacked
 from d3.probe import Loss, Probe
@@ -56,10 +55,15 @@ class D3Scheduler:
         if not 0 <= rank < world_size or (world_size > 1 and merge is None):
             raise ValueError("Several ranks need a `merge` function, and `rank` must be below `world_size`.")
         self.config = config or D3Config()
-        self._probe, self._on_window = Probe(model, loss, parameters), on_window
-        self._rank, self._world_size, self._merge = rank, world_size, merge or (lambda tensors: tensors)
+        self._probe = Probe(model, loss, parameters)
+        self._on_window = on_window
+        self._rank = rank
+        self._world_size = world_size
+        self._merge = merge or (lambda tensors: tensors)
         self._windows = 0  # solved so far, over all passes
-        self._start, self._order, self._done = 0, list[int](), 0  # the window in progress
+        # The window in progress.
+        self._start = self._done = 0
+        self._order: list[int] = []
 
     def reorder(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields every batch once. After a break or `load_state_dict`, give it the same batches from their start."""
@@ -72,19 +76,21 @@ class D3Scheduler:
             while self._done < len(window):
                 self._done += 1
                 yield window[self._order[self._done - 1]]
-            self._start, self._order, self._done = self._start + len(window), [], 0
+            self._start += len(window)
+            self._order = []
+            self._done = 0
         if self._order:
             raise ValueError("The batches end before the unfinished window. Give the same ones, from their start.")
         self._start = 0
 
     def solve(self, batches: Sequence[Any]) -> Window:
         """Probes and orders one window. All ranks call it together, with the same batches."""
-        started, size = time.perf_counter(), len(batches)
+        started = time.perf_counter()
+        size = len(batches)
         measured = self._measure(batches) if size > 1 else [{}] * size
         advantage = advantage_matrix(measured, self.config.gamma).numpy()
-        finite = np.isfinite(advantage).all() and all(
-            each.isfinite().all() for row in measured for each in row.values()
-        )
+        probes = (each for row in measured for each in row.values())
+        finite = bool(np.isfinite(advantage).all()) and all(each.isfinite().all() for each in probes)
         order = list(range(size))
         if not finite:
             logger.warning(
@@ -95,11 +101,10 @@ class D3Scheduler:
             # Rank 0 decides: machines may round differently, and ranks that disagreed would train on other batches.
             own = {"order": torch.tensor(self._solved(advantage, measured))} if self._rank == 0 else {}
             order = self._merge(own)["order"].tolist()
-        costs = (solvers.violation_cost(advantage, each) for each in (range(size), order))
+        before = solvers.violation_cost(advantage, range(size))
+        after = solvers.violation_cost(advantage, order)
         cycles = solvers.cyclic_share(advantage)
-        window = Window(
-            self._start, order, advantage, bool(finite), next(costs), next(costs), cycles, time.perf_counter() - started
-        )
+        window = Window(self._start, order, advantage, finite, before, after, cycles, time.perf_counter() - started)
         self._windows += 1
         if self._on_window:
             self._on_window(window)
@@ -111,12 +116,15 @@ class D3Scheduler:
         return {"format_version": STATE_VERSION, "config": asdict(self.config), **position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state_dict`, which must have the same config."""
         if (version := state.get("format_version")) != STATE_VERSION:
             raise ValueError(f"This D3 state has format version {version}; this release reads {STATE_VERSION}.")
         for name, value in state["config"].items():
             if getattr(self.config, name) != value:
                 raise ValueError(f"This D3 state was saved with {name}={value}, not {getattr(self.config, name)}.")
-        self._windows, self._start, self._done = state["windows"], state["start"], state["done"]
+        self._windows = state["windows"]
+        self._start = state["start"]
+        self._done = state["done"]
         self._order = list(state["order"])
 
     def _measure(self, batches: Sequence[Any]) -> list[Measured]:
@@ -138,7 +146,7 @@ class D3Scheduler:
             "rsr": lambda: solvers.random_swap_order(advantage, seed=self.config.seed + self._windows),
             "greedy_insertion": lambda: solvers.greedy_insertion_order(advantage),
             "row_sum": lambda: solvers.row_sum_order(advantage),
-            "balanced": lambda: balanced_order(
+            "balanced": lambda: solvers.balanced_order(
                 stacked(measured, "step").numpy(), advantage, stacked(measured, "count").numpy()
             ),
             "keep": lambda: list(range(len(advantage))),

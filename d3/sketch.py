@@ -16,7 +16,8 @@ class Sketch:
     """
 
     def __init__(self, dim: int, seed: int, device: torch.device) -> None:
-        self._dim, self._seed = dim, seed
+        self._dim = dim
+        self._seed = seed
         generator = torch.Generator().manual_seed(seed)
         self._buckets = torch.randint(dim, (_CHUNK,), generator=generator, dtype=torch.int32).to(device)
         self._signs = signs((_CHUNK,), generator).to(device)
@@ -29,7 +30,8 @@ class Sketch:
             for chunk in tensor.reshape(-1).split(_CHUNK):
                 values = chunk.to(self._signs.device) * self._signs[: len(chunk)]
                 sums = values.new_zeros(self._dim).index_add_(0, self._buckets[: len(chunk)], values)
-                shuffle, flips = torch.randperm(self._dim, generator=generator), signs((self._dim,), generator)
+                shuffle = torch.randperm(self._dim, generator=generator)
+                flips = signs((self._dim,), generator)
                 total += sums[shuffle.to(sums.device)] * flips.to(sums.device)
         return total.cpu()
 

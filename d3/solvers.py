@@ -1,13 +1,17 @@
 """From an advantage matrix to an order. S[i, j] > 0 says that batch i should come before batch j."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 Matrix = NDArray[np.float64]
 _SWAPS_PER_PAIR = 5
+_MEMORY = 0.9  # of the running sum: training works off old noise, at about the pace of Adam's momentum
+_MERIT_WEIGHT = 1.5  # in standard deviations of the steps' overlaps
+_FLOOR = 1e-3
 
 
 def violation_cost(advantage: ArrayLike, order: Sequence[int]) -> float:
@@ -16,12 +20,14 @@ def violation_cost(advantage: ArrayLike, order: Sequence[int]) -> float:
 
 
 def row_sum_order(advantage: ArrayLike) -> list[int]:
+    """By descending row sums."""
     return np.argsort(-_square(advantage).sum(axis=1), kind="stable").tolist()
 
 
 def greedy_insertion_order(advantage: ArrayLike) -> list[int]:
     """Takes the batches as they came, and puts each where it adds the least cost; in a tie, last."""
-    net, order = _net_wishes(advantage), list[int]()
+    net = _net_wishes(advantage)
+    order: list[int] = []
     for batch in range(len(net)):
         costs = np.concatenate([[0], np.cumsum(net[batch, order])])
         order.insert(len(order) - int(costs[::-1].argmin()), batch)
@@ -30,7 +36,8 @@ def greedy_insertion_order(advantage: ArrayLike) -> list[int]:
 
 def random_swap_order(advantage: ArrayLike, swaps: int | None = None, seed: int = 0) -> list[int]:
     """Random-Swap Refinement: from the row-sum order, try random swaps and keep those that lower the cost."""
-    net, order = _net_wishes(advantage), np.array(row_sum_order(advantage), dtype=int)
+    net = _net_wishes(advantage)
+    order = np.array(row_sum_order(advantage), dtype=int)
     if len(order) > 1:
         tries = _SWAPS_PER_PAIR * len(order) ** 2 if swaps is None else swaps
         for early, late in np.sort(np.random.default_rng(seed).integers(len(order), size=(tries, 2))).tolist():
@@ -41,14 +48,58 @@ def random_swap_order(advantage: ArrayLike, swaps: int | None = None, seed: int 
 
 def swap_change(net: Matrix, order: NDArray[np.int_], early: int, late: int) -> float:
     """What swapping two places adds to the cost. Only their pairs with the batches between them turn round."""
-    first, second, between = order[early], order[late], order[early + 1 : late]
+    first = order[early]
+    second = order[late]
+    between = order[early + 1 : late]
     return net[first, second] + net[first][between].sum() - net[second][between].sum()
+
+
+def balanced_order(steps: Matrix, advantage: Matrix, counts: Matrix) -> list[int]:
+    """Greedy herding: next comes the batch that best cancels the recent ones. `steps` is [L, k], a sketch each.
+
+    Steps count by their direction alone, as clipping and Adam leave little of their length. So a batch with few
+    tokens or a long gradient is mostly noise, and should wait until the learning rate has fallen.
+    """
+    lengths = np.maximum(np.linalg.norm(steps, axis=1), 1e-300)
+    directions = steps / lengths[:, None]
+    centred = directions - directions.mean(axis=0)
+    overlaps = centred @ centred.T
+    overlaps /= overlaps[~np.eye(len(steps), dtype=bool)].std() + 1e-6
+    wins = np.sign(advantage).sum(axis=1)  # by sign, since a few sharp batches would swamp the sums
+    wish = _MERIT_WEIGHT * _standardised(_standardised(wins) + _standardised(counts) - _standardised(np.log(lengths)))
+    running = np.zeros(len(steps))
+    order: list[int] = []
+    for _ in steps:
+        cost = running - wish
+        cost[order] = np.inf
+        order.append(int(cost.argmin()))
+        running = _MEMORY * running + overlaps[order[-1]]
+    return order
+
+
+def whitener(gradient: Tensor) -> Callable[[], Tensor]:
+    """The square root of an Adam-like preconditioner, from one gradient's mean squares by row and by column.
+
+    It needs no optimizer state, which ZeRO shards and which a first window does not have.
+    """
+    squares = gradient.square()
+    mean = squares.mean()
+    if mean == 0:  # an unused branch: its scale is not known, and any guess could drown the rest
+        return lambda: mean
+    if gradient.ndim != 2:
+        return lambda: mean**-0.25
+    rows, columns = ((squares.mean(dim, keepdim=True) / mean + _FLOOR) ** -0.25 for dim in (1, 0))
+    return lambda: rows * (columns * mean**-0.25)
 
 
 def cyclic_share(advantage: ArrayLike) -> float:
     """The share of triples whose three preferences go round in a circle. A plain sort has 0, pure noise 1/4."""
     before = (_square(advantage) > 0).astype(float)
     return float(np.trace(before @ before @ before)) / 3 / max(math.comb(len(before), 3), 1)
+
+
+def _standardised(values: Matrix) -> Matrix:
+    return (values - values.mean()) / (values.std() + 1e-9)
 
 
 def _square(advantage: ArrayLike) -> Matrix:

@@ -6,11 +6,10 @@ import torch
 from torch import nn
 
 from d3 import D3Config, D3Scheduler, greedy_insertion_order, random_swap_order, row_sum_order, violation_cost
-from d3.balance import balanced_order
-from d3.curvature import layer_fisher_diagonal
+from d3.influence import layer_fisher_diagonal
 from d3.probe import Probe
 from d3.sketch import Sketch
-from d3.solvers import cyclic_share, swap_change
+from d3.solvers import balanced_order, cyclic_share, swap_change
 
 GAMMA = 0.1
 

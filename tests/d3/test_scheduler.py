@@ -16,7 +16,7 @@ from torch import nn
 
 from d3 import D3Config, D3Scheduler
 from d3.config import Estimator
-from d3.curvature import hutchinson_diagonal
+from d3.influence import hutchinson_diagonal
 from d3.probe import Probe
 from d3.sketch import signs
 

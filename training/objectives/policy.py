@@ -22,19 +22,24 @@ def set_advantages(groups: Sequence[Group], config: PPOConfig, reward_baseline: 
     batch.store("advantages", estimate(_advantage_inputs(batch, config, reward_baseline, kl_coef)))
 
 
+class _PerAction:
+    def tokens(self, row: Group) -> int:
+        return group_tokens(row)
+
+    def count(self, row: Group) -> int:
+        return sum(int(episode.action_mask.sum()) for episode in row)
+
+
 @dataclass(frozen=True)
-class PolicyObjective:
+class PolicyObjective(_PerAction):
     """The loss that --loss_type names, and the KL penalty where the advantages do not hold it."""
 
     config: PPOConfig
     kl_coef: float
     device: torch.device
 
-    def tokens(self, row: Group) -> int:
-        return group_tokens(row)
-
     def count(self, row: Group) -> int:
-        return len(row) if POLICY_LOSSES[self.config.loss_type].mean_over == "episodes" else _actions(row)
+        return len(row) if POLICY_LOSSES[self.config.loss_type].mean_over == "episodes" else super().count(row)
 
     def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Group]) -> dict[str, Tensor]:
         config = self.config
@@ -75,18 +80,12 @@ class PolicyObjective:
 
 
 @dataclass(frozen=True)
-class ValueObjective:
+class ValueObjective(_PerAction):
     """The clipped value loss. It is also where values come from: episodes that have none keep those of this pass."""
 
     config: PPOConfig
     reward_baseline: float
     kl_coef: float
-
-    def tokens(self, row: Group) -> int:
-        return group_tokens(row)
-
-    def count(self, row: Group) -> int:
-        return _actions(row)
 
     def sums(self, model: Callable[..., Tensor], rows: Sequence[Group]) -> dict[str, Tensor]:
         batch = EpisodeBatch(rows)
@@ -98,10 +97,6 @@ class ValueObjective:
         old_values = inputs.values[batch.mask].to(values.device)
         returns = gae(inputs).returns[batch.mask].to(values.device)
         return {"loss": clipped_value_loss(values, old_values, returns, self.config.cliprange_value).sum()}
-
-
-def _actions(group: Group) -> int:
-    return sum(int(episode.action_mask.sum()) for episode in group)
 
 
 def _advantage_inputs(batch: EpisodeBatch, config: PPOConfig, baseline: float, kl_coef: float) -> AdvantageInputs:

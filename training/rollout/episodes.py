@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from data_utils.batching import PackedBatch, pack, predicting
+from data_utils.batching import PackedBatch, TokenRow, pack, predicting
 
 PerToken = Literal["log_probs", "reference_log_probs", "values", "advantages"]
 
@@ -49,6 +49,10 @@ class Episode:
         """The sum of the actions' log-ratios to the reference: the k1 estimator."""
         return float((self.log_probs - self.reference_log_probs)[self.action_mask].sum())
 
+    def row(self) -> TokenRow:
+        """Its tokens, and the positions at which the actions were chosen."""
+        return predicting(torch.cat([self.prompt, self.answer]), len(self.prompt) + self.action_mask.nonzero()[:, 0])
+
 
 # The episodes of one prompt. They stay together, so that it is computed once.
 Group = Sequence[Episode]
@@ -87,14 +91,8 @@ class EpisodeBatch:
         self.mask = mask.to(device)
 
     def packed(self) -> PackedBatch:
-        """A model's input, whose wanted positions are those at which the actions were chosen."""
-
-        def ids_and_actions(episode: Episode) -> tuple[Tensor, Tensor]:
-            return torch.cat([episode.prompt, episode.answer]), len(episode.prompt) + episode.action_mask.nonzero()[
-                :, 0
-            ]
-
-        return pack([[predicting(*ids_and_actions(episode)) for episode in group] for group in self._groups])
+        """A model's input, with one wanted position for each action."""
+        return pack([[episode.row() for episode in group] for group in self._groups])
 
     def actions(self) -> Tensor:
         """The targets of `packed`, [actions]."""

@@ -25,19 +25,19 @@ from training.evaluation.example import judge_example
 from training.folders.layout import IDENTITY, is_stage_path
 from training.folders.run_folder import RunFolder
 from training.stages import supervised
-from training.stages.ppo import batch_products, train_ppo
+from training.stages.ppo import batch_products, run_ppo
 from training.stages.preflight import Preflight
-from training.stages.reward import train_reward
-from training.stages.sft import train_sft
+from training.stages.reward import run_reward
+from training.stages.sft import run_sft
 from training.trainer.saving import on_main_saving, take_place
 
 logger = logging.getLogger(__name__)
 
 Stages = dict[Phase, RunSettings]
 _TRAINERS: dict[Phase, Callable[[Any, int], dict[str, Any]]] = {
-    Phase.SFT: train_sft,
-    Phase.REWARD: train_reward,
-    Phase.PPO: train_ppo,
+    Phase.SFT: run_sft,
+    Phase.REWARD: run_reward,
+    Phase.PPO: run_ppo,
 }
 
 

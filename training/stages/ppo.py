@@ -53,14 +53,9 @@ def batch_products(config: PPOConfig) -> dict[str, int]:
     }
 
 
-def run_ppo(config: PPOConfig) -> dict[str, Any]:
-    """Run PPO, save `actor/` and `critic/` to `config.output_dir`, and return the summary."""
-    return train_ppo(config, None)
-
-
 @all_ranks_or_none()
-def train_ppo(config: PPOConfig, batch_replicas: int | None) -> dict[str, Any]:
-    """`run_ppo`, for a pipeline, which keeps the batches of its first start on `batch_replicas` replicas."""
+def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, Any]:
+    """Train, save the models to `config.output_dir`, and return the summary. `batch_replicas` is the pipeline's."""
     corpus = open_corpus(config, Phase.PPO)
     names = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
     starts = [name for name in names if name]

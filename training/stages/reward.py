@@ -22,14 +22,9 @@ from training.trainer.data.phase_data import sample_rows
 _ROOM_FOR_PROBES = 128  # tokens beyond the longest pair: few, since the stage's memory was planned for that pair
 
 
-def run_reward(config: RewardConfig) -> dict[str, Any]:
-    """Train a reward model, save it to `config.output_dir`, and return the summary."""
-    return train_reward(config, None)
-
-
 @all_ranks_or_none()
-def train_reward(config: RewardConfig, batch_replicas: int | None) -> dict[str, Any]:
-    """`run_reward`, for a pipeline, which keeps the batches of its first start on `batch_replicas` replicas."""
+def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[str, Any]:
+    """Train, save the model to `config.output_dir`, and return the summary. `batch_replicas` is the pipeline's."""
     stage = SupervisedStage(config, Phase.REWARD, batch_replicas)
     objective = RewardObjective()
     if stage.run.finished:

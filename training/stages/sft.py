@@ -14,14 +14,9 @@ from training.trainer.loop import Metrics
 logger = logging.getLogger(__name__)
 
 
-def run_sft(config: SFTConfig) -> dict[str, Any]:
-    """Fine-tune, save to `config.output_dir`, and return the summary."""
-    return train_sft(config, None)
-
-
 @all_ranks_or_none()
-def train_sft(config: SFTConfig, batch_replicas: int | None) -> dict[str, Any]:
-    """`run_sft`, for a pipeline, which keeps the batches of its first start on `batch_replicas` replicas."""
+def run_sft(config: SFTConfig, batch_replicas: int | None = None) -> dict[str, Any]:
+    """Fine-tune, save to `config.output_dir`, and return the summary. `batch_replicas` is the pipeline's."""
     stage = SupervisedStage(config, Phase.SFT, batch_replicas)
     objective = SFTObjective()
     if stage.run.finished:

@@ -74,6 +74,7 @@ class HealthMonitor:
         self._given = [kind for kind in self._given if kind not in ("constant-reward", "clipped-rewards")]
 
     def state(self) -> dict[str, Any]:
+        """JSON values, for `restore`."""
         return {"first": self._first, "latest": self._latest, "given": self._given}
 
     def restore(self, state: dict[str, Any]) -> None:
