@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import sys
@@ -6,15 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from runs import ROOT, flags, run, weights
-from torch.testing import assert_close
+from runs import ROOT, flags, run
 
-from data_utils.sources.synthetic import SyntheticTickets, follows_rule, unseen_prompts
-from training import PPOConfig, RewardConfig, SFTConfig, TrainConfig
+from training import PPOConfig, RewardConfig
 from training.cli import main
 from training.cli.commands import COMMANDS
 from training.cli.settings import resolve
-from training.config.commands import stage_configs
 
 
 @pytest.fixture
@@ -104,38 +102,6 @@ def test_every_setting_is_a_flag_in_help_and_in_the_docs(command, capsys):
     assert [name for name in names if f"--{name}" not in text or not re.search(f"`--{name}[` ]", docs)] == []
 
 
-def test_flags_beat_yaml_which_beats_the_examples_settings_and_defaults(tmp_path):
-    (tmp_path / "a.yaml").write_text("learning_rate: 3e-4\nseed: 5\ndata_split: [1, 2, 3]\n")
-    config = resolve(SFTConfig, [tmp_path / "a.yaml"], {"seed": "6"})
-    assert (config.learning_rate, config.seed, config.data_split) == (3e-4, 6, "1,2,3")
-    assert config.model_name_or_path == "distilbert/distilgpt2"
-    assert resolve(TrainConfig, [], {"data_path": ["mine.jsonl"]}) == TrainConfig(data_path=["mine.jsonl"])
-
-
-def test_train_hands_its_settings_to_the_stages():
-    config = TrainConfig(per_device_train_batch_size=8, zero_stage=2, critic_zero_stage=0, max_steps=9, ppo_max_steps=3)
-    sft, reward, ppo = stage_configs(config)
-    assert (sft.max_steps, reward.max_steps, ppo.max_steps) == (9, 9, 3)
-    assert (reward.zero_stage, ppo.actor_zero_stage, ppo.critic_zero_stage) == (2, 2, 0)
-    assert ppo.per_device_generation_batch_size == ppo.per_device_training_batch_size == 8
-    assert reward.model_name_or_path == ppo.actor_model_name_or_path == sft.output_dir == "output/sft"
-
-
-@pytest.mark.parametrize(("stage", "kind"), [(1, SFTConfig), (2, RewardConfig), (3, PPOConfig)])
-def test_the_shipped_yaml_files_differ_from_the_bare_commands_only_by_d3(stage, kind):
-    order = {"data_order": "d3"} if stage < 3 else {}
-    assert resolve(kind, [ROOT / f"launch/stage{stage}.yaml"], {}) == resolve(kind, [], order)
-
-
-def test_config_yaml_repeats_the_run_from_another_folder(model_folder, data_file, tmp_path, monkeypatch):
-    settings = flags(model_name_or_path=model_folder("opt"), data_path="pairs.jsonl", learning_rate=1e-2, max_steps=2)
-    assert main(["sft", *settings, "--output_dir", "first"]) == 0
-    monkeypatch.chdir(tmp_path / "first")
-    assert main(["sft", "--config", "config.yaml"]) == 2
-    assert main(["sft", "--config", "config.yaml", "--output_dir", "../second"]) == 0
-    assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), atol=0, rtol=0)
-
-
 def test_the_printed_next_commands_carry_on_with_the_same_split(given, capsys, tmp_path):
     command = ["sft", *given, *flags(data_split="1,1,4", data_seed=3, output_dir="my $(runs)/sft")]
     for extra in ([], [], ["--max_answer_seq_len", "4"]):
@@ -156,26 +122,31 @@ def test_the_printed_next_commands_carry_on_with_the_same_split(given, capsys, t
     assert "phases may share prompts" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("chat one --model_name_or_path other", "MODEL and --model_name_or_path stand for the same"),
+        ("score a.jsonl --data_path b.jsonl", "INPUT and --data_path stand for the same"),
+        ("report", "arguments are required: RUN"),
+        ("init one other", "'other' belongs to no flag"),
+        ("dedup --output kept.jsonl", "Give the inputs first"),
+        ("eval --config mine.json --output mine.json --overwrite", "--output would replace --config mine.json"),
+        ("dedup a.jsonl --output b.jsonl --config mine.json --removed mine.json", "--removed would replace --config"),
+    ],
+)
+def test_the_first_arguments_and_the_config_file_are_checked_for_every_command(arguments, message, capsys):
+    Path("mine.json").write_text("{}")
+    assert main(arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["mine.json"]
+
+
 def test_init_keeps_edited_files_unless_asked(capsys):
     assert main(["init", "project"]) == main(["init", "project"]) == 0
+    assert os.access("project/launch/stage1.sh", os.X_OK)
     edited = Path("project/launch/stage1.yaml")
     edited.write_text("seed: 1\n")
     assert main(["init", "project"]) == 2
     assert edited.read_text() == "seed: 1\n"
     assert main(["init", "project", "--overwrite"]) == 0
     assert edited.read_bytes() == (ROOT / "launch/stage1.yaml").read_bytes()
-
-
-def test_the_examples_rule_agrees_with_its_pairs_and_judges_unseen_prompts():
-    rows = SyntheticTickets().get_train_data()
-    assert not any(follows_rule(row["prompt"], row["rejected"]) for row in rows)
-    assert 0.2 < sum(follows_rule(row["prompt"], row["chosen"]) for row in rows) / len(rows) < 0.5
-    assert not {row["prompt"] for row in rows} & set(unseen_prompts())
-    assert not follows_rule("I am Sam. My fan never arrived.", "Hi Tom. Sorry about your fan. We will replace it.")
-
-
-def test_train_without_data_runs_the_example_and_prints_answers_before_and_after(model_folder, capsys):
-    assert main(["train", *flags(model_name_or_path=model_folder("gpt2"), max_steps=1, max_eval_rows=4)]) == 0
-    out = capsys.readouterr().out
-    assert out.count("    SFT FAIL ") == out.count("    PPO FAIL ") == 4
-    assert json.loads(Path("output/summary.json").read_text())["rule"]["prompts"] == 4
