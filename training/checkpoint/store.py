@@ -18,7 +18,7 @@ from data_utils.common.permissions import PRIVATE_FOLDER, result_mode, set_mode
 from training.checkpoint.shared_folder import check_shared, wait_to_see
 from training.engine.ranks import Ranks
 from training.errors import UserError, first_line, other_format
-from training.folders.files import files_below, remove_files
+from training.folders.files import files_below, json_object, remove_files
 from training.folders.layout import CHECKPOINT_MANIFEST, CHECKPOINT_NAME, REMOVING, SAVING
 from training.folders.ownership import checkpoint_files
 from training.folders.swap import check_room
@@ -53,7 +53,7 @@ class CheckpointStore:
         damaged: list[str] = []
         for name in self._ranks.on_main(self._names)[::-1]:
             folder = self.root / name
-            manifest = self._ranks.on_main(partial(_read_manifest, folder))
+            manifest = self._ranks.on_main(partial(self._manifest, name))
             if not (fault := self._fault(folder, manifest)):
                 return Checkpoint(folder, manifest["state"]), damaged
             logger.warning("The checkpoint %s is damaged (%s), so the one before it is tried.", folder, fault)
@@ -97,13 +97,7 @@ class CheckpointStore:
 
     def remove_unmarked(self) -> None:
         """Those of the first release, which do not say whether --save_steps asked for them."""
-
-        def remove() -> None:
-            self._remove(
-                [name for name in self._names() if "temporary" not in (_read_manifest(self.root / name) or {})]
-            )
-
-        self._on_main(remove)
+        self._on_main(lambda: self._remove([name for name in self._names() if "temporary" not in self._manifest(name)]))
 
     def remove_temporary(self, spare_newest: bool = False) -> bool:
         """Those that --save_steps did not ask for. Returns whether there were any."""
@@ -126,8 +120,16 @@ class CheckpointStore:
         ordered = sorted(filter(None, matches), key=lambda match: (int(match[1]), int(match[2] or -1)))
         return [match[0] for match in ordered]
 
+    def _manifest(self, name: str) -> dict[str, Any]:
+        """Empty if it is damaged."""
+        manifest = json_object(self.root / name / CHECKPOINT_MANIFEST)
+        if (version := manifest.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise other_format(self.root / name, version, FORMAT_VERSION)
+        content = {"state": manifest.get("state"), "files": manifest.get("files")}
+        return manifest if "format_version" in manifest and manifest.get("crc32") == _crc_of(content) else {}
+
     def _is_temporary(self, name: str) -> bool:
-        return bool((_read_manifest(self.root / name) or {}).get("temporary"))
+        return bool(self._manifest(name).get("temporary"))
 
     def _outdated(self, limit: int, keep: int) -> list[str]:
         """A temporary checkpoint never pushes out one that was asked for."""
@@ -135,8 +137,8 @@ class CheckpointStore:
         asked_for = [name for name in names if not self._is_temporary(name)]
         return [name for name in names if name not in (*asked_for[-limit:], *names[-keep:])]
 
-    def _fault(self, folder: Path, manifest: dict[str, Any] | None) -> str | None:
-        if manifest is None:
+    def _fault(self, folder: Path, manifest: dict[str, Any]) -> str | None:
+        if not manifest:
             return f"its {CHECKPOINT_MANIFEST} is missing or changed"
         wait_to_see(folder / CHECKPOINT_MANIFEST, self._ranks)
         own = sorted(manifest["files"])[self._ranks.rank :: self._ranks.size]
@@ -212,19 +214,6 @@ class CheckpointStore:
             raise UserError(
                 f"A checkpoint could not be written to {self.root} ({cause}). Check its free space; {left}."
             ) from None
-
-
-def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    try:
-        manifest = json.loads((folder / CHECKPOINT_MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) != FORMAT_VERSION:
-            raise other_format(folder, version, FORMAT_VERSION)
-        content = {"state": manifest["state"], "files": manifest["files"]}
-        return manifest if manifest["crc32"] == _crc_of(content) else None
-    except UserError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _crc_of(content: dict[str, Any]) -> int:

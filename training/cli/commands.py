@@ -14,11 +14,11 @@ from pathlib import Path
 
 import training
 from data_utils.common.allocator import tune_for_deduplication
+from data_utils.common.output_files import write_atomically
 from data_utils.dedup import DedupConfig, deduplicate
 from data_utils.errors import DataError
 from training.cli.chat_flags import with_chat_flags
 from training.cli.console import say
-from training.cli.init import copy_bundled
 from training.cli.parser import Call, Command, Positional
 from training.cli.process import ending_quietly_on_a_closed_pipe
 from training.cli.settings import refuse_urls, resolve
@@ -31,6 +31,7 @@ from training.config.commands import (
     SFTConfig,
     TrainConfig,
 )
+from training.config.deepspeed_files import bundled_folder
 from training.config.evaluation import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ReportConfig, ScoreConfig
 from training.config.files import full_path
 from training.config.run import RunSettings
@@ -117,10 +118,28 @@ def _dedup(call: Call) -> object:
 
 
 def _init(call: Call) -> None:
+    """If the copy would replace an edited file unasked, nothing is copied."""
     config = InitConfig(**call.given)
     refuse_urls(vars(config), {"folder": "DIR"})
-    copy_bundled(Path(config.folder), config.overwrite)
-    say(f"Wrote launch/ and ds_configs/ into {Path(config.folder).resolve()}")
+    target = Path(config.folder)
+    try:
+        shipped = {
+            target / name / source.name: source.read_bytes()
+            for name in ("launch", "ds_configs")
+            for source in sorted(bundled_folder(name).glob("*.*"))
+        }
+        needed = [copy for copy, content in shipped.items() if not copy.exists() or copy.read_bytes() != content]
+        edited = [str(copy) for copy in needed if copy.exists()]
+        if edited and not config.overwrite:
+            raise UserError(f"These differ from the shipped files: {', '.join(edited)}. --overwrite replaces them.")
+        for copy in needed:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(copy, shipped[copy])
+            if copy.suffix == ".sh":
+                copy.chmod(0o755)
+    except OSError as error:
+        raise UserError(f"{target} cannot be written ({error.strerror}). Choose another folder.") from None
+    say(f"Wrote launch/ and ds_configs/ into {target.resolve()}")
     print("Next, in that folder: deepspeed launch/stage1.sh")
 
 

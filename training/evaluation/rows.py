@@ -65,6 +65,7 @@ def all_rows(corpus: Corpus) -> Iterator[Row]:
             if problem and not corpus.skip_bad_rows:
                 raise refusal(str(problem), about_columns=number == 1 and "--data_columns" in problem.problem)
             if number == 1 and not problem and isinstance(source, TabularSource):
+                assert not isinstance(raw, BadRow)
                 logger.info("%s: %s", printable(source.name), str(source.shape(raw)).partition("; not trained on")[0])
             yield Row(source, raw, example, problem)
 

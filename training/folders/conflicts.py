@@ -16,7 +16,7 @@ from training.errors import UserError
 from training.folders import layout
 from training.folders.files import in_the_way
 from training.folders.ownership import holds_work, model_folders
-from training.folders.replacement import is_under_way
+from training.folders.swap import is_under_way
 
 # What Transformers and PEFT read from a model's folder. One that is not the run's would mix into its model.
 _MODEL_PATTERNS = (

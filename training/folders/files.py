@@ -73,3 +73,12 @@ def check_writable(folder: Path, flag: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(f"{existing} is not a folder that can be written. Choose another {flag}.")
+
+
+def json_object(path: Path) -> dict[str, Any]:
+    """The object in a file that may be missing or damaged; else an empty one."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}

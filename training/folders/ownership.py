@@ -1,6 +1,5 @@
 """Which files in a folder a run wrote. No others are ever replaced or removed."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ import yaml
 
 from training.config.files import BeyondLimitsError, load_yaml, read_settings
 from training.folders import layout
-from training.folders.files import damaged, read_record, start_of, write_record
+from training.folders.files import damaged, json_object, read_record, start_of, write_record
 from training.folders.layout import RUN_CONFIG
 
 _MODEL_FILES = (
@@ -56,7 +55,7 @@ def checkpoint_files(checkpoint: Path) -> list[str]:
     """What its manifest lists, and the manifest last. Nothing, for a folder that only has a checkpoint's name."""
     if not layout.CHECKPOINT_NAME.fullmatch(checkpoint.name.removesuffix(".damaged")):
         return []
-    manifest = _json_object(checkpoint / layout.CHECKPOINT_MANIFEST)
+    manifest = json_object(checkpoint / layout.CHECKPOINT_MANIFEST)
     if "crc32" in manifest and isinstance(manifest.get("files"), dict):
         names = list(filter(layout.is_plain_name, manifest["files"]))
     else:
@@ -117,7 +116,7 @@ def _is_still_ours(folder: Path, name: str) -> bool:
         return is_a_report(path)
     if name in (*layout.RUN_FILES, *layout.TRACKER_IDS.values()):
         return True
-    model_config = _json_object(path.with_name("config.json"))  # another model may have been copied over ours
+    model_config = json_object(path.with_name("config.json"))  # another model may have been copied over ours
     return not model_config or "d3rlhf" in model_config
 
 
@@ -139,14 +138,14 @@ def _is_versioned(path: Path) -> bool:
 def _inferred(folder: Path) -> Iterator[str]:
     """What a run wrote that left no list, by exact names and only where its own records vouch for them."""
     marks = [name for name in (layout.IDENTITY, layout.SUMMARY) if _is_versioned(folder / name)]
-    if not any({"batches", "stage"} & _json_object(folder / name).keys() for name in marks):
+    if not any({"batches", "stage"} & json_object(folder / name).keys() for name in marks):
         return
     yield from marks
     settings: dict[str, Any] = {}
     if is_a_runs_config(folder / RUN_CONFIG):
         settings = read_settings(folder / RUN_CONFIG)
         yield RUN_CONFIG
-    settings = settings or _json_object(folder / layout.IDENTITY).get("settings", {})
+    settings = settings or json_object(folder / layout.IDENTITY).get("settings", {})
     if not settings or "ppo_max_steps" in settings:  # the stages of `train` have folders of their own
         return
     yield from (name for name in (*layout.LOGS, *layout.RECORDS) if _is_versioned(folder / name))
@@ -170,10 +169,10 @@ def _saved_model(folder: Path) -> Iterator[str]:
     if folder.name == layout.BEST:
         yield layout.BEST_RECORD
     # A run that was killed while it moved its model into place has left config.json behind.
-    if any("d3rlhf" in _json_object(each / "config.json") for each in (folder, folder / layout.SAVING)):
+    if any("d3rlhf" in json_object(each / "config.json") for each in (folder, folder / layout.SAVING)):
         yield from _with_vocabulary(folder, _MODEL_FILES)
         if not (folder / "model.safetensors").exists():
-            shards = _json_object(folder / _SHARD_INDEX).get("weight_map", {}).values()
+            shards = json_object(folder / _SHARD_INDEX).get("weight_map", {}).values()
             yield from (_SHARD_INDEX, *filter(layout.is_plain_name, shards))
     if _is_versioned(folder / layout.ADAPTER / "d3rlhf.json"):
         yield from (layout.SEEN_PROMPTS, layout.KEPT_ANSWERS)
@@ -183,11 +182,3 @@ def _saved_model(folder: Path) -> Iterator[str]:
 def _with_vocabulary(folder: Path, names: tuple[str, ...]) -> tuple[str, ...]:
     """Only a tokenizer that has no tokenizer.json saves other files."""
     return names if (folder / "tokenizer.json").exists() else (*names, *layout.VOCABULARIES)
-
-
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return content if isinstance(content, dict) else {}

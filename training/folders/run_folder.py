@@ -20,11 +20,10 @@ from data_utils.common.permissions import create_result_file
 from training.config.files import read_settings, settings_as_yaml
 from training.config.run import RunSettings
 from training.errors import ChangedRunError, UserError
-from training.folders import conflicts, layout, replacement
+from training.folders import conflicts, layout, swap
 from training.folders.files import FORMAT_VERSION, check_writable, files_below, read_record, remove_files, write_record
 from training.folders.layout import BEST, RUN_CONFIG
 from training.folders.ownership import claim, holds_work, own_files
-from training.folders.swap import check_room, finish_swaps, swap
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +43,8 @@ class RunFolder:
         self._claimed: set[str] = set()
         self._log_sizes: dict[str, int] = {}
         check_writable(self.home, "--output_dir")
-        finish_swaps(self.home / layout.NEW_RUN, follows_links=True)
-        self.is_aside = config.resume and replacement.is_under_way(self.home)
+        swap.finish_swaps(self.home / layout.NEW_RUN, follows_links=True)
+        self.is_aside = config.resume and swap.is_under_way(self.home)
         self.data_files = conflicts.data_files(config)
         self._check([*inputs, *conflicts.input_paths(config)])
         may_have_finished = config.resume and not self.is_aside  # such a run writes nothing
@@ -62,8 +61,8 @@ class RunFolder:
     def _check(self, inputs: Sequence[str]) -> None:
         config = self._config
         own = own_files(self.home)
-        conflicts.refuse_inputs(self.home, own | replacement.replacement_files(self.home), config, inputs)
-        if config.resume and (layout.IDENTITY in own or replacement.is_under_way(self.home)):
+        conflicts.refuse_inputs(self.home, own | swap.replacement_files(self.home), config, inputs)
+        if config.resume and (layout.IDENTITY in own or swap.is_under_way(self.home)):
             conflicts.refuse_other_command(self.path, self.identity(), config)
         elif not config.overwrite:
             conflicts.refuse_earlier_run(self.home, own, config.resume)
@@ -137,13 +136,13 @@ class RunFolder:
 
     def _clear(self, is_resumed: bool) -> None:
         if not (is_resumed and self.is_aside):
-            replacement.discard(self.home)
+            swap.discard(self.home)
         self.path.mkdir(exist_ok=True)
         replaced = self.model_folder(f"{BEST}.replaced")  # the first release, killed between two renames
         if is_resumed and replaced.exists() and not (self.path / BEST).exists():
             replaced.rename(self.path / BEST)
         claim(self.path, ())  # before anything goes that a folder with no list is judged by
-        replacement.clear_scratch(self.path)
+        swap.clear_scratch(self.path)
         outdated = {layout.SUMMARY, layout.REPORT, *layout.LOGS, *layout.RECORDS}
         remove_files(self.path, own_files(self.path) & outdated)
 
@@ -160,7 +159,7 @@ class RunFolder:
     def claimed(self, name: str) -> Path:
         """The path of a file that is about to be written, and is listed as this run's from now on."""
         if name not in self._claimed:
-            check_room(self.path, [name], own_files(self.path))
+            swap.check_room(self.path, [name], own_files(self.path))
             claim(self.path, [name])
             if name in layout.LOGS and not (self.path / name).exists():
                 create_result_file(self.path / name, self._quoted_by(name))
@@ -253,15 +252,15 @@ class RunFolder:
         own = own_files(self.path)
         subfolders = tuple(f"{name.partition('/')[0]}/" for name in new)
         old = {name for name in own if name in new or name.startswith(subfolders)}
-        check_room(self.path, new, old)
+        swap.check_room(self.path, new, old)
         claim(self.path, new)
-        swap(self.path, layout.SAVING, new, old)
+        swap.swap(self.path, layout.SAVING, new, old)
 
     def take_place(self) -> None:
         """A finished run that has worked aside replaces the old one."""
         if self.is_aside and self._writes:
             try:
-                replacement.take_place(self.home)
+                swap.take_place(self.home)
             except OSError as error:
                 raise UserError(
                     f"The finished run in {self.path} could not be moved into {self.home} ({error.strerror}). "

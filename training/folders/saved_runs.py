@@ -1,13 +1,14 @@
 """What the finished run that made a model says about it, and which data settings a later command inherits."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from training.config import trusted_code
 from training.config.data import DataSettings, DedupSettings, SourceSettings, SplitSettings, is_example
 from training.config.fields import Values
 from training.config.files import full_path, read_settings
@@ -96,7 +97,7 @@ def inherited_data(config: DataSettings, given: Values, earlier: dict[str, Value
             left_out = [*_SOURCE_KEYS, "data_split"]
     saved = {key: value for key, value in saved.items() if key not in left_out}
     for module in () if "dataset_module" in given else saved.get("dataset_module") or ():
-        if not trusted_code.was_asked_for(str(module)):
+        if not _trust_marker(str(module)).exists():
             raise UserError(
                 f"{name} was trained with --dataset_module {module}, which is not run unasked. "
                 "If you trust that file, pass the same flag; or give other data with --data_path."
@@ -123,3 +124,19 @@ def warn_of_other_splits(config: DataSettings, earlier: dict[str, Values]) -> No
             if key in saved and getattr(config, key) != saved[key]:
                 message = "%s was trained with --%s %s. On the same data, the phases may share prompts."
                 logger.warning(message, name, key, saved[key])
+
+
+def trust_dataset_module(name: str) -> None:
+    """Notes that this user has asked for the file to be run.
+
+    A model's folder may come from anyone, so a file that only its config.yaml names is not.
+    """
+    with suppress(OSError):  # then the next stage asks for the flag
+        marker = _trust_marker(name)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+
+
+def _trust_marker(name: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "d3-rlhf/dataset_modules.v1" / hashlib.sha256(os.fsencode(full_path(name))).hexdigest()

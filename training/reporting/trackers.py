@@ -16,7 +16,7 @@ from typing import Protocol
 
 from training.config.run import TRACKERS, RunSettings
 from training.errors import UserError, first_line
-from training.folders.layout import TENSORBOARD, TRACKER_IDS, final_path, with_final_paths
+from training.folders.layout import TENSORBOARD, TRACKER_IDS, with_final_paths
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class WeightsAndBiases:
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", _PROJECT),
                 name=os.environ.get("WANDB_NAME", _run_name(settings, stage)),
-                dir=os.environ.get("WANDB_DIR", _final_folder(settings)),
+                dir=os.environ.get("WANDB_DIR", _folder(with_final_paths(settings))),
                 job_type=stage,
                 config=_parameters(settings),
                 id=earlier,
@@ -193,12 +193,8 @@ def _folder(settings: RunSettings) -> Path:
     return Path(os.path.expanduser(settings.output_dir)).absolute()
 
 
-def _final_folder(settings: RunSettings) -> Path:
-    return Path(final_path(str(_folder(settings)), settings.output_dir))
-
-
 def _run_name(settings: RunSettings, stage: str) -> str:
-    folder = _final_folder(settings)
+    folder = _folder(with_final_paths(settings))
     return f"{folder.parent.name if folder.name == stage else folder.name}-{stage}"
 
 

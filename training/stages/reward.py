@@ -11,8 +11,7 @@ from data_utils.phases.splits import Phase
 from training.config.commands import RewardConfig
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.trained_model import TrainedModel
-from training.evaluation.audit import log_audit
-from training.evaluation.token_audit import Groups, audit_tokens
+from training.evaluation.audit import Groups, audit_tokens, log_audit
 from training.models.wrappers import ScalarModel
 from training.objectives.preference import RewardObjective
 from training.reporting.intervals import share_above_zero, wilson_interval

@@ -11,8 +11,7 @@ from typing import Any
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
-from training.checkpoint.identity import Batches, Identity, identity_of
-from training.checkpoint.resuming import find_start, log_start
+from training.checkpoint.identity import Batches, Identity, find_start, identity_of, log_start
 from training.checkpoint.shared_folder import check_shared, sharing_probe
 from training.checkpoint.store import CheckpointStore
 from training.config.run import RunSettings

@@ -13,8 +13,7 @@ from troubles import start
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.cli import main
-from training.evaluation.audit import ScoredAnswer, ScoredPair, audit, probe_answers
-from training.evaluation.token_audit import audit_tokens
+from training.evaluation.audit import ScoredAnswer, ScoredPair, audit, audit_tokens, probe_answers
 
 
 def pair(chosen, rejected, lengths=(1, 1), **probes):

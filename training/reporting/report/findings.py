@@ -1,16 +1,21 @@
-"""What the page says in words and bars: results, warnings, the funnel, answers and time."""
+"""What the page says in words and bars, and how it shows figures and users' text."""
 
+import math
+import re
 from typing import NamedTuple
 
 from training.reporting.report.records import Record, Run, Stage
-from training.reporting.report.wording import number, percent
 
 _HEADLINES = {
-    "sft": ("eval_perplexity", "held-out perplexity", number),
-    "reward": ("eval_accuracy", "held-out accuracy", percent),
-    "dpo": ("eval_accuracy", "held-out accuracy", percent),
-    "ppo": ("eval_reward", "held-out reward", number),
+    "sft": ("eval_perplexity", "held-out perplexity"),
+    "reward": ("eval_accuracy", "held-out accuracy"),
+    "dpo": ("eval_accuracy", "held-out accuracy"),
+    "ppo": ("eval_reward", "held-out reward"),
 }
+_NO_FIGURE = "\u2013"
+_SHOWN_AT_EACH_END = 600
+# Controls, lone surrogates, and the marks that turn the direction of what follows them.
+_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 class Headline(NamedTuple):
@@ -53,16 +58,16 @@ def headlines(run: Run) -> list[Headline]:
 
 
 def _headline(stage: Stage) -> Headline:
-    key, measure, style = _HEADLINES.get(stage.name, ("eval_loss", "held-out loss", number))
+    key, measure = _HEADLINES.get(stage.name, ("eval_loss", "held-out loss"))
     done = stage.steps_done
     planned = stage.steps_planned
     notes = [] if stage.summary else [f"unfinished: step {done:,}" + (f" of {planned:,}" if planned else "")]
     if key not in stage.series:
         key = "reward" if stage.name == "ppo" else "loss"
         measure = f"training {key}; nothing was evaluated"
-        style = number
     if key not in stage.series:
         return Headline(stage.title, "no metrics", None, number(None), notes)
+    style = percent if key == "eval_accuracy" else number
     steps, values = stage.series[key]
     if stage.summary:
         notes.append(f"after {done:,} steps")
@@ -115,3 +120,35 @@ def answers(stage: Stage) -> list[Answers]:
     before = {sample["row"]: sample for sample in stage.samples if sample["step"] == 0}
     after = {sample["row"]: sample for sample in stage.samples if last and sample["step"] == last}
     return [Answers(before.get(row), after.get(row), sample["prompt"]) for row, sample in (before | after).items()]
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or a dash."""
+    if value is None or not math.isfinite(value):
+        return _NO_FIGURE
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def percent(share: float | None) -> str:
+    return _NO_FIGURE if share is None else f"{share:.1%}"
+
+
+def duration(seconds: float) -> str:
+    if not 59.95 <= seconds < math.inf:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def excerpt(text: str) -> str:
+    """A long text by its two ends."""
+    text = text.strip()
+    if len(text) > 3 * _SHOWN_AT_EACH_END:
+        left_out = len(text) - 2 * _SHOWN_AT_EACH_END
+        text = f"{text[:_SHOWN_AT_EACH_END]} [{left_out:,} more characters] {text[-_SHOWN_AT_EACH_END:]}"
+    return text
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that would be unseen, or would mislead."""
+    return _UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))

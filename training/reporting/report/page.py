@@ -15,8 +15,8 @@ from data_utils.common.output_files import write_atomically
 from training.errors import UserError
 from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
 from training.folders.ownership import is_a_report
-from training.folders.replacement import is_under_way
-from training.reporting.report import curves, findings, wording
+from training.folders.swap import is_under_way
+from training.reporting.report import curves, findings
 from training.reporting.report.records import read_run
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -33,7 +33,7 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         # The run and `d3rlhf report` may write at once, so each has a temporary file of its own.
-        write_atomically(target, wording.visible(page).encode(), _quoting_files(run), kind=f"{uuid.uuid4().hex}.tmp")
+        write_atomically(target, findings.visible(page).encode(), _quoting_files(run), kind=f"{uuid.uuid4().hex}.tmp")
     except OSError as error:
         raise UserError(f"{target} cannot be written ({error.strerror}). Write the report somewhere else.") from None
     return target
@@ -56,10 +56,10 @@ def _template() -> jinja2.Template:
         auto_reload=False,
     )
     environment.filters |= {
-        "number": wording.number,
-        "percent": wording.percent,
-        "duration": wording.duration,
-        "excerpt": wording.excerpt,
+        "number": findings.number,
+        "percent": findings.percent,
+        "duration": findings.duration,
+        "excerpt": findings.excerpt,
         "thousands": "{:,}".format,
     }
     style = (_TEMPLATES / "report.css").read_text("utf-8")

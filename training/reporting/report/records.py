@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +13,76 @@ from training.errors import UserError, other_format
 from training.folders import layout
 from training.folders.files import FORMAT_VERSION, read_record
 from training.folders.ownership import is_a_runs_config
-from training.folders.replacement import is_under_way
-from training.folders.swap import finish_swaps
-from training.reporting.report.shapes import SHAPES, fits
+from training.folders.swap import finish_swaps, is_under_way
 
 Record = dict[str, Any]
 _TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "ppo": "PPO"}
 _TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
+
+# What the report expects of each file, so that a damaged one is named and not met halfway through a template.
+# A shape is a type, a list of one shape, or a dict. A key that ends in "?" may be absent or null; `str` is any key.
+_NUMBER = (int, float, NoneType)  # null stands for a figure that was not finite
+_COUNTS = {str: int}
+_FIGURES = {str: _NUMBER}
+_DEDUP = {
+    "rows": int,
+    "layers": {str: {"removed": int, "cut_passages": int}},
+    "clusters": int,
+    "cluster_sizes": _COUNTS,
+    "largest_clusters": [{"rows": int, "kept": str, "removed": str, "layer": str}],
+    "diversity": {"before": _FIGURES, "after": _FIGURES},
+}
+_DATA = {
+    "train": int,
+    "eval": int,
+    "tokens": int,
+    "dropped": _COUNTS,
+    "cut": _COUNTS,
+    "lengths": _COUNTS,
+    "sources": [{"name": str, "rows_read": int, "train": int, "eval": int}],
+    "dedup?": _DEDUP,
+}
+_SHAPES: dict[str, Any] = {
+    "data.json": {"stage": str, "steps": int, **_DATA},
+    "summary.json": {
+        "stage": str,
+        "steps?": int,
+        "seconds?": _NUMBER,
+        "data?": _DATA,
+        "eval_rows?": int,
+        "accuracy_interval?": [_NUMBER],
+        "best?": {"step": int, "eval_reward": _NUMBER},
+        "rule?": {"prompts": int, "sft_pass_rate": _NUMBER, "ppo_pass_rate": _NUMBER},
+    },
+    "times.json": {"seconds": {str: (int, float)}},
+    "audit.json": {
+        "pairs": int,
+        "accuracy": _NUMBER,
+        "accuracy_interval": [_NUMBER],
+        "longer_answer_accuracy": _NUMBER,
+        "length_correlation": _NUMBER,
+        "prefers_longer?": {"reward": _NUMBER, "labels": _NUMBER},
+        "calibration": {"error": _NUMBER, "bins": [{"confidence": _NUMBER, "accuracy": _NUMBER, "pairs": int}]},
+        "mistakes": [
+            {"prompt": str, "chosen": str, "rejected": str, "chosen_score": _NUMBER, "rejected_score": _NUMBER}
+        ],
+        "probes": [{"name": str, "mean_score": _NUMBER, "beats_chosen": _NUMBER, "beats_rejected": _NUMBER}],
+        "warnings": [{"kind": str, "message": str}],
+    },
+    "metrics.jsonl": {"step": int, str: _NUMBER},
+    "samples.jsonl": {"step": int, "row": int, "prompt": str, "answer": str, "reward": _NUMBER, "tokens": int},
+    "warnings.jsonl": {"step?": int, "kind": str, "message": str},
+    "d3_windows.jsonl": {
+        "start": int,
+        "order": [int],
+        "advantage": list,
+        "finite": bool,
+        "cost_before": _NUMBER,
+        "cost_after": _NUMBER,
+        "cyclic_share": _NUMBER,
+    },
+}
 
 
 class Series(NamedTuple):
@@ -88,7 +151,7 @@ def _newest(folder: Path) -> Path:
 
 
 def _stage(folder: Path, folder_name: str) -> Stage | None:
-    if not any((folder / name).is_file() for name in SHAPES):
+    if not any((folder / name).is_file() for name in _SHAPES):
         return None
     summary = _record(folder / layout.SUMMARY)
     data = _record(folder / layout.DATA)
@@ -159,7 +222,7 @@ def _checked(record: Any, path: Path, line: int | None = None) -> Record:
     version = record.pop("format_version", FORMAT_VERSION) if isinstance(record, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)
-    if version != FORMAT_VERSION or not fits(record, SHAPES[path.name]):
+    if version != FORMAT_VERSION or not _fits(record, _SHAPES[path.name]):
         raise _damaged(path, line)
     return record
 
@@ -167,3 +230,19 @@ def _checked(record: Any, path: Path, line: int | None = None) -> Record:
 def _damaged(path: Path, line: int | None = None) -> UserError:
     place = f" at line {line}" if line else ""
     return UserError(f"{path} is damaged{place}. Move it away to get a report of the rest.")
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(each, shape[0]) for each in value)
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(_has(value, key, inner) for key, inner in shape.items())
+    return isinstance(value, shape)
+
+
+def _has(record: dict[str, Any], key: Any, shape: Any) -> bool:
+    if key is str:
+        return all(_fits(each, shape) for each in record.values())
+    if key.endswith("?"):
+        return record.get(key[:-1]) is None or _fits(record[key[:-1]], shape)
+    return key in record and _fits(record[key], shape)

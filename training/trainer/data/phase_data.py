@@ -19,10 +19,10 @@ from data_utils.phases.phase_dataset import TRAINED_PROMPTS, PhaseDataset
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
 from data_utils.tokenization.chat_format import ChatFormat
-from training.config import trusted_code
 from training.config.commands import PrepareConfig, TrainConfig
 from training.config.data import DataSettings, LabelSettings, PromptSettings
 from training.config.run import RunSettings
+from training.folders.saved_runs import trust_dataset_module
 from training.models.seen_prompts import SeenPrompts
 from training.reporting import data_report
 from training.trainer.data.lengths import answer_limit, divide
@@ -87,7 +87,7 @@ def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
         parse_split(settings.data_split)
     for name in settings.dataset_module or ():
         load_module(name, "--dataset_module")
-        trusted_code.remember(name)
+        trust_dataset_module(name)
     options = SourceOptions(
         str(cache_folder(settings.data_output_path)),
         settings.data_seed,
