@@ -1,12 +1,13 @@
 PYTHON ?= python3
 SEED ?= 1234
 BIN := .venv/bin
+PYTEST_BY_FILE := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
 PEER_INSTALLED := .venv-trl/.installed
 PPO_PEER_INSTALLED := .venv-trl-ppo/.installed
 DEDUP_PEERS_INSTALLED := .venv-dedup/.installed
 
-.PHONY: install demo test test-gpu lint bench bench-growth bench-data bench-dedup bench-gold
+.PHONY: install demo test test-fast test-gpu lint bench bench-growth bench-data bench-dedup bench-gold
 
 install: $(INSTALLED)
 
@@ -19,7 +20,10 @@ demo: $(INSTALLED)
 	$(BIN)/d3rlhf train --output_dir output/demo --overwrite --seed $(SEED)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
+	$(PYTEST_BY_FILE) -m "not gpu"
+
+test-fast: $(INSTALLED)
+	$(PYTEST_BY_FILE) -m "not gpu and not slow"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu

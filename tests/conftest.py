@@ -1,5 +1,4 @@
 import functools
-import gc
 import logging
 import os
 import signal
@@ -8,6 +7,7 @@ os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["DS_ACCELERATOR"] = "cpu"  # the tolerances are those of fp32; tests marked gpu ask for CUDA themselves
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
 
+import overheads
 import pytest
 import tiny
 import transformers
@@ -17,10 +17,17 @@ from data_utils.sources import registry
 
 # A shell's background job starts with Ctrl-C ignored, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+overheads.cache_entry_points()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks all that the libraries have imported
+def pytest_collection_modifyitems(items):
+    """Files that are slow throughout go first, so that the workers end together."""
+    with_fast_tests = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path in with_fast_tests)
+
+
+def pytest_runtest_logstart():
+    overheads.freeze_survivors()
 
 
 @pytest.fixture(autouse=True)

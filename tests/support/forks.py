@@ -71,6 +71,9 @@ class Fork:
 def _lead_session(command, cwd, environment, outputs):
     os.setsid()
     os.chdir(cwd)
+    if sys.platform == "linux":
+        # On busy cores Gloo's network thread would preempt the thread whose lock it needs, and then spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for stream, path in zip((sys.stdout, sys.stderr), outputs, strict=True):
         descriptor = stream.fileno()
         opened = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)  # a terminal becomes the session's own
@@ -79,7 +82,8 @@ def _lead_session(command, cwd, environment, outputs):
         # The libraries' log handlers hold the stream, so it is set up anew in place, as `python -u` has it.
         stream.__init__(io.FileIO(descriptor, "w", closefd=False), stream.encoding, stream.errors, write_through=True)
     subprocess.Popen = _ForkingPopen
-    _interpret(command[1:] if command[0] == sys.executable else [str(BIN / command[0]), *command[1:]], environment)
+    program, *arguments = command
+    _interpret(arguments if program in ("python", sys.executable) else [str(BIN / program), *arguments], environment)
 
 
 class _ForkingPopen(subprocess.Popen):

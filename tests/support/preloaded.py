@@ -1,7 +1,8 @@
 """What the server of forks.py imports. Nothing here may start a process group, a thread pool or CUDA."""
 
-import gc
 import importlib
+
+import overheads
 
 for name in (
     "forks",
@@ -13,4 +14,5 @@ for name in (
     "deepspeed.launcher.runner",
 ):
     importlib.import_module(name)
-gc.freeze()
+overheads.cache_entry_points()
+overheads.freeze_survivors()

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def test_the_page_takes_a_file_and_a_class_to_training_runs(model_folder, tmp_pa
             Path(title).write_text(text)
         elif language == "sh":
             text = text.replace("deepspeed ", " ".join([*deepspeed(2), ""]))
-            run(["bash", "-euc", text], tmp_path)
+            for line in text.replace("\\\n", "").splitlines():
+                run(shlex.split(line, comments=True), tmp_path, forked=True)
     for folder in ("faq-model", "output/sft", "output/reward", "output/ppo"):
         summary = json.loads(Path(folder, "summary.json").read_text())
         assert summary["steps"] > 0
