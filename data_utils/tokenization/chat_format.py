@@ -286,6 +286,10 @@ class DialogueTokenizer:
             for dialogue, encoding in zip(dialogues, encodings, strict=True)
         ]
 
+    def lengths(self, texts: list[str]) -> list[int]:
+        """How many tokens each text has. That needs no offsets, which makes it quicker."""
+        return [len(encoding) for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
     def groups(self, groups: Sequence[Sequence[Rendered]]) -> list[list[Tokenized]]:
         """A group is one prompt with each of its answers. The prompt is tokenised only with the first."""
         pieces = iter(self([piece for first, *others in groups for piece in (first, *map(_answer_alone, others))]))

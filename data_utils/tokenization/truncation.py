@@ -72,7 +72,7 @@ class RowTokenizer(ABC):
     def answer_lengths(self, examples: Sequence[Example]) -> list[int]:
         """The tokens of their chosen answers, each with its stop token."""
         answers = [text[:_MEASURED_CHARACTERS] for example in examples if (text := example.chosen_text)]
-        return [len(each.ids) + 1 for each in self._tokenize([Rendered(text, [], []) for text in answers])]
+        return [length + 1 for length in self._tokenize.lengths(answers)]
 
     @abstractmethod
     def _answers(self, example: Example) -> Sequence[Turn | None]:
