@@ -60,7 +60,7 @@ class Corpus:
         """Corpora that are given the same `known` hash and scan a source once, where they read it in the same way."""
         reading = (self.options.seed, str(self.options.columns), self.options.encoding, self.skip_bad_rows)
         for place, member in enumerate(self._members):
-            name = from_any_folder(member.given) if isinstance(member.given, str) else member.given
+            name = from_any_folder(member.given) if isinstance(member.given, str) else id(member.given)
             self._members[place] = known.setdefault((place, name, member.sft_only, member.named_split, reading), member)
 
     def prompts(self) -> Keys:
