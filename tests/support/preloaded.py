@@ -12,6 +12,8 @@ for name in (
     "training.stages.pipeline",
     "transformers.models.qwen2.modeling_qwen2",
     "deepspeed.launcher.runner",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # ZeRO imports it as it starts, and with it Inductor
+    "torch.utils.cpp_extension",
 ):
     importlib.import_module(name)
 overheads.cache_entry_points()
