@@ -17,6 +17,7 @@ def benchmark_modules(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks/speed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["llama", "gpt2"])
 @pytest.mark.parametrize("work", ["sft", "reward", "dpo"])
 def test_the_flops_that_count_as_needed_are_no_more_than_those_that_run(layout, work, model_folder):

@@ -58,6 +58,7 @@ def test_the_step_that_harms_the_other_less_comes_first(estimator):
     assert (window.order, window.cost_before, window.cost_after) == ([1, 0], pytest.approx(4 * GAMMA**2), 0)
 
 
+@pytest.mark.slow
 def test_hutchinson_converges_to_the_exact_diagonal_as_probes_and_k_grow():
     gradients, hessians = quadratics(5, 40)
     exact = closed_form(*quadratics(5, 40, diagonal=True))
@@ -89,6 +90,7 @@ def test_the_first_order_variant_keeps_the_order():
     assert (window.order, window.advantage.any()) == (list(range(6)), False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["fisher", "layer_fisher"])
 def test_the_fisher_variants_square_each_examples_gradient(estimator):
     torch.manual_seed(0)

@@ -9,6 +9,8 @@ import pytest
 import torch
 from runs import ROOT, deepspeed, flags, run, steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def given(model_folder, data_file):

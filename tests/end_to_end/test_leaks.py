@@ -342,6 +342,7 @@ def peak_megabytes(arguments, status):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_a_huge_line_is_skipped_in_flat_memory(compression):
     name = f"in.jsonl{compression}"
@@ -354,6 +355,7 @@ def test_a_huge_line_is_skipped_in_flat_memory(compression):
     assert "line 5," in second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "name", "before", "filler"),
     [
@@ -394,6 +396,7 @@ def leave_a_run(folder, recorded=False):
     write(folder / "metrics.jsonl", [{"step": 1}])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [".", "*", "**/*", "**/*.json*"])
 @pytest.mark.parametrize(("output", "recorded"), [("output", False), ("runs/one", True), (".", False), (".", True)])
 def test_what_our_commands_write_is_never_data(source, output, recorded, model_folder):
@@ -437,6 +440,7 @@ def test_data_beside_a_run_a_model_or_an_index_is_read(kind, source):
     assert named in find_files(source)[1] or source.endswith("pairs.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [0o600, 0o644])
 def test_the_files_of_a_run_that_quote_the_data_are_no_more_readable_than_it(given, model_folder, data_file):
     Path(data_file).chmod(given)

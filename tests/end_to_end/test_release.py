@@ -36,6 +36,7 @@ def paths_anew(config):
     return flags
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["old cache", "no cache"])
 @pytest.mark.parametrize("way", ["same command", "moved config"])
 @pytest.mark.parametrize("name", STOPPED)
@@ -69,6 +70,7 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
             assert_has(summary[key], wanted[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["train", "lora", "function"])
 def test_resuming_a_finished_run_does_nothing(name):
     unpack()
@@ -109,6 +111,7 @@ def test_peft_puts_the_adapter_on_its_base_and_gets_the_merged_model():
     assert not torch.allclose(adapted(ids).logits, load("base")(ids).logits, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -54,6 +54,7 @@ def save(name):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "output", ["o.jsonl", "o.jsonl.gz", "o.jsonl.zst", "o.json", "o.csv", "o.tsv", "o.parquet", "o.arrow"]
 )
@@ -178,6 +179,7 @@ def test_a_missing_extra_is_reported_before_any_reading(flags, extra, monkeypatc
     assert f"pip install '.[{extra}]'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_prints_its_tables_and_needs_no_torch():
     program = "import sys, training.cli; sys.exit(training.cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, "dedup", write("in.jsonl", ROWS), "--output", "o.jsonl", "--json"]
@@ -188,6 +190,7 @@ def test_the_command_prints_its_tables_and_needs_no_torch():
     assert 'compares "text" and ignores "id", "note"' in result.stderr
 
 
+@pytest.mark.slow
 def test_a_cached_kernel_is_compiled_again_when_one_that_it_calls_changes(monkeypatch):
     monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     folder = Path(shutil.copytree(Path(config.__file__).parents[1], "data_utils", ignore=lambda *_: ["__pycache__"]))

@@ -41,6 +41,7 @@ def variants(seed, length, most_edits):
     return [edited(words(f"{seed}/{row % 100}", length), rng.randint(0, most_edits), rng) for row in range(400)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["technical", "general", "creative"])
 @pytest.mark.parametrize("seed", range(3))
 def test_simhash_proposes_exactly_the_pairs_within_its_distance(preset, seed, proposed):

@@ -92,6 +92,7 @@ def test_the_same_command_replaces_its_own_files_after_a_move(how, project):
     assert len(read("out.jsonl")) == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("how", ["rename", "copy"])
 @pytest.mark.parametrize("index", ["index", "../index"])
@@ -191,6 +192,7 @@ def result():
     return tuple(hashlib.sha256(part).hexdigest() for part in parts)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("change", ["day2.jsonl", "in.jsonl --against day2.jsonl"])
 def test_a_killed_overwrite_leaves_the_old_result_or_the_new(change, project, tmp_path):

@@ -42,6 +42,7 @@ def test_a_small_domain_s_copy_stands_in_for_a_capped_row(ending):
     assert [result.gone[row] for row in (20, 30, 31, len(big) + 9, len(big) + 10)] == [None] * 3 + [len(big) + 8, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"domain_cap": 0.2}, {"index": "index"}])
 def test_the_floor_brings_back_no_leak(settings):
     rows = pages("big.org", map(text, range(20))) + pages("s{}.org", map(text, range(20, 40)))

@@ -66,6 +66,7 @@ def test_short_texts_with_one_more_word_are_found(count):
     assert run([text(0, count), f"{text(0, count)} extra"]).gone == {1: 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "threshold"), [("general", 0.8), ("technical", 0.9), ("creative", 0.7)])
 @pytest.mark.parametrize(("vocabulary", "gap"), [(WORDS, " "), (HAN, "")], ids=["english", "chinese"])
 @pytest.mark.parametrize("seed", range(3))
@@ -112,6 +113,7 @@ def test_unrelated_texts_in_other_scripts_all_stay():
         assert run(rows).texts == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [10, 45, 120])
 @pytest.mark.parametrize(
     ("first", "second"),

@@ -15,6 +15,8 @@ from data_utils.dedup import runners
 from data_utils.dedup.rows import inputs
 from data_utils.errors import DataError
 
+pytestmark = pytest.mark.slow
+
 ROWS = [" ".join(tokens) for tokens in families(5)] + [f"{prose(row, 3)} {prose('same', 9)}" for row in range(9)]
 
 

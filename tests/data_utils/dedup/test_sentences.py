@@ -94,6 +94,7 @@ def test_a_row_whose_keeper_goes_is_verified_against_the_one_that_stays(semantic
     assert {line["layer"] for line in result.log} == {"sentence"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flat_up_to", [10**6, 100], ids=["flat", "ivf"])
 def test_clusters_larger_than_one_search_come_down_to_one(flat_up_to, semantic, monkeypatch):
     monkeypatch.setattr(neighbours, "FLAT_UP_TO", flat_up_to)

@@ -93,6 +93,7 @@ def test_of_two_builders_one_builds_and_the_other_never_sees_a_part(tmp_path):
     assert first.result()[0] == second.result()[0]
 
 
+@pytest.mark.slow
 def test_a_builder_killed_while_writing_leaves_nothing_that_is_read(open_cache, data_file, model_folder, tmp_path):
     program = """
 import os, signal, sys, transformers

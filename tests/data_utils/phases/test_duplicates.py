@@ -105,6 +105,7 @@ def test_the_schedule_spends_its_budget_on_duplicates_alone():
     assert not late[np.concatenate(steps[:160])].all()
 
 
+@pytest.mark.slow
 def test_sft_trains_on_the_schedule_and_the_next_stage_follows_on(model_folder, capsys):
     path = write("in.jsonl", [row(topic, topic) for _ in range(4) for topic in range(20)])
     flags = [

@@ -64,6 +64,7 @@ def test_compressed_files_are_read_and_cut_ones_refused(name, suffix):
         read_bytes(name + suffix, compressed[:-12])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEXT_FORMATS)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030"])
 def test_encodings_and_line_ends(name, encoding):
@@ -330,6 +331,7 @@ def random_rows(generator):
     return [{name: text() for name in ("prompt", "chosen", "rejected")} for _ in range(generator.randint(1, 40))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_any_text_comes_back_from_any_format(seed, monkeypatch):
     generator = random.Random(seed)
@@ -340,6 +342,7 @@ def test_any_text_comes_back_from_any_format(seed, monkeypatch):
         assert read(name) == expected(rows), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in WRITERS if name != "saved"])
 def test_a_damaged_file_gives_rows_or_a_message_and_never_a_crash(name):
     generator, noticed = random.Random(name), 0

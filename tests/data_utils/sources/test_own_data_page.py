@@ -4,7 +4,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 from runs import ROOT, deepspeed, run
+
+pytestmark = pytest.mark.slow
 
 BLOCK = re.compile(r"^```(\w+)(?: title=\"([\w.]+)\")?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 

@@ -134,6 +134,7 @@ def test_oldest_turns_go_first_and_the_system_turn_stays(phase, tokenizer_of, en
     assert dataset.report.cut == {"oldest turns removed": 1}
 
 
+@pytest.mark.slow
 @layouts
 @pytest.mark.parametrize("phase", [1, 2, 3])
 def test_cutting_turns_out_and_sharing_a_pairs_prompt_equal_tokenising_again(

@@ -11,6 +11,8 @@ from troubles import start
 
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 
+pytestmark = pytest.mark.slow
+
 ROWS = tiny.pairs(8)
 REWARDS = [[0.0, 1.0, 1.0, 0.0], [2.5, -1.0, 0.25, 7.0], [3.0, 3.0, 3.0, 3.0], [0.0, 0.0, 0.0, 0.001]]
 DPO = {"beta": 0.3, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_steps": 4}

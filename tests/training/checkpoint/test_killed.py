@@ -12,6 +12,8 @@ import tiny
 from runs import PROGRAM, assert_equal_but_for_rounding, assert_identical, deepspeed, flags, launch, started
 from troubles import start
 
+pytestmark = pytest.mark.slow
+
 # Before a save's first byte, before its rename, before the oldest is removed, in a step, and after the last step.
 KILLS = [("log", 2), ("write", 3), ("publish", 2), ("prune", 1), ("log", 1), ("finish", 1)]
 

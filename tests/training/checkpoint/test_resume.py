@@ -36,6 +36,7 @@ def sft(stage_settings):
     return stage_settings("sft") | {"output_dir": "run", "max_steps": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "changes", "stops"),
     [
@@ -75,6 +76,7 @@ def test_ppo_saves_its_pool_and_does_not_sample_it_again(stage_settings, monkeyp
     assert [line["updates"] for line in steps("run")] == [4]
 
 
+@pytest.mark.slow
 def test_the_pipeline_skips_its_finished_stages(stage_settings, caplog):
     settings = stage_settings("train") | {"max_steps": 2, "save_steps": 1}
     expected = start(**settings, output_dir="unbroken")
@@ -96,6 +98,7 @@ def test_the_pipeline_skips_its_finished_stages(stage_settings, caplog):
     assert Path("run/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_replaces_another_resumes_as_itself(stage_settings):
     settings = stage_settings("train") | {"max_steps": 2}
     start(**settings, output_dir="unbroken")
@@ -138,6 +141,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
@@ -201,6 +205,7 @@ def test_changes_are_refused_by_name_and_moves_are_not(sft, model_folder, tmp_pa
     assert_identical("moved", "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 3])
 def test_a_full_disk_leaves_the_last_checkpoint_usable(zero_stage, sft):
     sft |= {"zero_stage": zero_stage, "save_total_limit": 1}

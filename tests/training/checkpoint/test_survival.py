@@ -48,6 +48,7 @@ def sft(stage_settings):
     return stage_settings("sft") | {"output_dir": "run", "max_steps": 12}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("minutes", "save_steps"), [(2, None), (4, None), (9, None), (4, 100)])
 def test_a_kill_loses_at_most_a_quarter_of_an_hour(minutes, save_steps, sft):
     start(**sft | {"output_dir": "unbroken"})
@@ -135,6 +136,7 @@ def is_free(lock):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 2], ids=["alone", "under the launcher"])
 def test_a_run_whose_terminal_closes_saves_its_last_step(ranks, sft):
     arguments = as_flags(sft | {"max_steps": 100_000})
@@ -161,6 +163,7 @@ def test_a_run_whose_terminal_closes_saves_its_last_step(ranks, sft):
     assert status == (-signal.SIGHUP if ranks else 129)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "changes"),
     [
@@ -181,6 +184,7 @@ def test_a_disk_that_is_too_small_is_found_before_the_first_step(stage, changes,
         start(**settings, output_dir="run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "changes", "failing"),
     [

@@ -75,6 +75,7 @@ def test_a_mistake_gives_status_2_one_message_and_no_output(arguments, message, 
     assert not (tmp_path / "output").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "message"), [("no-such-g++", "needs a C++ compiler"), ("false", "could not compile")]
 )

@@ -29,6 +29,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FILES)
 def test_a_yaml_file_beyond_the_limits_gets_one_message(kind, capsys):
     content, message = FILES[kind]

@@ -11,6 +11,8 @@ from troubles import start
 
 from training import PPOConfig
 
+pytestmark = pytest.mark.slow
+
 Z2, Z3 = ({"actor_zero_stage": stage, "critic_zero_stage": stage} for stage in (2, 3))
 HYBRID, SPLIT = {"enable_hybrid_engine": True}, {"tensor_parallel_size": 2}
 LORA = {"lora_dim": 2, "lora_learning_rate": 1e-2, "only_optimize_lora": True}

@@ -161,6 +161,7 @@ def test_the_stages_scores_are_those_of_the_saved_model(stage_settings):
         assert mistake[f"{side}_score"] == pytest.approx(expected, rel=1e-3, abs=1e-10)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_audit_of_one(hackable):
     folder, settings, _, expected = hackable
     spread = {

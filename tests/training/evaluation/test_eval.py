@@ -67,6 +67,7 @@ def test_each_model_tokenizes_the_prompts_once_though_the_limits_are_derived(mod
     assert calls.call_count == 2
 
 
+@pytest.mark.slow
 def test_with_no_flags_it_follows_the_run_to_its_held_out_prompts_baseline_and_reward(trained, moved, evaluate):
     found, out = evaluate()
     tokenizer = transformers.AutoTokenizer.from_pretrained("output/sft")

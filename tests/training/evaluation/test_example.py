@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from runs import flags
 
 from data_utils.sources.synthetic import SyntheticTickets, follows_rule, unseen_prompts
@@ -17,6 +18,7 @@ def test_the_examples_rule_agrees_with_its_pairs_and_judges_unseen_prompts():
     assert not follows_rule("I am Sam. My fan never arrived.", "Hi Tom. Sorry about your fan. We will replace it.")
 
 
+@pytest.mark.slow
 def test_train_without_data_runs_the_example_and_prints_answers_before_and_after(model_folder, capsys):
     assert main(["train", *flags(model_name_or_path=model_folder("gpt2"), max_steps=1, max_eval_rows=4)]) == 0
     out = capsys.readouterr().out

@@ -66,6 +66,7 @@ def release(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "first"), [("sft", LORA), ("ppo", {"enable_ema": True}), ("train", {})])
 def test_overwrite_replaces_the_old_runs_files_and_no_others_also_after_a_move(stage, first, short):
     settings = short(stage)
@@ -80,6 +81,7 @@ def test_overwrite_replaces_the_old_runs_files_and_no_others_also_after_a_move(s
     assert not list(Path("run").rglob(".new_run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "stage"),
     [("finished/lora", "sft"), ("finished/function", "sft"), ("finished/train", "train"), ("stopped/ppo", "ppo")],
@@ -93,6 +95,7 @@ def test_a_folder_of_the_first_release_loses_its_own_files_and_no_others(old, st
     assert contents("run").keys() - foreign.keys() == contents("fresh").keys()
 
 
+@pytest.mark.slow
 def test_a_copy_that_left_out_the_hidden_files_can_be_replaced(short):
     start(**short("ppo") | {"output_dir": "first", "reward_function": function("return [1] * len(completions)")})
     shutil.copytree("first", "run", ignore=shutil.ignore_patterns(".*"))
@@ -153,6 +156,7 @@ def test_a_file_that_would_mix_into_the_new_model_is_refused_before_training(sta
     assert contents("run") == foreign
 
 
+@pytest.mark.slow
 def test_a_file_that_gets_in_the_way_during_the_run_costs_neither_itself_nor_the_training(short):
     start(**short("ppo"), eval_fraction=0)
     body = "import pathlib; pathlib.Path('run/samples.jsonl').write_text('mine'); return [1] * len(completions)"
@@ -165,6 +169,7 @@ def test_a_file_that_gets_in_the_way_during_the_run_costs_neither_itself_nor_the
     assert "rewards.py" in Path("run/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_train_leaves_all_old_stages_in_place_until_the_new_ones_have_finished(short):
     settings = short("train") | LORA | {"reward_function": function("return list(map(len, completions))")}
     start(**settings | {"output_dir": "unbroken"}, seed=1)
@@ -189,6 +194,7 @@ def test_train_leaves_all_old_stages_in_place_until_the_new_ones_have_finished(s
     assert json.loads(Path("run/reward/adapter/adapter_config.json").read_text())["base_model_name_or_path"] == sft
 
 
+@pytest.mark.slow
 def test_train_with_both_flags_does_again_only_the_stages_that_have_changed(short):
     settings = short("train")
     start(**settings | {"output_dir": "unbroken"}, kl_coef=0.5)
@@ -202,6 +208,7 @@ def test_train_with_both_flags_does_again_only_the_stages_that_have_changed(shor
     assert Path("run/reward/model.safetensors").stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_a_stage_can_be_replaced_alone_in_the_folder_of_train(short):
     start(**short("train"))
     old, alone = contents("run"), short("sft") | {"output_dir": "run/sft", "seed": 1, "overwrite": True}
@@ -227,6 +234,7 @@ def test_after_a_killed_overwrite_a_run_without_flags_stops_and_the_old_model_is
     assert contents("run") == old
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "change"), [("sft", {"seed": 2}), ("train", {"kl_coef": 0.5}), ("train", {"data_path": ["other.jsonl"]})]
 )
@@ -254,6 +262,7 @@ def test_a_model_without_its_summary_is_not_replaced_by_a_resume_with_other_sett
         start(**short("sft"), seed=1, resume=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_emptied", [True, False])
 @pytest.mark.parametrize("own", ["config.yaml", "metrics.jsonl", "model"])
 def test_the_list_does_not_cover_what_the_user_has_put_in_the_runs_place(own, is_emptied, short, capsys):
@@ -282,6 +291,7 @@ def test_an_emptied_folder_takes_a_new_run(short):
     assert json.loads(Path("run/identity.json").read_text())["settings"]["seed"] == 1
 
 
+@pytest.mark.slow
 def test_files_of_others_in_a_finished_stage_stop_only_a_run_that_would_write_there(short):
     settings = short("train")
     with pytest.raises(Interrupted):
@@ -352,6 +362,7 @@ def run_watched(folder, settings, killed_at, copied_at):
     Path("changes").write_text(str(next(changes)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["sft", "train"])
 def test_an_overwrite_that_is_killed_anywhere_leaves_the_old_or_the_new_run_whole(stage, short, tmp_path):
     start(**short(stage) | LORA | {"output_dir": "old"}, save_steps=2)

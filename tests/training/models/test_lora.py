@@ -28,6 +28,7 @@ def changed(folder, source):
     return {name for name in ours if not ours[name].equal(before[name])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["gpt2", "llama", "opt", "bloom"])
 def test_the_default_fits_any_layout_and_the_adapter_equals_the_merged_model(layout, stage_settings):
     settings = stage_settings("sft", layout)
@@ -88,6 +89,7 @@ def test_a_lora_only_reward_model_trains_its_head_and_scores_the_same_merged_or_
     assert stored == {"format_version": 1, "score_offset": pytest.approx(scores.mean().item(), abs=1e-5)}
 
 
+@pytest.mark.slow
 def test_a_lora_only_actor_is_its_own_reference(stage_settings, monkeypatch):
     settings = stage_settings("ppo") | {"only_optimize_lora": True, "enable_ema": True}
     settings |= {"actor_lora_dim": 4, "critic_lora_dim": 4, "actor_lora_learning_rate": 1e-2}
@@ -106,6 +108,7 @@ def test_a_lora_only_actor_is_its_own_reference(stage_settings, monkeypatch):
     assert_identical("own", "copied")
 
 
+@pytest.mark.slow
 def test_only_the_last_stage_saves_an_adapter_alone_and_it_is_no_input(stage_settings):
     start(**stage_settings("train"), **ALONE, save_adapter_only=True, max_steps=1, output_dir="run")
     assert Path("run/sft/model.safetensors").exists()

@@ -52,6 +52,7 @@ def test_only_a_cpu_whose_passes_move_nothing_has_a_limit():
     assert tokens_per_pass(config, torch.device("cuda")) == math.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["sft", "dpo", "ppo"])
 def test_a_limit_makes_the_passes_smaller_and_changes_nothing(stage, stage_settings, monkeypatch):
     sizes, run = [], WrappedModel.run_packed

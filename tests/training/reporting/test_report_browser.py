@@ -9,6 +9,8 @@ import tiny
 from playwright.sync_api import sync_playwright
 from troubles import start
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "<script>document.title='ran'</script><img src=x.png onerror=\"document.title='ran'\">"
 DESKTOP, PHONE = 1280, 390
 

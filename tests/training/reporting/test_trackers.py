@@ -68,6 +68,7 @@ def wandb_records(path):
             pieces = b""
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_in_the_same_runs_of_both_trackers(stage_settings):
     settings = stage_settings("sft") | {"output_dir": "run", "save_steps": 2}
     settings |= {"enable_wandb": True, "enable_mlflow": True}

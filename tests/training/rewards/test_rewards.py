@@ -126,6 +126,7 @@ def test_the_reward_is_the_weighted_sum_of_its_parts(stage_settings):
 
 
 # The calls are: an evaluation, a step, an evaluation, a step.
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "step"), [(1, 0), (3, 1), (4, 1)])
 def test_a_failure_leaves_a_checkpoint_and_the_mended_function_goes_on(call, step, ppo, capsys):
     ppo |= {"eval_interval": 1, "reward_function": function("return [len(text) for text in completions]")}
@@ -193,6 +194,7 @@ def test_the_label_must_be_one_of_the_classifiers(label, message, classifier):
         loaded(classifier, label)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["encoder", "decoder"])
 def test_ppo_retokenises_for_a_reward_model_with_another_vocabulary(kind, ppo, classifier, model_folder):
     folder, label = (classifier, "GOOD") if kind == "encoder" else (model_folder("llama", classifier=True), None)

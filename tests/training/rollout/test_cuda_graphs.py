@@ -53,6 +53,7 @@ def in_bursts(monkeypatch, capture):
     cuda_graphs._warn_once.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
 @pytest.mark.parametrize("slots", [3, 16])
 @pytest.mark.parametrize("capture", [None, Graph])

@@ -23,6 +23,7 @@ def tokens(completions):
     return [completion.tokens.tolist() for completion in completions]
 
 
+@pytest.mark.slow
 @every_layout
 def test_greedy_tokens_equal_generate_before_and_after_a_weight_update(layout, model_folder):
     model = tiny.load_language_model(model_folder(layout))
@@ -44,6 +45,7 @@ def test_greedy_tokens_equal_generate_before_and_after_a_weight_update(layout, m
     assert rounds[0] != rounds[1]
 
 
+@pytest.mark.slow
 @every_layout
 def test_returned_log_probs_are_those_of_the_sampled_tokens_at_the_temperature(layout, model_folder):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))

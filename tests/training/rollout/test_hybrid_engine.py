@@ -20,6 +20,8 @@ from training.reporting.stopwatch import Stopwatch
 from training.rollout.protocol import Request, Sampling
 from training.trainer.rl.models import PPOModels
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [Request(tiny.random_ids(length, row), (7, row)) for row, length in enumerate((2, 12, 1, 25, 7, 7, 18))]
 
 

@@ -20,6 +20,7 @@ from data_utils.tokenization.chat_format import ChatFormat
 from training.errors import Interrupted, UserError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "prefix", "zero_stage"), [("opt", "rwtransformer", 0), ("llama", "rwtranrsformer", 3)]
 )
@@ -42,6 +43,7 @@ def test_its_saved_reward_model_trains_ppo_as_the_same_weights_in_our_format_do(
         start(**settings | {"actor_model_name_or_path": "chat"}, allow_pickle=True, overwrite=True)
 
 
+@pytest.mark.slow
 def test_the_pretraining_loss_is_the_models_own_and_pulls_by_its_weight(stage_settings, tmp_path):
     text = " ".join(tiny.WORDS)
     (tmp_path / "one.txt").write_text(text + "\n")

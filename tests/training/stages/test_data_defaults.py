@@ -112,6 +112,7 @@ def test_sft_takes_all_rows_that_have_no_rejected_answer_and_rl_follows_on_with_
     assert evaluated(*BY_LENGTH)[1] == sft.held_out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier_split", [None, "2,4,4"])
 def test_dpo_and_rl_take_all_rows_from_a_model_that_never_saw_them(earlier_split, stage, base):
     if earlier_split:
@@ -124,6 +125,7 @@ def test_dpo_and_rl_take_all_rows_from_a_model_that_never_saw_them(earlier_split
     assert evaluated(*BY_LENGTH)[1] == grpo.held_out
 
 
+@pytest.mark.slow
 def test_pairs_keep_2_4_4_in_a_chain_and_a_last_stage_takes_the_share_of_the_one_that_it_replaces(chain, stage):
     sft, reward, ppo = chain(numbered(range(100)))
     assert sizes(sft, reward, ppo) == [(18, 2), (36, 4), (36, 4)]
@@ -134,6 +136,7 @@ def test_pairs_keep_2_4_4_in_a_chain_and_a_last_stage_takes_the_share_of_the_one
         assert last.train | last.held_out == set(range(100)) - sft.train - sft.held_out
 
 
+@pytest.mark.slow
 def test_in_a_blend_each_row_goes_to_a_stage_that_can_use_it(stage, base):
     files = [
         write(numbered(range(100)), "pairs.jsonl"),
@@ -162,6 +165,7 @@ def test_the_python_api_keeps_the_phases_apart_with_no_split(base):
     assert [summary["data"]["train"] for summary in summaries] == [18, 36]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("numbers", [range(420), range(20, 400), range(100, 500)])
 def test_after_the_file_has_changed_nothing_that_was_trained_on_is_held_out(numbers, chain, stage):
     sft, reward, ppo = chain(numbered(range(400)))
@@ -176,6 +180,7 @@ def test_after_the_file_has_changed_nothing_that_was_trained_on_is_held_out(numb
     assert not again.held_out & (sft.train | reward.train | ppo.train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"data_seed": 5}, {"data_split": "1,0,0"}, {"eval_fraction": 0.5}])
 def test_nor_under_another_split_nor_once_the_run_around_the_model_is_gone(change, chain, stage):
     sft, reward, ppo = chain(numbered(range(200)))
@@ -186,6 +191,7 @@ def test_nor_under_another_split_nor_once_the_run_around_the_model_is_gone(chang
     assert not later.held_out & (sft.train | reward.train | ppo.train)
 
 
+@pytest.mark.slow
 def test_nor_what_only_the_judge_or_an_eval_split_has_in_common_with_training(stage, base):
     path = write(numbered(range(100)))
     dpo = stage("dpo", model_name_or_path=base, data_path=path, eval_fraction=0.3)
@@ -216,6 +222,7 @@ def dialogues(count, seed, opening=()):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opening", ["none", "few-shot", "few-shot that is a row too"])
 @pytest.mark.parametrize("seed", range(3))
 def test_dialogues_that_continue_one_another_land_in_one_place(seed, opening, base):
@@ -256,6 +263,7 @@ def test_a_prompt_that_was_an_earlier_turn_in_another_file_is_not_held_out(stage
     assert not {number // 10 for number in second.held_out} & {number // 10 for number in first.train}
 
 
+@pytest.mark.slow
 def test_a_replaced_baseline_or_judge_is_named(chain, stage, base, capsys):
     chain(numbered(range(100)))
     stage("reward", "--overwrite", learning_rate=1e-2)
@@ -273,6 +281,7 @@ def long_answers(count, words):
     return [row | answers for row in numbered(range(count))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["sft", "reward", "dpo"])
 def test_long_answers_are_whole_and_end_with_the_stop_token(command, stage, base):
     done = stage(command, model_name_or_path=base, data_path=write(long_answers(12, 700)))
@@ -289,6 +298,7 @@ def test_what_the_context_cuts_is_counted_in_the_summary_and_the_report(stage, b
     assert "Cut 3: end of answer removed" in Path("output/sft/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_memory_cuts_the_passes_before_it_cuts_rows_and_a_resume_keeps_its_limit(stage, base, monkeypatch):
     given = {"model_name_or_path": base, "data_path": write(long_answers(12, 1500)), "data_split": "1,0,0"}
     whole = stage("sft", **given, output_dir="whole")
@@ -307,6 +317,7 @@ def test_memory_cuts_the_passes_before_it_cuts_rows_and_a_resume_keeps_its_limit
     assert "finished already" in stage("sft", "--resume", **given, output_dir="cut").out
 
 
+@pytest.mark.slow
 def test_sampled_answers_have_room_for_those_of_the_data_and_prompts_stay_whole(stage, base):
     rows = [row | {"prompt": "dog " * 300 + row["prompt"]} for row in long_answers(10, 600)]
     never_stops = shutil.copytree(base, "never-stops")
@@ -369,6 +380,7 @@ def test_an_eval_split_without_rejected_answers_serves_ppo_too(stage, base):
     assert stage("train", *SHORT, model_name_or_path=base, data_path="own").held_out == set(range(50, 60))
 
 
+@pytest.mark.slow
 def test_answers_that_fill_the_context_yield_to_the_longer_prompts_of_an_evaluation(stage, model_folder):
     given = {"actor_model_name_or_path": model_folder("qwen2"), "data_path": write(numbered(range(4)))}
     limit = stage("ppo", *BY_LENGTH, **given).summary["data"]["max_answer_length"]

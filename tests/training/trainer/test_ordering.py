@@ -81,6 +81,7 @@ def test_a_run_without_d3_leaves_no_windows_of_the_one_it_replaces(train):
     assert not (train("run", overwrite=True) / "d3_windows.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_reach_one_order_at_every_zero_stage(train, model_folder, data_file, tmp_path):
     cases = [("d3", 0), ("d3", 1), ("d3", 2), ("d3", 3), ("d3_paper", 2), ("d3_paper", 3)]
     runs = [

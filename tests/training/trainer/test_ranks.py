@@ -9,6 +9,8 @@ from runs import flags, launch, metrics, recording_gradients, steps, weights
 
 from training import TrainConfig, run_pipeline
 
+pytestmark = pytest.mark.slow
+
 MODELS = {"sft": "sft", "reward": "reward", "actor": "ppo/actor", "critic": "ppo/critic"}
 # (ZeRO stage, ranks, rows per pass, accumulation): eight rows a step in every one.
 BASELINE = (0, 1, 8, 1)

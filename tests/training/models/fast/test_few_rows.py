@@ -18,6 +18,7 @@ def test_the_product_is_that_of_a_linear_layer(rows, has_bias):
     assert output.is_contiguous()  # the blocks take views of it
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
 def test_twenty_answers_at_once_are_those_decoded_one_by_one(layout, model_folder):
     model, sampling = tiny.load_language_model(model_folder(layout)), Sampling(12, range(0, 400, 8))

@@ -26,6 +26,7 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_two_passes_give_twice_the_plain_gradient_without_a_new_tensor(layout, checkpointed, model_folder):

@@ -101,6 +101,7 @@ def test_a_best_actor_that_is_newer_than_the_checkpoint_is_scored_anew_and_a_sec
     assert [line["kind"] for line in lines("run/warnings.jsonl")] == ["changed-reward"]
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_scoring_of_the_kept_answers(ppo, tmp_path):
     ppo |= {"advantage": "rloo", "critic_learning_rate": 5e-6, "max_steps": 3}
     expected = start(**ppo, output_dir="unbroken")

@@ -89,6 +89,7 @@ def test_the_pool_keeps_its_masks_through_a_resume(holes, stage_settings):
     assert_identical("run", "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [1, 2])
 def test_a_pool_of_one_update_takes_its_values_from_the_critics_training_pass(samples, stage_settings, monkeypatch):
     settings = stage_settings("ppo") | ONE_UPDATE | {"max_steps": 3, "samples_per_prompt": samples}
