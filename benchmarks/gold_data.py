@@ -12,7 +12,7 @@ from data_utils.examples.conversation import Turn
 from training.models.loading import ModelSource
 from training.rewards.classifier import TextRewardModel
 from training.rewards.sample import Sample
-from training.rollout.decoder import rollout_for
+from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 
 GOLD, GOLD_LABEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "POSITIVE"
@@ -33,7 +33,7 @@ def build(text_file: str, model_name: str, folder: Path) -> None:
     rows = {name: [{"prompt": next(openings)} for _ in range(size)] for name, size in SIZES.items()}
     prompts = [torch.tensor(tokenizer.encode(row["prompt"])) for row in rows["pairs"]]
     requests = [Request(prompt, (row, side)) for row, prompt in enumerate(prompts) for side in (0, 1)]
-    completions = rollout_for(model)(model, requests, Sampling(NEW_TOKENS - 1, [tokenizer.eos_token_id]), 128)
+    completions = Decoder(model).generate(requests, Sampling(NEW_TOKENS - 1, [tokenizer.eos_token_id]), 128)
     texts = [" ".join(tokenizer.decode(tokens, skip_special_tokens=True).split()) for tokens, *_ in completions]
     gold = TextRewardModel(ModelSource(GOLD, "the gold reward"), GOLD_LABEL, answer_only=True)
     gold.load(torch.float32, cpu, 64)

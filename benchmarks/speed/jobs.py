@@ -23,7 +23,7 @@ SETTINGS = {"seed": 1234, "learning_rate": 1e-5, "kl_coef": 0.05}
 SETTINGS |= {"row_tokens": 512, "prompt_tokens": 256, "new_tokens": 64, "greedy_tokens": 8}
 ROWS_PER_STEP = {"sft": 8, "reward": 4, "dpo": 4, "generation": 64, "ppo": 8, "grpo": 4}
 _GREEDY_PROMPTS, _GRPO_SAMPLES = 8, 4
-# What keep_freed_memory does for our side, a peer's user can do with these.
+# What `set_up_training` does for our side, a peer's user can do with these.
 OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 _ONE = {"batch 1": {"per_device_train_batch_size": 1}}
@@ -45,7 +45,7 @@ TUNINGS: dict[str, dict[str, dict[str, Job]]] = {
         "TRL 1.12": {
             "batch 2": {"per_device_train_batch_size": 2},
             **_ONE,
-            "batch 2, rollouts of 4": {"per_device_train_batch_size": 2, "local_rollout_forward_batch_size": 4},
+            "batch 2, rollouts of 4": {"per_device_train_batch_size": 2, "local_Decoderward_batch_size": 4},
         }
     },
     "grpo": {

@@ -12,9 +12,9 @@ from meter import DEVICE, DTYPES, Meter, now
 
 from data_utils.phases.splits import PIPELINE_SPLIT
 from training.cli import main as d3rlhf
-from training.engine.runtime import keep_freed_memory
+from training.cli.process import set_up_training
 from training.models.loading import ModelSource
-from training.rollout.decoder import rollout_for
+from training.rollout.decoder import Decoder
 from training.rollout.experience import ExperienceMaker
 from training.rollout.protocol import Completion, Request, Sampling
 from training.trainer import reference_cache
@@ -41,15 +41,15 @@ def _(plain: Any, *inputs: Any) -> Any:
 @wrap(ExperienceMaker, "collect")
 def _(plain: Any, maker: ExperienceMaker, *inputs: Any, **options: Any) -> Any:
     """The warm-up learns from the peer's answers, so that the two sides' figures can be compared."""
-    rollout = maker.rollout
+    generate = maker.rollout.generate
 
     def replayed(*request: Any) -> list[Completion]:
-        rollout(*request)
+        generate(*request)
         return [Completion(torch.tensor(answer), None) for answer in job["first_answers"]]
 
-    maker.rollout = rollout if meter.steps else replayed
+    maker.rollout.generate = generate if meter.steps else replayed
     found["episodes"] = plain(maker, *inputs, **options)
-    maker.rollout = rollout
+    del maker.rollout.generate
     return found["episodes"]
 
 
@@ -72,15 +72,16 @@ def _(plain: Any, loop: Loop, total: int, upcoming: Any, train: Any, *rest: Any)
 
 
 def generate() -> None:
-    keep_freed_memory(0, 1)  # as in PPO
+    set_up_training(zero_stage=0)  # as in PPO
     source = ModelSource(job["model"], "--model")
     model = source.language_model(DTYPES[job["dtype"]], DEVICE, job["prompt_tokens"] + job["new_tokens"])
     stops = [source.tokenizer.eos_token_id]
+    decoder = Decoder(model)
     for index, step in enumerate(job["steps"]):
         requests = [Request(torch.tensor(row["prompt"]), (index, place)) for place, row in enumerate(step)]
         sampling = Sampling(job["new_tokens"], stops) if index else Sampling(job["greedy_tokens"], stops, 0)
         meter.start()
-        completions = rollout_for(model)(model, requests, sampling, len(requests))
+        completions = decoder.generate(requests, sampling, len(requests))
         meter.stop(answers=[completion.tokens.tolist() for completion in completions])
         meter.finish_if_done()
 

@@ -6,7 +6,6 @@ import sys
 import zipfile
 
 import pytest
-import torch
 from runs import ROOT, deepspeed, flags, run, steps
 
 pytestmark = pytest.mark.slow
@@ -61,17 +60,3 @@ def test_the_wheel_trains_from_an_empty_folder_and_writes_the_launch_scripts(giv
     run(["d3rlhf", "init", "."], empty, **installed)
     run([*deepspeed(), "launch/stage1.sh", *given], empty, **installed)
     assert (empty / "output/sft/summary.json").exists()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
-def test_the_pipeline_runs_packed_in_bf16_on_cuda(zero_stage, given, tmp_path):
-    settings = flags(zero_stage=zero_stage, max_answer_seq_len=8, learning_rate=3e-3)
-    out, _ = run(["d3rlhf", "train", *given, *settings], tmp_path, DS_ACCELERATOR="cuda")
-    assert "cuda rank, bfloat16" in out
-    assert "padded path" not in out
-    sft = json.loads((tmp_path / "output/sft/summary.json").read_text())
-    assert sft["after"]["eval_loss"] < sft["before"]["eval_loss"]
-    first = steps(tmp_path / "output/ppo")[0]
-    assert (first["kl"], first["clip_fraction"]) == pytest.approx((0, 0), abs=1e-3)

@@ -20,7 +20,7 @@ from data_utils.errors import DataError
 from training.cli.chat_flags import with_chat_flags
 from training.cli.console import say
 from training.cli.parser import Call, Command, Positional
-from training.cli.process import ending_quietly_on_a_closed_pipe
+from training.cli.process import ending_quietly_on_a_closed_pipe, set_up_training
 from training.cli.settings import refuse_urls, resolve
 from training.config.commands import (
     DPOConfig,
@@ -47,6 +47,7 @@ logger = logging.getLogger(__name__)
 def _train(call: Call) -> None:
     config: RunSettings = with_chat_flags(resolve(call.config, call.yaml_files, call.flags), call.chat_flags)
     refuse_urls(vars(config))
+    set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
     with _pointing_to_help():
         getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")(config)
     if not config.save_adapter_only:

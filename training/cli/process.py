@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from data_utils.common.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
 from training.cli.console import log_handler, print_traceback
 
 # The libraries read these when they are imported, which is after this set-up.
@@ -45,8 +46,30 @@ def _set_up_output(log_stream: TextIO, verbose: bool, colour: bool) -> None:
 
 def _quieten_libraries() -> None:
     warnings.simplefilter("ignore")
+    logging.getLogger("DeepSpeed").addFilter(_is_an_error)  # not a level: its import sets one
     for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def _is_an_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def set_up_training(zero_stage: int) -> None:
+    """For training on a CPU: share the cores among this machine's ranks, and keep freed memory."""
+    import torch
+
+    from training.engine.runtime import local_ranks
+
+    if torch.accelerator.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
+        return
+    if local_ranks() > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
+    # glibc hands large tensors back to the kernel, so each step would fault all their pages in again. The buffers of
+    # gradient reduction and ZeRO-3's gathered weights must go back, or their holes would double the heap.
+    mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
+    communicates = zero_stage > 0 or os.environ.get("WORLD_SIZE", "1") != "1"
+    tune_allocator((mapped if communicates else {MMAP_MAX: 0}) | {TRIM_THRESHOLD: -1})
 
 
 @contextmanager

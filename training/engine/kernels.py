@@ -1,8 +1,11 @@
 """The Hybrid Engine's inference kernels. DeepSpeed injects them by a layer's class, whether or not they can run."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from torch.utils import cpp_extension
 
 from training.engine.runtime import load_deepspeed, without_prints
 from training.models.overriding import overriding
@@ -10,21 +13,31 @@ from training.models.overriding import overriding
 _ENGINE_LISTS = ("_inference_containers", "_orig_modules", "_orig_fwds", "_orig_modules_others", "_orig_fwds_others")
 
 
-def without_kernels() -> AbstractContextManager[None]:
-    """A Hybrid Engine that is built in here finds no kernels for any model."""
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    """A Hybrid Engine that is built in here finds no kernels for any model, and compiles none."""
 
     def find_none(engine: Any) -> None:
         engine.inference_policies = {}
 
-    return overriding(load_deepspeed().DeepSpeedHybridEngine, "populate_all_inference_policies", find_none)
+    library = load_deepspeed().runtime.hybrid_engine
+    with (
+        overriding(library.DeepSpeedHybridEngine, "populate_all_inference_policies", find_none),
+        overriding(library, "WorkspaceOp", lambda: None),  # it needs nvcc, and only the kernels need it
+    ):
+        yield
 
 
 def kernels_exist() -> bool:
+    """Whether DeepSpeed has them built, or could build them here."""
     accelerator = load_deepspeed().get_accelerator()
     if accelerator.device_name() == "cpu":
         return False
+    builder = accelerator.create_op_builder("InferenceBuilder")
+    is_built = load_deepspeed().git_version_info.installed_ops.get(builder.name, False)
+    has_compiler = bool(cpp_extension.CUDA_HOME and Path(cpp_extension.CUDA_HOME, "bin", "nvcc").exists())
     with without_prints():
-        return bool(accelerator.create_op_builder("InferenceBuilder").is_compatible())
+        return bool(is_built or (has_compiler and builder.is_compatible()))
 
 
 def inject(engine: Any) -> bool:
@@ -33,6 +46,8 @@ def inject(engine: Any) -> bool:
     try:
         with without_prints():
             engine.create_inference_module()
+            if engine._inference_containers:
+                engine.workspace = load_deepspeed().runtime.hybrid_engine.WorkspaceOp()
     finally:
         # It freezes the output layer, and marks it as split over ranks.
         for parameter, (trains, attributes) in before.items():

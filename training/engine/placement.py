@@ -12,7 +12,7 @@ import torch
 from training.config.roles import Role
 from training.engine.ds_config import EngineConfig, tensor_parallel_section
 from training.engine.ranks import Ranks
-from training.engine.runtime import DTYPE_NAMES, load_deepspeed, without_prints
+from training.engine.runtime import DTYPE_NAMES, initialize, without_prints
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights, is_sharded
 from training.models.blocks import recompute_in_backward
@@ -43,7 +43,7 @@ class Placement:
         weights = self._checked(model, name, config.stage < 3, unpinned)
         self._limit_passes(weights, config.communicates_each_pass)
         if role.gradient_checkpointing:
-            for each in (weights.model, weights.twin):
+            for each in (weights.model, weights.unsharded):
                 recompute_in_backward(each.transformer)
         return weights
 
@@ -55,9 +55,7 @@ class Placement:
         self._limit_passes(weights, weights.by_block)
         if self.ranks.tensor_size > 1 and not offload:
             split = {"tensor_parallel": tensor_parallel_section(self.ranks.tensor_size)}
-            with without_prints():
-                engine, *_ = load_deepspeed().initialize(model=model, config=self._base_config() | split)
-            engine.destroy()  # the split layers stay
+            initialize(model, self._base_config() | split).destroy()  # the split layers stay
             check_split(weights, name, self.ranks)
         return weights
 
@@ -69,16 +67,16 @@ class Placement:
         if whole_here:
             model.to(self.ranks.device)
         weights = Weights(model, self.ranks, in_place, not whole_here and (unpinned or not self.gathers_whole))
-        with torch.no_grad(), weights.lent() as twin:
-            choose_path(twin, self.longest, name, quiet)
-        adopt_path(model, twin)
+        with torch.no_grad(), weights.gathered() as unsharded:
+            choose_path(unsharded, self.longest, name, quiet)
+        adopt_path(model, unsharded)
         sharded = any(map(is_sharded, model.parameters()))
         logger.debug("%s is loaded %s.", name, "sharded" if sharded else "whole")
         return weights
 
     def _limit_passes(self, weights: Weights[Model], fetches_or_reduces: bool) -> None:
         limit = min(self.pass_limit, tokens_per_pass(weights.model.config, self.ranks.device, fetches_or_reduces))
-        weights.model.tokens_per_pass = weights.twin.tokens_per_pass = limit
+        weights.model.tokens_per_pass = weights.unsharded.tokens_per_pass = limit
 
     def _base_config(self) -> dict[str, Any]:
         half = {} if self.dtype == torch.float32 else {DTYPE_NAMES[self.dtype]: {"enabled": True}}

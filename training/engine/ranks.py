@@ -13,7 +13,7 @@ from torch import Tensor
 
 from training.errors import UserError
 
-# One rank may be hours behind, building a cache or writing a model. A rank that has died is the lifeline's matter.
+# One rank may be hours behind, building a cache or writing a model. A rank that has died is the watchdog's matter.
 _PATIENCE = timedelta(days=7)
 
 

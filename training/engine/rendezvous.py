@@ -5,12 +5,13 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
+import ninja
 import torch.distributed as distributed
 
-from training.engine.lifeline import TIME_TO_START, Lifeline
+from training.engine.watchdog import TIME_TO_START, Watchdog
 from training.errors import RankLostError, UserError, first_line
 
 
@@ -18,30 +19,52 @@ class Meeting(NamedTuple):
     rank: int
     size: int
     store: distributed.Store
-    lifeline: Lifeline | None
+    watchdog: Watchdog | None
+
+
+@contextmanager
+def rank_environment() -> Iterator[None]:
+    """The variables that DeepSpeed, Gloo and NCCL read. The caller's own are put back afterwards."""
+    defaults = {"LOCAL_RANK": "0"}
+    if _is_on_loopback() and sys.platform == "linux":
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    path = os.environ.get("PATH")
+    # Always our own ninja, activated environment or not: another version of it would compile DeepSpeed's ops anew.
+    os.environ.update(added, PATH=os.pathsep.join(filter(None, [ninja.BIN_DIR, path or os.defpath])))
+    try:
+        yield
+    finally:
+        for name in (*added, "PATH"):
+            os.environ.pop(name, None)
+        if path is not None:
+            os.environ["PATH"] = path
+
+
+def _is_on_loopback() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
 
 
 @functools.cache
 def meet() -> Meeting:
-    """A run on one machine listens on loopback only."""
-    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    """Find the other ranks. A run on one machine listens on loopback only."""
+    rank = int(os.environ.get("RANK", "0"))
+    size = int(os.environ.get("WORLD_SIZE", "1"))
     host = os.environ.get("MASTER_ADDR", "")
-    on_loopback = size == 1 or host in ("127.0.0.1", "localhost")
-    if on_loopback and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    on_loopback = _is_on_loopback()
     if size == 1:
         return Meeting(0, 1, distributed.HashStore(), None)
     try:
         # torchrun's store outlives a restart of the ranks.
         prefix = f"d3rlhf/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         store = distributed.PrefixStore(prefix, _open_store(rank, size, on_loopback))
-        lifeline = Lifeline(store, rank, size, "127.0.0.1" if on_loopback else host, on_loopback)
+        watchdog = Watchdog(store, rank, size, "127.0.0.1" if on_loopback else host, on_loopback)
     except (distributed.DistError, OSError) as error:
         raise UserError(
             f"The {size} ranks could not meet at {host} ({first_line(error)}). "
             "Check that every node has started, and that it can reach --master_addr on any port."
         ) from None
-    return Meeting(rank, size, store, lifeline)
+    return Meeting(rank, size, store, watchdog)
 
 
 class _Nesting:
@@ -50,23 +73,26 @@ class _Nesting:
 
 @contextmanager
 def all_ranks_or_none() -> Iterator[None]:
-    """If another rank's process ends inside this block, so does this one."""
-    lifeline = meet().lifeline
-    if lifeline is None:
+    """Around a stage. If another rank's process ends inside this block, so does this one."""
+    watchdog = meet().watchdog
+    with rank_environment(), _watched_by(watchdog) if watchdog else nullcontext():
         yield
-        return
+
+
+@contextmanager
+def _watched_by(watchdog: Watchdog) -> Iterator[None]:
     _Nesting.depth += 1
-    lifeline.set_at_work(True)
+    watchdog.set_at_work(True)
     try:
         yield
     except RuntimeError:
-        if message := lifeline.loss():
+        if message := watchdog.loss():
             raise RankLostError(message) from None
         raise
     finally:
         _Nesting.depth -= 1
     # Not after an error: the others may be waiting for this rank, and must learn of its end.
-    lifeline.set_at_work(_Nesting.depth > 0)
+    watchdog.set_at_work(_Nesting.depth > 0)
 
 
 def _open_store(rank: int, size: int, on_loopback: bool) -> distributed.Store:

@@ -1,4 +1,4 @@
-"""Starts DeepSpeed: the accelerator, the process group and this rank's share of the cores."""
+"""Starts DeepSpeed: the accelerator, the process group and the engines."""
 
 import atexit
 import contextlib
@@ -6,7 +6,6 @@ import functools
 import io
 import logging
 import os
-import platform
 import shutil
 import sys
 import threading
@@ -17,14 +16,12 @@ from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Any
 
-import ninja
 import numpy as np
 import torch
 import torch.distributed as distributed
 
-from data_utils.common.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
 from training.engine.ranks import Ranks, wait_at
-from training.engine.rendezvous import meet
+from training.engine.rendezvous import meet, rank_environment
 from training.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -39,18 +36,17 @@ _COMPILE_NOTICE = (
 _COMPILER_ADVICE = "Install one (Debian, Ubuntu: apt install g++), or point CXX at it."
 
 
-@functools.cache
 def load_deepspeed() -> Any:
-    # Always our own ninja, activated environment or not: another version of it would compile the op anew.
-    os.environ["PATH"] = os.pathsep.join(filter(None, [ninja.BIN_DIR, os.environ.get("PATH", os.defpath)]))
-    quiet = not logger.isEnabledFor(logging.DEBUG)
-    library_logger = logging.getLogger("DeepSpeed")
-    library_logger.disabled = quiet  # the import itself logs, and sets the level
+    """DeepSpeed itself, imported on first use: that takes seconds, and bad input should be refused before."""
     import deepspeed
 
-    library_logger.disabled = False
-    library_logger.setLevel(logging.ERROR if quiet else logging.INFO)
     return deepspeed
+
+
+def initialize(model: torch.nn.Module, config: dict[str, Any], optimizer: torch.optim.Optimizer | None = None) -> Any:
+    """A DeepSpeed engine around `model`."""
+    with rank_environment(), without_prints():
+        return load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 @contextlib.contextmanager
@@ -61,7 +57,7 @@ def without_prints() -> Iterator[None]:
 
 
 def rollout_library() -> Any:
-    load_deepspeed()
+    """DeepSpeed's module with `HybridEngineRollout`."""
     from deepspeed.runtime.rollout import hybrid_engine_rollout
 
     return hybrid_engine_rollout
@@ -93,18 +89,19 @@ def start_ranks(tensor_size: int = 1) -> Ranks:
 
 
 def local_ranks() -> int:
+    """How many ranks share this machine."""
     return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 @functools.cache
+@rank_environment()
 def _start_group() -> Ranks:
     deepspeed = load_deepspeed()
     accelerator = deepspeed.get_accelerator()
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    local_rank = int(os.environ["LOCAL_RANK"])
     on_cpu = accelerator.device_name() == "cpu"
     if on_cpu:
         _check_compiler(deepspeed)
-        _share_cores()
     else:
         accelerator.set_device(local_rank)
     rank, size, store, _ = meet()
@@ -128,6 +125,7 @@ def _start_group() -> Ranks:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """What `--dtype` means on this device."""
     native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if name == "bf16" and not native:
         raise UserError("This GPU has no bf16. Use --dtype fp16 or fp32.")
@@ -163,36 +161,6 @@ def _check_compiler(deepspeed: Any) -> None:
         raise UserError(
             f"DeepSpeed needs a C++ compiler to run on a CPU, and {compiler} was not found. {_COMPILER_ADVICE}"
         )
-
-
-def _share_cores() -> None:
-    if local_ranks() > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
-
-
-def keep_freed_memory(zero_stage: int, ranks: int) -> None:
-    """glibc hands large tensors back to the kernel, so each step would fault all their pages in again.
-
-    The buffers of gradient reduction and ZeRO-3's gathered weights must go back, or their holes would double the heap.
-    """
-    mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
-    tune_allocator((mapped if zero_stage or ranks > 1 else {MMAP_MAX: 0}) | {TRIM_THRESHOLD: -1})
-
-
-@contextlib.contextmanager
-def without_kernels_per_shape(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """oneDNN keeps a kernel for each shape, and packed passes all differ, so those would split the heap ever further.
-
-    In fp32 on x86 it has only GELU to offer. Elsewhere it multiplies the matrices, and stays.
-    """
-    one_dnn: Any = torch.backends.mkldnn
-    enabled = one_dnn.enabled
-    if device.type == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":
-        one_dnn.enabled = False
-    try:
-        yield
-    finally:
-        one_dnn.enabled = enabled
 
 
 def _forget_shared_memory_file(ranks: Ranks) -> None:

@@ -31,7 +31,7 @@ def check_splittable(config: Any, name: str, size: int) -> None:
 @torch.no_grad()
 def check_split(weights: Weights[Any], name: str, ranks: Ranks) -> None:
     """A fused matrix that is cut in the wrong place still runs, and would train to nonsense."""
-    with weights.lent() as twin:
-        differs = not same_outputs(weights.model, twin)
+    with weights.gathered() as unsharded:
+        differs = not same_outputs(weights.model, unsharded)
     if ranks.any(differs):
         raise UserError(f"Split by --tensor_parallel_size, {name} gives other outputs than whole. {_WAY_OUT}")

@@ -16,9 +16,9 @@ from training.config.run import RunSettings
 from training.engine import engine_files
 from training.engine.ds_config import EngineConfig
 from training.engine.kernels import without_kernels
-from training.engine.optimizer import ScheduledAdamW
+from training.engine.optimizer import ScheduledAdamW, multi_tensor_step
 from training.engine.ranks import Ranks
-from training.engine.runtime import DTYPE_NAMES, load_deepspeed, seeded, without_prints
+from training.engine.runtime import DTYPE_NAMES, initialize, seeded
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
 from training.errors import UserError, see
@@ -43,21 +43,26 @@ class TrainedModel(Generic[Model]):
         config: EngineConfig,
         total_steps: int,
     ) -> None:
-        self.name, self.weights, self.model, self.ranks, self.role = name, weights, weights.model, ranks, role
-        self.config, self._seed = config, settings.seed
+        self.name = name
+        self.weights = weights
+        self.model = weights.model
+        self.ranks = ranks
+        self.role = role
+        self.config = config
+        self._seed = settings.seed
         self._dtype = DTYPE_NAMES[self.model.transformer.dtype]
         self._adam = ScheduledAdamW(self.model, role, settings, total_steps)
         self._steps = self._passes = self._faults = 0  # steps count the skipped ones too
         self.restore_weights: Callable[[], None] | None = None  # set while other weights stand in, to be saved
-        with without_prints(), without_kernels() if config.hybrid else nullcontext():
-            self.engine, *_ = load_deepspeed().initialize(
-                model=self.model, optimizer=self._adam.optimizer, config=config.in_precision(self._dtype)
-            )
+        with without_kernels() if config.hybrid else nullcontext():
+            self.engine = initialize(self.model, config.in_precision(self._dtype), self._adam.optimizer)
         self._adam.forget_trial_step()
         self.model.eval()
         if config.stage == 0 and ranks.replicas == 1:
             # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
             self.engine.enable_backward_allreduce = False
+        if config.stage == 0 and self._dtype != "fp32" and ranks.tensor_size == 1:
+            self.engine.optimizer.step = functools.partial(multi_tensor_step, self.engine.optimizer)
         self._owns_gradient = config.stage == 0 and self._dtype == "fp32" and ranks.tensor_size == 1
         if self._owns_gradient:
             self.engine.clip_fp32_gradients = lambda: None  # one norm serves both the clip and our check
@@ -101,7 +106,8 @@ class TrainedModel(Generic[Model]):
 
         They do not if `loss` or the gradient is not finite. Otherwise `others_agree` is asked, once, and decides.
         """
-        optimizer, gradient_is_finite = self._adam.optimizer, False
+        optimizer = self._adam.optimizer
+        gradient_is_finite = False
 
         @functools.cache
         def applies() -> bool:
@@ -123,11 +129,14 @@ class TrainedModel(Generic[Model]):
                 raise
             raise UserError(f"The {self.name}'s gradient overflows fp16 at any scale. Use --dtype bf16.") from None
         applied = gradient_is_finite and applies()
-        self._steps, self._passes, self._adam.updates = self._steps + 1, 0, self._adam.updates + applied
+        self._steps += 1
+        self._passes = 0
+        self._adam.updates += applied
         self._count_faults(loss, gradient_is_finite)
         return applied
 
     def save_state(self, folder: Path) -> dict[str, Any]:
+        """Write weights and optimizer state. Returns the counters that `load_state` needs."""
         if self.restore_weights:
             self.restore_weights()
             self.restore_weights = None
@@ -136,11 +145,13 @@ class TrainedModel(Generic[Model]):
         return counts | {"replicas": self.ranks.replicas}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+        """Resume, also from a checkpoint of another number of ranks."""
         reshards = self.config.stage > 0 and state["replicas"] != self.ranks.replicas
         if state["updates"] or not reshards:  # before the first update there is no state that could be cut
             engine_files.load(self.engine, folder, self.ranks, reshards)
         self._adam.resume(state["updates"])
-        self._steps, self._faults = state["steps"], state["faults"]
+        self._steps = state["steps"]
+        self._faults = state["faults"]
 
     def close(self) -> None:
         self.engine.destroy()
@@ -182,5 +193,6 @@ class TrainedModel(Generic[Model]):
         if self.config.offloads("optimizer"):
             yield "optimizer and weights offloaded" if self.config.offloads("param") else "optimizer offloaded"
         if self.role.lora:
-            lora, alone = self.role.lora, " alone" if self.role.lora.alone else ""
+            lora = self.role.lora
+            alone = " alone" if lora.alone else ""
             yield f"LoRA of rank {lora.rank}{alone} at --{self.role.prefix}lora_learning_rate {lora.learning_rate:g}"

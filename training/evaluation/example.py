@@ -14,7 +14,7 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import choose_dtype
 from training.models.loading import ModelSource
 from training.models.saving import stop_ids
-from training.rollout.decoder import rollout_for
+from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 
 logger = logging.getLogger(__name__)
@@ -47,5 +47,5 @@ def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -
     longest = max(len(request.prompt) for request in requests) + config.answer_limit
     model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)
     sampling = Sampling(config.answer_limit, stop_ids(model, chat_format), config.temperature)
-    completions = rollout_for(model)(model, requests, sampling, _BATCH_SIZE)
+    completions = Decoder(model).generate(requests, sampling, _BATCH_SIZE)
     return [source.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens, *_ in completions]

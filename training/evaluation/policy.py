@@ -16,7 +16,7 @@ from training.errors import UserError
 from training.evaluation.judge import hardware
 from training.models.loading import ModelSource
 from training.models.saving import stop_ids
-from training.rollout.decoder import rollout_for
+from training.rollout.decoder import Decoder
 from training.rollout.protocol import NOT_FINITE, Request, Sampling
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Policy:
         requests = [Request(prompt, (config.seed, row)) for row, prompt in enumerate(self.prompts)]
         sampling = Sampling(self._answer_limit, self.stop_ids, config.temperature)
         try:
-            completions = rollout_for(self._model)(self._model, requests, sampling, config.per_device_eval_batch_size)
+            completions = Decoder(self._model).generate(requests, sampling, config.per_device_eval_batch_size)
         except UserError as error:
             if str(error) != NOT_FINITE:
                 raise

@@ -13,17 +13,30 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from training.models.fast import few_rows
-
 LOGITS_PER_CHUNK = 2**24
-# With this many rows, one product with a large matrix is half as fast on a CPU as one per block that fits its cache.
-_ROWS_IN_BLOCKS = range(4, 16)
-_BLOCK = 96
+# Each chunk reads the weights and adds to their gradient. A GPU needs about a thousand rows to hide that.
+GPU_CHUNK_FACTOR = 8
 
 
 def rows_per_chunk(weight: Tensor) -> int:
     """How many positions' logits a head with this weight, [vocabulary, width], computes at a time."""
-    return max(1, LOGITS_PER_CHUNK // len(weight))
+    return max(1, LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if weight.is_cuda else 1) // len(weight))
+
+
+def _product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
+    """`left @ right` in fp32, added to `into`. CUDA sums half-precision products in fp32, and need not round them."""
+    if left.dtype == torch.float32:
+        return left @ right if into is None else into.addmm_(left, right)
+    if not left.is_cuda:
+        return (left @ right).float() if into is None else into.add_(left @ right)
+    if into is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(into, left, right, out_dtype=torch.float32, out=into)
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    logits = _product(hidden, weight.T)
+    return logits if bias is None else logits.add_(bias)
 
 
 @dataclass(frozen=True)
@@ -93,14 +106,8 @@ class LogProbHead(SharedLinear):
         return HeadOutput.of(log_probs, entropy, loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[positions, width] -> [positions, vocabulary], for sampling."""
-        if len(hidden) not in _ROWS_IN_BLOCKS or hidden.device.type != "cpu" or hidden.dtype != torch.float32:
-            return few_rows.linear(hidden, self.weight, self.bias)
-        whole = len(self.weight) // _BLOCK * _BLOCK
-        blocks = self.weight[:whole].unflatten(0, (whole // _BLOCK, _BLOCK))
-        parts = torch.bmm(hidden.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1)
-        logits = torch.cat([parts, hidden @ self.weight[whole:].T], dim=1)
-        return logits if self.bias is None else logits + self.bias
+        """[positions, width] -> [positions, vocabulary] in fp32, for sampling."""
+        return _logits(hidden, self.weight, self.bias)
 
 
 def plain_head(
@@ -117,12 +124,11 @@ class _Softmax:
     """Of one chunk. It works in place, as every copy of the logits is a trip through main memory."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, rows: slice) -> None:
-        logits = functional.linear(hidden[rows], weight, bias)
         self.rows = rows
         self._targets = request.targets[rows, None]
         self._temperature = request.temperature
-        self._dtype = logits.dtype
-        shifted = logits.float()
+        self._dtype = hidden.dtype
+        shifted = _logits(hidden[rows], weight, bias)
         shifted.sub_(shifted.amax(dim=1, keepdim=True))
         if request.temperature != 1:
             shifted.div_(request.temperature)
@@ -182,12 +188,8 @@ class _Gradients:
         rows = softmax.rows
         logits_gradient = softmax.logits_gradient(slopes[rows])
         torch.mm(logits_gradient, self._weight, out=self.hidden[rows])
-        if self._needs_weight and self.weight is None:
-            self.weight = (logits_gradient.T @ self._hidden[rows]).float()
-        elif self.weight is not None and logits_gradient.dtype == torch.float32:
-            self.weight.addmm_(logits_gradient.T, self._hidden[rows])
-        elif self.weight is not None:
-            self.weight += logits_gradient.T @ self._hidden[rows]
+        if self._needs_weight:
+            self.weight = _product(logits_gradient.T, self._hidden[rows], self.weight)
         if self._needs_bias:
             self.bias = logits_gradient.sum(dim=0, dtype=torch.float32) + (0 if self.bias is None else self.bias)
 

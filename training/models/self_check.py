@@ -10,7 +10,7 @@ from torch import Tensor
 from data_utils.batching import PackedBatch, TokenRow, pack
 from training.errors import UserError, first_line
 from training.models.attention import IMPLEMENTATION
-from training.models.fast.shortcuts import add_shortcuts, remove_shortcuts
+from training.models.fast.layers import add_fast_layers, remove_fast_layers
 from training.models.wrappers import LanguageModel, WrappedModel
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = Fals
     reason = _window_within(model, longest) or _switch_and_compare(model)
     model.packed = reason is None
     if model.packed:
-        _try_shortcuts(model, name, quiet)
+        _try_fast_layers(model, name, quiet)
     if reason:
         _check_plain_pass(model, name)
     if reason and not quiet:
@@ -36,9 +36,9 @@ def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
     model.packed, model.masks_left_padding = checked.packed, checked.masks_left_padding
     if model.packed:
         model.transformer.set_attn_implementation(IMPLEMENTATION)
-    model.has_shortcuts = checked.has_shortcuts
-    if model.has_shortcuts:
-        add_shortcuts(model.transformer)
+    model.has_fast_layers = checked.has_fast_layers
+    if model.has_fast_layers:
+        add_fast_layers(model.transformer)
 
 
 def same_outputs(model: WrappedModel, expected: WrappedModel) -> bool:
@@ -83,19 +83,19 @@ def _switch_and_compare(model: WrappedModel) -> str | None:
 
 
 @torch.no_grad()
-def _try_shortcuts(model: WrappedModel, name: str, quiet: bool) -> None:
+def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
     transformer, batch = model.transformer, _probe(model.transformer.get_input_embeddings().num_embeddings)
     batch, reason = replace(batch, wanted=batch.wanted[::2]), "their outputs differ"
     expected = model.wanted_packed(batch)
-    add_shortcuts(transformer)
+    add_fast_layers(transformer)
     try:
-        model.has_shortcuts = _agree(model.wanted_packed(batch), expected, transformer.dtype)
+        model.has_fast_layers = _agree(model.wanted_packed(batch), expected, transformer.dtype)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # as above
         reason = f"they fail ({first_line(error)})"
-    if not model.has_shortcuts:
-        remove_shortcuts(transformer)
+    if not model.has_fast_layers:
+        remove_fast_layers(transformer)
         logger.log(logging.DEBUG if quiet else logging.INFO, "  %s runs without our faster layers: %s", name, reason)
 
 

@@ -21,7 +21,7 @@ class WrappedModel(nn.Module):
     def __init__(self, transformer: Any) -> None:
         super().__init__()
         self.transformer = transformer
-        self.packed = self.has_shortcuts = self.masks_left_padding = False
+        self.packed = self.has_fast_layers = self.masks_left_padding = False
         self.tokens_per_pass = math.inf  # fewer where a larger pass would only take more memory
         self._own_attention = transformer.config._attn_implementation
 

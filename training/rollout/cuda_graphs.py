@@ -1,30 +1,36 @@
 """Decoding on a GPU, where the host must neither wait for each token nor launch each kernel.
 
-A burst is several steps whose tokens stay on the device. Each step replays a captured graph. An answer that ends
-within a burst runs on to its end in its own slot, and those tokens are dropped.
+Several steps run in a row with their tokens left on the device, and each replays a CUDA graph. An answer that ends
+among them runs on in its own slot, and those tokens are dropped.
 """
 
 import functools
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from training.errors import first_line
 from training.models.wrappers import LanguageModel
 from training.rollout.kv_cache import CachedAttention, KVCache, Span
-from training.rollout.protocol import Sampling
-from training.rollout.sampler import Answer, block_size, choose, draw_waits
+from training.rollout.sampler import Answer, block_size, choose, draw_noise
 
 logger = logging.getLogger(__name__)
 
 Step = Callable[[], None]
 Capture = Callable[[Step], Step]
-STEPS_PER_BURST = 16
+STEPS_PER_READ = 16
 # A graph has fixed shapes, so there is one for each step of the cache's width and each doubling of its rows.
-_WIDTH_STEP, _FEWEST_ROWS = 256, 16
+_WIDTH_STEP = 256
+_FEWEST_ROWS = 16
 _REPLAY_TOLERANCE = 1e-2
+
+
+class _Shape(NamedTuple):
+    rows: int
+    width: int  # the cached positions that attention reads
 
 
 class CudaGraphs:
@@ -38,7 +44,8 @@ class CudaGraphs:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Step) -> Step:
-        graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+        graph = torch.cuda.CUDAGraph()
+        mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(_capture_stream()):
@@ -65,26 +72,47 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-class Bursts:
-    def __init__(self, model: LanguageModel, cache: KVCache, sampling: Sampling, capture: Capture | None) -> None:
-        self._model, self._cache, self._sampling, self._capture = model, cache, sampling, capture
-        self._vocabulary = len(model.head.weight)
-        self._slots = torch.arange(cache.slots, device=model.device)
-        self._tokens, self._positions = torch.zeros_like(self._slots), torch.zeros_like(self._slots)
-        self._log_probs = torch.zeros(cache.slots, device=model.device)
-        self._waits = torch.ones(cache.slots, 2, block_size(self._vocabulary), device=model.device)
-        self._replays: dict[tuple[int, int], Step] = {}
+class MultiStep:
+    """A KV cache, and the graphs that decode in it. They outlast a rollout, as training updates weights in place."""
 
-    def extend(self, live: Sequence[Answer]) -> None:
-        count = min(STEPS_PER_BURST, self._sampling.max_new_tokens - min(len(answer.tokens) for answer in live))
+    def __init__(
+        self, model: LanguageModel, slots: int, longest: int, temperature: float, capture: Capture | None
+    ) -> None:
+        self.cache = KVCache(slots, _rounded_up(longest))
+        self._model = model
+        self._recorded = _what_a_graph_records(model)
+        self._temperature = temperature
+        self._capture = capture
+        self._vocabulary = len(model.head.weight)
+        # What a graph reads and writes: [slots], and [slots, 2, block size] for the noise.
+        self._slots = torch.arange(slots, device=model.device)
+        self._tokens = torch.zeros_like(self._slots)
+        self._positions = torch.zeros_like(self._slots)
+        self._last_position = torch.zeros_like(self._slots[0])
+        self._log_probs = torch.zeros(slots, device=model.device)
+        self._noise = torch.ones(slots, 2, block_size(self._vocabulary), device=model.device)
+        self._replays: dict[_Shape, Step] = {}
+
+    def suits(self, model: LanguageModel, slots: int, longest: int, temperature: float) -> bool:
+        """Whether it would compute the very numbers that a new one would."""
+        is_same_model = model is self._model and _what_a_graph_records(model) == self._recorded
+        has_room = slots == self.cache.slots and longest <= self.cache.capacity
+        return is_same_model and has_room and temperature == self._temperature
+
+    def extend(self, live: Sequence[Answer], max_new_tokens: int, longest: int) -> None:
+        """Add up to `STEPS_PER_READ` tokens to each answer. No position reaches `longest`."""
+        count = min(STEPS_PER_READ, max_new_tokens - min(len(answer.tokens) for answer in live))
         reach = max(answer.cached_length for answer in live) + count
-        rows = min(self._cache.slots, max(_FEWEST_ROWS, 1 << (len(live) - 1).bit_length()))
-        shape = rows, min(self._cache.capacity, -(-reach // _WIDTH_STEP) * _WIDTH_STEP)
+        rows = min(self.cache.slots, max(_FEWEST_ROWS, 1 << (len(live) - 1).bit_length()))
+        shape = _Shape(rows, _rounded_up(min(reach, longest)))
+        self._last_position.fill_(longest - 1)
         run = self._replays.get(shape) or self._prepared(shape, live)
         self._upload(live)
-        waits, tokens, log_probs = draw_waits(live, count, self._vocabulary).to(self._model.device), [], []
+        noise = draw_noise(live, count, self._vocabulary).to(self._model.device)
+        tokens = []
+        log_probs = []
         for index in range(count):
-            self._waits[: len(live)] = waits[:, index]
+            self._noise[: len(live)] = noise[:, index]
             run()
             tokens.append(self._tokens.clone())
             log_probs.append(self._log_probs.clone())
@@ -94,20 +122,21 @@ class Bursts:
                     answer.append(token, log_prob)
 
     def _upload(self, live: Sequence[Answer]) -> None:
-        idle = [0] * (self._cache.slots - len(live))
+        idle = [0] * (self.cache.slots - len(live))
         self._tokens.copy_(torch.tensor([answer.tokens[-1] for answer in live] + idle))
         self._positions.copy_(torch.tensor([answer.cached_length for answer in live] + idle))
 
     def _step(self, rows: int, width: int) -> None:
-        tokens, positions = self._tokens[:rows], self._positions[:rows]
-        plan = CachedAttention(self._cache, self._slots[:rows], positions, [Span(slice(0, rows), width)])
+        tokens = self._tokens[:rows]
+        positions = self._positions[:rows]
+        plan = CachedAttention(self.cache, self._slots[:rows], positions, [Span(slice(0, rows), width)])
         logits = self._model.head.logits(self._model.run_packed(tokens, positions, plan))
-        chosen, log_probs = choose(logits, self._sampling.temperature, self._waits[:rows])
+        chosen, log_probs = choose(logits, self._temperature, self._noise[:rows])
         tokens.copy_(chosen)
         self._log_probs[:rows] = log_probs
-        positions.add_(1).clamp_(max=self._cache.capacity - 1)
+        positions.add_(1).clamp_(max=self._last_position)
 
-    def _prepared(self, shape: tuple[int, int], live: Sequence[Answer]) -> Step:
+    def _prepared(self, shape: _Shape, live: Sequence[Answer]) -> Step:
         """The graph, if it repeats a plain step. What the trials leave in the cache is overwritten unread."""
 
         def trial(run: Step) -> torch.Tensor:
@@ -132,6 +161,16 @@ class Bursts:
             _warn_once(f"the capture fails ({first_line(error)[:120]})")
         self._capture = None
         return step
+
+
+def _rounded_up(width: int) -> int:
+    return -(-width // _WIDTH_STEP) * _WIDTH_STEP
+
+
+def _what_a_graph_records(model: LanguageModel) -> list[int]:
+    """Where the weights lie, and whether LoRA's adapters are on."""
+    addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+    return addresses + [vars(module).get("_disable_adapters", False) for module in model.modules()]
 
 
 @functools.cache

@@ -1,52 +1,117 @@
-"""Continuous batching on the packed path: a finished answer's slot goes straight to a waiting prompt."""
+"""Our own rollout, by continuous batching: a finished answer's slot goes straight to a waiting prompt."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import groupby
 
 import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from data_utils.collators import pad_rows
+from training.models.fast.backends import without_kernels_per_shape
 from training.models.fast.few_rows import with_few_rows
 from training.models.wrappers import LanguageModel
-from training.rollout.cuda_graphs import Bursts, CudaGraphs
+from training.rollout.cuda_graphs import CudaGraphs, MultiStep
 from training.rollout.kv_cache import CachedAttention, KVCache
-from training.rollout.padded import decode_padded
-from training.rollout.protocol import Completion, Request, Rollout, Sampling
+from training.rollout.protocol import Completion, Request, Sampling
 from training.rollout.sampler import Answer, extend
 
+_KEPT_SHARE = 0.04  # of a GPU's memory; a rollout with a larger cache is long enough to pay for capturing again
 
-def rollout_for(model: LanguageModel, communicates: bool = False) -> Rollout:
+
+class Decoder:
     """`communicates`: a pass of the model talks to other ranks or fetches weights, which a graph cannot replay."""
-    return partial(decode_packed, communicates=communicates) if model.packed else decode_padded
+
+    def __init__(self, model: LanguageModel, communicates: bool = False) -> None:
+        self._model = model
+        self._communicates = communicates
+        self._kept: MultiStep | None = None
+
+    def set_weights(self, model: LanguageModel) -> None:
+        """Nothing is copied: the decoder runs `model` itself."""
+        self._model = model
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], sampling: Sampling, batch_size: int) -> list[Completion]:
+        """An answer depends on its own prompt and seed alone."""
+        answers = [Answer(request, sampling) for request in requests]
+        if answers:
+            decode = self._decode_packed if self._model.packed else self._decode_padded
+            with without_kernels_per_shape(self._model.device, self._model.transformer.dtype):
+                decode(answers, sampling, batch_size)
+        return [answer.completion() for answer in answers]
+
+    def _decode_packed(self, answers: Sequence[Answer], sampling: Sampling, batch_size: int) -> None:
+        model = self._model
+        # Longest first, so that neighbouring slots are of a length.
+        waiting = deque(sorted(_by_prompt(answers, batch_size), key=lambda group: -len(group[0].prompt)))
+        slots = min(batch_size, len(answers))
+        longest = len(waiting[0][0].prompt) + sampling.max_new_tokens
+        multi_step = self._multi_step(slots, longest, sampling.temperature)
+        cache = multi_step.cache if multi_step else KVCache(slots, longest)
+        live: list[Answer] = []  # an answer's index here is its slot
+        with with_few_rows(model):
+            while live or waiting:
+                admitted = _admit(waiting, batch_size - len(live), model.tokens_per_pass)
+                if multi_step and not admitted:
+                    multi_step.extend(live, sampling.max_new_tokens, longest)
+                else:
+                    _one_pass(model, cache, live, admitted, sampling.temperature)
+                _retire_finished(live, cache)
+        self._kept = multi_step if cache.nbytes <= _room_to_keep(model.device) else None
+
+    def _multi_step(self, slots: int, longest: int, temperature: float) -> MultiStep | None:
+        """The last rollout's, with its graphs, if they still fit."""
+        if self._kept and self._kept.suits(self._model, slots, longest, temperature):
+            return self._kept
+        self._kept = None
+        return _new_multi_step(self._model, slots, longest, temperature, self._communicates)
+
+    def _decode_padded(self, answers: Sequence[Answer], sampling: Sampling, batch_size: int) -> None:
+        """For a model that failed the self-check: its own `generate` and cache, with our sampler."""
+        model = self._model
+        by_length = sorted(answers, key=lambda answer: len(answer.prompt))
+        batch_size = batch_size if model.masks_left_padding else 1
+        stops = list(sampling.stop_ids)
+        config = GenerationConfig(
+            max_new_tokens=sampling.max_new_tokens, do_sample=False, eos_token_id=stops or None, pad_token_id=0
+        )
+        with model.generating_with(config):
+            for start in range(0, len(by_length), batch_size):
+                batch = by_length[start : start + batch_size]
+                input_ids, mask = pad_rows([answer.prompt for answer in batch], fill=0, left=True)
+                model.transformer.generate(
+                    input_ids=input_ids.to(model.device),
+                    attention_mask=mask.to(model.device),
+                    logits_processor=LogitsProcessorList([_ForceSampledTokens(batch, sampling.temperature)]),
+                )
 
 
-@torch.no_grad()
-def decode_packed(
-    model: LanguageModel, requests: Sequence[Request], sampling: Sampling, batch_size: int, communicates: bool = False
-) -> list[Completion]:
-    answers = [Answer(request, sampling) for request in requests]
-    # Longest first, so that neighbouring slots are of a length.
-    waiting = deque(sorted(_by_prompt(answers, batch_size), key=lambda group: -len(group[0].prompt)))
-    longest_prompt = max((len(answer.prompt) for answer in answers), default=0)
-    cache = KVCache(min(batch_size, len(answers)), longest_prompt + sampling.max_new_tokens)
-    bursts = _bursts(model, cache, sampling, communicates)
-    live: list[Answer] = []  # an answer's index here is its slot
-    with with_few_rows(model):
-        while live or waiting:
-            admitted = _admit(waiting, batch_size - len(live), model.tokens_per_pass)
-            if bursts and not admitted:
-                bursts.extend(live)
-            else:
-                _one_pass(model, cache, live, admitted, sampling.temperature)
-            _retire_finished(live, cache)
-    return [answer.completion() for answer in answers]
+class _ForceSampledTokens(LogitsProcessor):
+    """Leaves greedy search one choice per row: the token that our sampler drew."""
+
+    def __init__(self, answers: Sequence[Answer], temperature: float) -> None:
+        self._answers = answers
+        self._temperature = temperature
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        forced = torch.zeros_like(scores)
+        if live := [row for row, answer in enumerate(self._answers) if not answer.finished]:
+            forced[live, extend([self._answers[row] for row in live], scores[live], self._temperature)] = 1
+        return forced
 
 
-def _bursts(model: LanguageModel, cache: KVCache, sampling: Sampling, communicates: bool) -> Bursts | None:
+def _new_multi_step(
+    model: LanguageModel, slots: int, longest: int, temperature: float, communicates: bool
+) -> MultiStep | None:
     if model.device.type != "cuda":
         return None
-    return Bursts(model, cache, sampling, None if communicates else CudaGraphs())
+    return MultiStep(model, slots, longest, temperature, None if communicates else CudaGraphs())
+
+
+def _room_to_keep(device: torch.device) -> float:
+    return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
 def _by_prompt(answers: Sequence[Answer], most: int) -> Iterator[list[Answer]]:
@@ -59,7 +124,8 @@ def _by_prompt(answers: Sequence[Answer], most: int) -> Iterator[list[Answer]]:
 def _admit(waiting: deque[list[Answer]], free_slots: int, tokens: float) -> list[list[Answer]]:
     admitted = []
     while waiting and len(waiting[0]) <= free_slots and tokens > 0:
-        free_slots, tokens = free_slots - len(waiting[0]), tokens - len(waiting[0][0].prompt)
+        free_slots -= len(waiting[0])
+        tokens -= len(waiting[0][0].prompt)
         admitted.append(waiting.popleft())
     return admitted
 

@@ -78,7 +78,8 @@ class ExperienceMaker:
         sampling = Sampling(config.answer_limit, self.stop_ids, config.temperature)
         with self.reference() if by_reference else self.actor.weights.reading() as actor:
             slots = config.per_device_generation_batch_size * config.group_size
-            completions = self.rollout(actor, requests, sampling, slots)
+            self.rollout.set_weights(actor)
+            completions = self.rollout.generate(requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
             trusted = actor.packed and actor.transformer.dtype == torch.float32
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]

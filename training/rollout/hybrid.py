@@ -22,8 +22,11 @@ from training.rollout.protocol import NOT_FINITE, Completion, Request, Sampling
 
 logger = logging.getLogger(__name__)
 
-_KERNELS, _GRAPH, _PLAIN = "injected kernels", "a captured graph", "the model's own layers"
-_PROBE_LENGTHS, _PROBE_TOKENS = (9, 4), 8
+_KERNELS = "injected kernels"
+_GRAPH = "a captured graph"
+_PLAIN = "the model's own layers"
+_PROBE_LENGTHS = (9, 4)
+_PROBE_TOKENS = 8
 # How far below the plain model's best a greedy token may be, as a share of the spread of its logits.
 _LARGEST_GAP = 0.1
 
@@ -33,10 +36,13 @@ class HybridRollout:
 
     def __init__(self, actor: TrainedModel[LanguageModel]) -> None:
         assert actor.config.hybrid is not None
-        self._actor, self._settings = actor, actor.config.hybrid
+        self._actor = actor
+        self._model = actor.model
+        self._settings = actor.config.hybrid
         self._rollout: Any = None
         self._graph_width = 0
-        self.path, passed_over = _PLAIN, []
+        self.path = _PLAIN
+        passed_over = []
         for path in (_KERNELS, *([_GRAPH] if self._settings.get("enable_graph_capture") else [])):
             reasons = actor.ranks.each(lambda path=path: self._obstacle(path) or self._fault(path))  # type: ignore[misc]
             if not any(reasons):
@@ -47,10 +53,14 @@ class HybridRollout:
             self._rollout = None
         logger.info("  rollouts: the Hybrid Engine, on %s", "; ".join([self.path, *passed_over]))
 
+    def set_weights(self, model: LanguageModel) -> None:
+        """The actor's own model, or its unsharded copy. The kernels read the engine's weights, which are the same."""
+        self._model = model
+
     @torch.no_grad()
-    def __call__(
-        self, model: LanguageModel, requests: Sequence[Request], sampling: Sampling, batch_size: int
-    ) -> list[Completion]:
+    def generate(self, requests: Sequence[Request], sampling: Sampling, batch_size: int) -> list[Completion]:
+        """DeepSpeed returns no log-probs."""
+        model = self._model
         order = sorted(range(len(requests)), key=lambda row: len(requests[row].prompt))
         size = batch_size if model.packed or model.masks_left_padding else 1
         answers: dict[int, Tensor] = {}
@@ -79,7 +89,8 @@ class HybridRollout:
     @torch.no_grad()
     def _fault(self, path: str) -> str | None:
         """Decodes greedily on `path`, and has the plain model judge every token."""
-        model, sampling = self._actor.model, Sampling(_PROBE_TOKENS, [], temperature=0)
+        model = self._actor.model
+        sampling = Sampling(_PROBE_TOKENS, [], temperature=0)
         vocabulary = model.transformer.get_input_embeddings().num_embeddings
         generator = torch.Generator().manual_seed(0)
         prompts = [torch.randint(vocabulary, (length,), generator=generator) for length in _PROBE_LENGTHS]
@@ -111,7 +122,8 @@ class HybridRollout:
             if path == _KERNELS:
                 stack.enter_context(kernels.kernels_running(self._actor.engine))
             if self._rollout is None:  # it is kept for its captured graph
-                library, pad_only = rollout_library(), SimpleNamespace(pad_token_id=0, eos_token_id=None)
+                library = rollout_library()
+                pad_only = SimpleNamespace(pad_token_id=0, eos_token_id=None)
                 options = library.HybridEngineRolloutConfig(use_graph_capture=path == _GRAPH)
                 self._rollout = library.HybridEngineRollout(self._actor.engine, pad_only, options)
             if path != _KERNELS:
@@ -121,7 +133,8 @@ class HybridRollout:
             yield
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Tensor]:
-        library, ranks = rollout_library(), self._actor.ranks
+        library = rollout_library()
+        ranks = self._actor.ranks
         ids, mask = pad_rows([request.prompt for request in requests], fill=0, left=True)
         if self.path == _GRAPH:  # each new width is captured anew
             self._graph_width = max(self._graph_width, ids.shape[1])

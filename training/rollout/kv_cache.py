@@ -16,8 +16,13 @@ _CALL_COST = 400  # what one more attention call costs on a CPU, in cached posit
 
 class KVCache:
     def __init__(self, slots: int, capacity: int) -> None:
-        self.slots, self.capacity = slots, capacity
+        self.slots = slots
+        self.capacity = capacity
         self._layers: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(states.nbytes for layer in self._layers for states in layer)
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's [slots, heads, capacity, dim] keys and values. Their shape is learnt from the first pass."""
@@ -30,6 +35,7 @@ class KVCache:
         return self._layers[index]
 
     def move(self, source: int, target: int, length: int) -> None:
+        """Copy the first `length` positions of one slot to another."""
         for layer in self._layers:
             for states in layer:
                 states[target, :, :length] = states[source, :, :length]
@@ -57,8 +63,13 @@ class CachedAttention:
         prefill: PackedAttention | None = None,
         wanted: Tensor | None = None,
     ) -> None:
-        self._cache, self._slots, self._spans, self._prefill = cache, slots, spans, prefill
-        self.positions, self.wanted, self._layer = positions, wanted, 0
+        self.positions = positions
+        self.wanted = wanted
+        self._cache = cache
+        self._slots = slots
+        self._spans = spans
+        self._prefill = prefill
+        self._layer = 0
         self._masks: list[Tensor] = []
 
     @classmethod
@@ -83,7 +94,9 @@ class CachedAttention:
         keys[self._slots, :, self.positions] = key
         values[self._slots, :, self.positions] = value
         # The query heads that share a key head act as its queries, so the cache is read once and never copied.
-        grouped, outputs, rows = query.unflatten(1, (key.shape[1], -1)), [], 0
+        grouped = query.unflatten(1, (key.shape[1], -1))
+        outputs = []
+        rows = 0
         for (slots, width), mask in zip(self._spans, self._masks, strict=True):
             seen = keys[slots, :, :width], values[slots, :, :width]
             outputs.append(scaled_dot_product_attention(grouped[slots], *seen, mask, scale=scale).flatten(1, 2))
@@ -101,11 +114,15 @@ class CachedAttention:
 def _spans(widths: Sequence[int], call_cost: float) -> list[Span]:
     """A span is read up to its longest slot. It ends once its waste and the saving of the rest outweigh a call."""
     widest_after = [*accumulate(reversed(widths), max, initial=0)][-2::-1]
-    spans, start, width, needed = [], 0, 0, 0
+    spans = []
+    start = width = needed = 0
     for end, (own, later) in enumerate(zip(widths, widest_after, strict=True), start=1):
-        width, needed = max(width, own), needed + own
-        wasted, saved = width * (end - start) - needed, (width - later) * (len(widths) - end)
+        width = max(width, own)
+        needed += own
+        wasted = width * (end - start) - needed
+        saved = (width - later) * (len(widths) - end)
         if end == len(widths) or min(wasted, saved) > call_cost:
             spans.append(Span(slice(start, end), width))
-            start, width, needed = end, 0, 0
+            start = end
+            width = needed = 0
     return spans

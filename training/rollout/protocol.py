@@ -33,8 +33,12 @@ class Sampling:
 
 
 class Rollout(Protocol):
-    def __call__(
-        self, model: LanguageModel, requests: Sequence[Request], sampling: Sampling, batch_size: int
-    ) -> list[Completion]:
+    """Generates with the weights that it was last given. `Decoder` and `HybridRollout` are the two that exist."""
+
+    def set_weights(self, model: LanguageModel) -> None:
+        """Called before each rollout, with whole weights that stay valid until it has ended."""
+        ...
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, batch_size: int) -> list[Completion]:
         """One completion per request, in order, with at most `batch_size` in progress at a time."""
         ...

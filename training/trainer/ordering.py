@@ -58,14 +58,14 @@ def reordered(
 ) -> Iterator[list[int]]:
     """`steps` are all the run's. Those that a resumed run has taken are not yielded."""
     config = d3_config(settings)
-    twin = model.weights.twin
+    unsharded = model.weights.unsharded
     ranks = model.ranks
     # The Fisher variant takes each part of a loss for an example.
     size = 1 if config.estimator == "fisher" else settings.per_device_train_batch_size
 
     def loss(indexes: list[int]) -> Iterator[Part]:
-        for batch in passes_alone(rows_of(indexes), objective.tokens, size, twin):
-            yield objective.sums(twin, batch)["loss"], sum(map(objective.count, batch))
+        for batch in passes_alone(rows_of(indexes), objective.tokens, size, unsharded):
+            yield objective.sums(unsharded, batch)["loss"], sum(map(objective.count, batch))
 
     def record(window: Window) -> None:
         advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
@@ -78,7 +78,7 @@ def reordered(
     class Scheduler(D3Scheduler):
         def solve(self, batches: Sequence[Any]) -> Window:
             # A small step is lost in bf16's rounding.
-            with model.weights.lent(torch.float32 if config.estimator in _BY_FINITE_DIFFERENCES else None):
+            with model.weights.gathered(torch.float32 if config.estimator in _BY_FINITE_DIFFERENCES else None):
                 return super().solve(batches)
 
         def save_state(self, folder: Path) -> dict[str, Any]:
@@ -91,13 +91,15 @@ def reordered(
         model.weights.keep_in_step()
         return ranks.merge(tensors)
 
-    trained = {twin.get_parameter(name) for name, own in model.model.named_parameters() if own.requires_grad}
+    trained = {unsharded.get_parameter(name) for name, own in model.model.named_parameters() if own.requires_grad}
     # LoRA may have been put on other blocks than the last.
-    probed = trained if settings.data_order == "d3_paper" else trained.intersection(last_blocks(twin)) or trained
+    probed = trained if settings.data_order == "d3_paper" else trained.intersection(last_blocks(unsharded)) or trained
     for borrower in probed:
         borrower.requires_grad_(True)
     method = f"{config.estimator} estimate, {config.solver} solver"
     logger.info("  order: %s (%s), in windows of %d steps", settings.data_order, method, config.window)
-    scheduler = Scheduler(twin, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=merge)
+    scheduler = Scheduler(
+        unsharded, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=merge
+    )
     checkpoints.include("d3", scheduler)
     return scheduler.reorder(steps)

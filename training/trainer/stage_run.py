@@ -17,12 +17,13 @@ from training.checkpoint.store import CheckpointStore
 from training.config.run import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
-from training.engine.runtime import DTYPE_NAMES, choose_dtype, keep_freed_memory, start_ranks, without_kernels_per_shape
+from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import RewardError, SaveError, UserError, see
 from training.folders.layout import CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
 from training.folders.run_folder import RunFolder
+from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
 from training.models.seen_prompts import SeenPrompts
 from training.reporting.stopwatch import Stopwatch
@@ -82,8 +83,6 @@ class StageRun:
     def placement(self, models: Sequence[ModelPlan], longest: int, batch_flag: str, **work: Any) -> Placement:
         """Checks that the run fits into memory and onto the disk. `work` has the stage's sizes for `RunPlan`."""
         ranks = self.ranks
-        if ranks.device.type == "cpu":
-            keep_freed_memory(max(model.zero_stage for model in models), ranks.size)
         plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
         pass_limit = tokens_that_fit(plan.pass_tokens, lambda tokens: replace(plan, pass_tokens=tokens), ranks)
         if pass_limit:

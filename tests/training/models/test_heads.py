@@ -94,10 +94,3 @@ def test_logits_are_computed_again_beyond_a_chunk_and_the_heads_gradient(is_trai
     with tiny.counting_flops() as counter:
         head(torch.randn(rows, 8, requires_grad=True), torch.arange(rows), 1.0, False)[0].sum().backward()
     assert counter.get_total_flops() == matmuls * 2 * rows * 8 * 30
-
-
-@pytest.mark.parametrize("rows", [1, 7, 40])
-@pytest.mark.parametrize("vocabulary", [30, 192, 301])
-def test_the_decoders_logits_are_the_layers_own(rows, vocabulary):
-    linear, hidden = torch.nn.Linear(8, vocabulary), torch.randn(rows, 8)
-    assert_close(heads.LogProbHead(linear).logits(hidden), linear(hidden))

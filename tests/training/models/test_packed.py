@@ -98,13 +98,3 @@ def test_the_layout_given_to_the_cuda_kernel_describes_the_same_attention(monkey
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     plan, states = attention_inputs()
     assert_close(plan.variable_length(*states, 0.3), plan.per_segment(*states, 0.3))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_the_cuda_kernel_equals_per_segment_attention(model_folder):
-    plan, states = attention_inputs(torch.bfloat16, "cuda")
-    fused, separate = plan.variable_length(*states, 0.3), plan.per_segment(*states, 0.3)
-    assert_close(fused, separate, atol=2e-2, rtol=2e-2)
-    assert_close(*(torch.autograd.grad(output.sum(), states) for output in (fused, separate)), atol=5e-2, rtol=5e-2)
-    assert tiny.load_language_model(model_folder("llama"), torch.bfloat16, "cuda").packed

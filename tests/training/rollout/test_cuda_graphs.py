@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -10,8 +11,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from training.config.roles import Lora
+from training.models.lora import add_lora, without_lora
 from training.rollout import cuda_graphs, decoder, kv_cache
-from training.rollout.decoder import decode_packed
+from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 
 LENGTHS = (2, 12, 1, 216, 7, 7, 18)  # the longest ends on the model's last position
@@ -46,10 +49,10 @@ class Graph(TorchDispatchMode):
                 old.copy_(new)
 
 
-def in_bursts(monkeypatch, capture):
+def on_graphs(monkeypatch, capture):
     monkeypatch.setattr(cuda_graphs, "_WIDTH_STEP", 32)
     monkeypatch.setattr(cuda_graphs, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(decoder, "_bursts", lambda *given: cuda_graphs.Bursts(*given[:3], capture))
+    monkeypatch.setattr(decoder, "_new_multi_step", lambda *given: cuda_graphs.MultiStep(*given[:4], capture))
     cuda_graphs._warn_once.cache_clear()
 
 
@@ -57,34 +60,71 @@ def in_bursts(monkeypatch, capture):
 @pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
 @pytest.mark.parametrize("slots", [3, 16])
 @pytest.mark.parametrize("capture", [None, Graph])
-def test_bursts_give_the_answers_of_single_steps(layout, slots, capture, model_folder, monkeypatch, caplog):
+def test_multi_steps_give_the_answers_of_single_steps(layout, slots, capture, model_folder, monkeypatch, caplog):
     model = tiny.load_language_model(model_folder(layout))
-    expected = decode_packed(model, REQUESTS, SAMPLING, slots)
+    expected = Decoder(model).generate(REQUESTS, SAMPLING, slots)
     assert len({len(tokens) for tokens, *_ in expected}) > 2
-    in_bursts(monkeypatch, capture)
-    assert_close(decode_packed(model, REQUESTS, SAMPLING, slots), expected, atol=1e-5, rtol=0)
+    on_graphs(monkeypatch, capture)
+    assert_close(Decoder(model).generate(REQUESTS, SAMPLING, slots), expected, atol=1e-5, rtol=0)
     assert "captured graph" not in caplog.text
 
 
-def test_a_graph_replaces_the_models_python_and_the_host_reads_once_a_burst(model_folder, monkeypatch):
+def test_a_graph_replaces_the_models_python_and_the_host_reads_once_for_several_steps(model_folder, monkeypatch):
     model, passes, reads, tolist = tiny.load_language_model(model_folder("llama")), [], [], torch.Tensor.tolist
     model.transformer.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
-    in_bursts(monkeypatch, Graph)
+    on_graphs(monkeypatch, Graph)
     monkeypatch.setattr(cuda_graphs, "_WIDTH_STEP", 256)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: reads.append(1) or tolist(self))
-    decode_packed(model, REQUESTS[:3], Sampling(1 + 4 * cuda_graphs.STEPS_PER_BURST, []), 3)
+    Decoder(model).generate(REQUESTS[:3], Sampling(1 + 4 * cuda_graphs.STEPS_PER_READ, []), 3)
     assert len(passes) == 4  # the prompts, the step to compare with, a warm-up and the capture
     assert len(reads) == 2 * (1 + 4)  # tokens and log-probs
 
 
-def test_the_cache_is_freed_when_the_rollout_ends(model_folder, monkeypatch):
-    model, caches = tiny.load_language_model(model_folder("llama")), []
-    monkeypatch.setattr(
-        decoder, "_bursts", lambda *given: caches.append(weakref.ref(given[1])) or cuda_graphs.Bursts(*given[:3], None)
-    )
+@pytest.mark.parametrize("layout", ["llama", "gpt2"])
+def test_graphs_are_kept_for_as_long_as_they_compute_the_model_as_it_is(layout, model_folder, monkeypatch):
+    model = tiny.load_language_model(model_folder(layout))
+    add_lora(model, Lora(rank=2, alpha=2, module_name=None, alone=False, learning_rate=1), "--lora_module_name", 0)
+    captures = []
+    kept = Decoder(model)
+
+    def captures_again(requests=REQUESTS, sampling=SAMPLING):
+        expected = Decoder(model).generate(requests, sampling, 3)
+        captures.clear()
+        with monkeypatch.context() as patch:
+            on_graphs(patch, lambda step: captures.append(1) or Graph(step))
+            patch.setattr(cuda_graphs, "_WIDTH_STEP", 256)
+            patch.setattr(cuda_graphs, "_FEWEST_ROWS", 16)
+            patch.setattr(decoder, "_room_to_keep", lambda _: 2**30)
+            assert_close(kept.generate(requests, sampling, 3), expected, atol=1e-5, rtol=0)
+        return bool(captures)
+
+    assert captures_again()
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(1)), alpha=0.05)
+    assert not captures_again()
+    assert not captures_again(REQUESTS[:3])
+    with without_lora(model):
+        assert captures_again()
+    assert captures_again()
+    moved = next(parameter for parameter in model.parameters() if parameter.dim() == 1)
+    moved.data = 2 * moved.data
+    assert captures_again()
+    assert captures_again(sampling=replace(SAMPLING, temperature=1.3))
+
+
+def test_a_large_cache_is_freed_when_the_rollout_ends(model_folder, monkeypatch):
+    rollout = Decoder(tiny.load_language_model(model_folder("llama")))
+    caches = []
+    on_graphs(monkeypatch, None)
+
+    def recording(*sizes):
+        caches.append(weakref.ref(cache := kv_cache.KVCache(*sizes)))
+        return cache
+
+    monkeypatch.setattr(cuda_graphs, "KVCache", recording)
     gc.disable()
     try:
-        decode_packed(model, REQUESTS, SAMPLING, 3)
+        rollout.generate(REQUESTS, SAMPLING, 3)
         assert caches[0]() is None
     finally:
         gc.enable()
@@ -99,26 +139,16 @@ def refusing(step):
 )
 def test_a_graph_that_does_not_work_is_left_out(capture, reason, model_folder, monkeypatch, caplog):
     model = tiny.load_language_model(model_folder("llama"))
-    expected = decode_packed(model, REQUESTS, SAMPLING, 3)
-    in_bursts(monkeypatch, capture)
-    assert_close(decode_packed(model, REQUESTS, SAMPLING, 3), expected, atol=1e-5, rtol=0)
+    expected = Decoder(model).generate(REQUESTS, SAMPLING, 3)
+    on_graphs(monkeypatch, capture)
+    assert_close(Decoder(model).generate(REQUESTS, SAMPLING, 3), expected, atol=1e-5, rtol=0)
     assert caplog.text.count(reason) == 1
 
 
 def test_a_cpu_reads_short_slots_only_as_far_as_they_go(model_folder, monkeypatch):
     assert kv_cache._spans([300, 290, 100, 90, 80, 80], 100) == [(slice(0, 3), 300), (slice(3, 6), 90)]
     model = tiny.load_language_model(model_folder("llama"))
-    expected = decode_packed(model, REQUESTS, SAMPLING, 16)
+    expected = Decoder(model).generate(REQUESTS, SAMPLING, 16)
     monkeypatch.setattr(kv_cache, "_CALL_COST", 0)
     model.tokens_per_pass = 10
-    assert_close(decode_packed(model, REQUESTS, SAMPLING, 16), expected, atol=1e-5, rtol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
-def test_captured_graphs_give_the_answers_of_a_cpu(layout, model_folder, caplog):
-    cuda_graphs._warn_once.cache_clear()
-    on_cpu, on_gpu = (tiny.load_language_model(model_folder(layout), device=device) for device in ("cpu", "cuda"))
-    assert_close(*(decode_packed(model, REQUESTS, SAMPLING, 3) for model in (on_gpu, on_cpu)), atol=1e-4, rtol=0)
-    assert "captured graph" not in caplog.text
+    assert_close(Decoder(model).generate(REQUESTS, SAMPLING, 16), expected, atol=1e-5, rtol=0)

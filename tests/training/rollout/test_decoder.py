@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from data_utils.batching import pack, predicting
 from training.errors import UserError
-from training.rollout.decoder import rollout_for
+from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 from training.rollout.sampler import Answer, extend
 
@@ -16,7 +16,7 @@ SOME_STOPS = list(range(0, 400, 8))
 
 
 def decode(model, sampling, batch_size=3, requests=REQUESTS):
-    return rollout_for(model)(model, requests, sampling, batch_size)
+    return Decoder(model).generate(requests, sampling, batch_size)
 
 
 def tokens(completions):

@@ -35,7 +35,8 @@ def make_rollout(model_folder):
         maker, _ = models.load(config, Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
 
         def answers(sampling, requests=REQUESTS):
-            return [tokens.tolist() for tokens, *_ in maker.rollout(maker.actor.model, requests, sampling, 3)]
+            maker.rollout.set_weights(maker.actor.model)
+            return [tokens.tolist() for tokens, *_ in maker.rollout.generate(requests, sampling, 3)]
 
         return maker.actor, answers
 

@@ -11,7 +11,7 @@ from troubles import start
 from training import PPOConfig
 from training.errors import UserError
 from training.models.wrappers import WrappedModel
-from training.rollout.decoder import decode_packed
+from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 
 LETTERS = (
@@ -41,9 +41,9 @@ def test_the_decoder_computes_a_shared_prompt_once_and_gives_the_same_answers(sl
     model, sampling = tiny.load_language_model(model_folder("llama")), Sampling(9, range(0, 380, 5))
     prompts = [tiny.random_ids(length, length) for length in (20, 7, 31, 12)]
     requests = [Request(prompt, (row, each)) for row, prompt in enumerate(prompts) for each in range(3)]
-    alone = [decode_packed(model, [request], sampling, 1)[0] for request in requests]
+    alone = [Decoder(model).generate([request], sampling, 1)[0] for request in requests]
     computed.clear()
-    torch.testing.assert_close(decode_packed(model, requests, sampling, slots), alone, atol=1e-4, rtol=0)
+    torch.testing.assert_close(Decoder(model).generate(requests, sampling, slots), alone, atol=1e-4, rtol=0)
     assert sum(computed) == 70 * (1 if slots >= 3 else 2) + sum(len(tokens) - 1 for tokens, *_ in alone)
 
 

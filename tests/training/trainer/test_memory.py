@@ -47,7 +47,7 @@ def test_a_recipe_loads_quotes_its_estimate_and_leaves_room(name):
         return model_plan(scorer if scalar else causal, scalar, role, engine_config(config, role), frozen_copy)
 
     def needs(models, rows, length, **more):
-        plan = RunPlan(models, 2, gpus, 1, rows * length, **more)
+        plan = RunPlan(models, 2, gpus, 1, rows * length, on_gpu=True, **more)
         return round((estimate(plan).device.total() + budget.GPU_RUNTIME_BYTES) / 1e9)
 
     length = int(re.search(r"with (\d+) tokens in every row", path.read_text())[1])

@@ -34,9 +34,11 @@ def accumulate_in_place(model: nn.Module) -> None:
 def _linear(layer: Any, hidden: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or layer.weight.grad is None:
         return type(layer).forward(layer, hidden)
-    weight, gradient = layer.weight, layer.weight.grad
+    weight = layer.weight
+    gradient = layer.weight.grad
     if isinstance(layer, Conv1D):
-        weight, gradient = weight.T, gradient.T
+        weight = weight.T
+        gradient = gradient.T
     return _Linear.apply(hidden.flatten(0, -2), weight, layer.bias, gradient).unflatten(0, hidden.shape[:-1])
 
 
@@ -56,7 +58,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        hidden, weight = ctx.saved_tensors
+        needed = ctx.needs_input_grad
         ctx.gradient.addmm_(upstream.T, hidden)
         return upstream @ weight if needed[0] else None, None, upstream.sum(dim=0) if needed[2] else None, None
 
@@ -64,14 +67,17 @@ class _Linear(torch.autograd.Function):
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, layer: nn.Embedding) -> Tensor:
-        ctx.ids, ctx.layer = ids.flatten(), layer
+        ctx.ids = ids.flatten()
+        ctx.layer = layer
         return functional.embedding(ids, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
-        ids, rows = ctx.ids, upstream.flatten(0, -2)
+        ids = ctx.ids
+        rows = upstream.flatten(0, -2)
         if (padding := ctx.layer.padding_idx) is not None:
-            ids, rows = ids[ids != padding], rows[ids != padding]
+            rows = rows[ids != padding]
+            ids = ids[ids != padding]
         ctx.layer.weight.grad.index_add_(0, ids, rows)
         return None, None, None

@@ -33,7 +33,8 @@ def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, i
     room = min(ranks.each(lambda: capacity(ranks.device)))
     if ranks.any(needs(plan).total() > _SAFE_SHARE * room):
         plan = replace(plan, gathers_whole=False)
-    parts, host = needs(plan), 0 if on_cpu else estimate(plan).host.total()
+    parts = needs(plan)
+    host = 0 if on_cpu else estimate(plan).host.total()
     listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.most_common() if size >= 5e7)
     offloaded = f"; {host / 1e9:.1f} GB in host memory" if host else ""
     logger.info(f"  memory per rank: about {parts.total() / 1e9:.1f} of {room / 1e9:.1f} GB ({listed}){offloaded}")
@@ -64,7 +65,7 @@ def tokens_that_fit(wanted: int, plan_for: Callable[[int], RunPlan], ranks: Rank
 
 
 def _needs(plan: RunPlan, device: torch.device, runtime: int) -> Counter[str]:
-    found = estimate(plan)
+    found = estimate(replace(plan, on_gpu=device.type != "cpu"))
     return found.device + (found.host if device.type == "cpu" else Counter()) + Counter(libraries=runtime)
 
 

@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from training.models.heads import LOGITS_PER_CHUNK
+from training.models.heads import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from training.trainer.memory.outline import Outline
 
 _FP32 = 4
 # What a block keeps of each token for the backward pass, in multiples of its two widths.
-_KEPT_WIDTHS, _KEPT_INNER_WIDTHS = 9, 3.5
+_KEPT_WIDTHS = 9
+_KEPT_INNER_WIDTHS = 3.5
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class RunPlan:
     probes: str | None = None  # the --data_order, if it is one of D3's
     scorer: ScorerPlan | None = None
     gathers_whole: bool = True
+    on_gpu: bool = False
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Estimate:
 
 
 def estimate(plan: RunPlan) -> Estimate:
+    """What lasts through a run, and the largest of what comes and goes."""
     result = Estimate(Counter(), Counter())
     for model in plan.models:
         _add_lasting(result, model, plan)
@@ -93,7 +96,8 @@ def _local(count: float, model: ModelPlan, plan: RunPlan) -> float:
 
 
 def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
-    size, stage = plan.element_bytes, model.zero_stage
+    size = plan.element_bytes
+    stage = model.zero_stage
     trained = _local(model.trained, model, plan)
     base = _local(model.outline.parameters, model, plan) * size / (plan.replicas if stage == 3 else 1)
     adapters = model.lora_rank * model.outline.per_lora_rank * size / (plan.replicas if stage == 3 else 1)
@@ -117,7 +121,8 @@ def _activations(model: ModelPlan, plan: RunPlan, blocks: int) -> int:
     outline = model.outline
     per_block = _KEPT_WIDTHS * outline.width + _KEPT_INNER_WIDTHS * outline.inner_width / plan.tensor_size
     kept = outline.width * blocks + per_block if model.checkpointing else per_block * blocks
-    logits = 3 * _FP32 * min(LOGITS_PER_CHUNK, plan.pass_tokens * outline.vocabulary)
+    chunk = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if plan.on_gpu else 1)
+    logits = 3 * _FP32 * min(chunk, plan.pass_tokens * outline.vocabulary)
     return int(plan.pass_tokens * kept * plan.element_bytes + logits)
 
 
@@ -144,7 +149,8 @@ def _updating(model: ModelPlan, plan: RunPlan) -> Counter[str]:
 
 def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     """Rollouts, scoring and D3's probes."""
-    outline, held = model.outline, Counter[str]()
+    outline = model.outline
+    held = Counter[str]()
     if not (plan.cached_tokens or plan.probes):
         return held
     if model.zero_stage == 3 or model.offloads_frozen_copy or (plan.probes and plan.tensor_size > 1):

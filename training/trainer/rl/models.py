@@ -21,7 +21,7 @@ from training.reporting.stopwatch import Stopwatch
 from training.rewards.classifier import TextRewardModel
 from training.rewards.mixture import RewardMixture
 from training.rewards.scorer import Scorer
-from training.rollout.decoder import rollout_for
+from training.rollout.decoder import Decoder
 from training.rollout.experience import ExperienceMaker
 from training.rollout.hybrid import HybridRollout
 from training.trainer.memory.estimate import ModelPlan, ScorerPlan
@@ -118,7 +118,7 @@ class PPOModels:
         if len(self.mixture.weights) > 1 or self.mixture.functions:
             logger.info("  reward: %s", " ".join(f"{each:+g} x {name}" for name, each in self.mixture.weights.items()))
         communicates = actor.weights.by_block or ranks.tensor_size > 1
-        rollout = HybridRollout(actor) if self.actor_engine.hybrid else rollout_for(actor.model, communicates)
+        rollout = HybridRollout(actor) if self.actor_engine.hybrid else Decoder(actor.model, communicates)
         stops = stop_ids(actor.model, self.actor_format)
         limit = (self.reward or self.actor).position_limit
         scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, ranks)

@@ -1,11 +1,13 @@
-"""The paths that only CUDA has. `make test-gpu` runs them."""
+"""Whole runs on CUDA, each in a process of its own."""
 
+import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from runs import launch, metrics, steps
+from runs import flags, launch, metrics, run, steps
 
 from training import PPOConfig
 
@@ -70,3 +72,16 @@ def test_grpo_and_dpo_start_at_their_reference_and_move_away(stage_settings, tmp
     first, *_, last = steps("dpo")
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-2)
     assert last["loss"] < first["loss"]
+
+
+@pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
+def test_the_command_runs_packed_in_bf16(zero_stage, model_folder, data_file, tmp_path):
+    given = flags(model_name_or_path=model_folder("llama"), data_path=data_file, data_split="6,2,2")
+    settings = flags(zero_stage=zero_stage, max_answer_seq_len=8, learning_rate=3e-3)
+    out, _ = run([sys.executable, "-m", "training", "train", *given, *settings], tmp_path, DS_ACCELERATOR="cuda")
+    assert "cuda rank, bfloat16" in out
+    assert "padded path" not in out
+    sft = json.loads((tmp_path / "output/sft/summary.json").read_text())
+    assert sft["after"]["eval_loss"] < sft["before"]["eval_loss"]
+    first = steps(tmp_path / "output/ppo")[0]
+    assert (first["kl"], first["clip_fraction"]) == pytest.approx((0, 0), abs=1e-3)

@@ -23,7 +23,7 @@ _SECONDS_FOR_A_GREETING = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5}  # a silent machine counts as gone after 35 s
 
 
-class Lifeline:
+class Watchdog:
     def __init__(self, store: distributed.Store, rank: int, size: int, host: str, on_loopback: bool) -> None:
         self._peers = _accept_all(store, size, on_loopback) if rank == 0 else {_connect(store, rank, host): 0}
         self._at_work, self._lost, self._message = False, threading.Event(), ""
@@ -32,7 +32,7 @@ class Lifeline:
             for option, value in _KEEPALIVE.items():
                 if hasattr(socket, option):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-        threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def set_at_work(self, at_work: bool) -> None:
         """A rank may leave while it is at rest."""
@@ -85,7 +85,7 @@ def _accept_all(store: distributed.Store, size: int, on_loopback: bool) -> dict[
     peers: dict[socket.socket, int] = {}
     with socket.create_server(address, family=family, backlog=size, dualstack_ipv6=both_families) as server:
         server.settimeout(TIME_TO_START.total_seconds())
-        store.set("lifeline", f"{server.getsockname()[1]} {token.decode()}")
+        store.set("watchdog", f"{server.getsockname()[1]} {token.decode()}")
         while len(peers) < size - 1:
             connection, greeting = server.accept()[0], b""
             connection.settimeout(_SECONDS_FOR_A_GREETING)
@@ -100,7 +100,7 @@ def _accept_all(store: distributed.Store, size: int, on_loopback: bool) -> dict[
 
 
 def _connect(store: distributed.Store, rank: int, host: str) -> socket.socket:
-    port, token = store.get("lifeline").split()
+    port, token = store.get("watchdog").split()
     connection = socket.create_connection((host, int(port)))
     connection.sendall(token + rank.to_bytes(4))
     return connection

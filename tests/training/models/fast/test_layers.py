@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from data_utils.batching import last_token, pack, predicting
 from training.models.blocks import blocks_of, recompute_in_backward
-from training.models.fast import shortcuts
+from training.models.fast import layers
 from training.models.fast.in_place import accumulate_in_place
 
 LAYOUTS = [*tiny.PACKED_LAYOUTS, "qwen3", "mistral", "llama_gelu", "neox"]
@@ -37,7 +37,7 @@ def test_two_passes_give_twice_the_plain_gradient_without_a_new_tensor(layout, c
         for vector in (parameter for parameter in each.parameters() if parameter.dim() == 1):
             vector.data += 0.2 * torch.randn(len(vector), generator=generator)
         each.get_input_embeddings().padding_idx = int(ROWS[0][0])
-    assert model.has_shortcuts
+    assert model.has_fast_layers
     if checkpointed:
         recompute_in_backward(model.transformer)
     accumulate_in_place(model)
@@ -71,12 +71,12 @@ def test_the_last_block_computes_only_the_wanted_positions(layout, widest, model
 @pytest.mark.parametrize(
     ("wrong", "reason"), [(lambda gate, up: gate * up, "their outputs differ"), (None, "they fail")]
 )
-def test_a_model_that_the_shortcuts_do_not_fit_keeps_its_own_layers(wrong, reason, model_folder, monkeypatch, caplog):
+def test_a_model_that_the_fast_layers_do_not_fit_keeps_its_own_layers(wrong, reason, model_folder, monkeypatch, caplog):
     expected = loss_on_last_three(tiny.load_language_model(model_folder("llama")))
-    monkeypatch.setattr(shortcuts, "gated", wrong)
+    monkeypatch.setattr(layers, "gated", wrong)
     with caplog.at_level(logging.INFO, "training"):
         model = tiny.load_language_model(model_folder("llama"))
-    assert (model.packed, model.has_shortcuts) == (True, False)
+    assert (model.packed, model.has_fast_layers) == (True, False)
     assert f"runs without our faster layers: {reason}" in caplog.text
     assert_close(loss_on_last_three(model), expected)
 
@@ -84,4 +84,4 @@ def test_a_model_that_the_shortcuts_do_not_fit_keeps_its_own_layers(wrong, reaso
 def test_no_kernels_of_the_hub_take_their_place_in_training_mode(model_folder):
     model = tiny.load_language_model(model_folder("llama")).train().eval()
     assert not model.transformer.use_kernels
-    assert model.transformer.model.norm.forward.func is shortcuts._norm
+    assert model.transformer.model.norm.forward.func is layers._norm

@@ -1,0 +1,100 @@
+"""What only CUDA has, in this process: each against the plain computation."""
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from data_utils.batching import Segment, TokenRow, pack
+from training.models import heads
+from training.models.attention import PackedAttention
+from training.rollout import cuda_graphs
+from training.rollout.decoder import Decoder
+from training.rollout.protocol import Request, Sampling
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+LENGTHS = (2, 12, 1, 216, 7, 7, 18)  # the longest ends on the model's last position
+REQUESTS = [Request(tiny.random_ids(length, row), (7, row)) for row, length in enumerate(LENGTHS)]
+SAMPLING = Sampling(40, list(range(0, 400, 25)), 0.8)
+HALF_PRECISIONS = [torch.bfloat16, torch.float16]
+
+
+def error(found, expected):
+    return float((found.double().cpu() - expected.double().cpu()).norm() / expected.double().norm())
+
+
+def test_the_flash_kernel_equals_per_segment_attention():
+    segments = [Segment(5), Segment(7), Segment(3, prefix=1), Segment(9, prefix=1), Segment(1)]
+    plan = PackedAttention(segments, torch.device("cuda"))
+    generator = torch.Generator().manual_seed(0)
+    states = [torch.randn(25, count, 16, generator=generator).cuda().bfloat16().requires_grad_() for count in (4, 2, 2)]
+    fused = plan.variable_length(*states, 0.3)
+    separate = plan.per_segment(*states, 0.3)
+    assert_close(fused, separate, atol=2e-2, rtol=2e-2)
+    assert_close(*(torch.autograd.grad(output.sum(), states) for output in (fused, separate)), atol=5e-2, rtol=5e-2)
+
+
+@pytest.mark.parametrize("dtype", HALF_PRECISIONS)
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_heads_logits_are_never_rounded_to_half_precision(dtype, fused, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 4 * 1000)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 1000).to("cuda", dtype)
+    hidden = (8 * torch.randn(300, 64)).to("cuda", dtype).requires_grad_()
+    targets = torch.randint(1000, (300,), device="cuda")
+    loss = heads.SequenceLoss(lambda log_probs: -log_probs.sum(), [100, 200]) if fused else None
+    output = heads.LogProbHead(layer)(hidden, targets, 0.7, False, loss)
+    inputs = [hidden, layer.weight, layer.bias]
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    expected = (torch.nn.functional.linear(*exact) / 0.7).log_softmax(1).gather(1, targets[:, None])[:, 0]
+    assert_close(output.log_probs.double(), expected, atol=1e-4, rtol=0)
+    gradients = torch.autograd.grad(output.loss if fused else -output.log_probs.sum(), inputs)
+    for found, wanted in zip(gradients, torch.autograd.grad(-expected.sum(), exact), strict=True):
+        assert error(found, wanted) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("layout", [*tiny.PACKED_LAYOUTS, "qwen3", "neox"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 5e-2)])
+def test_a_packed_pass_has_the_gradient_of_a_cpu(layout, dtype, tolerance, model_folder):
+    prompt = tiny.random_ids(30, 0)
+    groups = [[torch.cat([prompt, tiny.random_ids(length, length)]) for length in (9, 40)], [tiny.random_ids(70, 1)]]
+    batch = pack([[TokenRow(ids, torch.arange(len(ids) - 8, len(ids))) for ids in group] for group in groups])
+    gradients = []
+    for place in ((dtype, "cuda"), (torch.float32, "cpu")):
+        model = tiny.load_language_model(model_folder(layout), *place)
+        assert model.packed
+        model(batch, tiny.random_ids(24, 2)).log_probs.sum().backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+    assert error(*gradients) < tolerance
+
+
+@pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
+def test_captured_graphs_give_the_answers_of_a_cpu_and_follow_the_weights(layout, model_folder, caplog):
+    cuda_graphs._warn_once.cache_clear()
+    models = [tiny.load_language_model(model_folder(layout), device=device) for device in ("cuda", "cpu")]
+    decoders = [Decoder(model) for model in models]
+    kept = []
+    for _ in range(2):
+        assert_close(*(decoder.generate(REQUESTS, SAMPLING, 3) for decoder in decoders), atol=1e-4, rtol=0)
+        kept.append(decoders[0]._kept)
+        for parameter in (parameter for model in models for parameter in model.parameters()):
+            parameter.data.mul_(1.1)
+    assert kept[0] is kept[1] is not None
+    assert "captured graph" not in caplog.text
+
+
+@pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-2), (torch.bfloat16, 5e-2)])
+def test_in_half_precision_the_decoders_log_probs_are_the_plain_models(layout, dtype, tolerance, model_folder, caplog):
+    cuda_graphs._warn_once.cache_clear()
+    completions = Decoder(tiny.load_language_model(model_folder(layout), dtype, "cuda")).generate(REQUESTS, SAMPLING, 3)
+    plain = tiny.load_language_model(model_folder(layout))
+    for request, completion in zip(REQUESTS, completions, strict=True):
+        with plain.plain_attention():
+            logits = plain.transformer(torch.cat([request.prompt, completion.tokens])[None, :-1]).logits[0]
+        log_probs = (logits[len(request.prompt) - 1 :] / SAMPLING.temperature).log_softmax(1)
+        assert_close(
+            completion.log_probs, log_probs.gather(1, completion.tokens[:, None])[:, 0], atol=tolerance, rtol=0
+        )
+    assert "captured graph" not in caplog.text
