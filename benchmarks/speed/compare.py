@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from arithmetic import FULL_RATE_ROWS, SQUARE, matmul_rate, square_rate
-from jobs import OUR_ALLOCATOR, ROWS_PER_STEP, TUNINGS, Job, make_job, run
+from jobs import OUR_ALLOCATOR, ROWS_PER_STEP, Job, make_job, run, tunings_for
 from meter import DTYPES, ON_GPU
 from transformers import logging
 
@@ -70,7 +70,7 @@ def _compare(job: Job, arguments: argparse.Namespace) -> Iterator[list[str]]:
     work, ours = job["work"], None
     python = arguments.ppo_peer_python if work == "ppo" else arguments.peer_python
     program = [python, "side_generate.py" if work == "generation" else "side_trl.py"]
-    for peer, tunings in TUNINGS[work].items():
+    for peer, tunings in tunings_for(work, arguments.scale).items():
         same = _measure(program, job | {"peer": peer, "tuning": {}}, "same flags", arguments.folder)
         replay = {"peer": "d3-rlhf", "first_answers": same["steps"][0]["answers"]}
         ours = ours or _measure([sys.executable, "side_ours.py"], job | replay, "same flags", arguments.folder)
@@ -83,12 +83,15 @@ def _compare(job: Job, arguments: argparse.Namespace) -> Iterator[list[str]]:
                 _check(job, ours, tuned)
             if len(tuned["steps"]) == len(job["steps"]) and median(_ratios(tuned, ours)) < median(_ratios(best, ours)):
                 best_name, best = name, tuned
-        last = job | {"peer": peer, "tuning": tunings.get(best_name, {}), "environment": OUR_ALLOCATOR}
-        allocated = _measure(program, last, f"{best_name}, our allocator", arguments.folder)
+        allocated = ["", ""]
+        if not ON_GPU:
+            last = job | {"peer": peer, "tuning": tunings.get(best_name, {}), "environment": OUR_ALLOCATOR}
+            result = _measure(program, last, f"{best_name}, our allocator", arguments.folder)
+            allocated = [_seconds(result), _ratio(result, ours)]
         sides = ours, same, best
         yield [
             *(work, peer, _seconds(ours), _seconds(same), _ratio(same, ours), _seconds(best), _ratio(best, ours)),
-            *(best_name, _seconds(allocated), _ratio(allocated, ours), _share_of_matmul_rate(job, ours)),
+            *(best_name, *allocated, _share_of_matmul_rate(job, ours)),
             ", ".join(f"{side['bytes_above_state'] / 1e9:.2f}" for side in sides),
             "" if "flops" in job else ", ".join(map(_tokens_sampled, sides)),
         ]

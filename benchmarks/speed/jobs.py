@@ -19,6 +19,7 @@ from training.config.data import SplitSettings
 from training.trainer.loop import StepPlan
 
 Job = dict[str, Any]
+Tunings = dict[str, dict[str, dict[str, Job]]]
 SETTINGS = {"seed": 1234, "learning_rate": 1e-5, "kl_coef": 0.05}
 SETTINGS |= {"row_tokens": 512, "prompt_tokens": 256, "new_tokens": 64, "greedy_tokens": 8}
 ROWS_PER_STEP = {"sft": 8, "reward": 4, "dpo": 4, "generation": 64, "ppo": 8, "grpo": 4}
@@ -28,18 +29,15 @@ OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 _ONE = {"batch 1": {"per_device_train_batch_size": 1}}
 _GROUPED = {"length groups of 2": {"per_device_train_batch_size": 2}}
-# DeepSpeed takes only one of the two, and its adaptive prefill cannot sample.
-_ROLLOUT = {"use_graph_capture" if ON_GPU else "align_decode_fronts": True}
+_ALIGNED = {"align_decode_fronts": True}  # DeepSpeed's adaptive prefill cannot sample
 # By work and peer. The likeliest winner comes first, as it decides which of the others are repeated.
-TUNINGS: dict[str, dict[str, dict[str, Job]]] = {
+_CPU_TUNINGS: Tunings = {
     "sft": {"TRL": _ONE | _GROUPED | {"packed in twos": {"per_device_train_batch_size": 2, "padding_free": True}}},
     "reward": {"TRL": _ONE | _GROUPED},
     "dpo": {"TRL": _ONE | _GROUPED},
     "generation": {
         "generate": {f"length groups of {size}": {"batch_size": size} for size in (16, 32)},
-        "DeepSpeed": {
-            f"{'graphs' if ON_GPU else 'aligned'}, {size} slots": {"batch_size": size, **_ROLLOUT} for size in (32, 16)
-        },
+        "DeepSpeed": {f"aligned, {size} slots": {"batch_size": size, **_ALIGNED} for size in (32, 16)},
     },
     "ppo": {
         "TRL 1.12": {
@@ -55,6 +53,24 @@ TUNINGS: dict[str, dict[str, dict[str, Job]]] = {
         }
     },
 }
+
+
+def tunings_for(work: str, scale: int) -> dict[str, dict[str, Job]]:
+    """By peer. On a GPU all turn cuDNN's attention off, as we do: it builds a plan for every new length."""
+    if not ON_GPU:
+        return _CPU_TUNINGS[work]
+    whole = {"no cuDNN": {"cudnn": False}}
+    if work == "generation":
+        return {
+            "generate": whole,
+            "DeepSpeed": {"no cuDNN, graphs": {"cudnn": False, "use_graph_capture": True}} | whole,
+        }
+    if work in ("ppo", "grpo"):
+        return dict.fromkeys(_CPU_TUNINGS[work], whole)
+    size = ROWS_PER_STEP[work] * scale // 4
+    return {
+        "TRL": whole | {f"no cuDNN, length groups of {size}": {"cudnn": False, "per_device_train_batch_size": size}}
+    }
 
 
 def make_job(work: str, model: str, data_path: str, steps: int, scale: int, folder: Path) -> Job:

@@ -40,6 +40,7 @@ class Meter:
     def __init__(self) -> None:
         self.folder = Path(sys.argv[1])
         self.job: dict[str, Any] = json.loads((self.folder / "job.json").read_text())
+        torch.backends.cuda.enable_cudnn_sdp(self.job.get("tuning", {}).pop("cudnn", True))
         self.steps: list[dict[str, Any]] = []
         self._started = 0.0
 

@@ -35,6 +35,8 @@ def _product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not hidden.is_cuda:
+        return functional.linear(hidden, weight, bias).float()
     logits = _product(hidden, weight.T)
     return logits if bias is None else logits.add_(bias)
 
