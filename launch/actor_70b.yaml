@@ -1,5 +1,5 @@
 # A 70B actor on 16 GPUs of 80 GB, with LoRA. It has not been run.
-# Estimated GB per GPU, with 512 tokens in every row: sft 24, reward 25, ppo 44
+# Estimated GB per GPU, with 512 tokens in every row: sft 26, reward 25, ppo 46
 # Rank 0 needs 140 GB of host memory to load and to save. Every sampled token gathers all blocks, so keep the
 # generation batch large.
 #
