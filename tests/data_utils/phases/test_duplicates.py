@@ -126,7 +126,7 @@ def test_sft_trains_on_the_schedule_and_the_next_stage_follows_on(model_folder, 
     assert "Duplicates among 80 rows, by layer: url 60" in capsys.readouterr().out
     assert resolve(RewardConfig, [], {"model_name_or_path": "scheduled"}).dedup
     assert main(["prepare", "--clear_caches"]) == 0
-    assert "Removed 3 caches" in capsys.readouterr().out
+    assert "Removed 4 caches" in capsys.readouterr().out  # the scan, the verdicts and two phases
 
 
 @pytest.mark.parametrize(
