@@ -99,12 +99,13 @@ def test_a_builder_killed_while_writing_leaves_nothing_that_is_read(open_cache, 
 import os, signal, sys, transformers
 from data_utils import create_prompt_dataset
 from data_utils.phases import cache
-cache._file_sizes = lambda folder: os.kill(os.getpid(), signal.SIGKILL)
+sizes = cache._file_sizes
+cache._file_sizes = lambda at: os.kill(os.getpid(), signal.SIGKILL) if at.match(".sft-*/*") else sizes(at)
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[2])
 create_prompt_dataset(-1, sys.argv[1], "2,4,4", "cache", 1, 1, tokenizer, 64)
 """
     run([sys.executable, "-c", program, data_file, model_folder("qwen2")], tmp_path, status=-9)
-    assert list((tmp_path / "cache").glob(".*.building/*/train.arrow"))
+    assert list((tmp_path / "cache").glob(".sft-*.building/*/train.arrow"))
     dataset = open_cache()
     assert not dataset.report.was_cached
     assert contents(dataset) == contents(open_cache(output_path=tmp_path / "other"))
