@@ -45,19 +45,13 @@ class DPOObjective(_PerPair):
 
     def log_probs(self, model: Callable[..., HeadOutput], rows: Sequence[Pair]) -> Tensor:
         """[pairs, 2]: of the chosen and the rejected answer."""
-        groups = []
-        targets = []
-        for row in rows:
-            sides = list(zip(_sides(row), self._scored_positions(row), strict=True))
-            groups.append([predicting(ids, positions) for ids, positions in sides])
-            targets += [ids[positions] for ids, positions in sides]
-        per_token = model(pack(groups), torch.cat(targets)).log_probs
-        return torch.stack([answer.sum() for answer in per_token.split(list(map(len, targets)))]).view(-1, 2)
+        return _summed(self._per_token(model, rows))
 
     def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Pair]) -> dict[str, Tensor]:
-        log_probs = self.log_probs(model, rows)
+        answers = self._per_token(model, rows)
+        log_probs = _summed(answers)
         reference = torch.stack([row["reference"] for row in rows]).to(log_probs.device)
-        lengths = log_probs.new_tensor([list(map(len, self._scored_positions(row))) for row in rows])
+        lengths = log_probs.new_tensor(list(map(len, answers))).view(-1, 2)
         inputs = PreferenceInputs(log_probs, reference, lengths, self.beta)
         chosen, rejected = inputs.rewards.detach().unbind(dim=1)
         return {
@@ -69,12 +63,21 @@ class DPOObjective(_PerPair):
             "rejected_reward": rejected.sum(),
         }
 
-    def _scored_positions(self, row: Pair) -> list[Tensor]:
-        """A pair's common start adds the same to both answers, so only the tokens after it are scored."""
-        start = shared_prefix_length(_sides(row))
-        # An answer that fills the limit was cut, and learning its stop token would teach stopping in mid-sentence.
-        ends = [len(ids) - (len(ids) == self.max_length) for ids in _sides(row)]
-        return [torch.arange(start, max(end, start + 1)) for end in ends]
+    def _per_token(self, model: Callable[..., HeadOutput], rows: Sequence[Pair]) -> Sequence[Tensor]:
+        """Each answer's log-probs after its pair's common start, which would add the same to both."""
+        groups = []
+        targets = []
+        for pair in map(_sides, rows):
+            start = shared_prefix_length(pair)
+            # An answer that fills the limit was cut, and learning its stop token would teach stopping in mid-sentence.
+            ends = [max(len(ids) - (len(ids) == self.max_length), start + 1) for ids in pair]
+            groups.append([predicting(ids, torch.arange(start, end)) for ids, end in zip(pair, ends, strict=True)])
+            targets += [ids[start:end] for ids, end in zip(pair, ends, strict=True)]
+        return model(pack(groups), torch.cat(targets)).log_probs.split(list(map(len, targets)))
+
+
+def _summed(answers: Sequence[Tensor]) -> Tensor:
+    return torch.stack([answer.sum() for answer in answers]).view(-1, 2)
 
 
 def _sides(row: Pair) -> list[Tensor]:
