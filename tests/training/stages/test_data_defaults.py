@@ -390,6 +390,7 @@ def test_answers_that_fill_the_context_yield_to_the_longer_prompts_of_an_evaluat
     assert found["cut"] == {}
 
 
+@pytest.mark.slow
 def test_case_and_spacing_make_no_prompt_new(chain, stage, base):
     sft, reward, ppo = chain(numbered(range(200)))
     retyped = [row | {"prompt": row["prompt"].replace("cat ", "Cat\u00a0 ")} for row in numbered(range(200))]

@@ -13,6 +13,7 @@ from training.cli import main
 from training.models.loading import ModelSource
 
 
+@pytest.mark.slow
 def test_it_learns_with_one_model_and_reads_its_reference_from_the_cache(stage_settings, caplog, monkeypatch):
     loads, load = [], ModelSource.load_language_model
     monkeypatch.setattr(ModelSource, "load_language_model", lambda *a, **k: loads.append(1) or load(*a, **k))
@@ -30,6 +31,7 @@ def test_it_learns_with_one_model_and_reads_its_reference_from_the_cache(stage_s
     assert summary["after"]["eval_loss"] < summary["before"]["eval_loss"] - 0.02
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_starting_model_as_reference_without_its_cache(stage_settings):
     settings = stage_settings("dpo") | {"data_order": "d3", "d3_window": 3, "num_train_epochs": 2}
     start(**settings, output_dir="unbroken")

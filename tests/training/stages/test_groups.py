@@ -58,6 +58,7 @@ def test_every_pass_of_a_step_has_the_prompt_once(grouped, computed, tmp_path):
     assert (line["kl"], line["ratio"]) == pytest.approx((0, 1), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("advantage", ["grpo", "rloo"])
 def test_it_learns_from_a_function_with_no_critic(advantage, grouped):
     Path("rewards.py").write_text(LETTERS)
@@ -73,6 +74,7 @@ def test_it_learns_from_a_function_with_no_critic(advantage, grouped):
     assert ("value_loss" in lines[0], Path("run/critic").exists(), lines[0]["answers"]) == (False, False, 24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("advantage", ["grpo", "gae"])
 def test_it_resumes_within_a_pool_and_does_not_depend_on_the_batches(advantage, grouped):
     grouped["advantage"] = advantage
@@ -86,6 +88,7 @@ def test_it_resumes_within_a_pool_and_does_not_depend_on_the_batches(advantage, 
     assert_equal_but_for_rounding("cut", "unbroken")
 
 
+@pytest.mark.slow
 def test_the_pipeline_trains_no_critic_either(stage_settings):
     settings = stage_settings("train") | {"advantage": "rloo", "lora_dim": 2, "max_steps": 1}
     del settings["critic_learning_rate"]

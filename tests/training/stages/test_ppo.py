@@ -74,6 +74,7 @@ def test_it_samples_and_the_first_update_is_on_policy(checkpoint, ppo, trained, 
     assert abs(second["kl"]) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 def test_the_first_update_is_on_policy_in_bf16(zero_stage, ppo):
     ppo(dtype="bf16", max_steps=2, actor_zero_stage=zero_stage, critic_zero_stage=zero_stage)
@@ -120,6 +121,7 @@ def test_scores_far_below_the_clip_train_as_centred_ones_do(ppo, trained):
         assert shifted["value_loss"] == pytest.approx(centred["value_loss"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected, monkeypatch):
     updates, accumulate = [], learner.accumulate
 
@@ -141,6 +143,7 @@ def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected
     assert len({frozenset().union(*updates[start : start + 4]) for start in range(0, 16, 4)}) == 1
 
 
+@pytest.mark.slow
 def test_the_kl_penalty_holds_the_policy_back_and_can_adapt(ppo):
     free, held = (ppo(kl_coef=weight, output_dir=str(weight), max_steps=12)["after"]["eval_kl"] for weight in (0, 20))
     assert held < free / 2

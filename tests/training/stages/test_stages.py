@@ -26,6 +26,7 @@ def sft(model_folder, data_file):
     return lambda **changes: run_sft(SFTConfig(**defaults | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [*tiny.PACKED_LAYOUTS, "bloom"])
 def test_the_pipeline_leaves_folders_that_plain_transformers_loads(layout, model_folder, data_file, tmp_path):
     settings = {"data_split": "6,2,2", "per_device_train_batch_size": 8, "max_answer_seq_len": 8, "learning_rate": 3e-3}
@@ -63,6 +64,7 @@ def test_the_sft_loss_is_transformers_own_on_the_labels(sft, model_folder, data_
         assert reported == pytest.approx(statistics.fmean(losses, counts), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
 def test_the_reward_model_learns_is_centred_and_scores_the_same_in_plain_transformers(layout, model_folder, tmp_path):
     data = tiny.write_rows(tmp_path / "pairs.jsonl.gz", tiny.pairs(200))

@@ -41,6 +41,7 @@ def train(model_folder, data_file, tmp_path):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
     ("stage", "layout", "zero_stage", "dtype"),
@@ -58,6 +59,7 @@ def test_with_the_order_kept_a_stage_equals_a_plain_run(order, stage, layout, ze
     assert np.abs(windows(probed)[1]["advantage"]).max() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("stage", ["sft", "reward", "text"])
 def test_the_stored_order_is_the_one_that_is_trained(order, stage, train, tmp_path):

@@ -14,6 +14,7 @@ from training.errors import UserError
 from training.models import heads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "more"),
     [
@@ -46,6 +47,7 @@ def test_dropout_acts_in_training_only_and_follows_from_the_seed(layout, stage_s
     assert steps("on")[0]["loss"] != pytest.approx(steps("off")[0]["loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["loss", "gradient"])
 @pytest.mark.parametrize(("zero_stage", "dtype"), [(0, "fp32"), (1, "fp32"), (3, "fp32"), (0, "bf16"), (2, "bf16")])
 def test_a_step_that_is_not_finite_leaves_no_trace(what, zero_stage, dtype, stage_settings):
@@ -61,6 +63,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace(what, zero_stage, dtype, stag
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 @pytest.mark.parametrize("model", ["actor", "critic"])
 def test_in_fp16_an_overflow_in_one_model_makes_both_skip(model, zero_stage, stage_settings, tmp_path):
@@ -79,6 +82,7 @@ def test_in_fp16_an_overflow_in_one_model_makes_both_skip(model, zero_stage, sta
         assert_close(weights(f"run/{name}"), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 2])
 def test_fp16_finds_its_loss_scale_and_then_learns_as_fp32_does(zero_stage, stage_settings, tmp_path):
     (tmp_path / "ds.json").write_text('{"fp16": {"enabled": "auto", "initial_scale_power": 22}}')
@@ -92,6 +96,7 @@ def test_fp16_finds_its_loss_scale_and_then_learns_as_fp32_does(zero_stage, stag
     assert gains[0] == pytest.approx(gains[1], rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 1, 3])
 def test_adam_gets_the_same_gradient_in_fp16_as_in_fp32(zero_stage, stage_settings):
     norms = []

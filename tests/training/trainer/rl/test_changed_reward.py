@@ -44,6 +44,7 @@ def stop(settings, *moment):
     assert not Path("run/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_by_default_no_reward_is_clipped_whatever_its_scale(ppo):
     ppo |= {"max_steps": 3, "eval_interval": 0}
     start(**ppo, output_dir="default")
@@ -55,6 +56,7 @@ def test_by_default_no_reward_is_clipped_whatever_its_scale(ppo):
 
 
 # An offset changes nothing that is learnt, so the mended run must end as one that never had it.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pause", "checkpoint", "settings"),
     [
@@ -84,6 +86,7 @@ def test_a_mended_function_has_its_baseline_first_evaluation_and_best_taken_anew
     assert [line["kind"] for line in lines("run/warnings.jsonl")].count("changed-reward") == 1
 
 
+@pytest.mark.slow
 def test_a_best_actor_that_is_newer_than_the_checkpoint_is_scored_anew_and_a_second_resume_keeps_that(ppo):
     ppo |= {"save_steps": 2}
     expected = start(**ppo, output_dir="unbroken")
@@ -125,6 +128,7 @@ def test_a_mend_that_is_constant_again_is_warned_of_again(ppo):
     assert found == [(2, "constant-reward"), (2, "changed-reward"), (5, "constant-reward")]
 
 
+@pytest.mark.slow
 def test_a_function_that_compares_its_batch_resumes_exactly_also_after_a_failed_mend(ppo):
     rule("points / max(map(len, batch))")
     start(**ppo, output_dir="unbroken")
@@ -150,6 +154,7 @@ def test_a_finished_run_is_not_passed_off_as_another_rewards(ppo, stage_settings
     assert contents("run") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "arguments"),
     [

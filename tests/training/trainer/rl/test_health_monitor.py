@@ -66,6 +66,7 @@ def with_reward(stage_settings):
     return settings
 
 
+@pytest.mark.slow
 def test_a_reward_that_pays_for_length_sets_off_the_warning_and_shows_in_the_audit(
     with_reward, stage_settings, caplog, capsys
 ):
@@ -85,6 +86,7 @@ def test_a_reward_that_pays_for_length_sets_off_the_warning_and_shows_in_the_aud
     assert {"length-bias", "fooled-reward-model"} <= {warning["kind"] for warning in audit["warnings"]}
 
 
+@pytest.mark.slow
 def test_a_constant_reward_is_noticed_once_also_across_a_resume(with_reward):
     settings = with_reward("1") | {"max_steps": 6, "length_penalty": 0.01}
     start(**settings, output_dir="unbroken")
@@ -94,6 +96,7 @@ def test_a_constant_reward_is_noticed_once_also_across_a_resume(with_reward):
     assert_identical("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_the_best_actor_is_kept_and_keeping_it_changes_nothing(stage_settings):
     Path("rewards.py").write_text(
         "seen = []\ndef f(completion_ids):\n"
