@@ -26,7 +26,7 @@ test-fast: $(INSTALLED)
 	$(PYTEST_BY_FILE) -m "not gpu and not slow"
 
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest tests/gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
