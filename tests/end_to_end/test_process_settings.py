@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from runs import run
 
 # In a new process, since an earlier test may have changed a setting already. What other libraries do on import is
@@ -47,6 +48,7 @@ print(json.dumps([by_library, changes()]))
 """
 
 
+@pytest.mark.slow
 def test_only_the_command_changes_process_wide_settings(stage_settings, tmp_path):
     given = {name: value for name, value in stage_settings("train").items() if name != "stage"}
     out, _ = run([sys.executable, "-c", PROGRAM, json.dumps(given)], tmp_path)

@@ -80,6 +80,7 @@ def test_a_graph_replaces_the_models_python_and_the_host_reads_once_for_several_
     assert len(reads) == 2 * (1 + 4)  # tokens and log-probs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["llama", "gpt2"])
 def test_graphs_are_kept_for_as_long_as_they_compute_the_model_as_it_is(layout, model_folder, monkeypatch):
     model = tiny.load_language_model(model_folder(layout))

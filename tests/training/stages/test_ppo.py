@@ -62,6 +62,7 @@ def good_share(episodes, trained):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [{"do_sample": False, "top_k": 5}, {"do_sample": True, "top_k": 1}])
 def test_it_samples_and_the_first_update_is_on_policy(checkpoint, ppo, trained, collected, tmp_path):
     actor = edited_copy(trained / "sft", "generation_config.json", **checkpoint)
@@ -97,6 +98,7 @@ def test_ppo_reads_the_very_score_that_the_reward_loss_uses(ppo, collected):
         assert float(episode.score) == pytest.approx(float(in_training), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_eos_first_is_an_episode_of_one_action(ppo, trained, collected):
     folder = shutil.copytree(trained / "sft", "silent")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -111,6 +113,7 @@ def test_eos_first_is_an_episode_of_one_action(ppo, trained, collected):
     assert len(set(prompts)) == 3 * 16
 
 
+@pytest.mark.slow
 def test_scores_far_below_the_clip_train_as_centred_ones_do(ppo, trained):
     offset = json.loads((trained / "reward/config.json").read_text())["d3rlhf"]["score_offset"]
     low = edited_copy(trained / "reward", "config.json", d3rlhf={"format_version": 1, "score_offset": offset + 40})
@@ -161,6 +164,7 @@ def test_an_answer_may_fill_the_models_last_position(ppo, model_folder, tmp_path
     assert ppo(max_answer_seq_len=6, **settings)["tokens"] == 256
 
 
+@pytest.mark.slow
 def test_models_in_the_wrong_role_are_refused(ppo, trained, model_folder):
     with pytest.raises(UserError, match="no trained head"):
         ppo(critic_model_name_or_path=trained / "sft")
