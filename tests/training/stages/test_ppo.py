@@ -14,6 +14,8 @@ from training.objectives.preference import RewardObjective
 from training.rollout.experience import ExperienceMaker
 from training.trainer.rl import learner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, model_folder):
@@ -62,7 +64,6 @@ def good_share(episodes, trained):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [{"do_sample": False, "top_k": 5}, {"do_sample": True, "top_k": 1}])
 def test_it_samples_and_the_first_update_is_on_policy(checkpoint, ppo, trained, collected, tmp_path):
     actor = edited_copy(trained / "sft", "generation_config.json", **checkpoint)
@@ -75,7 +76,6 @@ def test_it_samples_and_the_first_update_is_on_policy(checkpoint, ppo, trained, 
     assert abs(second["kl"]) > 1e-3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 def test_the_first_update_is_on_policy_in_bf16(zero_stage, ppo):
     ppo(dtype="bf16", max_steps=2, actor_zero_stage=zero_stage, critic_zero_stage=zero_stage)
@@ -98,7 +98,6 @@ def test_ppo_reads_the_very_score_that_the_reward_loss_uses(ppo, collected):
         assert float(episode.score) == pytest.approx(float(in_training), abs=1e-5)
 
 
-@pytest.mark.slow
 def test_eos_first_is_an_episode_of_one_action(ppo, trained, collected):
     folder = shutil.copytree(trained / "sft", "silent")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -113,7 +112,6 @@ def test_eos_first_is_an_episode_of_one_action(ppo, trained, collected):
     assert len(set(prompts)) == 3 * 16
 
 
-@pytest.mark.slow
 def test_scores_far_below_the_clip_train_as_centred_ones_do(ppo, trained):
     offset = json.loads((trained / "reward/config.json").read_text())["d3rlhf"]["score_offset"]
     low = edited_copy(trained / "reward", "config.json", d3rlhf={"format_version": 1, "score_offset": offset + 40})
@@ -124,7 +122,6 @@ def test_scores_far_below_the_clip_train_as_centred_ones_do(ppo, trained):
         assert shifted["value_loss"] == pytest.approx(centred["value_loss"], abs=1e-3)
 
 
-@pytest.mark.slow
 def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected, monkeypatch):
     updates, accumulate = [], learner.accumulate
 
@@ -146,7 +143,6 @@ def test_a_pool_of_four_batches_reused_four_times_learns(ppo, trained, collected
     assert len({frozenset().union(*updates[start : start + 4]) for start in range(0, 16, 4)}) == 1
 
 
-@pytest.mark.slow
 def test_the_kl_penalty_holds_the_policy_back_and_can_adapt(ppo):
     free, held = (ppo(kl_coef=weight, output_dir=str(weight), max_steps=12)["after"]["eval_kl"] for weight in (0, 20))
     assert held < free / 2
@@ -164,7 +160,6 @@ def test_an_answer_may_fill_the_models_last_position(ppo, model_folder, tmp_path
     assert ppo(max_answer_seq_len=6, **settings)["tokens"] == 256
 
 
-@pytest.mark.slow
 def test_models_in_the_wrong_role_are_refused(ppo, trained, model_folder):
     with pytest.raises(UserError, match="no trained head"):
         ppo(critic_model_name_or_path=trained / "sft")
