@@ -15,7 +15,9 @@ from training.engine.weights import is_sharded
 
 class MovingAverage:
     def __init__(self, trained: TrainedModel[Any], decay: float) -> None:
-        self._trained, self._ranks, self._decay = trained, trained.ranks, decay
+        self._trained = trained
+        self._ranks = trained.ranks
+        self._decay = decay
         self._parameters: dict[str, Any] = {
             name: parameter for name, parameter in trained.model.named_parameters() if parameter.requires_grad
         }
@@ -56,7 +58,8 @@ class MovingAverage:
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         files = [safe_open(self._file(folder, replica), "pt") for replica in range(state["replicas"])]
         for name, average in self._slices.items():
-            whole, parameter = torch.cat([file.get_tensor(name) for file in files]), self._parameters[name]
+            whole = torch.cat([file.get_tensor(name) for file in files])
+            parameter = self._parameters[name]
             average.copy_(self._cut(whole[: parameter.ds_numel if is_sharded(parameter) else parameter.numel()]))
 
     def _file(self, folder: Path, replica: int) -> Path:

@@ -90,7 +90,8 @@ def _only_tensors_and_plain_values(folder: Path) -> Iterator[None]:
     runtime = load_deepspeed().runtime
     from deepspeed.utils.tensor_fragment import fragment_address
 
-    scalers, plain_load = runtime.fp16.loss_scaler, torch.load
+    scalers = runtime.fp16.loss_scaler
+    plain_load = torch.load
     harmless = [scalers.LossScaler, scalers.DynamicLossScaler, runtime.zero.config.ZeroStageEnum, fragment_address]
 
     def restricted_load(*arguments: Any, **options: Any) -> Any:

@@ -17,7 +17,8 @@ from datetime import timedelta
 import torch.distributed as distributed
 
 TIME_TO_START = timedelta(minutes=30)
-_AT_WORK, _AT_REST = b"w", b"r"
+_AT_WORK = b"w"
+_AT_REST = b"r"
 _SECONDS_TO_LEAVE_IN_ORDER = 12  # longer than a rank waits before it reports a fault of its own
 _SECONDS_FOR_A_GREETING = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5}  # a silent machine counts as gone after 35 s
@@ -26,7 +27,9 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5}  # a sil
 class Watchdog:
     def __init__(self, store: distributed.Store, rank: int, size: int, host: str, on_loopback: bool) -> None:
         self._peers = _accept_all(store, size, on_loopback) if rank == 0 else {_connect(store, rank, host): 0}
-        self._at_work, self._lost, self._message = False, threading.Event(), ""
+        self._at_work = False
+        self._lost = threading.Event()
+        self._message = ""
         for connection in self._peers:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():
@@ -46,7 +49,8 @@ class Watchdog:
         return self._message if self._lost.wait(timeout=1) else None
 
     def _watch(self) -> None:
-        selector, states = selectors.DefaultSelector(), dict.fromkeys(self._peers, _AT_WORK)
+        selector = selectors.DefaultSelector()
+        states = dict.fromkeys(self._peers, _AT_WORK)
         for connection in self._peers:
             selector.register(connection, selectors.EVENT_READ)
         while selector.get_map():
@@ -81,13 +85,15 @@ class Watchdog:
 def _accept_all(store: distributed.Store, size: int, on_loopback: bool) -> dict[socket.socket, int]:
     both_families = not on_loopback and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both_families else socket.AF_INET
-    address, token = ("127.0.0.1" if on_loopback else "", 0), secrets.token_hex(16).encode()
+    address = ("127.0.0.1" if on_loopback else "", 0)
+    token = secrets.token_hex(16).encode()
     peers: dict[socket.socket, int] = {}
     with socket.create_server(address, family=family, backlog=size, dualstack_ipv6=both_families) as server:
         server.settimeout(TIME_TO_START.total_seconds())
         store.set("watchdog", f"{server.getsockname()[1]} {token.decode()}")
         while len(peers) < size - 1:
-            connection, greeting = server.accept()[0], b""
+            connection, _ = server.accept()
+            greeting = b""
             connection.settimeout(_SECONDS_FOR_A_GREETING)
             with suppress(OSError):
                 greeting = connection.recv(len(token) + 4, socket.MSG_WAITALL)

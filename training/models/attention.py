@@ -6,7 +6,7 @@ The model's forward pass is given an `attention_plan`, which reaches every layer
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,11 +29,20 @@ class AttentionPlan(Protocol):
         ...
 
 
+class _Layout(NamedTuple):
+    key_index: Tensor | None  # the keys that each segment sees, its prefix's first; None if no segment has a prefix
+    query_offsets: Tensor
+    key_offsets: Tensor
+    longest_key: int
+
+
 class PackedAttention:
     """Each segment attends causally to itself, and fully to the prefix that it continues."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, wanted: Tensor | None = None) -> None:
-        self._segments, self._device, self.wanted = segments, device, wanted
+        self.wanted = wanted
+        self._segments = segments
+        self._device = device
         self._lengths = [segment.length for segment in segments]
         self.calls = 0
 
@@ -43,6 +52,7 @@ class PackedAttention:
         return kernel(query, key, value, scale)
 
     def per_segment(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float = 0) -> Tensor:
+        """One call of PyTorch's attention for each segment: for any device and precision."""
         # One split, not a slice per segment: each slice's backward would fill a tensor of the whole size.
         queries, keys, values = (states.split(self._lengths) for states in (query, key, value))
         outputs = []
@@ -50,35 +60,30 @@ class PackedAttention:
             seen = keys[index], values[index]
             if segment.prefix is not None:
                 seen = torch.cat([keys[segment.prefix], seen[0]]), torch.cat([values[segment.prefix], seen[1]])
-            heads_first = [states.transpose(0, 1)[None] for states in (queries[index], *seen)]
+            q, k, v = (states.transpose(0, 1)[None] for states in (queries[index], *seen))
             output = scaled_dot_product_attention(
-                heads_first[0],
-                heads_first[1],
-                heads_first[2],
-                mask,
-                dropout_p=dropout,
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=True,
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=True
             )
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
     def variable_length(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """One flash kernel for all segments. Its causal mask ends at the last key, which suits a prefix."""
-        key_index, query_offsets, key_offsets, longest_key = self._variable_length_layout
-        if key_index is not None:
-            key, value = key[key_index], value[key_index]
+        layout = self._variable_length_layout
+        if layout.key_index is not None:
+            key = key.index_select(0, layout.key_index)
+            value = value.index_select(0, layout.key_index)
         if (group := query.shape[1] // key.shape[1]) > 1:  # torch 2.11's kernel wants equal head counts
-            key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+            key = key.repeat_interleave(group, dim=1)
+            value = value.repeat_interleave(group, dim=1)
         output = varlen_attn(
             query,
             key,
             value,
-            query_offsets,
-            key_offsets,
+            layout.query_offsets,
+            layout.key_offsets,
             max(self._lengths),
-            longest_key,
+            layout.longest_key,
             scale=scale,
             window_size=(-1, 0),
         )
@@ -95,7 +100,7 @@ class PackedAttention:
         ]
 
     @cached_property
-    def _variable_length_layout(self) -> tuple[Tensor | None, Tensor, Tensor, int]:
+    def _variable_length_layout(self) -> _Layout:
         own = torch.arange(sum(self._lengths)).split(self._lengths)
         seen = [
             own[index] if segment.prefix is None else torch.cat([own[segment.prefix], own[index]])
@@ -107,7 +112,7 @@ class PackedAttention:
             for lengths in (self._lengths, key_lengths)
         )
         key_index = None if key_lengths == self._lengths else torch.cat(seen).to(self._device)
-        return key_index, query_offsets, key_offsets, max(key_lengths)
+        return _Layout(key_index, query_offsets, key_offsets, max(key_lengths))
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:

@@ -63,7 +63,8 @@ def _attention(attention: Any, hidden_states: Tensor, **options: Any) -> tuple[T
         for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     if hasattr(attention, "q_norm"):
-        query, key = attention.q_norm(query), attention.k_norm(key)
+        query = attention.q_norm(query)
+        key = attention.k_norm(key)
     cos, sin = (angles.transpose(0, 1) for angles in options["position_embeddings"])
     output = plan(rotated(query, cos, sin), rotated(key, cos, sin), value, attention.scaling)
     return attention.o_proj(output.reshape(1, len(output), -1)), None

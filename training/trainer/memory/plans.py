@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from training.config.roles import Role
 from training.engine.ds_config import EngineConfig
 from training.models.passes import share_out
-from training.trainer.memory.estimate import ModelPlan
-from training.trainer.memory.outline import Outline
+from training.trainer.memory.estimate import ModelPlan, Outline
 
-_STEPS_LOOKED_AT, _ROWS_LOOKED_AT = 1000, 100_000
+_STEPS_LOOKED_AT = 1000
+_ROWS_LOOKED_AT = 100_000
 
 
 def model_plan(
