@@ -106,6 +106,7 @@ def _start_group() -> Ranks:
         accelerator.set_device(local_rank)
     rank, size, store, _ = meet()
     wait_at(store, size)
+    hook = sys.excepthook  # PyTorch would wrap it for good
     if not distributed.is_initialized():
         distributed.init_process_group(
             accelerator.communication_backend_name(),
@@ -114,6 +115,7 @@ def _start_group() -> Ranks:
             world_size=size,
             timeout=deepspeed.constants.default_pg_timeout,
         )
+    sys.excepthook = hook
     _start_backend(deepspeed)
     ranks = Ranks(rank, size, torch.device("cpu" if on_cpu else accelerator.device_name(local_rank)), store)
     if on_cpu:
