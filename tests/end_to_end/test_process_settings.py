@@ -49,6 +49,7 @@ print(json.dumps([by_library, changes()]))
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_only_the_command_changes_process_wide_settings(stage_settings, tmp_path):
     given = {name: value for name, value in stage_settings("train").items() if name != "stage"}
     out, _ = run([sys.executable, "-c", PROGRAM, json.dumps(given)], tmp_path)

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch.utils import cpp_extension
-
 from training.engine.runtime import load_deepspeed, without_prints
 from training.models.overriding import overriding
 
@@ -33,6 +31,8 @@ def kernels_exist() -> bool:
     accelerator = load_deepspeed().get_accelerator()
     if accelerator.device_name() == "cpu":
         return False
+    from torch.utils import cpp_extension  # its import warns on a machine without a GPU
+
     builder = accelerator.create_op_builder("InferenceBuilder")
     is_built = load_deepspeed().git_version_info.installed_ops.get(builder.name, False)
     has_compiler = bool(cpp_extension.CUDA_HOME and Path(cpp_extension.CUDA_HOME, "bin", "nvcc").exists())

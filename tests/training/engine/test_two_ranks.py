@@ -74,8 +74,12 @@ def folder(tmp_path_factory, stage_settings):
     def named(name, settings):
         return settings | {"output_dir": str(folder / name)}
 
+    baselines = {}
     for name, (stage, layout, what, how) in AGAINST_ONE_RANK.items():
-        start(**named(f"{name}-alone", stage_settings(stage, layout, with_text=True) | what))
+        if (first := baselines.setdefault(str((stage, layout, what)), name)) == name:
+            start(**named(f"{name}-alone", stage_settings(stage, layout, with_text=True) | what))
+        else:
+            shutil.copytree(folder / f"{first}-alone", folder / f"{name}-alone")
         spread = stage_settings(stage, layout, 1 if "tensor_parallel_size" in how else 2, with_text=True) | what | how
         jobs.append(named(name, spread))
         if name in RESUMED:

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from data_utils.batching import pack, predicting
 from training.errors import UserError
+from training.rollout import decoder
 from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 from training.rollout.sampler import Answer, extend
@@ -72,11 +73,10 @@ def test_an_answer_follows_from_its_seed_and_not_from_its_neighbours(layout, mod
     assert decode(model, sampling, 3, []) == []
 
 
-def test_only_real_tokens_are_computed_and_slots_stay_full_while_prompts_wait(model_folder):
+def test_only_real_tokens_are_computed_and_slots_stay_full_while_prompts_wait(model_folder, monkeypatch):
     model, embedded, sampled = tiny.load_language_model(model_folder("qwen2")), [], []
     model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, ids: embedded.append(ids[0].numel()))
-    logits = model.head.logits
-    model.head.logits = lambda hidden: sampled.append(len(hidden)) or logits(hidden)
+    monkeypatch.setattr(decoder, "extend", lambda live, *rest: sampled.append(len(rest[0])) or extend(live, *rest))
     lengths = list(map(len, tokens(decode(model, Sampling(20, SOME_STOPS)))))
     assert sum(embedded) == sum(len(request.prompt) for request in REQUESTS) + sum(lengths) - len(REQUESTS)
     assert sampled[0] == 3
