@@ -13,6 +13,7 @@ from data_utils.common.progress import with_progress
 from data_utils.phases import cache
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
 from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel
@@ -71,7 +72,7 @@ def _computed(
     longest_first = sorted(range(len(lengths)), key=lambda place: -lengths[place])
     own = longest_first[ranks.replica :: ranks.replicas]
     values = torch.zeros(len(lengths), 2)
-    with model.weights.reading() as reference:
+    with without_kernels_per_shape(ranks.device, model.model.transformer.dtype), model.weights.reading() as reference:
         for at, _ in enumerate(with_progress(iter(own), "reference log-probs", len(own))):
             if at % size == 0:
                 for places in passes_alone(own[at : at + size], lengths.__getitem__, size, reference):

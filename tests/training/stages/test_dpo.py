@@ -5,12 +5,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from runs import assert_equal_but_for_rounding, assert_identical, flags, metrics, steps
 from troubles import start
 
 from data_utils.phases.cache import list_caches
 from training.cli import main
 from training.models.loading import ModelSource
+from training.objectives.preference import DPOObjective
 
 
 @pytest.mark.slow
@@ -40,6 +42,20 @@ def test_a_resumed_run_keeps_the_starting_model_as_reference_without_its_cache(s
     start(**settings | {"data_output_path": "empty"}, output_dir="run", resume=True)
     assert_identical("run", "unbroken")
     assert Path("run/d3_windows.jsonl").exists()
+
+
+def test_the_reference_pass_runs_on_the_back_ends_of_training(stage_settings, monkeypatch):
+    back_ends = {True: set(), False: set()}
+    per_token = DPOObjective._per_token
+
+    def recording(*given):
+        back_ends[torch.is_grad_enabled()].add((torch.backends.mkldnn.enabled, torch.backends.cuda.cudnn_sdp_enabled()))
+        return per_token(*given)
+
+    monkeypatch.setattr(DPOObjective, "_per_token", recording)
+    settings = {"data_output_path": "cache", "max_steps": 1, "eval_fraction": 0}
+    start(**stage_settings("dpo") | settings, output_dir="run")
+    assert back_ends[False] == back_ends[True] != set()
 
 
 def test_the_result_does_not_depend_on_how_a_step_is_cut(stage_settings):
