@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from d3.config import D3Config
-from d3.probe import Probe, Vector, dot, widened
+from d3.probe import Probe, Vector, widened
 from d3.sketch import Sketch, signs
 from d3.solvers import whitener
 
@@ -172,7 +172,7 @@ def layer_fisher_diagonal(probe: Probe, batch: Any) -> Fisher:
 
 def curvature_along(probe: Probe, gradient: Vector, references: Sequence[tuple[Any, float]]) -> Tensor:
     """g^T H g for each reference batch, given with its loss, by a central difference."""
-    if not (length := math.sqrt(dot(gradient, gradient))):
+    if not (length := math.sqrt(sum(float(each.square().sum()) for each in gradient))):
         return torch.zeros(len(references), dtype=torch.float64)
     step = _STEP_LENGTH / length
     rises = []

@@ -1,6 +1,6 @@
 """Losses and gradients at, and near, the current weights. It leaves the weights and their `.grad` as they were."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,21 +41,16 @@ class Probe:
         totals, counts = zip(*((float(total), count) for total, count in self.parts(batch)), strict=True)
         return sum(totals) / sum(counts)
 
-    def _part_gradients(self, batch: Any, examples_apart: bool) -> Iterator[tuple[Vector, float]]:
-        with torch.enable_grad():
-            for total, count in self.parts(batch, examples_apart):
-                if _has_reentrant_checkpoint(total):
-                    raise ValueError(
-                        "D3 cannot take gradients through reentrant checkpoints. Pass use_reentrant=False."
-                    )
-                # autograd.grad neither writes .grad nor fires the hooks that reduce gradients across ranks.
-                yield list(map(widened, torch.autograd.grad(total, self.parameters, materialize_grads=True))), count
-
+    @torch.enable_grad()
     def gradient(self, batch: Any, each_part: Callable[[Vector, float], None] | None = None) -> tuple[Vector, float]:
         """The gradient of the batch's mean loss, and its count."""
         summed: Vector = []
         counted = 0.0
-        for gradient, count in self._part_gradients(batch, examples_apart=each_part is not None):
+        for total, count in self.parts(batch, examples_apart=each_part is not None):
+            if _has_reentrant_checkpoint(total):
+                raise ValueError("D3 cannot take gradients through reentrant checkpoints. Pass use_reentrant=False.")
+            # autograd.grad neither writes .grad nor fires the hooks that reduce gradients across ranks.
+            gradient = list(map(widened, torch.autograd.grad(total, self.parameters, materialize_grads=True)))
             if each_part:
                 each_part(gradient, count)
             # Out of place the first time: autograd may return views, or one tensor for two parameters.
@@ -104,11 +99,6 @@ def widened(tensor: Tensor) -> Tensor:
     """Dense, and in at least fp32."""
     tensor = tensor.to_dense() if tensor.is_sparse else tensor
     return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-def dot(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """The inner product of two vectors."""
-    return sum(float((a * b).sum()) for a, b in zip(first, second, strict=True))
 
 
 def _has_reentrant_checkpoint(loss: Tensor) -> bool:

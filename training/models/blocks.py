@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def blocks_of(transformer: Any) -> list[nn.Module]:
+    """The list of modules that holds the most parameter tensors; empty if there is none."""
     stacks = [module for module in transformer.base_model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
 

@@ -41,7 +41,9 @@ class ModelSource:
     """A model's config and tokenizer, which are quick to read. Weights are loaded on request."""
 
     def __init__(self, name: str, flag: str, allow_pickle: bool = False) -> None:
-        self.name, self.flag, self._allow_pickle = name, flag, allow_pickle
+        self.name = name
+        self.flag = flag
+        self._allow_pickle = allow_pickle
         self._location = _locate(name, flag)
         with self._explaining("cannot be found or opened"):
             self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
@@ -54,10 +56,12 @@ class ModelSource:
 
     @property
     def name_from_anywhere(self) -> str:
+        """A name that does not depend on the working directory."""
         return full_path(self._location) if Path(self._location).is_dir() else self.name
 
     @property
     def position_limit(self) -> float:
+        """The longest sequence that it can read; infinite if its config names none."""
         config = self.config.get_text_config()
         return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or float("inf")
 
@@ -94,6 +98,7 @@ class ModelSource:
         return ChatFormat(self.tokenizer, prompt_format)
 
     def check_length(self, longest: int, flags: str) -> None:
+        """Refuse sequences that the model cannot take. `flags` are those that would shorten them."""
         if longest > self.position_limit:
             raise UserError(
                 f"Sequences reach {longest} tokens, but {self.name} has only {self.position_limit} positions. "
@@ -113,13 +118,11 @@ class ModelSource:
         return model
 
     def load_language_model(self, dtype: torch.dtype, dropout: float = 0.0) -> LanguageModel:
+        """On the host or sharded by ZeRO-3, and yet to go through the self-check."""
         if self._classifies or self._is_from_chat:
             raise UserError(f"{self.name} is a reward model. Give {self.flag} a causal language model.")
         transformer, missing = self._weights(AutoModelForCausalLM, dtype, dropout)
-        if missing:
-            raise UserError(
-                f"{self.name} lacks weights such as {missing[0]}. Give {self.flag} a causal language model."
-            )
+        self._refuse_missing(missing, "a causal language model")
         return LanguageModel(transformer).eval()
 
     def load_scalar_model(self, dtype: torch.dtype, trained: bool, dropout: float = 0.0) -> ScalarModel:
@@ -128,8 +131,7 @@ class ModelSource:
         transformer, missing = self._classifier(dtype, dropout, 1)
         if not isinstance(getattr(transformer, "score", None), torch.nn.Linear):
             raise UserError(f"{self.name} is not a decoder with a linear score head. Give {self.flag} one that is.")
-        if lacking := [name for name in missing if trained or not name.startswith("score.")]:
-            raise UserError(f"{self.name} lacks weights such as {lacking[0]}. Give {self.flag} a whole model.")
+        self._refuse_missing([name for name in missing if trained or not name.startswith("score.")])
         if missing:
             # Every pair starts as a tie, and the start does not depend on a seed.
             for parameter in transformer.score.parameters():
@@ -140,8 +142,7 @@ class ModelSource:
     def load_classifier(self, dtype: torch.dtype) -> Any:
         """As Transformers has it, with all its labels."""
         transformer, missing = self._classifier(dtype, 0.0, self.score_count)
-        if missing:
-            raise UserError(f"{self.name} lacks weights such as {missing[0]}. Give {self.flag} a whole model.")
+        self._refuse_missing(missing)
         return transformer.eval().requires_grad_(False)
 
     def outline(self, scalar: bool) -> Any:
@@ -158,6 +159,7 @@ class ModelSource:
             return fingerprint([*weight_files(self._location, self._allow_pickle), *config_files(self._location)])
 
     def check_scalar_head(self) -> None:
+        """Refuse a family of models that cannot be given a score head."""
         if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise UserError(
                 f"Transformers has no sequence classifier for {self.config.model_type} models, so {self.name} "
@@ -165,6 +167,7 @@ class ModelSource:
             )
 
     def check_classifier(self) -> None:
+        """Refuse a model that has no trained head."""
         if not self.score_count:
             advice = f"Train one with `d3rlhf reward`, and give its folder to {self.flag}."
             if not self._allow_pickle and Path(self._location, "pytorch_model.bin").is_file():
@@ -214,6 +217,10 @@ class ModelSource:
                 "Call resize_token_embeddings on the model and save it again."
             )
         return transformer, sorted(report["missing_keys"])
+
+    def _refuse_missing(self, missing: list[str], wanted: str = "a whole model") -> None:
+        if missing:
+            raise UserError(f"{self.name} lacks weights such as {missing[0]}. Give {self.flag} {wanted}.")
 
     @contextmanager
     def _explaining(self, problem: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ _PEFT_PREFIX = "base_model.model."
 
 
 def lora_targets(transformer: Any, module_name: str | None, flag: str) -> dict[str, Any]:
+    """By name, the blocks' linear layers whose names contain `module_name`, or all of them."""
     in_blocks = {module for block in blocks_of(transformer) for module in block.modules()}
     linear = {
         name: module
@@ -100,8 +101,10 @@ def save_lora(model: WrappedModel, folder: Path, base: str) -> None:
     """A folder that `PeftModel.from_pretrained` puts on the model `base`."""
     config = copy.deepcopy(model.transformer.peft_config[_ADAPTER])
     is_scalar = isinstance(model, ScalarModel)
-    config.base_model_name_or_path, config.inference_mode = base, True
-    config.task_type, config.modules_to_save = ("SEQ_CLS", ["score"]) if is_scalar else ("CAUSAL_LM", None)
+    config.base_model_name_or_path = base
+    config.inference_mode = True
+    config.task_type = "SEQ_CLS" if is_scalar else "CAUSAL_LM"
+    config.modules_to_save = ["score"] if is_scalar else None
     tensors = {
         _PEFT_PREFIX + name.replace(f".{_ADAPTER}.", "."): parameter.data.clone()
         for name, parameter in model.transformer.named_parameters()

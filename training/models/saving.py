@@ -40,7 +40,8 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
     """Write `model`, a whole copy that is of no further use afterwards. LoRA's weights are merged into it."""
     if has_lora(model):
         merge_lora(model)
-    transformer, tokenizer = model.transformer, _with_template(chat_format)
+    transformer = model.transformer
+    tokenizer = _with_template(chat_format)
     if isinstance(model, ScalarModel):
         _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_id)
     else:
@@ -53,6 +54,7 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
 
 
 def save_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Path, base: str) -> None:
+    """Write LoRA's weights alone, with the tokenizer and our settings. `base` names the model that they go on."""
     save_lora(model, folder, base)
     _with_template(chat_format).save_pretrained(folder)
     (folder / f"{_CONFIG_KEY}.json").write_text(json.dumps(_stored(model)) + "\n")

@@ -45,6 +45,7 @@ class SeenPrompts:
 
     @classmethod
     def of(cls, model: str) -> "SeenPrompts | None":
+        """The record of a model's folder or Hub name, if it has one."""
         path = Path(os.path.expanduser(model), SEEN_PROMPTS)
         if not (path.parent.exists() or path.is_absolute()):
             with suppress(OSError):  # the model itself may have come from the Hub's cache, with no connection
@@ -63,6 +64,7 @@ class SeenPrompts:
         raise other_format(path, version, FORMAT_VERSION)
 
     def has(self, prompt: Dialogue) -> bool:
+        """Whether a model was trained on this prompt, also as an earlier turn of a longer one."""
         return bool(among(np.array(prompt_hashes(prompt)[-1:], np.uint64), self.hashes)[0])
 
     def write(self, folder: Path) -> None:

@@ -16,7 +16,8 @@ from training.models.wrappers import LanguageModel, WrappedModel
 logger = logging.getLogger(__name__)
 
 # Relative to the size of the outputs. Rounding alone stays well below these.
-_FULL_PRECISION_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
+_FULL_PRECISION_TOLERANCE = 1e-3
+_HALF_PRECISION_TOLERANCE = 5e-2
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "index_topk")
 
 
@@ -26,14 +27,16 @@ def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = Fals
     model.packed = reason is None
     if model.packed:
         _try_fast_layers(model, name, quiet)
-    if reason:
-        _check_plain_pass(model, name)
-    if reason and not quiet:
+        return
+    _check_plain_pass(model, name)
+    if not quiet:
         logger.warning("%s runs on the slower padded path, not the packed one: %s.", name, reason)
 
 
 def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
-    model.packed, model.masks_left_padding = checked.packed, checked.masks_left_padding
+    """Give `model` the path that `choose_path` has found for its copy `checked`."""
+    model.packed = checked.packed
+    model.masks_left_padding = checked.masks_left_padding
     if model.packed:
         model.transformer.set_attn_implementation(IMPLEMENTATION)
     model.has_fast_layers = checked.has_fast_layers
@@ -42,7 +45,8 @@ def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
 
 
 def same_outputs(model: WrappedModel, expected: WrappedModel) -> bool:
-    batch = _probe(expected.transformer.get_input_embeddings().num_embeddings)
+    """Whether their hidden states on a few rows differ only by rounding."""
+    batch = _probe(expected)
     return _agree(model.wanted_hidden(batch), expected.wanted_hidden(batch), expected.transformer.dtype)
 
 
@@ -59,7 +63,8 @@ def _window_within(model: WrappedModel, longest: int) -> str | None:
 
 @torch.no_grad()
 def _switch_and_compare(model: WrappedModel) -> str | None:
-    transformer, batch = model.transformer, _probe(model.transformer.get_input_embeddings().num_embeddings)
+    transformer = model.transformer
+    batch = _probe(model)
     plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else transformer.base_model)
     original = transformer.config._attn_implementation
     plan = model.plan(batch)
@@ -84,8 +89,10 @@ def _switch_and_compare(model: WrappedModel) -> str | None:
 
 @torch.no_grad()
 def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
-    transformer, batch = model.transformer, _probe(model.transformer.get_input_embeddings().num_embeddings)
-    batch, reason = replace(batch, wanted=batch.wanted[::2]), "their outputs differ"
+    transformer = model.transformer
+    batch = _probe(model)
+    batch = replace(batch, wanted=batch.wanted[::2])
+    reason = "their outputs differ"
     expected = model.wanted_packed(batch)
     add_fast_layers(transformer)
     try:
@@ -102,8 +109,9 @@ def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
 @torch.no_grad()
 def _check_plain_pass(model: WrappedModel, name: str) -> None:
     """The padded path trusts the model's own masking, so see what that hides."""
-    base, dtype = model.transformer.base_model, model.transformer.dtype
-    ids = _probe(model.transformer.get_input_embeddings().num_embeddings).input_ids[None, :12].to(model.device)
+    base = model.transformer.base_model
+    dtype = model.transformer.dtype
+    ids = _probe(model).input_ids[None, :12].to(model.device)
 
     def hidden(ids: Tensor, padding: int = 0) -> Tensor:
         mask = (torch.arange(ids.shape[1], device=ids.device) >= padding).long()[None]
@@ -123,8 +131,9 @@ def _agree(outputs: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool((outputs.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-def _probe(vocabulary: int) -> PackedBatch:
+def _probe(model: WrappedModel) -> PackedBatch:
     """Rows of several lengths, two of them with a shared prefix."""
+    vocabulary = model.transformer.get_input_embeddings().num_embeddings
     ids = torch.randint(vocabulary, (32,), generator=torch.Generator().manual_seed(0))
     groups = [[ids[:9]], [ids[9:21], torch.cat([ids[9:14], ids[21:24]])], [ids[24:26]], [ids[26:]]]
     return pack([[TokenRow(row, torch.arange(len(row))) for row in group] for group in groups])

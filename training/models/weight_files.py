@@ -9,7 +9,8 @@ import torch
 from safetensors import safe_open
 from transformers.utils import cached_file
 
-_SAMPLES, _SAMPLE_BYTES = 256, 2**14
+_SAMPLES = 256
+_SAMPLE_BYTES = 2**14
 _CHAT_HEAD = "v_head.weight"
 _CHAT_BODY = r"^rwtranr?sformer\."  # misspelt in early releases
 
@@ -30,6 +31,7 @@ def config_files(location: str) -> list[Path]:
 
 
 def find_file(location: str, name: str) -> str | None:
+    """The path of a model's file, in its folder or fetched from the Hub; None if it has no such file."""
     return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
 
 
@@ -60,4 +62,5 @@ def is_chat_reward_model(files: list[Path]) -> bool:
 
 
 def chat_key_mapping(base_model_prefix: str) -> dict[str, str]:
+    """From DeepSpeed-Chat's names of a reward model's weights to those of a sequence classifier."""
     return {_CHAT_BODY: f"{base_model_prefix}.", r"^v_head\.": "score."}

@@ -101,7 +101,7 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
     with run.running({"actor": maker.actor, **({"critic": critic} if critic else {})}):
         held_out = HeldOut(eval_rows, maker, run, save_actor if 0 < interval < plan.steps else None)
         monitor = HealthMonitor(answers, plan.steps, config.target_kl)
-        learner = PPOLearner(config, run, maker, critic, pool, update, monitor, held_out, text, average)
+        learner = PPOLearner(config, run, maker, critic, update, monitor, held_out, text, average)
         run.checkpoints.include("ppo", learner)
         if average:
             run.checkpoints.include("ema", average)

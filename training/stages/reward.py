@@ -12,6 +12,7 @@ from training.config.commands import RewardConfig
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.trained_model import TrainedModel
 from training.evaluation.audit import Groups, audit_tokens, log_audit
+from training.folders.layout import AUDIT
 from training.models.wrappers import ScalarModel
 from training.objectives.preference import RewardObjective
 from training.reporting.intervals import share_above_zero, wilson_interval
@@ -51,7 +52,7 @@ def _audit(stage: SupervisedStage, trained: TrainedModel[ScalarModel], config: R
     score = partial(_scores, trained, config.per_device_eval_batch_size)
     if found := audit_tokens(stage.eval_rows, stage.chat_format, limit, score):
         log_audit(found, "held-out ")
-        stage.run.folder.record("audit.json", found)
+        stage.run.folder.record(AUDIT, found)
         for warning in found["warnings"]:
             stage.run.warn(warning["kind"], warning["message"])
 

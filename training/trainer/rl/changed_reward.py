@@ -11,12 +11,12 @@ from transformers import PreTrainedTokenizerBase
 
 from data_utils.phases.phase_dataset import PhaseDataset
 from training.errors import ChangedRunError, RewardError, UserError
-from training.folders.layout import SAMPLES
+from training.folders.layout import KEPT_ANSWERS, SAMPLES
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
 from training.rewards.scorer import Prompts, agree, read_answers
 from training.trainer.loop import StepPlan
-from training.trainer.rl.held_out import ANSWERS, EVALUATION_STEP, LOGGED_ANSWERS, HeldOut, Line
+from training.trainer.rl.held_out import EVALUATION_STEP, LOGGED_ANSWERS, HeldOut, Line
 from training.trainer.rl.learner import PPOLearner
 from training.trainer.stage_run import StageRun
 
@@ -78,7 +78,7 @@ def check_finished(
     """Refuse to pass off a finished run as the result of a reward that it has never seen."""
 
     def differs() -> bool:
-        answers = read_answers(run.folder.path / "actor" / ANSWERS)
+        answers = read_answers(run.folder.path / "actor" / KEPT_ANSWERS)
         if len(answers) != len(rows):
             lines = _logged_samples(run.folder.path)
             last = [line for line in lines if line["step"] == lines[-1]["step"]]

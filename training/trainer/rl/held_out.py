@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from training.errors import UserError
-from training.folders.layout import BEST, SAMPLES
+from training.folders.layout import BEST, KEPT_ANSWERS, METRICS, SAMPLES
 from training.reporting.intervals import margin_of_mean
 from training.rewards.scorer import Prompts, ScoredAnswer, agree, read_answers, write_answers
 from training.rollout.experience import ExperienceMaker
@@ -23,8 +23,6 @@ Line = dict[str, Any]  # of a log
 # Training steps count from 1. Every evaluation takes the same random draws, so they compare pair by pair.
 EVALUATION_STEP = 0
 LOGGED_ANSWERS = 8
-ANSWERS = "held_out_answers.json"  # beside an actor, where functions have scored it
-_METRICS = "metrics.jsonl"
 _MOST_EVALUATIONS = 10
 _SAMPLED_PER_EVALUATED = 5
 
@@ -91,12 +89,12 @@ class HeldOut:
     def save_answers(self, subfolder: str) -> None:
         """Write the last evaluation's beside the actor that has just been saved there."""
         if self.maker.scorer.mixture.functions:
-            path = self.run.folder.model_folder(subfolder) / ANSWERS
+            path = self.run.folder.model_folder(subfolder) / KEPT_ANSWERS
             self.run.on_main(lambda: write_answers(path, self._last_answers, self.run.folder.data_files))
 
     def best_answers(self) -> list[ScoredAnswer]:
         """Those beside the best actor, if they are to these prompts."""
-        found = self.run.ranks.on_main(lambda: read_answers(self.run.folder.path / BEST / ANSWERS))
+        found = self.run.ranks.on_main(lambda: read_answers(self.run.folder.path / BEST / KEPT_ANSWERS))
         return [ScoredAnswer(*answer) for answer in found] if self.best and len(found) == len(self.rows) else []
 
     def is_score_of_best(self, answers: Sequence[ScoredAnswer]) -> bool:
@@ -118,7 +116,7 @@ class HeldOut:
         def in_samples(line: Line) -> Line:
             return {"reward": by_step[line["step"]][line["row"]].score}
 
-        self.run.ranks.on_main(lambda: self._amend(_METRICS, by_step, in_metrics))
+        self.run.ranks.on_main(lambda: self._amend(METRICS, by_step, in_metrics))
         self.run.ranks.on_main(lambda: self._amend(SAMPLES, by_step, in_samples))
 
     def _amend(self, log: str, steps: Collection[int], changes: Callable[[Line], Line]) -> None:

@@ -44,8 +44,7 @@ class PPOLearner:
     run: StageRun
     maker: ExperienceMaker
     critic: TrainedModel[ScalarModel] | None
-    pool_size: int  # in prompts, over all ranks
-    update_size: int  # likewise
+    update_size: int  # in prompts, over all ranks
     monitor: HealthMonitor
     held_out: HeldOut
     text: TextBlocks | None
@@ -164,15 +163,9 @@ class PPOLearner:
 
     def _mini_batches(self, groups: Sequence[Group], step: int) -> list[list[Group]]:
         """The rows of each update, through all the epochs."""
-        config = self.config
-        pool = MiniDataset(config.generation_batches, self.update_size)
-        size = -(-self.pool_size // config.generation_batches)
-        pieces = []
-        for start in range(0, len(groups), size):
-            pieces += pool.add(groups[start : start + size]) or []
-        pieces += pool.drain()  # an epoch's last pool may be part-filled
-        epochs = (pool.reshuffle(pieces, (config.seed, step, epoch)) for epoch in range(config.ppo_epochs))
-        return [batch for epoch in epochs for batch in epoch]
+        pool = MiniDataset(1, self.update_size)  # the rollout gives all its generation batches at once
+        seeds = [(self.config.seed, step, epoch) for epoch in range(self.config.ppo_epochs)]
+        return [batch for seed in seeds for batch in pool.reshuffle([groups], seed)]
 
     def _update(self, rows: Sequence[Group], baseline: float, value_loss: float | None) -> Metrics:
         """One optimizer step of the actor and the critic. With `value_loss`, the critic has its gradient already."""
