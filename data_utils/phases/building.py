@@ -37,7 +37,7 @@ from data_utils.phases.phase_dataset import (
     blended_order,
     row_schema,
 )
-from data_utils.phases.scan import Member, changed_while_read
+from data_utils.phases.scan import CHANGED_WHILE_READ, Member
 from data_utils.phases.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.readers.records import BadRow
@@ -232,9 +232,8 @@ class _Builder:
         """Writes the other files, and returns the figures."""
         selection = self._selection
         if self._request.keeps_duplicates:
-            cache.write_columns(
-                self._folder, STANDINGS, {name: np.array(each) for name, each in self._standings.items()}
-            )
+            standings = {name: np.array(column) for name, column in self._standings.items()}
+            cache.write_columns(self._folder, STANDINGS, standings)
         cache.write_columns(self._folder, TRAINED_PROMPTS, {"hash": selection.trained_prompts()})
         cache.write_columns(self._folder, HELD_OUT_OPENINGS, {"hash": selection.held_out_openings()})
         cache.write_bad_rows(self._folder, bad_rows)
@@ -263,7 +262,7 @@ class _Builder:
         request = self._request
         for side, sample, verdicts, number in self._selection.samples(member):
             if isinstance(sample, BadRow):
-                raise changed_while_read()
+                raise DataError(CHANGED_WHILE_READ)
             example = member.source.example(sample)
             beside = {"columns": columns_as_json(example.columns)} if request.phase is Phase.PPO else {}
             if request.keeps_turns:

@@ -109,13 +109,13 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         stored = int(index if self._order is None else self._order[index])
         cells = [column[stored] for column in self._table.columns]
         if self.phase is Phase.SFT:
-            ids, label_spans = map(_tensor, cells)
+            ids, label_spans = map(as_tensor, cells)
             return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": _labels(ids, label_spans)}
         if self.phase is Phase.REWARD:
-            shared, chosen, rejected = map(_tensor, cells)
+            shared, chosen, rejected = map(as_tensor, cells)
             row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
         else:
-            row = {"prompt": _tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
+            row = {"prompt": as_tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
             if cells[2].is_valid:
                 turns, as_messages = json.loads(cells[2].as_py())
                 row |= {"turns": tuple(map(Turn.from_stored, turns)), "as_messages": as_messages}
@@ -134,7 +134,8 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         return stored if self._order is None else stored[self._order]
 
 
-def _tensor(cell: pa.ListScalar) -> Tensor:
+def as_tensor(cell: pa.ListScalar) -> Tensor:
+    """[length], a stored list of numbers as int64."""
     return torch.from_numpy(cell.values.to_numpy().astype(np.int64))
 
 

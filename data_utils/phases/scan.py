@@ -8,6 +8,7 @@ import json
 import unicodedata
 from array import array
 from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,11 @@ from data_utils.readers.streams import file_stamp
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.local import FileSource
 from data_utils.sources.lookup import Given, find_source
+
+CHANGED_WHILE_READ = (
+    "The data changed while it was being read. Run again once it stays the same. "
+    "A loader must give the same rows on every pass: no unseeded shuffle, and no generator that is used up."
+)
 
 
 def prompt_key(prompt: Dialogue, seed: int) -> int:
@@ -95,21 +101,21 @@ class Scan(NamedTuple):
         return self.held_out if held_out else self.train
 
 
+@dataclass(eq=False)
 class Member:
     """One source of a corpus. It is found, hashed and scanned at most once, and only if a phase needs it."""
 
-    def __init__(self, given: Given, options: SourceOptions, sft_only: bool, skip_bad_rows: bool, reload: bool) -> None:
-        self.given = given
-        self.sft_only = sft_only
-        self.named_split: Literal["train", "eval"] | None = None  # among files that are one source's splits
-        self._options = options
-        self._skip_bad_rows = skip_bad_rows
-        self._reload = reload
-        self._stamps: list[object] = []
+    given: Given
+    options: SourceOptions
+    sft_only: bool
+    skip_bad_rows: bool
+    reload: bool
+    named_split: Literal["train", "eval"] | None = None  # among files that are one source's splits
+    _stamps: list[object] = field(default_factory=list)
 
     @cached_property
     def source(self) -> Source:
-        return find_source(self.given, self._options)
+        return find_source(self.given, self.options)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -121,17 +127,17 @@ class Member:
         """For whoever has cached something under the fingerprint. Files that nobody has touched are not read again."""
         is_untouched = bool(self._stamps) and self._stamps == _file_stamps(self.source)
         if not is_untouched and self.source.fingerprint() != self.fingerprint:
-            raise changed_while_read()
+            raise DataError(CHANGED_WHILE_READ)
 
     @cached_property
     def scan(self) -> Scan:
         # For a loader, the check that a cached scan needs would itself be a pass over the rows.
         if isinstance(self.source, FileSource):
             with suppress(cache.UnwritableError):  # judging a model, or a hit in a read-only folder, must still work
-                return self._cached_scan()
+                return self._cached_scan(self.source)
         return self._new_scan()
 
-    def _cached_scan(self) -> Scan:
+    def _cached_scan(self, source: FileSource) -> Scan:
         def build(folder: Path) -> cache.Manifest:
             scan = self._new_scan()
             self.check_unchanged()
@@ -140,12 +146,13 @@ class Member:
                 cache.write_columns(folder, f"{side}_hashes", {"hashes": columns.pop("hashes")})
                 cache.write_columns(folder, side, columns)
             cache.write_bad_rows(folder, scan.bad_rows)
-            return {"sources": [{"name": self.source.name}], "rows": scan.rows, "notes": scan.notes}
+            return {"sources": [{"name": source.name}], "rows": scan.rows, "notes": scan.notes}
 
-        # The list of bad rows names their files, so it must not outlive a renaming.
-        identity = [self.fingerprint, self._options.seed, self._skip_bad_rows and self.source.name]
-        folder = cache.folder_for(self._options.output_path, "scan", identity)
-        manifest, _ = cache.open_or_build(folder, build, self._reload)
+        # The notes and the list of bad rows name files, so they must not outlive a renaming.
+        names = [file.name for file in source.files]
+        identity = [self.fingerprint, self.options.seed, names, self.skip_bad_rows and source.name]
+        folder = cache.folder_for(self.options.output_path, "scan", identity)
+        manifest, _ = cache.open_or_build(folder, build, self.reload)
         train, held_out = (
             ScannedSplit(**cache.read_columns(folder, side), **cache.read_columns(folder, f"{side}_hashes"))
             for side in cache.SIDES
@@ -166,10 +173,10 @@ class Member:
         hashes = array("Q")
         for _, example in with_progress(self.source.examples(held_out), "reading"):
             if not isinstance(example, BadRow):
-                keys.append(prompt_key(example.subject, self._options.seed))
+                keys.append(prompt_key(example.subject, self.options.seed))
                 holds.append(Holds.of(example))
                 own = prompt_hashes(example.subject)
-            elif self._skip_bad_rows:
+            elif self.skip_bad_rows:
                 keys.append(0)
                 holds.append(Holds.PROMPT)
                 own = [0]
@@ -186,14 +193,6 @@ class Member:
             np.array(counts, np.int64),
             np.array(hashes, np.uint64),
         )
-
-
-def changed_while_read() -> DataError:
-    """The error for a source that does not give the rows that it gave before."""
-    return DataError(
-        "The data changed while it was being read. Run again once it stays the same. "
-        "A loader must give the same rows on every pass: no unseeded shuffle, and no generator that is used up."
-    )
 
 
 def _file_stamps(source: Source) -> list[object]:

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from data_utils.errors import DataError, listed
 from data_utils.phases import cache
+from data_utils.phases.phase_dataset import as_tensor
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, hash_of
 from data_utils.tokenization.chat_format import ChatFormat
@@ -40,7 +39,7 @@ class TextBlocks:
 
     def __getitem__(self, index: int) -> Tensor:
         """[length] ids; the last block may be shorter."""
-        return torch.from_numpy(self._blocks[index].values.to_numpy().astype(np.int64))
+        return as_tensor(self._blocks[index])
 
     def _build(self, folder: Path) -> cache.Manifest:
         self.documents = self.bad_rows = blocks = 0
@@ -76,9 +75,7 @@ class TextBlocks:
 
     def _text_of(self, sample: object, number: int) -> str | BadRow:
         columns = sample if isinstance(sample, Mapping) else {"text": sample}
-        names = (
-            list(columns) if len(columns) == 1 else [name for name in columns if str(name).strip().lower() == "text"]
-        )
+        names = [name for name in columns if len(columns) == 1 or str(name).strip().lower() == "text"]
         if not names:
             problem = f'the row has no column "text", only {listed(columns)}'
         elif not isinstance(text := columns[names[0]], str | None):

@@ -20,7 +20,7 @@ from data_utils.errors import DataError
 from training.cli.chat_flags import with_chat_flags
 from training.cli.console import say
 from training.cli.parser import Call, Command, Positional
-from training.cli.process import ending_quietly_on_a_closed_pipe, set_up_training
+from training.cli.process import ending_quietly_on_a_closed_pipe, frozen_imports, set_up_training
 from training.cli.settings import refuse_urls, resolve
 from training.config.commands import (
     DPOConfig,
@@ -49,7 +49,9 @@ def _train(call: Call) -> None:
     refuse_urls(vars(config))
     set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
     with _pointing_to_help():
-        getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")(config)
+        run = getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")
+        with frozen_imports():
+            run(config)
     if not config.save_adapter_only:
         logger.info("Next: %s", shlex.join(_next_command(call, config)))
 
@@ -59,8 +61,10 @@ def _prepare(call: Call) -> object:
     refuse_urls(vars(config))
     from training.stages.prepare import FORMAT_VERSION, manage_caches, run_prepare
 
-    report = manage_caches(config) if config.list_caches or config.clear_caches else run_prepare(config, call.colour)
-    return {"format_version": FORMAT_VERSION, **report}
+    if config.list_caches or config.clear_caches:
+        return {"format_version": FORMAT_VERSION, **manage_caches(config)}
+    with frozen_imports():
+        return {"format_version": FORMAT_VERSION, **run_prepare(config, call.colour)}
 
 
 def _eval(call: Call) -> object:

@@ -1,5 +1,6 @@
 """The one place where the command changes process-wide settings. The library changes none."""
 
+import gc
 import io
 import logging
 import os
@@ -70,6 +71,19 @@ def set_up_training(zero_stage: int) -> None:
     mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
     communicates = zero_stage > 0 or os.environ.get("WORLD_SIZE", "1") != "1"
     tune_allocator((mapped if communicates else {MMAP_MAX: 0}) | {TRIM_THRESHOLD: -1})
+
+
+@contextmanager
+def frozen_imports() -> Iterator[None]:
+    """Keeps the garbage collector off all that is loaded so far.
+
+    Building a cache holds many small objects, so it sets off full collections, and each would search all of torch.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -50,9 +50,8 @@ def log_sources(report: PhaseReport) -> None:
     """How each source was read, and the first bad rows."""
     for source in report.sources:
         if source["notes"] or len(report.sources) > 1:
-            logger.info(
-                "%s: %s", printable(source["name"]), "; ".join([f"{source['rows_read']:,} rows", *source["notes"]])
-            )
+            notes = [f"{source['rows_read']:,} rows", *source["notes"]]
+            logger.info("%s: %s", printable(source["name"]), "; ".join(notes))
     if count := report.dropped.get(BAD_ROW):
         logger.warning("%s bad rows are skipped. %s lists them all.", f"{count:,}", report.folder / BAD_ROWS)
         for row in islice(report.bad_rows(), _LISTED_BAD_ROWS):

@@ -1,6 +1,7 @@
 """The first pass over a source: its hashes, its cache, and how often a file is opened."""
 
 import ctypes
+import gc
 import hashlib
 import os
 import struct
@@ -99,6 +100,27 @@ def test_a_phase_has_the_same_rows_and_figures_after_another_has_scanned_the_fil
         phase_of(name, 2)
 
 
+def test_a_new_phase_names_a_folders_files_as_they_are_called_now(phase_of):
+    Path("set").mkdir()
+    path = Path(tiny.write_rows(Path("set/old.jsonl"), [*tiny.pairs(30), {"prompt": {}}]))
+    phase_of("set", 1, skip_bad_rows=True)
+    path.rename("set/new.jsonl")
+    report = phase_of("set", 2, skip_bad_rows=True)[0].report
+    assert 'trains on "new.jsonl"' in report.sources[0]["notes"]
+    assert next(report.bad_rows()).startswith("set/new.jsonl, line 31")
+
+
+@pytest.mark.parametrize("change", [{"data_columns": ["prompt=other"]}, {"data_encoding": "cp1251"}, {"seed": 2}])
+def test_a_scan_is_not_taken_for_one_that_reads_the_file_in_another_way(change, phase_of):
+    def prompts(cache):
+        return [[row["prompt"].tolist() for row in rows] for rows in phase_of("rows.csv", 3, cache, **change)]
+
+    text = "prompt,other\n" + "".join(f"caf\u00e9 cr\u00e8me {number},blue {number}\n" for number in range(40))
+    Path("rows.csv").write_text(text, encoding="cp1252")
+    phase_of("rows.csv", 3)
+    assert prompts("cache") == prompts("other")
+
+
 def test_a_scan_follows_the_seed_and_needs_no_folder_to_write_to(data_file):
     def keys(seed, cache):
         (member,) = Corpus(data_file, (), SourceOptions(cache, seed)).members(Phase.SFT)
@@ -124,6 +146,21 @@ def test_a_file_that_changes_during_a_build_leaves_no_cache(edit, data_file, pha
     else:
         phase_of(data_file, 1)
     assert len(list(Path("cache").glob("sft-*"))) == (not edit[0])
+
+
+@pytest.mark.parametrize("command", [["prepare"], ["sft", "--max_steps", "1"]], ids=["prepare", "sft"])
+def test_a_commands_build_keeps_the_garbage_collector_off_the_imports(command, data_file, model_folder, monkeypatch):
+    frozen = []
+    tokenize = RowTokenizer.__call__
+
+    def watched(*arguments):
+        frozen.append(gc.get_freeze_count() > 0)
+        return tokenize(*arguments)
+
+    monkeypatch.setattr(RowTokenizer, "__call__", watched)
+    assert main([*command, *flags(data_path=data_file, model_name_or_path=model_folder("gpt2"))]) == 0
+    assert set(frozen) == {True}
+    assert gc.get_freeze_count() == 0
 
 
 def test_the_hashes_that_saved_models_hold_never_change():
