@@ -98,3 +98,12 @@ def test_in_half_precision_the_decoders_log_probs_are_the_plain_models(layout, d
             completion.log_probs, log_probs.gather(1, completion.tokens[:, None])[:, 0], atol=tolerance, rtol=0
         )
     assert "captured graph" not in caplog.text
+
+
+def test_a_decoders_graphs_outlive_another_decoder(model_folder):
+    model = tiny.load_language_model(model_folder("llama"), torch.bfloat16, "cuda")
+    kept = Decoder(model)
+    expected = kept.generate(REQUESTS, SAMPLING, 3)
+    Decoder(model).generate(REQUESTS, SAMPLING, 3)
+    torch.cuda.empty_cache()
+    assert_close(kept.generate(REQUESTS, SAMPLING, 3), expected, atol=0, rtol=0)

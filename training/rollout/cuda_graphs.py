@@ -42,13 +42,15 @@ class CudaGraphs:
     def __init__(self) -> None:
         torch.cuda.empty_cache()  # frees the last rollout's pool, which a capture itself could not do
         self._pool = torch.cuda.graph_pool_handle()
+        # Its own: the end of a graph may free the cuBLAS workspace of its stream, which that stream's graphs all use.
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.synchronize()
         try:
-            with torch.cuda.stream(_capture_stream()):
+            with torch.cuda.stream(self._stream):
                 # A warm-up, in which a layer that waits for the device fails before it can spoil a capture.
                 with warnings.catch_warnings(action="ignore"):
                     torch.cuda.set_sync_debug_mode("error")
@@ -66,19 +68,13 @@ class CudaGraphs:
         return graph.replay
 
 
-@functools.cache
-def _capture_stream() -> torch.cuda.Stream:
-    """One for good, as cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream()
-
-
 class MultiStep:
     """A KV cache, and the graphs that decode in it. They outlast a rollout, as training updates weights in place."""
 
     def __init__(
         self, model: LanguageModel, slots: int, longest: int, temperature: float, capture: Capture | None
     ) -> None:
-        self.cache = KVCache(slots, _rounded_up(longest))
+        self.cache = KVCache(slots, graph_width(longest))
         self._model = model
         self._recorded = _what_a_graph_records(model)
         self._temperature = temperature
@@ -104,7 +100,7 @@ class MultiStep:
         count = min(STEPS_PER_READ, max_new_tokens - min(len(answer.tokens) for answer in live))
         reach = max(answer.cached_length for answer in live) + count
         rows = min(self.cache.slots, max(_FEWEST_ROWS, 1 << (len(live) - 1).bit_length()))
-        shape = _Shape(rows, _rounded_up(min(reach, longest)))
+        shape = _Shape(rows, graph_width(min(reach, longest)))
         self._last_position.fill_(longest - 1)
         run = self._replays.get(shape) or self._prepared(shape, live)
         self._upload(live)
@@ -160,10 +156,12 @@ class MultiStep:
         except RuntimeError as error:
             _warn_once(f"the capture fails ({first_line(error)[:120]})")
         self._capture = None
+        self._replays.clear()  # they share a stream with the graph that failed
         return step
 
 
-def _rounded_up(width: int) -> int:
+def graph_width(width: int) -> int:
+    """The cached positions that a graph reads, for rows of at most `width`."""
     return -(-width // _WIDTH_STEP) * _WIDTH_STEP
 
 

@@ -138,7 +138,8 @@ def _prompts(
     def one_group(length: int) -> dict[str, Any]:
         tokens = config.group_size * length
         held = {"has_average": config.enable_ema, "scorer": models.scorer_plan()}
-        return {"pass_tokens": tokens, "cached_tokens": config.per_device_generation_batch_size * tokens, **held}
+        slots = config.per_device_generation_batch_size * config.group_size
+        return {"pass_tokens": tokens, "cache_slots": slots, "cache_length": length, **held}
 
     context = min(source.context for source, _ in models.sources)
     taught = history.answer_tokens
@@ -171,6 +172,7 @@ def _placement(
         "--per_device_training_batch_size",
         pass_tokens=max(text_tokens, largest_pass(row_tokens, plan, size, run.ranks.replicas, limit)),
         has_average=config.enable_ema,
-        cached_tokens=config.per_device_generation_batch_size * config.group_size * longest,
+        cache_slots=config.per_device_generation_batch_size * config.group_size,
+        cache_length=longest,
         scorer=models.scorer_plan(),
     )

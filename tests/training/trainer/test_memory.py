@@ -53,7 +53,11 @@ def test_a_recipe_loads_quotes_its_estimate_and_leaves_room(name):
     length = int(re.search(r"with (\d+) tokens in every row", path.read_text())[1])
     rows = sft.per_device_train_batch_size
     four = (model(ppo, "actor_", not ppo.actor_is_own_reference), model(ppo, "critic_", True))
-    rollouts = {"cached_tokens": ppo.per_device_generation_batch_size * length, "gathers_whole": gathers_whole}
+    rollouts = {
+        "cache_slots": ppo.per_device_generation_batch_size,
+        "cache_length": length,
+        "gathers_whole": gathers_whole,
+    }
     found = [
         needs((model(sft),), rows, length),
         needs((model(reward),), 2 * rows, length),

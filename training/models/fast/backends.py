@@ -13,7 +13,7 @@ def without_kernels_per_shape(device: torch.device, dtype: torch.dtype) -> Itera
 
     In fp32 on x86 oneDNN has only GELU to offer. Elsewhere it multiplies the matrices, and stays.
     """
-    one_dnn = torch.backends.mkldnn.enabled
+    one_dnn = bool(torch.backends.mkldnn.enabled)
     cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     is_needless = device.type == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64"
     _enable(one_dnn and not is_needless, cudnn=False)

@@ -111,7 +111,7 @@ def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
 
     yield flags("gradient_checkpointing"), changing(lambda _: {"checkpointing": True})
     yield f"half the {batch_flag} with twice the accumulation", replace(plan, pass_tokens=plan.pass_tokens // 2)
-    yield "half the --per_device_generation_batch_size", replace(plan, cached_tokens=plan.cached_tokens // 2)
+    yield "half the --per_device_generation_batch_size", replace(plan, cache_slots=-(-plan.cache_slots // 2))
     needs_zero = any(model.zero_stage == 0 for model in plan.models)
     yield "--offload" + f" {flags('zero_stage 2')}" * needs_zero, changing(offloaded)
     yield (

@@ -7,6 +7,7 @@ from typing import Any
 from training.models.blocks import blocks_of
 from training.models.heads import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from training.models.lora import lora_targets
+from training.rollout.cuda_graphs import graph_width
 
 _FP32 = 4
 # What a block keeps of each token for the backward pass, in multiples of its two widths.
@@ -93,7 +94,8 @@ class RunPlan:
     replicas: int
     tensor_size: int
     pass_tokens: int  # of the largest forward pass
-    cached_tokens: int = 0  # of the decoder's slots
+    cache_slots: int = 0  # of the decoder
+    cache_length: int = 0
     has_average: bool = False  # of the first model
     probes: str | None = None  # the --data_order, if it is one of D3's
     scorer: ScorerPlan | None = None
@@ -191,7 +193,7 @@ def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     """Rollouts, scoring and D3's probes."""
     outline = model.outline
     held = Counter[str]()
-    if not (plan.cached_tokens or plan.probes):
+    if not (plan.cache_slots or plan.probes):
         return held
     if model.zero_stage == 3 or model.offloads_frozen_copy or (plan.probes and plan.tensor_size > 1):
         streamed = (
@@ -207,7 +209,6 @@ def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     else:
         held["activations"] = _activations(model, plan, 1)
     if outline.vocabulary:
-        held["KV cache"] = (
-            plan.cached_tokens * outline.blocks * outline.cached_width * plan.element_bytes // plan.tensor_size
-        )
+        tokens = plan.cache_slots * (graph_width(plan.cache_length) if plan.on_gpu else plan.cache_length)
+        held["KV cache"] = tokens * outline.blocks * outline.cached_width * plan.element_bytes // plan.tensor_size
     return +held
