@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import filterfalse, islice
 from pathlib import Path
@@ -35,10 +35,16 @@ _SAMPLE_BYTES = 2**15
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # What spreadsheets and editors save. Each rarer candidate would only make more short files be misread.
 _LEGACY_ENCODINGS = (
-    *(f"cp{number}" for number in (*range(1250, 1259), 850, 866, 874, 932, 949)),
-    *("gb18030", "big5hkscs", "shift_jis_2004", "euc_jis_2004", "koi8-r", "koi8-u"),
-    *("iso8859-2", "iso8859-5", "iso8859-7", "iso8859-16", "mac-roman"),
+    *("cp1250", "cp1252", "cp1254", "cp1257", "cp1258", "cp850", "iso8859-2", "iso8859-16", "mac-roman"),
+    *("cp932", "cp949", "gb18030", "big5hkscs", "shift_jis_2004", "euc_jis_2004"),
 )
+# A word in these has no ASCII in it, so they are no candidates where the bytes beyond it stand alone, as in "§ 12".
+_OTHER_ALPHABETS = (
+    "cp1251", "cp1253", "cp1255", "cp1256", "cp866", "cp874", "koi8-r", "koi8-u", "iso8859-5", "iso8859-7",
+)  # fmt: skip
+# Windows-1252 is by far the commonest. Left to itself, chardet finds another for one in six English tables with a "£"
+# or the like.
+_LEAD_OVER_WESTERN = 1.5
 # No encoding has a byte below 0x30 inside a character, so text may be cut after one.
 _INSIDE_A_WORD = bytes(range(0x30, 0x100))
 _PASSAGE = re.compile(rb"[^\n]{0,300}[\x30-\xff]*[\x00-\x2f]?")
@@ -98,14 +104,10 @@ class Stream:
         return origin.encoding
 
     def unusual_encoding(self) -> str | None:
-        """The detected encoding, if it gives other text than Unicode, Windows-1252 or GB18030 would."""
+        """The detected encoding, unless it is Unicode, Windows-1252 or GB18030."""
         # This is asked even if the rows are cached, when unpacking a whole file would take too long.
-        sample = self._sample(chunks=4 if self.is_compressed else None)
-        encoding = _encoding_of(sample, None)
-        if encoding.startswith(("utf", "cp1252", "gb18030")):
-            return None
-        is_western = sample.decode(encoding, "replace") == sample.decode("cp1252", "replace")
-        return None if is_western and len(sample) < _SAMPLE_BYTES else encoding
+        encoding = _encoding_of(self._sample(chunks=4 if self.is_compressed else None), None)
+        return None if encoding.startswith(("utf", "cp1252", "gb18030")) else encoding
 
     def _sample(self, chunks: int | None = None) -> bytes:
         """What tells the encoding: the first passages that are not ASCII, however late they come."""
@@ -158,22 +160,31 @@ class Stream:
 
 def _encoding_of(sample: bytes, given: str | None) -> str:
     """`given` is the user's word on files that are not Unicode, so one source may mix both kinds."""
-    is_wide = _is_wide(sample[:4096])
-    if not is_wide:
-        # UTF-8 is the default and no guess. A few damaged bytes in it are bad rows, not another encoding.
-        text = codecs.utf_8_decode(sample, "surrogateescape", len(sample) < _SAMPLE_BYTES)[0]
-        damaged = len(re.findall("[\udc80-\udcff]", text))
-        if damaged and given:
-            return given
-        if 2 * damaged <= len(re.findall(r"[^\x00-\x7f]", text)):
-            return "utf-8"
+    if _is_wide(sample[:4096]) and (wide := _detect(sample, _WIDE_ENCODINGS)[0]):
+        return wide
+    # UTF-8 is the default and no guess. A few damaged bytes in it are bad rows, not another encoding.
+    text = codecs.utf_8_decode(sample, "surrogateescape", len(sample) < _SAMPLE_BYTES)[0]
+    damaged = len(re.findall("[\udc80-\udcff]", text))
+    if not damaged or text.startswith(BYTE_ORDER_MARK):
+        return "utf-8"
+    if given or 2 * damaged <= len(re.findall(r"[^\x00-\x7f]", text)):
+        return given or "utf-8"
+    alphabets = _OTHER_ALPHABETS if re.search(rb"[\x80-\xff]{2}", sample) else ()
+    best, confidence = _detect(sample, _LEGACY_ENCODINGS + alphabets)
+    if best is None:
+        return "utf-8"
+    reads_alike = sample.decode(best, "replace") == sample.decode("cp1252", "replace")
+    return "cp1252" if reads_alike or confidence < _LEAD_OVER_WESTERN * _detect(sample, ["cp1252"])[1] else best
+
+
+def _detect(sample: bytes, candidates: Iterable[str]) -> tuple[str | None, float]:
+    """The likeliest of them, if any fits, and the confidence in it."""
     import chardet  # it takes a tenth of a second, which UTF-8 files are spared
 
-    candidates = _WIDE_ENCODINGS if is_wide else _LEGACY_ENCODINGS
     found = chardet.detect(
         sample, include_encodings=candidates, no_match_encoding=None, prefer_superset=True, compat_names=False
     )
-    return found["encoding"] or given or "utf-8"
+    return found["encoding"], found["confidence"]
 
 
 def _is_wide(head: bytes) -> bool:

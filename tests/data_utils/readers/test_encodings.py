@@ -71,6 +71,38 @@ def test_a_file_of_one_row(text, encoding):
     assert read_bytes("rows.csv", f"prompt,chosen\n{text},a\n".encode(encoding)) == [asked(text, "a")]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It costs £5 a month",
+        "A naïve approach",
+        "a\xa0b is text",
+        "Copyright © 2024 Acme™",
+        "¿Cómo estás?",
+        "Tromsø and Århus",
+        "5 \xd7 3 = 15",
+        "Perché è così",
+        "see § 12",
+    ],
+    ids=range(9),
+)
+def test_windows_1252_with_few_signs_is_not_taken_for_a_rarer_encoding(text):
+    assert read_bytes("rows.csv", f"prompt,chosen\n{text},yes\n".encode("cp1252")) == [asked(text, "yes")]
+
+
+def test_a_sample_that_fits_several_encodings_alike_is_windows_1252():
+    content = "prompt,chosen\n" + "Pokémon,yes\n" * 4000 + "voilà,yes\n"
+    assert read_bytes("rows.csv", content.encode("cp1252"))[-1] == asked("voilà", "yes")
+
+
+@pytest.mark.parametrize("flag", [None, "cp1252"])
+def test_damage_does_not_turn_marked_utf8_or_nuls_into_another_encoding(flag):
+    good, bad = read_bytes("rows.csv", b"\xef\xbb\xbfprompt,chosen\nred,cat\nna\xefve caf\xe9,x\n", encoding=flag)
+    assert good == asked("red", "cat")
+    assert "line 3, column 1: this is not UTF-8" in bad
+    assert read_bytes("rows.csv", "prompt,chosen\nré,c\0\0t\n", encoding=flag) == [asked("ré", "c\0\0t")]
+
+
 def test_the_flag_overrules_the_detection_and_the_log_shows_the_reading():
     Path("rows.csv").write_bytes(table("Hungarian"))
     source = source_of("rows.csv", encoding="cp1252")
