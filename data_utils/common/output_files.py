@@ -4,9 +4,9 @@ import gzip
 import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
@@ -105,18 +105,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def _compressing(file: IO[bytes], suffix: str) -> Iterator[IO[bytes]]:
-    if suffix == ".gz":
-        with gzip.GzipFile("", "wb", 6, file, mtime=0) as zipped:
-            yield zipped  # type: ignore[misc]
-    elif suffix == ".zst":
+def _compressing(file: IO[bytes], suffix: str) -> AbstractContextManager[Any]:
+    if suffix == ".zst":
         import pyarrow  # slow to import, and the checks of a command's flags do not need it
 
-        with pyarrow.CompressedOutputStream(os.fspath(file.name), "zstd") as stream:
-            yield stream
-    else:
-        yield file
+        return pyarrow.CompressedOutputStream(os.fspath(file.name), "zstd")
+    return gzip.GzipFile("", "wb", 6, file, mtime=0) if suffix == ".gz" else nullcontext(file)
 
 
 def _unwritable(path: Path, error: OSError) -> DataError:

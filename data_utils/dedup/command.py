@@ -215,8 +215,8 @@ class _Run:
                 if not self.config.skip_bad_rows:
                     raise refusal(text, about_columns=not first_row + row and "--text_column" in text)
                 found[first_row + row] = text
-            first_row = first_row + shard.rows
-            units = units + notes["units"]
+            first_row += shard.rows
+            units += notes["units"]
         if found and len(found) == first_row:
             raise DataError(f"Every row is bad. The first is {found[0]}.")
         return found
@@ -227,9 +227,8 @@ def _rules(config: DedupConfig) -> Rules:
     terms = set()
     encoder = encoder_for(layers, "multilingual" if config.multilingual else config.encoder)
     if config.domain_terms:
-        for line in Part(
-            _target(config.domain_terms), ReadOptions(encoding=config.data_encoding), reader=PlainReader()
-        ):
+        options = ReadOptions(encoding=config.data_encoding)
+        for line in Part(_target(config.domain_terms), options, reader=PlainReader()):
             if isinstance(line, BadRow):
                 raise DataError(f"{line}.")
             terms.add(line["text"].strip())

@@ -54,8 +54,8 @@ class Index:
         self._folder = store.local_path(url)
         self.settle()
         self._manifest = self._read_manifest()
-        for name in filter(is_index_file, store.names_in(url)):
-            if self._folder:
+        if self._folder:
+            for name in filter(is_index_file, store.names_in(url)):
                 make_private(self._folder / name)  # earlier releases left them as the umask had them
         self.runs: list[dict[str, Any]] = self._manifest["runs"]
         self._rewound: list[dict[str, Any]] = []
@@ -220,17 +220,10 @@ class Index:
         for number, (shard, rows) in enumerate(job.shards):
             if rows.start >= job.first_input and shard.block:
                 own = len(run["shards"])
-                tables = [
-                    table
-                    for table in job.key_tables
-                    if table != "quotes" and store.exists(key_file(job, number, table))
-                ]
+                keys = {table: key_file(job, number, table) for table in job.key_tables if table != "quotes"}
+                tables = [table for table, url in keys.items() if store.exists(url)]
                 files = {f"{own}.{url.rpartition('/')[2]}": url for of, url in vectors if of == number}
-                copies |= {
-                    str(own): shard.url,
-                    **files,
-                    **{f"{own}.{table}": key_file(job, number, table) for table in tables},
-                }
+                copies |= {str(own): shard.url} | files | {f"{own}.{table}": keys[table] for table in tables}
                 run["shards"].append({"rows": shard.rows, "tables": tables, "vectors": list(files)})
         store.remove(f"{self._url}/{run['folder']}")  # what a killed run has left of it
         tasks = [(source, self._file(run, target)) for target, source in copies.items()]

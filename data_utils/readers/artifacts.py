@@ -43,10 +43,11 @@ def is_artifact_folder(folder: Path) -> bool:
 
     The folder of a run, a model or an index is not one: the user's data may lie there too.
     """
+    manifest = folder.parent / "manifest.json"
     return (
         folder.name == "ds_configs"
         or bool(CACHE_NAME.fullmatch(folder.name))
-        or (bool(re.fullmatch(r"run-\d+-[0-9a-f]+", folder.name)) and _holds_index(folder.parent))
+        or (bool(re.fullmatch(r"run-\d+-[0-9a-f]+", folder.name)) and starts_like(manifest, _INDEX_MANIFEST))
         or (folder.name.endswith("_Pooling") and _holds_model(folder.parent))
         or (folder.name in _RUN_FOLDERS and _holds_run(folder.parent))
     )
@@ -91,9 +92,9 @@ def _is_named_as_a_result(path: Path) -> bool:
     return bool(_MODEL_FILES.fullmatch(path.name)) and (_holds_model(folder) or _has(folder, "tokenizer_config.json"))
 
 
-def _has(folder: Path, pattern: str) -> bool:
+def _has(folder: Path, *patterns: str) -> bool:
     try:
-        return any(folder.glob(pattern))
+        return any(any(folder.glob(pattern)) for pattern in patterns)
     except OSError:
         return False
 
@@ -108,12 +109,7 @@ def _holds_run(folder: Path) -> bool:
 
 
 def _holds_model(folder: Path) -> bool:
-    has_config = _has(folder, "config.json") or _has(folder, "adapter_config.json")
-    return has_config and any(_has(folder, pattern) for pattern in _WEIGHTS)
-
-
-def _holds_index(folder: Path) -> bool:
-    return starts_like(folder / "manifest.json", _INDEX_MANIFEST)
+    return _has(folder, "config.json", "adapter_config.json") and _has(folder, *_WEIGHTS)
 
 
 def _is_deepspeed_config(content: bytes) -> bool:

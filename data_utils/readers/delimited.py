@@ -2,12 +2,12 @@
 
 import csv
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 from data_utils.errors import DataError, quoted
 from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Fault, Rows
-from data_utils.readers.streams import BLANK, Stream, format_suffix, undecoded
+from data_utils.readers.streams import BLANK, Stream, filled_lines, format_suffix, undecoded
 from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled, find_header, original_text, table_rows
 
 Dialect = dict[str, Any]  # the arguments of `csv.reader`
@@ -20,11 +20,9 @@ class PlainReader:
     def rows(self, stream: Stream) -> Rows:
         """Blank lines are no rows."""
         encoding = stream.encoding
-        for number, line in stream.lines():
-            if isinstance(line, Fault):
-                yield stream.row(line, number)
-            elif line.strip(BLANK):
-                yield stream.row(undecoded(line, encoding) or {"text": line.removesuffix("\n")}, number)
+        for number, line in filled_lines(stream.lines()):
+            row = line if isinstance(line, Fault) else undecoded(line, encoding) or {"text": line.removesuffix("\n")}
+            yield stream.row(row, number)
 
 
 class _SwallowedLines(BadRow):
@@ -106,10 +104,21 @@ def _cells(stream: Stream, dialect: Dialect, below: int = 0) -> Iterator[Cells |
     """The rows that are not empty, from the line after `below`."""
     encoding = stream.encoding
     place = stream.origin.place
-    lines = _RowLines(islice(stream.lines(), below, None))
-    reader = csv.reader(lines, **dialect)
+    first = last = size = 0  # the lines and the characters of the row that is being read
+
+    def counted(number: int, line: str | Fault) -> str:
+        nonlocal first, last, size
+        first = first or number
+        last = number
+        if isinstance(line, Fault) or size + len(line) > MAX_ROW_CHARACTERS:
+            raise csv.Error("limit")
+        size += len(line)
+        return line
+
+    # Unlike a generator, `starmap` goes on after an error.
+    reader = csv.reader(starmap(counted, islice(stream.lines(), below, None)), **dialect)
     while True:
-        lines.first = lines.size = 0
+        first = size = 0
         limit = csv.field_size_limit(MAX_ROW_CHARACTERS)  # it is the whole process's, so it is put back at once
         try:
             cells: list[str] | csv.Error | None = next(reader, None)
@@ -119,34 +128,15 @@ def _cells(stream: Stream, dialect: Dialect, below: int = 0) -> Iterator[Cells |
             csv.field_size_limit(limit)
         if cells is None:
             return
-        if isinstance(cells, csv.Error) and lines.last > lines.first:
-            yield _SwallowedLines(place(lines.first), f"{_explained(cells)} (it runs to line {lines.last})")
+        if isinstance(cells, csv.Error) and last > first:
+            yield _SwallowedLines(place(first), f"{_explained(cells)} (it runs to line {last})")
         elif isinstance(cells, csv.Error):
-            yield BadRow(place(lines.first), _explained(cells))
+            yield BadRow(place(first), _explained(cells))
         elif fault := undecoded(joined := "".join(cells), encoding):
             column = next(at for at, cell in enumerate(cells, start=1) if undecoded(cell, encoding))
-            yield BadRow(place(lines.first + fault.lines_down, column), fault.problem)
+            yield BadRow(place(first + fault.lines_down, column), fault.problem)
         elif joined.strip(BLANK):
-            yield Cells(lines.first, list(map(original_text, cells)))
-
-
-class _RowLines:
-    """Feeds the csv module, and keeps track of the lines and the size of the row that it is reading."""
-
-    def __init__(self, lines: Iterator[tuple[int, str | Fault]]) -> None:
-        self._lines = lines
-        self.first = self.last = self.size = 0
-
-    def __iter__(self) -> "_RowLines":
-        return self
-
-    def __next__(self) -> str:
-        self.last, line = next(self._lines)
-        self.first = self.first or self.last
-        if isinstance(line, Fault) or self.size + len(line) > MAX_ROW_CHARACTERS:
-            raise csv.Error("limit")
-        self.size += len(line)
-        return line
+            yield Cells(first, list(map(original_text, cells)))
 
 
 def _explained(error: csv.Error) -> str:

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.json
 
 from data_utils.errors import DataError
-from data_utils.readers.json_files import DECODER, filled_lines, parse_line
+from data_utils.readers.json_files import DECODER, parse_line
 from data_utils.readers.records import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, Fault, Unreadable
-from data_utils.readers.streams import numbered_lines
+from data_utils.readers.streams import filled_lines, numbered_lines
 
 _KEY_OR_END = re.compile(r'["}]')
 _VALUE = re.compile(r"[^\s:]")

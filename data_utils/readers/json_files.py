@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, compress, islice
-from typing import Any, NamedTuple, NoReturn, Self, TextIO
+from typing import Any, NoReturn, Self, TextIO
 
 from data_utils.errors import DataError, listed, quoted
 from data_utils.readers.records import (
@@ -12,16 +13,16 @@ from data_utils.readers.records import (
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
+    BadRow,
     Fault,
     Origin,
     Record,
     Rows,
     nested_too_deeply,
 )
-from data_utils.readers.streams import BLANK, Stream, undecoded
+from data_utils.readers.streams import BLANK, NOT_BLANK, Stream, filled_lines, undecoded
 
 _ROW_LISTS = ("data", "rows", "records", "examples", "items", "instances")
-_NOT_BLANK = re.compile(f"[^{BLANK}]")
 _CHUNK = 2**18
 
 
@@ -55,11 +56,6 @@ def parse_line(line: str | Fault, encoding: str) -> dict[str, Any] | Fault:
         return Fault(_explained(error))
 
 
-def filled_lines(lines: Iterable[tuple[int, str | Fault]]) -> Iterator[tuple[int, str | Fault]]:
-    """Leaves out the blank ones."""
-    return ((number, line) for number, line in lines if isinstance(line, Fault) or _NOT_BLANK.search(line))
-
-
 def _as_row(value: Any, text: str, encoding: str) -> dict[str, Any] | Fault:
     if value is None:
         return {}
@@ -87,12 +83,15 @@ class JsonReader:
             lines = (line.strip(BLANK) for line in iter(lambda: text.readline(_CHUNK), ""))
             first, second = [*islice(filter(None, lines), 2), "", ""][:2]
         self._opens_an_object = first.startswith("{")
-        self._is_wrapped = self._is_document = False
+        self._is_wrapped = False  # as in {"version": 1, "data": [rows]}
+        self._is_document = False
         ends_its_line = bool(second) and len(first) < _CHUNK // 2 and first.endswith(("}", "]"))
         if first.startswith("["):
             self._is_document = not (ends_its_line and first.endswith("]") and second.startswith("{"))
         elif self._opens_an_object and not ends_its_line:
-            self._is_wrapped = _wraps_its_rows(stream)
+            # Reading it as rows reports a fault, and may be able to skip it.
+            with stream.text() as text, suppress(DataError):
+                self._is_wrapped = _Cursor(text, stream).find_row_list() is not None
             spans_lines = first == "{" or (first.endswith((",", "[", "{")) and not second.startswith("{"))
             self._is_document = spans_lines or self._is_wrapped
         # Whether it is sure to have a row on each line, so that it can be divided at any of them.
@@ -128,17 +127,7 @@ class JsonReader:
 
     def _document(self, stream: Stream) -> Rows:
         with stream.text() as text:
-            for value, written, line, column in _Cursor(text, stream.origin).rows(self._is_wrapped):
-                yield stream.row(_as_row(value, written, stream.encoding), line, column if column > 1 else None)
-
-
-def _wraps_its_rows(stream: Stream) -> bool:
-    """Whether the file is one object such as {"version": 1, "data": [rows]}."""
-    with stream.text() as text:
-        try:
-            return _Cursor(text, stream.origin).find_row_list() is not None
-        except DataError:  # reading it as rows reports the fault, and may be able to skip it
-            return False
+            yield from _Cursor(text, stream).rows(self._is_wrapped)
 
 
 def _table_in(table: Mapping[str, Any], origin: Origin) -> list[dict[str, Any]] | None:
@@ -171,26 +160,19 @@ def _all(values: Any, kind: type) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
 
 
-class _Value(NamedTuple):
-    value: Any
-    written: str
-    line: int
-    column: int
-
-
 class _Cursor:
     """Hands a document's rows to the decoder one at a time: `json.load` would hold them all, and name no lines."""
 
-    def __init__(self, file: TextIO, origin: Origin) -> None:
+    def __init__(self, file: TextIO, stream: Stream) -> None:
         self._file = file
-        self._origin = origin
+        self._stream = stream
         self._text = ""
         self._at = 0
         self._line = self._column = 1
 
-    def rows(self, is_wrapped: bool) -> Iterator[_Value]:
+    def rows(self, is_wrapped: bool) -> Rows:
         if is_wrapped:
-            self._origin.note(f"the rows are the list under {quoted(self.find_row_list())}")
+            self._stream.origin.note(f"the rows are the list under {quoted(self.find_row_list())}")
             yield from self._array()
             while self._take(","):
                 key = self._key()
@@ -199,7 +181,7 @@ class _Cursor:
                 self._value()
             self._expect("}")
         while start := self._peek():
-            yield from self._array() if start == "[" else [self._value()]
+            yield from self._array() if start == "[" else [self._row()]
 
     def find_row_list(self) -> str | None:
         """Moves to the list of rows inside the first object, if there is one ahead of any column of a row."""
@@ -208,25 +190,31 @@ class _Cursor:
             key = self._key()
             if self._at_list_of_objects():
                 return key if key.lower() in _ROW_LISTS else None
-            if self._origin.options.known_columns([key]):
+            if self._stream.origin.options.known_columns([key]):
                 return None
             self._value()
             self._take(",")
         return None
 
-    def _array(self) -> Iterator[_Value]:
+    def _array(self) -> Rows:
         self._expect("[")
         while not self._take("]"):
-            yield self._value()
+            yield self._row()
             if self._peek() != "]":
                 self._expect(",")
 
+    def _row(self) -> Record | BadRow:
+        self._peek()
+        place = self._line, self._column if self._column > 1 else None
+        return self._stream.row(_as_row(*self._value(), self._stream.encoding), *place)
+
     def _key(self) -> str:
-        key = str(self._value().value)
+        key = str(self._value()[0])
         self._expect(":")
         return key
 
-    def _value(self) -> _Value:
+    def _value(self) -> tuple[Any, str]:
+        """The next value, and how it is written."""
         self._peek()
         while True:
             try:
@@ -245,13 +233,13 @@ class _Cursor:
                     self._fail(_explained(error))
             except (RecursionError, ValueError) as error:
                 self._fail(_explained(error))
-        found = _Value(value, self._text[self._at : end], self._line, self._column)
+        written = self._text[self._at : end]
         self._move_to(end)
-        return found
+        return value, written
 
     def _peek(self) -> str:
         """The next character that is not blank; nothing at the end of the file."""
-        while not (found := _NOT_BLANK.search(self._text, self._at)):
+        while not (found := NOT_BLANK.search(self._text, self._at)):
             self._move_to(len(self._text))
             if not self._read_more():
                 return ""
@@ -275,7 +263,7 @@ class _Cursor:
 
     def _fail(self, problem: str) -> NoReturn:
         raise DataError(
-            f"{self._origin.place(self._line, self._column)}: {problem}. "
+            f"{self._stream.origin.place(self._line, self._column)}: {problem}. "
             "The rest of a JSON document cannot be read past such a fault; in JSON Lines it could be skipped."
         ) from None
 

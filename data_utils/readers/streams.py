@@ -24,6 +24,7 @@ from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Fa
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 BYTE_ORDER_MARK = "\ufeff"
 BLANK = " \t\n\x1a" + BYTE_ORDER_MARK  # with DOS's end-of-file mark
+NOT_BLANK = re.compile(f"[^{BLANK}]")
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(pa.input_stream(file, "zstd")),
@@ -214,6 +215,11 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | Fault]]:
                 line = text.readline(_CHUNK)
         else:
             yield number, line.removeprefix(BYTE_ORDER_MARK)  # on any line, in files that were joined
+
+
+def filled_lines(lines: Iterable[tuple[int, str | Fault]]) -> Iterator[tuple[int, str | Fault]]:
+    """Leaves out the blank ones."""
+    return ((number, line) for number, line in lines if isinstance(line, Fault) or NOT_BLANK.search(line))
 
 
 def undecoded_position(text: str) -> int | None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,14 +21,27 @@ class _Counts:
     labels: dict[str, Counter[int]] = field(default_factory=lambda: {name: Counter() for name in _LABELS})
 
 
-class Survey(NamedTuple):
-    """The counts of one shard, which add up over shards."""
+@dataclass
+class Diversity:
+    """The counts of one shard, or the sum of many."""
 
-    before: _Counts
-    after: _Counts
+    before: _Counts = field(default_factory=_Counts)
+    after: _Counts = field(default_factory=_Counts)
+
+    def add(self, other: "Diversity") -> None:
+        for total, counts in ((self.before, other.before), (self.after, other.after)):
+            total.registers = np.minimum(total.registers, counts.registers)
+            total.tokens += counts.tokens
+            for name in _LABELS:
+                total.labels[name].update(counts.labels[name])
+
+    def figures(self) -> dict[str, dict[str, float]]:
+        """Those of the summary."""
+        at_first = distinct_count(self.before.registers)
+        return {"before": _figures(self.before, at_first), "after": _figures(self.after, at_first)}
 
 
-def survey_shard(file: ArrayFile, kept: Array, cuts: Array, weights: Array) -> Survey:
+def survey_shard(file: ArrayFile, kept: Array, cuts: Array, weights: Array) -> Diversity:
     """`kept` and `cuts` are the shard's own."""
     rows = row_tokens(file)
     stays = np.repeat(kept, rows.lengths()).astype(np.uint32)
@@ -45,26 +57,7 @@ def survey_shard(file: ArrayFile, kept: Array, cuts: Array, weights: Array) -> S
         for name, values in zip(_LABELS, labels, strict=True):
             found, counts = np.unique(values[counted & (values != 0)], return_counts=True)
             side.labels[name].update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-    return Survey(before, after)
-
-
-class Diversity:
-    """Adds up the surveys of a job's shards."""
-
-    def __init__(self) -> None:
-        self._total = Survey(_Counts(), _Counts())
-
-    def add(self, shard: Survey) -> None:
-        for total, counts in zip(self._total, shard, strict=True):
-            total.registers = np.minimum(total.registers, counts.registers)
-            total.tokens += counts.tokens
-            for name in _LABELS:
-                total.labels[name].update(counts.labels[name])
-
-    def figures(self) -> dict[str, dict[str, float]]:
-        """Those of the summary, under "before" and "after"."""
-        at_first = distinct_count(self._total.before.registers)
-        return {when: _figures(counts, at_first) for when, counts in self._total._asdict().items()}
+    return Diversity(before, after)
 
 
 def _figures(counts: _Counts, at_first: float) -> dict[str, float]:

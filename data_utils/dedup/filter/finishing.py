@@ -12,7 +12,7 @@ from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import without
 from data_utils.dedup.filter.cuts import CUTTING_LAYERS, character_ranges, cuts_within
-from data_utils.dedup.filter.diversity import Survey, survey_shard
+from data_utils.dedup.filter.diversity import Diversity, survey_shard
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.match.sentence import SentenceCheck
@@ -73,7 +73,7 @@ class _Share(NamedTuple):
 class Finished(NamedTuple):
     part: str
     log: str
-    survey: Survey
+    survey: Diversity
 
 
 def finish_shards(

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from data_utils.common.output_files import beside, publish, staged, staging
 from data_utils.errors import DataError, safe_line
 from data_utils.readers.artifacts import REMOVAL_LOG, starts_like
+from data_utils.readers.streams import file_stamp
 from data_utils.sources.base import file_hash, hash_of
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Target:
         self._overwrite = overwrite
         relative = [os.path.relpath(name, path.parent) if Path(name).is_absolute() else name for name in names]
         self._command = [hash_of(relative), hash_of(list(names))]
-        self._hashes: dict[tuple[int, ...], str] = {}
+        self._hashes: dict[tuple[int, ...] | None, str] = {}
 
     def sha256(self) -> str | None:
         """None where there is nothing to lose: no file, or an empty one."""
@@ -60,9 +61,7 @@ class Target:
         return self._hash(staged(self.path))
 
     def _hash(self, path: Path) -> str:
-        status = path.stat()
-        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if version not in self._hashes:
+        if (version := file_stamp(path)) not in self._hashes:
             self._hashes[version] = file_hash(path)
         return self._hashes[version]
 

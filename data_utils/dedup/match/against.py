@@ -46,7 +46,7 @@ class OverlapCheck:
 
     def verify(self, pairs: Array) -> Array:
         job = self._job
-        preset = self._job.rules.preset
+        preset = job.rules.preset
         threshold = _THRESHOLD_FOR_RECORDS if preset.by_character else preset.similarity
         lines = np.concatenate([pairs, self._cores[pairs[:, 1]]], axis=1)
         tasks = [(job.shards, some, threshold) for some in job.tasks_of(lines)]

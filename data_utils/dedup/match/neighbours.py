@@ -23,23 +23,19 @@ def search(stored: Vectors, count: int, queries: Vectors, lowest: float, threads
     before = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(threads or before)
     try:
-        return _search(stored, count, queries, lowest)
+        index = _index(stored, count)
+        for rows, vectors in stored():
+            index.add_with_ids(vectors.astype(np.float32), rows)
+        pairs = [np.empty((0, 2), np.int64)]
+        crowded = [np.empty(0, np.int64)]
+        for rows, vectors in queries():
+            scores, found = index.search(vectors.astype(np.float32), NEIGHBOURS + 1)
+            is_close = (scores >= lowest - _QUANTISING_ERROR) & (found >= 0)
+            query, rank = np.nonzero(is_close & (found != rows[:, None]))
+            pairs.append(np.stack([rows[query], found[query, rank]], axis=1))
+            crowded.append(rows[is_close[:, -1]])
     finally:
         faiss.omp_set_num_threads(before)  # PyTorch shares the setting, and its rounding depends on it
-
-
-def _search(stored: Vectors, count: int, queries: Vectors, lowest: float) -> tuple[Array, Array]:
-    index = _index(stored, count)
-    for rows, vectors in stored():
-        index.add_with_ids(vectors.astype(np.float32), rows)
-    pairs = [np.empty((0, 2), np.int64)]
-    crowded = [np.empty(0, np.int64)]
-    for rows, vectors in queries():
-        scores, found = index.search(vectors.astype(np.float32), NEIGHBOURS + 1)
-        is_close = (scores >= lowest - _QUANTISING_ERROR) & (found >= 0)
-        query, rank = np.nonzero(is_close & (found != rows[:, None]))
-        pairs.append(np.stack([rows[query], found[query, rank]], axis=1))
-        crowded.append(rows[is_close[:, -1]])
     return np.concatenate(pairs), np.concatenate(crowded)
 
 

@@ -89,7 +89,7 @@ class SentenceCheck:
 
     def verify(self, pairs: Array) -> Array:
         job = self._job
-        cosine = self._job.rules.preset.cosine
+        cosine = job.rules.preset.cosine
         self._embed(OVERVIEW, distinct(pairs))
         tasks = [(some, self._locate(OVERVIEW, distinct(some)), cosine) for some in job.tasks_of(pairs)]
         scores, undecided = map(np.concatenate, zip(*job.runner.map(_by_overviews, tasks, "verifying"), strict=True))
