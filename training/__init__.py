@@ -25,17 +25,9 @@ __all__ = [
     "run_sft",
 ]
 
-_STAGE_MODULES = {
-    "run_sft": "sft",
-    "run_reward": "reward",
-    "run_ppo": "ppo",
-    "run_dpo": "dpo",
-    "run_pipeline": "pipeline",
-}
-
 
 def __getattr__(name: str) -> Any:
     # On first use only: torch takes seconds to import, and `--help` should not wait for it.
-    if name not in _STAGE_MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"training.stages.{_STAGE_MODULES[name]}"), name)
+    return getattr(import_module(f"training.stages.{name.removeprefix('run_')}"), name)

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -58,25 +59,19 @@ class Timer:
             self._saving_seconds = self._saved - started
 
 
+@dataclass
 class Checkpointer:
     """All ranks call `reached` and `save` together."""
 
-    def __init__(
-        self,
-        store: CheckpointStore,
-        settings: CheckpointSettings,
-        ranks: Ranks,
-        resumed: Checkpoint | None,
-        room: Callable[[], int],
-    ) -> None:
-        """`room` says how many checkpoints that nobody asked for may be kept, or raises a UserError with why none."""
-        self._store = store
-        self._settings = settings
-        self._ranks = ranks
-        self._resumed = resumed
-        self._room = room
+    store: CheckpointStore
+    settings: CheckpointSettings
+    ranks: Ranks
+    resumed: Checkpoint | None
+    room: Callable[[], int]  # how many that nobody asked for may be kept; or it raises a UserError with why none
+
+    def __post_init__(self) -> None:
         self._parts: dict[str, Stateful] = {}
-        self._newest = resumed.folder if resumed else None
+        self._newest = self.resumed.folder if self.resumed else None
         self._signal = 0
         self._timer = Timer()
         self._has_warned = False
@@ -84,13 +79,13 @@ class Checkpointer:
     def include(self, name: str, part: Stateful) -> None:
         """If the run resumes, the part is put back now."""
         self._parts[name] = part
-        if self._resumed:
-            part.load_state(self._resumed.folder / name, self._resumed.state[name])
+        if self.resumed:
+            part.load_state(self.resumed.folder / name, self.resumed.state[name])
 
     def reached(self, step: int, update: int | None = None) -> None:
         """A point at which all parts can be saved: after `step`, or after so many updates of the next."""
         # One collective carries both, and a signal on any rank outweighs the clocks.
-        stopping, is_time = divmod(self._ranks.max(2 * self._signal + self._timer.is_due()), 2)
+        stopping, is_time = divmod(self.ranks.max(2 * self._signal + self._timer.is_due()), 2)
         if stopping or self._is_asked_for(step, update):
             self.save(step, update)
         elif is_time:
@@ -110,19 +105,19 @@ class Checkpointer:
             savers = {name: part.save_state for name, part in self._parts.items()}
             is_temporary = not self._is_asked_for(step, update)
             with self._timer.saving():
-                self._newest = self._store.write(name, savers, self._settings.save_total_limit, is_temporary, keep)
+                self._newest = self.store.write(name, savers, self.settings.save_total_limit, is_temporary, keep)
             logger.debug("Saved %s", self._newest)
         return self._newest
 
     def _is_asked_for(self, step: int, update: int | None) -> bool:
-        interval = self._settings.save_steps
+        interval = self.settings.save_steps
         return bool(interval and update is None and step and step % interval == 0)
 
     def _save_unasked(self, step: int, update: int | None) -> None:
         """The run can finish without it, so a failure does not end the run."""
         try:
             with self._timer.saving():
-                self.save(step, update, self._room())
+                self.save(step, update, self.room())
             self._has_warned = False
         except UserError as error:
             if not self._has_warned:

@@ -16,12 +16,17 @@ from data_utils.errors import harmless, masked, on_one_line, safe_line
 _COLOURED = re.compile(r"(\x1b\[1;32m)([^\x1b]*)(\x1b\[0m)")  # as `prepare` marks the tokens in the loss
 
 
-class _Formatter(logging.Formatter):
+class LogHandler(logging.StreamHandler[TextIO]):
     """Every log line passes here, so this is where passwords are masked and control characters escaped."""
 
-    def __init__(self, colour: bool) -> None:
-        super().__init__()
+    def __init__(self, stream: TextIO, colour: bool) -> None:
+        """`colour` lets the marks of `prepare` through."""
+        super().__init__(stream)
         self._colour = colour
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(self.stream):  # above the progress bar
+            super().emit(record)
 
     def format(self, record: logging.LogRecord) -> str:
         record = copy.copy(record)
@@ -39,12 +44,6 @@ def _as_value(value: object) -> object:
     return value if is_plain else on_one_line(masked(str(value)))
 
 
-class _AboveTheBar(logging.StreamHandler[TextIO]):
-    def emit(self, record: logging.LogRecord) -> None:
-        with tqdm.external_write_mode(self.stream):
-            super().emit(record)
-
-
 def say(message: object, stream: TextIO | None = None) -> None:
     """Prints one line that may hold names of the user's."""
     print(safe_line(str(message)), file=stream)
@@ -53,10 +52,3 @@ def say(message: object, stream: TextIO | None = None) -> None:
 def print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
     """For `sys.excepthook`: a traceback may quote a password too."""
     print(harmless(masked("".join(traceback.format_exception(kind, error, frames)))), end="", file=sys.stderr)
-
-
-def log_handler(stream: TextIO, colour: bool) -> logging.Handler:
-    """Writes log lines above the progress bar. `colour` lets the marks of `prepare` through."""
-    handler = _AboveTheBar(stream)
-    handler.setFormatter(_Formatter(colour))
-    return handler

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from data_utils.common.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
-from training.cli.console import log_handler, print_traceback
+from training.cli.console import LogHandler, print_traceback
 
 # The libraries read these when they are imported, which is after this set-up.
 _QUIET_ENVIRONMENT = {
@@ -24,32 +24,23 @@ _QUIET_ENVIRONMENT = {
 
 def set_up_process(log_stream: TextIO, verbose: bool, colour: bool = False) -> None:
     """Every command calls this once, when its flags have been parsed and before it imports torch."""
-    _set_up_output(log_stream, verbose, colour)
-    if not verbose:
-        _quieten_libraries()
-
-
-def _set_up_output(log_stream: TextIO, verbose: bool, colour: bool) -> None:
-    """Rank 0 logs our own lines, and the other ranks only their errors."""
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = print_traceback
     for stream in (sys.stdout, log_stream):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # users' text is shown, whatever the terminal's encoding
-    level = logging.DEBUG if verbose else logging.INFO
-    handler = log_handler(log_stream, colour)
+    level = logging.DEBUG if verbose else logging.INFO  # of rank 0; the others log only their errors
+    handler = LogHandler(log_stream, colour)
     for name in ("training", "data_utils", "d3"):
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.propagate = False
         logger.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-
-
-def _quieten_libraries() -> None:
-    warnings.simplefilter("ignore")
-    logging.getLogger("DeepSpeed").addFilter(_is_an_error)  # not a level: its import sets one
-    for name, value in _QUIET_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    if not verbose:
+        warnings.simplefilter("ignore")
+        logging.getLogger("DeepSpeed").addFilter(_is_an_error)  # not a level: its import sets one
+        for name, value in _QUIET_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
 
 
 def _is_an_error(record: logging.LogRecord) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from data_utils.dedup.config import LAYERS, DedupRequest, dedup_request
-from training.config.fields import Settings, no_effect, setting
+from training.config.fields import Settings, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -85,13 +85,8 @@ class LabelSettings(Settings):
         "assistant", "the tokens in the SFT loss: every assistant turn, only the last, or all"
     )
     dedup_schedule: bool = setting(
-        False, "with --dedup, SFT leaves out half of the duplicates at first, and all at last"
+        False, "with --dedup, SFT leaves out half of the duplicates at first, and all at last", needs="dedup"
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.dedup_schedule and not getattr(self, "dedup", False):
-            raise no_effect("dedup_schedule", "--dedup")
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from data_utils.readers.records import nested_too_deeply
 from training.config.fields import Values, checked
-from training.config.files import BeyondLimitsError, load_json
+from training.config.files import TOO_DEEP
 from training.errors import UserError
 
 # A key of the file, and the settings that mean the same in one command or another.
@@ -29,14 +30,17 @@ NO_INFERENCE_TP = (
 
 def read_json(path: Path, advice: str) -> dict[str, Any]:
     """Without its "auto" values, which leave a key to the flags or to DeepSpeed's default."""
+    too_deep = f"{path} {TOO_DEEP}. {advice}"
     try:
-        values = load_json(path.read_bytes())
+        values = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). {advice}") from None
-    except BeyondLimitsError as error:
-        raise UserError(f"{path} {error}. {advice}") from None
+    except RecursionError:
+        raise UserError(too_deep) from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if nested_too_deeply([values]):
+        raise UserError(too_deep)
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold one JSON object. {advice}")
     return _without_auto(values)

@@ -4,7 +4,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings
-from training.config.fields import Settings, no_effect, setting
+from training.config.fields import Settings, setting
 from training.config.rewards import RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT, RunSettings
 from training.errors import UserError
@@ -37,13 +37,8 @@ class JudgingSettings(InferenceSettings, RewardModelSettings):
     skip_bad_rows: bool = _as_in_training("skip_bad_rows")
     data_output_path: str | None = _as_in_training("data_output_path")
     per_device_eval_batch_size: int = setting(16, "answers in one pass of a model", at_least=1)
-    overwrite: bool = setting(False, "replace the file that --output names")
+    overwrite: bool = setting(False, "replace the file that --output names", needs="output")
     output: str | None = setting(None, "a JSON file for the figures and every answer")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.overwrite and not self.output:
-            raise no_effect("overwrite", "--output")
 
     def data_settings(self) -> DataSettings:
         """Those of these settings that say how sources are read, as a stage has them."""

@@ -24,10 +24,14 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
     choices: Collection[str] = (),
+    needs: str | None = None,
 ) -> Any:
-    """Declares a field of a config: its default, its line in --help and the bounds of a number or a table of names."""
+    """Declares a field of a config: its default, its line in --help and the bounds of a number or a table of names.
+
+    `needs` names the setting without which this one has no effect, and must keep its default.
+    """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    metadata = {"help": description, "choices": choices, **bounds}
+    metadata = {"help": description, "choices": choices, "needs": needs, **bounds}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -60,6 +64,10 @@ class Settings:
             value = getattr(self, declared.name)
             if value is not None or default_of(declared) is not None:
                 setattr(self, declared.name, checked(declared, value))
+        for declared in fields(self):
+            needed = declared.metadata.get("needs")
+            if needed and getattr(self, declared.name) != default_of(declared) and not getattr(self, needed):
+                raise no_effect(declared.name, f"--{needed}")
 
     def changed(self, **values: object) -> Self:
         """A copy with values that we have derived, which need no second check."""

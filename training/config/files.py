@@ -3,7 +3,6 @@
 Files are parsed within limits, so that no later step can run out of stack or memory on their values.
 """
 
-import json
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from data_utils.readers.records import MAX_NESTING, nested_too_deeply
+from data_utils.readers.records import MAX_NESTING
 from training.config.fields import Settings, Values
 from training.config.rewards import split_function
 from training.errors import UserError, other_format
@@ -20,24 +19,22 @@ FORMAT_VERSION = 1
 MODEL_SETTINGS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path")
 _MAX_EXPANDED_CHARACTERS = 1_000_000
-_TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
+TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
+_EXPECTED = "must hold one `name: value` per line, with the flags' names"
 
 
 def read_settings(path: Path) -> Values:
     """The settings in a YAML file, by name, and not yet checked."""
-    try:
-        values = load_yaml(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"The config file {path} cannot be read ({error.strerror}).") from None
-    except BeyondLimitsError as error:
-        raise UserError(f"{path} {error}. It must hold one `name: value` per line, with the flags' names.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    values = load_yaml(path)
     if not isinstance(values, dict | None):
-        raise UserError(f"{path} must hold one `name: value` per line, with the flags' names.")
+        raise UserError(f"{path} {_EXPECTED}.")
     values = values or {}
     # A run's file from when the clip had a default holds that even for the methods that refuse the flag.
-    if "format_version" in values and values.get("advantage", "gae") != "gae" and values.get("cliprange_reward") == 5:
+    if (
+        "format_version" in values
+        and values.get("advantage") in ("grpo", "rloo")
+        and values.get("cliprange_reward") == 5
+    ):
         del values["cliprange_reward"]
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)
@@ -72,46 +69,38 @@ def full_path(path: str | Path) -> str:
     return str(Path(os.path.expanduser(path)).resolve())
 
 
-class BeyondLimitsError(ValueError):
-    """The message follows the file's name."""
-
-
-def load_json(content: bytes) -> Any:
-    """Raises ValueError for what is no JSON."""
+def load_yaml(path: Path) -> Any:
+    """Raises UserError for a file that cannot be read, is no YAML or is beyond the limits."""
     try:
-        values = json.loads(content)
+        content = path.read_bytes()
+        excess = _beyond_limits(yaml.compose(content, yaml.SafeLoader), len(content) + _MAX_EXPANDED_CHARACTERS)
+        if not excess:
+            return yaml.safe_load(content)
     except RecursionError:
-        raise BeyondLimitsError(_TOO_DEEP) from None
-    if nested_too_deeply([values]):
-        raise BeyondLimitsError(_TOO_DEEP)
-    return values
-
-
-def load_yaml(content: bytes) -> Any:
-    """Raises YAMLError for what is no YAML."""
-    try:
-        root = yaml.compose(content, yaml.SafeLoader)
-    except RecursionError:
-        raise BeyondLimitsError(_TOO_DEEP) from None
-    _check_expansion(root, len(content) + _MAX_EXPANDED_CHARACTERS)
-    try:
-        return yaml.safe_load(content)
+        excess = TOO_DEEP
+    except OSError as error:
+        raise UserError(f"The config file {path} cannot be read ({error.strerror}).") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     except (ValueError, LookupError, AttributeError, OverflowError) as error:
         # PyYAML lets these out for a value that does not fit its type, such as the date 2024-13-45.
-        raise yaml.YAMLError(f"a value does not fit its type ({error}). Put it in quotes.") from None
+        problem = f"a value does not fit its type ({error}). Put it in quotes."
+        raise UserError(f"{path} is not valid YAML: {problem}") from None
+    raise UserError(f"{path} {excess}. It {_EXPECTED}.")
 
 
-def _check_expansion(root: yaml.Node | None, budget: int) -> None:
+def _beyond_limits(root: yaml.Node | None, budget: int) -> str | None:
     """An alias is its anchor's node, so this walk meets a value as often as the aliases repeat it."""
     pending = [(root, 0)] if root else []
     while pending:
         node, depth = pending.pop()
         budget -= len(node.value)
         if depth > MAX_NESTING:
-            raise BeyondLimitsError(_TOO_DEEP)
+            return TOO_DEEP
         if budget < 0:
-            raise BeyondLimitsError(f"has aliases that expand to over {_MAX_EXPANDED_CHARACTERS:,} characters")
+            return f"has aliases that expand to over {_MAX_EXPANDED_CHARACTERS:,} characters"
         if isinstance(node, yaml.SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
             pending += [(item, depth + 1) for pair in node.value for item in pair]
+    return None

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
 from training.config.data import PromptSettings
-from training.config.fields import Settings, no_effect, setting
+from training.config.fields import Settings, setting
 from training.config.rewards import RewardSettings
-from training.config.roles import (
-    ActorCriticSettings,
-)
+from training.config.roles import ActorCriticSettings
 from training.errors import UserError
 
 _FOR_THE_CRITIC = (
@@ -20,15 +18,12 @@ _FOR_THE_CRITIC = (
 @dataclass(kw_only=True)
 class RolloutSettings(Settings):
     enable_hybrid_engine: bool = setting(False, "generate with DeepSpeed's Hybrid Engine, not with our decoder")
-    release_inference_cache: bool = setting(False, "the Hybrid Engine frees its cache after each rollout")
+    release_inference_cache: bool = setting(
+        False, "the Hybrid Engine frees its cache after each rollout", needs="enable_hybrid_engine"
+    )
     unpin_actor_parameters: bool = setting(
         False, "under ZeRO-3, gather the actor block by block for every token, even if it would fit whole"
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.release_inference_cache and not self.enable_hybrid_engine:
-            raise no_effect("release_inference_cache", "--enable_hybrid_engine")
 
 
 @dataclass(kw_only=True)
@@ -60,25 +55,19 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
     gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
     lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
     unsupervised_dataset_name: str | None = setting(None, "plain text whose language-model loss joins the actor's")
-    unsupervised_dataset_config_name: str | None = setting(None, "its configuration, for a data set of the Hub")
-    unsup_coef: float = setting(27.8, "weight of that loss", at_least=0)
+    unsupervised_dataset_config_name: str | None = setting(
+        None, "its configuration, for a data set of the Hub", needs="unsupervised_dataset_name"
+    )
+    unsup_coef: float = setting(27.8, "weight of that loss", at_least=0, needs="unsupervised_dataset_name")
     enable_ema: bool = setting(False, "also save a moving average of the actor's weights, as actor_ema")
     ema_decay: float | None = setting(
-        None, "the share of it that an update keeps (default: 0.992)", at_least=0, below=1
+        None, "the share of it that an update keeps (default: 0.992)", at_least=0, below=1, needs="enable_ema"
     )
     print_answers: bool = setting(False, "print the sampled answers")
-    print_answers_interval: int = setting(1, "steps between those prints", at_least=1)
+    print_answers_interval: int = setting(1, "steps between those prints", at_least=1, needs="print_answers")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, unset, needed in (
-            ("unsupervised_dataset_config_name", None, "unsupervised_dataset_name"),
-            ("unsup_coef", PPOSettings.unsup_coef, "unsupervised_dataset_name"),
-            ("ema_decay", None, "enable_ema"),
-            ("print_answers_interval", 1, "print_answers"),
-        ):
-            if getattr(self, name) != unset and not getattr(self, needed):
-                raise no_effect(name, f"--{needed}")
         if not self.has_critic:
             if self.samples_per_prompt == 1:
                 raise UserError(f"--advantage {self.advantage} compares answers. Raise --samples_per_prompt above 1.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from training.config.fields import Settings, no_effect, setting
+from training.config.fields import Settings, setting
 from training.errors import UserError
 
 
@@ -16,7 +16,9 @@ class RewardSettings(Settings):
     reward_function: list[str] | None = setting(
         None, "FILE.py:NAME of functions f(prompts, completions, **columns) that return a number for each answer"
     )
-    reward_function_weights: list[float] | None = setting(None, "one for each function (default: 1)")
+    reward_function_weights: list[float] | None = setting(
+        None, "one for each function (default: 1)", needs="reward_function"
+    )
     reward_model_weight: float = setting(1.0, "weight of the reward model's score; 0 leaves it out")
     length_penalty: float = setting(0.0, "taken off the reward for each token of an answer")
     missing_eos_penalty: float = setting(0.0, "taken off the reward of an answer that hit the limit", at_least=0)
@@ -27,8 +29,6 @@ class RewardSettings(Settings):
         weights = self.reward_function_weights
         for given in functions:
             split_function(given)
-        if weights and not functions:
-            raise no_effect("reward_function_weights", "--reward_function")
         if weights and len(weights) != len(functions):
             raise UserError(
                 f"--reward_function_weights has {len(weights)} numbers for {len(functions)} functions. Give one each."
@@ -49,18 +49,19 @@ class RewardModelSettings(RewardSettings):
     reward_model_name_or_path: str | None = setting(
         None, "a reward model, or any sequence classifier with its own tokenizer"
     )
-    reward_label: str | None = setting(None, "of a classifier with several labels, the good one: its name or number")
+    reward_label: str | None = setting(
+        None, "of a classifier with several labels, the good one: its name or number", needs="reward_model_name_or_path"
+    )
     reward_model_input: Literal["dialogue", "answer"] = setting(
-        "dialogue", "what that model reads: the prompt with the answer, or the answer alone"
+        "dialogue",
+        "what that model reads: the prompt with the answer, or the answer alone",
+        needs="reward_model_name_or_path",
     )
 
     def __post_init__(self) -> None:
         if type(self.reward_label) is int:  # a label may be given by its number
             self.reward_label = str(self.reward_label)
         super().__post_init__()
-        for name, unset in (("reward_label", None), ("reward_model_input", "dialogue")):
-            if getattr(self, name) != unset and not self.reward_model_name_or_path:
-                raise no_effect(name, "--reward_model_name_or_path")
         if self.reward_model_name_or_path and self.reward_model_weight == 0:
             raise UserError("--reward_model_name_or_path has no effect at --reward_model_weight 0. Leave one out.")
 

@@ -4,15 +4,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
 
-from training.config.data import (
-    DataSettings,
-    SequenceSettings,
-)
-from training.config.fields import Settings, no_effect, setting
-from training.config.roles import (
-    EngineSettings,
-    ModelSettings,
-)
+from training.config.data import DataSettings, SequenceSettings
+from training.config.fields import Settings, setting
+from training.config.roles import EngineSettings, ModelSettings
 from training.errors import UserError
 
 DEFAULT_OUTPUT = "output"
@@ -56,14 +50,14 @@ class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
     allow_pickle: bool = setting(False, "load a model that has only pytorch_model.bin weights")
     print_loss: bool = setting(False, "print a line for every step")
     enable_tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
-    tensorboard_path: str | None = setting(None, "where to (default: tensorboard in --output_dir)")
+    tensorboard_path: str | None = setting(
+        None, "where to (default: tensorboard in --output_dir)", needs="enable_tensorboard"
+    )
     enable_wandb: bool = setting(False, "also send the metrics to Weights & Biases")
     enable_mlflow: bool = setting(False, "also send the metrics to MLflow")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.tensorboard_path and not self.enable_tensorboard:
-            raise no_effect("tensorboard_path", "--enable_tensorboard")
         for package, title in TRACKERS.items():
             if getattr(self, f"enable_{package}") and find_spec(package) is None:
                 raise UserError(f"--enable_{package} needs {title}: pip install {package}")

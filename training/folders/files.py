@@ -12,24 +12,23 @@ from data_utils.errors import printable
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
-_START_AGAIN = "Remove it, or choose another --output_dir."
 
 
-def read_record(path: Path, advice: str = _START_AGAIN) -> dict[str, Any] | None:
-    """A versioned JSON object, or None if there is no such file. `advice` is for a damaged one."""
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A versioned JSON object, or None if there is no such file."""
     try:
         record = json.loads(path.read_bytes())
         version = record.pop("format_version")
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise damaged(path, advice) from None
+        raise damaged(path) from None
     if version != FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)
     return record
 
 
-def damaged(path: Path, advice: str = _START_AGAIN) -> UserError:
+def damaged(path: Path, advice: str = "Remove it, or choose another --output_dir.") -> UserError:
     return UserError(f"{path} is damaged. {advice}")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from training.config.files import BeyondLimitsError, load_yaml, read_settings
+from training.algorithms.tables import ADVANTAGE_ESTIMATORS
+from training.config.files import load_yaml, read_settings
+from training.errors import UserError
 from training.folders import layout
 from training.folders.files import damaged, json_object, read_record, start_of, write_record
 from training.folders.layout import RUN_CONFIG
@@ -77,8 +77,8 @@ def is_a_runs_config(path: Path) -> bool:
     if start.startswith(b"format_version:"):
         return True
     try:
-        settings = load_yaml(path.read_bytes())
-    except (OSError, BeyondLimitsError, yaml.YAMLError):
+        settings = load_yaml(path)
+    except UserError:
         return False
     return isinstance(settings, dict) and "format_version" in settings
 
@@ -161,7 +161,8 @@ def model_folders(settings: dict[str, Any]) -> list[str]:
     """Where a stage with these settings saves its models."""
     if "advantage" not in settings:
         return [""]
-    is_saved = {"critic": settings["advantage"] == "gae", "actor_ema": settings.get("enable_ema")}
+    with_critic = [name for name, estimator in ADVANTAGE_ESTIMATORS.items() if estimator.has_critic]
+    is_saved = {"critic": settings["advantage"] in with_critic, "actor_ema": settings.get("enable_ema")}
     return [name for name in layout.PPO_MODELS if is_saved.get(name, True)]
 
 

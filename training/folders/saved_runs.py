@@ -1,6 +1,7 @@
 """What the finished run that made a model says about it, and which data settings a later command inherits."""
 
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -13,13 +14,12 @@ from training.config.data import DataSettings, DedupSettings, SourceSettings, Sp
 from training.config.fields import Values
 from training.config.files import full_path, read_settings
 from training.errors import UserError
-from training.folders.files import damaged, read_record
+from training.folders.files import damaged
 from training.folders.layout import IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
 
-_RESTORE = "Restore it from a copy."
 _DEDUP_KEYS = [declared.name for declared in fields(DedupSettings)]
 _SOURCE_KEYS = [*(declared.name for declared in fields(SourceSettings)), *_DEDUP_KEYS]
 
@@ -48,13 +48,13 @@ class SavedRun(NamedTuple):
         return self._read(IDENTITY, "contents")
 
     def _read(self, name: str, key: str) -> dict[str, Any]:
-        path = self.folder / name
-        if not os.access(path, os.R_OK):  # one that quotes private data is its owner's alone
+        """It asks for no version: another tool's model may come with files of these names."""
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()).get(key, {}))
+        except (FileNotFoundError, PermissionError):  # one that quotes private data is its owner's alone
             return {}
-        found = (read_record(path, _RESTORE) or {}).get(key, {})
-        if not isinstance(found, dict):
-            raise damaged(path, _RESTORE)
-        return found
+        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+            raise damaged(self.folder / name, "Restore it from a copy.") from None
 
 
 def saved_run(model_name: str) -> SavedRun | None:

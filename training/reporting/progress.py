@@ -3,8 +3,6 @@
 import logging
 import sys
 import time
-from types import TracebackType
-from typing import Self
 
 from tqdm import tqdm
 
@@ -48,10 +46,7 @@ class Progress:
             self._last_line = time.monotonic()
             logger.info("  step %d/%d, %s", self._done, self._total, status)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def close(self) -> None:
         self._bar.close()
 
 

@@ -29,7 +29,7 @@ from training.stages.ppo import batch_products, run_ppo
 from training.stages.preflight import Preflight
 from training.stages.reward import run_reward
 from training.stages.sft import run_sft
-from training.trainer.saving import on_main_saving, take_place
+from training.trainer.stage_run import on_main_saving, take_place
 
 logger = logging.getLogger(__name__)
 

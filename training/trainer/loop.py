@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -99,7 +100,7 @@ class Loop:
         if self._before is None:
             self._before = evaluation()
             self.checkpoints.reached(0)
-        with Progress(self.label, total, self.step, self.ranks.is_main, self.settings.print_loss) as progress:
+        with closing(Progress(self.label, total, self.step, self.ranks.is_main, self.settings.print_loss)) as progress:
             while self.step < total:
                 step_started = time.perf_counter()  # ordering a window counts toward its first step
                 with self.stopwatch.timing("ordering"):

@@ -6,9 +6,11 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
+from safetensors import SafetensorError
+
+from data_utils.common.allocator import release_freed_memory
 from data_utils.tokenization.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
 from training.checkpoint.identity import Batches, Identity, find_start, identity_of, log_start
@@ -17,22 +19,24 @@ from training.checkpoint.store import CheckpointStore
 from training.config.run import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
+from training.engine.ranks import Ranks
 from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
-from training.errors import RewardError, SaveError, UserError, see
-from training.folders.layout import CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
+from training.errors import RewardError, SaveError, UserError, first_line, see
+from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
 from training.folders.run_folder import RunFolder
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
+from training.models.saving import save_adapter, save_model
 from training.models.seen_prompts import SeenPrompts
+from training.reporting.report import write_report
 from training.reporting.stopwatch import Stopwatch
 from training.reporting.trackers import open_trackers
 from training.trainer.disk_space import DiskBudget, DiskNeeds
 from training.trainer.loop import Loop, Metrics
 from training.trainer.memory.budget import settle_memory, tokens_that_fit
 from training.trainer.memory.estimate import ModelPlan, RunPlan
-from training.trainer.saving import on_main_saving, save_trained, take_place
 
 logger = logging.getLogger(__name__)
 
@@ -165,14 +169,40 @@ class StageRun:
         self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str = ""
     ) -> None:
         """Saves a model that started from `source`. It takes its place when the run finishes."""
-        save = partial(save_trained, trained, source, chat_format, self._seen, self.folder, subfolder)
         with self.stopwatch.timing("saving"):
             try:
-                save(self._config.save_adapter_only)
+                self._save(trained, source, chat_format, subfolder)
             except SaveError:
                 if not self._store.remove_temporary(spare_newest=True):
                     raise
-                save(self._config.save_adapter_only)  # in the room that this has made
+                self._save(trained, source, chat_format, subfolder)  # in the room that this has made
+
+    def _save(self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str) -> None:
+        """Writes the whole model, and its adapter if nothing else was trained."""
+        release_freed_memory()  # a whole copy is about to be made
+        model = trained.weights.on_host()
+        target = self.folder.model_folder(subfolder)
+        has_adapter = trained.role.lora is not None and trained.role.lora.alone
+
+        def is_finite() -> bool:
+            assert model is not None
+            return all(parameter.isfinite().all() for parameter in model.parameters())
+
+        def write() -> None:
+            assert model is not None
+            if has_adapter:
+                save_adapter(model, chat_format, target / ADAPTER, self.folder.final_path(source.name_from_anywhere))
+                self._seen.write(target / ADAPTER)
+            if not (has_adapter and self._config.save_adapter_only):
+                save_model(model, chat_format, target)
+                self._seen.write(target)
+
+        if not self.ranks.on_main(is_finite):
+            raise UserError(
+                f"The {trained.name}'s weights diverged, so no model was saved. Lower its learning rate. "
+                + see("unstable-training")
+            )
+        self.on_main(write)
 
     def finish(self, summary: dict[str, Any]) -> None:
         """Returns on every rank only once the folder is complete."""
@@ -227,3 +257,35 @@ class StageRun:
 
     def _record_times(self) -> None:
         self.folder.record(TIMES, self.stopwatch.read())
+
+
+def on_main_saving(folder: RunFolder, ranks: Ranks, write: Callable[[], Any]) -> Any:
+    """Call `write` on rank 0. Its failure is a SaveError on every rank."""
+
+    def explained() -> Any:
+        try:
+            return write()
+        except Exception as error:
+            # The tokenizers library reports a full disk as a bare Exception.
+            if not (isinstance(error, OSError | SafetensorError) or "(os error" in str(error)):
+                raise
+            raise UserError(f"Saving to {folder.path} failed ({first_line(error)}). Check its free space.") from None
+
+    try:
+        return ranks.on_main(explained)
+    except UserError as error:
+        raise SaveError(str(error)) from None
+
+
+def take_place(folder: RunFolder, ranks: Ranks) -> None:
+    """A finished run replaces the old one, if it has worked aside, and gets its report."""
+
+    def leave_report() -> None:
+        try:
+            logger.info("  report: %s", write_report(folder.path))
+        except UserError as error:  # the models are saved by now, so this is not the run's failure
+            logger.warning("No report was written: %s", error)
+
+    ranks.on_main(folder.take_place)
+    folder.is_aside = False
+    ranks.on_main(leave_report)
