@@ -43,7 +43,7 @@ _CPU_TUNINGS: Tunings = {
         "TRL 1.12": {
             "batch 2": {"per_device_train_batch_size": 2},
             **_ONE,
-            "batch 2, rollouts of 4": {"per_device_train_batch_size": 2, "local_Decoderward_batch_size": 4},
+            "batch 2, rollouts of 4": {"per_device_train_batch_size": 2, "local_rollout_forward_batch_size": 4},
         }
     },
     "grpo": {
