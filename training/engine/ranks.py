@@ -74,9 +74,8 @@ class Ranks:
         if self.size == 1:
             return tensors
         merged: dict[str, Tensor] = {}
-        for received in self._gather_bytes(
-            safetensors.torch.save({name: own.clone() for name, own in tensors.items()})
-        ):
+        sent = safetensors.torch.save({name: own.clone() for name, own in tensors.items()})
+        for received in self._gather_bytes(sent):
             merged |= safetensors.torch.load(received)
         return merged
 

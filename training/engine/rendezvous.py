@@ -12,7 +12,7 @@ import ninja
 import torch.distributed as distributed
 
 from training.engine.watchdog import TIME_TO_START, Watchdog
-from training.errors import RankLostError, UserError, first_line
+from training.errors import UserError, first_line
 
 
 class Meeting(NamedTuple):
@@ -67,32 +67,12 @@ def meet() -> Meeting:
     return Meeting(rank, size, store, watchdog)
 
 
-class _Nesting:
-    depth = 0
-
-
 @contextmanager
 def all_ranks_or_none() -> Iterator[None]:
     """Around a stage. If another rank's process ends inside this block, so does this one."""
     watchdog = meet().watchdog
-    with rank_environment(), _watched_by(watchdog) if watchdog else nullcontext():
+    with rank_environment(), watchdog.at_work() if watchdog else nullcontext():
         yield
-
-
-@contextmanager
-def _watched_by(watchdog: Watchdog) -> Iterator[None]:
-    _Nesting.depth += 1
-    watchdog.set_at_work(True)
-    try:
-        yield
-    except RuntimeError:
-        if message := watchdog.loss():
-            raise RankLostError(message) from None
-        raise
-    finally:
-        _Nesting.depth -= 1
-    # Not after an error: the others may be waiting for this rank, and must learn of its end.
-    watchdog.set_at_work(_Nesting.depth > 0)
 
 
 def _open_store(rank: int, size: int, on_loopback: bool) -> distributed.Store:

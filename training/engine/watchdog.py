@@ -11,10 +11,13 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch.distributed as distributed
+
+from training.errors import RankLostError
 
 TIME_TO_START = timedelta(minutes=30)
 _AT_WORK = b"w"
@@ -28,6 +31,7 @@ class Watchdog:
     def __init__(self, store: distributed.Store, rank: int, size: int, host: str, on_loopback: bool) -> None:
         self._peers = _accept_all(store, size, on_loopback) if rank == 0 else {_connect(store, rank, host): 0}
         self._at_work = False
+        self._depth = 0  # a pipeline's block holds those of its stages
         self._lost = threading.Event()
         self._message = ""
         for connection in self._peers:
@@ -37,16 +41,27 @@ class Watchdog:
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def set_at_work(self, at_work: bool) -> None:
-        """A rank may leave while it is at rest."""
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """A rank may leave only outside this block."""
+        self._depth += 1
+        self._announce(at_work=True)
+        try:
+            yield
+        except RuntimeError:
+            if self._lost.wait(timeout=1):  # a rank's end may reach a collective a moment before it reaches us
+                raise RankLostError(self._message) from None
+            raise
+        finally:
+            self._depth -= 1
+        # Not after an error: the others may be waiting for this rank, and must learn of its end.
+        self._announce(at_work=self._depth > 0)
+
+    def _announce(self, at_work: bool) -> None:
         self._at_work = at_work
         for connection in self._peers:
             with suppress(OSError):
                 connection.sendall(_AT_WORK if at_work else _AT_REST)
-
-    def loss(self) -> str | None:
-        """The message, if a rank is gone. Its end may reach a collective a moment before it reaches us."""
-        return self._message if self._lost.wait(timeout=1) else None
 
     def _watch(self) -> None:
         selector = selectors.DefaultSelector()

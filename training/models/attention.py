@@ -76,17 +76,8 @@ class PackedAttention:
         if (group := query.shape[1] // key.shape[1]) > 1:  # torch 2.11's kernel wants equal head counts
             key = key.repeat_interleave(group, dim=1)
             value = value.repeat_interleave(group, dim=1)
-        output = varlen_attn(
-            query,
-            key,
-            value,
-            layout.query_offsets,
-            layout.key_offsets,
-            max(self._lengths),
-            layout.longest_key,
-            scale=scale,
-            window_size=(-1, 0),
-        )
+        bounds = (layout.query_offsets, layout.key_offsets, max(self._lengths), layout.longest_key)
+        output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0))
         assert isinstance(output, Tensor)
         return output
 

@@ -71,6 +71,7 @@ class _Request:
     temperature: float
     with_entropy: bool
     chunk_rows: int
+    into: Tensor | None  # the weight's gradient, if it is added to in place
 
 
 class SharedLinear(nn.Module):
@@ -97,14 +98,14 @@ class LogProbHead(SharedLinear):
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None = None
     ) -> HeadOutput:
         """`hidden` is [positions, width], and `targets` is [positions]."""
-        request = _Request(targets, temperature, with_entropy, rows_per_chunk(self.weight))
+        into = self.weight.grad if self.accumulates_in_place else None
+        request = _Request(targets, temperature, with_entropy, rows_per_chunk(self.weight), into)
         # Fusing holds a gradient of a trained weight's size, so for few positions it is less to keep their logits.
         room = request.chunk_rows + (self.weight.shape[1] if self.weight.requires_grad else 0)
         keeps_logits = torch.is_grad_enabled() and len(hidden) <= room
         if loss and torch.is_grad_enabled() and not keeps_logits:
             return HeadOutput(*_FusedLoss.apply(hidden, self.weight, self.bias, request, loss))
-        into = self.weight.grad if self.accumulates_in_place else None
-        log_probs, entropy = _LogProbs.apply(hidden, self.weight, self.bias, request, keeps_logits, into)
+        log_probs, entropy = _LogProbs.apply(hidden, self.weight, self.bias, request, keeps_logits)
         return HeadOutput.of(log_probs, entropy, loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -201,13 +202,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        request: _Request,
-        keeps: bool,
-        into: Tensor | None,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, keeps: bool
     ) -> tuple[Tensor, Tensor]:
         softmaxes = []
         for rows in _chunks(0, len(hidden), request.chunk_rows):
@@ -217,7 +212,6 @@ class _LogProbs(torch.autograd.Function):
         log_probs = torch.cat([softmax.log_probs for softmax in softmaxes])
         entropy = torch.cat([softmax.entropy for softmax in softmaxes])
         ctx.request = replace(request, with_entropy=False)
-        ctx.into = into
         ctx.kept = softmaxes if keeps else None
         ctx.save_for_backward(hidden, weight, bias)
         ctx.mark_non_differentiable(entropy)
@@ -227,11 +221,11 @@ class _LogProbs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad, ctx.into)
+        gradients = _Gradients(hidden, weight, ctx.needs_input_grad, ctx.request.into)
         chunks = _chunks(0, len(hidden), ctx.request.chunk_rows)
         for softmax in ctx.kept or (_Softmax(hidden, weight, bias, ctx.request, rows) for rows in chunks):
             gradients.add(softmax, upstream)
-        return gradients.hidden, gradients.weight if ctx.into is None else None, gradients.bias, None, None, None
+        return gradients.hidden, gradients.weight if ctx.request.into is None else None, gradients.bias, None, None
 
 
 class _FusedLoss(torch.autograd.Function):

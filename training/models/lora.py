@@ -67,10 +67,6 @@ def is_lora(parameter_name: str) -> bool:
     return ".lora_" in parameter_name
 
 
-def has_lora(model: WrappedModel) -> bool:
-    return hasattr(model.transformer, "peft_config")
-
-
 @contextmanager
 def without_lora(model: WrappedModel) -> Iterator[None]:
     """The frozen base: the model as it was loaded, if LoRA trains alone."""
@@ -94,7 +90,7 @@ def merge_lora(model: WrappedModel) -> None:
         merged = base.weight.float() + layer.get_delta_weight(_ADAPTER).float()
         base.weight.data = merged.to(base.weight.dtype)
         model.transformer.set_submodule(name, base)
-    del model.transformer.peft_config
+    vars(model.transformer).pop("peft_config", None)
 
 
 def save_lora(model: WrappedModel, folder: Path, base: str) -> None:

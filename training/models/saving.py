@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.errors import other_format
-from training.models.lora import has_lora, merge_lora, save_lora
+from training.models.lora import merge_lora, save_lora
 from training.models.wrappers import ScalarModel, WrappedModel
 
 FORMAT_VERSION = 1
@@ -38,8 +38,7 @@ def stop_ids(model: WrappedModel, chat_format: ChatFormat) -> list[int]:
 
 def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> None:
     """Write `model`, a whole copy that is of no further use afterwards. LoRA's weights are merged into it."""
-    if has_lora(model):
-        merge_lora(model)
+    merge_lora(model)
     transformer = model.transformer
     tokenizer = _with_template(chat_format)
     if isinstance(model, ScalarModel):

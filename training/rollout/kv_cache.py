@@ -1,6 +1,7 @@
 """The decoder's keys and values: one slot per answer in progress, allocated once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -48,29 +49,18 @@ class Span(NamedTuple):
     width: int
 
 
+@dataclass
 class CachedAttention:
-    """One pass of the decoder: a new token for each slot of `spans`, then whole prompts for the next ones.
+    """One pass of the decoder: a new token for each slot of `spans`, then whole prompts for the next ones."""
 
-    `slots` and `positions` say where each token goes in the cache.
-    """
-
-    def __init__(
-        self,
-        cache: KVCache,
-        slots: Tensor,
-        positions: Tensor,
-        spans: Sequence[Span],
-        prefill: PackedAttention | None = None,
-        wanted: Tensor | None = None,
-    ) -> None:
-        self.positions = positions
-        self.wanted = wanted
-        self._cache = cache
-        self._slots = slots
-        self._spans = spans
-        self._prefill = prefill
-        self._layer = 0
-        self._masks: list[Tensor] = []
+    cache: KVCache
+    slots: Tensor  # [tokens]; with `positions`, where each goes in the cache
+    positions: Tensor
+    spans: Sequence[Span]
+    prefill: PackedAttention | None = None
+    wanted: Tensor | None = None
+    _layer: int = 0
+    _masks: list[Tensor] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -88,26 +78,26 @@ class CachedAttention:
         return cls(cache, slots.to(device), positions.to(device), spans, prefill, last_tokens.to(device))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = self._cache.layer(self._layer, key, value)
+        keys, values = self.cache.layer(self._layer, key, value)
         self._layer += 1
-        self._masks = self._masks or [self._mask(span, query.dtype) for span in self._spans]
-        keys[self._slots, :, self.positions] = key
-        values[self._slots, :, self.positions] = value
+        self._masks = self._masks or [self._mask(span, query.dtype) for span in self.spans]
+        keys[self.slots, :, self.positions] = key
+        values[self.slots, :, self.positions] = value
         # The query heads that share a key head act as its queries, so the cache is read once and never copied.
         grouped = query.unflatten(1, (key.shape[1], -1))
         outputs = []
         rows = 0
-        for (slots, width), mask in zip(self._spans, self._masks, strict=True):
+        for (slots, width), mask in zip(self.spans, self._masks, strict=True):
             seen = keys[slots, :, :width], values[slots, :, :width]
             outputs.append(scaled_dot_product_attention(grouped[slots], *seen, mask, scale=scale).flatten(1, 2))
             rows = slots.stop
-        if self._prefill:
-            outputs.append(self._prefill(query[rows:], key[rows:], value[rows:], scale))
+        if self.prefill:
+            outputs.append(self.prefill(query[rows:], key[rows:], value[rows:], scale))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _mask(self, span: Span, dtype: torch.dtype) -> Tensor:
         """Additive, or every layer would convert it."""
-        unseen = torch.arange(span.width, device=self._slots.device) > self.positions[span.slots, None, None, None]
+        unseen = torch.arange(span.width, device=self.slots.device) > self.positions[span.slots, None, None, None]
         return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
 
 
