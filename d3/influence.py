@@ -8,8 +8,7 @@ second derivative, which fused attention does not have.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
-from itertools import islice
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +41,7 @@ class WindowProbe:
         self._batches = batches
         self._seed = [config.seed, number]
         self._sketch = Sketch(config.sketch_dim, self._draw(), probe.parameters[0].device)
+        self._loss = cache(lambda index: probe.loss(batches[index]))  # at the weights as they are
 
     def measure(self, index: int) -> Measured:
         """The sketches and figures of that batch which the estimator and the solver need."""
@@ -66,8 +66,9 @@ class WindowProbe:
             ).mean(dim=0)
         elif config.estimator == "directional":
             # Never on the batch itself, which curves far more along its own gradient than any other does.
-            others = [reference for at, reference in enumerate(self._references) if at != index][: config.probes]
-            measured["curvature"] = curvature_along(probe, gradient, others).mean()
+            others = [at for at in range(len(self._batches)) if at != index][: config.probes]
+            references = [(self._batches[at], self._loss(at)) for at in others]
+            measured["curvature"] = curvature_along(probe, gradient, references).mean()
         elif config.estimator == "oracle":
             measured["influence"] = self._look_ahead(gradient)
         if "diagonal" in measured:
@@ -78,18 +79,10 @@ class WindowProbe:
         return measured
 
     def _look_ahead(self, gradient: Vector) -> Tensor:
-        before = self._losses
+        before = [self._loss(index) for index in range(len(self._batches))]
         with self._probe.moved(gradient, -self._config.gamma):
             after = [self._probe.loss(batch) for batch in self._batches]
         return torch.tensor(after, dtype=torch.float64) - torch.tensor(before, dtype=torch.float64)
-
-    @cached_property
-    def _losses(self) -> list[float]:
-        return [self._probe.loss(batch) for batch in self._batches]
-
-    @cached_property
-    def _references(self) -> list[tuple[Any, float]]:
-        return [(batch, self._probe.loss(batch)) for batch in islice(self._batches, self._config.probes + 1)]
 
     @cached_property
     def _scales(self) -> list[Callable[[], Tensor]]:
@@ -160,7 +153,9 @@ def layer_fisher_diagonal(probe: Probe, batch: Any) -> Fisher:
             output.register_hook(add)
         return output.clone()  # an in-place activation on the output itself would lose the hook
 
-    layers = [layer for layer in probe.model.modules() if _is_linear(layer) and layer.weight in squares]
+    # GPT-2's Conv1D is a linear layer with its weight transposed.
+    linear = (each for each in probe.model.modules() if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D")
+    layers = [layer for layer in linear if layer.weight in squares]
     if not layers:
         raise ValueError("The layer_fisher estimator needs a linear layer's weight among the probed parameters.")
     with ExitStack() as hooks:
@@ -180,8 +175,3 @@ def curvature_along(probe: Probe, gradient: Vector, references: Sequence[tuple[A
         with probe.moved(gradient, sign * step):
             rises.append([probe.loss(batch) - loss for batch, loss in references])
     return torch.tensor(rises, dtype=torch.float64).sum(dim=0) / step**2
-
-
-def _is_linear(layer: Any) -> bool:
-    # GPT-2's Conv1D is a linear layer with its weight transposed.
-    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
