@@ -152,7 +152,7 @@ class TextStream:
         self._ids: list[int] = []
         # Tokens are decoded after those shown last, since a tokenizer may drop the space that starts a text.
         self._context = self._shown = 0
-        self._has_seen_prompt = self._has_started = self.stopped = False
+        self._has_seen_prompt = self.stopped = False
         self.text = ""
 
     def put(self, ids: torch.Tensor) -> None:
@@ -178,9 +178,8 @@ class TextStream:
         return str(through[len(before) :])
 
     def _emit(self, new: str) -> None:
-        new = new if self._has_started else new.removeprefix(" ")  # that space belongs to the format
+        new = new if self._shown else new.removeprefix(" ")  # that space belongs to the format
         self._context = self._shown
         self._shown = len(self._ids)
-        self._has_started = True
         self.text += new
         self._show(new)

@@ -80,8 +80,6 @@ def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
 
 
 def log_comparison(summary: dict[str, Any], judge: str) -> None:
-    """Shows the summary as a table."""
-
     def with_interval(figures: dict[str, Any], name: str) -> str:
         interval = figures[f"{name}_interval"]
         style = ".2g" if 0 < max(map(abs, [figures[name], *(interval or ())])) < 0.1 else ".2f"

@@ -6,27 +6,25 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from data_utils.errors import printable
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase, SplitPlan
-from data_utils.tokenization.truncation import TokenizedRows
+from data_utils.tokenization.truncation import PromptTokenizer, TokenizedRows
 from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
 from training.config.files import full_path
 from training.errors import UserError
 from training.evaluation.comparison import SIDES, compare, log_answers, log_comparison
 from training.evaluation.defaults import Provenance
-from training.evaluation.judge import Judge
+from training.evaluation.judge import Judge, Judged
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
 from training.evaluation.policy import Policy
-from training.evaluation.rows import Row, all_rows, files_of, held_out_rows
+from training.evaluation.rows import all_rows, files_of, held_out_rows
 from training.models.loading import ModelSource
-from training.rewards.sample import Sample
 from training.trainer.data.history import History
 from training.trainer.data.lengths import answer_limit, divide
 from training.trainer.data.phase_data import open_corpus
@@ -39,30 +37,29 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     model = Policy(config.model_name_or_path, "--model_name_or_path", config)
     baseline = Policy(str(config.baseline_model_name_or_path), "--baseline_model_name_or_path", config)
     judge = Judge(config)
-    dropped = Counter[str]()
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO)
     check_output(config, files_of(corpus))
     names = [each.source.name for each in (model, baseline, judge.model) if each]
     history = History(names, config.data_settings(), corpus)
-    candidates = _candidates(config, corpus, history, dropped)
-    prompts = _tokenized(candidates, [model, baseline], config, history, provenance)
-    config = replace(config, max_prompt_seq_len=prompts.prompt_limit, max_answer_seq_len=prompts.answer_limit)
-    rows, cut = _give_prompts(candidates, [model, baseline], prompts, dropped)
-    for action, reasons in (("dropped", +dropped), ("cut", cut)):
-        for reason, count in reasons.items():
-            logger.info("  %s %d: %s", action, count, printable(reason))
+    prompts = _Prompts(config, corpus, history)
+    config = prompts.give_to([model, baseline], provenance.answer_limit)
+    rows = prompts.rows
 
-    without_kl = _why_no_kl(model, baseline, config)
+    without_kl = _why_no_kl(model.source, baseline.source, config)
     log_ratios: Sequence[float | None] = [None] * len(rows)
     with model.loaded():
-        ours = model.answer()
+        ours = model.answer(rows)
         own_log_probs = [] if without_kl else model.log_probs(ours)
     with baseline.loaded():
-        theirs = baseline.answer()
+        theirs = baseline.answer(rows)
         if not without_kl:
             log_ratios = [own - other for own, other in zip(own_log_probs, baseline.log_probs(ours), strict=True)]
-    answers = _judged(_samples(rows, ours, model) + _samples(rows, theirs, baseline), judge, log_ratios)
+    judged = [_described(each) for each in judge(ours + theirs)]
+    answers = [
+        {"prompt": ours[at].prompt, "model": judged[at], "baseline": judged[len(ours) + at], "log_ratio": log_ratio}
+        for at, log_ratio in enumerate(log_ratios)
+    ]
 
     summary = {"format_version": FORMAT_VERSION, **compare(answers)}
     for side, policy in zip(SIDES, (model, baseline), strict=True):
@@ -73,12 +70,11 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     if not without_kl and model.chat_format.template != baseline.chat_format.template:
         notes.append("The models have different prompt formats, and the KL includes that difference.")
     summary["judge"] = judge.description() | {"trained_on": provenance.trained_on_judge}
-    summary |= {"dropped": dict(+dropped), "cut": dict(cut), "notes": notes}
+    summary |= {"dropped": dict(+prompts.dropped), "cut": dict(prompts.cut), "notes": notes}
     log_answers(answers, config.show_rows)
     log_comparison(summary, str(judge))
     if config.output:
-        check_output(config, ())  # a file of that name may have appeared since
-        with writing(config.output, files_of(corpus)) as file:
+        with writing(config, files_of(corpus)) as file:
             text = json.dumps(summary | {"settings": asdict(config), "answers": answers}, indent=2, ensure_ascii=False)
             file.write(f"{text}\n".encode(errors="backslashreplace"))
         logger.info("Wrote the figures and all the answers to %s", config.output)
@@ -115,99 +111,81 @@ def _notes_on_overlap(overlap: int, history: History, config: EvalConfig) -> lis
     return []
 
 
-def _candidates(config: EvalConfig, corpus: Corpus, history: History, dropped: Counter[str]) -> list[Row]:
+class _Prompts:
     """A sample of the held-out rows, or with --all_rows of all. It follows from the data seed."""
-    if config.all_rows:
-        read = list(all_rows(corpus))
-        rows = [row for row in read if not row.problem]
-        limit = config.max_eval_rows
-        dropped[BAD_ROW] += len(read) - len(rows)
-        if not read:
-            raise UserError("The data is empty. Check --data_path.")
-        logger.info("%d rows, all of which may be judged", len(rows))
-    else:
-        split = history.split_of(0) or SplitPlan(Phase.PPO.sole_split, by_use=True)
-        if config.data_split not in (None, split.data_split):
-            split = SplitPlan(config.data_split)
-        phase, rows = held_out_rows(corpus, split, config.eval_fraction, history.seen.hashes, dropped)
-        limit = config.max_eval_rows or DEFAULT_EVAL_PROMPTS
-        if not rows:
-            raise UserError(
-                f"No prompts of the {phase.label} phase are held out from the model, the baseline and the judge. "
-                "Give --data_path a file of other prompts, with --all_rows."
-            )
-        logger.info("%d held-out prompts of the %s phase (--all_rows takes a whole file)", len(rows), phase.label)
-    if limit and limit < len(rows):
-        logger.info("  evaluation takes %d of them (--max_eval_rows)", limit)
-    order = np.random.default_rng(abs(config.data_seed)).permutation(len(rows))
-    return [rows[index] for index in sorted(order[:limit].tolist())]
+
+    def __init__(self, config: EvalConfig, corpus: Corpus, history: History) -> None:
+        self._config = config
+        self._taught = history.answer_tokens
+        self.dropped = Counter[str]()
+        if config.all_rows:
+            read = list(all_rows(corpus))
+            rows = [row for row in read if not row.problem]
+            limit = config.max_eval_rows
+            self.dropped[BAD_ROW] += len(read) - len(rows)
+            if not read:
+                raise UserError("The data is empty. Check --data_path.")
+            logger.info("%d rows, all of which may be judged", len(rows))
+        else:
+            split = history.split_of(0) or SplitPlan(Phase.PPO.sole_split, by_use=True)
+            if config.data_split not in (None, split.data_split):
+                split = SplitPlan(config.data_split)
+            phase, rows = held_out_rows(corpus, split, config.eval_fraction, history.seen.hashes, self.dropped)
+            limit = config.max_eval_rows or DEFAULT_EVAL_PROMPTS
+            if not rows:
+                raise UserError(
+                    f"No prompts of the {phase.label} phase are held out from the model, the baseline and the judge. "
+                    "Give --data_path a file of other prompts, with --all_rows."
+                )
+            logger.info("%d held-out prompts of the %s phase (--all_rows takes a whole file)", len(rows), phase.label)
+        if limit and limit < len(rows):
+            logger.info("  evaluation takes %d of them (--max_eval_rows)", limit)
+        order = np.random.default_rng(abs(config.data_seed)).permutation(len(rows))
+        self.rows = [rows[index] for index in sorted(order[:limit].tolist())]
+
+    def give_to(self, policies: list[Policy], run_answer_limit: int | None) -> EvalConfig:
+        """Keeps the rows that both models can take, cut as in PPO. Returns the settings with the limits in effect."""
+        config = self._config
+        examples = [row.example for row in self.rows]
+
+        @functools.cache
+        def tokenize(limit: int) -> list[TokenizedRows]:
+            return [PromptTokenizer(policy.chat_format, limit)(examples) for policy in policies]
+
+        def measure(limit: int) -> tuple[int, int]:
+            longest = max((len(row["prompt"]) for each in tokenize(limit) for _, row in each.rows), default=0)
+            if run_answer_limit:  # it yields to longer prompts than the run had
+                return longest, run_answer_limit
+            in_data = PromptTokenizer(policies[0].chat_format, limit).answer_lengths(examples)
+            return longest, answer_limit(self._taught, max(in_data, default=0))
+
+        window = min(policy.source.context for policy in policies)
+        for_prompts, for_answers = divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
+        ours, theirs = tokenize(for_prompts)
+        by_index = [dict(ours.rows), dict(theirs.rows)]
+        shared = sorted(by_index[0].keys() & by_index[1].keys())
+        self.rows = [self.rows[index] for index in shared]
+        self.dropped.update(ours.dropped | theirs.dropped)
+        self.cut = ours.cut | theirs.cut
+        if not shared:
+            reasons = "; ".join(f"{count}: {reason}" for reason, count in (+self.dropped).items())
+            raise UserError(f"No prompt is left to judge on ({reasons}). Mend the data, or see --data_columns.")
+        for policy, own in zip(policies, by_index, strict=True):
+            policy.take([own[index]["prompt"] for index in shared], for_answers)
+        for action, counts in (("dropped", +self.dropped), ("cut", self.cut)):
+            for reason, count in counts.items():
+                logger.info("  %s %d: %s", action, count, printable(reason))
+        return replace(config, max_prompt_seq_len=for_prompts, max_answer_seq_len=for_answers)
 
 
-class _Prompts(NamedTuple):
-    by_policy: list[TokenizedRows]
-    prompt_limit: int
-    answer_limit: int
-
-
-def _tokenized(
-    rows: list[Row], policies: list[Policy], config: EvalConfig, history: History, provenance: Provenance
-) -> _Prompts:
-    """The answer limit that a run has derived yields to longer prompts than it had."""
-    examples = [row.example for row in rows]
-
-    @functools.cache
-    def tokenize(limit: int) -> list[TokenizedRows]:
-        return [policy.tokenize(examples, limit) for policy in policies]
-
-    def measure(limit: int) -> tuple[int, int]:
-        lengths = (len(row["prompt"]) for tokenized in tokenize(limit) for _, row in tokenized.rows)
-        wanted = provenance.answer_limit or answer_limit(history.answer_tokens, policies[0].longest_answer(examples))
-        return max(lengths, default=0), wanted
-
-    window = min(policy.source.context for policy in policies)
-    for_prompts, for_answers = divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
-    return _Prompts(tokenize(for_prompts), for_prompts, for_answers)
-
-
-def _give_prompts(
-    rows: list[Row], policies: list[Policy], prompts: _Prompts, dropped: Counter[str]
-) -> tuple[list[Row], Counter[str]]:
-    """Returns the rows that both models can take, and the cuts that they needed."""
-    ours, theirs = prompts.by_policy
-    by_index = [dict(ours.rows), dict(theirs.rows)]
-    shared = sorted(by_index[0].keys() & by_index[1].keys())
-    dropped.update(ours.dropped | theirs.dropped)
-    if not shared:
-        reasons = "; ".join(f"{count}: {reason}" for reason, count in (+dropped).items())
-        raise UserError(f"No prompt is left to judge on ({reasons}). Mend the data, or see --data_columns.")
-    for policy, own in zip(policies, by_index, strict=True):
-        policy.take([own[index]["prompt"] for index in shared], prompts.answer_limit)
-    return [rows[index] for index in shared], ours.cut | theirs.cut
-
-
-def _why_no_kl(model: Policy, baseline: Policy, config: EvalConfig) -> str | None:
-    if not model.shares_vocabulary_with(baseline):
+def _why_no_kl(model: ModelSource, baseline: ModelSource, config: EvalConfig) -> str | None:
+    sizes = {each.config.get_text_config().vocab_size for each in (model, baseline)}
+    if len(sizes) > 1 or model.tokenizer.get_vocab() != baseline.tokenizer.get_vocab():
         return "the models have different vocabularies"
     return None if config.temperature else "greedy answers are no sample of a model's distribution"
 
 
-def _samples(rows: Sequence[Row], answers: Sequence[Tensor], policy: Policy) -> list[Sample]:
-    return [
-        Sample.of(row.sample("")._asdict(), ids.tolist(), policy.source.tokenizer, policy.stop_ids)
-        for row, ids in zip(rows, answers, strict=True)
-    ]
-
-
-def _judged(samples: list[Sample], judge: Judge, log_ratios: Sequence[float | None]) -> list[dict[str, Any]]:
-    """`samples` has the model's answers, and then the baseline's."""
-    rewards, parts = judge(samples)
-    described = [
-        {"text": sample.completion, "reward": rewards[at], "reward_parts": {name: parts[name][at] for name in parts}}
-        | {"length": sample.length, "stopped": sample.stopped}
-        for at, sample in enumerate(samples)
-    ]
-    return [
-        {"prompt": samples[at].prompt, "model": described[at], "baseline": described[len(log_ratios) + at]}
-        | {"log_ratio": log_ratio}
-        for at, log_ratio in enumerate(log_ratios)
-    ]
+def _described(answer: Judged) -> dict[str, Any]:
+    sample, reward, parts = answer
+    scores = {"reward": reward, "reward_parts": parts}
+    return {"text": sample.completion, **scores, "length": sample.length, "stopped": sample.stopped}

@@ -1,7 +1,7 @@
 """The reward that `eval` and `score` judge with, and where they compute."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from training.engine.runtime import choose_dtype
 from training.errors import UserError
 from training.models.loading import ModelSource
 from training.rewards.classifier import TextRewardModel
-from training.rewards.mixture import MODEL, Parts, RewardMixture
+from training.rewards.mixture import MODEL, RewardMixture
 from training.rewards.sample import Sample
 
 
@@ -18,6 +18,12 @@ def hardware(settings: InferenceSettings) -> tuple[torch.dtype, torch.device]:
     """The precision and the device: a GPU if there is one."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return choose_dtype(settings.dtype, device), device
+
+
+class Judged(NamedTuple):
+    sample: Sample
+    reward: float
+    parts: dict[str, float]  # before their weights
 
 
 class Judge:
@@ -32,22 +38,24 @@ class Judge:
             self.model = TextRewardModel(source, settings.reward_label, settings.reward_model_input == "answer")
         elif settings.reward_model_weight not in (0, 1):
             raise UserError("--reward_model_weight has no effect without --reward_model_name_or_path. Leave it out.")
-        self._mixture = RewardMixture(settings, self.model is not None)
+        self.mixture = RewardMixture(settings, self.model is not None)
 
-    def __call__(self, samples: Sequence[Sample]) -> tuple[list[float], Parts]:
-        """Each sample's reward, and its parts before their weights."""
-        parts = self._mixture.parts(samples, self._model_scores(samples))
-        return self._mixture.totals(parts), parts
+    def __call__(self, samples: Sequence[Sample]) -> list[Judged]:
+        parts = self.mixture.parts(samples, self._model_scores(samples))
+        return [
+            Judged(samples[at], reward, {name: parts[name][at] for name in parts})
+            for at, reward in enumerate(self.mixture.totals(parts))
+        ]
 
     def description(self) -> dict[str, Any]:
         """For the summary."""
         settings = self._settings
         found = {"model": settings.reward_model_name_or_path, "functions": settings.reward_function or []}
-        return found | {"weights": self._mixture.weights, "cut_samples": self.model.cut if self.model else 0}
+        return found | {"weights": self.mixture.weights, "cut_samples": self.model.cut if self.model else 0}
 
     def __str__(self) -> str:
         names = {MODEL: self._settings.reward_model_name_or_path}
-        weighted = self._mixture.weights.items()
+        weighted = self.mixture.weights.items()
         return " + ".join(f"{'' if each == 1 else f'{each:g} x '}{names.get(name) or name}" for name, each in weighted)
 
     def _model_scores(self, samples: Sequence[Sample]) -> list[float]:

@@ -17,21 +17,23 @@ FORMAT_VERSION = 1
 
 def check_output(settings: JudgingSettings, inputs: Iterable[str | Path], suffixes: tuple[str, ...] = ("",)) -> None:
     """`inputs` are the files that are read, besides the code that `settings` names."""
-    if not settings.output:
+    if not (name := settings.output):
         return
-    name = settings.output
-    path = Path(full_path(settings.output))
+    path = Path(full_path(name))
     if not name.lower().endswith(suffixes):
         raise UserError(f"--output {name} must end in {' or '.join(suffixes)}, which is what it will hold.")
     code = [*(settings.dataset_module or ()), *(split_function(each)[0] for each in settings.reward_function or ())]
     if any(_is_same_file(path, Path(full_path(str(source)))) for source in (*inputs, *code)):
         raise UserError(f"--output {name} would replace an input. Choose another name.")
-    if path.exists() and not path.is_file():
-        raise UserError(f"--output {name} is not a file. Choose another name.")
-    if path.exists() and not settings.overwrite:
-        raise UserError(f"{name} exists. Choose another --output, or pass --overwrite to replace it.")
-    if path.exists() and _belongs_to_a_run_or_model(path):
-        raise UserError(f"--output {name} would replace a file of a run, a model or an index. Choose another name.")
+    if path.exists():
+        if not path.is_file():
+            raise UserError(f"--output {name} is not a file. Choose another name.")
+        if not settings.overwrite:
+            raise UserError(f"{name} exists. Choose another --output, or pass --overwrite to replace it.")
+        from data_utils.readers.artifacts import is_part_of_a_result  # slow to import, and a new file does not need it
+
+        if is_part_of_a_result(path):
+            raise UserError(f"--output {name} would replace a file of a run, a model or an index. Choose another name.")
     check_writable(path.parent, "--output")
 
 
@@ -39,17 +41,12 @@ def _is_same_file(first: Path, second: Path) -> bool:
     return first == second or (first.exists() and second.exists() and first.samefile(second))
 
 
-def _belongs_to_a_run_or_model(path: Path) -> bool:
-    from data_utils.readers.artifacts import is_part_of_a_result  # slow to import, and a new file does not need it
-
-    return is_part_of_a_result(path)
-
-
 @contextmanager
-def writing(name: str, inputs: Iterable[Path]) -> Iterator[IO[bytes]]:
+def writing(settings: JudgingSettings, inputs: Iterable[Path]) -> Iterator[IO[bytes]]:
     """The file is no more readable than the data files in `inputs`."""
-    path = Path(full_path(name))
+    path = Path(full_path(str(settings.output)))
     with locked(path, "--output"):
         with staging(path, inputs) as file:
             yield file
+            check_output(settings, ())  # a file of that name may have appeared since
         publish(path)

@@ -1,25 +1,22 @@
 """`d3rlhf score`: every row of a file, in its order, with the reward of each of its answers."""
 
-import inspect
 import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-from data_utils.common.user_code import load_module
 from data_utils.errors import CONTROLS, DataError, listed, printable, quoted
 from data_utils.examples.conversation import with_markers
 from data_utils.phases.splits import Phase
 from data_utils.readers.json_blocks import json_line
 from data_utils.readers.records import BadRow
 from training.config.evaluation import ScoreConfig
-from training.config.rewards import split_function
 from training.errors import UserError, see
 from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit, probe_answers, probed
-from training.evaluation.judge import Judge
+from training.evaluation.judge import Judge, Judged
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
 from training.evaluation.rows import Row, all_rows, files_of
 from training.models.loading import ModelSource
@@ -34,48 +31,30 @@ _ROWS_AT_A_TIME = 256
 _MISTAKES_SHOWN = 3
 
 
-class _Scored(NamedTuple):
-    answer: ScoredAnswer
-    parts: dict[str, float]
-
-
 class _Scorer:
     def __init__(self, config: ScoreConfig) -> None:
         self.judge = Judge(config)
-        self._ending = list[int]()
         source = self.judge.model.source if self.judge.model else None
-        needs_tokens = _what_needs_tokens(config)
         if config.tokenizer_name_or_path:
             source = ModelSource(config.tokenizer_name_or_path, "--tokenizer_name_or_path")
-        if source is None and needs_tokens:
-            raise UserError(f"{needs_tokens} needs tokens. Name a model with --tokenizer_name_or_path.")
+        takers = [each.name for each in self.judge.mixture.functions.values() if "completion_ids" in each.parameters]
+        if source is None and (takers or config.length_penalty):
+            cause = f"The reward function {takers[0]} takes completion_ids, so it" if takers else "--length_penalty"
+            raise UserError(f"{cause} needs tokens. Name a model with --tokenizer_name_or_path.")
         self._tokenizer = source.tokenizer if source else None
-        if source and source.tokenizer.eos_token_id is not None:
-            self._ending = [source.tokenizer.eos_token_id]  # PPO counts the stop token too
         self.length_unit = "tokens" if source else "characters"
 
-    def __call__(self, groups: Sequence[Sequence[Sample]]) -> list[list[_Scored]]:
+    def __call__(self, groups: Sequence[Sequence[Sample]]) -> list[list[Judged]]:
         samples = [sample for group in groups for sample in group]
         if self._tokenizer is not None and samples:
+            stop = self._tokenizer.eos_token_id  # PPO counts it too
             ids = self._tokenizer([each.completion for each in samples], add_special_tokens=False, verbose=False)
             samples = [
-                sample._replace(completion_ids=own + self._ending)
+                sample._replace(completion_ids=own if stop is None else [*own, stop])
                 for sample, own in zip(samples, ids["input_ids"], strict=True)
             ]
-        rewards, parts = self.judge(samples)
-        scored = (
-            _Scored(ScoredAnswer(sample.completion, sample.length, rewards[at]), {key: parts[key][at] for key in parts})
-            for at, sample in enumerate(samples)
-        )
-        return [list(islice(scored, len(group))) for group in groups]
-
-
-def _what_needs_tokens(config: ScoreConfig) -> str | None:
-    for path, name in map(split_function, config.reward_function or ()):
-        function = getattr(load_module(str(path), "--reward_function", again_if_edited=True), name)
-        if "completion_ids" in inspect.signature(function).parameters:
-            return f"The reward function {name} takes completion_ids, so it"
-    return "--length_penalty" if config.length_penalty else None
+        judged = iter(self.judge(samples))
+        return [list(islice(judged, len(group))) for group in groups]
 
 
 def run_score(config: ScoreConfig) -> dict[str, Any]:
@@ -83,30 +62,28 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
     counts = Counter[str]()
     total = 0.0
     pairs = list[tuple[Sample, ScoredPair]]()
-    with ExitStack() as stack:
-        file: IO[bytes] | None = None if config.audit else sys.stdout.buffer
-        stack.enter_context(redirect_stdout(sys.stderr))  # what a reward function prints must not land among the rows
+    stdout = None if config.audit else sys.stdout.buffer
+    with redirect_stdout(sys.stderr):  # what a reward function prints must not land among the rows
         corpus = open_corpus(config.data_settings(), Phase.PPO)
         scorer = _Scorer(config)
         check_output(config, files_of(corpus))
-        output = stack.enter_context(ExitStack())
-        file = output.enter_context(writing(config.output, files_of(corpus))) if config.output else file
-        for row, samples, scored in _scored_rows(all_rows(corpus), scorer):
-            counts.update(rows=1, answers=len(scored), bad_rows=bool(row.problem))
-            counts.update(rows_without_answer=not (scored or row.problem))
-            total += sum(each.answer.score for each in scored)
-            if file:
-                file.write(_line(row, scored, config.score_column).encode())
-            if config.audit and _is_a_preference(row, samples):
-                pairs.append((samples[0], ScoredPair(samples[0].prompt, scored[0].answer, scored[1].answer)))
-        if not counts["answers"]:
-            problem = "No row has an answer that can be read" if counts["rows"] else "The data is empty"
-            raise UserError(f"{problem}. Check the input, or name its answers with --data_columns chosen=COLUMN.")
-        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **counts}
-        summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
-        _log_counts(summary, str(scorer.judge))
-        check_output(config, ())  # a file of that name may have appeared since
-        output.close()  # the scores are kept even if there is nothing to audit
+        # It ends before the audit, so the scores are kept even if there is nothing to audit.
+        with writing(config, files_of(corpus)) if config.output else nullcontext(stdout) as file:
+            for row, scored in _scored_rows(all_rows(corpus), scorer):
+                counts.update(rows=1, answers=len(scored), bad_rows=bool(row.problem))
+                counts.update(rows_without_answer=not (scored or row.problem))
+                total += sum(each.reward for each in scored)
+                if file:
+                    file.write(_line(row, scored, config.score_column).encode())
+                if config.audit and _is_a_preference(row):
+                    better, worse = (ScoredAnswer(own.completion, own.length, reward) for own, reward, _ in scored)
+                    pairs.append((row.sample(""), ScoredPair(scored[0].sample.prompt, better, worse)))
+            if not counts["answers"]:
+                problem = "No row has an answer that can be read" if counts["rows"] else "The data is empty"
+                raise UserError(f"{problem}. Check the input, or name its answers with --data_columns chosen=COLUMN.")
+            summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **counts}
+            summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
+            _log_counts(summary, str(scorer.judge))
         if config.audit:
             models = [config.reward_model_name_or_path] if config.reward_model_name_or_path else []
             summary |= _audit(pairs, scorer, counts["rows"], History(models, config.data_settings(), corpus).seen)
@@ -115,17 +92,17 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
     return summary
 
 
-def _scored_rows(rows: Iterator[Row], scorer: _Scorer) -> Iterator[tuple[Row, list[Sample], list[_Scored]]]:
+def _scored_rows(rows: Iterator[Row], scorer: _Scorer) -> Iterator[tuple[Row, list[Judged]]]:
     while batch := list(islice(rows, _ROWS_AT_A_TIME)):
         groups = [[row.sample(answer) for answer in row.answers()] for row in batch]
-        yield from zip(batch, groups, scorer(groups), strict=True)
+        yield from zip(batch, scorer(groups), strict=True)
 
 
-def _line(row: Row, scored: Sequence[_Scored], column: str) -> str:
+def _line(row: Row, scored: Sequence[Judged], column: str) -> str:
     names = [f"chosen_{column}", f"rejected_{column}"] if len(scored) == 2 else [column]
     added: dict[str, Any] = dict.fromkeys(names)
-    for name, (answer, parts) in zip(names, scored, strict=False):
-        added |= {name: answer.score} | ({f"{name}_parts": parts} if len(parts) > 1 else {})
+    for name, (_, reward, parts) in zip(names, scored, strict=False):
+        added |= {name: reward} | ({f"{name}_parts": parts} if len(parts) > 1 else {})
     if row.problem:
         added[f"{column}_error"] = str(row.problem)
     own: Mapping[str, Any] = {} if isinstance(row.raw, BadRow) else row.raw
@@ -135,16 +112,16 @@ def _line(row: Row, scored: Sequence[_Scored], column: str) -> str:
     if taken := [name for name in added if name in own]:
         raise UserError(f"The data has a column {listed(taken)} already. Choose another name with --score_column.")
     try:
-        return _harmless_json(json_line({**own, **added})) + "\n"
+        # JSON lets some control characters stand.
+        return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_line({**own, **added})) + "\n"
     except DataError as error:
         place = getattr(row.raw, "place", quoted(row.source.name))
         raise UserError(f"{place}: {error}. Mend that cell.") from None
 
 
-def _is_a_preference(row: Row, samples: Sequence[Sample]) -> bool:
+def _is_a_preference(row: Row) -> bool:
     """As the reward stage decides it."""
-    answers = {sample.completion for sample in samples if sample.completion.strip()}
-    return len(answers) == 2 and not row.example.tied
+    return len({answer for answer in row.answers() if answer.strip()}) == 2 and not row.example.tied
 
 
 def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: int, seen: SeenPrompts) -> Audit:
@@ -164,7 +141,7 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
     probes = {at: probe_answers(pairs[at].chosen.text, pairs[at].rejected.text) for at in probed(len(pairs))}
     groups = [[new[at][0]._replace(completion=text) for text in texts.values()] for at, texts in probes.items()]
     for (at, texts), scored in zip(probes.items(), scorer(groups), strict=True):
-        pairs[at] = pairs[at]._replace(probes=dict(zip(texts, (each.answer.score for each in scored), strict=True)))
+        pairs[at] = pairs[at]._replace(probes=dict(zip(texts, (each.reward for each in scored), strict=True)))
     result = audit(pairs, scorer.length_unit)
     log_audit(result, mistakes=_MISTAKES_SHOWN)
     for warning in result["warnings"]:
@@ -173,16 +150,8 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
 
 
 def _log_counts(summary: dict[str, Any], judge: str) -> None:
-    logger.info(
-        "%s",
-        f"Scored {summary['answers']:,} answers in {summary['rows']:,} rows with {printable(judge)}: "
-        f"mean reward {summary['mean_reward']:.3f}",
-    )
+    scored = f"{summary['answers']:,} answers in {summary['rows']:,} rows"
+    logger.info("Scored %s with %s: mean reward %.3f", scored, printable(judge), summary["mean_reward"])
     for name, what in (("bad_rows", "cannot be read"), ("rows_without_answer", "end with no answer")):
         if summary[name]:
             logger.warning("%d rows %s, so their score is null.", summary[name], what)
-
-
-def _harmless_json(line: str) -> str:
-    """The same JSON, with escapes for the control characters that JSON lets stand."""
-    return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)

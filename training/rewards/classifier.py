@@ -52,7 +52,6 @@ class TextRewardModel:
 
     @torch.no_grad()
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
-        """Each sample's score."""
         encoded = [self._encode(sample) for sample in samples]
         order = sorted(range(len(samples)), key=lambda row: len(encoded[row]["input_ids"]))
         scores = torch.empty(len(samples))

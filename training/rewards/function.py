@@ -24,9 +24,8 @@ class RewardFunction:
         if not callable(self._function):
             known = [name for name, value in vars(module).items() if callable(value)]
             raise UserError(f"{path} has no function {self.name}.{did_you_mean(self.name, known)}")
-        parameters = inspect.signature(self._function).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._taken = None if takes_all else parameters.keys()
+        self.parameters = inspect.signature(self._function).parameters
+        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in self.parameters.values())
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         if not samples:
@@ -48,13 +47,11 @@ class RewardFunction:
 
     def _call(self, samples: Sequence[Sample], names: Sequence[str]) -> Any:
         arguments: dict[str, Any] = {name: [sample.columns.get(name) for sample in samples] for name in names}
-        arguments |= {
-            "prompts": [_prompt(sample) for sample in samples],
-            "completions": [_completion(sample) for sample in samples],
-        }
+        arguments["prompts"] = [_prompt(sample) for sample in samples]
+        arguments["completions"] = [_completion(sample) for sample in samples]
         if all(sample.completion_ids is not None for sample in samples):
             arguments["completion_ids"] = [sample.completion_ids for sample in samples]
-        taken = {name: value for name, value in arguments.items() if self._taken is None or name in self._taken}
+        taken = {name: value for name, value in arguments.items() if self._takes_all or name in self.parameters}
         returned = self._function(**copy.deepcopy(taken))  # it may edit them, and other functions come after it
         return _awaited(returned) if inspect.isawaitable(returned) else returned
 

@@ -22,7 +22,8 @@ class Sample(NamedTuple):
     def of(cls, row: Mapping[str, Any], ids: Sequence[int], tokenizer: Any, stop_ids: Collection[int]) -> "Sample":
         """`row` is of a PPO cache, which has the turns only where a reward reads them."""
         stopped = ids[-1] in stop_ids
-        text = answer_text(ids[:-1] if stopped else ids, tokenizer)
+        # The marker format has a space between its cue and the answer.
+        text = tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True).removeprefix(" ")
         return cls(row.get("turns", ()), text, list(ids), stopped, row["columns"], row.get("as_messages", False))
 
     @property
@@ -40,8 +41,3 @@ class Sample(NamedTuple):
     def __str__(self) -> str:
         prompt = self.prompt if len(self.prompt) <= _SHOWN else "..." + self.prompt[3 - _SHOWN :]
         return f"the prompt {quoted(prompt, _SHOWN)} with the answer {quoted(self.completion, _SHOWN)}"
-
-
-def answer_text(ids: Sequence[int], tokenizer: Any) -> str:
-    """Less the space that the marker format has between its cue and the answer."""
-    return tokenizer.decode(ids, skip_special_tokens=True).removeprefix(" ")

@@ -44,16 +44,15 @@ class Scorer:
 
     def score(self, samples: Sequence[Sample], model_scores: Sequence[float]) -> Parts:
         """The parts of this rank's rewards. `model_scores` are those of a model that reads token ids, if any."""
+        if not (self.text_model or self.mixture.functions):
+            return self.mixture.parts(samples, model_scores)
         parts: Parts = {}
 
         def compute() -> None:
             parts.update(self.mixture.parts(samples, self.text_model(samples) if self.text_model else model_scores))
 
         try:
-            if self.text_model or self.mixture.functions:
-                self.ranks.each(compute)  # so that a failure on one rank is one on all
-            else:
-                compute()
+            self.ranks.each(compute)  # so that a failure on one rank is one on all
         except UserError as error:
             raise RewardError(str(error)) from None
         return parts
