@@ -31,34 +31,30 @@ class Line(NamedTuple):
     ys: Sequence[float | None]
 
 
-class Chart(NamedTuple):
-    title: str
-    axis: str
-    lines: list[Line]
-    svg: Markup  # empty if nothing is finite
-    not_finite: int
-    is_averaged: bool
-
-
-def line_chart(title: str, lines: Sequence[Line], axis: str = "step") -> Chart:
+class Chart:
     """A long line is drawn as the means of neighbouring points."""
-    drawn: list[tuple[str, list[Point]]] = []
-    not_finite = 0
-    is_averaged = False
-    for line in lines:
-        points = np.array([line.xs, line.ys], float).T
-        finite = points[np.isfinite(points).all(axis=1)].clip(-_LARGEST, _LARGEST)
-        not_finite += len(points) - len(finite)
-        if len(finite) > _MOST_POINTS:
-            is_averaged = True
-            groups = np.array_split(finite, min(_MOST_POINTS, len(finite) // 2))
-            # The extremes stay behind the means, so that one bad step in 100,000 still shows.
-            extremes = [group[at] for group in groups for at in sorted([group[:, 1].argmin(), group[:, 1].argmax()])]
-            drawn.append((f"{line.role} extremes", [(x, y) for x, y in np.array(extremes).tolist()]))
-            finite = np.array([group.mean(axis=0) for group in groups])
-        if len(finite):
-            drawn.append((line.role, [(x, y) for x, y in finite.tolist()]))
-    return Chart(title, axis, list(lines), _svg(drawn) if drawn else Markup(), not_finite, is_averaged)
+
+    def __init__(self, title: str, lines: Sequence[Line], axis: str = "step") -> None:
+        self.title = title
+        self.lines = lines
+        self.axis = axis
+        self.not_finite = 0
+        self.is_averaged = False
+        drawn: list[tuple[str, list[Point]]] = []
+        for line in lines:
+            points = np.array([line.xs, line.ys], float).T
+            finite = points[np.isfinite(points).all(axis=1)].clip(-_LARGEST, _LARGEST)
+            self.not_finite += len(points) - len(finite)
+            if len(finite) > _MOST_POINTS:
+                self.is_averaged = True
+                groups = np.array_split(finite, min(_MOST_POINTS, len(finite) // 2))
+                # The extremes stay behind the means, so that one bad step in 100,000 still shows.
+                extremes = [each[at] for each in groups for at in sorted([each[:, 1].argmin(), each[:, 1].argmax()])]
+                drawn.append((f"{line.role} extremes", [(x, y) for x, y in np.array(extremes).tolist()]))
+                finite = np.array([group.mean(axis=0) for group in groups])
+            if len(finite):
+                drawn.append((line.role, [(x, y) for x, y in finite.tolist()]))
+        self.svg = _svg(drawn) if drawn else Markup()
 
 
 def _svg(drawn: list[tuple[str, list[Point]]]) -> Markup:
@@ -95,8 +91,7 @@ def _axis(values: Sequence[float], whole: bool) -> tuple[Point, list[dict[str, o
     low = min(values)
     high = max(values)
     if high - low <= max(1e-6 * abs(high), 1 / _LARGEST):
-        from_here = whole or abs(high) < 1 / _LARGEST
-        if from_here:
+        if whole or abs(high) < 1 / _LARGEST:
             high = low + max(1, abs(low))
         else:
             low -= abs(low) / 10

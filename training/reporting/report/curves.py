@@ -1,10 +1,11 @@
 """Which charts a stage shows: its curves, the calibration of its audit, and D3's windows."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from training.reporting.report.charts import Chart, Line, heat_map, line_chart
+from training.reporting.report.charts import Chart, Line, heat_map
 from training.reporting.report.records import Record, Stage
 
 _TITLES = {
@@ -41,7 +42,7 @@ def curves(stage: Stage) -> list[Chart]:
         sides = (("training", "training", name), ("held out", "held-out", f"eval_{name}"))
         lines = [Line(label, role, *stage.series[key]) for label, role, key in sides if key in stage.series]
         if lines and not _says_nothing(name, lines[0]):
-            charts.append(line_chart(title, lines))
+            charts.append(Chart(title, lines))
     if "tokens" in stage.series and "seconds" in stage.series:
         steps, tokens = stage.series["tokens"]
         seconds = dict(zip(*stage.series["seconds"], strict=True))
@@ -49,7 +50,7 @@ def curves(stage: Stage) -> list[Chart]:
             count / spent if count and (spent := seconds.get(step)) else 0
             for step, count in zip(steps, tokens, strict=True)
         ]
-        charts.append(line_chart("Tokens per second", [Line("training", "training", steps, speeds)]))
+        charts.append(Chart("Tokens per second", [Line("training", "training", steps, speeds)]))
     return charts
 
 
@@ -61,7 +62,20 @@ def calibration(stage: Stage) -> Chart:
     """The audit's accuracy against its confidence."""
     bins = [each for each in stage.audit["calibration"]["bins"] if each["pairs"]]
     measured = Line("measured", "held-out", [each["confidence"] for each in bins], [each["accuracy"] for each in bins])
-    return line_chart("Accuracy by confidence", [Line("ideal", "guide", [0.5, 1], [0.5, 1]), measured], "confidence")
+    return Chart("Accuracy by confidence", [Line("ideal", "guide", [0.5, 1], [0.5, 1]), measured], "confidence")
+
+
+def orderable(stage: Stage) -> list[Record]:
+    """The windows that were solved. A run's last may hold a single batch, which has no order."""
+    return [window for window in stage.windows if window["finite"] and len(window["order"]) > 1]
+
+
+def costs(windows: list[Record]) -> Chart:
+    """Of D3's windows, before and after ordering."""
+    steps = [window["start"] + 1 for window in windows]
+    before = Line("before", "guide", steps, [window["cost_before"] for window in windows])
+    after = Line("after", "training", steps, [window["cost_after"] for window in windows])
+    return Chart("Violation cost of each window", [before, after])
 
 
 class HeatMaps(NamedTuple):
@@ -70,32 +84,11 @@ class HeatMaps(NamedTuple):
     after: str
 
 
-class Ordering(NamedTuple):
-    heat_maps: list[HeatMaps]
-    costs: Chart | None
-    not_finite: int
-
-
-def ordering(stage: Stage) -> Ordering:
-    """A few of D3's windows as heat maps, and the costs of all as a curve."""
-    solved = [window for window in stage.windows if window["finite"]]
-    # A run's last window may hold a single batch, which has no order.
-    orderable = [window for window in solved if len(window["order"]) > 1]
-    places = np.linspace(0, len(orderable) - 1, min(_SHOWN_WINDOWS, len(orderable))).round().astype(int)
-
-    def line(label: str, role: str, key: str) -> Line:
-        return Line(label, role, [window["start"] + 1 for window in orderable], [window[key] for window in orderable])
-
-    chart = None
-    if len(orderable) > 1:
-        costs = [line("before", "guide", "cost_before"), line("after", "training", "cost_after")]
-        chart = line_chart("Violation cost of each window", costs)
-    return Ordering([_heat_maps(orderable[place]) for place in places], chart, len(stage.windows) - len(solved))
-
-
-def _heat_maps(window: Record) -> HeatMaps:
-    advantage = window["advantage"]
-    order = window["order"]
-    sizes = np.abs(advantage[advantage != 0])
-    limit = float(np.quantile(sizes, 0.9)) if len(sizes) else 0.0  # one outlier would bleach all the other cells
-    return HeatMaps(window, heat_map(advantage, limit), heat_map(advantage[np.ix_(order, order)], limit))
+def heat_maps(windows: list[Record]) -> Iterator[HeatMaps]:
+    """Of a few of them, evenly spread."""
+    for place in np.linspace(0, len(windows) - 1, min(_SHOWN_WINDOWS, len(windows))).round().astype(int):
+        advantage = windows[place]["advantage"]
+        order = windows[place]["order"]
+        sizes = np.abs(advantage[advantage != 0])
+        limit = float(np.quantile(sizes, 0.9)) if len(sizes) else 0.0  # one outlier would bleach all the other cells
+        yield HeatMaps(windows[place], heat_map(advantage, limit), heat_map(advantage[np.ix_(order, order)], limit))

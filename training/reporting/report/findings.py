@@ -26,14 +26,6 @@ class Headline(NamedTuple):
     notes: list[str]
 
 
-class Concern(NamedTuple):
-    """A stage's warnings of one kind."""
-
-    stage: Stage
-    kind: str
-    warnings: list[Record]
-
-
 class Bar(NamedTuple):
     label: str
     amount: float
@@ -59,8 +51,8 @@ def headlines(run: Run) -> list[Headline]:
 
 def _headline(stage: Stage) -> Headline:
     key, measure = _HEADLINES.get(stage.name, ("eval_loss", "held-out loss"))
-    done = stage.steps_done
-    planned = stage.steps_planned
+    done = max((steps[-1] for steps, _ in stage.series.values()), default=stage.summary.get("steps") or 0)
+    planned = stage.data.get("steps")
     notes = [] if stage.summary else [f"unfinished: step {done:,}" + (f" of {planned:,}" if planned else "")]
     if key not in stage.series:
         key = "reward" if stage.name == "ppo" else "loss"
@@ -83,17 +75,14 @@ def _headline(stage: Stage) -> Headline:
     return Headline(stage.title, measure, style(values[0]) if len(values) > 1 else None, style(values[-1]), notes)
 
 
-def concerns(run: Run) -> list[Concern]:
-    """The warnings, grouped by stage and kind."""
-    found = []
-    for stage in run.stages:
-        logged = {each["kind"] for each in stage.warnings}
-        kinds = dict[str, list[Record]]()
-        audited = [each for each in stage.audit.get("warnings", ()) if each["kind"] not in logged]
-        for warning in (*stage.warnings, *audited):
-            kinds.setdefault(warning["kind"], []).append(warning)
-        found += [Concern(stage, kind, warnings) for kind, warnings in kinds.items()]
-    return found
+def concerns(stage: Stage) -> dict[str, list[Record]]:
+    """The warnings by kind, with those that only the audit has."""
+    logged = {each["kind"] for each in stage.warnings}
+    audited = [each for each in stage.audit.get("warnings", ()) if each["kind"] not in logged]
+    kinds = dict[str, list[Record]]()
+    for warning in (*stage.warnings, *audited):
+        kinds.setdefault(warning["kind"], []).append(warning)
+    return kinds
 
 
 def funnel(data: Record) -> list[Bar]:
@@ -107,11 +96,6 @@ def funnel(data: Record) -> list[Bar]:
         Bar("held out", held_out, "held-out"),
         Bar("for training", train, "training"),
     ]
-
-
-def activities(stage: Stage) -> list[Bar]:
-    """Where the time went, longest first."""
-    return [Bar(name, spent, "training") for name, spent in sorted(stage.seconds.items(), key=lambda each: -each[1])]
 
 
 def answers(stage: Stage) -> list[Answers]:

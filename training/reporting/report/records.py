@@ -90,29 +90,29 @@ class Series(NamedTuple):
     values: list[float | None]
 
 
-@dataclass(frozen=True)
 class Stage:
-    name: str
-    summary: Record  # empty until the stage has finished
-    data: Record
-    series: dict[str, Series]  # by metric
-    seconds: dict[str, float]
-    windows: list[Record]
-    samples: list[Record]
-    warnings: list[Record]
-    audit: Record
+    """The files in a stage's folder."""
 
-    @property
-    def title(self) -> str:
-        return _TITLES.get(self.name, self.name)
-
-    @property
-    def steps_done(self) -> int:
-        return max((steps[-1] for steps, _ in self.series.values()), default=self.summary.get("steps") or 0)
-
-    @property
-    def steps_planned(self) -> int | None:
-        return self.summary.get("steps") or self.data.get("steps")
+    def __init__(self, folder: Path, folder_name: str) -> None:
+        self.summary = summary = _record(folder / layout.SUMMARY)  # empty until the stage has finished
+        data = _record(folder / layout.DATA)
+        self.data: Record = data or summary.get("data") or {}
+        self.series: dict[str, Series] = {}  # by metric
+        for line in _log(folder / layout.METRICS):
+            step = line.pop("step")
+            for key, value in line.items():
+                steps, values = self.series.get(key) or self.series.setdefault(key, Series([], []))
+                steps.append(step)
+                values.append(value)
+        self.seconds: dict[str, float] = _record(folder / layout.TIMES).get("seconds", {})
+        self.windows = list(_windows(folder / layout.WINDOWS))
+        self.samples = list(_log(folder / layout.SAMPLES))
+        self.warnings = list(_log(folder / layout.WARNINGS))
+        self.audit = _record(folder / layout.AUDIT)
+        told = (name for name, keys in _TELLING_METRICS.items() if any(key in self.series for key in keys))
+        guess = folder_name if folder_name in _TITLES else next(told, "sft")
+        self.name: str = summary.get("stage") or data.get("stage") or guess
+        self.title = _TITLES.get(self.name, self.name)
 
 
 @dataclass(frozen=True)
@@ -151,29 +151,7 @@ def _newest(folder: Path) -> Path:
 
 
 def _stage(folder: Path, folder_name: str) -> Stage | None:
-    if not any((folder / name).is_file() for name in _SHAPES):
-        return None
-    summary = _record(folder / layout.SUMMARY)
-    data = _record(folder / layout.DATA)
-    series: dict[str, Series] = {}
-    for line in _log(folder / layout.METRICS):
-        step = line.pop("step")
-        for key, value in line.items():
-            steps, values = series.get(key) or series.setdefault(key, Series([], []))
-            steps.append(step)
-            values.append(value)
-    told = (name for name, keys in _TELLING_METRICS.items() if any(key in series for key in keys))
-    return Stage(
-        summary.get("stage") or data.get("stage") or (folder_name if folder_name in _TITLES else next(told, "sft")),
-        summary,
-        data or summary.get("data") or {},
-        series,
-        _record(folder / layout.TIMES).get("seconds", {}),
-        list(_windows(folder / layout.WINDOWS)),
-        list(_log(folder / layout.SAMPLES)),
-        list(_log(folder / layout.WARNINGS)),
-        _record(folder / layout.AUDIT),
-    )
+    return Stage(folder, folder_name) if any((folder / name).is_file() for name in _SHAPES) else None
 
 
 def _windows(path: Path) -> Iterator[Record]:
