@@ -32,7 +32,6 @@ class Progress:
         self._last_line = -float("inf")
 
     def advance(self, metrics: dict[str, float]) -> None:
-        """Counts a step."""
         self._done += 1
         self._tokens += metrics["tokens"]
         self._seconds += metrics["seconds"]

@@ -18,7 +18,6 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        """The block counts toward `activity`."""
         outer = self._activity
         self._switch(outer if outer == "evaluating" else activity)
         try:
