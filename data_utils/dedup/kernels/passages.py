@@ -6,7 +6,7 @@ import numpy as np
 
 from data_utils.dedup.kernels.hashing import Array, inner, kernel
 from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens, field
-from data_utils.dedup.kernels.similarity import GUARDED, differ_in_terms, held_apart, jaccard
+from data_utils.dedup.kernels.similarity import GUARDED, differ_in_terms, held_apart, jaccard, of_classes
 from data_utils.dedup.kernels.statistics import slot_of
 from data_utils.dedup.kernels.tokens import WORD
 
@@ -67,17 +67,9 @@ def _are_twins(own: Array, other: Array, always_strict: bool) -> bool:
     shortest = min(len(own), len(other))
     if ((shortest > GUARDED and not always_strict) or 2 * shortest < len(own)) and not differ_in_terms(own, other):
         return False
-    return held_apart(own, other, always_strict) and jaccard(_plain_words(own), _plain_words(other))[0] >= _TWINS
-
-
-@kernel
-def _plain_words(tokens: Array) -> Array:
-    found = np.empty(len(tokens), np.uint32)
-    count = 0
-    for token in tokens:
-        found[count] = token
-        count += token & 3 == WORD
-    return found[:count]
+    if not held_apart(own, other, always_strict):
+        return False
+    return jaccard(of_classes(own, WORD, WORD), of_classes(other, WORD, WORD))[0] >= _TWINS
 
 
 @kernel

@@ -21,7 +21,7 @@ from data_utils.dedup.kernels.signatures import LONG, SHORT, SHORT_WIDTH, WIDTH
 from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
 from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
 
-EXACT, NEAR, RECORD, CONTAINED, SAME_TERMS = range(5)
+EXACT, NEAR, RECORD, CONTAINED, SAME_TERMS, OVERLAP = range(6)
 _ALWAYS_GUARDED = 64
 GUARDED = 300  # tokens of plain text; beyond them, a changed number is a date stamp or the like
 _LITTLE_ELSE = 3
@@ -32,7 +32,7 @@ _LONGEST_GAP = 3
 
 @kernel
 def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_strict: bool, weights: Array) -> Array:
-    """One of the checks, on pairs of a later and an earlier row: [pairs, 2] to [pairs]."""
+    """Any check but OVERLAP, on pairs of a later and an earlier row: [pairs, 2] to [pairs]."""
     found = np.zeros(len(pairs), np.float32)
     for number in range(len(pairs)):
         later = pairs[number, 0]
@@ -41,6 +41,10 @@ def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_s
             found[number] = equal(body(rows, later), body(rows, earlier)) and equal(
                 field(rows, later, 0), field(rows, earlier, 0)
             )
+        elif check == SAME_TERMS:
+            own = body(rows, later)
+            other = body(rows, earlier)
+            found[number] = not _adds_terms(own, other) and not _adds_terms(other, own)
         elif not is_flipped(rows, later, earlier):
             found[number] = 1
             for slot in range(FIELDS):
@@ -50,17 +54,6 @@ def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_s
                     has_prompt = max(rows.kinds[later], rows.kinds[earlier]) >= DIALOGUE
                     score = _field_score(check, own, other, slot, has_prompt, threshold, always_strict, weights)
                     found[number] = min(found[number], score)
-    return found
-
-
-@kernel
-def have_same_terms(rows: RowTokens, pairs: Array) -> Array:
-    """1 for each pair whose rows have the same listed terms."""
-    found = np.zeros(len(pairs), np.float32)
-    for number in range(len(pairs)):
-        own = body(rows, pairs[number, 0])
-        other = body(rows, pairs[number, 1])
-        found[number] = not _adds_terms(own, other) and not _adds_terms(other, own)
     return found
 
 
@@ -149,13 +142,13 @@ def is_flipped(rows: RowTokens, later: int, earlier: int) -> bool:
 
 
 @kernel
-def of_classes(tokens: Array, lowest: int) -> Array:
-    """The tokens of the classes from `lowest` up."""
+def of_classes(tokens: Array, lowest: int, highest: int) -> Array:
+    """The tokens of the classes from `lowest` to `highest`."""
     found = np.empty(len(tokens), np.uint32)
     count = 0
     for token in tokens:
         found[count] = token
-        count += token & 3 >= lowest
+        count += (token & 3 >= lowest) & (token & 3 <= highest)
     return found[:count]
 
 
@@ -176,18 +169,18 @@ def _surplus(own: Array, other: Array, lowest: int, as_sets: bool) -> tuple[int,
 
 @kernel
 def differ_in_terms(own: Array, other: Array) -> bool:
-    return not equal(of_classes(own, TERM), of_classes(other, TERM))
+    return not equal(of_classes(own, TERM, TERM), of_classes(other, TERM, TERM))
 
 
 @kernel
 def _adds_terms(own: Array, other: Array) -> bool:
-    return _surplus(of_classes(own, TERM), of_classes(other, TERM), TERM, True)[0] > 0
+    return _surplus(of_classes(own, TERM, TERM), of_classes(other, TERM, TERM), TERM, True)[0] > 0
 
 
 @kernel
 def held_apart(own: Array, other: Array, strict: bool) -> bool:
     """Whether two similar texts differ in a number, an operator, a negation or a listed term."""
-    if equal(of_classes(own, NUMBER), of_classes(other, NUMBER)):
+    if equal(of_classes(own, NUMBER, TERM), of_classes(other, NUMBER, TERM)):
         return False
     shortest = min(len(own), len(other))
     if strict or shortest <= _ALWAYS_GUARDED or differ_in_terms(own, other):

@@ -1,19 +1,18 @@
 """The check against evaluation sets."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from data_utils.dedup.kernels import signatures, similarity
-from data_utils.dedup.kernels.hashing import Array, joined
+from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.row_tokens import PROMPT, field
-from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
+from data_utils.dedup.match.buckets import KeyTable, Reason
+from data_utils.dedup.match.lexical import TokenCheck
 from data_utils.dedup.signature import Job, ShardSet, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 _WINDOW = 8
-_THRESHOLD_FOR_RECORDS = 0.8  # that preset's own is a cosine
 
 
 def _quote_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
@@ -23,40 +22,21 @@ def _quote_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
     return signatures.Keys(*map(np.concatenate, zip(*keys, strict=True)))
 
 
-class OverlapCheck:
-    """A `Check` of the inputs for rows that repeat or quote an evaluation row."""
-
-    reason = Reason("against", "overlaps an evaluation row")
+class OverlapCheck(TokenCheck):
+    """Finds the inputs' rows that repeat or quote an evaluation row."""
 
     def __init__(self, job: Job, present: Array) -> None:
-        self._job = job
-        self._present = present.copy()
-        self._present[job.first_indexed : job.first_input] = False
-
-    @cached_property
-    def _buckets(self) -> Buckets:
-        return Buckets(self._job, KeyTable("quotes", _quote_keys), self._present, self._job.first_indexed)
+        present = present.copy()
+        present[job.first_indexed : job.first_input] = False
+        reason = Reason("against", "overlaps an evaluation row")
+        super().__init__(job, reason, similarity.OVERLAP, [KeyTable("quotes", _quote_keys)], present, job.first_indexed)
 
     @cached_property
     def _cores(self) -> Array:
-        return next(self._job.runner.map(_cores, [(self._job.shards, self._job.first_indexed)], "finding templates"))
-
-    def candidates(self, kept: Array, first_round: bool) -> Iterator[Array]:
-        return self._buckets.pairs(kept, int(first_round))
+        return next(self.job.runner.map(_cores, [(self.job.shards, self.job.first_indexed)], "finding templates"))
 
     def verify(self, pairs: Array) -> Array:
-        job = self._job
-        preset = job.rules.preset
-        threshold = _THRESHOLD_FOR_RECORDS if preset.by_character else preset.similarity
-        lines = np.concatenate([pairs, self._cores[pairs[:, 1]]], axis=1)
-        tasks = [(job.shards, some, threshold) for some in job.tasks_of(lines)]
-        return joined(job.runner.map(_scores, tasks, "verifying"), np.float32)
-
-
-def _scores(shards: ShardSet, lines: Array, threshold: float) -> Array:
-    rows = distinct(lines[:, :2])
-    lines = np.concatenate([rows.searchsorted(lines[:, :2]), lines[:, 2:]], axis=1)
-    return similarity.overlaps(shards.gather(rows), lines, threshold)
+        return super().verify(np.concatenate([pairs, self._cores[pairs[:, 1]]], axis=1))
 
 
 def _cores(shards: ShardSet, count: int) -> Array:

@@ -1,6 +1,7 @@
 """The checks that remove whole rows by their tokens, each with the keys that propose its pairs."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 
@@ -16,6 +17,7 @@ from data_utils.dedup.store import ArrayFile
 
 _COMMON_SHARE = 0.01
 _COMMON_AT_LEAST = 30
+_OVERLAP_FOR_RECORDS = 0.8  # that preset's own threshold is a cosine
 
 
 def _stored_keys(name: str, file: ArrayFile, rows: Array, *_: object) -> Keys:
@@ -57,41 +59,42 @@ MINHASH = KeyTable("minhash", _minhash_keys)
 ANSWER_PIECES = KeyTable("answers", partial(piece_keys, False))
 
 
+@dataclass
 class TokenCheck:
     """A `Check` whose pairs share a key in one of `tables`, and pass one of the checks of `similarity`."""
 
-    def __init__(self, job: Job, reason: Reason, check: int, tables: Sequence[KeyTable], present: Array) -> None:
-        self.reason = reason
-        self._job = job
-        self._check = check
-        self._tables = tables
-        self._present = present.copy()
+    job: Job
+    reason: Reason
+    check: int
+    tables: Sequence[KeyTable]
+    present: Array  # read when the first candidates are asked for
+    limit: int | None = None  # as for `Buckets`
 
     @cached_property
     def _buckets(self) -> list[Buckets]:
-        return [Buckets(self._job, table, self._present) for table in self._tables]
+        return [Buckets(self.job, table, self.present, self.limit) for table in self.tables]
 
     def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
         return chain.from_iterable(buckets.pairs(kept, int(first_round)) for buckets in self._buckets)
 
     def verify(self, pairs: Array) -> Array:
-        return token_scores(self._job, self._check, pairs)
+        return token_scores(self.job, self.check, pairs)
 
 
 def token_scores(job: Job, check: int, pairs: Array) -> Array:
-    """A score for each of the sorted pairs; 0 for no duplicate."""
+    """A score for each of the sorted pairs; 0 for no duplicate. Any further columns are for the check."""
     tasks = [(check, job.shards, some, job.rules, job.statistics) for some in job.tasks_of(pairs)]
     return joined(job.runner.map(_scores, tasks, "verifying"), np.float32)
 
 
 def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics: Statistics) -> Array:
-    rows = distinct(pairs)
-    preset = rules.preset
-    weights = statistics.weights() if check == similarity.RECORD else np.empty(0, np.float32)
+    rows = distinct(pairs[:, :2])
     tokens = shards.gather(rows)
-    pairs = rows.searchsorted(pairs)
-    if check == similarity.SAME_TERMS:
-        return similarity.have_same_terms(tokens, pairs)
+    pairs = np.concatenate([rows.searchsorted(pairs[:, :2]), pairs[:, 2:]], axis=1)
+    preset = rules.preset
+    if check == similarity.OVERLAP:
+        return similarity.overlaps(tokens, pairs, _OVERLAP_FOR_RECORDS if preset.by_character else preset.similarity)
+    weights = statistics.weights() if check == similarity.RECORD else np.empty(0, np.float32)
     return similarity.scores(check, tokens, pairs, preset.similarity, preset.always_strict, weights)
 
 
