@@ -43,7 +43,7 @@ class Decisions:
         yield
         self.seconds[layer] += time.perf_counter() - started  # type: ignore[assignment]
 
-    def remove(self, rows: Array, keepers: Array | int, scores: Array | float, reason: Reason) -> None:
+    def remove(self, rows: Array | int, keepers: Array | int, scores: Array | float, reason: Reason) -> None:
         """Outside the rounds: before them, or after."""
         self.present[rows] = self.kept[rows] = False
         self.keepers[rows] = keepers

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections import Counter
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 
@@ -36,14 +35,6 @@ def _window_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
 _TABLES = {"paragraph": KeyTable("pieces", partial(piece_keys, True)), "span": KeyTable("windows", _window_keys)}
 
 
-class Emptied(NamedTuple):
-    """A row whose every passage is in earlier rows."""
-
-    layer: int
-    sources: list[int]  # the one that holds most of it comes first
-    score: float
-
-
 def cuts_within(cuts: Array, rows: slice) -> Array:
     """Those in one shard, with its rows numbered from 0."""
     own = cuts[bisect_left(cuts["row"], rows.start) : bisect_left(cuts["row"], rows.stop)].copy()
@@ -52,7 +43,7 @@ def cuts_within(cuts: Array, rows: slice) -> Array:
 
 
 def find_cuts(job: Job, decisions: Decisions, present: Array) -> tuple[Array, dict[int, list[int]]]:
-    """The cuts in tokens, sorted. A row with nothing left is removed; those rows come with their sources."""
+    """The cuts in tokens, sorted. A row with nothing left is removed; those come with their sources, largest first."""
     found = [np.empty((0, 8), np.int64)]
     for code, layer in enumerate(CUTTING_LAYERS):
         if layer in job.rules.layers:
@@ -62,15 +53,7 @@ def find_cuts(job: Job, decisions: Decisions, present: Array) -> tuple[Array, di
                 seeds = seeds[encode(seeds[:, 0], seeds[:, 1]).argsort()]
                 tasks = [(job.shards, some, layer, job.rules, job.statistics) for some in job.tasks_of(seeds)]
                 found += [np.insert(some, 7, code, axis=1) for some in job.runner.map(_passages, tasks, "aligning")]
-    # A row that others were removed for must stay, so it may not be emptied.
-    keepers = set(decisions.keepers[decisions.present & ~decisions.kept].tolist())
-    cuts, emptied = _accepted(np.concatenate(found), job.shards.lengths, keepers)
-    for code, layer in enumerate(CUTTING_LAYERS):
-        rows = [(row, sources[0], score) for row, (own, sources, score) in emptied.items() if own == code]
-        if rows:
-            gone, sources, scores = map(np.array, zip(*rows, strict=True))
-            decisions.remove(gone, sources, scores, Reason(layer, "every passage is in earlier rows"))
-    return cuts, {row: each.sources for row, each in emptied.items()}
+    return _accept(np.concatenate(found), job.shards.lengths, decisions)
 
 
 def _passages(shards: ShardSet, seeds: Array, layer: str, rules: Rules, statistics: Statistics) -> Array:
@@ -85,8 +68,10 @@ def _passages(shards: ShardSet, seeds: Array, layer: str, rules: Rules, statisti
     return found
 
 
-def _accepted(found: Array, lengths: Array, keepers: set[int]) -> tuple[Array, dict[int, Emptied]]:
+def _accept(found: Array, lengths: Array, decisions: Decisions) -> tuple[Array, dict[int, list[int]]]:
     """Row after row, so that what a source has lost is known before it is relied on."""
+    # A row that others were removed for must stay, so it may not be emptied.
+    keepers = set(decisions.keepers[decisions.present & ~decisions.kept].tolist())
     found = found[np.lexsort((found[:, START], found[:, SOURCE], found[:, 7], found[:, ROW]))]
     lost: dict[int, list[tuple[int, int]]] = {}
     cuts = []
@@ -111,8 +96,10 @@ def _accepted(found: Array, lengths: Array, keepers: set[int]) -> tuple[Array, d
             shares: Counter[int] = Counter()
             for _, low, high, source, _, _ in own:
                 shares[source] += high - low
+            emptied[row] = [source for source, _ in shares.most_common()]
             layer = max(own, key=lambda cut: cut[2] - cut[1])[5]
-            emptied[row] = Emptied(layer, [source for source, _ in shares.most_common()], min(cut[4] for cut in own))
+            reason = Reason(CUTTING_LAYERS[layer], "every passage is in earlier rows")
+            decisions.remove(row, emptied[row][0], min(cut[4] for cut in own), reason)
         lost[row] = taken
     return np.array(cuts, CUT), emptied
 

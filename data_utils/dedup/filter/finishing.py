@@ -66,8 +66,7 @@ class _Share(NamedTuple):
     reason_codes: Array
     reasons: list[Reason]
     cuts: Array
-    emptied: dict[int, list[int]]
-    problems: dict[int, str]
+    remarks: dict[int, dict[str, Any]]  # by row, keys that are set last in its line of the log
 
 
 class Finished(NamedTuple):
@@ -81,11 +80,15 @@ def finish_shards(
 ) -> Iterator[Finished]:
     """Writes each input shard's part of the output, and of the log. `problems` are the bad rows' messages."""
     decisions = outcome.decisions
-    emptied = sorted(outcome.emptied)
-    bad = sorted(problems)
+    remarks: dict[int, dict[str, Any]] = {row: {"reason": text} for row, text in problems.items()}
+    for row, sources in outcome.emptied.items():
+        if with_log and len(sources) > 1:
+            remarks[row] = {"also_in": list(map(origins.describe, sources[1:]))}
+    remarked = sorted(remarks)
     tasks = []
     for number, (shard, rows) in enumerate(job.shards):
         if rows.start >= job.first_input and shard.block and shard.rows:
+            own = remarked[bisect_left(remarked, rows.start) : bisect_left(remarked, rows.stop)]
             share = _Share(
                 rows.start,
                 decisions.kept[rows],
@@ -94,16 +97,11 @@ def finish_shards(
                 decisions.reason_codes[rows],
                 decisions.reasons,
                 cuts_within(outcome.cuts, rows),
-                {row - rows.start: outcome.emptied[row] for row in _within(emptied, rows)},
-                {row - rows.start: problems[row] for row in _within(bad, rows)},
+                {row - rows.start: remarks[row] for row in own},
             )
             url = f"{job.folder}/parts/{number}"
             tasks.append((shard, share, origins if with_log else None, job.rules, job.statistics, url))
     return job.runner.map(_finish, tasks, "writing")
-
-
-def _within(ordered: list[int], rows: slice) -> list[int]:
-    return ordered[bisect_left(ordered, rows.start) : bisect_left(ordered, rows.stop)]
 
 
 def _finish(
@@ -139,8 +137,6 @@ def _log_lines(share: _Share, origins: Origins, ranges: list[tuple[int, int]]) -
     columns = (column[removed].tolist() for column in (share.keepers, share.scores, share.reason_codes))
     for row, keeper, score, code in zip(removed.tolist(), *columns, strict=True):
         layer, reason = share.reasons[code]
-        others = [origins.describe(source) for source in share.emptied.get(row, ())[1:]]
-        found = line(row, keeper, layer, score, "removed", share.problems.get(row, reason))
-        yield found | {"also_in": others} if others else found
+        yield line(row, keeper, layer, score, "removed", reason) | share.remarks.get(row, {})
     for (row, _, _, source, score, code), (start, end) in zip(share.cuts.tolist(), ranges, strict=True):
         yield line(row, source, CUTTING_LAYERS[code], score, "cut", "repeated passage") | {"start": start, "end": end}
