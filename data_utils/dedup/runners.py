@@ -1,10 +1,12 @@
 """Runs the same tasks on this process's threads or on a Dask cluster. Results come in the tasks' order."""
 
 import logging
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -61,8 +63,11 @@ class DaskRunner(Runner):
 
         threads = max(sum(self._client.nthreads().values()), 1)
         size = 1 if alone else max(len(tasks) // (_BATCHES_PER_THREAD * threads), 1)
-        batches = [_Batch(function, tasks[at : at + size]) for at in range(0, len(tasks), size)]
-        futures = self._client.map(_call, batches, pure=False)[::-1]
+        # A partial is opaque to Dask, which would search tuples and strings for keys of its own.
+        batches = [
+            partial(_run_batch, function, tasks[at : at + size], os.getpid()) for at in range(0, len(tasks), size)
+        ]
+        futures = self._client.map(operator.call, batches, pure=False)[::-1]
         try:
             while futures:
                 yield from futures.pop().result()
@@ -89,19 +94,10 @@ class DaskRunner(Runner):
                 )
 
 
-class _Batch:
-    """Opaque to Dask, which would search tuples and strings for keys of its own."""
-
-    def __init__(self, function: Callable[..., Any], tasks: Tasks) -> None:
-        self.function = function
-        self.tasks = tasks
-        self.caller = os.getpid()
-
-
-def _call(batch: _Batch) -> list[Any]:
-    if os.getpid() != batch.caller:  # a cluster's workers may be threads of the caller
+def _run_batch(function: Callable[..., Result], tasks: Tasks, caller: int) -> list[Result]:
+    if os.getpid() != caller:  # a cluster's workers may be threads of the caller
         tune_for_deduplication()
-    return [batch.function(*task) for task in batch.tasks]
+    return [function(*task) for task in tasks]
 
 
 def _missing(urls: list[str]) -> list[str]:

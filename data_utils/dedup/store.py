@@ -13,7 +13,7 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from data_utils.common.permissions import create_private_file, make_private_folder
-from data_utils.dedup.kernels.hashing import Array, joined_ranges, read_only
+from data_utils.dedup.kernels.hashing import Array, joined_ranges
 from data_utils.errors import DataError, declare_url, summary_of
 
 # Of work files and indexes. Raise it when a stored hash would change, and migrate the indexes.
@@ -222,5 +222,4 @@ class ArrayFile:
     def _bytes(self, start: int, end: int) -> Array:
         if self._mapped is not None:
             return self._mapped[start:end]
-        content = read_bytes(self._url, start, end) if end > start else b""
-        return read_only(np.frombuffer(content, np.uint8))
+        return np.frombuffer(read_bytes(self._url, start, end) if end > start else b"", np.uint8)

@@ -125,11 +125,10 @@ def _copy_ranges(source: Array, starts: Array, ends: Array, target: Array) -> No
 
 
 def joined_ranges(source: Array, starts: Array, ends: Array) -> Array:
-    """The slices `source[start:end]`, end to end."""
-    starts, ends = (np.array(each, np.int64) * source.itemsize for each in (starts, ends))
+    """The slices `source[start:end]` of an array of bytes, end to end."""
     target = np.empty(int((ends - starts).sum()), np.uint8)
-    _copy_ranges(read_only(source.view(np.uint8)), starts, ends, target)
-    return target.view(source.dtype)
+    _copy_ranges(read_only(source), np.array(starts, np.int64), np.array(ends, np.int64), target)
+    return target
 
 
 def read_only(array: Array) -> Array:

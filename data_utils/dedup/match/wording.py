@@ -9,15 +9,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from data_utils.dedup.kernels.word_lists import (
-    COORDINATORS,
-    FUNCTION_WORDS,
-    NEGATING_PREFIXES,
-    NEGATIONS,
-    NUMBER_WORDS,
-    OPPOSITES,
-    OTHER_NEGATIONS,
-)
+from data_utils.dedup.kernels import word_lists
 
 CONTENT, NAME, NUMBER, NEGATION, FUNCTION, COORDINATOR = range(6)
 _UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
@@ -26,7 +18,7 @@ _WORD = re.compile(
     r"|(?<=\d )-(?= \d)"
 )
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|ly|s|e)$")
-_PREFIX = re.compile(f"^(?:{'|'.join(NEGATING_PREFIXES)})(?=...)")
+_PREFIX = re.compile(f"^(?:{'|'.join(word_lists.NEGATING_PREFIXES)})(?=...)")
 _NEGATED = 0x15555555  # "unsafe" has the hash of "safe" with these bits flipped, since an index keeps no text
 _SHORTEST_RATIO = 0.6
 Gap = tuple[int, ...]
@@ -46,15 +38,15 @@ def words_of(text: str) -> list[int]:
 @lru_cache(maxsize=2**16)
 def _word(written: str, opens_sentence: bool = True) -> int:
     word = written.casefold()
-    if word in COORDINATORS:
+    if word in word_lists.COORDINATORS:
         kind = COORDINATOR
-    elif word in NEGATIONS or word in OTHER_NEGATIONS:
+    elif word in word_lists.NEGATIONS or word in word_lists.OTHER_NEGATIONS:
         kind = NEGATION
-    elif word in FUNCTION_WORDS:
+    elif word in word_lists.FUNCTION_WORDS:
         kind = FUNCTION
-    elif word in NUMBER_WORDS or not word[0].isalpha():
+    elif word in word_lists.NUMBER_WORDS or not word[0].isalpha():
         kind = NUMBER
-        word = f"{NUMBER_WORDS[word]:.10g}" if word in NUMBER_WORDS else word.replace(",", "")
+        word = f"{word_lists.NUMBER_WORDS[word]:.10g}" if word in word_lists.NUMBER_WORDS else word.replace(",", "")
     else:
         kind = NAME if written[0].isupper() and not opens_sentence else CONTENT
         rest = _PREFIX.sub("", word)
@@ -62,7 +54,7 @@ def _word(written: str, opens_sentence: bool = True) -> int:
     return zlib.crc32(word.encode()) >> 3 << 3 | kind
 
 
-_OPPOSITES = [(_word(first) >> 3, _word(second) >> 3) for first, second in OPPOSITES]
+_OPPOSITES = [(_word(first) >> 3, _word(second) >> 3) for first, second in word_lists.OPPOSITES]
 _ARTICLES = set(map(_word, ("a", "an", "the")))
 _DIRECTIONS = set(map(_word, ("from", "to")))
 

@@ -54,7 +54,8 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
     if not isinstance(source, FileSource):
         is_held_out = for_evaluation and any(True for _ in source.samples(True))
         first = next(iter(source.samples(is_held_out)), None)
-        layout = _fitted(layout._replace(names=_names(first)), source.name, for_evaluation)
+        columns = tuple(name for name in first if isinstance(name, str)) if isinstance(first, Mapping) else ()
+        layout = _fitted(layout._replace(names=columns), source.name, for_evaluation)
         yield from spooled(_loaded_entries(source, is_held_out, layout), source.name, folder)
         return
     train, held_out, unused = source.splits
@@ -90,10 +91,6 @@ def _fitted(layout: Layout, source: str, for_evaluation: bool) -> Layout:
             raise
         layout = layout._replace(text_columns=(), data_columns=())
     return layout
-
-
-def _names(sample: Any) -> tuple[str, ...]:
-    return tuple(name for name in sample if isinstance(name, str)) if isinstance(sample, Mapping) else ()
 
 
 def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:
