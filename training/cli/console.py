@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import os
 import re
 import sys
+import textwrap
 import traceback
 from numbers import Number
 from types import TracebackType
@@ -50,5 +52,8 @@ def say(message: object, stream: TextIO | None = None) -> None:
 
 
 def print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-    """For `sys.excepthook`: a traceback may quote a password too."""
-    print(harmless(masked("".join(traceback.format_exception(kind, error, frames)))), end="", file=sys.stderr)
+    """For `sys.excepthook`: a traceback may quote a password too. Among several ranks, each line names its own."""
+    text = harmless(masked("".join(traceback.format_exception(kind, error, frames))))
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        text = textwrap.indent(text, f"[rank{os.environ.get('RANK', '0')}]: ")
+    print(text, end="", file=sys.stderr)
