@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from training.checkpoint.store import Checkpoint, CheckpointStore, checkpoint_name
-from training.config.run import CheckpointSettings
+from training.config.run import RunSettings
 from training.engine.ranks import Ranks
 from training.errors import Interrupted, UserError
 from training.folders.signals import handled_by
@@ -64,7 +64,7 @@ class Checkpointer:
     """All ranks call `reached` and `save` together."""
 
     store: CheckpointStore
-    settings: CheckpointSettings
+    settings: RunSettings
     ranks: Ranks
     resumed: Checkpoint | None
     room: Callable[[], int]  # how many that nobody asked for may be kept; or it raises a UserError with why none

@@ -57,17 +57,13 @@ def _dispatch(arguments: Sequence[str], script: Path | None) -> None:
     elif name == "--version":
         print(metadata.version("d3-rlhf"))
     elif name in COMMANDS:
-        _run(name, rest, script)
+        command = COMMANDS[name]
+        call = parse(name, command, rest, script)
+        needs_stdout = call.as_json or command.prints_results(call)
+        set_up_process(sys.stderr if needs_stdout else sys.stdout, call.verbose, call.colour)
+        summary = command.run(call)
+        if call.as_json:
+            with ending_quietly_on_a_closed_pipe():
+                print(json.dumps(summary))
     else:
         raise UserError(f"d3rlhf has no command {name}. {nearest(name, COMMANDS)}")
-
-
-def _run(name: str, arguments: list[str], script: Path | None) -> None:
-    command = COMMANDS[name]
-    call = parse(name, command, arguments, script)
-    needs_stdout = call.as_json or command.prints_results(call)
-    set_up_process(sys.stderr if needs_stdout else sys.stdout, call.verbose, call.colour)
-    summary = command.run(call)
-    if call.as_json:
-        with ending_quietly_on_a_closed_pipe():
-            print(json.dumps(summary))

@@ -5,9 +5,10 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from training.config.commands import Config, TrainConfig
+from training.config.commands import TrainConfig
 from training.config.deepspeed_files import NO_INFERENCE_TP
 from training.config.fields import Values, no_effect
+from training.config.run import RunSettings
 from training.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def take_chat_flags(flags: Values) -> Values:
     return taken
 
 
-def with_chat_flags(config: Config, taken: Values) -> Config:
+def with_chat_flags(config: RunSettings, taken: Values) -> RunSettings:
     """Applies the two flags that limit a setting of ours, and says which others are not needed."""
     for name in taken:
         if reason := _FLAGS[name].why_needless:

@@ -45,7 +45,7 @@ logger = logging.getLogger(__name__)
 
 
 def _train(call: Call) -> None:
-    config: RunSettings = with_chat_flags(resolve(call.config, call.yaml_files, call.flags), call.chat_flags)
+    config = with_chat_flags(resolve(call.config, call.yaml_files, call.flags), call.chat_flags)
     refuse_urls(vars(config))
     set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
     with _pointing_to_help():

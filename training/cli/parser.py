@@ -62,10 +62,9 @@ class Command(NamedTuple):
     prints_results: Callable[[Call], bool] = lambda call: False  # then the log goes to standard error
 
 
-def parse(name: str, command: Command, arguments: Sequence[str], script: Path | None = None) -> Call:
+def parse(name: str, command: Command, arguments: Sequence[str], script: Path | None) -> Call:
     """Raises UserError for a flag that the command does not have."""
-    parser = _Parser(name, command)
-    flags = parser.parse(arguments)
+    flags = _Parser(name, command).parse(arguments)
     flags.pop("local_rank", None)
     yaml_files = [script.with_suffix(".yaml")] if script and script.with_suffix(".yaml").exists() else []
     if "config" in flags:

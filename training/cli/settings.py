@@ -59,7 +59,8 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: Values) -> Co
     if isinstance(given.get("deepspeed_config"), str):
         given |= implied_settings(given["deepspeed_config"], kind, flags)
     config = kind(**given)
-    earlier = earlier_data(_starting_models(config))
+    models = [name for setting in MODEL_SETTINGS if (name := getattr(config, setting, None))]
+    earlier = earlier_data(models) if kind in (RewardConfig, DPOConfig, PPOConfig) else {}  # these follow a stage
     given = inherited_data(config, given, earlier, share=2 if kind is PPOConfig else 1) | given
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")
     if is_example(kind(**given).data_path) and not only_manages_caches:
@@ -70,13 +71,6 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: Values) -> Co
     config = kind(**given)
     warn_of_other_splits(config, earlier)
     return config
-
-
-def _starting_models(config: Settings) -> list[str]:
-    """Those that an earlier stage may have made."""
-    if isinstance(config, PPOConfig | RewardConfig | DPOConfig):
-        return [name for setting in MODEL_SETTINGS if (name := getattr(config, setting, None))]
-    return []
 
 
 def refuse_urls(values: Values, positionals: Mapping[str, str] = {}) -> None:

@@ -1,20 +1,17 @@
 """The typed config of each command that trains, or prepares for it. A config's docstring is its help."""
 
-from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from training.algorithms.tables import PREFERENCE_LOSSES
-from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, SplitSettings
+from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, is_example
 from training.config.fields import Settings, Values, no_effect, setting
 from training.config.ppo import PPOSettings
 from training.config.rewards import RewardModelSettings
 from training.config.roles import ModelSettings, Role, check_roles
 from training.config.run import DEFAULT_OUTPUT, RunSettings, SupervisedSettings
 from training.errors import UserError
-
-Config = TypeVar("Config", bound=Settings)
 
 
 @dataclass(kw_only=True)
@@ -70,7 +67,16 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
         super().__post_init__()
         if not (self.critic_model_name_or_path or self.reward_model_name_or_path or self.reward_function):
             self.critic_model_name_or_path = f"{DEFAULT_OUTPUT}/reward"
-        self._check_rewards()
+        critic_is_reward = self.reward_model_weight and not self.reward_model_name_or_path
+        if self.critic_model_name_or_path and not (self.has_critic or critic_is_reward):
+            raise UserError(
+                f"--advantage {self.advantage} has no critic, and the reward is another, so the model "
+                f"{self.critic_model_name_or_path} would go unused. Run `d3rlhf ppo` without "
+                "--critic_model_name_or_path."
+            )
+        for name, unset in (("reward_model_weight", (0, 1)), ("offload_reward_model", (False,))):
+            if getattr(self, name) not in unset and not self.has_reward_model:
+                raise no_effect(name, "--reward_model_name_or_path")
         if self.target_kl is not None and self.kl_coef == 0:
             raise UserError("--target_kl adapts --kl_coef by factors, so --kl_coef must be above 0.")
         check_roles(self, [Role.of(self, prefix) for prefix in ("actor_", "critic_")[: 1 + self.has_critic]])
@@ -92,26 +98,9 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
     def has_reward_model(self) -> bool:
         return bool(self.reward_model_weight and (self.reward_model_name_or_path or self.critic_model_name_or_path))
 
-    def _check_rewards(self) -> None:
-        critic_is_reward = self.reward_model_weight and not self.reward_model_name_or_path
-        if self.critic_model_name_or_path and not (self.has_critic or critic_is_reward):
-            raise UserError(
-                f"--advantage {self.advantage} has no critic, and the reward is another, so the model "
-                f"{self.critic_model_name_or_path} would go unused. Run `d3rlhf ppo` without "
-                "--critic_model_name_or_path."
-            )
-        for name, unset in (("reward_model_weight", (0, 1)), ("offload_reward_model", (False,))):
-            if getattr(self, name) not in unset and not self.has_reward_model:
-                raise no_effect(name, "--reward_model_name_or_path")
-
 
 @dataclass(kw_only=True)
-class AllPhases(PromptSettings, SequenceSettings):
-    """The length limits of all three phases."""
-
-
-@dataclass(kw_only=True)
-class TrainConfig(PPOSettings, AllPhases, LabelSettings, SupervisedSettings):
+class TrainConfig(PPOSettings, LabelSettings, SupervisedSettings):
     """All three stages, into the folders sft, reward and ppo of --output_dir."""
 
     sft_learning_rate: float | None = setting(None, "SFT's learning rate (default: --learning_rate)", at_least=0)
@@ -130,7 +119,7 @@ class TrainConfig(PPOSettings, AllPhases, LabelSettings, SupervisedSettings):
 
 
 @dataclass(kw_only=True)
-class PrepareConfig(LabelSettings, AllPhases, DataSettings):
+class PrepareConfig(LabelSettings, PromptSettings, SequenceSettings, DataSettings):
     """Build the phase caches and show what each phase gets."""
 
     show_rows: int = setting(2, "rows to show of each phase, with the trained tokens marked", at_least=0)
@@ -141,7 +130,7 @@ class PrepareConfig(LabelSettings, AllPhases, DataSettings):
         super().__post_init__()
         if self.list_caches and self.clear_caches:
             raise UserError("Give --list_caches or --clear_caches, not both.")
-        if self.clear_caches and self.data_path != SplitSettings().data_path:
+        if self.clear_caches and not is_example(self.data_path):
             raise UserError("--clear_caches removes the caches of all data, so it takes no --data_path.")
 
 
@@ -184,15 +173,11 @@ def stage_configs(config: TrainConfig) -> StageConfigs:
         for name in (declared.name for declared in fields(ModelSettings)) if is_trained else ["zero_stage"]:
             if ppo.get(prefix + name, False) is False and not (has_no_lora and name.startswith("lora_")):
                 ppo[prefix + name] = getattr(config, name)
-    for needed, names in (("lora_dim", ("only_optimize_lora", "lora_alpha")), ("zero_stage", ("offload",))):
-        _drop_where_idle(names, needed, (sft, reward, ppo))
+    # A flag that some stage can use is kept from the stages that would refuse it.
+    stages = (sft, reward, ppo)
+    for flag, needed in (("only_optimize_lora", "lora_dim"), ("lora_alpha", "lora_dim"), ("offload", "zero_stage")):
+        idle = [values for values in stages if not any(values[name] for name in values if name.endswith(needed))]
+        for values in idle if len(idle) < len(stages) else ():
+            values.pop(flag, None)
     sft["save_adapter_only"] = reward["save_adapter_only"] = False  # the next stage starts from the merged model
     return StageConfigs(SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo))
-
-
-def _drop_where_idle(names: Sequence[str], needed: str, stages: Sequence[Values]) -> None:
-    """A flag that some stage can use is kept from the stages that would refuse it."""
-    idle = [values for values in stages if not any(values[name] for name in values if name.endswith(needed))]
-    for values in idle if len(idle) < len(stages) else ():
-        for name in names:
-            values.pop(name, None)

@@ -30,11 +30,8 @@ def read_settings(path: Path) -> Values:
         raise UserError(f"{path} {_EXPECTED}.")
     values = values or {}
     # A run's file from when the clip had a default holds that even for the methods that refuse the flag.
-    if (
-        "format_version" in values
-        and values.get("advantage") in ("grpo", "rloo")
-        and values.get("cliprange_reward") == 5
-    ):
+    refuses_clip = values.get("advantage") in ("grpo", "rloo")
+    if "format_version" in values and refuses_clip and values.get("cliprange_reward") == 5:
         del values["cliprange_reward"]
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Literal
 
 from training.config.data import DataSettings, SequenceSettings
-from training.config.fields import Settings, setting
+from training.config.fields import setting
 from training.config.roles import EngineSettings, ModelSettings
 from training.errors import UserError
 
@@ -14,20 +14,16 @@ TRACKERS = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases", "mlflow":
 
 
 @dataclass(kw_only=True)
-class CheckpointSettings(Settings):
+class RunSettings(EngineSettings, DataSettings):
+    """What every stage has."""
+
+    output_dir: str = setting(DEFAULT_OUTPUT, "where the results go")
+    overwrite: bool = setting(False, "replace the run in --output_dir")
     save_steps: int | None = setting(
         None, "keep a checkpoint of every this many steps (default: one every 10 minutes, until the end)", at_least=1
     )
     save_total_limit: int = setting(2, "checkpoints to keep; a second one is what a damaged one falls back to", above=0)
     resume: bool = setting(False, "go on from the newest checkpoint in --output_dir, if there is one")
-
-
-@dataclass(kw_only=True)
-class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
-    """What every stage has."""
-
-    output_dir: str = setting(DEFAULT_OUTPUT, "where the results go")
-    overwrite: bool = setting(False, "replace the run in --output_dir")
     seed: int = setting(1234, "seed of the batch order and of sampling", at_least=0, below=2**63)
     num_train_epochs: int | None = setting(
         None, "passes over the data (default: 1, or as many as --max_steps needs)", at_least=1
@@ -64,9 +60,13 @@ class RunSettings(EngineSettings, CheckpointSettings, DataSettings):
 
 
 @dataclass(kw_only=True)
-class OrderSettings(Settings):
-    """The order of the batches: random, or D3's."""
+class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
+    """What SFT, the reward stage and DPO share."""
 
+    per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
+    per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
+    learning_rate: float = setting(5e-5, "peak learning rate", at_least=0)
+    weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
     data_order: Literal["random", "d3", "d3_paper"] = setting(
         "random", "order of the steps' batches: d3_paper is the published method, d3 our balanced form of it"
     )
@@ -89,13 +89,3 @@ class OrderSettings(Settings):
         is_balanced = self.d3_solver == "balanced" or (self.d3_solver is None and self.data_order == "d3")
         if self.d3_sketch_dim and self.d3_estimator in ("directional", "first_order", "oracle") and not is_balanced:
             raise UserError(f"--d3_sketch_dim has no effect: {self.d3_estimator} and this solver sketch nothing.")
-
-
-@dataclass(kw_only=True)
-class SupervisedSettings(ModelSettings, OrderSettings, SequenceSettings, RunSettings):
-    """What SFT, the reward stage and DPO share."""
-
-    per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
-    per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
-    learning_rate: float = setting(5e-5, "peak learning rate", at_least=0)
-    weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
