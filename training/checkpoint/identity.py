@@ -84,16 +84,14 @@ def differences(before: Identity, now: Identity, config: RunSettings) -> list[st
     ]
     found += [
         f"ZeRO's {key} was {_shown(before['zero'].get(key))} and is {_shown(now['zero'].get(key))}"
-        for key in before["zero"] | now["zero"]
-        if before["zero"].get(key) != now["zero"].get(key)
+        for key in _changed_keys(before["zero"], now["zero"])
     ]
     # Many settings change the data's fingerprint, and are the better clue.
-    changed = [
-        flag
-        for flag in before["contents"] | now["contents"]
-        if before["contents"].get(flag) != now["contents"].get(flag)
-    ]
-    return found or [f"the content of {flag} differs" for flag in changed]
+    return found or [f"the content of {flag} differs" for flag in _changed_keys(before["contents"], now["contents"])]
+
+
+def _changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [key for key in before | now if before.get(key) != now.get(key)]
 
 
 def _shown(value: Any) -> str:

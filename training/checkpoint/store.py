@@ -5,8 +5,8 @@ import logging
 import shutil
 import stat
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,7 +84,9 @@ class CheckpointStore:
         """
         ranks = self._ranks
         state = {}
-        with self._staged(*parts):
+        try:
+            self._on_main(lambda: self._prepare(parts))
+            check_shared(self._staging, ranks)
             for part, save in parts.items():
                 state[part] = self._on_each(partial(save, self._staging / part))[0]
             names = self._on_main(lambda: files_below(self._staging))
@@ -93,6 +95,9 @@ class CheckpointStore:
             content = {"state": state, "files": files}
             self._on_main(lambda: self._publish(name, content, is_temporary))
             self._on_main(lambda: self._remove(self._outdated(limit, keep or limit)))
+        finally:
+            if ranks.is_main:
+                shutil.rmtree(self._staging, ignore_errors=True)
         return self.root / name
 
     def remove_unmarked(self) -> None:
@@ -154,21 +159,11 @@ class CheckpointStore:
 
         return next(filter(None, self._ranks.each(first_fault)), None)
 
-    @contextmanager
-    def _staged(self, *subfolders: str) -> Iterator[None]:
-        def prepare() -> None:
-            shutil.rmtree(self._staging, ignore_errors=True)  # left by a run that was killed
-            self._staging.mkdir(PRIVATE_FOLDER, parents=True)  # until its files have their modes
-            for name in subfolders:
-                (self._staging / name).mkdir()
-
-        try:
-            self._on_main(prepare)
-            check_shared(self._staging, self._ranks)
-            yield
-        finally:
-            if self._ranks.is_main:
-                shutil.rmtree(self._staging, ignore_errors=True)
+    def _prepare(self, parts: Iterable[str]) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)  # left by a run that was killed
+        self._staging.mkdir(PRIVATE_FOLDER, parents=True)  # until its files have their modes
+        for part in parts:
+            (self._staging / part).mkdir()
 
     def _publish(self, name: str, content: dict[str, Any], is_temporary: bool) -> None:
         for folder in self._staging.iterdir():

@@ -1,7 +1,7 @@
 """Finds, before any training, what a run would have to replace and may not."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -104,24 +104,21 @@ def refuse_inputs(folder: Path, own: Collection[str], config: RunSettings, input
 
 def refuse_foreign(folder: Path, own: Collection[str], config: RunSettings) -> None:
     """Refuse a file that is not the earlier run's, if the new run needs its name or would be mixed with it."""
-    for name in _taken_names(folder, config):
-        if name not in own:
-            raise in_the_way(folder / name, "Move it away, or choose another --output_dir.")
-
-
-def _taken_names(folder: Path, config: RunSettings) -> Iterator[str]:
-    names = [*layout.RUN_FILES, *layout.tracker_files(vars(config))]
     places = _model_places(config)
+    names = [*layout.RUN_FILES, *layout.tracker_files(vars(config))]
     if layout.BEST in places:
         names.append(f"{layout.BEST}/{layout.BEST_RECORD}")
-    yield from (name for name in names if os.path.lexists(folder / name))
+    taken = [name for name in names if os.path.lexists(folder / name)]
     for place in places:
         path = folder / place
         if place and (path.is_symlink() or path.is_file()):
-            yield place
-        yield from (str(found.relative_to(folder)) for pattern in _MODEL_PATTERNS for found in path.glob(pattern))
+            taken.append(place)
+        taken += [str(found.relative_to(folder)) for pattern in _MODEL_PATTERNS for found in path.glob(pattern)]
     if places and (folder / layout.CHECKPOINTS).is_file():
-        yield layout.CHECKPOINTS
+        taken.append(layout.CHECKPOINTS)
+    for name in taken:
+        if name not in own:
+            raise in_the_way(folder / name, "Move it away, or choose another --output_dir.")
 
 
 def _model_places(config: RunSettings) -> list[str]:

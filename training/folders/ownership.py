@@ -107,7 +107,7 @@ def _is_still_ours(folder: Path, name: str) -> bool:
         return False
     path = folder / name
     if name == layout.METRICS:
-        return _is_metrics(path)
+        return b'{"step": '.startswith((start_of(path) or b"")[:9])
     if name in (*layout.LOGS, *layout.RECORDS):  # with names as common as these, it may be data
         return start_of(path) == b"" or _is_versioned(path)
     if name == RUN_CONFIG:
@@ -118,10 +118,6 @@ def _is_still_ours(folder: Path, name: str) -> bool:
         return True
     model_config = json_object(path.with_name("config.json"))  # another model may have been copied over ours
     return not model_config or "d3rlhf" in model_config
-
-
-def _is_metrics(path: Path) -> bool:
-    return b'{"step": '.startswith((start_of(path) or b"")[:9])
 
 
 def _lies_in(folder: Path, name: str) -> bool:

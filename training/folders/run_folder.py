@@ -55,7 +55,6 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """Where the run works."""
         return self.home / layout.NEW_RUN if self.is_aside else self.home
 
     def _check(self, inputs: Sequence[str]) -> None:
@@ -115,7 +114,9 @@ class RunFolder:
                 records = [self.path / name for name in (RUN_CONFIG, layout.IDENTITY, layout.SUMMARY)]
                 earlier = {path: path.read_bytes() for path in records if path.exists()}
                 self._clear(is_resumed)
-                self._begin()
+                write_record(self.claimed(layout.IDENTITY), identity)  # first, since the list counts only beside it
+                settings = settings_as_yaml(layout.with_final_paths(self._config))
+                write_atomically(self.claimed(RUN_CONFIG), settings.encode())
             try:
                 yield
             except ChangedRunError:  # a stage of this pipeline has refused the new settings
@@ -145,10 +146,6 @@ class RunFolder:
         swap.clear_scratch(self.path)
         outdated = {layout.SUMMARY, layout.REPORT, *layout.LOGS, *layout.RECORDS}
         remove_files(self.path, own_files(self.path) & outdated)
-
-    def _begin(self) -> None:
-        write_record(self.claimed(layout.IDENTITY), self._identity)  # first, since the list counts only beside it
-        write_atomically(self.claimed(RUN_CONFIG), settings_as_yaml(layout.with_final_paths(self._config)).encode())
 
     def tracker_settings(self) -> RunSettings:
         """The settings for TensorBoard and the trackers, which keep their files with the run."""
@@ -185,11 +182,9 @@ class RunFolder:
 
     def mark_logs(self) -> None:
         """Note how far the logs have come, for `rewind_logs`."""
-        written = self._claimed.intersection(layout.LOGS)
         with self._writing():
-            self._log_sizes = dict.fromkeys(layout.LOGS, 0) | {
-                name: (self.path / name).stat().st_size for name in written
-            }
+            for name in layout.LOGS:
+                self._log_sizes[name] = (self.path / name).stat().st_size if name in self._claimed else 0
 
     def rewind_logs(self) -> None:
         """Drop the lines since the mark, which a resumed run will write again."""
