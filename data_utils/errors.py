@@ -63,7 +63,14 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def summary_of(error: BaseException, url: str = "") -> str:
     """A library's error, on one line. `url` is the one that the library was given."""
-    text = without_secrets_of(url, masked(str(error)))
+    # A library or a server may quote a password alone, decoded, or only up to a "/" in it.
+    login, query = _login_and_query(url)
+    secrets = [login.split(":", 1)[-1], *(item.partition("=")[2] for item in query.split("&"))]
+    forms = {form for secret in secrets for form in (secret, unquote(secret), quote(secret, safe=""))}
+    forms |= {piece for form in forms for piece in re.split(r"[/?#@:\[\]]", form)}
+    text = masked(str(error))
+    for form in sorted(filter(None, forms), key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", MASK, text)
     return printable(" ".join(text.split())[:300].rstrip(".")) or type(error).__name__
 
 
@@ -90,17 +97,6 @@ def masked(text: str) -> str:
     text = _PASSWORD.sub(rf"\1{MASK}@", text)
     text = _LONE_TOKEN.sub(rf"\1{MASK}@", text)
     return _SECRET_PARAMETER.sub(rf"\1{MASK}", text)
-
-
-def without_secrets_of(url: str, text: str) -> str:
-    """For the words of a library or a server, which may quote a password alone, decoded, or only up to a "/" in it."""
-    login, query = _login_and_query(url)
-    secrets = [login.split(":", 1)[-1], *(item.partition("=")[2] for item in query.split("&"))]
-    forms = {form for secret in secrets for form in (secret, unquote(secret), quote(secret, safe=""))}
-    forms |= {piece for form in forms for piece in re.split(r"[/?#@:\[\]]", form)}
-    for form in sorted(filter(None, forms), key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", MASK, text)
-    return text
 
 
 def _login_and_query(url: str) -> tuple[str, str]:

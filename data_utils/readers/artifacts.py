@@ -71,9 +71,8 @@ def is_part_of_a_result(path: Path) -> bool:
     return _is_named_as_a_result(path) or starts_like(path, _INDEX_MANIFEST)
 
 
-def starts_like(path: Path, pattern: re.Pattern[bytes]) -> bool:
-    """Whether it is a file whose content opens with the pattern."""
-    return bool(pattern.match(_head(path, 128)))
+def starts_like(path: Path, pattern: re.Pattern[bytes] | bytes) -> bool:
+    return bool(re.match(pattern, _head(path, 128)))
 
 
 def _head(path: Path, size: int) -> bytes:
@@ -88,7 +87,7 @@ def _head(path: Path, size: int) -> bytes:
 def _is_named_as_a_result(path: Path) -> bool:
     folder = path.parent
     if path.name in _UNVERSIONED_RUN_FILES + _RUN_FILES and _holds_run(folder):
-        return path.name in _UNVERSIONED_RUN_FILES or starts_like(path, re.compile(_VERSIONED + rb"|\Z"))
+        return path.name in _UNVERSIONED_RUN_FILES or starts_like(path, _VERSIONED + rb"|\Z")
     return bool(_MODEL_FILES.fullmatch(path.name)) and (_holds_model(folder) or _has(folder, "tokenizer_config.json"))
 
 
@@ -101,11 +100,10 @@ def _has(folder: Path, *patterns: str) -> bool:
 
 def _holds_run(folder: Path) -> bool:
     # Folders from before the record have only these. A config.yaml alone may be a copy that the user keeps.
-    records = (folder / name for name in ("identity.json", "summary.json"))
     if _has(folder, _RUN_RECORD) or starts_like(folder / "identity.json", _RUN_IDENTITY):
         return True
-    has_settings = starts_like(folder / "config.yaml", re.compile(rb"format_version:"))
-    return has_settings and any(starts_like(path, re.compile(_VERSIONED)) for path in records)
+    has_settings = starts_like(folder / "config.yaml", rb"format_version:")
+    return has_settings and any(starts_like(folder / name, _VERSIONED) for name in ("identity.json", "summary.json"))
 
 
 def _holds_model(folder: Path) -> bool:

@@ -39,8 +39,10 @@ class ColumnarReader:
 
 
 def python_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any] | Fault]:
-    """Each row, or what is wrong with it."""
-    for batch in map(_with_short_floats, batches):
+    for batch in batches:
+        for index, field in enumerate(batch.schema):
+            if pa.types.is_float32(field.type):  # by way of text, so that 0.1 does not become 0.10000000149011612
+                batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
         json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
         for row in _rows(batch):
             if isinstance(row, dict):
@@ -71,14 +73,6 @@ def _refuse_huge_texts(reader: parquet.ParquetFile, path: Path) -> None:
         if sum(group.column(index).total_uncompressed_size for index in texts) > max(group.num_rows, 1) * MAX_ROW_BYTES:
             raise DataError(f"{path}, row {first_row} or soon after it: {TOO_LARGE}. Remove that row.")
         first_row += group.num_rows
-
-
-def _with_short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """By way of text, so that a 32-bit 0.1 does not become 0.10000000149011612."""
-    for index, field in enumerate(batch.schema):
-        if pa.types.is_float32(field.type):
-            batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
-    return batch
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any] | Fault]:

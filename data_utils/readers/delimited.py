@@ -51,7 +51,6 @@ class DelimitedReader:
         return header.known > 1 and (self._dialect["delimiter"] == "\t" or only_names)
 
     def rows(self, stream: Stream) -> Rows:
-        """Those below the header."""
         if self._header is not None:
             for row in table_rows(stream, self._header, _cells(stream, self._dialect, below=self._header.number)):
                 if isinstance(row, _SwallowedLines):

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import compress, takewhile
 from pathlib import Path
@@ -150,23 +150,17 @@ def find_files(name: str, outputs: Collection[Path] = ()) -> tuple[list[FoundFil
     path = Path(os.path.expanduser(name))
     if path.is_file():
         return [FoundFile(path, "")], []
+    search = _Search(outputs)
     if path.is_dir():
-        files, others = _in_folder(path, outputs)
+        files = search.in_folder(path)
     elif path.exists():
         raise DataError(f"{name} is not a regular file. The data is read more than once, so save it to one first.")
     else:
-        matches, left_out = _matches(path, outputs)
-        found = [match for match in matches if match.is_file()]
-        files, others = _data_files(found) if any(map(_is_data, found)) else (found, [])
-        others += left_out
-        for folder in filter(Path.is_dir, () if "**" in name else matches):
-            inner_files, inner_others = _in_folder(folder, outputs)
-            files += inner_files
-            others += inner_others
+        files = search.matching(path)
         path = Path(os.path.commonpath([file.parent for file in files] or [path]))
     if not files:
         raise DataError(f"{name} holds or matches no data files ({', '.join(DATA_SUFFIXES)}). Check --data_path.")
-    return [FoundFile(file, str(file.relative_to(path))) for file in files], [other.name for other in others]
+    return [FoundFile(file, str(file.relative_to(path))) for file in files], [other.name for other in search.others]
 
 
 def split_named_by(name: str) -> SplitName | None:
@@ -197,47 +191,61 @@ def open_splits(files: Sequence[FoundFile], options: ReadOptions) -> Splits:
     return Splits(groups["train"], held_out, [part for parts in unused for part in parts])
 
 
-def _matches(pattern: Path, outputs: Collection[Path]) -> tuple[list[Path], list[Path]]:
-    """Those that may be data, and what is left out: our files, and our folders that only a wildcard has led to."""
-    named = len(list(takewhile(lambda part: not {*"*?["} & {*part}, pattern.parts)))
-    is_left_out = cache(lambda folder: len(folder.parts) > named and folder.is_dir() and is_artifact_folder(folder))
-    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
-    kept = []
-    left_out = set()
-    for match in matches:
-        if folder := next(filter(is_left_out, (*reversed(match.parents), match)), None):
-            left_out.add(folder)
-        elif match.is_file() and _is_ours(match, outputs):
-            left_out.add(match)
-        else:
-            kept.append(match)
-    return kept, sorted(left_out)
+@dataclass
+class _Search:
+    """Finds data files, and keeps in `others` what it passes over."""
 
+    outputs: Collection[Path]
+    others: list[Path] = field(default_factory=list)
 
-def _is_ours(path: Path, outputs: Collection[Path]) -> bool:
-    return (bool(outputs) and path.resolve() in outputs) or is_artifact(path)
+    def matching(self, pattern: Path) -> list[Path]:
+        """Leaves out our files, and our folders that only a wildcard has led to."""
+        named = len(list(takewhile(lambda part: not {*"*?["} & {*part}, pattern.parts)))
+        is_left_out = cache(lambda path: len(path.parts) > named and path.is_dir() and is_artifact_folder(path))
+        kept = []
+        left_out = set()
+        for match in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207 (it may be absolute)
+            if folder := next(filter(is_left_out, (*reversed(match.parents), match)), None):
+                left_out.add(folder)
+            elif match.is_file() and self._is_ours(match):
+                left_out.add(match)
+            else:
+                kept.append(match)
+        found = [match for match in kept if match.is_file()]
+        files = self._data_files(found) if any(map(_is_data, found)) else found
+        self.others += sorted(left_out)
+        for folder in filter(Path.is_dir, () if "**" in str(pattern) else kept):
+            files += self.in_folder(folder)
+        return files
 
+    def in_folder(self, folder: Path) -> list[Path]:
+        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            return _saved_by_datasets(folder)
+        try:
+            entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$", "__MACOSX")))
+        except OSError as error:
+            raise DataError(f"The folder {folder} cannot be read ({error.strerror}).") from None
+        files = []
+        for entry in entries:
+            if is_artifact_folder(entry) if entry.is_dir() else _is_data(entry) and self._is_ours(entry):
+                self.others.append(entry)
+            elif not entry.is_dir():
+                files.append(entry)
+            elif not folder.resolve().is_relative_to(entry.resolve()):
+                files += self.in_folder(entry)
+        return self._data_files(files)
 
-def _in_folder(folder: Path, outputs: Collection[Path]) -> tuple[list[Path], list[Path]]:
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return _saved_by_datasets(folder), []
-    files = []
-    others = []
-    try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$", "__MACOSX")))
-    except OSError as error:
-        raise DataError(f"The folder {folder} cannot be read ({error.strerror}).") from None
-    for entry in entries:
-        if is_artifact_folder(entry) if entry.is_dir() else _is_data(entry) and _is_ours(entry, outputs):
-            others.append(entry)
-        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
-            inner_files, inner_others = _in_folder(entry, outputs)
-            files += inner_files
-            others += inner_others
-        elif not entry.is_dir():
-            files.append(entry)
-    files, passed_over = _data_files(files)
-    return files, others + passed_over
+    def _is_ours(self, path: Path) -> bool:
+        return (bool(self.outputs) and path.resolve() in self.outputs) or is_artifact(path)
+
+    def _data_files(self, paths: Sequence[Path]) -> list[Path]:
+        paths = [path for path in paths if path.name not in _METADATA_FILES]
+        data = [path for path in paths if _is_data(path) and not path.name.lower().startswith(("readme", "license"))]
+        # Beside other data, a .txt file is more likely a note than a corpus.
+        data = [path for path in data if format_suffix(path) != ".txt"] or data
+        taken = set(data)
+        self.others += [path for path in paths if path not in taken]
+        return data
 
 
 def _saved_by_datasets(folder: Path) -> list[Path]:
@@ -251,12 +259,3 @@ def _saved_by_datasets(folder: Path) -> list[Path]:
 
 def _is_data(path: Path) -> bool:
     return format_suffix(path) in DATA_SUFFIXES
-
-
-def _data_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    paths = [path for path in paths if path.name not in _METADATA_FILES]
-    data = [path for path in paths if _is_data(path) and not path.name.lower().startswith(("readme", "license"))]
-    # Beside other data, a .txt file is more likely a note than a corpus.
-    data = [path for path in data if format_suffix(path) != ".txt"] or data
-    taken = set(data)
-    return data, [path for path in paths if path not in taken]

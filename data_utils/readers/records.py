@@ -37,7 +37,6 @@ class Origin:
         return f"{self.path}{sheet}, {self.unit} {number}" + ("" if column is None else f", column {column}")
 
     def note(self, text: str) -> None:
-        """Keeps a remark for the log."""
         self.notes[safe_line(text)] = None
 
 
@@ -89,7 +88,6 @@ def refusal(bad_row: str, about_columns: bool) -> DataError:
 
 
 def nested_too_deeply(value: Any) -> bool:
-    """Whether a list or a dict goes beyond `MAX_NESTING` levels."""
     level = [value]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))

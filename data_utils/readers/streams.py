@@ -218,7 +218,6 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | Fault]]:
 
 
 def filled_lines(lines: Iterable[tuple[int, str | Fault]]) -> Iterator[tuple[int, str | Fault]]:
-    """Leaves out the blank ones."""
     return ((number, line) for number, line in lines if isinstance(line, Fault) or NOT_BLANK.search(line))
 
 
@@ -245,16 +244,13 @@ def _not_in(encoding: str) -> str:
 
 
 def check_encoding(name: str) -> None:
-    """Refuses a `--data_encoding` that Python does not have."""
     try:
-        codecs.lookup(name)
-        "".encode(name)  # refuses codecs that are not for text
+        "".encode(name)  # unlike `codecs.lookup`, it also refuses codecs that are not for text
     except LookupError:
         raise DataError(f"--data_encoding {name} is not known. Examples are cp1252, gb18030 and shift_jis.") from None
 
 
 def unreadable(path: Path, error: Exception) -> DataError:
-    """The error for a file that the system or a library fails on."""
     return DataError(
         f"{path} cannot be read ({summary_of(error)}). Check that the file is whole and that you may read it."
     )

@@ -28,7 +28,6 @@ class SheetReader(NamedTuple):
     header: Header
 
     def rows(self, stream: Stream) -> Rows:
-        """Those below the header."""
         with _open_workbook(stream) as book:
             cells = book.cells(self.title, self.header.number + 1, len(self.header.names))
             yield from table_rows(stream, self.header, cells)
