@@ -222,12 +222,8 @@ class Shape:
             f"; not trained on: {listed(others)}" if others else ""
         )
 
-    def has_main_column_of(self, other: "Shape") -> bool:
-        """Whether the two read rows of one kind."""
-        return plain(self.main.name) == plain(other.main.name)
-
     def example(self, row: Mapping[str, Any], tidy: Callable[[Values], Values] | None = None) -> Example:
-        """Reads a row. `tidy` may mend its values first."""
+        """`tidy` may mend the row's values first."""
         values = {role: column.read(row) for role, column in self._roles.items()}
         for role, value in values.items():
             if isinstance(value, str) and _WRITTEN_MESSAGES.match(value) and role in _DIALOGUE_ROLES:

@@ -31,8 +31,6 @@ class ToolCall(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """One message of a dialogue."""
-
     role: str
     content: str
     reasoning: str = ""

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.errors import DataError, listed, summary_of
-from data_utils.examples.columns import Column, ColumnMapping
+from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
 from data_utils.readers.files import EVAL_SPLITS
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
-from data_utils.sources.local import Names, TabularSource
+from data_utils.sources.local import TabularSource
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
 
 logger = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ class HubSource(TabularSource):
     def __init__(self, name: str, options: SourceOptions, advice: str) -> None:
         parts = HUB_NAME.fullmatch(name)
         base, config, train_split, eval_split = parts.groups() if parts else (name, None, None, None)
-        self._named = NAMED_DATASETS.get(base)
-        entry = self._named or NamedDataset("")
-        super().__init__(name, ColumnMapping(entry.columns.split()) if self._named else options.columns)
+        entry = NAMED_DATASETS.get(base, NamedDataset(""))
+        columns = ColumnMapping(entry.columns.split()) if entry.columns else options.columns
+        super().__init__(name, columns, is_fully_mapped=bool(entry.columns))
         self._hub_name = entry.hub_name or base
         self._config = config or entry.config
         self._tidy = entry.tidy
@@ -40,24 +40,22 @@ class HubSource(TabularSource):
     @cached_property
     def tables(self) -> dict[str, Any]:
         splits = self._load()
-        eval_split = self._eval_split
-        if eval_split is None and self._named is None:
-            eval_split = next((name for name in EVAL_SPLITS if name in splits), None)
-        wanted = {"train": self._train_split} | ({"eval": eval_split} if eval_split else {})
-        if wanted.get("eval") == self._train_split:
-            del wanted["eval"]
+        if self._eval_split is None and not self._is_fully_mapped:
+            self._eval_split = next((name for name in EVAL_SPLITS if name in splits), None)
+        wanted = {"train": self._train_split}
+        if self._eval_split and self._eval_split != self._train_split:
+            wanted["eval"] = self._eval_split
         for split in wanted.values():
             if split not in splits:
                 raise DataError(
                     f"{self.name} has no split named {split}, only {listed(splits)}. "
                     f"Choose with --data_path {self._hub_name}@TRAIN_SPLIT,EVAL_SPLIT."
                 )
-        if self._named and not self.columns.applies_to(names := splits[self._train_split].column_names):
+        if self._is_fully_mapped and not self.columns.applies_to(names := splits[self._train_split].column_names):
             raise DataError(
                 f"{self.name} has the columns {listed(names)}, not those of its mapping ({self.columns}). "
                 "Save it to a file, and map that with --data_columns."
             )
-        self._split_names = wanted
         return {side: splits[split] for side, split in wanted.items()}
 
     def _load(self) -> Any:
@@ -78,10 +76,6 @@ class HubSource(TabularSource):
     def samples(self, held_out: bool) -> Any:
         return self.tables.get("eval", ()) if held_out else self.tables["train"]
 
-    def _roles(self, names: Names, table_names: Names) -> dict[str, Column]:
-        # A named set's mapping is complete: no other column may join in by having a usual name.
-        return self.columns.mapped(names) if self._named else super()._roles(names, table_names)
-
     def example(self, sample: Any) -> Example:
         return self.shape(sample).example(sample, self._tidy)
 
@@ -93,9 +87,8 @@ class HubSource(TabularSource):
         return hash_of([self.name, files, str(self.columns)])
 
     def column_names(self) -> Iterator[list[str]]:
-        return iter([] if self._named else [self.tables["train"].column_names])
+        return iter([] if self._is_fully_mapped else [self.tables["train"].column_names])
 
     def notes(self) -> list[str]:
-        verbs = {"train": "trains", "eval": "evaluates"}
-        splits = [f"{verbs[side]} on its {self._split_names[side]} split" for side in self.tables]
-        return [*dict.fromkeys(map(str, self._shapes.values())), *splits]
+        evaluates = [f"evaluates on its {self._eval_split} split"] if "eval" in self.tables else []
+        return [*dict.fromkeys(map(str, self._shapes.values())), f"trains on its {self._train_split} split", *evaluates]

@@ -100,7 +100,11 @@ class SourceLoader(PromptRawDataset):
     def __init__(self, source: Source, options: SourceOptions) -> None:
         super().__init__(options.output_path, options.seed, options.local_rank, source.name)
         self._source = source
-        self._own_splits: dict[str, Any] = source.tables if isinstance(source, HubSource) else _file_splits(source)
+        self._own_splits: dict[str, Any] = {"train": _Rows(source, False)}
+        if isinstance(source, HubSource):
+            self._own_splits = source.tables
+        elif any(True for _ in source.samples(held_out=True)):
+            self._own_splits["eval"] = _Rows(source, True)
         self.raw_datasets = dict(self._own_splits)
 
     def as_source(self) -> Source:
@@ -122,11 +126,6 @@ class SourceLoader(PromptRawDataset):
 
 def _spaced(answer: str | None) -> str | None:
     return " " + answer if answer else None
-
-
-def _file_splits(source: Source) -> dict[str, Any]:
-    has_eval = any(True for _ in source.samples(held_out=True))
-    return {"train": _Rows(source, False)} | ({"eval": _Rows(source, True)} if has_eval else {})
 
 
 class _Rows(Sequence[Any]):

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from data_utils.errors import DataError, listed, printable, quoted
-from data_utils.examples.columns import Column, ColumnMapping, Shape
+from data_utils.examples.columns import ColumnMapping, Shape, plain
 from data_utils.examples.conversation import Example
 from data_utils.readers.files import FoundFile, Part, Splits, open_splits
 from data_utils.readers.records import ReadOptions, Record
@@ -20,9 +20,10 @@ _ROWS_THAT_SHOW_THE_COLUMNS = 1000
 class TabularSource(Source):
     """Its columns are recognised by their names, or mapped by `--data_columns`."""
 
-    def __init__(self, name: str, columns: ColumnMapping) -> None:
+    def __init__(self, name: str, columns: ColumnMapping, is_fully_mapped: bool = False) -> None:
         self.name = name
         self.columns = columns
+        self._is_fully_mapped = is_fully_mapped  # no other column may join in by having a usual name
         self._shapes: dict[tuple[Names, Names], Shape] = {}
 
     def shape(self, sample: Mapping[str, Any]) -> Shape:
@@ -31,20 +32,16 @@ class TabularSource(Source):
         table_names = self._table_names(sample)
         key = (names, table_names)
         if (shape := self._shapes.get(key)) is None:
-            shape = Shape(names, self._roles(names, table_names or names))
+            columns = self.columns
+            roles = columns.mapped(names) if self._is_fully_mapped else columns.assign(names, table_names or names)
+            shape = Shape(names, roles)
             if len(self._shapes) < _REMEMBERED_SHAPES:
                 self._shapes[key] = shape
         return shape
 
-    def _roles(self, names: Names, table_names: Names) -> dict[str, Column]:
-        return self.columns.assign(names, table_names)
-
     def _table_names(self, sample: Mapping[str, Any]) -> Names:
         """The columns of the sample's table, where its rows may differ in theirs."""
         return ()
-
-    def example(self, sample: Any) -> Example:
-        return self.shape(sample).example(sample)
 
 
 class FileSource(TabularSource):
@@ -74,7 +71,7 @@ class FileSource(TabularSource):
         shape = self.shape(sample)
         part = getattr(sample, "part", None)
         first = self._first_shapes.get(part, shape) if part else shape
-        if first is not shape and not shape.has_main_column_of(first):
+        if first is not shape and plain(shape.main.name) != plain(first.main.name):
             raise DataError(
                 f"the rows above are read by their {quoted(first.main.name)}, but this one has {listed(sample)}"
             )

@@ -12,10 +12,12 @@ from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.hub import HUB_NAME, HubSource
 from data_utils.sources.loaders import LoaderSource, SourceLoader
 from data_utils.sources.local import FileSource
-from data_utils.sources.named import LOCAL_JSON, LOCAL_JSON_FILES, NAMED_DATASETS
+from data_utils.sources.named import NAMED_DATASETS
 from data_utils.sources.registry import PromptRawDataset, make_loader, registered_names
 
 Given = str | os.PathLike[str] | PromptRawDataset
+LOCAL_JSON = "local/jsonfile"
+LOCAL_JSON_FILES = {"train": "data/train.json", "eval": "data/eval.json"}
 
 
 def find_source(given: Given, options: SourceOptions) -> Source:

@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 from data_utils.examples.columns import Values
 
-LOCAL_JSON = "local/jsonfile"
-LOCAL_JSON_FILES = {"train": "data/train.json", "eval": "data/eval.json"}
-
 
 class NamedDataset(NamedTuple):
     """A data set of the Hub that needs no flags."""
