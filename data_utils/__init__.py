@@ -4,20 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from data_utils.collators import DataCollatorReward, DataCollatorRLHF
-    from data_utils.mini_dataset import MiniDataset
-    from data_utils.prompt_dataset import create_prompt_dataset
-    from data_utils.raw_datasets import PromptRawDataset, get_raw_dataset, register_dataset
-
-__all__ = [
-    "DataCollatorRLHF",
-    "DataCollatorReward",
-    "MiniDataset",
-    "PromptRawDataset",
-    "create_prompt_dataset",
-    "get_raw_dataset",
-    "register_dataset",
-]
+    from data_utils.collators import DataCollatorReward as DataCollatorReward
+    from data_utils.collators import DataCollatorRLHF as DataCollatorRLHF
+    from data_utils.mini_dataset import MiniDataset as MiniDataset
+    from data_utils.prompt_dataset import create_prompt_dataset as create_prompt_dataset
+    from data_utils.raw_datasets import PromptRawDataset as PromptRawDataset
+    from data_utils.raw_datasets import get_raw_dataset as get_raw_dataset
+    from data_utils.raw_datasets import register_dataset as register_dataset
 
 _MODULES = {
     "DataCollatorRLHF": "collators",
@@ -28,6 +21,7 @@ _MODULES = {
     "get_raw_dataset": "raw_datasets",
     "register_dataset": "raw_datasets",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -85,8 +85,6 @@ class PhaseRequest:
 
 
 class EmptyPhaseError(DataError):
-    """A phase has no training rows. The message says why."""
-
     def __init__(self, report: PhaseReport, phase: Phase) -> None:
         super().__init__(f"The {phase.label} phase has no training rows: {_why_empty(report, phase)}")
 
@@ -147,12 +145,7 @@ def _open(
     def build(folder: Path) -> cache.Manifest:
         corpus.check_columns()
         selection = PhaseSelection(corpus, request.split, phase, request.eval_fraction, request.keeps_duplicates, seen)
-        with closing(_Builder(folder, request, selection, chat_format)) as builder:
-            sources = [builder.add(member) for member in members]
-            figures = builder.finish([row for member in members for row in member.scan.bad_rows])
-        for member in members:
-            member.check_unchanged()
-        return {"identity": identity, "sources": sources, **figures}
+        return {"identity": identity, **_Builder(folder, request, selection, chat_format).build(members)}
 
     folder = cache.folder_for(corpus.options.output_path, phase.label, identity)
     manifest, was_built = cache.open_or_build(folder, build, corpus.reload)
@@ -218,18 +211,13 @@ class _Builder:
         self._standings: dict[str, array[Any]] = {name: array("q") for name in ("sample", "cluster", "quality")}
         self._standings["score"] = array("f")
 
-    def add(self, member: Member) -> SourceFigures:
-        """Writes the phase's rows of one source."""
-        before = {name: side.rows for name, side in self._sides.items()}
-        picked = with_progress(self._picked(member), f"tokenising for {self._request.phase.label}")
-        for batch, tokenized in _tokenized(_batches(picked), self._tokenize):
-            self._write(batch, tokenized)
-        train, held_out = (side.rows - before[name] for name, side in self._sides.items())
-        scan = member.scan
-        return SourceFigures(name=member.source.name, rows_read=scan.rows, train=train, eval=held_out, notes=scan.notes)
-
-    def finish(self, bad_rows: Sequence[str]) -> cache.Manifest:
-        """Writes the other files, and returns the figures."""
+    def build(self, members: Sequence[Member]) -> cache.Manifest:
+        train, held_out = self._sides.values()
+        with closing(train), closing(held_out):
+            sources = [self._add(member) for member in members]
+        for member in members:
+            member.check_unchanged()
+        bad_rows = [row for member in members for row in member.scan.bad_rows]
         selection = self._selection
         if self._request.keeps_duplicates:
             standings = {name: np.array(column) for name, column in self._standings.items()}
@@ -237,8 +225,8 @@ class _Builder:
         cache.write_columns(self._folder, TRAINED_PROMPTS, {"hash": selection.trained_prompts()})
         cache.write_columns(self._folder, HELD_OUT_OPENINGS, {"hash": selection.held_out_openings()})
         cache.write_bad_rows(self._folder, bad_rows)
-        train, held_out = self._sides.values()
         return {
+            "sources": sources,
             "dropped": dict(selection.dropped + self._dropped + Counter({BAD_ROW: len(bad_rows)})),
             "cut": dict(self._cut),
             "cut_rows": self._cut_examples,
@@ -254,9 +242,14 @@ class _Builder:
             **{name: side.sizes() for name, side in self._sides.items()},
         }
 
-    def close(self) -> None:
-        for side in self._sides.values():
-            side.close()
+    def _add(self, member: Member) -> SourceFigures:
+        before = {name: side.rows for name, side in self._sides.items()}
+        picked = with_progress(self._picked(member), f"tokenising for {self._request.phase.label}")
+        for batch, tokenized in _tokenized(_batches(picked), self._tokenize):
+            self._write(batch, tokenized)
+        train, held_out = (side.rows - before[name] for name, side in self._sides.items())
+        scan = member.scan
+        return SourceFigures(name=member.source.name, rows_read=scan.rows, train=train, eval=held_out, notes=scan.notes)
 
     def _picked(self, member: Member) -> Iterator[_Picked]:
         request = self._request

@@ -14,6 +14,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from data_utils.common.output_files import flush
 from data_utils.common.permissions import PRIVATE_FILE, make_private, make_private_folder
 from data_utils.errors import DataError, declare_url, is_url
 from data_utils.readers.artifacts import CACHE_NAME
@@ -50,7 +51,6 @@ def folder_for(root: str | Path, kind: str, identity: object) -> Path:
 
 
 def arrow_file(folder: Path, name: str) -> Path:
-    """The path of one of a cache's tables."""
     return folder / f"{name}.arrow"
 
 
@@ -66,7 +66,6 @@ def read_columns(folder: Path, name: str) -> dict[str, NDArray[Any]]:
 
 
 def write_columns(folder: Path, name: str, columns: Mapping[str, NDArray[Any]]) -> None:
-    """Stores arrays of one length as a table."""
     table = pa.table(columns)
     with pa.ipc.new_file(str(arrow_file(folder, name)), table.schema) as writer:
         writer.write_table(table)
@@ -99,18 +98,16 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
         make_private_folder(folder.parent)
         lock = _lock(folder)
         try:
-            lock.acquire(timeout=5)
+            held = lock.acquire(timeout=5)
         except Timeout:
             logger.info("Waiting for another process that is building %s", folder)
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             if not rebuild and (manifest := read_manifest(folder)):
                 return manifest, False
             if not rebuild and folder.exists():
                 logger.warning("The cache %s is damaged and will be built again.", folder)
             return _build_and_publish(folder, build), True
-        finally:
-            lock.release()
     except OSError as error:
         raise UnwritableError(
             f"The cache folder {folder.parent} cannot be written ({error.strerror or error}). "
@@ -138,8 +135,7 @@ def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manif
         (fresh / "manifest.json").write_text(json.dumps(manifest, indent=2))
         make_private(fresh)
         for path in fresh.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+            flush(path)
         if folder.exists():
             folder.rename(staging / "replaced")
         fresh.rename(folder)
@@ -174,21 +170,13 @@ def list_caches(root: Path) -> list[dict[str, Any]]:
     for folder in root.glob("*"):
         if CACHE_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
             with suppress(FileNotFoundError):  # a build has just ended
-                manifest = read_manifest(folder)
-                found.append(
-                    {
-                        "path": str(folder),
-                        "bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
-                        "built": time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime)),
-                        "sources": [source["name"] for source in manifest["sources"]] if manifest else [],
-                        "rows": _rows(manifest) if manifest else None,
-                    }
-                )
+                manifest = read_manifest(folder) or {"sources": [], "rows": None}
+                size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+                built = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime))
+                sources = [source["name"] for source in manifest["sources"]]
+                rows = manifest["rows"] if "rows" in manifest else sum(manifest[side]["rows"] for side in SIDES)
+                found.append({"path": str(folder), "bytes": size, "built": built, "sources": sources, "rows": rows})
     return sorted(found, key=lambda entry: (entry["built"], entry["path"]))
-
-
-def _rows(manifest: Manifest) -> int:
-    return int(manifest["rows"]) if "rows" in manifest else sum(manifest[side]["rows"] for side in SIDES)
 
 
 def remove_cache(folder: Path) -> bool:

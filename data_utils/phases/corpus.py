@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from data_utils.common.key_sets import Keys, union
@@ -20,40 +21,36 @@ from data_utils.sources.lookup import Given, from_any_folder
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Corpus:
-    """Making one reads nothing. `reload` builds every cache again."""
+    """Making one reads nothing."""
 
-    def __init__(
-        self,
-        data_path: Given | Sequence[Given],
-        sft_only_data_path: Given | Sequence[Given] | None,
-        options: SourceOptions,
-        weights: Sequence[float] | None = None,
-        skip_bad_rows: bool = False,
-        dedup: DedupRequest | None = None,
-        reload: bool = False,
-    ) -> None:
-        self.options = options
-        self.weights = weights
-        self.skip_bad_rows = skip_bad_rows
-        self.dedup = dedup
-        self.reload = reload
+    data_path: Given | Sequence[Given]
+    sft_only_data_path: Given | Sequence[Given] | None
+    options: SourceOptions
+    weights: Sequence[float] | None = None
+    skip_bad_rows: bool = False
+    dedup: DedupRequest | None = None
+    reload: bool = False  # builds every cache again
+
+    def __post_init__(self) -> None:
         self._verdicts: dict[Split, Verdicts] = {}
         self._members: list[Member] = []
-        for sft_only, group in ((False, data_path), (True, sft_only_data_path)):
-            members = [Member(given, options, sft_only, skip_bad_rows, reload) for given in _as_list(group)]
+        for sft_only, group in ((False, self.data_path), (True, self.sft_only_data_path)):
+            names = _as_list(group)
+            members = [Member(given, self.options, sft_only, self.skip_bad_rows, self.reload) for given in names]
             _name_splits(members)
             self._members += members
+        weights = self.weights
         if weights is not None and (len(weights) != len(self._members) or not all(0 < w < math.inf for w in weights)):
             raise DataError(
                 f"--data_weights needs {len(self._members)} numbers above 0: one for each source of --data_path, "
                 "then for each of --sft_only_data_path."
             )
-        if options.encoding is not None:
-            check_encoding(options.encoding)
+        if self.options.encoding is not None:
+            check_encoding(self.options.encoding)
 
     def members(self, phase: Phase) -> list[Member]:
-        """The sources that a phase reads."""
         return [member for member in self._members if phase is Phase.SFT or not member.sft_only]
 
     def share_members(self, known: dict[Hashable, Member]) -> None:

@@ -110,7 +110,11 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         cells = [column[stored] for column in self._table.columns]
         if self.phase is Phase.SFT:
             ids, label_spans = map(as_tensor, cells)
-            return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": _labels(ids, label_spans)}
+            labels = torch.full_like(ids, IGNORED_LABEL)
+            for start, end in label_spans.view(-1, 2).tolist():
+                labels[start:end] = ids[start:end]
+            labels[0] = IGNORED_LABEL  # nothing comes before it to predict it from
+            return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
         if self.phase is Phase.REWARD:
             shared, chosen, rejected = map(as_tensor, cells)
             row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
@@ -137,14 +141,6 @@ class PhaseDataset(Dataset[dict[str, Any]]):
 def as_tensor(cell: pa.ListScalar) -> Tensor:
     """[length], a stored list of numbers as int64."""
     return torch.from_numpy(cell.values.to_numpy().astype(np.int64))
-
-
-def _labels(ids: Tensor, label_spans: Tensor) -> Tensor:
-    labels = torch.full_like(ids, IGNORED_LABEL)
-    for start, end in label_spans.view(-1, 2).tolist():
-        labels[start:end] = ids[start:end]
-    labels[0] = IGNORED_LABEL  # nothing comes before it to predict it from
-    return labels
 
 
 def blended_counts(rows: Sequence[int], weights: Sequence[float]) -> list[int]:

@@ -24,8 +24,6 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Selected(NamedTuple):
-    """A row of the phase."""
-
     side: str  # "train" or "eval"
     sample: Any  # as its source gives it
     verdicts: Verdicts | None  # on all the rows of its split

@@ -217,7 +217,6 @@ class Tokenized:
         return self._token_at(start), bisect_left(range(len(self.ids)), end, key=lambda at: self._offset(at)[0])
 
     def turn_start(self, index: int) -> int:
-        """The position of a turn's first token."""
         return self._token_at(self._rendered.turns[index][0])
 
     def joined(self, turn: int, other: "Tokenized", other_turn: int, whole: Rendered) -> "Tokenized | None":

@@ -74,9 +74,9 @@ class RowTokenizer(ABC):
         answers = [text[:_MEASURED_CHARACTERS] for example in examples if (text := example.chosen_text)]
         return [length + 1 for length in self._tokenize.lengths(answers)]
 
-    @abstractmethod
     def _answers(self, example: Example) -> Sequence[Turn | None]:
-        """What follows the prompt in each of the example's sequences."""
+        """What follows the prompt in each of the example's sequences; None for the generation prompt."""
+        return [None]
 
     @abstractmethod
     def _rows(self, fitted: _Fitted) -> list[Row]:
@@ -230,9 +230,6 @@ class PromptTokenizer(RowTokenizer):
     """Rows of a `prompt`, up to and with the generation prompt."""
 
     _overflow = "start of the last turn removed"
-
-    def _answers(self, example: Example) -> Sequence[Turn | None]:
-        return [None]
 
     def _rows(self, fitted: _Fitted) -> list[Row]:
         (sequence,) = fitted.sequences
