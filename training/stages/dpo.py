@@ -1,17 +1,17 @@
 """Direct preference optimisation, on the reward phase's pairs."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from data_utils.phases.splits import Phase
 from training.config.commands import DPOConfig
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.trained_model import TrainedModel
 from training.models.wrappers import LanguageModel
-from training.objectives.preference import DPOObjective
+from training.objectives.preference import DPOObjective, Pair
 from training.stages.supervised import SupervisedStage
 from training.trainer.reference_cache import reference_log_probs
 
@@ -26,23 +26,9 @@ def run_dpo(config: DPOConfig) -> dict[str, Any]:
         return stage.run.finished
     objective = DPOObjective(config.beta, stage.max_length, config.loss_type)
     train = stage.data.train
-    reference = torch.full((len(train), 2), torch.nan)
-
-    def read_reference(untrained: TrainedModel[LanguageModel]) -> None:
-        used = stage.used_rows()
-        values = reference_log_probs(
-            len(used) + len(stage.eval_rows),
-            lambda place: train[used[place]] if place < len(used) else stage.eval_rows[place - len(used)],
-            objective.log_probs,
-            untrained,
-            stage.source,
-            replace(config, max_seq_len=stage.max_length),
-        )
-        reference[used] = values[: len(used)]
-        for row, value in zip(stage.eval_rows, values[len(used) :], strict=True):
-            row["reference"] = value
-
-    with stage.training("model", before_resuming=read_reference) as trained:
+    trained = stage.load("model")
+    reference = _read_reference(stage, trained, objective)
+    with stage.run.running({"model": trained}):
         summary = stage.fit(trained, objective, row_at=lambda index: train[index] | {"reference": reference[index]})
         if after := summary["after"]:
             logger.info(
@@ -51,3 +37,18 @@ def run_dpo(config: DPOConfig) -> dict[str, Any]:
             )
         stage.finish(trained, summary)
     return summary
+
+
+def _read_reference(stage: SupervisedStage, model: TrainedModel[LanguageModel], objective: DPOObjective) -> Tensor:
+    """[training rows, 2], and NaN for a row that no step takes. The held-out rows are given theirs."""
+    used = sorted({index for rows in stage.plan for index in rows})
+
+    def row_at(place: int) -> Pair:
+        return stage.data.train[used[place]] if place < len(used) else stage.eval_rows[place - len(used)]
+
+    values = reference_log_probs(len(used) + len(stage.eval_rows), row_at, objective, model, stage.source, stage.config)
+    for row, value in zip(stage.eval_rows, values[len(used) :], strict=True):
+        row["reference"] = value
+    reference = torch.full((len(stage.data.train), 2), torch.nan)
+    reference[used] = values[: len(used)]
+    return reference

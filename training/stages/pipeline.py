@@ -25,10 +25,11 @@ from training.evaluation.example import judge_example
 from training.folders.layout import IDENTITY, is_stage_path
 from training.folders.run_folder import RunFolder
 from training.stages import supervised
-from training.stages.ppo import batch_products, run_ppo
+from training.stages.ppo import run_ppo
 from training.stages.preflight import Preflight
 from training.stages.reward import run_reward
 from training.stages.sft import run_sft
+from training.trainer.rl.setup import batch_products
 from training.trainer.stage_run import on_main_saving, take_place
 
 logger = logging.getLogger(__name__)

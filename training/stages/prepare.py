@@ -72,11 +72,8 @@ def manage_caches(config: PrepareConfig) -> dict[str, Any]:
                 logger.warning("%s is being built, and stays.", entry["path"])
     for entry in caches:
         contents = "not whole" if entry["rows"] is None else f"{entry['rows']:,} rows of {listed(entry['sources'], 3)}"
-        logger.info("%-31s  %s  %7s  %s", Path(entry["path"]).name, entry["built"], _size(entry["bytes"]), contents)
-    total = _size(sum(entry["bytes"] for entry in caches))
+        size = tqdm.format_sizeof(entry["bytes"], "B")
+        logger.info("%-31s  %s  %7s  %s", Path(entry["path"]).name, entry["built"], size, contents)
+    total = tqdm.format_sizeof(sum(entry["bytes"] for entry in caches), "B")
     logger.info("%s %d caches (%s) in %s", "Removed" if config.clear_caches else "Found", len(caches), total, root)
     return {"removed" if config.clear_caches else "caches": caches}
-
-
-def _size(count: int) -> str:
-    return tqdm.format_sizeof(count, "B")

@@ -29,7 +29,8 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
     objective = RewardObjective()
     if stage.run.finished:
         return stage.run.finished
-    with stage.training("reward model") as trained:
+    trained = stage.load("reward model")
+    with stage.run.running({"model": trained}):
         summary = stage.fit(trained, objective)
         final = summary["after"]
         if not final:

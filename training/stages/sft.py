@@ -21,7 +21,8 @@ def run_sft(config: SFTConfig, batch_replicas: int | None = None) -> dict[str, A
     objective = SFTObjective()
     if stage.run.finished:
         return stage.run.finished
-    with stage.training("model") as trained:
+    trained = stage.load("model")
+    with stage.run.running({"model": trained}):
 
         def evaluate() -> Metrics:
             loss = stage.evaluate(trained, objective)["eval_loss"]

@@ -10,17 +10,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from training.checkpoint.store import CheckpointStore
-from training.config.commands import PPOConfig, RewardConfig
-from training.config.roles import Role
+from training.config.commands import PPOConfig
 from training.config.run import RunSettings
-from training.engine.ds_config import engine_config
 from training.engine.ranks import Ranks
 from training.errors import UserError
 from training.folders import layout
 from training.folders.run_folder import RunFolder
-from training.models.loading import ModelSource
 from training.trainer.memory.estimate import ModelPlan
-from training.trainer.memory.plans import model_plan
 
 logger = logging.getLogger(__name__)
 
@@ -29,34 +25,30 @@ _BYTES_PER_TOKEN = 70  # of a tokenizer's files
 _LOG_BYTES = 2**16
 
 
-@dataclass(frozen=True)
 class DiskNeeds:
-    """In bytes."""
+    """In bytes. `results` are the models and the records that the run ends with. An actor is first among `models`."""
 
-    results: int  # the models and the records that the run ends with
-    checkpoint: int
-
-    @classmethod
-    def of(cls, models: Sequence[ModelPlan], config: RunSettings, element_bytes: int) -> "DiskNeeds":
-        """An actor comes first among `models`."""
+    def __init__(self, models: Sequence[ModelPlan], config: RunSettings, element_bytes: int) -> None:
+        self._config = config
         saved = [_saved_bytes(model, config, element_bytes, models[0].outline.vocabulary) for model in models]
-        results = sum(saved) + _LOG_BYTES
-        checkpoint = sum(_checkpoint_bytes(model, element_bytes) for model in models)
+        self.results = sum(saved) + _LOG_BYTES
+        self.checkpoint = sum(_checkpoint_bytes(model, element_bytes) for model in models)
         if isinstance(config, PPOConfig):
             keeps_best = config.eval_interval != 0 and config.eval_fraction > 0
-            results += saved[0] * (keeps_best + config.enable_ema)
-            checkpoint += models[0].trained * _FP32 * config.enable_ema
-        return cls(results, checkpoint)
+            self.results += saved[0] * (keeps_best + config.enable_ema)
+            self.checkpoint += models[0].trained * _FP32 * config.enable_ema
 
-    def kept(self, config: RunSettings, steps: int) -> int:
+    def kept(self, steps: int) -> int:
         """What is on the disk when a run of so many steps has finished."""
-        return self.results + min(_asked_for(config, steps), config.save_total_limit) * self.checkpoint
+        return self.results + self._checkpoints(steps, self._config.save_total_limit)
 
-    def peak(self, config: RunSettings, steps: int) -> int:
+    def peak(self, steps: int) -> int:
         """The oldest checkpoint goes only once a new one is whole."""
-        return max(
-            self.kept(config, steps), min(_asked_for(config, steps), config.save_total_limit + 1) * self.checkpoint
-        )
+        return max(self.kept(steps), self._checkpoints(steps, self._config.save_total_limit + 1))
+
+    def _checkpoints(self, steps: int, most: int) -> int:
+        interval = self._config.save_steps
+        return min(steps // interval, most) * self.checkpoint if interval else 0
 
 
 @dataclass(frozen=True)
@@ -75,11 +67,11 @@ class DiskBudget:
         self.ranks.on_main(lambda: self._check(steps))
 
     def _check(self, steps: int) -> None:
-        needed = self.needs.peak(self.config, steps)
+        needed = self.needs.peak(steps)
         if self.is_resumed:
             needed -= min(_bytes_below(self.store.root), needed - self.needs.results)
             needed -= _bytes_below(self.folder.path / layout.BEST)
-        _check_space(self.folder, needed, self.config, self.is_resumed)
+        check_space(self.folder, needed, self.config, self.is_resumed)
         is_first_start = steps and not self.is_resumed
         if is_first_start and _free_bytes(self.folder.path) < self.needs.results + self.needs.checkpoint:
             logger.warning("%s Until it has, a kill loses the training.", self._no_room())
@@ -99,34 +91,7 @@ class DiskBudget:
         return f"{self.folder.home} has no room for a checkpoint of about {_size(self.needs.checkpoint)}."
 
 
-def check_pipeline_space(
-    folder: RunFolder,
-    stages: Sequence[tuple[RunSettings, int]],
-    source: ModelSource,
-    element_bytes: int,
-    is_resumed: bool,
-) -> None:
-    """`stages` are those that have yet to begin, each with its number of steps. All descend from `source`."""
-    kept = needed = 0
-    for config, steps in stages:
-        needs = DiskNeeds.of(_plans(config, source), config, element_bytes)
-        needed = max(needed, kept + needs.peak(config, steps))
-        kept += needs.kept(config, steps)
-    if stages:
-        _check_space(folder, needed, stages[0][0], is_resumed)
-
-
-def _plans(config: RunSettings, source: ModelSource) -> list[ModelPlan]:
-    prefixes = ("actor_", "critic_")[: 1 + config.has_critic] if isinstance(config, PPOConfig) else ("",)
-    plans = []
-    for prefix in prefixes:
-        role = Role.of(config, prefix)
-        is_scalar = prefix == "critic_" or isinstance(config, RewardConfig)
-        plans.append(model_plan(source.outline(is_scalar), is_scalar, role, engine_config(config, role)))
-    return plans
-
-
-def _check_space(folder: RunFolder, needed: int, config: RunSettings, is_resumed: bool) -> None:
+def check_space(folder: RunFolder, needed: int, config: RunSettings, is_resumed: bool) -> None:
     """Refuse a run whose models, and the checkpoints that --save_steps asks for, will not fit."""
     # What a killed run has half written is about to go, and so is a replacement that is not resumed.
     leftovers = [folder.path / name for name in layout.SCRATCH]
@@ -153,10 +118,6 @@ def _bytes_below(folder: Path) -> int:
 
 def _size(count: float) -> str:
     return tqdm.format_sizeof(count, "B")
-
-
-def _asked_for(config: RunSettings, steps: int) -> int:
-    return steps // config.save_steps if config.save_steps else 0
 
 
 def _saved_bytes(model: ModelPlan, config: RunSettings, element_bytes: int, vocabulary: int) -> int:

@@ -12,14 +12,13 @@ from torch import nn
 from d3 import D3Config, D3Scheduler
 from d3.probe import Part
 from d3.scheduler import Window
-from training.checkpoint.checkpointer import Checkpointer
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.folders.layout import WINDOWS
-from training.folders.run_folder import RunFolder
 from training.models.blocks import blocks_of
 from training.models.passes import passes_alone
 from training.models.wrappers import ScalarModel, WrappedModel
+from training.trainer.stage_run import StageRun
 from training.trainer.step import Objective
 
 logger = logging.getLogger(__name__)
@@ -53,8 +52,7 @@ def reordered(
     model: TrainedModel[Any],
     objective: Objective[Any],
     settings: SupervisedSettings,
-    folder: RunFolder,
-    checkpoints: Checkpointer,
+    run: StageRun,
 ) -> Iterator[list[int]]:
     """`steps` are all the run's. Those that a resumed run has taken are not yielded."""
     config = d3_config(settings)
@@ -69,7 +67,7 @@ def reordered(
 
     def record(window: Window) -> None:
         advantage = [[float(f"{value:.4g}") for value in row] for row in window.advantage]
-        folder.add_line(WINDOWS, asdict(window) | {"advantage": advantage})
+        run.folder.add_line(WINDOWS, asdict(window) | {"advantage": advantage})
         logger.info(
             f"  D3, steps {window.start + 1}-{window.start + len(window.order)}: cost {window.cost_before:.3g} -> "
             f"{window.cost_after:.3g}, {window.cyclic_share:.1%} cyclic triples, probed in {window.seconds:.1f} s"
@@ -101,5 +99,5 @@ def reordered(
     scheduler = Scheduler(
         unsharded, loss, config, on_window=record, rank=ranks.rank, world_size=ranks.size, merge=merge
     )
-    checkpoints.include("d3", scheduler)
+    run.checkpoints.include("d3", scheduler)
     return scheduler.reorder(steps)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
 from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel
-from training.objectives.preference import Pair
+from training.objectives.preference import DPOObjective, Pair
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ _FILE = "log_probs"
 def reference_log_probs(
     count: int,
     row_at: Callable[[int], Pair],
-    compute: Callable[[LanguageModel, Sequence[Pair]], Tensor],
+    objective: DPOObjective,
     model: TrainedModel[LanguageModel],
     source: ModelSource,
     settings: SupervisedSettings,
 ) -> Tensor:
     """[count, 2], from the cache or from `model`, which is still as `source` has it. All ranks call it together."""
-    made_of = [_REVISION, source.fingerprint(), model.model.transformer.dtype, settings.max_seq_len]
+    made_of = [_REVISION, source.fingerprint(), model.model.transformer.dtype, objective.max_length]
     digest = hashlib.sha256(str(made_of).encode())
     lengths = np.zeros(count, np.int64)
     for place in range(count):
@@ -48,7 +48,7 @@ def reference_log_probs(
     is_missing = model.ranks.any(cache.read_manifest(folder) is None)
     logger.info("  reference log-probs of %s pairs: %s", f"{count:,}", "computing" if is_missing else "cache hit")
     if is_missing:
-        values = _computed(lengths.tolist(), row_at, compute, model, settings)
+        values = _computed(lengths.tolist(), row_at, objective, model, settings.per_device_eval_batch_size)
 
         def build(fresh: Path) -> cache.Manifest:
             cache.write_columns(fresh, _FILE, dict(zip(_SIDES, values.T.contiguous().numpy(), strict=True)))
@@ -63,12 +63,11 @@ def reference_log_probs(
 def _computed(
     lengths: list[int],
     row_at: Callable[[int], Pair],
-    compute: Callable[[LanguageModel, Sequence[Pair]], Tensor],
+    objective: DPOObjective,
     model: TrainedModel[LanguageModel],
-    settings: SupervisedSettings,
+    size: int,
 ) -> Tensor:
     ranks = model.ranks
-    size = settings.per_device_eval_batch_size
     longest_first = sorted(range(len(lengths)), key=lambda place: -lengths[place])
     own = longest_first[ranks.replica :: ranks.replicas]
     values = torch.zeros(len(lengths), 2)
@@ -76,5 +75,5 @@ def _computed(
         for at, _ in enumerate(with_progress(iter(own), "reference log-probs", len(own))):
             if at % size == 0:
                 for places in passes_alone(own[at : at + size], lengths.__getitem__, size, reference):
-                    values[places] = compute(reference, [row_at(place) for place in places]).cpu()
+                    values[places] = objective.log_probs(reference, [row_at(place) for place in places]).cpu()
     return torch.stack(ranks.gather_over_replicas(values.flatten())).sum(dim=0).view(-1, 2).cpu()

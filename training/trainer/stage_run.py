@@ -28,6 +28,7 @@ from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, 
 from training.folders.run_folder import RunFolder
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
+from training.models.passes import tokens_per_pass
 from training.models.saving import save_adapter, save_model
 from training.models.seen_prompts import SeenPrompts
 from training.reporting.report import write_report
@@ -36,7 +37,7 @@ from training.reporting.trackers import open_trackers
 from training.trainer.disk_space import DiskBudget, DiskNeeds
 from training.trainer.loop import Loop, Metrics
 from training.trainer.memory.budget import settle_memory, tokens_that_fit
-from training.trainer.memory.estimate import ModelPlan, RunPlan
+from training.trainer.memory.estimate import RunPlan
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,9 @@ class StageRun:
         }
         self.ranks = ranks = start_ranks(config.tensor_parallel_size)
         self.dtype = choose_dtype(config.dtype, ranks.device)
+        self.tokens_per_pass = max(
+            tokens_per_pass(source.config, ranks.device, engine.communicates_each_pass) for source, engine in models
+        )
 
         def identify(earlier: Identity | None) -> Identity:
             batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])
@@ -84,16 +88,15 @@ class StageRun:
             self._tidy_finished()
         log_start(self._start, config, folder, ranks.replicas)
 
-    def placement(self, models: Sequence[ModelPlan], longest: int, batch_flag: str, **work: Any) -> Placement:
-        """Checks that the run fits into memory and onto the disk. `work` has the stage's sizes for `RunPlan`."""
+    def placement(self, plan: RunPlan, longest: int, batch_flag: str) -> Placement:
+        """Checks that the run fits into memory and onto the disk."""
         ranks = self.ranks
-        plan = RunPlan(tuple(models), self.dtype.itemsize, ranks.replicas, ranks.tensor_size, **work)
         pass_limit = tokens_that_fit(plan.pass_tokens, lambda tokens: replace(plan, pass_tokens=tokens), ranks)
         if pass_limit:
             logger.info("  passes are kept to about %s tokens, for memory", f"{pass_limit:,}")
             plan = replace(plan, pass_tokens=max(pass_limit, longest))
         gathers_whole, self._estimated_bytes = settle_memory(plan, ranks, batch_flag)
-        needs = DiskNeeds.of(models, self._config, self.dtype.itemsize)
+        needs = DiskNeeds(plan.models, self._config, self.dtype.itemsize)
         is_resumed = self._start.checkpoint is not None
         self._disk = DiskBudget(needs, self._config, self.folder, self._store, ranks, is_resumed)
         self._disk.check(steps=0)
@@ -241,9 +244,8 @@ class StageRun:
             if not self.ranks.on_main(back_to_the_last_step):
                 return "--resume tries again."
             self._check_sharing()
-            return (
-                f"The training is kept in {self.checkpoints.save(self.steps_done)}, and --resume saves it from there."
-            )
+            saved = self.checkpoints.save(self.steps_done)
+            return f"The training is kept in {saved}, and --resume saves it from there."
         except UserError as error:
             return str(error)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,22 +18,12 @@ class Objective(Protocol[Row]):
 
     def tokens(self, row: Row) -> int:
         """The row's real tokens."""
-        ...
 
     def count(self, row: Row) -> int:
         """What the row adds to the loss's denominator: its labelled tokens, or 1 for a pair."""
-        ...
 
     def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:
         """The "loss" and any other figures, each summed over the rows."""
-        ...
-
-
-class Pending(NamedTuple):
-    """A model that has its gradient, and the loss that it came from."""
-
-    model: TrainedModel[Any]
-    loss: float
 
 
 def optimizer_step(
@@ -71,21 +61,18 @@ def measure(
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
-def step_together(pending: Sequence[Pending], allowed: bool = True) -> bool:
-    """All the models take their step, or all skip it. Each waits for the rest just before its weights would move."""
-    if not pending:
-        return allowed
-    first, *rest = pending
+def step_together(actor: TrainedModel[Any], loss: float, critic: TrainedModel[Any], value_loss: float) -> bool:
+    """Both take their step, or both skip it. The actor waits for the critic just before its weights would move."""
     was_asked = False
 
-    def rest_agrees() -> bool:
+    def critic_agrees() -> bool:
         nonlocal was_asked
         was_asked = True
-        return step_together(rest, allowed)
+        return critic.step(value_loss)
 
-    applied = first.model.step(first.loss, rest_agrees)
+    applied = actor.step(loss, critic_agrees)
     if not was_asked:
-        step_together(rest, allowed=False)
+        critic.step(value_loss, lambda: False)
     return applied
 
 

@@ -1,6 +1,7 @@
 """The memory estimate's counts and advice, and the recipes that quote it. `benchmarks/memory.py` measures peaks."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +12,10 @@ from troubles import start
 from training import TrainConfig
 from training.cli.settings import resolve
 from training.config.commands import stage_configs
-from training.config.roles import Role
-from training.engine.ds_config import engine_config
 from training.engine.trained_model import TrainedModel
 from training.trainer.memory import budget
 from training.trainer.memory.estimate import RunPlan, estimate
-from training.trainer.memory.plans import model_plan
+from training.trainer.trainee import Trainee
 
 
 def shape(kind, width, inner, blocks, heads, key_heads, vocabulary, tied=False):
@@ -43,8 +42,8 @@ def test_a_recipe_loads_quotes_its_estimate_and_leaves_room(name):
     assert causal.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
 
     def model(config, prefix="", frozen_copy=False):
-        role, scalar = Role.of(config, prefix), config is reward or prefix == "critic_"
-        return model_plan(scorer if scalar else causal, scalar, role, engine_config(config, role), frozen_copy)
+        source = SimpleNamespace(outline=lambda scalar: scorer if scalar else causal)
+        return Trainee(config, prefix).plan(source, frozen_copy)
 
     def needs(models, rows, length, **more):
         plan = RunPlan(models, 2, gpus, 1, rows * length, on_gpu=True, **more)

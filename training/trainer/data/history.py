@@ -1,23 +1,26 @@
 """What the models that a command starts from were trained on, and the split that follows from it."""
 
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from data_utils.common.key_sets import among
 from data_utils.errors import DataError
 from data_utils.phases.cache import cache_folder, read_manifest
 from data_utils.phases.corpus import Corpus
+from data_utils.phases.phase_dataset import TRAINED_PROMPTS
 from data_utils.phases.scan import Member
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.data import DataSettings
 from training.config.files import MODEL_SETTINGS
 from training.folders.saved_runs import SavedRun, saved_run
 from training.models.seen_prompts import SeenPrompts
-from training.trainer.data.phase_data import open_corpus
+from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus, phase_request
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +52,30 @@ class History:
         """The length of the longer answers that the first model was taught; 0 if that is not known."""
         return self.records[0].answer_tokens if self.records[0] else 0
 
-    def split_for(self, stage: str, phase: Phase) -> SplitPlan:
+    def rows_for(
+        self, stage: str, phase: Phase, chat_format: ChatFormat, resumed: Mapping[str, Any]
+    ) -> Callable[[int], PhaseData]:
+        """Opens the stage's rows within a length limit. `resumed` is the identity of the run that goes on."""
+        split = self._split_for(stage, phase)
+
+        def within(limit: int) -> PhaseData:
+            request = phase_request(self._settings, phase, split, limit)
+            return load_phase(self._corpus, request, chat_format, self.seen.hashes, resumed)
+
+        return within
+
+    def seen_after(self, data: PhaseData) -> SeenPrompts:
+        """The record of a model that is now trained on `data` too."""
+        report = data.train.report
+        phase = data.train.phase
+        split = report.split
+        if split.by_use and not report.elsewhere:
+            split = replace(split, data_split=phase.sole_split)
+        sources = tuple(member.fingerprint for member in self._corpus.members(phase))
+        taught = 0 if phase is Phase.PPO else report.answer_tokens
+        return SeenPrompts.merged([SeenPrompts(report.hashes(TRAINED_PROMPTS), sources, split, taught), self.seen])
+
+    def _split_for(self, stage: str, phase: Phase) -> SplitPlan:
         """--data_split; else one that was given for this data before; else one that keeps no row idle."""
         if self._settings.data_split:
             return SplitPlan(self._settings.data_split)

@@ -1,16 +1,7 @@
 """The length limits that hold where no flag sets them."""
 
-import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from training.config.run import RunSettings
-from training.engine.runtime import choose_dtype, start_ranks
-from training.trainer.memory.budget import FEWEST_TOKENS, tokens_that_fit
-from training.trainer.memory.estimate import ModelPlan, RunPlan
-
-logger = logging.getLogger(__name__)
+from collections.abc import Callable
 
 _LEAST_ANSWER = 256
 _UNKNOWN_ANSWER = 1024
@@ -45,27 +36,3 @@ def divide(
         return prompt, min(wanted, max(window - longest, least))
     answer = min(wanted, max(window - longest, window // 2))  # up to half, at the cost of long prompts
     return (prompt if longest + answer <= window else window - answer), answer
-
-
-def length_that_fits(
-    settings: RunSettings,
-    longest: int,
-    models: Callable[[], Sequence[ModelPlan]],
-    work: Callable[[int], dict[str, Any]],
-) -> int | None:
-    """A limit, if memory cannot hold the `longest` sequence. `work` gives `RunPlan`'s sizes for a length."""
-    if longest <= FEWEST_TOKENS:
-        return None
-    ranks = start_ranks(settings.tensor_parallel_size)
-    element_bytes = choose_dtype(settings.dtype, ranks.device).itemsize
-    plans = tuple(models())
-
-    def plan_for(length: int) -> RunPlan:
-        return RunPlan(plans, element_bytes, ranks.replicas, ranks.tensor_size, **work(length))
-
-    if fitting := tokens_that_fit(longest, plan_for, ranks):
-        logger.warning(
-            f"Sequences reach {longest:,} tokens, but memory holds only about {fitting:,}, so longer ones are cut. "
-            "Gradient checkpointing makes room for more, and a length flag overrules this."
-        )
-    return fitting

@@ -15,7 +15,7 @@ from data_utils.examples.columns import ColumnMapping
 from data_utils.phases.building import PhaseRequest, fingerprint_of, open_phase
 from data_utils.phases.cache import cache_folder
 from data_utils.phases.corpus import Corpus
-from data_utils.phases.phase_dataset import TRAINED_PROMPTS, PhaseDataset
+from data_utils.phases.phase_dataset import PhaseDataset
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
 from data_utils.sources.base import SourceOptions
 from data_utils.tokenization.chat_format import ChatFormat
@@ -23,7 +23,6 @@ from training.config.commands import PrepareConfig, TrainConfig
 from training.config.data import DataSettings, LabelSettings, PromptSettings
 from training.config.run import RunSettings
 from training.folders.saved_runs import trust_dataset_module
-from training.models.seen_prompts import SeenPrompts
 from training.reporting import data_report
 from training.trainer.data.lengths import answer_limit, divide
 
@@ -44,17 +43,6 @@ class PhaseData(NamedTuple):
     def fingerprints(self) -> dict[str, str]:
         """Of the sources' content, and of how that is split and tokenised."""
         return {"--data_path": self.train.report.fingerprint}
-
-    def seen_after(self, before: SeenPrompts, corpus: Corpus) -> SeenPrompts:
-        """The record of a model that is trained on these rows."""
-        report = self.train.report
-        phase = self.train.phase
-        split = report.split
-        if split.by_use and not report.elsewhere:
-            split = replace(split, data_split=phase.sole_split)
-        sources = tuple(member.fingerprint for member in corpus.members(phase))
-        taught = 0 if phase is Phase.PPO else report.answer_tokens
-        return SeenPrompts.merged([SeenPrompts(report.hashes(TRAINED_PROMPTS), sources, split, taught), before])
 
     def counts(self) -> dict[str, Any]:
         """The `data` of the run's summary."""

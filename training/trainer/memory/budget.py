@@ -12,8 +12,9 @@ from typing import Any
 import psutil
 import torch
 
+from training.config.run import RunSettings
 from training.engine.ranks import Ranks
-from training.engine.runtime import local_ranks
+from training.engine.runtime import local_ranks, start_ranks
 from training.errors import see
 from training.trainer.memory.estimate import ModelPlan, RunPlan, estimate
 
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 GPU_RUNTIME_BYTES = 2 * 10**9  # CUDA's context, and the buffers of cuBLAS and NCCL
 _SAFE_SHARE = 0.8  # the estimate may be a quarter too low
-FEWEST_TOKENS = 512  # if these do not fit, length is not what is wrong
+_FEWEST_TOKENS = 512  # if these do not fit, length is not what is wrong
 _USUAL_LORA_RANK = 16
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -48,9 +49,21 @@ def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, i
     return plan.gathers_whole, parts.total()
 
 
+def length_that_fits(settings: RunSettings, longest: int, plan_for: Callable[[int], RunPlan]) -> int | None:
+    """A limit, if memory cannot hold the `longest` sequence. Only a long one makes it join the other ranks."""
+    if longest <= _FEWEST_TOKENS:
+        return None
+    if fitting := tokens_that_fit(longest, plan_for, start_ranks(settings.tensor_parallel_size)):
+        logger.warning(
+            f"Sequences reach {longest:,} tokens, but memory holds only about {fitting:,}, so longer ones are cut. "
+            "Gradient checkpointing makes room for more, and a length flag overrules this."
+        )
+    return fitting
+
+
 def tokens_that_fit(wanted: int, plan_for: Callable[[int], RunPlan], ranks: Ranks) -> int | None:
     """The largest power of two that fits on every rank; None if `wanted` fits, or nothing does."""
-    if wanted <= FEWEST_TOKENS:
+    if wanted <= _FEWEST_TOKENS:
         return None
     runtime = max(ranks.each(lambda: _runtime_bytes(ranks.device)))
     room = _SAFE_SHARE * min(ranks.each(lambda: capacity(ranks.device)))
@@ -61,7 +74,7 @@ def tokens_that_fit(wanted: int, plan_for: Callable[[int], RunPlan], ranks: Rank
     if fits(wanted):
         return None
     powers = (2**exponent for exponent in reversed(range((wanted - 1).bit_length())))
-    return next((tokens for tokens in powers if tokens >= FEWEST_TOKENS and fits(tokens)), None)
+    return next((tokens for tokens in powers if tokens >= _FEWEST_TOKENS and fits(tokens)), None)
 
 
 def _needs(plan: RunPlan, device: torch.device, runtime: int) -> Counter[str]:

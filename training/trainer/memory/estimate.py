@@ -184,9 +184,8 @@ def _updating(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     """DeepSpeed gives Adam a flat fp32 copy of the gradient."""
     if model.offloads_optimizer or (model.zero_stage == 0 and plan.element_bytes == _FP32):
         return Counter()
-    return Counter(
-        {"buffers": int(_local(model.trained, model, plan) * _FP32 / (plan.replicas if model.zero_stage else 1))}
-    )
+    shares = plan.replicas if model.zero_stage else 1
+    return Counter(buffers=int(_local(model.trained, model, plan) * _FP32 / shares))
 
 
 def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
@@ -196,9 +195,8 @@ def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     if not (plan.cache_slots or plan.probes):
         return held
     if model.zero_stage == 3 or model.offloads_frozen_copy or (plan.probes and plan.tensor_size > 1):
-        streamed = (
-            0 if plan.gathers_whole or plan.probes == "d3_paper" else outline.in_blocks * (1 - 3 / outline.blocks)
-        )
+        is_whole = plan.gathers_whole or plan.probes == "d3_paper"
+        streamed = 0 if is_whole else outline.in_blocks * (1 - 3 / outline.blocks)
         held["gathered weights"] = int((outline.parameters - max(streamed, 0)) * plan.element_bytes)
     if plan.probes == "d3_paper":
         held["activations"] = _activations(model, plan, outline.blocks)

@@ -2,40 +2,24 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from training.config.roles import Role
-from training.engine.ds_config import EngineConfig
+from training.config.run import RunSettings
+from training.engine.runtime import choose_dtype, start_ranks
 from training.models.passes import share_out
-from training.trainer.memory.estimate import ModelPlan, Outline
+from training.trainer.memory.estimate import ModelPlan, RunPlan
 
 _STEPS_LOOKED_AT = 1000
 _ROWS_LOOKED_AT = 100_000
 
 
-def model_plan(
-    transformer: Any, scalar: bool, role: Role, config: EngineConfig, frozen_copy: bool = False, offloaded: bool = False
-) -> ModelPlan:
-    """`frozen_copy` is its reference or reward model, and `offloaded` says where that is kept."""
-    lora = role.lora
-    zero = config.values["zero_optimization"]
-    return ModelPlan(
-        role.prefix,
-        Outline.of(transformer, scalar, lora.module_name if lora else None, f"--{role.prefix}lora_module_name"),
-        config.stage,
-        offloads_optimizer=config.offloads("optimizer"),
-        offloads_weights=config.offloads("param"),
-        checkpointing=role.gradient_checkpointing,
-        lora_rank=lora.rank if lora else 0,
-        lora_alone=bool(lora and lora.alone),
-        bucket=int(float(zero.get("reduce_bucket_size", 5e8))),  # DeepSpeed's defaults
-        live_limit=int(float(zero.get("stage3_max_live_parameters", 1e9))),
-        has_frozen_copy=frozen_copy,
-        offloads_frozen_copy=frozen_copy and offloaded,
-    )
+def run_plan(config: RunSettings, models: Iterable[ModelPlan]) -> RunPlan:
+    """For the run's precision and ranks, which it joins. The caller fills in the work."""
+    ranks = start_ranks(config.tensor_parallel_size)
+    element_bytes = choose_dtype(config.dtype, ranks.device).itemsize
+    return RunPlan(tuple(models), element_bytes, ranks.replicas, ranks.tensor_size, pass_tokens=0)
 
 
 def largest_pass(

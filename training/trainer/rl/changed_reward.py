@@ -7,18 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from data_utils.phases.phase_dataset import PhaseDataset
 from training.errors import ChangedRunError, RewardError, UserError
 from training.folders.layout import KEPT_ANSWERS, SAMPLES
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
 from training.rewards.scorer import Prompts, agree, read_answers
-from training.trainer.loop import StepPlan
 from training.trainer.rl.held_out import EVALUATION_STEP, LOGGED_ANSWERS, HeldOut, Line
 from training.trainer.rl.learner import PPOLearner
-from training.trainer.stage_run import StageRun
+from training.trainer.rl.setup import PPOSetup
 
 _WAYS_OUT = "Put the function back, or start again with --overwrite in place of --resume."
 # How far a reward model's score may move with the batch that it is computed in, as a share of its size.
@@ -33,11 +30,11 @@ class _EarlierScore(NamedTuple):
     doubt: float = 0.0  # how far those parts may be off in the sum
 
 
-def follow_mended_reward(learner: PPOLearner, plan: StepPlan, prompts: PhaseDataset) -> None:
+def follow_mended_reward(learner: PPOLearner) -> None:
     """Take anew each figure of a resumed run whose answers now score otherwise."""
 
     def rows_of(step: int) -> Prompts:
-        return [prompts[row] for row in next(itertools.islice(plan, step - 1, None))]
+        return [learner.setup.data.train[row] for row in next(itertools.islice(learner.setup.plan, step - 1, None))]
 
     run = learner.run
     held_out = learner.held_out
@@ -72,22 +69,22 @@ def follow_mended_reward(learner: PPOLearner, plan: StepPlan, prompts: PhaseData
     )
 
 
-def check_finished(
-    run: StageRun, rows: Prompts, mixture: RewardMixture, tokenizer: PreTrainedTokenizerBase, answer_limit: int | None
-) -> None:
+def check_finished(setup: PPOSetup) -> None:
     """Refuse to pass off a finished run as the result of a reward that it has never seen."""
+    run = setup.run
+    rows = setup.eval_rows
+    mixture = setup.models.mixture
 
     def differs() -> bool:
         answers = read_answers(run.folder.path / "actor" / KEPT_ANSWERS)
         if len(answers) != len(rows):
             lines = _logged_samples(run.folder.path)
             last = [line for line in lines if line["step"] == lines[-1]["step"]]
-            return _has_changed(_from_text(last, rows, mixture, answer_limit), mixture)
+            return _has_changed(_from_text(last, rows, mixture, setup.config.answer_limit), mixture)
+        tokenizer = setup.models.actor.tokenizer
         earlier = [
-            _EarlierScore(
-                answer.sample(row, tokenizer), dict(zip(mixture.weights, answer.parts, strict=True)), answer.score
-            )
-            for row, answer in zip(rows[:LOGGED_ANSWERS], answers, strict=False)
+            _EarlierScore(each.sample(row, tokenizer), dict(zip(mixture.weights, each.parts, strict=True)), each.score)
+            for row, each in zip(rows[:LOGGED_ANSWERS], answers, strict=False)
         ]
         return _has_changed(earlier, mixture)
 
@@ -136,9 +133,7 @@ def _logged_samples(folder: Path) -> list[Line]:
         return []
 
 
-def _from_text(
-    lines: Sequence[Line], rows: Prompts, mixture: RewardMixture, answer_limit: int | None
-) -> list[_EarlierScore]:
+def _from_text(lines: Sequence[Line], rows: Prompts, mixture: RewardMixture, answer_limit: int) -> list[_EarlierScore]:
     """These tell nothing where the reward needs token ids."""
     earlier = []
     for line in () if MODEL in mixture.weights else lines:

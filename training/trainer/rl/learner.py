@@ -12,24 +12,22 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_utils import MiniDataset
-from data_utils.phases.text_blocks import TextBlocks
 from training.algorithms.kl import KLController
-from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.trained_model import TrainedModel
 from training.models.wrappers import ScalarModel
 from training.objectives.language import SFTObjective
 from training.objectives.policy import PolicyObjective, ValueObjective, set_advantages
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
-from training.rewards.scorer import Prompts, ScoredAnswer, read_answers, write_answers
+from training.rewards.scorer import ScoredAnswer, read_answers, write_answers
 from training.rollout.episodes import Episode, Group, as_episodes, as_tensors, group_tokens, in_groups
 from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
 from training.trainer.rl.health import AnswerStats, HealthMonitor, answer_metrics
 from training.trainer.rl.held_out import HeldOut
 from training.trainer.rl.pretraining import text_rows
-from training.trainer.stage_run import StageRun
-from training.trainer.step import Pending, accumulate, measure, step_together
+from training.trainer.rl.setup import PPOSetup
+from training.trainer.step import accumulate, measure, step_together
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +38,16 @@ _FIRST_EVALUATION_FILE = "first_evaluation.json"
 
 @dataclass
 class PPOLearner:
-    config: PPOConfig
-    run: StageRun
+    setup: PPOSetup
     maker: ExperienceMaker
     critic: TrainedModel[ScalarModel] | None
-    update_size: int  # in prompts, over all ranks
-    monitor: HealthMonitor
     held_out: HeldOut
-    text: TextBlocks | None
     average: MovingAverage | None
 
     def __post_init__(self) -> None:
+        self.config = self.setup.config
+        self.run = self.setup.run
+        self.monitor = HealthMonitor(self.setup.pool_answers, self.setup.plan.steps, self.config.target_kl)
         self._kl = KLController(self.config.kl_coef, self.config.target_kl, self.config.kl_horizon)
         # The first pool's mean score. It is taken off every score, so that their level does not matter.
         self._reward_baseline: float | None = None
@@ -62,11 +59,11 @@ class PPOLearner:
         self._updates: list[Metrics] = []
         self._learning_rate = 0.0
 
-    def step(self, step: int, rows: Prompts) -> Metrics:
-        """Take step number `step` on these prompts, or the rest of it if the run has resumed inside it."""
+    def step(self, step: int, indexes: list[int]) -> Metrics:
+        """Take step number `step` on the prompts at `indexes`, or the rest of it if the run has resumed inside it."""
         config = self.config
         if not self.episodes:
-            self.episodes = self.maker.collect(rows, step)
+            self.episodes = self.maker.collect([self.setup.data.train[index] for index in indexes], step)
             self._learning_rate = self.maker.actor.learning_rate
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
@@ -75,7 +72,7 @@ class PPOLearner:
         value_loss = None
         if self.critic and not len(self.episodes[0].values):
             # If the pool is one update, the pass that gives the values can give the critic's gradient too.
-            learns = config.ppo_epochs == 1 and len(groups) <= self.update_size and not config.critic_dropout
+            learns = config.ppo_epochs == 1 and len(groups) <= self.setup.update_size and not config.critic_dropout
             if learns:
                 self.run.checkpoints.reached(step - 1, 0)  # here, as a checkpoint holds no gradient
             value_loss = self._set_values(self.critic, groups, baseline, learns=learns)
@@ -163,7 +160,7 @@ class PPOLearner:
 
     def _mini_batches(self, groups: Sequence[Group], step: int) -> list[list[Group]]:
         """The rows of each update, through all the epochs."""
-        pool = MiniDataset(1, self.update_size)  # the rollout gives all its generation batches at once
+        pool = MiniDataset(1, self.setup.update_size)  # the rollout gives all its generation batches at once
         seeds = [(self.config.seed, step, epoch) for epoch in range(self.config.ppo_epochs)]
         return [batch for seed in seeds for batch in pool.reshuffle([groups], seed)]
 
@@ -173,18 +170,19 @@ class PPOLearner:
         actor = self.maker.actor
         size = config.per_device_training_batch_size
         means = accumulate(actor, PolicyObjective(config, self._kl.coefficient, actor.ranks.device), rows, size)
-        if self.text:
-            text = text_rows(self.text, config.seed, self._text_blocks_taken, len(rows))
+        if self.setup.text:
+            text = text_rows(self.setup.text, config.seed, self._text_blocks_taken, len(rows))
             self._text_blocks_taken += len(rows)
             means["unsupervised_loss"] = accumulate(actor, SFTObjective(), text, size, config.unsup_coef)["loss"]
-        pending = [Pending(actor, means["loss"] + means.get("unsupervised_loss", 0))]
+        loss = means["loss"] + means.get("unsupervised_loss", 0)
         if self.critic:
             if value_loss is None:
                 objective = ValueObjective(config, baseline, self._kl.coefficient)
                 value_loss = accumulate(self.critic, objective, rows, size)["loss"]
             means["value_loss"] = value_loss
-            pending.append(Pending(self.critic, value_loss))
-        applied = step_together(pending)
+            applied = step_together(actor, loss, self.critic, value_loss)
+        else:
+            applied = actor.step(loss)
         if applied and self.average:
             self.average.update()
         return means | {"skipped": int(not applied)}
@@ -208,12 +206,9 @@ class PPOLearner:
         # A lone answer can be compared only with those of earlier steps.
         constant = self._is_reward_constant() if len(self.episodes) > 1 else metrics["reward"] == baseline
         limit = self.config.cliprange_reward or float("inf")
-        stats = [
-            each._replace(
-                clipped=abs(float(own.score) - baseline) > limit, entropy=metrics["entropy"], constant=constant
-            )
-            for each, own in zip(stats, self.episodes, strict=True)
-        ]
+        for at, episode in enumerate(self.episodes):
+            clipped = abs(float(episode.score) - baseline) > limit
+            stats[at] = stats[at]._replace(clipped=clipped, entropy=metrics["entropy"], constant=constant)
         for kind, message in self.monitor.see(stats).items():
             self.run.warn(kind, message, step)
         self.episodes = []

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PPOConfig
-from training.config.roles import Role
-from training.engine.ds_config import EngineConfig, engine_config
+from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError
@@ -24,8 +24,9 @@ from training.rewards.scorer import Scorer
 from training.rollout.decoder import Decoder
 from training.rollout.experience import ExperienceMaker
 from training.rollout.hybrid import HybridRollout
-from training.trainer.memory.estimate import ModelPlan, ScorerPlan
-from training.trainer.memory.plans import model_plan
+from training.trainer.memory.estimate import RunPlan, ScorerPlan
+from training.trainer.memory.plans import run_plan
+from training.trainer.trainee import Trainee
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,8 @@ class PPOModels:
 
     def __init__(self, config: PPOConfig) -> None:
         self._config = config
-        self._actor_role = Role.of(config, "actor_")
-        self._critic_role = Role.of(config, "critic_")
-        self.actor_engine = engine_config(config, self._actor_role)
-        self._critic_engine = engine_config(config, self._critic_role)
+        self.actor_trainee = Trainee(config, "actor_")
+        self._critic_trainee = Trainee(config, "critic_")  # its engine config places a reward model too
         self.mixture = RewardMixture(config, has_model=config.has_reward_model)
         self.actor = self._open("actor_model_name_or_path")
         self.actor_format = self.actor.chat_format(config.prompt_format)
@@ -65,7 +64,7 @@ class PPOModels:
     def sources(self) -> list[tuple[ModelSource, EngineConfig]]:
         """Those that DeepSpeed places."""
         scalar = dict.fromkeys(filter(None, (self.critic, self.reward)))
-        return [(self.actor, self.actor_engine), *((source, self._critic_engine) for source in scalar)]
+        return [(self.actor, self.actor_trainee.engine), *((source, self._critic_trainee.engine) for source in scalar)]
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -73,44 +72,43 @@ class PPOModels:
         found = {self.text_model.source.flag: self.text_model.source.fingerprint()} if self.text_model else {}
         return found | ({"--reward_function": " ".join(self.mixture.functions)} if self.mixture.functions else {})
 
-    def plans(self) -> list[ModelPlan]:
-        """For the memory estimate: the trained models, each with its frozen copy if it has one."""
+    @cached_property
+    def memory(self) -> RunPlan:
+        """For the estimate, once the lengths are filled in. Each trained model may have a frozen copy."""
         config = self._config
-        frozen = not config.actor_is_own_reference, config.offload_reference_model
-        plans = [model_plan(self.actor.outline(False), False, self._actor_role, self.actor_engine, *frozen)]
-        if self.critic:
-            frozen = self.reward is self.critic, config.offload_reward_model
-            plans.append(model_plan(self.critic.outline(True), True, self._critic_role, self._critic_engine, *frozen))
-        return plans
-
-    def scorer_plan(self) -> ScorerPlan | None:
-        """Of a reward model that is not the critic's start."""
+        has_reference = not config.actor_is_own_reference
+        models = [self.actor_trainee.plan(self.actor, has_reference, config.offload_reference_model)]
+        critic = self.critic
+        if critic:
+            models.append(self._critic_trainee.plan(critic, self.reward is critic, config.offload_reward_model))
+        scorer = None
         source = self.text_model.source if self.text_model else self.reward
-        if source is None or source is self.critic:
-            return None
-        is_sharded = source is self.reward and self._critic_engine.stage == 3
-        return ScorerPlan(source.outline(True).num_parameters(), is_sharded, self._config.offload_reward_model)
+        if source and source is not critic:
+            is_sharded = source is self.reward and self._critic_trainee.engine.stage == 3
+            scorer = ScorerPlan(source.outline(True).num_parameters(), is_sharded, config.offload_reward_model)
+        slots = config.per_device_generation_batch_size * config.group_size
+        return replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
 
     def load(self, config: PPOConfig, placement: Placement, updates: int, stopwatch: Stopwatch) -> LoadedModels:
         """`config` has the limit of an answer by now."""
         ranks = placement.ranks
-        load_policy = partial(self.actor.load_language_model, placement.dtype)
-        load = partial(load_policy, dropout=self._actor_role.dropout)
-        unpinned = config.unpin_actor_parameters or not (self.actor_engine.hybrid or {}).get("pin_parameters", True)
-        weights = placement.trainable(load, self.actor.name, self._actor_role, self.actor_engine, unpinned)
-        actor = TrainedModel("actor", weights, ranks, config, self._actor_role, self.actor_engine, updates)
-        critic = self._load_critic(self.critic, config, placement, updates) if self.critic else None
+        engine = self.actor_trainee.engine
+        unpinned = config.unpin_actor_parameters or not (engine.hybrid or {}).get("pin_parameters", True)
+        actor = self.actor_trainee.load("actor", self.actor, placement, updates, unpinned)
+        critic = self._critic_trainee.load("critic", self.critic, placement, updates) if self.critic else None
+        if self.critic and not self.critic.score_count:
+            logger.info("  the critic starts from %s, with a head of zeros", self.critic.name)
         if config.actor_is_own_reference:
             logger.info("  reference: the actor without its LoRA")
             reference: Any = partial(_base_of, actor)
         else:
-            frozen = placement.frozen(load_policy, self.actor.name, self.actor_engine, config.offload_reference_model)
-            reference = frozen.reading
+            load_policy = partial(self.actor.load_language_model, placement.dtype)
+            reference = placement.frozen(load_policy, self.actor.name, engine, config.offload_reference_model).reading
         reward_model = None
         if self.reward:
             load_reward = partial(self.reward.load_scalar_model, placement.dtype, trained=True)
             offload = config.offload_reward_model
-            reward_model = placement.frozen(load_reward, self.reward.name, self._critic_engine, offload).reading
+            reward_model = placement.frozen(load_reward, self.reward.name, self._critic_trainee.engine, offload).reading
         if self.text_model:
             logger.info("  reward model: %s, which reads text with its own tokenizer", self.text_model.source.name)
             size = config.per_device_training_batch_size * config.group_size
@@ -118,25 +116,12 @@ class PPOModels:
         if len(self.mixture.weights) > 1 or self.mixture.functions:
             logger.info("  reward: %s", " ".join(f"{each:+g} x {name}" for name, each in self.mixture.weights.items()))
         communicates = actor.weights.by_block or ranks.tensor_size > 1
-        rollout = HybridRollout(actor) if self.actor_engine.hybrid else Decoder(actor.model, communicates)
+        rollout = HybridRollout(actor) if engine.hybrid else Decoder(actor.model, communicates)
         stops = stop_ids(actor.model, self.actor_format)
         limit = (self.reward or self.actor).position_limit
         scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, ranks)
         maker = ExperienceMaker(config, actor, reference, reward_model, scorer, rollout, stops, limit, stopwatch)
         return LoadedModels(maker, critic)
-
-    def _load_critic(
-        self, source: ModelSource, config: PPOConfig, placement: Placement, updates: int
-    ) -> TrainedModel[ScalarModel]:
-        role = self._critic_role
-        load = partial(
-            source.load_scalar_model, placement.dtype, trained=bool(source.score_count), dropout=role.dropout
-        )
-        weights = placement.trainable(load, source.name, role, self._critic_engine)
-        critic = TrainedModel("critic", weights, placement.ranks, config, role, self._critic_engine, updates)
-        if not source.score_count:
-            logger.info("  the critic starts from %s, with a head of zeros", source.name)
-        return critic
 
     def _open(self, setting: str, otherwise: str = "") -> ModelSource:
         return ModelSource(getattr(self._config, setting) or otherwise, f"--{setting}", self._config.allow_pickle)

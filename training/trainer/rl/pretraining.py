@@ -47,15 +47,14 @@ def open_text(
 
 def text_rows(blocks: TextBlocks, seed: int, start: int, count: int) -> list[dict[str, Tensor]]:
     """Rows for SFT's objective, from place `start` of an endless run of shuffled passes over the blocks."""
-    places = (divmod(place, len(blocks)) for place in range(start, start + count))
-    chosen = (blocks[int(_order(len(blocks), seed, epoch)[index])] for epoch, index in places)
-    return [{"input_ids": ids, "labels": _all_but_first(ids)} for ids in chosen]
-
-
-def _all_but_first(ids: Tensor) -> Tensor:
-    labels = ids.clone()
-    labels[0] = IGNORED_LABEL
-    return labels
+    rows = []
+    for place in range(start, start + count):
+        epoch, index = divmod(place, len(blocks))
+        ids = blocks[int(_order(len(blocks), seed, epoch)[index])]
+        labels = ids.clone()
+        labels[0] = IGNORED_LABEL
+        rows.append({"input_ids": ids, "labels": labels})
+    return rows
 
 
 @lru_cache(maxsize=2)
