@@ -40,6 +40,13 @@ def safe_line(text: str) -> str:
     return on_one_line(harmless(masked(text)))
 
 
+def by_its_ends(text: str, shown: int) -> str:
+    """A long text as so many characters at each end, and a count of the others."""
+    if len(text) <= 3 * shown:
+        return text
+    return f"{text[:shown]} [{len(text) - 2 * shown:,} more characters] {text[-shown:]}"
+
+
 def quoted(value: object, limit: int = 60) -> str:
     """A user's text for a message: short, on one line, and with nothing that a terminal would act on."""
     text = masked(str(value))  # first, as a URL that is cut short is no longer recognised

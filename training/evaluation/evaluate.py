@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
 from data_utils.errors import printable
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW
@@ -27,7 +25,7 @@ from training.evaluation.rows import all_rows, files_of, held_out_rows
 from training.models.loading import ModelSource
 from training.trainer.data.history import History
 from training.trainer.data.lengths import answer_limit, divide
-from training.trainer.data.phase_data import open_corpus
+from training.trainer.data.phase_data import open_corpus, sample_rows
 
 logger = logging.getLogger(__name__)
 
@@ -140,8 +138,7 @@ class _Prompts:
             logger.info("%d held-out prompts of the %s phase (--all_rows takes a whole file)", len(rows), phase.label)
         if limit and limit < len(rows):
             logger.info("  evaluation takes %d of them (--max_eval_rows)", limit)
-        order = np.random.default_rng(abs(config.data_seed)).permutation(len(rows))
-        self.rows = [rows[index] for index in sorted(order[:limit].tolist())]
+        self.rows = sample_rows(rows, config.data_seed, limit)
 
     def give_to(self, policies: list[Policy], run_answer_limit: int | None) -> EvalConfig:
         """Keeps the rows that both models can take, cut as in PPO. Returns the settings with the limits in effect."""

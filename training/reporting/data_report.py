@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_utils.batching import shared_prefix_length
-from data_utils.errors import listed, printable
+from data_utils.errors import by_its_ends, listed, printable
 from data_utils.phases.cache import BAD_ROWS
 from data_utils.phases.duplicates import duplicate_figures
 from data_utils.phases.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
@@ -108,9 +108,8 @@ def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> N
             end = start + len(list(run))
             # Decoded with what comes before it, since a tokenizer may drop the space that starts a text.
             before, through = (tokenizer.decode(ids[:stop]) for stop in (start, end))
-            piece = _shortened(
-                through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])
-            )
+            piece = through[len(before) :] if through.startswith(before) else tokenizer.decode(ids[start:end])
+            piece = printable(by_its_ends(piece, _SHOWN_AT_EACH_END))
             text += piece.join(marks) if is_trained else piece
             start = end
         logger.info("  %s: %s", label, text)
@@ -133,10 +132,3 @@ def legend(colour: bool) -> str:
     """What the marks of `log_rows` mean."""
     marked = "Marked".join(_COLOUR if colour else _BRACKETS)
     return f"{marked} below: the tokens in the SFT loss, and where a pair's answers differ. PPO samples its own."
-
-
-def _shortened(text: str) -> str:
-    if len(text) > 3 * _SHOWN_AT_EACH_END:
-        left_out = len(text) - 2 * _SHOWN_AT_EACH_END
-        text = f"{text[:_SHOWN_AT_EACH_END]} [{left_out:,} more characters] {text[-_SHOWN_AT_EACH_END:]}"
-    return printable(text)

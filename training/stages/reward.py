@@ -34,7 +34,8 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
         summary = stage.fit(trained, objective)
         final = summary["after"]
         if not final:
-            final = stage.evaluate(trained, objective, sample_rows(stage.data.train, config, DEFAULT_EVAL_ROWS))
+            rows = sample_rows(stage.data.train, config.data_seed, config.max_eval_rows or DEFAULT_EVAL_ROWS)
+            final = stage.evaluate(trained, objective, rows)
         # The loss fixes only differences of scores, so their level is arbitrary until it is centred.
         summary["score_offset"] = final["eval_score"]
         trained.model.offset.fill_(final["eval_score"])

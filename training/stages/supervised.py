@@ -44,7 +44,7 @@ class SupervisedStage:
         label = label or phase.label
         self.config = config
         corpus = open_corpus(config, phase)
-        folder = RunFolder(config, inputs=[config.model_name_or_path])
+        folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
         self._trainee = Trainee(config)

@@ -4,6 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
+from data_utils.errors import by_its_ends
 from training.reporting.report.records import Record, Run, Stage
 
 _HEADLINES = {
@@ -125,12 +126,7 @@ def duration(seconds: float) -> str:
 
 
 def excerpt(text: str) -> str:
-    """A long text by its two ends."""
-    text = text.strip()
-    if len(text) > 3 * _SHOWN_AT_EACH_END:
-        left_out = len(text) - 2 * _SHOWN_AT_EACH_END
-        text = f"{text[:_SHOWN_AT_EACH_END]} [{left_out:,} more characters] {text[-_SHOWN_AT_EACH_END:]}"
-    return text
+    return by_its_ends(text.strip(), _SHOWN_AT_EACH_END)
 
 
 def visible(text: str) -> str:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ class PhaseData(NamedTuple):
         """The held-out rows that the stage evaluates on."""
         if not len(self.held_out):
             logger.warning("No rows are held out, so nothing is evaluated. Raise --eval_fraction or add data.")
-        rows = sample_rows(self.held_out, settings, default_limit)
+        rows = sample_rows(self.held_out, settings.data_seed, settings.max_eval_rows or default_limit)
         if len(rows) < len(self.held_out):
             logger.info("  evaluation takes %d of the held-out rows (--max_eval_rows)", len(rows))
         return rows
@@ -155,7 +155,7 @@ def open_all_phases(
     return AllPhaseData(phases, answer)
 
 
-def sample_rows(dataset: PhaseDataset, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:
+def sample_rows(rows: PhaseDataset | Sequence[Any], data_seed: int, limit: int | None) -> list[Any]:
     """A sample that follows from the data seed, so that runs with different seeds are judged on the same rows."""
-    order = np.random.default_rng(abs(settings.data_seed)).permutation(len(dataset))
-    return [dataset[index] for index in sorted(order[: settings.max_eval_rows or default_limit].tolist())]
+    order = np.random.default_rng(abs(data_seed)).permutation(len(rows))
+    return [rows[index] for index in sorted(order[:limit].tolist())]

@@ -41,7 +41,7 @@ class PPOSetup:
         corpus = open_corpus(config, Phase.PPO)  # not kept, as a user's loader may hold all its rows
         names = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
         starts = [name for name in names if name]
-        folder = RunFolder(config, inputs=starts)
+        folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
         self.models = models = PPOModels(config)
