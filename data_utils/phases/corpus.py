@@ -21,7 +21,7 @@ from data_utils.sources.lookup import Given, from_any_folder
 logger = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # a path may be a URL with a password
 class Corpus:
     """Making one reads nothing."""
 

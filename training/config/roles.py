@@ -11,6 +11,22 @@ _LORA_LEARNING_RATE = 5e-4
 _LORA_ALPHA = 16.0
 
 
+def _dropout(whose: str) -> Any:
+    return setting(None, f"{whose} dropout rate in training (default: off)", at_least=0, below=1)
+
+
+def _lora_dim(whose: str) -> Any:
+    return setting(None, f"{whose} LoRA rank (default: no LoRA)", at_least=0)
+
+
+def _lora_module_name(whose: str) -> Any:
+    return setting(None, f"{whose} LoRA goes on the linear layers with this in their name (default: all in the blocks)")
+
+
+def _lora_learning_rate(whose: str) -> Any:
+    return setting(None, f"peak learning rate of {whose} LoRA weights (default: 5e-4)", at_least=0)
+
+
 @dataclass(kw_only=True)
 class EngineSettings(Settings):
     """What holds for all of a stage's models."""
@@ -33,14 +49,10 @@ class ModelSettings(Settings):
 
     zero_stage: int = setting(0, "ZeRO stage, 0 to 3", at_least=0, at_most=3)
     gradient_checkpointing: bool = setting(False, "compute the blocks' activations again in the backward pass")
-    dropout: float | None = setting(None, "the model's dropout rate in training (default: off)", at_least=0, below=1)
-    lora_dim: int | None = setting(None, "the model's LoRA rank (default: no LoRA)", at_least=0)
-    lora_module_name: str | None = setting(
-        None, "the model's LoRA goes on the linear layers with this in their name (default: all in the blocks)"
-    )
-    lora_learning_rate: float | None = setting(
-        None, "peak learning rate of the model's LoRA weights (default: 5e-4)", at_least=0
-    )
+    dropout: float | None = _dropout("the model's")
+    lora_dim: int | None = _lora_dim("the model's")
+    lora_module_name: str | None = _lora_module_name("the model's")
+    lora_learning_rate: float | None = _lora_learning_rate("the model's")
 
 
 @dataclass(kw_only=True)
@@ -49,18 +61,14 @@ class ActorCriticSettings(Settings):
 
     actor_gradient_checkpointing: bool = setting(False, "compute the actor's activations again in the backward pass")
     critic_gradient_checkpointing: bool = setting(False, "the same for the critic")
-    actor_dropout: float | None = setting(None, "the actor's dropout rate (default: off)", at_least=0, below=1)
-    critic_dropout: float | None = setting(None, "the same for the critic", at_least=0, below=1)
-    actor_lora_dim: int | None = setting(None, "the actor's LoRA rank (default: no LoRA)", at_least=0)
-    critic_lora_dim: int | None = setting(None, "the same for the critic", at_least=0)
-    actor_lora_module_name: str | None = setting(
-        None, "the actor's LoRA goes on the linear layers with this in their name (default: all in the blocks)"
-    )
-    critic_lora_module_name: str | None = setting(None, "the same for the critic")
-    actor_lora_learning_rate: float | None = setting(
-        None, "peak learning rate of the actor's LoRA weights (default: 5e-4)", at_least=0
-    )
-    critic_lora_learning_rate: float | None = setting(None, "the same for the critic", at_least=0)
+    actor_dropout: float | None = _dropout("the actor's")
+    critic_dropout: float | None = _dropout("the critic's")
+    actor_lora_dim: int | None = _lora_dim("the actor's")
+    critic_lora_dim: int | None = _lora_dim("the critic's")
+    actor_lora_module_name: str | None = _lora_module_name("the actor's")
+    critic_lora_module_name: str | None = _lora_module_name("the critic's")
+    actor_lora_learning_rate: float | None = _lora_learning_rate("the actor's")
+    critic_lora_learning_rate: float | None = _lora_learning_rate("the critic's")
     offload_reference_model: bool = setting(False, "keep the reference in host memory between its uses")
     offload_reward_model: bool = setting(False, "keep the reward model in host memory between its uses")
 
