@@ -28,6 +28,7 @@ _CUE_PATTERNS = [re.compile(rf"{gap}Assistant:") for gap in (r"\n\r?\n", r"\n", 
 class ToolCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
+    id: str = ""
 
 
 class Turn(NamedTuple):
@@ -36,6 +37,8 @@ class Turn(NamedTuple):
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     wanted: bool = True  # an unwanted answer may be context, but is never in the SFT loss
+    call_id: str = ""  # of a tool's result: the call that it answers
+    name: str = ""  # and the tool that gave it
 
     def message(self) -> dict[str, Any]:
         """The turn as chat templates and reward functions take it."""
@@ -44,17 +47,22 @@ class Turn(NamedTuple):
             message["reasoning_content"] = self.reasoning
         for call in self.tool_calls:
             function = {"name": call.name, "arguments": json.loads(call.arguments)}
-            message.setdefault("tool_calls", []).append({"type": "function", "function": function})
+            named = {"id": call.id} if call.id else {}
+            message.setdefault("tool_calls", []).append({**named, "type": "function", "function": function})
+        if self.call_id:
+            message["tool_call_id"] = self.call_id
+        if self.name:
+            message["name"] = self.name
         return message
 
     def stored(self) -> tuple[Any, ...]:
         """The turn for JSON. A plain one is only its role and content, which is what checkpoints have hashed."""
-        return self if self.reasoning or self.tool_calls or not self.wanted else self[:2]
+        return self[:2] if self == Turn(self.role, self.content) else self
 
     @classmethod
     def from_stored(cls, fields: Sequence[Any]) -> "Turn":
         turn = cls(*fields)
-        return turn._replace(tool_calls=tuple(map(ToolCall._make, turn.tool_calls)))
+        return turn._replace(tool_calls=tuple(ToolCall(*call) for call in turn.tool_calls))
 
 
 Dialogue = tuple[Turn, ...]
