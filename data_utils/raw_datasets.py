@@ -1,4 +1,8 @@
-"""Data sets as DeepSpeed-Chat's loaders: the class to derive from, its registration, and the loader for a name."""
+"""Data sets as DeepSpeed-Chat's loaders: the class to derive from, its registration, and the loader for a name.
+
+In a clone, a subclass that is added to this file is found by every command: by the name in its `@register_dataset`, or
+by its `dataset_name`.
+"""
 
 import os
 

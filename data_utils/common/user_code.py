@@ -17,8 +17,10 @@ _PACKAGES = [
     Path(__file__).parents[1],
     Path(__file__).parents[1].with_name("training"),
     Path(os.__file__).with_name("concurrent"),
+    Path(os.__file__).with_name("importlib"),
 ]
 _NOT_THE_USERS = (*(f"{package}{os.sep}" for package in _PACKAGES), "<frozen")
+_EDITED_IN_A_CLONE = str(Path(__file__).parents[1] / "raw_datasets.py")
 
 
 def load_module(name: str, flag: str, again_if_edited: bool = False) -> ModuleType:
@@ -30,7 +32,9 @@ def load_module(name: str, flag: str, again_if_edited: bool = False) -> ModuleTy
         source = path.read_bytes()
     except OSError as error:
         raise DataError(f"{flag} {name} cannot be read ({error.strerror}).") from None
-    module_name = f"d3rlhf_file_{hashlib.sha256(bytes(path) + source * again_if_edited).hexdigest()[:12]}"
+    if not again_if_edited and _is_main(path):
+        return sys.modules["__main__"]
+    module_name = _module_name(path, source * again_if_edited)
     if module_name in sys.modules:
         return sys.modules[module_name]
     spec = importlib.util.spec_from_file_location(module_name, path)
@@ -47,10 +51,33 @@ def load_module(name: str, flag: str, again_if_edited: bool = False) -> ModuleTy
     return module
 
 
+def was_loaded(file: Path) -> bool:
+    """Whether `load_module` has run the file, or is running it."""
+    return _module_name(file.resolve()) in sys.modules
+
+
+def has_run(file: Path) -> bool:
+    """Whether the file was loaded, or is the running script."""
+    return was_loaded(file) or _is_main(file.resolve())
+
+
+def _is_main(path: Path) -> bool:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return script is not None and Path(script).resolve() == path
+
+
+def _module_name(path: Path, source: bytes = b"") -> str:
+    return f"d3rlhf_file_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+
+
 def raised(error: BaseException) -> str:
     """An error in a user's code, with the line of theirs that it came from."""
     logger.debug("The user's code failed", exc_info=error)
     frames = traceback.extract_tb(error.__traceback__)
-    own = next((frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)), None)
+    own = next((frame for frame in frames if _is_the_users(frame.filename)), None)
     where = f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
     return f"{type(error).__name__}: {summary_of(error)}{where}"
+
+
+def _is_the_users(file: str) -> bool:
+    return file == _EDITED_IN_A_CLONE or not file.startswith(_NOT_THE_USERS)

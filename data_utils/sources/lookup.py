@@ -1,19 +1,34 @@
 """Finds the source for what a user passes as `--data_path`."""
 
 import glob
+import logging
 import os
+import shlex
 from pathlib import Path
 
-from data_utils.errors import DataError, declare_url, did_you_mean, is_url
+from data_utils.common.user_code import has_run
+from data_utils.errors import DataError, declare_url, did_you_mean, is_url, listed
 from data_utils.readers.files import DATA_SUFFIXES, FoundFile, find_files
 from data_utils.readers.streams import format_suffix
 from data_utils.sources import synthetic  # noqa: F401 (importing a built-in loader registers it)
 from data_utils.sources.base import Source, SourceOptions
+from data_utils.sources.class_names import classes_in_file
 from data_utils.sources.hub import HUB_NAME, HubSource
 from data_utils.sources.loaders import LoaderSource, SourceLoader
 from data_utils.sources.local import FileSource
 from data_utils.sources.named import NAMED_DATASETS
-from data_utils.sources.registry import PromptRawDataset, make_loader, registered_names
+from data_utils.sources.registry import (
+    Definition,
+    PromptRawDataset,
+    is_defined,
+    is_from_program,
+    make_loader,
+    make_undecorated_loader,
+    registered_names,
+    undecorated_classes,
+)
+
+logger = logging.getLogger(__name__)
 
 Given = str | os.PathLike[str] | PromptRawDataset
 LOCAL_JSON = "local/jsonfile"
@@ -21,7 +36,10 @@ LOCAL_JSON_FILES = {"train": "data/train.json", "eval": "data/eval.json"}
 
 
 def find_source(given: Given, options: SourceOptions) -> Source:
-    """Tries a registered name, a named data set, a path and a Hub name, in that order. No rows are read yet."""
+    """Tries a registered name, a named data set, a path, a Hub name and a class's `dataset_name`, in that order.
+
+    No rows are read yet.
+    """
     if isinstance(given, PromptRawDataset):
         return given.as_source() if isinstance(given, SourceLoader) else LoaderSource(given)
     if not isinstance(given, str | os.PathLike):
@@ -32,6 +50,8 @@ def find_source(given: Given, options: SourceOptions) -> Source:
     if is_url(name):
         declare_url(name)
         raise DataError(f"{name} is a URL, and data is read from files or the Hub. Download it, and give its path.")
+    if isinstance(given, str) and (loader := _undecorated_loader(name, options)) is not None:
+        return LoaderSource(loader, name)
     if name == LOCAL_JSON:
         if missing := [path for path in LOCAL_JSON_FILES.values() if not Path(path).is_file()]:
             raise DataError(f"{name} needs {missing[0]} in the working folder. --data_path also takes any file's path.")
@@ -39,11 +59,9 @@ def find_source(given: Given, options: SourceOptions) -> Source:
     if _is_path(name):
         return FileSource(name, *find_files(name, options.outputs), options)
     path = Path(os.path.expanduser(name))
-    # A mistyped path must not be looked up on the Hub, where anyone could own that name.
-    meant_a_path = format_suffix(path) in DATA_SUFFIXES or (len(path.parts) > 1 and Path(path.parts[0]).exists())
-    if name in NAMED_DATASETS or (HUB_NAME.fullmatch(name) and not meant_a_path):
+    if _is_hub_name(name):
         return HubSource(name, options, "Check the network." if name in NAMED_DATASETS else _known_names(name))
-    if meant_a_path or "/" in name:
+    if _means_a_path(name) or "/" in name:
         beside = [str(each) for each in path.parent.glob("*")] if path.parent.is_dir() else []
         raise DataError(f"The data file {name} does not exist.{did_you_mean(name, beside)}")
     raise DataError(f"{name} is no file and no known data set. {_known_names(name)}")
@@ -57,14 +75,84 @@ def from_any_folder(name: str) -> str:
     return str(path.resolve() if path.exists() else Path(glob.escape(str(Path.cwd())), path))
 
 
+def needs_program(name: str) -> bool:
+    """Whether the name stands for a class that the running program has defined or imported."""
+    return is_from_program(name) and (name in registered_names() or not _is_file_or_hub_name(name))
+
+
+def _undecorated_loader(name: str, options: SourceOptions) -> PromptRawDataset | None:
+    """The loader whose `dataset_name` this is, unless the name has another meaning."""
+    places = [place for place, names in undecorated_classes().items() if name in names]
+    if not places:
+        return None
+    classes = " and ".join(f"{place.name} in {place.origin}" for place in places)
+    advice = f'Put @register_dataset("{name}") above the class that is meant.'
+    if _is_file_or_hub_name(name):
+        logger.warning("%s is read as a path or a Hub name, and not through %s. %s", name, classes, advice)
+        return None
+    if len(places) > 1:
+        raise DataError(f"{name} is the dataset_name of {classes}. {advice}")
+    return make_undecorated_loader(places[0], name, options)
+
+
+def _is_file_or_hub_name(name: str) -> bool:
+    return name == LOCAL_JSON or _is_path(name) or _is_hub_name(name)
+
+
+def _is_hub_name(name: str) -> bool:
+    # A mistyped path must not be looked up on the Hub, where anyone could own that name.
+    return name in NAMED_DATASETS or bool(HUB_NAME.fullmatch(name) and not _means_a_path(name))
+
+
+def _means_a_path(name: str) -> bool:
+    path = Path(os.path.expanduser(name))
+    return format_suffix(path) in DATA_SUFFIXES or (len(path.parts) > 1 and Path(path.parts[0]).exists())
+
+
 def _is_path(name: str) -> bool:
     """Whether a name that is not registered stands for files on this machine."""
     return name not in NAMED_DATASETS and (os.path.lexists(os.path.expanduser(name)) or bool({*"*?["} & {*name}))
 
 
 def _known_names(name: str) -> str:
-    known = [*registered_names(), *NAMED_DATASETS, LOCAL_JSON]
+    undecorated = undecorated_classes()
+    own = sorted({each for names in undecorated.values() for each in names if not _is_file_or_hub_name(each)})
+    known = list(dict.fromkeys([*registered_names(), *own, *NAMED_DATASETS, LOCAL_JSON]))
     return (
         f"The known names are {', '.join(known)}.{did_you_mean(name, known)} "
-        "A class of your own needs --dataset_module FILE.py, and any other Hub data set is OWNER/NAME."
+        f"Any other Hub data set is OWNER/NAME. {_advice_on_classes(name, undecorated)}"
+    ).rstrip()
+
+
+def _advice_on_classes(name: str, undecorated: dict[Definition, set[str]]) -> str:
+    if any(name in names for names in undecorated.values()):
+        return ""  # a Hub name, of which there has been a warning
+    decorator = f'@register_dataset("{name}")'
+    sentences = []
+    if undecorated:
+        seen = [
+            f"{place.name} in {place.origin} ({listed(sorted(names)) or 'no dataset_name written out'})"
+            for place, names in undecorated.items()
+        ]
+        sentences.append(f"These classes were seen: {', '.join(seen)}. Put {decorator} above the one that is meant.")
+    if "/" not in name:  # else this is advice for a Hub set, which is prepared before anything has failed
+        sentences += _hints_from_working_folder(name)
+    return " ".join(sentences) or (
+        f"For a class of your own, put {decorator} above a PromptRawDataset subclass, "
+        "and pass its file as --dataset_module FILE.py, or import it in train.py and run that."
     )
+
+
+def _hints_from_working_folder(name: str) -> list[str]:
+    """The files are only read. Nobody has asked for them to be run."""
+    hints = []
+    for file in sorted(Path().glob("*.py")):
+        for each in classes_in_file(file, name):
+            if not has_run(file):
+                flag = shlex.join(["--dataset_module", str(file)])
+                hints.append(f"{file} has the class {each}, but is not run unasked: add {flag}.")
+            elif not is_defined(Definition(str(file.resolve()), each)):
+                hints.append(
+                    f'Move the class {each} in {file} to the top level, above any `if __name__ == "__main__"`.'
+                )
+    return hints
