@@ -58,5 +58,6 @@ def test_the_wheel_trains_from_an_empty_folder_and_writes_the_launch_scripts(giv
     assert str(tmp_path / "site/training/bundled/ds_configs/zero0.json") in out
     assert (empty / "all/ppo/actor/model.safetensors").exists()
     run(["d3rlhf", "init", "."], empty, **installed)
+    assert (empty / "train.py").read_bytes() == (ROOT / "train.py").read_bytes()
     run([*deepspeed(), "launch/stage1.sh", *given], empty, **installed)
     assert (empty / "output/sft/summary.json").exists()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from data_utils.common.user_code import was_loaded
 from data_utils.errors import DataError, declare_url
 from training.cli.commands import COMMANDS
 from training.cli.console import say
@@ -40,7 +41,9 @@ def main(arguments: Sequence[str] | None = None, script: Path | None = None) -> 
 
 
 def launch(command: str, script: str) -> int:
-    """The entry point of `launch/stageN.sh`: a command, with the defaults in the YAML file beside the script."""
+    """The entry point of `train.py` and `launch/stageN.sh`: a command, with the defaults in the YAML file beside it."""
+    if was_loaded(Path(script)):
+        raise UserError('It starts a run when it is imported. Put its launch() under `if __name__ == "__main__":`.')
     return main([command, *sys.argv[1:]], Path(os.path.relpath(script)))
 
 

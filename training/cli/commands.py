@@ -49,11 +49,24 @@ def _train(call: Call) -> None:
     refuse_urls(vars(config))
     set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
     with _pointing_to_help():
+        config = _with_script_as_module(config, call.script)
         run = getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")
         with frozen_imports():
             run(config)
     if not config.save_adapter_only:
         logger.info("Next: %s", shlex.join(_next_command(call, config)))
+
+
+def _with_script_as_module(config: RunSettings, script: Path | None) -> RunSettings:
+    """A train.py that brings the data's class counts as a --dataset_module, so that later commands find the class."""
+    from data_utils.sources.lookup import needs_program
+
+    modules = config.dataset_module or []
+    if not script or script.suffix != ".py" or full_path(script) in map(full_path, modules):
+        return config
+    text = getattr(config, "unsupervised_dataset_name", None)
+    names = [*config.data_path, *(config.sft_only_data_path or ()), *([text] if text else [])]
+    return config.changed(dataset_module=[str(script), *modules]) if any(map(needs_program, names)) else config
 
 
 def _prepare(call: Call) -> object:
@@ -133,6 +146,12 @@ def _init(call: Call) -> None:
             for name in ("launch", "ds_configs")
             for source in sorted(bundled_folder(name).glob("*.*"))
         }
+        # A train.py may be another project's, or hold the user's classes. So not even --overwrite replaces one.
+        script = target / "train.py"
+        content = bundled_folder("launch").with_name(script.name).read_bytes()
+        keeps_script = os.path.lexists(script) and not (script.is_file() and script.read_bytes() == content)
+        if not keeps_script:
+            shipped[script] = content
         needed = [copy for copy, content in shipped.items() if not copy.exists() or copy.read_bytes() != content]
         edited = [str(copy) for copy in needed if copy.exists()]
         if edited and not config.overwrite:
@@ -144,8 +163,13 @@ def _init(call: Call) -> None:
                 copy.chmod(0o755)
     except OSError as error:
         raise UserError(f"{target} cannot be written ({error.strerror}). Choose another folder.") from None
-    say(f"Wrote launch/ and ds_configs/ into {target.resolve()}")
-    print("Next, in that folder: deepspeed launch/stage1.sh")
+    if keeps_script:
+        say(f"Wrote launch/ and ds_configs/ into {target.resolve()}")
+        print("Its train.py is kept. For the shipped one, move that away and run init again.")
+        print("Next, in that folder: deepspeed launch/stage1.sh")
+    else:
+        say(f"Wrote train.py, launch/ and ds_configs/ into {target.resolve()}")
+        print("Next, in that folder: python train.py, or stage by stage: deepspeed launch/stage1.sh")
 
 
 _MODEL = Positional("model_name_or_path", "MODEL", "?", has_flag=True)

@@ -136,7 +136,7 @@ class PrepareConfig(LabelSettings, PromptSettings, SequenceSettings, DataSetting
 
 @dataclass(kw_only=True)
 class InitConfig(Settings):
-    """Write launch/ and ds_configs/ into a folder."""
+    """Write train.py, launch/ and ds_configs/ into a folder."""
 
     folder: str = setting(MISSING, "where to")
     overwrite: bool = setting(False, "replace files that were edited")
