@@ -69,7 +69,7 @@ class Holds(IntEnum):
     def of(cls, example: Example) -> "Holds":
         if example.tied or (example.rejected_text or "").strip():
             return cls.PAIR
-        return cls.ANSWER if example.chosen_text or example.text or example.unanswered else cls.PROMPT
+        return cls.ANSWER if example.text or example.has_answer else cls.PROMPT
 
 
 class ScannedSplit(NamedTuple):

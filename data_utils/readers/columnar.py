@@ -1,7 +1,8 @@
 """Parquet and Arrow files."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from data_utils.errors import DataError, quoted
-from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, Fault, Rows
+from data_utils.readers.records import MAX_ROW_BYTES, TOO_LARGE, Fault, Rows, Struct
 from data_utils.readers.streams import Stream
 
 COLUMNAR_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _ROWS_PER_BATCH = 256
+_TOOL_KEYS = re.compile(r"\b(arguments|args|parameters|input_schema|description): ")
 
 
 class ColumnarReader:
@@ -44,10 +46,31 @@ def python_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any] | 
             if pa.types.is_float32(field.type):  # by way of text, so that 0.1 does not become 0.10000000149011612
                 batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
         json_columns = [field for field in batch.schema if "arrow.json" in str(field.type)]
+        with_tools = tool_fields(batch.schema)
         for row in _rows(batch):
             if isinstance(row, dict):
                 row |= {field.name: _decoded(row[field.name], field.type) for field in json_columns}
+                if with_tools:
+                    row = with_structs(row, with_tools)
             yield row
+
+
+def tool_fields(schema: Iterable[pa.Field]) -> list[pa.Field]:
+    """The columns that may hold tools' schemas or calls, where a null that Arrow added would change the text."""
+    return [field for field in schema if _TOOL_KEYS.search(str(field.type))]
+
+
+def with_structs(row: Mapping[str, Any], fields: Sequence[pa.Field]) -> dict[str, Any]:
+    """The same row, with a `Struct` for each of Arrow's own objects in these columns."""
+    return {**row, **{field.name: _marked(row[field.name], field.type) for field in fields if field.name in row}}
+
+
+def _marked(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_marked(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return Struct({name: _marked(item, kind.field(name).type) for name, item in value.items()})
+    return value
 
 
 def _batches(file: IO[bytes], path: Path) -> Iterable[pa.RecordBatch]:

@@ -53,6 +53,12 @@ class Record(dict[str, Any]):
         return self.part.place(self.number, self.column)
 
 
+class Struct(dict[str, Any]):
+    """An object from Arrow, which has a null for every key that only other objects of its column have."""
+
+    __slots__ = ()
+
+
 class BadRow(NamedTuple):
     """Yielded and not raised, so that reading can go on past it."""
 

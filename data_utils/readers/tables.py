@@ -14,6 +14,11 @@ _MARK = "'" + _JOINER
 _RETURN = "\u240d"  # the symbol for a carriage return; the character itself would be read back as a line feed
 _NEEDS_MARK = re.compile(rf"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|{_MARK}")
 _NUMBER = re.compile(r" *[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+# By the decimal mark. The other mark, a space or an apostrophe may part the thousands.
+_WRITTEN_NUMBERS = {
+    mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{other}\s'\u2019]\d{{3}})+)([{mark}]\d+)?")
+    for mark, other in (",.", ".,")
+}
 _ESCAPE = re.compile(f"{_JOINER}([{_JOINER}{_RETURN}])")
 
 
@@ -31,6 +36,17 @@ class Header(NamedTuple):
 def filled(cells: Sequence[Any]) -> int:
     """The count of cells that are not blank."""
     return sum(bool(str(cell).strip()) for cell in cells)
+
+
+def numbers_in(text: str) -> list[float]:
+    """What a cell may mean as a number, with a decimal comma or point: two values for 1,234, and none for words."""
+    text = text.strip().replace("\u2212", "-")
+    readings = [
+        float(re.sub(rf"[^\d{mark}-]", "", text).replace(mark, "."))
+        for mark, pattern in _WRITTEN_NUMBERS.items()
+        if pattern.fullmatch(text)
+    ]
+    return sorted(set(readings), key=abs)
 
 
 def find_header(first_rows: Sequence[Cells], options: ReadOptions) -> Header | None:

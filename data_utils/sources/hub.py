@@ -10,6 +10,7 @@ from typing import Any
 from data_utils.errors import DataError, listed, summary_of
 from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
+from data_utils.readers.columnar import tool_fields, with_structs
 from data_utils.readers.files import EVAL_SPLITS
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.local import TabularSource
@@ -76,7 +77,13 @@ class HubSource(TabularSource):
     def samples(self, held_out: bool) -> Any:
         return self.tables.get("eval", ()) if held_out else self.tables["train"]
 
+    @cached_property
+    def _tool_fields(self) -> list[Any]:
+        return tool_fields(self.tables["train"].features.arrow_schema)
+
     def example(self, sample: Any) -> Example:
+        if self._tool_fields:
+            sample = with_structs(sample, self._tool_fields)
         return self.shape(sample).example(sample, self._tidy)
 
     def fingerprint(self) -> str:
@@ -91,4 +98,5 @@ class HubSource(TabularSource):
 
     def notes(self) -> list[str]:
         evaluates = [f"evaluates on its {self._eval_split} split"] if "eval" in self.tables else []
-        return [*dict.fromkeys(map(str, self._shapes.values())), f"trains on its {self._train_split} split", *evaluates]
+        shapes = dict.fromkeys(map(str, self._shapes_in_use()))
+        return [*shapes, f"trains on its {self._train_split} split", *evaluates]

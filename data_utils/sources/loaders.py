@@ -10,14 +10,21 @@ from functools import cached_property
 from typing import Any
 
 from data_utils.common.user_code import raised
-from data_utils.errors import DataError
-from data_utils.examples.conversation import ColumnNames, Example, make_example, with_markers
+from data_utils.errors import DataError, quoted
+from data_utils.examples.cells import is_empty
+from data_utils.examples.conversation import Example, Turn, with_markers, within_limit
+from data_utils.examples.labels import as_unwanted, is_desirable
+from data_utils.examples.messages import UNSUPPORTED_INPUTS
+from data_utils.examples.prompts import ColumnNames, make_example
+from data_utils.examples.tools import tool_schemas
+from data_utils.readers.columnar import tool_fields, with_structs
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions, columns_as_json
 from data_utils.sources.hub import HubSource
 from data_utils.sources.registry import PromptRawDataset
 
 _GETTERS = ColumnNames("get_prompt", "get_chosen", "get_rejected")
+_MEANINGFUL_KEYS = frozenset({"tools", "functions", "label", "kto_tag", *UNSUPPORTED_INPUTS})
 
 
 class LoaderSource(Source):
@@ -35,6 +42,8 @@ class LoaderSource(Source):
             elif isinstance(rows, Mapping):  # and so does a dict of columns
                 names = list(rows)
                 rows = (dict(zip(names, row, strict=True)) for row in zip(*rows.values(), strict=True))
+            elif fields := tool_fields(getattr(getattr(rows, "features", None), "arrow_schema", ())):
+                rows = (with_structs(row, fields) for row in rows)
             yield from () if rows is None else rows
         except DataError:
             raise
@@ -48,6 +57,8 @@ class LoaderSource(Source):
         return isinstance(self.loader.raw_datasets, Mapping) and list(self.loader.raw_datasets) == ["train"]
 
     def example(self, sample: Any) -> Example:
+        if isinstance(self.loader, SourceLoader) and (whole := self.loader.beyond_text(sample)):
+            return whole
         try:
             values = self.loader.get_prompt(sample), self._answer(sample, "chosen"), self._answer(sample, "rejected")
         except DataError:
@@ -57,7 +68,29 @@ class LoaderSource(Source):
         example = make_example(*values, _GETTERS)
         if not example.prompt and not self._overrides("get_prompt") and "prompt" not in sample:
             raise DataError(f'it has no "prompt", so {type(self.loader).__name__} needs a get_prompt')
-        return example._replace(columns=_other_columns(sample))
+        columns = _other_columns(sample)
+        # A file's or a Hub set's own reading has dealt with these keys already.
+        if not _MEANINGFUL_KEYS.isdisjoint(columns) and not isinstance(self.loader, SourceLoader):
+            example = self._with_columns(example, columns)
+        return example._replace(columns=columns)
+
+    def _with_columns(self, example: Example, columns: Mapping[str, Any]) -> Example:
+        """Applies the keys of a row that no getter returns: its tools and its label."""
+        if not self._overrides("get_prompt"):  # a getter of the user's may have put them into the prompt
+            for name in UNSUPPORTED_INPUTS.intersection(columns):
+                if not is_empty(columns[name]):
+                    raise DataError(
+                        f"{quoted(name)} is not empty, and the model can only be given the dialogue's text. "
+                        "Remove it from the row, or define get_prompt"
+                    )
+        name = "functions" if is_empty(columns.get("tools")) else "tools"
+        try:
+            example = example._replace(tools=tool_schemas(columns.get(name)))
+        except DataError as error:
+            raise DataError(f"{quoted(name)} {error} (if it is something else, rename it)") from None
+        if example.chosen and not example.rejected and _is_unwanted(columns, example.chosen):
+            example = as_unwanted(example)
+        return within_limit(example)
 
     def _answer(self, sample: Any, side: str) -> Any:
         alone = f"get_{side}"
@@ -77,6 +110,17 @@ class LoaderSource(Source):
                 row = example if isinstance(example, BadRow) else _as_hashed(example)
                 digest.update(json.dumps([held_out, row, columns_as_json(_other_columns(sample))]).encode())
         return digest.hexdigest()
+
+
+def _is_unwanted(columns: Mapping[str, Any], answer: Turn) -> bool:
+    """A getter may have made the answer from a "label", so that counts only where the row is in KTO's form."""
+    advice = "If it is something else, rename it"
+    if "kto_tag" in columns:
+        return not is_desirable(columns["kto_tag"], "kto_tag", advice)
+    label = columns.get("label")
+    if "completion" in columns and str(label).strip() != answer.content.strip():
+        return not is_desirable(label, "label", advice)
+    return label is False and ("messages" in columns or "output" in columns)
 
 
 def _other_columns(sample: Any) -> dict[str, Any]:
@@ -113,19 +157,34 @@ class SourceLoader(PromptRawDataset):
         same = splits.keys() == self._own_splits.keys() and all(splits[n] is self._own_splits[n] for n in splits)
         return self._source if same else LoaderSource(self)
 
+    def beyond_text(self, sample: Any) -> Example | None:
+        """The row's example, if it has tools, reasoning or masks, which the text of these getters cannot carry."""
+        getters = {name: getattr(getattr(self, name), "__func__", None) for name in _GETTERS}
+        if any(getter is not getattr(SourceLoader, name) for name, getter in getters.items()):
+            return None
+        example = self._source.example(sample)
+        turns = [turn for turn in (*example.prompt, example.chosen, example.rejected) if turn]
+        is_masked = example.has_answer and not all(turn.wanted for turn in turns)
+        has_parts = any(turn.role == "tool" or turn.text != turn.content for turn in turns)
+        return example if example.tools or is_masked or has_parts else None
+
     def get_prompt(self, sample: Any) -> str | None:
-        prompt = self._source.example(sample).prompt
-        return with_markers(prompt) if prompt else None
+        example = self._source.example(sample)
+        return with_markers(example.prompt, example.closed) if example.prompt else None
 
     def get_chosen(self, sample: Any) -> str | None:
-        return _spaced(self._source.example(sample).chosen_text)
+        example = self._source.example(sample)
+        return _spaced(example.chosen_text, example)
 
     def get_rejected(self, sample: Any) -> str | None:
-        return _spaced(self._source.example(sample).rejected_text)
+        example = self._source.example(sample)
+        return _spaced(example.rejected_text, example)
 
 
-def _spaced(answer: str | None) -> str | None:
-    return " " + answer if answer else None
+def _spaced(answer: str | None, example: Example) -> str | None:
+    if not answer:
+        return None
+    return answer if example.prefill else " " + answer
 
 
 class _Rows(Sequence[Any]):

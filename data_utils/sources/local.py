@@ -1,13 +1,15 @@
 """Sources whose rows have named columns, and the one that reads them from a file, a folder or a glob."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from data_utils.errors import DataError, listed, printable, quoted
-from data_utils.examples.columns import ColumnMapping, Shape, plain
+from data_utils.examples.cells import plain
+from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
+from data_utils.examples.shape import Shape
 from data_utils.readers.files import FoundFile, Part, Splits, open_splits
 from data_utils.readers.records import ReadOptions, Record
 from data_utils.sources.base import Source, SourceOptions, hash_of
@@ -25,6 +27,7 @@ class TabularSource(Source):
         self.columns = columns
         self._is_fully_mapped = is_fully_mapped  # no other column may join in by having a usual name
         self._shapes: dict[tuple[Names, Names], Shape] = {}
+        self._settled: dict[tuple[Names, Part | None], Shape] = {}
 
     def shape(self, sample: Mapping[str, Any]) -> Shape:
         """How rows with this one's columns are read."""
@@ -34,10 +37,21 @@ class TabularSource(Source):
         if (shape := self._shapes.get(key)) is None:
             columns = self.columns
             roles = columns.mapped(names) if self._is_fully_mapped else columns.assign(names, table_names or names)
-            shape = Shape(names, roles)
+            shape = Shape(names, roles, None if self._is_fully_mapped else columns)
             if len(self._shapes) < _REMEMBERED_SHAPES:
                 self._shapes[key] = shape
-        return shape
+        return self._with_label_settled(shape, getattr(sample, "part", None)) if shape.guesses_label else shape
+
+    def _with_label_settled(self, shape: Shape, part: Part | None) -> Shape:
+        key = (tuple(shape.names), part)
+        if key not in self._settled:
+            rows: Iterable[Any] = self.samples(held_out=False) if part is None else part
+            first = islice(rows, _ROWS_THAT_SHOW_THE_COLUMNS)
+            self._settled[key] = shape.with_label_settled(row for row in first if isinstance(row, Mapping))
+        return self._settled[key]
+
+    def _shapes_in_use(self) -> list[Shape]:
+        return [*(shape for shape in self._shapes.values() if not shape.guesses_label), *self._settled.values()]
 
     def _table_names(self, sample: Mapping[str, Any]) -> Names:
         """The columns of the sample's table, where its rows may differ in theirs."""

@@ -15,6 +15,7 @@ from data_utils.examples.conversation import Example, Turn
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import find_source
+from data_utils.sources.registry import PromptRawDataset
 
 
 def source_of(name, columns=(), encoding=None):
@@ -25,6 +26,26 @@ def read(name, held_out=False, **options):
     """Each row's example without its other columns, or its bad-row message."""
     rows = [row for _, row in source_of(name, **options).examples(held_out)]
     return [str(row) if isinstance(row, BadRow) else row._replace(columns={}, as_messages=False) for row in rows]
+
+
+def read_rows(rows, folder, name="lines.jsonl", **options):
+    WRITERS[name](folder / name, rows)
+    return read(folder / name, **options)
+
+
+def one(row, folder, **options):
+    (example,) = read_rows([row], folder, **options)
+    return example
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def loaded(rows, **getters):
+    """As `read`, through a loader class with these rows and getters."""
+    loader = type("Own", (PromptRawDataset,), {"raw_datasets": {"train": rows}, **getters})
+    return read(loader())
 
 
 def read_bytes(name, content, **options):

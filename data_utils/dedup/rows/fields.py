@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
 from data_utils.errors import DataError, did_you_mean, listed, quoted
-from data_utils.examples.columns import Column, ColumnMapping, Shape, first_present
-from data_utils.examples.conversation import Example, is_list, message_turns, text_of
+from data_utils.examples.cells import is_list, text_of
+from data_utils.examples.columns import Column, ColumnMapping, first_present
+from data_utils.examples.conversation import Example
+from data_utils.examples.messages import message_turns
+from data_utils.examples.shape import Shape
 from data_utils.sources.local import Names
 
 _USUAL_URLS = ("url", "uri", "link")
@@ -82,8 +85,9 @@ class Plan:
         self._problem = ""
         roles = {}
         try:
-            roles = ColumnMapping(layout.data_columns).assign(names, layout.names or names)
-            self._shape = Shape(names, roles)
+            mapping = ColumnMapping(layout.data_columns)
+            roles = mapping.assign(names, layout.names or names)
+            self._shape = Shape(names, roles, mapping)
         except DataError as error:
             self._problem = str(error).replace("Name it with", "Name the text with --text_column, or its parts with")
         self._columns = [first_present([path], names) or Column(path) for path in layout.text_columns]

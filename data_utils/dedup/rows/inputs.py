@@ -13,7 +13,8 @@ from data_utils.dedup import store
 from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.errors import DataError, listed, printable, quoted
-from data_utils.examples.columns import ColumnMapping, plain
+from data_utils.examples.cells import plain
+from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
 from data_utils.readers.columnar import ColumnarReader
 from data_utils.readers.files import Part

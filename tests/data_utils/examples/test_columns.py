@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import tiny
-from reading import answered, asked, read
+from reading import answered, asked, one, read
 
 from data_utils import create_prompt_dataset, get_raw_dataset
 from data_utils.errors import DataError
@@ -19,11 +19,6 @@ def sharegpt(*contents):
 
 def reply(text):
     return messages(text, roles=["assistant"])
-
-
-def one(row, tmp_path, **options):
-    (example,) = read(tiny.write_rows(tmp_path / "row.jsonl", [row]), **options)
-    return example
 
 
 MARKED = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
@@ -94,9 +89,7 @@ def test_shapes_are_recognised(row, example, tmp_path):
         ({"title": "a", "chosen": "b", "rejected": "c"}, '"chosen" is not a whole dialogue. Name it with --data_col'),
         ({"prompt": "a", "Prompt": "b"}, "could each be the prompt"),
         ({"messages": "hello"}, '"messages" must be a list of messages'),
-        ({"messages": messages("a", roles=["tool"])}, 'message 1 in "messages" has the role "tool"'),
-        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [1]}]}, "calls a tool"),
-        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "cannot be left out of the loss"),
+        ({"messages": messages("a", roles=["judge"])}, 'message 1 in "messages" has the role "judge"'),
         ({"messages": messages([{"type": "image_url"}])}, "has a part that is not text"),
         ({"chosen": messages(*"abcd"), "rejected": messages(*"axcd")}, "differ before their last turns"),
         (
@@ -104,8 +97,7 @@ def test_shapes_are_recognised(row, example, tmp_path):
             "differ before their first answers",
         ),
         ({"prompt": "x", "chosen": messages(*"ab")}, "does not hold the row's"),
-        ({"prompt": "Human: a\nAssistant: Sure,"}, "ends with text of the assistant"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c", "score_chosen": "4,5"}, "must be a number"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "score_chosen": "good"}, "must be a number"),
     ],
     ids=itertools.count(),
 )

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from data_utils.examples.conversation import ToolCall, Turn, make_example
+from data_utils.examples.conversation import ToolCall, Turn
+from data_utils.examples.prompts import make_example
 
 
 @pytest.mark.parametrize(
