@@ -105,7 +105,7 @@ def _turn(message: Any, dialogue: Collection[Any]) -> Turn:
         content, calls = written_calls(content) if isinstance(content, str) else ("", tool_calls(content))
         if not calls:
             raise DataError(f"has the role {quoted(given_role)}, but no call")
-    if is_list(content):
+    if content is not None and is_list(content):
         content, thought, more_calls = _parts(content)
         if role != "assistant" and (thought or more_calls):
             raise DataError("has a part with reasoning or a call, which only the assistant's messages can have")
@@ -124,7 +124,7 @@ def _text(value: Any, field: str) -> str:
 
 def _reasoning(fields: Fields) -> str:
     for name in _REASONING_FIELDS:
-        value: Any = fields.get(name, False)
+        value = fields.get(name, False)
         if not isinstance(value, bool):  # a flag only says that the model was let think
             text = _parts(value)[0] if is_list(value) else _text(value, name)
             if text.strip():

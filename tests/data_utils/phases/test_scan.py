@@ -90,13 +90,13 @@ def test_a_phase_has_the_same_rows_and_figures_after_another_has_scanned_the_fil
         return rows, report.sources, report.dropped, list(report.bad_rows())
 
     rows = [{"prompt": f"red {number}", "chosen": "cat", "rejected": "dog"} for number in range(30)]
-    rows[4]["prompt"] = "Human: a\nAssistant: Sure,"
+    rows[4]["prompt"] = '[{"role": "judge", "content": "a"}]'
     WRITERS[name](Path(name), rows)
     phase_of(name, 1, skip_bad_rows=True)
     later = outcome(phase_of(name, 2, skip_bad_rows=True))
     assert later == outcome(phase_of(name, 2, "other", skip_bad_rows=True))
     assert len(later[-1]) == 1
-    with pytest.raises(DataError, match="ends with text of the assistant"):
+    with pytest.raises(DataError, match="has the role"):
         phase_of(name, 2)
 
 

@@ -216,7 +216,7 @@ def test_a_text_file_is_a_row_per_line():
         ("a.jsonl", "[1]", "line 3: found a JSON list"),
         ("a.jsonl", '{"text": "a"}', 'line 3: the rows above are read by their "prompt", but this one has "text"'),
         ("a.jsonl", '{"prompt": "a", "rejected": "c"}', 'line 3: no "chosen"'),
-        ("a.jsonl", '{"prompt": "a", "Answer": 1, "output": 2}', 'line 3: the columns "Answer", "output" could each'),
+        ("a.jsonl", '{"prompt": "a", "Response": 1, "output": 2}', 'line 3: the columns "Response", "output" could'),
         ("a.jsonl", '{"prompt": {"text": "b"}}', 'line 3: "prompt" must be text, not dict'),
         ("a.jsonl", '{"prompt": "\\ud83d"}', 'line 3: "prompt" holds half of a surrogate'),
         ("a.jsonl", '{"prompt": ' + "9" * 5000 + "}", "line 3: a number has too many digits"),
