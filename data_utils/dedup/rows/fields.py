@@ -1,5 +1,7 @@
 """Decides what of a row is compared: its four fields, its address and its topic."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -9,7 +11,7 @@ from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TE
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.examples.cells import is_list, text_of
 from data_utils.examples.columns import Column, ColumnMapping, first_present
-from data_utils.examples.conversation import Example
+from data_utils.examples.conversation import Example, Turn
 from data_utils.examples.messages import message_turns
 from data_utils.examples.shape import Shape
 from data_utils.sources.local import Names
@@ -34,11 +36,38 @@ def fields_of(example: Example) -> Fields:
     if example.text is not None:
         return Fields(prompt=example.text, kind=TEXT)
     system, prompt = (
-        "\n".join([turn.content for turn in example.prompt if (turn.role == "system") == wanted])
+        "\n".join([turn.text for turn in example.prompt if (turn.role == "system") == wanted])
         for wanted in (True, False)
     )
     rejected = example.rejected_text or ""
-    return Fields(system, prompt, example.chosen_text or "", rejected, PAIR if rejected else DIALOGUE)
+    turns = [turn for turn in (*example.prompt, example.chosen, example.rejected) if turn]
+    if example.tools or any(
+        turn.reasoning or turn.tool_calls or not turn.wanted or turn.role == "tool" for turn in turns
+    ):
+        system = _digest(system, example, turns)
+    return Fields(
+        system, prompt, example.chosen.text if example.chosen else "", rejected, PAIR if rejected else DIALOGUE
+    )
+
+
+def _digest(system: str, example: Example, turns: Sequence[Turn]) -> str:
+    """One word for the system field, which only rows with the same tools, calls, results, reasoning and masks share.
+
+    As text, one changed argument or label would be lost among the words that two rows have in common.
+    """
+    details = [
+        [
+            turn.wanted,
+            turn.reasoning.casefold().split(),
+            [call.text for call in turn.tool_calls],
+            turn.content.split() if turn.role == "tool" else [],
+        ]
+        for turn in turns
+    ]
+    if example.rejected:  # in one order for both, so that a pair with its sides flipped is still found
+        details[-2:] = sorted(details[-2:], key=str)
+    text = json.dumps([system.casefold().split(), example.tools, details], sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 class Layout(NamedTuple):
@@ -124,7 +153,7 @@ def _text(value: Any, column: Column) -> str:
         return text_of(value, str(column)) or ""
     items: Sequence[Any] = value
     if any(isinstance(item, Mapping) for item in items):
-        items = [turn.content for turn in message_turns(items, str(column)) if turn.role != "system"]
+        items = [turn.text for turn in message_turns(items, str(column)) if turn.role != "system"]
     return "\n".join(text_of(item, str(column)) or "" for item in items)
 
 
