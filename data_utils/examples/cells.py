@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any
 
 from data_utils.errors import DataError, quoted
+from data_utils.readers.numerals import numbers_in
 from data_utils.readers.records import Unreadable
 from data_utils.readers.streams import undecoded_position
-from data_utils.readers.tables import numbers_in
 
 WRITTEN_MESSAGES = re.compile(
     r"""\[?\s*\{\s*(["'])(?:role|from|content|value|tool_calls|reasoning_content|thinking|weight)\1\s*:"""

@@ -44,6 +44,7 @@ USUAL_PROMPT_NAMES = " ".join([*_USUAL_NAMES["messages"], *_USUAL_NAMES["prompt"
 _EXAMPLE = "--data_columns prompt=COLUMN chosen=COLUMN"
 _PAIRED_NAME = re.compile(r"(response|answer|output|completion|conversation)(_?)(a|0|1)")
 _NEXT_SUFFIXES = {"a": ("b", "c"), "0": ("1", "2"), "1": ("2", "3")}
+_OUTRANK_TWO_ANSWERS = {"completion", "response", "output", *_USUAL_NAMES["rejected"][0].split()}
 # What may say which of two answers is the better one, in order.
 _VERDICT_NAMES = {
     "preference": "overall_preference preference_strength",
@@ -107,6 +108,10 @@ class ColumnMapping:
         """Whether these columns fill every role that is mapped."""
         return bool(self.paths) and len(self.mapped(names)) == len(self.paths)
 
+    def settles(self, names: Sequence[str]) -> bool:
+        """Whether the user has said how to read these columns, so that the rows are taken as they stand."""
+        return self.applies_to(names)
+
     def why_not(self, names: Sequence[str]) -> str:
         """A sentence on the first mapped column that is missing."""
         path = next(paths[0] for role, paths in self.paths.items() if role not in self.mapped(names))
@@ -142,8 +147,8 @@ class ColumnMapping:
         """The roles of columns such as response_a and response_b, if another column says which is better."""
         taken = {column.name for column in roles.values()}
         free = {plain(name): Column(name) for name in names if name not in taken}
-        has_rejected = bool(free.keys() & _USUAL_NAMES["rejected"][0].split()) and "answer_a" not in roles
-        if has_rejected or roles.keys() & {"chosen", "rejected", "text"} or "answer_a" in self.unfilled:
+        has_own_answer = bool(free.keys() & _OUTRANK_TWO_ANSWERS) and "answer_a" not in roles
+        if has_own_answer or roles.keys() & {"chosen", "rejected", "text"} or "answer_a" in self.unfilled:
             return {}
         found, suffixes = ({}, "ab") if "answer_a" in roles else _paired_columns(free)
         if not found and "answer_a" not in roles:

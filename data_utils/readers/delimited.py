@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, starmap
 from typing import Any
 
@@ -52,7 +53,8 @@ class DelimitedReader:
 
     def rows(self, stream: Stream) -> Rows:
         if self._header is not None:
-            for row in table_rows(stream, self._header, _cells(stream, self._dialect, below=self._header.number)):
+            cells = partial(_cells, stream, self._dialect, below=self._header.number)
+            for row in table_rows(stream, self._header, cells):
                 if isinstance(row, _SwallowedLines):
                     raise DataError(f"{row}. Fix the quote: it hides where rows end, so it cannot be skipped.")
                 yield row

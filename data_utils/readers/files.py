@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import compress, takewhile
+from itertools import chain, compress, takewhile
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -17,8 +17,9 @@ from data_utils.readers.artifacts import is_artifact, is_artifact_folder
 from data_utils.readers.columnar import COLUMNAR_STARTS, ColumnarReader
 from data_utils.readers.delimited import DelimitedReader, PlainReader
 from data_utils.readers.json_files import JsonReader
-from data_utils.readers.records import Origin, ReadOptions, Rows
+from data_utils.readers.records import BadRow, Origin, ReadOptions, Record, Rows
 from data_utils.readers.streams import BLANK, COMPRESSION_SUFFIXES, Stream, format_suffix, open_stream
+from data_utils.readers.trees import is_tree_row, tree_rows
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TEXT = (*_JSON, ".csv", ".tsv", ".txt")
@@ -30,6 +31,7 @@ SPLIT_WORD = re.compile("|".join(["train(ing)?", *EVAL_SPLITS]), re.IGNORECASE)
 _SPLIT_WORDS = {"training": "train", "trainset": "train", "testing": "test", "testset": "test", "evaluation": "eval"}
 _FILLER_WORDS = {"of", "data", "set", "split", *(suffix[1:] for suffix in (*DATA_SUFFIXES, *COMPRESSION_SUFFIXES))}
 _METADATA_FILES = ("metadata.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_BAD_ROWS_LOOKED_PAST = 100
 _ZIP_START = b"PK\x03\x04"
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx without a password, or as CSV",
@@ -49,19 +51,33 @@ class Part(Origin):
     """One file, or one sheet of a workbook. Each pass opens it once and reads it anew, so no process holds its rows."""
 
     reader: Reader | None = None
+    has_trees: bool | None = None  # whether its rows are joined from messages; known once it has been read
 
     def __iter__(self) -> Rows:
         with open_stream(self) as stream:
-            yield from self.reader_of(stream).rows(stream)
+            yield from self.rows(stream)
+
+    def rows(self, stream: Stream) -> Rows:
+        """One pass over the file, which is open already."""
+        rows = self.reader_of(stream).rows(stream)
+        head: list[Record | BadRow] = []
+        for row in rows:
+            head.append(row)
+            if isinstance(row, Record) or len(head) == _BAD_ROWS_LOOKED_PAST:
+                break
+        first = head[-1] if head else None
+        is_mapped = self.options.is_mapped
+        self.has_trees = isinstance(first, Record) and is_tree_row(first) and not (is_mapped and is_mapped(list(first)))
+        return tree_rows(chain(head, rows), self) if self.has_trees else chain(head, rows)
 
     def select(self, wanted: Iterator[int]) -> Rows:
         """Takes one flag from `wanted` for each of its rows, and no more."""
         with open_stream(self) as stream:
             reader = self.reader_of(stream)
-            if isinstance(reader, JsonReader):
+            if isinstance(reader, JsonReader) and self.has_trees is False:
                 yield from reader.select(stream, wanted)
             else:
-                yield from compress(reader.rows(stream), wanted)
+                yield from compress(self.rows(stream), wanted)
 
     def reader_of(self, stream: Stream) -> Reader:
         """The file's content counts for more than its name."""

@@ -1,6 +1,6 @@
 """What every reader yields, and the limits on a row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ TOO_DEEP = f"the row is nested too deeply, over the limit of {MAX_NESTING} level
 class ReadOptions:
     known_columns: Callable[[Sequence[str]], int] = len  # how many of these names have a use; it finds the header
     encoding: str | None = None  # of text files that are not Unicode
+    is_mapped: Callable[[Sequence[str]], bool] | None = None  # whether the user has said how to read these columns
 
 
 @dataclass(eq=False)
@@ -35,6 +36,14 @@ class Origin:
         """A line or a row, as messages name it."""
         sheet = "" if self.sheet is None else f", sheet {self.sheet}"
         return f"{self.path}{sheet}, {self.unit} {number}" + ("" if column is None else f", column {column}")
+
+    def record(self, values: Mapping[str, Any], number: int, column: int | None = None) -> "Record":
+        """A row with its place in here."""
+        record = Record(values)
+        record.part = self
+        record.number = number
+        record.column = column
+        return record
 
     def note(self, text: str) -> None:
         self.notes[safe_line(text)] = None

@@ -152,11 +152,7 @@ class Stream:
         """Gives a row, or its fault, its place in this file."""
         if isinstance(values, Fault):
             return BadRow(self.origin.place(number + values.lines_down, values.column or column), values.problem)
-        record = Record(values)
-        record.part = self.origin
-        record.number = number
-        record.column = column
-        return record
+        return self.origin.record(values, number, column)
 
 
 def _encoding_of(sample: bytes, given: str | None) -> str:

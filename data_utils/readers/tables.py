@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from data_utils.readers.records import BadRow, Fault, ReadOptions, Rows, Unreadable
+from data_utils.readers.records import BadRow, Fault, Origin, ReadOptions, Rows, Unreadable
 from data_utils.readers.streams import Stream
+from data_utils.readers.totals import is_total
 
 HEADER_SEARCH_ROWS = 30
 _JOINER = "\u2060"
@@ -14,11 +15,6 @@ _MARK = "'" + _JOINER
 _RETURN = "\u240d"  # the symbol for a carriage return; the character itself would be read back as a line feed
 _NEEDS_MARK = re.compile(rf"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|{_MARK}")
 _NUMBER = re.compile(r" *[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-# By the decimal mark. The other mark, a space or an apostrophe may part the thousands.
-_WRITTEN_NUMBERS = {
-    mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{other}\s'\u2019]\d{{3}})+)([{mark}]\d+)?")
-    for mark, other in (",.", ".,")
-}
 _ESCAPE = re.compile(f"{_JOINER}([{_JOINER}{_RETURN}])")
 
 
@@ -36,17 +32,6 @@ class Header(NamedTuple):
 def filled(cells: Sequence[Any]) -> int:
     """The count of cells that are not blank."""
     return sum(bool(str(cell).strip()) for cell in cells)
-
-
-def numbers_in(text: str) -> list[float]:
-    """What a cell may mean as a number, with a decimal comma or point: two values for 1,234, and none for words."""
-    text = text.strip().replace("\u2212", "-")
-    readings = [
-        float(re.sub(rf"[^\d{mark}-]", "", text).replace(mark, "."))
-        for mark, pattern in _WRITTEN_NUMBERS.items()
-        if pattern.fullmatch(text)
-    ]
-    return sorted(set(readings), key=abs)
 
 
 def find_header(first_rows: Sequence[Cells], options: ReadOptions) -> Header | None:
@@ -70,8 +55,8 @@ def find_header(first_rows: Sequence[Cells], options: ReadOptions) -> Header | N
     return found or next((Header(0, number, cells) for number, cells in rows if filled(cells) >= usual), None)
 
 
-def table_rows(stream: Stream, header: Header, rows: Iterable[Cells | BadRow]) -> Rows:
-    """`rows` are those below the header. Every cell is text, so that 007 and NA survive."""
+def table_rows(stream: Stream, header: Header, rows: Callable[[], Iterable[Cells | BadRow]]) -> Rows:
+    """`rows` reads those below the header. Every cell is text, so that 007 and NA survive."""
     origin = stream.origin
     names = [name.strip() for name in header.names]
     while not names[-1]:
@@ -82,7 +67,7 @@ def table_rows(stream: Stream, header: Header, rows: Iterable[Cells | BadRow]) -
     }
     if header.number > 1:
         origin.note(f"the header is on {origin.unit} {header.number}; what stands above it is passed over")
-    for row in rows:
+    for row in _without_total(rows, origin):
         if isinstance(row, BadRow):
             yield row
             continue
@@ -95,6 +80,22 @@ def table_rows(stream: Stream, header: Header, rows: Iterable[Cells | BadRow]) -
             yield stream.row(Fault(problem + advice, min(len(cells), len(names)) + 1), number)
         else:
             yield stream.row({name: cells[index] for index, name in named} | repeated, number)
+
+
+def _without_total(rows: Callable[[], Iterable[Cells | BadRow]], origin: Origin) -> Iterator[Cells | BadRow]:
+    last = None
+    for row in rows():
+        if last is not None:
+            yield last
+        last = row
+
+    def above(end: int) -> Iterator[list[Any]]:
+        yield from (row.values for row in rows() if isinstance(row, Cells) and row.number < end)
+
+    if isinstance(last, Cells) and is_total(last.values, above(last.number)):
+        origin.note(f"1 row is left out: {origin.unit} {last.number} is the total of those above it")
+    elif last is not None:
+        yield last
 
 
 def as_text_cell(text: str) -> str:

@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -29,7 +30,7 @@ class SheetReader(NamedTuple):
 
     def rows(self, stream: Stream) -> Rows:
         with _open_workbook(stream) as book:
-            cells = book.cells(self.title, self.header.number + 1, len(self.header.names))
+            cells = partial(book.cells, self.title, self.header.number + 1, len(self.header.names))
             yield from table_rows(stream, self.header, cells)
 
 

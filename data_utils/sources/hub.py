@@ -12,6 +12,8 @@ from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
 from data_utils.readers.columnar import tool_fields, with_structs
 from data_utils.readers.files import EVAL_SPLITS
+from data_utils.readers.records import BadRow, Origin, Record
+from data_utils.readers.trees import is_tree_row, tree_rows
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.local import TabularSource
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
@@ -37,6 +39,8 @@ class HubSource(TabularSource):
         self._train_split = train_split or "train"
         self._eval_split = eval_split or entry.eval_split
         self._advice = advice
+        self._origin = Origin(Path(name), unit="row")
+        self._joined: dict[bool, list[Record | BadRow]] = {}
 
     @cached_property
     def tables(self) -> dict[str, Any]:
@@ -74,8 +78,24 @@ class HubSource(TabularSource):
             advice = "Name one as OWNER/NAME:CONFIG." if "Config name is missing" in str(error) else self._advice
             raise DataError(f"{self.name} cannot be loaded from the Hub ({summary_of(error)}). {advice}") from None
 
+    @cached_property
+    def has_trees(self) -> bool:
+        """Whether its rows are joined from messages, as OpenAssistant's are."""
+        table = self.tables["train"]
+        names = table.column_names
+        if self.columns.settles(names) or not {"message_id", "message_tree_id"} & {*names}:
+            return False
+        return len(table) > 0 and is_tree_row(table[0])
+
     def samples(self, held_out: bool) -> Any:
-        return self.tables.get("eval", ()) if held_out else self.tables["train"]
+        table = self.tables.get("eval", ()) if held_out else self.tables["train"]
+        if not (self.has_trees and table):
+            return table
+        if held_out not in self._joined:
+            origin = Origin(Path(f"{self.name}@{self._eval_split}"), unit="row") if held_out else self._origin
+            records = (origin.record(row, number) for number, row in enumerate(table, start=1))
+            self._joined[held_out] = list(tree_rows(records, origin))
+        return self._joined[held_out]
 
     @cached_property
     def _tool_fields(self) -> list[Any]:
@@ -99,4 +119,4 @@ class HubSource(TabularSource):
     def notes(self) -> list[str]:
         evaluates = [f"evaluates on its {self._eval_split} split"] if "eval" in self.tables else []
         shapes = dict.fromkeys(map(str, self._shapes_in_use()))
-        return [*shapes, f"trains on its {self._train_split} split", *evaluates]
+        return [*shapes, *self._origin.notes, f"trains on its {self._train_split} split", *evaluates]

@@ -145,7 +145,7 @@ class SourceLoader(PromptRawDataset):
         super().__init__(options.output_path, options.seed, options.local_rank, source.name)
         self._source = source
         self._own_splits: dict[str, Any] = {"train": _Rows(source, False)}
-        if isinstance(source, HubSource):
+        if isinstance(source, HubSource) and not source.has_trees:
             self._own_splits = source.tables
         elif any(True for _ in source.samples(held_out=True)):
             self._own_splits["eval"] = _Rows(source, True)

@@ -71,7 +71,8 @@ class FileSource(TabularSource):
 
     @cached_property
     def splits(self) -> Splits:
-        return open_splits(self.files, ReadOptions(self.columns.known_columns, self._encoding))
+        options = ReadOptions(self.columns.known_columns, self._encoding, self.columns.settles)
+        return open_splits(self.files, options)
 
     def samples(self, held_out: bool) -> Iterator[Any]:
         return chain.from_iterable(self.splits.held_out if held_out else self.splits.train)

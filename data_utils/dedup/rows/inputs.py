@@ -48,6 +48,10 @@ class KnownColumns(ColumnMapping):
         super().__init__(layout.data_columns)
         named = [*layout.text_columns, layout.url_column, layout.topic_column]
         self._known = self._known | {plain(name) for name in named if name}
+        self._has_text_columns = bool(layout.text_columns)
+
+    def settles(self, names: Sequence[str]) -> bool:
+        return self._has_text_columns or super().settles(names)
 
 
 def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: bool) -> Iterator[Block]:
@@ -98,14 +102,16 @@ def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:
     source = str(part.path)
     with open_stream(part) as stream:
         reader = part.reader_of(stream)
-        if isinstance(reader, ColumnarReader):
+        if isinstance(reader, ColumnarReader) and not part.has_trees:
             for number, batches in enumerate(_grouped(reader.batches(stream), lambda batch: batch.nbytes)):
                 content = table_bytes(pa.Table.from_batches(batches))
                 yield TableBlock(_spool(content, folder), layout, source, number > 0)
-        elif isinstance(reader, JsonReader) and reader.is_divisible and stream.encoding == "utf-8":
+        elif (
+            isinstance(reader, JsonReader) and reader.is_divisible and stream.encoding == "utf-8" and not part.has_trees
+        ):
             yield from _line_blocks(stream, layout, folder)
         else:
-            yield from spooled((_entry(row, layout, row.place) for row in reader.rows(stream)), source, folder)
+            yield from spooled((_entry(row, layout, row.place) for row in part.rows(stream)), source, folder)
 
 
 def _line_blocks(stream: Stream, layout: Layout, folder: str) -> Iterator[Block]:
