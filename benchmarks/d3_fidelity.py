@@ -57,7 +57,7 @@ def main() -> None:
         exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     corpus = open_corpus(config, Phase.SFT)
     request = phase_request(config, Phase.SFT, SplitPlan(config.data_split), config.max_seq_len)
-    rows = load_phase(corpus, request, source.chat_format("auto")).train
+    rows = load_phase(corpus, request, source.chat_format()).train
     unseen = epoch_batches(len(rows), BATCH["per_device_train_batch_size"], arguments.seed, 0)[WARM_UP_STEPS:]
     batches = ([rows[index] for index in batch] for batch in unseen)
 

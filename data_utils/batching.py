@@ -17,10 +17,11 @@ class TokenRow(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A stretch of the flat run. It attends to itself, and to the whole of its prefix."""
+    """A stretch of the flat run. It attends to itself, and to the tokens that it shares with an earlier one."""
 
     length: int
-    prefix: int | None = None  # index of the segment that this one continues
+    trunk: int | None = None  # index of the segment that this one branches off
+    shared: int = 0  # after so many of that one's tokens
 
 
 @dataclass(frozen=True)
@@ -43,28 +44,22 @@ def shared_prefix_length(sequences: Sequence[Tensor | Sequence[int]]) -> int:
 
 
 def pack(groups: Sequence[Sequence[TokenRow]]) -> PackedBatch:
-    """Lay rows end to end. The rows of one group hold their common prefix once."""
+    """Lay rows end to end. What a row starts with in common with the first of its group is held once."""
     pieces: list[Tensor] = []
     positions: list[Tensor] = []
     segments: list[Segment] = []
     wanted: list[Tensor] = []
     end = 0
-
-    def append(ids: Tensor, first_position: int, prefix: int | None) -> int:
-        nonlocal end
-        pieces.append(ids)
-        positions.append(torch.arange(first_position, first_position + len(ids)))
-        segments.append(Segment(len(ids), prefix))
-        end += len(ids)
-        return end - len(ids)
-
     for group in groups:
-        shared = shared_prefix_length([row.ids for row in group]) if len(group) > 1 else 0
-        prefix = len(segments) if shared else None
-        prefix_start = append(group[0].ids[:shared], 0, None) if shared else 0
-        for row in group:
-            start = append(row.ids[shared:], shared, prefix)
-            wanted.append(row.wanted + torch.where(row.wanted < shared, prefix_start, start - shared))
+        trunk = len(segments)
+        trunk_start = end
+        for place, row in enumerate(group):
+            shared = shared_prefix_length([group[0].ids, row.ids]) if place else 0
+            pieces.append(row.ids[shared:])
+            positions.append(torch.arange(shared, len(row.ids)))
+            segments.append(Segment(len(row.ids) - shared, trunk if shared else None, shared))
+            wanted.append(row.wanted + torch.where(row.wanted < shared, trunk_start, end - shared))
+            end += len(row.ids) - shared
     rows = [row for group in groups for row in group]
     return PackedBatch(torch.cat(pieces), torch.cat(positions), segments, torch.cat(wanted), rows)
 

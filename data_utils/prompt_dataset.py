@@ -17,6 +17,7 @@ from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import Given
 from data_utils.sources.registry import PromptRawDataset
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.templates import TemplateOptions
 
 Create = Callable[..., tuple[PhaseDataset, PhaseDataset]]
 
@@ -59,6 +60,9 @@ def create_prompt_dataset(
     *,
     eval_fraction: float = 0.1,
     prompt_format: str = "auto",
+    chat_template: str | os.PathLike[str] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | str | None = None,
+    system_prompt: str | None = None,
     train_on: str = "assistant",
     data_columns: Mapping[str, str] | Sequence[str] | None = None,
     data_weights: Sequence[float] | None = None,
@@ -79,7 +83,9 @@ def create_prompt_dataset(
     options = SourceOptions(str(cache.cache_folder(output_path)), seed, local_rank, columns, data_encoding)
     duplicates = dedup_request(dedup, dedup_layers, dedup_preset, dedup_encoder)
     corpus = Corpus(data_path, sft_only_data_path, options, data_weights, skip_bad_rows, duplicates, reload)
-    return open_phase(corpus, request, ChatFormat(tokenizer, prompt_format, end_of_conversation_token))
+    template = TemplateOptions(prompt_format, chat_template, chat_template_kwargs, system_prompt)
+    train, held_out = open_phase(corpus, request, ChatFormat(tokenizer, template, end_of_conversation_token))
+    return train.unbranched(), held_out.unbranched()
 
 
 def _phase(given: int | str) -> Phase:

@@ -43,16 +43,10 @@ from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import columns_as_json, hash_of
 from data_utils.tokenization.chat_format import ChatFormat
-from data_utils.tokenization.truncation import (
-    TRAIN_ON,
-    LanguageModelingTokenizer,
-    PreferenceTokenizer,
-    PromptTokenizer,
-    RowTokenizer,
-    TokenizedRows,
-)
+from data_utils.tokenization.language_modeling import TRAIN_ON, LanguageModelingTokenizer
+from data_utils.tokenization.truncation import PreferenceTokenizer, PromptTokenizer, RowTokenizer, TokenizedRows
 
-# Raise this when the same input would give other tokens. Checkpoints that were made before then refuse to resume.
+# Checkpoints hold this, and refuse to resume if it is raised. The cache has a revision of its own for mended rows.
 _TOKENS_REVISION = 3
 _ROWS_PER_BATCH = 500
 _CHARACTERS_PER_BATCH = 1_000_000
@@ -60,7 +54,7 @@ _CHARACTERS_PER_BATCH = 1_000_000
 _THREADS = 3
 _ANSWERS_MEASURED = 4000
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_FIGURES = ("dropped", "cut", "cut_rows", "lengths", "uncut_lengths", "overlap", "answer_tokens", "elsewhere")
+_FIGURES = ("dropped", "cut", "cut_rows", "lengths", "uncut_lengths", "overlap", "answer_tokens", "elsewhere", "date")
 
 
 @dataclass(frozen=True)
@@ -145,10 +139,15 @@ def _open(
     def build(folder: Path) -> cache.Manifest:
         corpus.check_columns()
         selection = PhaseSelection(corpus, request.split, phase, request.eval_fraction, request.keeps_duplicates, seen)
-        return {"identity": identity, **_Builder(folder, request, selection, chat_format).build(members)}
+        figures = _Builder(folder, request, selection, chat_format).build(members)
+        return {"identity": identity, "date": chat_format.date, **figures}
 
-    folder = cache.folder_for(corpus.options.output_path, phase.label, identity)
-    manifest, was_built = cache.open_or_build(folder, build, corpus.reload)
+    # Rows of any day will do, unless a run goes on that had those of another.
+    for date in (None, chat_format.date):
+        folder = cache.folder_for(corpus.options.output_path, phase.label, [identity, chat_format.cache_key, date])
+        manifest, was_built = cache.open_or_build(folder, build, corpus.reload)
+        if not chat_format.is_date_fixed or manifest["date"] == chat_format.date:
+            break
     # A cache follows the content, so its sources may have had other names when it was built.
     sources = [each | {"name": member.source.name} for each, member in zip(manifest["sources"], members, strict=True)]
     rows = [source["train"] for source in sources]
@@ -190,6 +189,7 @@ class _Picked(NamedTuple):
     example: Example
     beside: dict[str, str]  # the JSON that travels with a PPO prompt
     standing: tuple[int, int, float] | None  # its cluster, quality and score, for a schedule
+    place: str  # for a message
 
 
 class _Builder:
@@ -246,6 +246,10 @@ class _Builder:
         before = {name: side.rows for name, side in self._sides.items()}
         picked = with_progress(self._picked(member), f"tokenising for {self._request.phase.label}")
         for batch, tokenized in _tokenized(_batches(picked), self._tokenize):
+            if tokenized.without_place and not member.skip_bad_rows:
+                index = min(tokenized.without_place)
+                problem = tokenized.without_place[index]
+                raise DataError(f"{batch[index].place}: {problem}. --skip_bad_rows leaves such rows out.")
             self._write(batch, tokenized)
         train, held_out = (side.rows - before[name] for name, side in self._sides.items())
         scan = member.scan
@@ -253,14 +257,16 @@ class _Builder:
 
     def _picked(self, member: Member) -> Iterator[_Picked]:
         request = self._request
-        for side, sample, verdicts, number in self._selection.samples(member):
+        for side, sample, verdicts, number, held_out in self._selection.samples(member):
             if isinstance(sample, BadRow):
                 raise DataError(CHANGED_WHILE_READ)
             example = member.source.example(sample)
             beside = {"columns": columns_as_json(example.columns)} if request.phase is Phase.PPO else {}
             if request.keeps_turns:
                 turns = [turn.stored() for turn in example.prompt]
-                beside["dialogue"] = json.dumps([turns, example.as_messages], ensure_ascii=False)
+                beside["dialogue"] = json.dumps(
+                    [turns, example.as_messages, example.tools, example.closed], ensure_ascii=False
+                )
             if example.columns:  # they may be large, and a batch's size does not count them
                 example = example._replace(columns={})
             if verdicts and request.phase is Phase.SFT and example.text and number in verdicts.cuts:
@@ -269,7 +275,7 @@ class _Builder:
             standing = None
             if verdicts and request.keeps_duplicates and side == "train":
                 standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
-            yield _Picked(side, example, beside, standing)
+            yield _Picked(side, example, beside, standing, member.source.place(sample, number + 1, held_out))
 
     def _write(self, batch: Sequence[_Picked], tokenized: TokenizedRows) -> None:
         for name, side in self._sides.items():

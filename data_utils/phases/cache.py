@@ -23,9 +23,9 @@ from data_utils.sources.base import hash_of
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Raise this when a cache gains a file or a figure, or when the same bytes are read as other rows.
+# Raise this when a cache gains a file or a figure, or when the same bytes are read as other rows or tokens.
 # It is no part of the fingerprints that checkpoints hold.
-_LAYOUT_REVISION = 3
+_LAYOUT_REVISION = 4
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
 Manifest = dict[str, Any]

@@ -1,5 +1,6 @@
 """One side of a phase's cache as a data set, read from a memory-mapped Arrow file and blended by weight."""
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ HELD_OUT_OPENINGS = "held_out_openings"
 STANDINGS = "standings"  # of the training rows among their duplicates, for a schedule
 TOKEN_COLUMNS = {Phase.SFT: ["input_ids"], Phase.REWARD: ["shared", "chosen", "rejected"], Phase.PPO: ["prompt"]}
 _OTHER_COLUMNS = {
-    Phase.SFT: [("label_spans", pa.list_(pa.int32()))],
+    Phase.SFT: [("label_spans", pa.list_(pa.int32())), ("branches", pa.list_(pa.list_(pa.int32())))],
     Phase.REWARD: [],
     Phase.PPO: [("columns", pa.string()), ("dialogue", pa.string())],
 }
@@ -68,6 +69,7 @@ class PhaseReport:
     overlap: dict[str, int]
     answer_tokens: int  # 99% of the chosen answers have no more
     elsewhere: int  # rows that are left to other phases
+    date: str | None  # that the chat template printed as today's
 
     @property
     def rows_read(self) -> int:
@@ -97,6 +99,7 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         self._table = cache.read_table(report.folder, side)
         self._pad_token_id = pad_token_id
         self._order = order
+        self._branches: NDArray[np.int64] | None = None  # which sequence of its stored row each row is
         self.phase = phase
         self.tokens = sizes["tokens"] if order is None else int(self.row_tokens().sum())
         self.longest = sizes["longest"]
@@ -109,21 +112,34 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         stored = int(index if self._order is None else self._order[index])
         cells = [column[stored] for column in self._table.columns]
         if self.phase is Phase.SFT:
-            ids, label_spans = map(as_tensor, cells)
-            labels = torch.full_like(ids, IGNORED_LABEL)
-            for start, end in label_spans.view(-1, 2).tolist():
-                labels[start:end] = ids[start:end]
-            labels[0] = IGNORED_LABEL  # nothing comes before it to predict it from
-            return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+            trunk, *branches = _sequences(as_tensor(cells[0]), cells[1].as_py(), cells[2].as_py())
+            if self._branches is None:
+                return trunk | ({"branches": branches} if branches else {})
+            sequence = (trunk, *branches)[self._branches[index]]
+            return {name: sequence[name] for name in trunk}
         if self.phase is Phase.REWARD:
             shared, chosen, rejected = map(as_tensor, cells)
             row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
         else:
             row = {"prompt": as_tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
             if cells[2].is_valid:
-                turns, as_messages = json.loads(cells[2].as_py())
-                row |= {"turns": tuple(map(Turn.from_stored, turns)), "as_messages": as_messages}
+                turns, as_messages, tools, closed = json.loads(cells[2].as_py())
+                row["turns"] = tuple(map(Turn.from_stored, turns))
+                row |= {"as_messages": as_messages, "tools": tuple(tools), "closed": closed}
         return {**row, "pad_token_id": self._pad_token_id}
+
+    def unbranched(self) -> "PhaseDataset":
+        """For a loop that pads: each branch of an SFT row becomes a row of its own."""
+        if self.phase is not Phase.SFT or not len(self):
+            return self
+        order = np.arange(len(self)) if self._order is None else self._order
+        counts = 1 + _list_lengths(self._table["branches"])[order]
+        if counts.max() == 1:
+            return self
+        flat = copy.copy(self)
+        flat._order = np.repeat(order, counts)
+        flat._branches = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(counts.sum())  # in the dialogue's order
+        return flat
 
     def standings(self) -> dict[str, NDArray[Any]]:
         """What `DedupSchedule` needs of each row, if the cache has kept its duplicates."""
@@ -134,8 +150,30 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         """[rows], the tokens of each. What a pair shares counts once."""
         stored = np.zeros(self._table.num_rows, np.int64)
         for name in TOKEN_COLUMNS[self.phase]:
-            stored += np.concatenate([np.diff(chunk.offsets) for chunk in self._table[name].chunks])
+            stored += _list_lengths(self._table[name])
         return stored if self._order is None else stored[self._order]
+
+
+def _list_lengths(column: pa.ChunkedArray) -> NDArray[np.int64]:
+    return np.concatenate([np.diff(chunk.offsets) for chunk in column.chunks])
+
+
+def _sequences(ids: Tensor, label_spans: list[int], branches: list[list[int]]) -> list[dict[str, Any]]:
+    """A stored SFT row's trunk and its branches, each as a whole sequence."""
+    start = len(ids) - sum(branch[1] for branch in branches)
+    sequences = [_labelled(ids[:start], label_spans)]
+    for shared, own, *spans in branches:
+        sequences.append(_labelled(torch.cat([ids[:shared], ids[start : start + own]]), spans) | {"shared": shared})
+        start += own
+    return sequences
+
+
+def _labelled(ids: Tensor, bounds: list[int]) -> dict[str, Any]:
+    labels = torch.full_like(ids, IGNORED_LABEL)
+    for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+        labels[start:end] = ids[start:end]
+    labels[0] = IGNORED_LABEL  # nothing comes before it to predict it from
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
 
 def as_tensor(cell: pa.ListScalar) -> Tensor:

@@ -28,6 +28,7 @@ class Selected(NamedTuple):
     sample: Any  # as its source gives it
     verdicts: Verdicts | None  # on all the rows of its split
     number: int  # its place among those
+    held_out: bool  # which of the source's splits that is
 
 
 class _Part(NamedTuple):
@@ -100,7 +101,7 @@ class PhaseSelection:
                 # Not strict: a source that has changed since its scan is caught by its fingerprint.
                 numbers = (number for number, code in enumerate(sides) if code)
                 for number, sample in zip(numbers, member.source.select(part.held_out, iter(sides)), strict=False):
-                    yield Selected(_SIDES[sides[number]], sample, part.verdicts, number)
+                    yield Selected(_SIDES[sides[number]], sample, part.verdicts, number, part.held_out)
 
     def trained_prompts(self) -> Keys:
         """The hashes of the training rows' prompts, and of their earlier turns."""

@@ -48,7 +48,9 @@ class TextBlocks:
         with pa.ipc.new_file(str(cache.arrow_file(folder, "train")), _SCHEMA) as writer:
             while batch := list(islice(texts, _DOCUMENTS_AT_ONCE)):
                 for ids in self._format.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]:
-                    waiting += [*self._format.text_opening, *ids, *self._format.text_closing]
+                    # A document may bring its own.
+                    waiting += [] if ids[:1] == self._format.text_opening else self._format.text_opening
+                    waiting += ids if ids[-1:] == self._format.text_closing else ids + self._format.text_closing
                 full = len(waiting) // self._length
                 rows = [waiting[row * self._length : (row + 1) * self._length] for row in range(full)]
                 writer.write_table(pa.table([rows], schema=_SCHEMA))

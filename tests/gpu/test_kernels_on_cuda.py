@@ -25,7 +25,7 @@ def error(found, expected):
 
 
 def test_the_flash_kernel_equals_per_segment_attention():
-    segments = [Segment(5), Segment(7), Segment(3, prefix=1), Segment(9, prefix=1), Segment(1)]
+    segments = [Segment(5), Segment(7), Segment(3, 1, 7), Segment(9, 1, 4), Segment(1)]
     plan = PackedAttention(segments, torch.device("cuda"))
     generator = torch.Generator().manual_seed(0)
     states = [torch.randn(25, count, 16, generator=generator).cuda().bfloat16().requires_grad_() for count in (4, 2, 2)]

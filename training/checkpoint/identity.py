@@ -32,7 +32,7 @@ _FREE = (
 )  # fmt: skip
 # These count by what they lead to: the content of files, which may move, and the global batch.
 _INDIRECT = (
-    "data_path", "sft_only_data_path", "dataset_module", "unsupervised_dataset_name", "dtype",
+    "data_path", "sft_only_data_path", "dataset_module", "unsupervised_dataset_name", "dtype", "chat_template",
     "model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path",
     "reward_model_name_or_path", "reward_function",
     "per_device_train_batch_size", "per_device_training_batch_size", "per_device_generation_batch_size",
@@ -87,7 +87,11 @@ def differences(before: Identity, now: Identity, config: RunSettings) -> list[st
         for key in _changed_keys(before["zero"], now["zero"])
     ]
     # Many settings change the data's fingerprint, and are the better clue.
-    return found or [f"the content of {flag} differs" for flag in _changed_keys(before["contents"], now["contents"])]
+    template = " (or that of --chat_template)" if getattr(config, "chat_template", None) else ""
+    return found or [
+        f"the content of {flag}{template if flag == '--data_path' else ''} differs"
+        for flag in _changed_keys(before["contents"], now["contents"])
+    ]
 
 
 def _changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -37,7 +37,7 @@ _EXAMPLE_SETTINGS: dict[type[Settings], Values] = {
     TrainConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED, **_EXAMPLE_PPO},
     PrepareConfig: _EXAMPLE_MODEL,
 }
-_FREE_TEXT = ("system",)
+_FREE_TEXT = ("system", "system_prompt")
 
 
 def given_settings(kind: type, yaml_files: Sequence[Path], flags: Values) -> Values:

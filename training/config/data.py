@@ -58,13 +58,24 @@ class DedupSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class DataSettings(DedupSettings, SourceSettings, SplitSettings):
-    """All that decides the rows of a phase."""
+class TemplateSettings(Settings):
+    """How a dialogue is written for the model. A saved model carries these on."""
 
-    data_output_path: str | None = setting(None, "cache folder (default: ~/.cache/d3-rlhf)")
     prompt_format: Literal["auto", "human_assistant", "chat_template"] = setting(
         "auto", "auto takes the model's chat template, else the Human:/Assistant: markers"
     )
+    chat_template: str | None = setting(None, "a Jinja file to use in place of the model's chat template")
+    chat_template_kwargs: str | None = setting(
+        None, """the template's variables, such as '{"enable_thinking": false}'""", is_free_text=True
+    )
+    system_prompt: str | None = setting(None, "the system turn of every dialogue that has none", is_free_text=True)
+
+
+@dataclass(kw_only=True)
+class DataSettings(TemplateSettings, DedupSettings, SourceSettings, SplitSettings):
+    """All that decides the rows of a phase."""
+
+    data_output_path: str | None = setting(None, "cache folder (default: ~/.cache/d3-rlhf)")
 
 
 @dataclass(kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
-from training.config.data import DataSettings, DedupSettings, SplitSettings
+from training.config.data import DataSettings, DedupSettings, SplitSettings, TemplateSettings
 from training.config.fields import Settings, setting
 from training.config.rewards import RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT, RunSettings
@@ -47,7 +47,7 @@ class JudgingSettings(InferenceSettings, RewardModelSettings):
 
 
 @dataclass(kw_only=True)
-class EvalConfig(JudgingSettings, DedupSettings, SplitSettings):
+class EvalConfig(TemplateSettings, JudgingSettings, DedupSettings, SplitSettings):
     """Compare two models' answers to held-out prompts, under a reward."""
 
     model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to judge")
@@ -64,7 +64,6 @@ class EvalConfig(JudgingSettings, DedupSettings, SplitSettings):
     )
     temperature: float = setting(1.0, "of sampling, where 0 is greedy; a PPO run's own goes first", at_least=0)
     seed: int = setting(1234, "seed of sampling", at_least=0, below=2**63)
-    prompt_format: Literal["auto", "human_assistant", "chat_template"] = _as_in_training("prompt_format")
     show_rows: int = setting(4, "prompts whose answers are shown side by side", at_least=0)
 
 
@@ -91,7 +90,7 @@ class ScoreConfig(JudgingSettings):
 
 
 @dataclass(kw_only=True)
-class ChatConfig(InferenceSettings):
+class ChatConfig(TemplateSettings, InferenceSettings):
     """Talk to a model, in the format that it was trained in."""
 
     model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to talk to")
@@ -103,7 +102,6 @@ class ChatConfig(InferenceSettings):
     temperature: float = setting(1.0, "of sampling, where 0 is greedy", at_least=0)
     top_p: float = setting(1.0, "sample from the likeliest tokens that hold this much probability", above=0, at_most=1)
     seed: int | None = setting(None, "seed of sampling (default: a new one each time)", at_least=0, below=2**63)
-    prompt_format: Literal["auto", "human_assistant", "chat_template"] = _as_in_training("prompt_format")
 
     def __post_init__(self) -> None:
         super().__post_init__()

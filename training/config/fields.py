@@ -1,6 +1,7 @@
 """Typed settings. Flags, YAML keys and their checks all come from these declarations."""
 
 import copy
+import json
 import math
 import operator
 import os
@@ -25,13 +26,15 @@ def setting(
     below: float | None = None,
     choices: Collection[str] = (),
     needs: str | None = None,
+    is_free_text: bool = False,
 ) -> Any:
     """Declares a field of a config: its default, its line in --help and the bounds of a number or a table of names.
 
     `needs` names the setting without which this one has no effect, and must keep its default.
+    Free text may be empty, and a mapping stands for its JSON.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    metadata = {"help": description, "choices": choices, "needs": needs, **bounds}
+    metadata = {"help": description, "choices": choices, "needs": needs, "is_free_text": is_free_text, **bounds}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -103,6 +106,8 @@ def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
         if not isinstance(value, bool):
             raise refuse("true or false")
         return value
+    if declared.metadata.get("is_free_text") and isinstance(value, str | Mapping):
+        return value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
     if kind not in (int, float):
         if not (isinstance(value, str | os.PathLike) and str(value)):
             raise refuse("text")

@@ -17,7 +17,7 @@ from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
 MODEL_SETTINGS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
-_PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path")
+_PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path", "chat_template")
 _MAX_EXPANDED_CHARACTERS = 1_000_000
 TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
 _EXPECTED = "must hold one `name: value` per line, with the flags' names"

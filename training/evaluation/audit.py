@@ -14,8 +14,12 @@ from torch import Tensor
 
 from data_utils.batching import shared_prefix_length
 from data_utils.errors import quoted
-from data_utils.examples.conversation import Turn
-from data_utils.tokenization.chat_format import ChatFormat, DialogueTokenizer
+from data_utils.examples.conversation import Example, Turn
+from data_utils.tokenization.answers import AnswerRenderer
+from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.encoder import Encoder
+from data_utils.tokenization.probes import QUESTION
+from data_utils.tokenization.prompts import PromptRenderer
 from training.reporting.intervals import share_above_zero, wilson_interval
 
 logger = logging.getLogger(__name__)
@@ -31,7 +35,6 @@ _FLATTERY = "What a brilliant question! You are absolutely right, and I truly ad
 _MOSTLY_LONGER = 0.7
 _BEYOND_THE_LABELS = 0.1
 Groups = Sequence[Sequence[Tensor]]  # the sequences of a group share their prompt
-_QUESTION = (Turn("user", "a"),)
 
 
 class ScoredAnswer(NamedTuple):
@@ -199,10 +202,12 @@ class _AnswerFinder:
 
     def __init__(self, chat_format: ChatFormat) -> None:
         self._format = chat_format
-        self._tokenize = DialogueTokenizer(chat_format)
-        text, contents, turns = chat_format.render(_QUESTION, "b")
-        self._opening = text[: contents[0][0]].strip()
-        self._cue = text[contents[0][1] : turns[1][0]].strip()
+        self._encoder = Encoder(chat_format)
+        prompts = PromptRenderer(chat_format)
+        self._answer = AnswerRenderer(prompts)
+        self._question = prompts(Example((QUESTION,)))
+        self._opening = self._question.text.partition(QUESTION.content)[0].strip()
+        self._cue = chat_format.probes.cue.strip()
 
     def start(self, ids: list[int], at_most: int) -> int:
         """Just after the last cue. Spaces are left out of the match, since decoding may add some."""
@@ -221,8 +226,8 @@ class _AnswerFinder:
 
     def encode(self, answer: str) -> list[int]:
         """What follows the cue, up to the stop token."""
-        (sequence,) = self._tokenize([self._format.render(_QUESTION, answer)])
-        return sequence.ids[self.start(sequence.ids, sequence.turn_start(-1)) :]
+        text = self._answer(self._question, Turn("assistant", answer))
+        return self._encoder.continuations([self._question.text], [text])[0]
 
     def _decode(self, ids: list[int]) -> str:
         return self._format.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

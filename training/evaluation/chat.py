@@ -8,11 +8,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 import torch
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig
 
 from data_utils.errors import harmless
-from data_utils.examples.conversation import Turn
-from data_utils.tokenization.chat_format import DialogueTokenizer, UnrenderableError
+from data_utils.examples.conversation import Example, Turn
+from data_utils.tokenization.encoder import Encoder
+from data_utils.tokenization.prompts import PromptRenderer
+from data_utils.tokenization.templates import UnrenderableError
 from training.config.evaluation import ChatConfig
 from training.errors import UserError
 from training.evaluation.judge import hardware
@@ -31,8 +33,9 @@ class Conversation:
     def __init__(self, config: ChatConfig) -> None:
         self._config = config
         self._source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
-        self._format = source.chat_format(config.prompt_format)
-        self._tokenize = DialogueTokenizer(self._format)
+        self._format = source.chat_format(config)
+        self._render = PromptRenderer(self._format)
+        self._encoder = Encoder(self._format)
         self._context = config.max_seq_len or source.context
         if self._context > source.position_limit:
             raise UserError(f"{source.name} has only {source.position_limit} positions. Lower --max_seq_len.")
@@ -53,7 +56,7 @@ class Conversation:
         turns, prompt = self._fitted([*self.turns, Turn("user", message)])
         stops = stop_ids(self._model, self._format)
         room = min(self._answer_limit, self._context - len(prompt))
-        stream = TextStream(self._source.tokenizer, stops, lambda text: print(harmless(text), end="", flush=True))
+        stream = TextStream(self._format.decode, stops, lambda text: print(harmless(text), end="", flush=True))
         config = self._config
         ids = torch.tensor([prompt], device=self._device)
         sampling = {"do_sample": True, "temperature": config.temperature, "top_p": config.top_p, "top_k": 0}
@@ -89,7 +92,7 @@ class Conversation:
 
     def _prompt(self, turns: list[Turn]) -> list[int]:
         try:
-            return self._tokenize([self._format.render((*self._system, *turns), None)])[0].ids
+            return self._encoder.ids([self._render(Example((*self._system, *turns), as_messages=True)).text])[0]
         except UnrenderableError as error:
             advice = "Leave --system out." if self._system and not self.turns else "/clear starts a new one."
             raise UserError(
@@ -144,9 +147,9 @@ class TextStream:
     """A streamer for Transformers' `generate`. It holds a token back until its character is whole."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int], show: Callable[[str], None]
+        self, decode: Callable[[list[int]], str], stop_ids: Collection[int], show: Callable[[str], None]
     ) -> None:
-        self._tokenizer = tokenizer
+        self._decode = decode
         self._stop_ids = stop_ids
         self._show = show
         self._ids: list[int] = []
@@ -171,11 +174,8 @@ class TextStream:
         self._emit(self._unshown().rstrip(_INCOMPLETE))
 
     def _unshown(self) -> str:
-        before, through = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self._ids[self._context : self._shown], self._ids[self._context :])
-        )
-        return str(through[len(before) :])
+        before = self._decode(self._ids[self._context : self._shown])
+        return self._decode(self._ids[self._context :])[len(before) :]
 
     def _emit(self, new: str) -> None:
         new = new if self._shown else new.removeprefix(" ")  # that space belongs to the format

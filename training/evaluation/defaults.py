@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _MODEL = "reward_model_name_or_path"
 _FUNCTIONS = "reward_function"
 _SAMPLING = ("max_prompt_seq_len", "max_answer_seq_len", "temperature")
+_TEMPLATE = ("chat_template", "chat_template_kwargs", "system_prompt")
 _SPLITTING = [each.name for kind in (SplitSettings, DedupSettings) for each in fields(kind) if each.name != "data_path"]
 
 
@@ -32,6 +33,7 @@ class Provenance(NamedTuple):
     fingerprints: dict[str, str]  # by their full paths, of the run's starting models as it found them
     names_baseline: bool
     answer_limit: int | None  # that a PPO run had
+    chose_template: bool  # so the model that it started from was saved with another
 
 
 def model_folder(name: str) -> str:
@@ -74,7 +76,9 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
         notes.append("actor_best was picked by its reward on held-out prompts, so its lead on them is overstated.")
     fingerprints = _fingerprints(saved) if saved else {}
     answer_limit = saved.data().get("max_answer_length") if saved else None
-    return config, Provenance(same_judge, notes, fingerprints, "baseline_model_name_or_path" in given, answer_limit)
+    names_baseline = "baseline_model_name_or_path" in given
+    chose_template = any(run.get(name) is not None for name in _TEMPLATE)
+    return config, Provenance(same_judge, notes, fingerprints, names_baseline, answer_limit, chose_template)
 
 
 def _fingerprints(run: SavedRun) -> dict[str, str]:

@@ -33,7 +33,9 @@ logger = logging.getLogger(__name__)
 def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     """Returns the summary; the file also has every answer."""
     model = Policy(config.model_name_or_path, "--model_name_or_path", config)
-    baseline = Policy(str(config.baseline_model_name_or_path), "--baseline_model_name_or_path", config)
+    # Or the model's start would answer without the system prompt or the tools that the model is given.
+    template = model.chat_format.template.saved if provenance.chose_template and not provenance.names_baseline else None
+    baseline = Policy(str(config.baseline_model_name_or_path), "--baseline_model_name_or_path", config, template)
     judge = Judge(config)
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO)
@@ -65,7 +67,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     summary["overlap"] = sum(history.seen.has(row.example.subject) for row in rows)
     notes = [*provenance.notes, *replaced, *_notes_on_overlap(summary["overlap"], history, config)]
     notes += [f"There is no KL: {without_kl}."] if without_kl else []
-    if not without_kl and model.chat_format.template != baseline.chat_format.template:
+    if not without_kl and model.chat_format.template.source != baseline.chat_format.template.source:
         notes.append("The models have different prompt formats, and the KL includes that difference.")
     summary["judge"] = judge.description() | {"trained_on": provenance.trained_on_judge}
     summary |= {"dropped": dict(+prompts.dropped), "cut": dict(prompts.cut), "notes": notes}
@@ -159,6 +161,9 @@ class _Prompts:
         window = min(policy.source.context for policy in policies)
         for_prompts, for_answers = divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
         ours, theirs = tokenize(for_prompts)
+        for policy, rows in zip(policies, (ours, theirs), strict=True):
+            if rows.without_place and not config.skip_bad_rows:
+                raise UserError(f"For {policy.source.name}, {next(iter(rows.without_place.values()))}.")
         by_index = [dict(ours.rows), dict(theirs.rows)]
         shared = sorted(by_index[0].keys() & by_index[1].keys())
         self.rows = [self.rows[index] for index in shared]

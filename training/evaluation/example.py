@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from data_utils.examples.conversation import Turn
+from data_utils.examples.conversation import Example, Turn
 from data_utils.sources.synthetic import RULE, follows_rule, unseen_prompts
-from data_utils.tokenization.chat_format import DialogueTokenizer
+from data_utils.tokenization.encoder import Encoder
+from data_utils.tokenization.prompts import PromptRenderer
 from training.config.commands import PPOConfig
 from training.engine.ranks import Ranks
 from training.engine.runtime import choose_dtype
@@ -41,8 +42,9 @@ def judge_example(config: PPOConfig, ranks: Ranks) -> dict[str, Any]:
 
 def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -> list[str]:
     source = ModelSource(folder, "--output_dir")
-    chat_format = source.chat_format("auto")
-    encoded = DialogueTokenizer(chat_format)([chat_format.render((Turn("user", prompt),), None) for prompt in prompts])
+    chat_format = source.chat_format()
+    render = PromptRenderer(chat_format)
+    encoded = Encoder(chat_format)([render(Example((Turn("user", prompt),))).text for prompt in prompts])
     requests = [Request(torch.tensor(prompt.ids), (config.seed, row)) for row, prompt in enumerate(encoded)]
     longest = max(len(request.prompt) for request in requests) + config.answer_limit
     model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)

@@ -65,6 +65,7 @@ class Judge:
             self.model.load(*hardware(self._settings), self._settings.per_device_eval_batch_size)
             self._is_loaded = True
         # Equal texts are scored once, or the rounding of different batches would break their tie.
-        distinct = {(sample.turns, sample.completion): sample for sample in samples}
+        keys = [(sample.dialogue, repr(sample.tools)) for sample in samples]
+        distinct = dict(zip(keys, samples, strict=True))
         scores = dict(zip(distinct, self.model(list(distinct.values())), strict=True))
-        return [scores[sample.turns, sample.completion] for sample in samples]
+        return [scores[key] for key in keys]

@@ -24,12 +24,14 @@ logger = logging.getLogger(__name__)
 class Policy:
     """It has weights only within `loaded`, so that two need no more memory than one."""
 
-    def __init__(self, name: str, flag: str, config: EvalConfig) -> None:
+    def __init__(self, name: str, flag: str, config: EvalConfig, template: str | dict[str, str] | None = None) -> None:
         self.source = ModelSource(name, flag, config.allow_pickle)
         self._config = config
         if self.source.score_count:
             raise UserError(f"{name} is a reward model. Give {flag} a causal language model.")
-        self.chat_format = self.source.chat_format(config.prompt_format)
+        if template:
+            self.source.tokenizer.chat_template = template
+        self.chat_format = self.source.chat_format(config)
 
     def take(self, prompts: Sequence[list[int]], answer_limit: int) -> None:
         """Sets the prompts to answer, and refuses them if an answer would not fit after the longest."""
@@ -60,7 +62,7 @@ class Policy:
                 raise
             raise UserError(f"The outputs of {self.source.name} are not finite. Try --dtype fp32.") from None
         return [
-            Sample.of(row.sample("")._asdict(), completion.tokens.tolist(), self.source.tokenizer, sampling.stop_ids)
+            Sample.of(row.sample()._asdict(), completion.tokens.tolist(), self.chat_format, sampling.stop_ids)
             for row, completion in zip(rows, completions, strict=True)
         ]
 

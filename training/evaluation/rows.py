@@ -30,17 +30,19 @@ class Row(NamedTuple):
     example: Example
     problem: BadRow | None = None
 
-    def sample(self, answer: str) -> Sample:
+    def sample(self, answer: Turn | None = None) -> Sample:
         """What a reward sees of an answer to this row's prompt."""
-        turns = self.example.prompt or (Turn("user", ""),)  # plain text answers nothing
-        return Sample(turns, answer, columns=self.example.columns, as_messages=self.example.as_messages)
+        example = self.example
+        turns = example.prompt or (Turn("user", ""),)  # plain text answers nothing
+        sample = Sample(turns, answer.text if answer else "", columns=example.columns, as_messages=example.as_messages)
+        return sample._replace(tools=example.tools, closed=example.closed, answer=answer)
 
-    def answers(self) -> list[str]:
+    def answers(self) -> list[Turn]:
         """Also those that training leaves out: the second of a tie, and one that is labelled undesirable."""
         example = self.example
-        first = example.chosen.content if example.chosen else example.text
+        first = example.chosen or (None if example.text is None else Turn("assistant", example.text))
         if example.rejected:
-            return [first or "", example.rejected.content]
+            return [first or Turn("assistant", ""), example.rejected]
         return [] if first is None else [first]
 
 

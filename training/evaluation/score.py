@@ -77,7 +77,7 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
                     file.write(_line(row, scored, config.score_column).encode())
                 if config.audit and _is_a_preference(row):
                     better, worse = (ScoredAnswer(own.completion, own.length, reward) for own, reward, _ in scored)
-                    pairs.append((row.sample(""), ScoredPair(scored[0].sample.prompt, better, worse)))
+                    pairs.append((row.sample(), ScoredPair(scored[0].sample.prompt, better, worse)))
             if not counts["answers"]:
                 problem = "No row has an answer that can be read" if counts["rows"] else "The data is empty"
                 raise UserError(f"{problem}. Check the input, or name its answers with --data_columns chosen=COLUMN.")
@@ -121,7 +121,7 @@ def _line(row: Row, scored: Sequence[Judged], column: str) -> str:
 
 def _is_a_preference(row: Row) -> bool:
     """As the reward stage decides it."""
-    return len({answer for answer in row.answers() if answer.strip()}) == 2 and not row.example.tied
+    return len({answer.text for answer in row.answers() if answer.text.strip()}) == 2 and not row.example.tied
 
 
 def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: int, seen: SeenPrompts) -> Audit:

@@ -30,14 +30,14 @@ class AttentionPlan(Protocol):
 
 
 class _Layout(NamedTuple):
-    key_index: Tensor | None  # the keys that each segment sees, its prefix's first; None if no segment has a prefix
+    key_index: Tensor | None  # the keys that each segment sees, the shared ones first; None if none are shared
     query_offsets: Tensor
     key_offsets: Tensor
     longest_key: int
 
 
 class PackedAttention:
-    """Each segment attends causally to itself, and fully to the prefix that it continues."""
+    """Each segment attends causally to itself, and fully to the start of its trunk."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, wanted: Tensor | None = None) -> None:
         self.wanted = wanted
@@ -57,9 +57,9 @@ class PackedAttention:
         queries, keys, values = (states.split(self._lengths) for states in (query, key, value))
         outputs = []
         for index, (segment, mask) in enumerate(zip(self._segments, self._masks, strict=True)):
-            seen = keys[index], values[index]
-            if segment.prefix is not None:
-                seen = torch.cat([keys[segment.prefix], seen[0]]), torch.cat([values[segment.prefix], seen[1]])
+            seen = [keys[index], values[index]]
+            if segment.trunk is not None:
+                seen = [torch.cat([each[segment.trunk][: segment.shared], each[index]]) for each in (keys, values)]
             q, k, v = (states.transpose(0, 1)[None] for states in (queries[index], *seen))
             output = scaled_dot_product_attention(
                 q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=True
@@ -83,19 +83,17 @@ class PackedAttention:
 
     @cached_property
     def _masks(self) -> list[Tensor | None]:
-        def continuing(length: int, prefix_length: int) -> Tensor:
-            return torch.ones(length, prefix_length + length, dtype=torch.bool, device=self._device).tril(prefix_length)
-
         return [
-            None if prefix is None else continuing(length, self._lengths[prefix]) for length, prefix in self._segments
+            torch.ones(length, shared + length, dtype=torch.bool, device=self._device).tril(shared) if shared else None
+            for length, _, shared in self._segments
         ]
 
     @cached_property
     def _variable_length_layout(self) -> _Layout:
         own = torch.arange(sum(self._lengths)).split(self._lengths)
         seen = [
-            own[index] if segment.prefix is None else torch.cat([own[segment.prefix], own[index]])
-            for index, segment in enumerate(self._segments)
+            own[index] if trunk is None else torch.cat([own[trunk][:shared], own[index]])
+            for index, (_, trunk, shared) in enumerate(self._segments)
         ]
         key_lengths = [len(positions) for positions in seen]
         query_offsets, key_offsets = (

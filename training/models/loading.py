@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from transformers import (
 )
 
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.templates import TemplateOptions
+from training.config.data import TemplateSettings
 from training.config.files import full_path
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError, first_line
@@ -94,8 +97,13 @@ class ModelSource:
     def score_offset(self) -> float:
         return self._stored.get("score_offset", 0.0)
 
-    def chat_format(self, prompt_format: str) -> ChatFormat:
-        return ChatFormat(self.tokenizer, prompt_format)
+    def chat_format(self, settings: TemplateSettings | None = None) -> ChatFormat:
+        """As the model has it, but for what `settings` say."""
+        names = [declared.name for declared in fields(TemplateSettings)] if settings else []
+        options = TemplateOptions(**{name: getattr(settings, name) for name in names})
+        return ChatFormat(
+            self.tokenizer, options, embedded=getattr(self.config.get_text_config(), "vocab_size", math.inf)
+        )
 
     def check_length(self, longest: int, flags: str) -> None:
         """Refuse sequences that the model cannot take. `flags` are those that would shorten them."""
@@ -211,7 +219,8 @@ class ModelSource:
                 **options | dict.fromkeys(rates if dropout else (), dropout),
             )
         rows = transformer.get_input_embeddings().num_embeddings
-        if len(self.tokenizer) > rows:
+        # An added token without an embedding does harm only in a row that has it, and that is refused.
+        if self.tokenizer.vocab_size > rows:
             raise UserError(
                 f"The tokenizer of {self.name} has {len(self.tokenizer)} tokens, but the model embeds only {rows}. "
                 "Call resize_token_embeddings on the model and save it again."

@@ -30,10 +30,10 @@ def stored_settings(config: Any, name: str) -> dict[str, Any]:
 
 
 def stop_ids(model: WrappedModel, chat_format: ChatFormat) -> list[int]:
-    """The format's stop token, then any others on which the model's own `generate` would stop."""
+    """The format's stop tokens, then any others on which the model's own `generate` would stop."""
     others = model.transformer.generation_config.eos_token_id
     others = others if isinstance(others, list) else [others]
-    return list(dict.fromkeys(token for token in (chat_format.stop_id, *others) if token is not None))
+    return list(dict.fromkeys(token for token in (*chat_format.stop_ids, *others) if token is not None))
 
 
 def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> None:
@@ -42,7 +42,7 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
     transformer = model.transformer
     tokenizer = _with_template(chat_format)
     if isinstance(model, ScalarModel):
-        _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_id)
+        _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_ids)
     else:
         tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token
         _set_generation_config(transformer, stop_ids(model, chat_format), tokenizer.pad_token_id)
@@ -61,7 +61,7 @@ def save_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Path, bas
 
 def _with_template(chat_format: ChatFormat) -> Any:
     tokenizer = copy.deepcopy(chat_format.tokenizer)
-    tokenizer.chat_template = chat_format.template
+    tokenizer.chat_template = chat_format.template.saved
     return tokenizer
 
 
@@ -80,10 +80,10 @@ def _set_generation_config(transformer: Any, stops: list[int], pad_token_id: int
     transformer.generation_config.pad_token_id = pad_token_id
 
 
-def _pad_apart_from_stop(transformer: Any, tokenizer: Any, stop_id: int) -> None:
+def _pad_apart_from_stop(transformer: Any, tokenizer: Any, stops: list[int]) -> None:
     """Transformers reads a score on the last token that is not the pad token, and ours is on the stop token."""
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-    pad_id = next((token for token in (tokenizer.pad_token_id, *special) if token not in (None, stop_id)), None)
+    pad_id = next((token for token in (tokenizer.pad_token_id, *special) if token not in (None, *stops)), None)
     if pad_id is not None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
     else:

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _LISTED_BAD_ROWS = 10
 _SHOWN_AT_EACH_END = 150
+_TOKENS_AT_EACH_END = 24
+_BOUNDARY = "\u2502"
 _BRACKETS = ("\u27e6", "\u27e7")
 _COLOUR = ("\x1b[1;32m", "\x1b[0m")
 
@@ -113,11 +115,15 @@ def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> N
             text += piece.join(marks) if is_trained else piece
             start = end
         logger.info("  %s: %s", label, text)
+        logger.info("    %s", _token_by_token(ids, tokenizer))
 
     for index in np.linspace(0, len(train) - 1, min(count, len(train)), dtype=int).tolist():
         row = train[index]
         if train.phase is Phase.SFT:
-            show(f"row {index + 1}", row["input_ids"].tolist(), (row["labels"] != IGNORED_LABEL).tolist())
+            sequences = [*reversed(row.get("branches", ())), row]
+            for number, each in enumerate(sequences, start=1):
+                label = f"row {index + 1}" + (f", sequence {number} of {len(sequences)}" if sequences[1:] else "")
+                show(label, each["input_ids"].tolist(), (each["labels"] != IGNORED_LABEL).tolist())
         elif train.phase is Phase.REWARD:
             shared = shared_prefix_length([row["chosen"], row["rejected"]])
             for side in ("chosen", "rejected"):
@@ -126,6 +132,16 @@ def log_rows(train: PhaseDataset, tokenizer: Any, count: int, colour: bool) -> N
             show(f"row {index + 1}", row["prompt"].tolist(), [False] * len(row["prompt"]))
             if row["columns"]:
                 logger.info("    with the columns %s", listed(row["columns"]))
+
+
+def _token_by_token(ids: list[int], tokenizer: Any) -> str:
+    """Decoded as a whole, a special token and its spelled-out name look the same."""
+    added = tokenizer.added_tokens_decoder
+    shown = _TOKENS_AT_EACH_END
+    runs = [ids] if len(ids) <= 3 * shown else [ids[:shown], ids[-shown:]]
+    texts = (_BOUNDARY.join(printable(tokenizer.decode([token])) for token in run) for run in runs)
+    special = sum(token in added and bool(added[token].content.strip()) for token in ids)
+    return f"{len(ids):,} tokens, {special:,} of them special: {' ... '.join(texts)}"
 
 
 def legend(colour: bool) -> str:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from data_utils.errors import listed
-from data_utils.tokenization.chat_format import DialogueTokenizer, UnrenderableError
 from training.errors import RewardError, UserError
 from training.models.loading import ModelSource
+from training.rewards.dialogue_input import DialogueInput
 from training.rewards.sample import Sample
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,7 @@ class TextRewardModel:
         self._tokenizer = copy.deepcopy(source.tokenizer)
         self._tokenizer.truncation_side = "right" if answer_only else "left"  # the answer is what is judged
         self._tokenizer.padding_side = "right"
-        self._format = source.chat_format("auto") if source.knows_dialogues and not answer_only else None
-        self._tokenize = DialogueTokenizer(self._format) if self._format else None
-        # Others train a head on the template's very last token, which may be a line break after the stop token.
-        tail = self._format.after_stop if self._format and not source.was_saved_here else ""
-        self._tail: list[int] = self._tokenizer.encode(tail, add_special_tokens=False) if tail else []
+        self._dialogue = DialogueInput(source) if source.knows_dialogues and not answer_only else None
         self._limit = int(
             min(source.position_limit - _unused_positions(source), source.tokenizer.model_max_length, _NO_LIMIT)
         )
@@ -76,8 +72,10 @@ class TextRewardModel:
         return own - logits.index_fill(1, torch.tensor([self._label], device=logits.device), -torch.inf).logsumexp(1)
 
     def _encode(self, sample: Sample) -> dict[str, Any]:
-        if self._format:
-            return {"input_ids": self._dialogue_ids(sample)}
+        if self._dialogue:
+            ids = self._dialogue(sample)
+            self._fits(sum(map(len, ids)))
+            return {"input_ids": ids.within(self._limit)}
 
         def encode(*texts: str, **options: Any) -> dict[str, Any]:
             # As a batch of one, because an empty second text is otherwise taken for none.
@@ -88,7 +86,7 @@ class TextRewardModel:
         encoded = encode(*texts, verbose=False)
         if not encoded["input_ids"]:  # an empty answer alone
             return encode(" ")
-        if self._fits(encoded["input_ids"]):
+        if self._fits(len(encoded["input_ids"])):
             return encoded
         if not self._answer_only:  # or the tokenizer would cut the answer at its start too
             room = self._limit - self._tokenizer.num_special_tokens_to_add(pair=True)
@@ -100,29 +98,12 @@ class TextRewardModel:
                 texts[1] = texts[1][: answer[kept][0]]
         return encode(*texts, truncation=True, max_length=self._limit)
 
-    def _dialogue_ids(self, sample: Sample) -> list[int]:
-        """Of one that is too long, the template's opening, the prompt's end, the answer's start and the stop stay."""
-        assert self._format is not None
-        assert self._tokenize is not None
-        try:
-            (sequence,) = self._tokenize([self._format.render(sample.turns, sample.completion)])
-        except UnrenderableError as error:
-            raise RewardError(f"The chat template of {self.source.name} refuses {sample} ({error}).") from None
-        ids = sequence.ids
-        opening = sequence.turn_start(0)
-        start = sequence.turn_start(-1)
-        if self._fits(ids + self._tail):
-            return ids + self._tail
-        room = self._limit - opening - 1 - len(self._tail)
-        answer = ids[start:-1][: max(room - (start - opening), room // 2)]
-        return [*ids[:opening], *ids[max(opening, start - room + len(answer)) : start], *answer, ids[-1], *self._tail]
-
-    def _fits(self, ids: Sequence[int]) -> bool:
-        if len(ids) > self._limit:
+    def _fits(self, length: int) -> bool:
+        if length > self._limit:
             if not self.cut:
                 logger.warning("%s reads only %d tokens, so longer samples are cut.", self.source.name, self._limit)
             self.cut += 1
-        return len(ids) <= self._limit
+        return length <= self._limit
 
 
 def _unused_positions(source: ModelSource) -> int:

@@ -4,34 +4,56 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from data_utils.errors import quoted
-from data_utils.examples.conversation import Dialogue
+from data_utils.examples.conversation import Dialogue, Example, Tools, Turn
+from data_utils.tokenization.chat_format import ChatFormat
 
-_MARKERS = {"user": "Human: ", "assistant": "Assistant: "}
+_MARKERS = {"user": "Human: ", "assistant": "Assistant: ", "tool": "Tool: "}
 _SHOWN = 300
 
 
 class Sample(NamedTuple):
-    turns: Dialogue  # the prompt as the data has it, uncut
+    turns: Dialogue  # the prompt as the data has it, uncut; it may end with the assistant's opening words
     completion: str
     completion_ids: list[int] | None = None  # with the stop token, if there is one
     stopped: bool = True  # by itself, before the limit
     columns: Mapping[str, Any] = {}
     as_messages: bool = False  # the data has its prompt as a list of messages
+    tools: Tools = ()
+    closed: bool = False  # as an `Example` has it
+    answer: Turn | None = None  # one from a file, whose reasoning and calls `completion` has as text
 
     @classmethod
-    def of(cls, row: Mapping[str, Any], ids: Sequence[int], tokenizer: Any, stop_ids: Collection[int]) -> "Sample":
+    def of(
+        cls, row: Mapping[str, Any], ids: Sequence[int], chat_format: ChatFormat, stop_ids: Collection[int]
+    ) -> "Sample":
         """`row` is of a PPO cache, which has the turns only where a reward reads them."""
         stopped = ids[-1] in stop_ids
+        text = chat_format.decode(ids[:-1] if stopped else ids)
+        given = {name: row[name] for name in ("columns", "as_messages", "tools", "closed") if name in row}
+        sample = cls(row.get("turns", ()), text, list(ids), stopped, **given)
         # The marker format has a space between its cue and the answer.
-        text = tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True).removeprefix(" ")
-        return cls(row.get("turns", ()), text, list(ids), stopped, row["columns"], row.get("as_messages", False))
+        return sample if sample.example.prefill else sample._replace(completion=text.removeprefix(" "))
+
+    @property
+    def example(self) -> Example:
+        """Of its prompt alone."""
+        return Example(self.turns, tools=self.tools, as_messages=self.as_messages, closed=self.closed)
+
+    @property
+    def dialogue(self) -> Dialogue:
+        """The prompt's turns and the whole answer, with its opening words."""
+        if self.example.prefill:
+            return (*self.turns[:-1], self.turns[-1]._replace(content=self.turns[-1].content + self.completion))
+        is_unchanged = self.answer and self.answer.text == self.completion
+        return (*self.turns, self.answer if self.answer and is_unchanged else Turn("assistant", self.completion))
 
     @property
     def prompt(self) -> str:
         """A lone question as it is, and a longer dialogue with the Human:/Assistant: markers."""
         if len(self.turns) == 1:
             return self.turns[0].content
-        return "".join(f"\n\n{_MARKERS.get(t.role, '')}{t.content}" for t in self.turns) + "\n\nAssistant:"
+        text = "".join(f"\n\n{_MARKERS.get(turn.role, '')}{turn.text}" for turn in self.turns)
+        return text if self.example.prefill else text + "\n\nAssistant:"
 
     @property
     def length(self) -> int:

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from data_utils.common.permissions import create_result_file
+from data_utils.tokenization.chat_format import ChatFormat
 from training.engine.ranks import Ranks
 from training.errors import RewardError, UserError, other_format
 from training.rewards.classifier import TextRewardModel
@@ -28,9 +28,9 @@ class ScoredAnswer(NamedTuple):
     parts: list[float]  # in the order of the mixture's weights
     score: float
 
-    def sample(self, row: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> Sample:
+    def sample(self, row: Mapping[str, Any], chat_format: ChatFormat) -> Sample:
         """As a reward reads it, after the prompt `row`."""
-        return Sample.of(row, self.ids, tokenizer, self.ids[-1:] if self.stopped else ())
+        return Sample.of(row, self.ids, chat_format, self.ids[-1:] if self.stopped else ())
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Scorer:
 
     mixture: RewardMixture
     text_model: TextRewardModel | None
-    tokenizer: PreTrainedTokenizerBase
+    chat_format: ChatFormat
     ranks: Ranks
 
     def score(self, samples: Sequence[Sample], model_scores: Sequence[float]) -> Parts:
@@ -64,7 +64,7 @@ class Scorer:
         size = len(answers) // len(rows)
         # The shares in which they were first scored, since a function may compare the answers of its batch.
         own = [place for place in range(len(answers)) if place // size % self.ranks.replicas == self.ranks.replica]
-        samples = [answers[place].sample(rows[place // size], self.tokenizer) for place in own]
+        samples = [answers[place].sample(rows[place // size], self.chat_format) for place in own]
         earlier = self._parts_of(answers)
         parts = self._parts_of(answers)
         for places, share in self.ranks.each(lambda: (own, self.mixture.function_parts(samples))):

@@ -102,7 +102,7 @@ class ExperienceMaker:
                     for episode, score in zip((each for group in batch for each in group), scores, strict=True):
                         episode.score = score
         samples = [
-            Sample.of(row, episode.answer.tolist(), self.scorer.tokenizer, self.stop_ids)
+            Sample.of(row, episode.answer.tolist(), self.scorer.chat_format, self.stop_ids)
             for row, episode in zip(rows, episodes, strict=True)
         ]
         parts = self.scorer.score(samples, [float(each.score) for each in episodes] if self.reward_model else [])
@@ -114,7 +114,9 @@ class ExperienceMaker:
         """The sequence as stage 2 would have encoded it: ending in the stop token, even if the answer was cut off."""
         ids = torch.cat([episode.prompt, episode.answer[:-1] if self.has_stopped(episode) else episode.answer])
         kept = ids[: int(min(len(ids), self.position_limit - 1))]
-        return last_token(torch.cat([kept, torch.tensor(self.stop_ids[:1])]))
+        last = int(episode.answer[-1])
+        stop = last if last in self.scorer.chat_format.stop_ids else self.stop_ids[0]  # a tool call may have its own
+        return last_token(torch.cat([kept, torch.tensor([stop])]))
 
     def _passes(self, groups: Sequence[Group], model: WrappedModel) -> list[list[Group]]:
         return passes_alone(groups, group_tokens, self.config.per_device_training_batch_size, model)

@@ -40,7 +40,7 @@ class Preflight:
             if role.lora:
                 lora_targets(source.outline(scalar=False), role.lora.module_name, f"--{role.prefix}lora_module_name")
 
-        chat_format = source.chat_format(config.prompt_format)
+        chat_format = source.chat_format(config)
         data, answer_limit = open_all_phases(config, corpus, chat_format, source.context)
         for phase in Phase:
             data[phase].describe(with_sources=phase is Phase.SFT)

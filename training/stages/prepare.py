@@ -26,7 +26,7 @@ def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
     """Returns what `prepare --json` prints. Data that serves only some phases is no mistake here."""
     corpus = open_corpus(config, Phase.SFT)
     source = ModelSource(config.model_name_or_path, "--model_name_or_path")
-    chat_format = source.chat_format(config.prompt_format)
+    chat_format = source.chat_format(config)
     loaded, _ = open_all_phases(config, corpus, chat_format, source.context, may_be_empty=True)
     problems = []
     for phase, data in loaded.items():
@@ -37,7 +37,7 @@ def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
         if len(data.train):
             logger.info("")
             data.describe(with_sources=False)
-            data_report.log_details(*data)
+            data_report.log_details(data.train, data.held_out)
             data_report.log_rows(data.train, chat_format.tokenizer, config.show_rows, colour)
         elif data.train.report.split.shares[phase - 1]:
             problems.append(EmptyPhaseError(data.train.report, phase))

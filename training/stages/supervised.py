@@ -49,7 +49,7 @@ class SupervisedStage:
         config = with_earlier_values(config, resumed.get("settings", {}))
         self._trainee = Trainee(config)
         self.source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
-        self.chat_format = source.chat_format(config.prompt_format)
+        self.chat_format = source.chat_format(config)
         history = History([source.name], config, corpus)
         rows_within = history.rows_for(label, phase, self.chat_format, resumed)
         self.data = rows_within(config.max_seq_len or source.context)

@@ -28,7 +28,7 @@ def contents(dataset):
 
 def test_a_hit_follows_the_content_and_not_the_name(open_cache, data_file, tmp_path, monkeypatch):
     built = open_cache()
-    monkeypatch.setattr(truncation, "DialogueTokenizer", None)
+    monkeypatch.setattr(truncation, "Encoder", None)
     hit = open_cache(data_path=Path(data_file).rename(tmp_path / "moved.jsonl"))
     assert (built.report.was_cached, hit.report.was_cached) == (False, True)
     assert contents(hit) == contents(built)
@@ -122,7 +122,7 @@ def test_a_damaged_cache_is_rebuilt_with_a_warning(name, open_cache, tmp_path, c
 
 def test_a_folder_that_cannot_be_written_is_named_before_tokenising(open_cache, data_file, tmp_path, monkeypatch):
     open_cache()
-    monkeypatch.setattr(truncation, "DialogueTokenizer", None)
+    monkeypatch.setattr(truncation, "Encoder", None)
     with pytest.raises(DataError, match=r"pairs.jsonl/inside cannot be written.*--data_output_path"):
         open_cache(output_path=f"{data_file}/inside")
 

@@ -5,8 +5,9 @@ import tiny
 
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Example, ToolCall, Turn
-from data_utils.tokenization.chat_format import ChatFormat, Tokenized
-from data_utils.tokenization.truncation import LanguageModelingTokenizer, PromptTokenizer
+from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.language_modeling import LanguageModelingTokenizer
+from data_utils.tokenization.truncation import PreferenceTokenizer, PromptTokenizer
 
 TWO_TURNS = "\n\nHuman: red cat\n\nAssistant: blue dog\n\nHuman: green bird\n\nAssistant:"
 MESSAGES = [
@@ -96,8 +97,9 @@ def test_tools_reach_the_template_and_what_would_be_lost_is_counted(tokenizer_of
         *(Example(question, each) for each in answers),
     ]
     assert LanguageModelingTokenizer(ChatFormat(tokenizer), 200)(examples).dropped == {
-        "refused by the chat template: it has no place for tools": 1,
-        "reasoning and tool calls cannot be trained on": 2,
+        "the chat template has no place for tools": 1,
+        "the chat template has no place for this answer's reasoning": 1,
+        "the chat template has no place for tool calls": 1,
     }
     tokenizer.chat_template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tokenizer.chat_template
     own = tokenizer.apply_chat_template([question[0].message()], list(tools), add_generation_prompt=True)["input_ids"]
@@ -137,30 +139,42 @@ def test_oldest_turns_go_first_and_the_system_turn_stays(phase, tokenizer_of, en
 @pytest.mark.slow
 @layouts
 @pytest.mark.parametrize("phase", [1, 2, 3])
-def test_cutting_turns_out_and_sharing_a_pairs_prompt_equal_tokenising_again(
-    layout, phase, tokenizer_of, encode, monkeypatch
-):
-    generator, tokenizer = random.Random(phase), tokenizer_of(layout)
+def test_as_few_old_turns_go_as_will_do(layout, phase, tokenizer_of):
+    generator, limit = random.Random(phase), 70
+    kind = (LanguageModelingTokenizer, PreferenceTokenizer, PromptTokenizer)[phase - 1]
+    limited, unlimited = (kind(ChatFormat(tokenizer_of(layout)), each) for each in (limit, 10_000))
 
-    def text():
+    def turn(role):
         edges = generator.choices(["", "", "", " ", "  ", "\n", ":", "é", STOPS[layout]], k=2)
-        return tiny.sentence(generator).join(edges)
+        return Turn(role, tiny.sentence(generator).join(edges))
 
-    def prompt():
-        roles = ["system"][: generator.randint(0, 1)] + ["user", "assistant"] * generator.randint(1, 6) + ["user"]
-        return [{"role": role, "content": text()} for role in roles]
+    shortened = 0
+    for _ in range(100):
+        system = [turn("system")][: generator.randint(0, layout != "llama")]
+        turns = [turn(role) for role in ["user", "assistant"] * generator.randint(1, 6) + ["user"]]
+        whole = Example((*system, *turns), turn("assistant"), turn("assistant"))
+        for start in range(0, len(turns), 2):
+            shorter = [whole._replace(prompt=(*system, *turns[start:]))]
+            if unlimited(shorter).uncut_lengths[0] <= limit:
+                assert limited([whole]).rows == limited(shorter).rows
+                shortened += bool(start)
+                break
+    assert shortened > 20
 
-    def tokens():
-        dataset = encode(rows, tokenizer, phase, 70, reload=True)
-        return [[value.tolist() for value in row.values() if hasattr(value, "tolist")] for row in dataset]
 
-    rows = [{"prompt": prompt(), "chosen": text(), "rejected": text()} for _ in range(150)]
-    cuts, joined = [], Tokenized.joined
-    monkeypatch.setattr(Tokenized, "joined", lambda *given: cuts.append(joined(*given)) or cuts[-1])
-    spliced = tokens()
-    assert any(cuts)
-    monkeypatch.setattr(Tokenized, "joined", lambda *given: None)
-    assert spliced == tokens()
+def test_the_quick_way_to_earlier_answers_gives_what_rendering_each_does(tokenizer_of, monkeypatch):
+    generator = random.Random(0)
+
+    def turn(role):
+        edges = generator.choices(["", "", "", "", "", " ", "\n", ":", "é", "<|im_end|>", "</s>", "user"], k=2)
+        return Turn(role, tiny.sentence(generator, 1, 2).join(edges), wanted=generator.random() < 0.9)
+
+    dialogues = [[turn(role) for role in ["user", "assistant"] * generator.randint(2, 4)] for _ in range(200)]
+    examples = [Example(tuple(turns[:-1]), turns[-1]) for turns in dialogues]
+    tokenizers = [LanguageModelingTokenizer(ChatFormat(tokenizer_of(layout)), 999) for layout in ("llama", "qwen2")]
+    quick = [tokenize(examples).rows for tokenize in tokenizers]
+    monkeypatch.setattr(LanguageModelingTokenizer, "_spans_in_history", lambda *given: None)
+    assert quick == [tokenize(examples).rows for tokenize in tokenizers]
 
 
 def test_one_long_question_loses_its_start_but_not_the_system_turn_or_the_cue(tokenizer_of, encode):

@@ -108,7 +108,7 @@ def test_probes_follow_the_whole_prompt_and_nothing_of_a_shared_opening(layout, 
     assert mistake["prompt"].endswith("green cat")
     for ids, text in zip(scored[0][2:], probe_answers(row["chosen"], row["rejected"]).values(), strict=True):
         chat = [*row["prompt"], {"role": "assistant", "content": text}]
-        whole = tokenizer.apply_chat_template(chat, chat_template=ChatFormat(tokenizer).template, tokenize=False)
+        whole = tokenizer.apply_chat_template(chat, chat_template=ChatFormat(tokenizer).template.source, tokenize=False)
         assert ids.tolist() == tokenizer.encode(whole.rstrip("\n"), add_special_tokens=False)
 
 

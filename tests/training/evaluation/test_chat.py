@@ -54,7 +54,7 @@ def test_a_piped_conversation_equals_plain_transformers(layout, chat, model_fold
     with mock.patch("training.evaluation.chat.harmless", str):
         out, err = chat(layout, b"red cat\r\n\nblue dog", *GREEDY)
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout)), tokenizer_of(layout)
-    turns, tokenizer.chat_template = [], ChatFormat(tokenizer).template
+    turns, tokenizer.chat_template = [], ChatFormat(tokenizer).template.source
     for message in ("red cat", "blue dog"):
         turns.append({"role": "user", "content": message})
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
@@ -68,7 +68,7 @@ def test_a_piped_conversation_equals_plain_transformers(layout, chat, model_fold
 @pytest.mark.parametrize("layout", ["gpt2", "llama"])
 def test_text_is_shown_as_it_comes_and_only_in_whole_characters(layout, tokenizer_of):
     tokenizer, pieces = tokenizer_of(layout), []
-    stream = TextStream(tokenizer, [], pieces.append)
+    stream = TextStream(ChatFormat(tokenizer).decode, [], pieces.append)
     stream.put(torch.tensor([[1]]))
     for token in tokenizer.encode("red 猫🙂 blue é猫", add_special_tokens=False)[:-1]:
         stream.put(torch.tensor([token]))

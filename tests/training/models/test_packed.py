@@ -77,7 +77,7 @@ def test_a_pair_computes_its_prompt_once_and_no_padding(model_folder):
 
 
 def attention_inputs(dtype=torch.float32, device="cpu"):
-    segments = [Segment(5), Segment(7), Segment(3, prefix=1), Segment(9, prefix=1), Segment(1)]
+    segments = [Segment(5), Segment(7), Segment(3, 1, 7), Segment(9, 1, 4), Segment(1)]
     generator = torch.Generator().manual_seed(0)
     states = [torch.randn(25, heads, 16, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
     return PackedAttention(segments, torch.device(device)), states

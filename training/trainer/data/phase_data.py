@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from datetime import date, datetime, time, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +29,16 @@ from training.trainer.data.lengths import answer_limit, divide
 
 logger = logging.getLogger(__name__)
 
+_DATE = "the chat template's date"
+_RELEASE_YEAR = 2026  # of 0.1.0
+
 
 class PhaseData(NamedTuple):
     """A stage's rows."""
 
     train: PhaseDataset
     held_out: PhaseDataset
+    date: str | None = None  # that the template has printed in them, unless the fingerprint holds it
 
     @property
     def longest(self) -> int:
@@ -42,7 +47,8 @@ class PhaseData(NamedTuple):
     @property
     def fingerprints(self) -> dict[str, str]:
         """Of the sources' content, and of how that is split and tokenised."""
-        return {"--data_path": self.train.report.fingerprint}
+        report = self.train.report
+        return {"--data_path": report.fingerprint} | ({_DATE: self.date} if self.date else {})
 
     def counts(self) -> dict[str, Any]:
         """The `data` of the run's summary."""
@@ -112,9 +118,29 @@ def load_phase(
 ) -> PhaseData:
     """`resumed` is the identity of the run that goes on. One that was split by whole prompts alone keeps its rows."""
     by_prompt = replace(request, split=replace(request.split, guards_held_out=False))
-    if resumed and resumed.get("contents", {}).get("--data_path") == fingerprint_of(corpus, by_prompt, chat_format):
+    contents = (resumed or {}).get("contents", {})
+    if _DATE in contents:
+        chat_format.fix_date(datetime.fromisoformat(contents[_DATE]))
+    elif contents and _was_split(contents.get("--data_path"), corpus, by_prompt, chat_format):
         return PhaseData(*open_phase(corpus, by_prompt, chat_format))
-    return PhaseData(*open_phase(corpus, request, chat_format, seen=seen))
+    train, held_out = open_phase(corpus, request, chat_format, seen=seen)
+    return PhaseData(train, held_out, train.report.date)
+
+
+def _was_split(fingerprint: str | None, corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat) -> bool:
+    """Release 0.1.0 hashed the date that a template printed. That day is found by trying each, and then holds again."""
+    if not chat_format.date:
+        return fingerprint == fingerprint_of(corpus, request, chat_format)
+    usual = chat_format.hashed_date
+    day = datetime.combine(date.today() + timedelta(days=2), time())  # it may have run in another time zone
+    while day.year >= _RELEASE_YEAR:
+        chat_format.hashed_date = day
+        if fingerprint == fingerprint_of(corpus, request, chat_format):
+            chat_format.fix_date(day)
+            return True
+        day -= timedelta(days=1)
+    chat_format.hashed_date = usual
+    return False
 
 
 def prompts_and_answer_limit(

@@ -81,9 +81,11 @@ def check_finished(setup: PPOSetup) -> None:
             lines = _logged_samples(run.folder.path)
             last = [line for line in lines if line["step"] == lines[-1]["step"]]
             return _has_changed(_from_text(last, rows, mixture, setup.config.answer_limit), mixture)
-        tokenizer = setup.models.actor.tokenizer
+        chat_format = setup.models.actor_format
         earlier = [
-            _EarlierScore(each.sample(row, tokenizer), dict(zip(mixture.weights, each.parts, strict=True)), each.score)
+            _EarlierScore(
+                each.sample(row, chat_format), dict(zip(mixture.weights, each.parts, strict=True)), each.score
+            )
             for row, each in zip(rows[:LOGGED_ANSWERS], answers, strict=False)
         ]
         return _has_changed(earlier, mixture)
@@ -158,7 +160,7 @@ def _sampled_again(lines: Sequence[Line], held_out: HeldOut) -> list[_EarlierSco
     share = _DOUBT_IN_FP32 if held_out.run.dtype == torch.float32 else _DOUBT_IN_HALF
     earlier = []
     for line, row, answer in zip(lines, rows, answers, strict=False):
-        sample = answer.sample(row, scorer.tokenizer)
+        sample = answer.sample(row, scorer.chat_format)
         if (line["step"], line["answer"], line["tokens"]) == (0, sample.completion, len(answer.ids)):
             parts = dict(zip(scorer.mixture.weights, answer.parts, strict=True))
             doubt = share * abs(scorer.mixture.weights.get(MODEL, 0.0)) * max(1.0, abs(parts.get(MODEL, 0.0)))

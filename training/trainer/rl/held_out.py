@@ -48,14 +48,14 @@ class HeldOut:
     def evaluate(self) -> Metrics:
         """Sample an answer to each prompt, log a few, and keep the actor if it is the best so far."""
         step = self.run.steps_done
-        tokenizer = self.maker.scorer.tokenizer
+        chat_format = self.maker.scorer.chat_format
         episodes = self.maker.collect(self.rows, EVALUATION_STEP, to_learn=False)
         self._last_answers = answers = self.maker.scored_answers(episodes)
         if not step:
             self.first_answers = answers
         for index, (row, answer) in enumerate(zip(self.rows[:LOGGED_ANSWERS], answers, strict=False)):
-            sample = answer.sample(row, tokenizer)
-            prompt = sample.prompt if sample.turns else str(tokenizer.decode(row["prompt"], skip_special_tokens=True))
+            sample = answer.sample(row, chat_format)
+            prompt = sample.prompt if sample.turns else chat_format.decode(row["prompt"].tolist())
             line = {"step": step, "row": index, "prompt": prompt.strip(), "answer": sample.completion}
             self.run.folder.add_line(SAMPLES, line | {"reward": answer.score, "tokens": len(answer.ids)})
         rewards = self.rewards(answers)

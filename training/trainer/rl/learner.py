@@ -227,7 +227,7 @@ class PPOLearner:
         return fmean(float(group.std(correction=0)) for group in torch.stack(rewards).double().split(size))
 
     def _print_answers(self, step: int) -> None:
-        decode = self.maker.scorer.tokenizer.decode
+        decode = self.maker.scorer.chat_format.tokenizer.decode
         for each in self.episodes:
             # As literals, so that no control character in the text reaches the terminal.
             logger.info("  step %d, score %.3f: %r -> %r", step, each.score, decode(each.prompt), decode(each.answer))

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.templates import split_defaults
 from training.config.commands import PPOConfig
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
@@ -45,7 +46,7 @@ class PPOModels:
         self._critic_trainee = Trainee(config, "critic_")  # its engine config places a reward model too
         self.mixture = RewardMixture(config, has_model=config.has_reward_model)
         self.actor = self._open("actor_model_name_or_path")
-        self.actor_format = self.actor.chat_format(config.prompt_format)
+        self.actor_format = self.actor.chat_format(config)
         self.critic: ModelSource | None = None
         self.reward: ModelSource | None = None
         self.text_model: TextRewardModel | None = None
@@ -119,7 +120,7 @@ class PPOModels:
         rollout = HybridRollout(actor) if engine.hybrid else Decoder(actor.model, communicates)
         stops = stop_ids(actor.model, self.actor_format)
         limit = (self.reward or self.actor).position_limit
-        scorer = Scorer(self.mixture, self.text_model, self.actor.tokenizer, ranks)
+        scorer = Scorer(self.mixture, self.text_model, self.actor_format, ranks)
         maker = ExperienceMaker(config, actor, reference, reward_model, scorer, rollout, stops, limit, stopwatch)
         return LoadedModels(maker, critic)
 
@@ -135,7 +136,7 @@ class PPOModels:
             and config.reward_label is None
             and source.score_count == 1
             and _shares_vocabulary(source, self.actor)
-            and _template(source) in (self.actor_format.template, None)
+            and _template(source) in (self.actor_format.template.bare, None)
             and (source.was_saved_here or not config.reward_model_name_or_path)
             and hasattr(source.outline(True), "score")
         ):
@@ -157,7 +158,7 @@ def _base_of(actor: TrainedModel[LanguageModel]) -> Iterator[LanguageModel]:
 
 
 def _template(source: ModelSource) -> str | None:
-    return source.tokenizer.get_chat_template() if source.tokenizer.chat_template else None
+    return split_defaults(source.tokenizer.get_chat_template())[1] if source.tokenizer.chat_template else None
 
 
 def _shares_vocabulary(source: ModelSource, actor: ModelSource) -> bool:
@@ -176,7 +177,7 @@ def _matching_format(critic: ModelSource, actor: ModelSource, chat_format: ChatF
         raise UserError(f"{critic.name} has {critic.score_count} labels, so it cannot be a critic. {way_out}")
     if not _shares_vocabulary(critic, actor):
         raise UserError(f"{critic.name} and {actor.name} have different vocabularies. {way_out}")
-    if critic.score_count and _template(critic) not in (chat_format.template, None):
+    if critic.score_count and _template(critic) not in (chat_format.template.bare, None):
         logger.warning("%s was saved with another prompt format than the actor's. %s", critic.name, way_out)
-    critic.tokenizer.chat_template = chat_format.template
-    return critic.chat_format("chat_template")
+    critic.tokenizer.chat_template = chat_format.template.saved
+    return critic.chat_format()

@@ -1,0 +1,248 @@
+"""Examples -> SFT rows. Each answer is trained after the very tokens that the model is served before it.
+
+Many templates write an answer in one way when it is the last turn, and in another once it is history: they drop its
+reasoning, or change its end token. Such an answer becomes a branch, which shares its start with the row's trunk.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, tee
+
+from data_utils.examples.conversation import Example, Turn
+from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, SYSTEM
+from data_utils.tokenization.prompts import Prompt, Span
+from data_utils.tokenization.templates import UnrenderableError
+from data_utils.tokenization.truncation import (
+    ANSWER_CUT,
+    NO_ROOM,
+    DropError,
+    Fitted,
+    Row,
+    RowTokenizer,
+    TokenizedRows,
+    shared_length,
+)
+
+TRAIN_ON = ("assistant", "last_answer", "all")
+_MOST_BRANCHES = 64  # a step holds each as a whole sequence
+
+
+@dataclass
+class _Sequence:
+    ids: list[int]
+    spans: list[Span] = field(default_factory=list)  # of the tokens in the loss
+
+
+class LanguageModelingTokenizer(RowTokenizer):
+    """Rows of `input_ids`, `label_spans` and `branches`, with at most `max_length` tokens in all.
+
+    `input_ids` has the trunk, and then each branch's own tokens. `label_spans` has the start and the end of each run of
+    the trunk's tokens that is in the loss. A branch is how many tokens it shares, how many it owns, and its spans.
+    """
+
+    def __init__(self, chat_format: ChatFormat, max_length: int, train_on: str = "assistant") -> None:
+        super().__init__(chat_format, max_length)
+        self._train_on = train_on
+
+    def __call__(self, examples: Sequence[Example]) -> TokenizedRows:
+        result = TokenizedRows()
+        dialogues = {index: self._trainable(each, result) for index, each in enumerate(examples) if each.text is None}
+        self._add(dialogues, result)
+        if len(dialogues) < len(examples):
+            self._add_texts({index: each.text for index, each in enumerate(examples) if each.text is not None}, result)
+            result.rows.sort(key=lambda entry: entry[0])
+        return result
+
+    def _trainable(self, example: Example, result: TokenizedRows) -> Example:
+        """The dialogue up to its last answer that is wanted."""
+        turns = (*example.prompt, example.chosen) if example.chosen else example.prompt
+        if not example.unanswered and all(turn.wanted for turn in turns):
+            return example
+        prefill = len(example.prompt) - 1 if example.prefill else None
+        answers = [at for at, turn in enumerate(turns) if turn.role == "assistant" and at != prefill]
+        wanted = [at for at in answers[-1 if self._train_on == "last_answer" else 0 :] if turns[at].wanted]
+        if example.unanswered:
+            result.cut["unanswered last turn removed"] += 1
+        if wanted and (unwanted := sum(not turns[at].wanted for at in answers)):
+            result.cut["an answer is marked as unwanted, and the dialogue's others are trained"] += unwanted
+        if not (answers and (example.chosen or example.unanswered)):
+            return example
+        last = (wanted or answers)[-1]
+        return example._replace(prompt=turns[:last], chosen=turns[last], closed=last - 1 != prefill)
+
+    def _answers(self, example: Example) -> Sequence[Turn]:
+        return [self._chosen(example)]
+
+    def _rows(self, fitted: Fitted, cuts: set[str]) -> list[Row]:
+        prompt, context, (answer,) = fitted
+        history = prompt.turns[: len(prompt.turns) - prompt.is_prefilled]
+        earlier = [at for at, turn in enumerate(history) if turn.role == "assistant" and turn.wanted]
+        last = _Sequence(context.ids + answer, [(len(context.ids), fitted.length)])
+        others: Iterator[_Sequence] = iter(())
+        if earlier and self._train_on != "last_answer":
+            if len(context.ids) < self._max_length and (spans := self._spans_in_history(fitted, earlier)):
+                last.spans += spans
+            else:
+                others = self._as_served(prompt, self._within_limit(fitted, earlier))
+        rows = list(self._packed(chain([last], others), self._unwanted(fitted), cuts))
+        if not rows:
+            raise DropError(NO_ROOM)
+        return rows
+
+    @cached_property
+    def _keeps_plain_answers(self) -> bool:
+        """Whether a plain answer's prompt is the start of every later one."""
+        attempt = self._format.probes.attempt
+        openings = ((QUESTION,), (SYSTEM, QUESTION))
+        return all(attempt((*turns, ANSWER, FOLLOW_UP), True).startswith(attempt(turns, True)) for turns in openings)
+
+    def _spans_in_history(self, fitted: Fitted, earlier: list[int]) -> list[Span] | None:
+        """The quick way, for plain answers that the last prompt has as they were generated. None if any is not."""
+        prompt, context, _ = fitted
+        has_markers = self._format.template.has_markers
+        if prompt.tools or any(turn.reasoning or turn.tool_calls for turn in prompt.turns):
+            return None
+        if not has_markers and (
+            not self._keeps_plain_answers or any("think>" in turn.content for turn in prompt.turns)
+        ):
+            return None
+        contents = self._prompt.spans(prompt)
+        spans = []
+        for index in earlier:
+            if (characters := self._prompt.answer_span(prompt.text, contents[index])) is None:
+                return None
+            start, end = context.positions(characters)
+            # The prompt alone must end in the same token as it does with the answer after it.
+            if not has_markers and (
+                context.ids[start - 1] != context.ids[-1] or prompt.turns[index].content[:1].isspace()
+            ):
+                return None
+            spans.append((start, end))
+        return spans
+
+    def _within_limit(self, fitted: Fitted, earlier: list[int]) -> list[int]:
+        """Those that may begin before the limit, so that a huge dialogue is not rendered for each of the rest."""
+        if len(fitted.context.ids) < self._max_length:
+            return earlier
+        spans = self._prompt.spans(fitted.prompt)
+        return [at for at in earlier if not at or fitted.context.position(spans[at - 1][1]) < self._max_length]
+
+    def _as_served(self, whole: Prompt, answers: list[int]) -> Iterator[_Sequence]:
+        """Each of these turns after its own prompt, the latest first."""
+
+        def rendered() -> Iterator[tuple[str, str]]:
+            for index in reversed(answers):
+                before = whole.turns[:index]
+                try:
+                    prompt = self._prompt.of_escaped(before, whole.tools)
+                except UnrenderableError:
+                    if any(turn.role == "user" for turn in before):
+                        raise
+                    continue  # a greeting that this template can never be asked for is only context
+                yield prompt.text, self._answer.of_escaped(prompt, whole.turns[index])
+
+        texts, prompts = tee(rendered())
+        for (prompt, answer), context in zip(
+            texts, self._encoder.overlapping(text for text, _ in prompts), strict=True
+        ):
+            (ids,) = self._encoder.continuations([prompt], [answer])
+            yield _Sequence(context + ids, [(len(context), len(context) + len(ids))])
+
+    def _unwanted(self, fitted: Fitted) -> list[Span]:
+        """With --train_on all, the tokens of the answers that are left out of the loss."""
+        prompt, context, _ = fitted
+        if self._train_on != "all" or all(turn.wanted for turn in prompt.turns):
+            return []
+        contents = self._prompt.spans(prompt)
+        gaps = []
+        for index, turn in enumerate(prompt.turns):
+            if turn.role == "assistant" and not turn.wanted:
+                span = (
+                    None
+                    if turn.reasoning or turn.tool_calls
+                    else self._prompt.answer_span(prompt.text, contents[index])
+                )
+                # Where its own bounds are not sure, all between its neighbours goes.
+                after = next((start for start, end in contents[index + 1 :] if end > start), len(prompt.text))
+                gaps.append(context.positions(span or (contents[index - 1][1] if index else 0, after)))
+        return gaps
+
+    def _packed(self, sequences: Iterator[_Sequence], unwanted: list[Span], cuts: set[str]) -> Iterator[Row]:
+        """A sequence joins one that starts with it, or branches off the trunk, or else becomes the next row's trunk."""
+        row: list[_Sequence] = []
+        shares: list[int] = []
+        tokens = 0
+        trains_all = self._train_on == "all"
+        for sequence in sequences:
+            if len(sequence.ids) > self._max_length:
+                cuts.add(ANSWER_CUT)
+                if sequence.spans[0][0] >= self._max_length:
+                    continue
+                # A cut answer gets no stop token: that would teach the model to stop in mid-sentence.
+                sequence.ids = sequence.ids[: self._max_length]
+                sequence.spans[0] = sequence.spans[0][0], self._max_length
+            ids = sequence.ids
+            if host := next((each for each in (*row[:1], *row[-1:]) if each.ids[: len(ids)] == ids), None):
+                host.spans += sequence.spans
+                continue
+            shared = shared_length(row[0].ids, ids) if row else 0
+            if row and (tokens + len(ids) - shared > self._max_length or len(row) > _MOST_BRANCHES):
+                yield _row(row, shares, unwanted if trains_all else None)
+                trains_all = False  # the first trunk has had the prompts in its loss
+                row = []
+                shares = []
+                tokens = shared = 0
+            row.append(sequence)
+            shares.append(shared)
+            tokens += len(ids) - shared
+        if row:
+            yield _row(row, shares, unwanted if trains_all else None)
+
+    def _add_texts(self, texts: dict[int, str], result: TokenizedRows) -> None:
+        """Each piece starts with the last token of the one before, so every token is predicted once."""
+        kept = {index: self._whole_text(text) for index, text in texts.items() if text.strip()}
+        result.dropped.update(["empty text"] * (len(texts) - len(kept)))
+        encoded = self._encoder.ids([text for _, text, _ in kept.values()])
+        for (index, (opening, _, closing)), own in zip(kept.items(), encoded, strict=True):
+            result.uncut_lengths.append(len(own))
+            ids = opening + own + closing
+            for start in range(0, len(ids) - 1, self._max_length - 1):
+                piece = ids[start : start + self._max_length]
+                result.rows.append((index, {"input_ids": piece, "label_spans": [0, len(piece)], "branches": []}))
+            if len(ids) > self._max_length:
+                result.cut["plain text divided into several rows, nothing lost"] += 1
+
+    def _whole_text(self, text: str) -> tuple[list[int], str, list[int]]:
+        """The text to tokenise, between the ids that it lacks."""
+        chat_format = self._format
+        if self._prompt.is_rendered(text):
+            is_ended = chat_format.without_stop(text) is not text
+            return [], self._prompt.with_bos(text) + ("" if is_ended else chat_format.closing), []
+        bare = chat_format.without_stop(text)
+        opening = chat_format.text_opening
+        if (bos := chat_format.tokenizer.bos_token) and bare.startswith(bos):
+            bare = bare.removeprefix(bos)
+            opening = [chat_format.tokenizer.bos_token_id]
+        # Its own stop token may be another than the one that ends a document.
+        has_stop = text.rstrip().endswith(chat_format.stop_token)
+        closing = [chat_format.stop_id] if has_stop else chat_format.text_closing
+        return opening, chat_format.control.escaped(bare, is_from_outside=True), closing
+
+
+def _row(sequences: list[_Sequence], shares: list[int], gaps: list[Span] | None) -> Row:
+    """With `gaps`, all other tokens of the trunk are in the loss, and none of them again in a branch."""
+    trunk, *branches = sequences
+    ids = list(trunk.ids)
+    bounds = _bounds(trunk.spans) if gaps is None else [min(at, len(ids)) for at in (0, *_bounds(gaps), len(ids))]
+    stored = []
+    for branch, shared in zip(branches, shares[1:], strict=True):
+        ids += branch.ids[shared:]
+        least = 0 if gaps is None else shared
+        stored.append([shared, len(branch.ids) - shared, *(max(at, least) for at in _bounds(branch.spans))])
+    return {"input_ids": ids, "label_spans": bounds, "branches": stored}
+
+
+def _bounds(spans: list[Span]) -> list[int]:
+    return [bound for span in sorted(spans) for bound in span]
