@@ -21,7 +21,9 @@ from transformers import AutoTokenizer
 from data_utils import get_raw_dataset
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.tokenization.answers import AnswerRenderer
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.prompts import PromptRenderer
 from training.config.commands import PrepareConfig
 from training.config.data import DEFAULT_MODEL
 from training.models.loading import ModelSource
@@ -83,18 +85,19 @@ def in_fresh_process(job: Callable[[PrepareConfig], Any], config: PrepareConfig)
 def bare_tokenizer(config: PrepareConfig) -> float:
     """Seconds inside the tokenizer's batch calls alone, on each text that a phase needs, once."""
     tokenizer = AutoTokenizer.from_pretrained(config.model_name_or_path)
-    chat_format, seconds = ChatFormat(tokenizer), 0.0
+    prompts = PromptRenderer(ChatFormat(tokenizer))
+    answers = AnswerRenderer(prompts)
+    seconds = 0.0
     corpus = open_corpus(config, Phase.SFT)
     (member,) = corpus.members(Phase.SFT)
     for phase in Phase:
         selection = PhaseSelection(corpus, SplitPlan(PIPELINE_SPLIT, by_use=True), phase, config.eval_fraction)
         examples = (member.source.example(sample) for _, sample, *_ in selection.samples(member))
         texts = (
-            chat_format.render(example.prompt, answer).text
+            prompt.text + (answers(prompt, answer) if answer else "")
             for example in examples
-            for answer in (
-                [None] if phase is Phase.PPO else (example.chosen_text or "", example.rejected_text or "")[:phase]
-            )
+            for prompt in [prompts(example)]
+            for answer in ([None] if phase is Phase.PPO else (example.chosen, example.rejected)[:phase])
         )
         while batch := list(islice(texts, BATCH)):
             started = time.perf_counter()
@@ -113,7 +116,7 @@ def open_all(config: PrepareConfig) -> dict[str, float]:
     assert corpus.members(Phase.SFT)[0].fingerprint
     hashed = time.perf_counter()
     hits = sequences = 0
-    for train, held_out in open_all_phases(config, corpus, source.chat_format("auto"), source.context).phases.values():
+    for train, held_out in open_all_phases(config, corpus, source.chat_format(), source.context).phases.values():
         assert train[len(train) - 1]
         hits += train.report.was_cached
         sequences += len(train) + len(held_out)  # a pair counts as one padded row, though it would need two

@@ -46,6 +46,13 @@ class AnswerRenderer:
         turn = self._format.control.escaped_turn(turn)
         return self._continuing(prompt, turn) if prompt.is_prefilled else self.of_escaped(prompt, turn)
 
+    def as_sampled(self, prompt: Prompt, answer: Turn) -> str:
+        """For an answer that needs a score whatever it holds, such as reasoning where thinking is off."""
+        try:
+            return self(prompt, answer)
+        except NoPlaceError:
+            return with_tags_shown(self(prompt, Turn("assistant", with_tags_hidden(answer.text))))
+
     def of_escaped(self, prompt: Prompt, answer: Turn) -> str:
         """For a turn of another `Prompt`."""
         probes = self._probes

@@ -46,14 +46,12 @@ class LanguageModelingTokenizer(RowTokenizer):
         super().__init__(chat_format, max_length)
         self._train_on = train_on
 
-    def __call__(self, examples: Sequence[Example]) -> TokenizedRows:
-        result = TokenizedRows()
-        dialogues = {index: self._trainable(each, result) for index, each in enumerate(examples) if each.text is None}
-        self._add(dialogues, result)
+    def _add(self, examples: dict[int, Example], result: TokenizedRows) -> None:
+        dialogues = {index: self._trainable(each, result) for index, each in examples.items() if each.text is None}
+        super()._add(dialogues, result)
         if len(dialogues) < len(examples):
-            self._add_texts({index: each.text for index, each in enumerate(examples) if each.text is not None}, result)
+            self._add_texts({index: each.text for index, each in examples.items() if each.text is not None}, result)
             result.rows.sort(key=lambda entry: entry[0])
-        return result
 
     def _trainable(self, example: Example, result: TokenizedRows) -> Example:
         """The dialogue up to its last answer that is wanted."""

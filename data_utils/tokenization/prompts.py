@@ -34,7 +34,8 @@ class PromptRenderer:
         self.format = chat_format
         self._probes = probes = chat_format.probes
         self._user_opening = probes.between_turns.removeprefix(chat_format.closing).lstrip() or probes.between_turns
-        self._opening = (
+        # What the model generates before a plain answer's first word.
+        self.opening = (
             probes.before_answer.removeprefix(probes.cue) if probes.before_answer.startswith(probes.cue) else ""
         )
         self.header = probes.cue.removeprefix(probes.after_question)  # what opens the assistant's turn
@@ -74,7 +75,7 @@ class PromptRenderer:
         if prompt.is_verbatim:
             start = text.find(self._user_opening.strip()) + len(self._user_opening)
             return [(start, max(start, text.rfind(self._cue_core)))]
-        leads = {"user": self._user_opening, "assistant": self._probes.cue + self._opening}
+        leads = {"user": self._user_opening, "assistant": self._probes.cue + self.opening}
         spans = []
         end = 0
         for turn in prompt.turns:
@@ -88,9 +89,9 @@ class PromptRenderer:
     def answer_span(self, text: str, content: Span) -> Span | None:
         """An earlier answer's content widened to all that the model generated, if the history has it as that was."""
         start, end = content
-        if not text.endswith(self._probes.cue + self._opening, 0, start):
+        if not text.endswith(self._probes.cue + self.opening, 0, start):
             return None
-        start -= len(self._opening)
+        start -= len(self.opening)
         if text.startswith(self.format.closing, end):
             return start, end + len(self.format.closing)
         # The marker format is DeepSpeed-Chat's, which ends only the last answer with a stop token.

@@ -207,6 +207,7 @@ class _AnswerFinder:
         self._answer = AnswerRenderer(prompts)
         self._question = prompts(Example((QUESTION,)))
         self._opening = self._question.text.partition(QUESTION.content)[0].strip()
+        self._before_answer = prompts.opening.strip()
         self._cue = chat_format.probes.cue.strip()
 
     def start(self, ids: list[int], at_most: int) -> int:
@@ -222,12 +223,14 @@ class _AnswerFinder:
         return self._decode(ids).strip().removeprefix(self._opening).removesuffix(self._cue).strip()
 
     def answer(self, ids: list[int]) -> str:
-        return self._decode(ids[:-1]).strip()
+        return self._decode(ids[:-1]).strip().removeprefix(self._before_answer).strip()
 
     def encode(self, answer: str) -> list[int]:
         """What follows the cue, up to the stop token."""
-        text = self._answer(self._question, Turn("assistant", answer))
-        return self._encoder.continuations([self._question.text], [text])[0]
+        text = self._answer.as_sampled(self._question, Turn("assistant", answer))
+        (context,) = self._encoder.ids([self._question.text])
+        (ids,) = self._encoder.continuations([self._question.text], [text])
+        return context[self.start(context, len(context)) :] + ids
 
     def _decode(self, ids: list[int]) -> str:
         return self._format.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

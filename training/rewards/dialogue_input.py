@@ -56,10 +56,7 @@ class DialogueInput:
     def _as_trained(self, sample: Sample) -> tuple[list[int], int, int]:
         prompt = self._prompt(sample.example)
         answer = Turn("assistant", sample.completion) if prompt.is_prefilled else sample.dialogue[-1]
-        try:
-            text = self._answer(prompt, answer)
-        except NoPlaceError:  # a sampled answer may think where it should not, and needs a score all the same
-            text = self._answer(prompt, Turn("assistant", with_tags_hidden(answer.text)))
+        text = self._answer.as_sampled(prompt, answer)
         (context,) = self._encoder([prompt.text])
         (ids,) = self._encoder.continuations([prompt.text], [text])
         return context.ids + ids + self._tail, context.position(self._first_turn(prompt)), len(context.ids)

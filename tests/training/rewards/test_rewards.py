@@ -210,7 +210,8 @@ def test_ppo_retokenises_for_a_reward_model_with_another_vocabulary(kind, ppo, c
 def test_a_model_of_ours_scores_the_same_from_text_as_from_ids(stage_settings):
     start(**stage_settings("reward"), output_dir="reward")
     source = ModelSource("reward", "--model")
-    ids = [source.tokenizer.encode(source.chat_format("auto").render(*each[:2]).text) for each in SAMPLES]
+    chats = [[turn.message() for turn in each.dialogue] for each in SAMPLES]
+    ids = [source.tokenizer.apply_chat_template(chat)["input_ids"][:-1] for chat in chats]  # less the last line break
     model = tiny.load_scalar_model("reward")
     expected = model(pack([[last_token(torch.tensor(each))] for each in ids])).tolist()
     assert source.score_offset != 0

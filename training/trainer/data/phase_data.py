@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from datetime import date, datetime, time, timedelta
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,6 @@ class PhaseData(NamedTuple):
 
     train: PhaseDataset
     held_out: PhaseDataset
-    date: str | None = None  # that the template has printed in them, unless the fingerprint holds it
 
     @property
     def longest(self) -> int:
@@ -48,7 +47,8 @@ class PhaseData(NamedTuple):
     def fingerprints(self) -> dict[str, str]:
         """Of the sources' content, and of how that is split and tokenised."""
         report = self.train.report
-        return {"--data_path": report.fingerprint} | ({_DATE: self.date} if self.date else {})
+        date = report.date if report.split.guards_held_out else None  # a run of 0.1.0 has it in the fingerprint
+        return {"--data_path": report.fingerprint} | ({_DATE: date} if date else {})
 
     def counts(self) -> dict[str, Any]:
         """The `data` of the run's summary."""
@@ -123,8 +123,7 @@ def load_phase(
         chat_format.fix_date(datetime.fromisoformat(contents[_DATE]))
     elif contents and _was_split(contents.get("--data_path"), corpus, by_prompt, chat_format):
         return PhaseData(*open_phase(corpus, by_prompt, chat_format))
-    train, held_out = open_phase(corpus, request, chat_format, seen=seen)
-    return PhaseData(train, held_out, train.report.date)
+    return PhaseData(*open_phase(corpus, request, chat_format, seen=seen))
 
 
 def _was_split(fingerprint: str | None, corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat) -> bool:
@@ -132,7 +131,7 @@ def _was_split(fingerprint: str | None, corpus: Corpus, request: PhaseRequest, c
     if not chat_format.date:
         return fingerprint == fingerprint_of(corpus, request, chat_format)
     usual = chat_format.hashed_date
-    day = datetime.combine(date.today() + timedelta(days=2), time())  # it may have run in another time zone
+    day = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=2)  # of any time zone
     while day.year >= _RELEASE_YEAR:
         chat_format.hashed_date = day
         if fingerprint == fingerprint_of(corpus, request, chat_format):
