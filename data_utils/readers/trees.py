@@ -47,6 +47,7 @@ def tree_rows(rows: Rows, origin: Origin) -> Rows:
     # By id after the rank, so that the order of the file does not choose among equals.
     for message in sorted(messages.values(), key=lambda message: (message.rank, message.id)):
         replies[message.parent].append(message)
+    top_rank = min((message.rank for message in messages.values()), default=0)  # exports count from 0 or from 1
     removed = 0
     waiting: list[tuple[_Message, list[_Message] | None]] = [(root, []) for root in reversed(replies.pop("", []))]
     while waiting:
@@ -57,7 +58,7 @@ def tree_rows(rows: Rows, origin: Origin) -> Rows:
         if path is None:
             removed += 1
         elif message.role == "user":
-            yield from _rows_for(path, [reply for reply in below if reply.role == "assistant"])
+            yield from _rows_for(path, [reply for reply in below if reply.role == "assistant"], top_rank)
     for message in (message for rest in replies.values() for message in rest):
         yield BadRow(message.record.place, f'its "parent_id" {quoted(message.parent)} leads to no first message')
     origin.note(f"{len(messages):,} messages are joined into dialogues, each with its best and its worst reply")
@@ -97,18 +98,19 @@ def _word(value: Any) -> str:
     return "" if text.lower() in ("none", "null", "nan") else text
 
 
-def _rows_for(path: Sequence[_Message], replies: Sequence[_Message]) -> Iterator[Record]:
+def _rows_for(path: Sequence[_Message], replies: Sequence[_Message], top_rank: float) -> Iterator[Record]:
     """Earlier answers are masked: each is trained on in its own row, if it is the best there."""
     prompt = [_as_message(message, is_target=False) for message in path]
     kept = [reply for reply in replies if not reply.is_removed]
     ranked = [reply for reply in kept if reply.rank < math.inf]
     best: list[_Message | None] = [reply for reply in kept if reply.rank == kept[0].rank]
     worst = ranked[-1] if ranked and ranked[-1].rank > ranked[0].rank else None
+    is_unranked = all(reply.rank == math.inf for reply in replies)
     asked = path[-1]
     for reply in best or [None]:
         row = {
             "prompt": prompt,
-            "chosen": _as_message(reply, is_target=reply.rank == replies[0].rank) if reply else None,
+            "chosen": _as_message(reply, is_target=reply.rank == top_rank or is_unranked) if reply else None,
             "rejected": _as_message(worst, is_target=True) if worst else None,
             **{name: asked.fields.get(name) for name in _KEPT_COLUMNS},
         }

@@ -62,6 +62,8 @@ def test_a_second_pass_selects_among_the_joined_rows_and_removals_are_counted(tm
 def test_the_second_best_is_no_target_when_the_best_is_deleted(tmp_path):
     (example,) = read_rows([FLAT[0], FLAT[1] | {"review_result": False}, FLAT[2]], tmp_path)
     assert example.chosen == Turn("assistant", "A nut.", wanted=False)
+    without_best = [FLAT[0], FLAT[2], FLAT[-1], message("bc", "b", "Alder.", 0)]
+    assert [each.chosen_text for each in read_rows(without_best, tmp_path)] == [None, "Alder."]
 
 
 @pytest.mark.parametrize(
