@@ -27,27 +27,56 @@ class Tool(NamedTuple):
     questions: tuple[str, ...]  # the last wording is held out
 
     def schema(self) -> Row:
-        types = {name: {"type": "integer" if isinstance(VALUES[name][0], int) else "string"} for name in self.parameters}
+        types = {
+            name: {"type": "integer" if isinstance(VALUES[name][0], int) else "string"} for name in self.parameters
+        }
         parameters = {"type": "object", "properties": types, "required": list(self.parameters)}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
 
 TOOLS = [
-    Tool("get_weather", "Today's weather", ("city",),
-         ("What is the weather in {city}?", "Is it raining in {city}?", "How warm is {city} today?")),
-    Tool("get_time", "The local time", ("city",),
-         ("What time is it in {city}?", "Tell me the time in {city}.", "How late is it in {city} now?")),
-    Tool("translate", "Translates a word", ("word", "language"),
-         ("Translate {word} into {language}.", "How do you say {word} in {language}?", "What is {word} in {language}?")),
-    Tool("set_timer", "Starts a timer", ("minutes",),
-         ("Set a timer for {minutes} minutes.", "Ring in {minutes} minutes.", "I need a {minutes} minute timer.")),
-    Tool("convert", "Converts dollars", ("amount", "currency"),
-         ("Convert {amount} dollars to {currency}.", "What are {amount} dollars in {currency}?",
-          "How many {currency} do I get for {amount} dollars?")),
-    Tool("phone", "Phones someone", ("person",),
-         ("Phone {person}.", "Please call {person}.", "Get {person} on the line.")),
-]  # fmt: skip
+    Tool(
+        "get_weather",
+        "Today's weather",
+        ("city",),
+        ("What is the weather in {city}?", "Is it raining in {city}?", "How warm is {city} today?"),
+    ),
+    Tool(
+        "get_time",
+        "The local time",
+        ("city",),
+        ("What time is it in {city}?", "Tell me the time in {city}.", "How late is it in {city} now?"),
+    ),
+    Tool(
+        "translate",
+        "Translates a word",
+        ("word", "language"),
+        ("Translate {word} into {language}.", "How do you say {word} in {language}?", "What is {word} in {language}?"),
+    ),
+    Tool(
+        "set_timer",
+        "Starts a timer",
+        ("minutes",),
+        ("Set a timer for {minutes} minutes.", "Ring in {minutes} minutes.", "I need a {minutes} minute timer."),
+    ),
+    Tool(
+        "convert",
+        "Converts dollars",
+        ("amount", "currency"),
+        (
+            "Convert {amount} dollars to {currency}.",
+            "What are {amount} dollars in {currency}?",
+            "How many {currency} do I get for {amount} dollars?",
+        ),
+    ),
+    Tool(
+        "phone",
+        "Phones someone",
+        ("person",),
+        ("Phone {person}.", "Please call {person}.", "Get {person} on the line."),
+    ),
+]
 
 
 def dialogue(generator: random.Random, exchanges: int = 1, held_out: bool = False, reasons: bool = False) -> Row:

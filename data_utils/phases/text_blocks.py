@@ -13,6 +13,7 @@ from data_utils.phases.phase_dataset import as_tensor
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, hash_of
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.encoder import Encoder
 
 _DOCUMENTS_AT_ONCE = 1000
 _SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32()))])
@@ -44,10 +45,11 @@ class TextBlocks:
     def _build(self, folder: Path) -> cache.Manifest:
         self.documents = self.bad_rows = blocks = 0
         texts = self._texts()
+        encoder = Encoder(self._format)
         waiting: list[int] = []
         with pa.ipc.new_file(str(cache.arrow_file(folder, "train")), _SCHEMA) as writer:
             while batch := list(islice(texts, _DOCUMENTS_AT_ONCE)):
-                for ids in self._format.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]:
+                for ids in encoder.ids(batch):
                     # A document may bring its own.
                     waiting += [] if ids[:1] == self._format.text_opening else self._format.text_opening
                     waiting += ids if ids[-1:] == self._format.text_closing else ids + self._format.text_closing

@@ -91,10 +91,13 @@ class LanguageModelingTokenizer(RowTokenizer):
 
     @cached_property
     def _keeps_plain_answers(self) -> bool:
-        """Whether a plain answer's prompt is the start of every later one."""
+        """Whether a plain answer, with its prompt, is the start of every later prompt."""
         attempt = self._format.probes.attempt
-        openings = ((QUESTION,), (SYSTEM, QUESTION))
-        return all(attempt((*turns, ANSWER, FOLLOW_UP), True).startswith(attempt(turns, True)) for turns in openings)
+        answer = self._answer(self._prompt(Example((QUESTION,))), ANSWER)
+        prompts = ((attempt(turns, True), turns) for turns in ((QUESTION,), (SYSTEM, QUESTION)))
+        return all(
+            attempt((*turns, ANSWER, FOLLOW_UP), True).startswith(text + answer) for text, turns in prompts if text
+        )
 
     def _spans_in_history(self, fitted: Fitted, earlier: list[int]) -> list[Span] | None:
         """The quick way, for plain answers that the last prompt has as they were generated. None if any is not."""

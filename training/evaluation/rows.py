@@ -78,7 +78,7 @@ def _in_order(source: Source, corpus: Corpus) -> Iterator[Mapping[str, Any] | Ba
         yield from source.samples(held_out=True)
         return
     # File by file and not split by split, which would pass over a test file beside a validation file.
-    options = ReadOptions(source.columns.known_columns, corpus.options.encoding)
+    options = ReadOptions(source.columns.known_columns, corpus.options.encoding, source.columns.settles)
     for part in (part for file in source.files for part in open_file(file.path, options)):
         yield from part
         for note in part.notes:

@@ -108,7 +108,8 @@ def _line(row: Row, scored: Sequence[Judged], column: str) -> str:
     own: Mapping[str, Any] = {} if isinstance(row.raw, BadRow) else row.raw
     if not isinstance(own, Mapping):  # a loader's rows may be any objects
         example = row.example
-        own = {"prompt": with_markers(example.prompt), "chosen": example.chosen_text, "rejected": example.rejected_text}
+        prompt = with_markers(example.prompt, example.closed)
+        own = {"prompt": prompt, "chosen": example.chosen_text, "rejected": example.rejected_text}
     if taken := [name for name in added if name in own]:
         raise UserError(f"The data has a column {listed(taken)} already. Choose another name with --score_column.")
     try:

@@ -219,8 +219,9 @@ class ModelSource:
                 **options | dict.fromkeys(rates if dropout else (), dropout),
             )
         rows = transformer.get_input_embeddings().num_embeddings
-        # An added token without an embedding does harm only in a row that has it, and that is refused.
-        if self.tokenizer.vocab_size > rows:
+        # Other added tokens without an embedding do harm only in a row that has one, and that is refused.
+        named = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.pad_token_id)
+        if self.tokenizer.vocab_size > rows or any(token >= rows for token in named if token is not None):
             raise UserError(
                 f"The tokenizer of {self.name} has {len(self.tokenizer)} tokens, but the model embeds only {rows}. "
                 "Call resize_token_embeddings on the model and save it again."

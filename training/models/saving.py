@@ -82,13 +82,14 @@ def _set_generation_config(transformer: Any, stops: list[int], pad_token_id: int
 
 def _pad_apart_from_stop(transformer: Any, tokenizer: Any, stops: list[int]) -> None:
     """Transformers reads a score on the last token that is not the pad token, and ours is on the stop token."""
-    special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+    embedded = transformer.get_input_embeddings().num_embeddings
+    special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special and index < embedded]
     pad_id = next((token for token in (tokenizer.pad_token_id, *special) if token not in (None, *stops)), None)
     if pad_id is not None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
     else:
         tokenizer.add_special_tokens({"pad_token": _ADDED_PAD_TOKEN})
-        if len(tokenizer) > transformer.get_input_embeddings().num_embeddings:
+        if len(tokenizer) > embedded:
             embeddings = transformer.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             torch.nn.init.zeros_(embeddings.weight[-1])
     transformer.config.get_text_config().pad_token_id = tokenizer.pad_token_id

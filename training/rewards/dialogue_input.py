@@ -8,8 +8,7 @@ from data_utils.tokenization.answers import AnswerRenderer
 from data_utils.tokenization.encoder import Encoder
 from data_utils.tokenization.probes import QUESTION, shape_of
 from data_utils.tokenization.prompts import Prompt, PromptRenderer
-from data_utils.tokenization.reasoning import with_tags_hidden
-from data_utils.tokenization.templates import NoPlaceError, UnrenderableError
+from data_utils.tokenization.templates import UnrenderableError
 from training.errors import RewardError
 from training.models.loading import ModelSource
 from training.rewards.sample import Sample

@@ -4,10 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from data_utils.errors import quoted
-from data_utils.examples.conversation import Dialogue, Example, Tools, Turn
+from data_utils.examples.conversation import Dialogue, Example, Tools, Turn, with_markers
 from data_utils.tokenization.chat_format import ChatFormat
 
-_MARKERS = {"user": "Human: ", "assistant": "Assistant: ", "tool": "Tool: "}
 _SHOWN = 300
 
 
@@ -52,8 +51,8 @@ class Sample(NamedTuple):
         """A lone question as it is, and a longer dialogue with the Human:/Assistant: markers."""
         if len(self.turns) == 1:
             return self.turns[0].content
-        text = "".join(f"\n\n{_MARKERS.get(turn.role, '')}{turn.text}" for turn in self.turns)
-        return text if self.example.prefill else text + "\n\nAssistant:"
+        lead = "\n\n" if self.turns and self.turns[0].role == "system" else ""
+        return lead + with_markers(self.turns, self.closed)
 
     @property
     def length(self) -> int:

@@ -174,7 +174,9 @@ def test_plain_text_has_no_template_and_every_token_is_predicted_once(layout, to
 
 def test_special_tokens_in_plain_text_stay_text_but_for_its_own_stop_token(tokenizer_of, encode):
     tokenizer = tokenizer_of("gpt2")
-    ids = encode([{"text": "<|endoftext|> red <|endoftext|> cat<|endoftext|>\n"}], tokenizer, 1)[0]["input_ids"].tolist()
+    ids = encode([{"text": "<|endoftext|> red <|endoftext|> cat<|endoftext|>\n"}], tokenizer, 1)[0][
+        "input_ids"
+    ].tolist()
     assert ids.index(tokenizer.eos_token_id) == len(ids) - 1
     assert tokenizer.decode(ids[:-1]) == "<|endoftext|> red <|endoftext|> cat"
 

@@ -3,10 +3,12 @@
 import json
 import re
 from contextlib import suppress
+from fnmatch import fnmatch
 
 import families
 import pytest
 from families import WEATHER, call
+from runs import ROOT
 
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Example, ToolCall, Turn
@@ -178,6 +180,15 @@ def sweep(name, variables):
     return refused
 
 
+def documented(name):
+    """What the table in the docs says of a template's reasoning and tools."""
+    lines = (ROOT / "docs/chat.md").read_text().partition("## Families")[2].splitlines()
+    for cells in (line.split(" | ") for line in lines if line.startswith("| `")):
+        if any(fnmatch(name.removesuffix("_training"), pattern) for pattern in re.findall("`(.*?)`", cells[0])):
+            return [cell.strip(" |") for cell in cells[1:]]
+    return None
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", families.NAMES)
 def test_each_answer_is_trained_as_it_is_served(name):
@@ -186,8 +197,14 @@ def test_each_answer_is_trained_as_it_is_served(name):
     if "Name a tree." not in (whole or ""):  # it takes only lists of parts, for images
         with pytest.raises(DataError, match=r"cannot render a question and its answer \(it leaves out"):
             ChatFormat(tokenizer)
+        assert documented(name) == ["refused", "refused"]
         return
     refused = sweep(name, {})
+    if not name.endswith("_training"):
+        cause = refused.get("reasoning field")
+        reasoning = "yes" if not cause else "with the switch" if "switches thinking off" in cause else "inline only"
+        tools = "no" if "tool" in refused else "one call a turn" if "two calls" in refused else "yes"
+        assert documented(name) == [reasoning, tools]
     assert not refused.keys() & {"plain", "multi-turn", "white space"}
     for variable in sorted({"enable_thinking", "thinking"} & set(re.findall(r"\w+", tokenizer.chat_template))):
         thinking, not_thinking = (sweep(name, {variable: value}) for value in (True, False))

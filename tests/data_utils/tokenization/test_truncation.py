@@ -153,12 +153,13 @@ def test_as_few_old_turns_go_as_will_do(layout, phase, tokenizer_of):
         system = [turn("system")][: generator.randint(0, layout != "llama")]
         turns = [turn(role) for role in ["user", "assistant"] * generator.randint(1, 6) + ["user"]]
         whole = Example((*system, *turns), turn("assistant"), turn("assistant"))
-        for start in range(0, len(turns), 2):
-            shorter = [whole._replace(prompt=(*system, *turns[start:]))]
-            if unlimited(shorter).uncut_lengths[0] <= limit:
-                assert limited([whole]).rows == limited(shorter).rows
-                shortened += bool(start)
-                break
+        shorter = [whole._replace(prompt=(*system, *turns[start:])) for start in range(0, len(turns), 2)]
+        candidates = [unlimited([each]) for each in shorter]
+        if candidates[-1].rows and (found := limited([whole])).cut.keys() == {"oldest turns removed"}:
+            removed = [each.rows for each in candidates].index(found.rows)
+            # A turn's start is known to within the token that holds the white space before it.
+            assert candidates[removed].uncut_lengths[0] <= limit <= candidates[removed - 1].uncut_lengths[0] + 1
+            shortened += 1
     assert shortened > 20
 
 
