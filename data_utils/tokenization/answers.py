@@ -124,11 +124,9 @@ class AnswerRenderer:
         probes = self._probes
         turns = prompt.turns
         if turns and turns[-1].role == "user" and not prompt.tools and prompt.text.endswith(probes.cue):
-            if self._format.template.has_markers:
-                return f" {answer.content}{self._format.closing}", True
             # After the usual cue, any question will do, and a short one is quicker.
             cue = probes.cue
-            whole = probes.render((QUESTION, answer), cue=False).partition(QUESTION.content)[2]
+            whole = probes.after_short_question(answer)
         else:
             cue = prompt.text
             whole = probes.render((*turns, answer), False, prompt.tools)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -21,6 +22,7 @@ RESULT = Turn("tool", "ResultProbe", call_id="call00001")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
 TOOLS = ({"type": "function", "function": {"name": "ToolProbe", "description": "Tool", "parameters": _PARAMETERS}},)
 _PARTS = re.compile(r"Part\d+Probe")
+_TAG_STARTS = re.compile(r"[<\[/]")
 _REMEMBERED_SHAPES = 4096
 
 
@@ -76,6 +78,21 @@ class Probes:
         if not found:
             raise UnrenderableError("it leaves out a turn whose content is text")
         return rest
+
+    def after_short_question(self, answer: Turn) -> str:
+        """What is written after `QUESTION` when this answers it. A text that is only copied needs no rendering."""
+        text = answer.content
+        is_bare = text and not (answer.reasoning or answer.tool_calls) and text == text.strip()
+        if is_bare and self._copies_bare_text and not _TAG_STARTS.search(text):
+            return self.before_answer + text + self.after_answer
+        return self.render((QUESTION, answer), cue=False).partition(QUESTION.content)[2]
+
+    @cached_property
+    def _copies_bare_text(self) -> bool:
+        """Tried on all kinds of characters, and on the template's own source, which has any word that it looks for."""
+        text = _TAG_STARTS.sub("", f"a{string.printable}\r\n\n\n  \u00e9\u732b{self.template.bare}z")
+        written = self.attempt((QUESTION, Turn("assistant", text)), cue=False).partition(QUESTION.content)[2]
+        return written == self.before_answer + text + self.after_answer
 
     @cached_property
     def shows_tools(self) -> bool:

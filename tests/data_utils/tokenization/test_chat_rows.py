@@ -4,6 +4,7 @@ from itertools import groupby
 
 import families
 import pytest
+import tiny
 from families import WEATHER, call, tokenizer_with
 
 from data_utils.errors import DataError
@@ -371,3 +372,14 @@ def test_a_long_prefilled_prompt_loses_the_questions_start_and_not_the_opening_w
     prompt = encode([{"prompt": chat("red" + " cloud" * 200, "Well,")["messages"]}], tokenizer, 3, 80)[0]["prompt"]
     assert len(prompt) == 80
     assert tokenizer.decode(prompt).endswith(" cloud<|im_end|>\n<|im_start|>assistant\nWell,")
+
+
+@pytest.mark.parametrize(
+    "edit", ["replace('\\r\\n', '\\n')", "replace('Note:', '')", "replace('red', 'blue')", "replace('/loud', '!')"]
+)
+def test_an_answer_that_the_template_rewrites_is_trained_as_rewritten(edit, encode):
+    tokenizer, row = tokenizer_with("qwen2"), chat("a", "Note: red\r\ncat /loud")
+    tokenizer.chat_template = tiny.CHATML.replace("message['content']", f"(message.content | {edit})")
+    own = tokenizer.apply_chat_template(row["messages"])["input_ids"]
+    assert row["messages"][1]["content"] not in tokenizer.decode(own)
+    assert encode([row], tokenizer, 1)[0]["input_ids"].tolist() == own[:-1]

@@ -132,8 +132,8 @@ def check_target(oracle, messages, context, ids, stops):
         assert words(message)[-1] in text.partition("</think>")[2]
     stop = tokenizer.decode(ids[-1:])
     rest = whole.removeprefix(context)
-    leaves_block_open = context.rstrip().endswith("<think>") and "</think>" not in rest
-    if whole.startswith(context) and WORDS.findall(rest) == words(message) and not leaves_block_open:
+    is_unbalanced = context.rstrip().endswith("<think>") and ("</think>" not in rest or "<think>" in rest)
+    if whole.startswith(context) and WORDS.findall(rest) == words(message) and not is_unbalanced:
         # A template that closes no turn ends one with the marker that opens the next.
         following = oracle.text([*messages, *([result("r")] if "tool_calls" in message else [user("q")])], True)
         assert rest.startswith(text) or (
