@@ -14,6 +14,8 @@ from data_utils.tokenization.prompts import END_MARK, OTHER_TEMPLATE, Prompt, Pr
 from data_utils.tokenization.reasoning import (
     ThinkBlock,
     closes_reasoning,
+    continued,
+    is_left_open,
     opens_reasoning,
     split_think_block,
     with_tags_hidden,
@@ -57,7 +59,9 @@ class AnswerRenderer:
         """For a turn of another `Prompt`."""
         probes = self._probes
         block = None
-        if probes.knows_think_tags and "think>" in answer.content:
+        if probes.knows_think_tags and is_left_open(answer):
+            return self._left_open(prompt, answer.content)
+        if "think>" in answer.content and (probes.knows_think_tags or answer.reasoning):
             block, content = split_think_block(answer.content)
             if block and not answer.reasoning and (text := self._as_given(prompt, answer, block)):
                 return text
@@ -104,7 +108,7 @@ class AnswerRenderer:
 
     def _with_inline_reasoning(self, prompt: Prompt, answer: Turn, written: ThinkBlock | None) -> str:
         """For a template that knows think tags, but writes no reasoning between them."""
-        if not self._probes.knows_think_tags:
+        if not (self._probes.knows_think_tags or (written and written.reasoning.strip())):
             raise NoPlaceError(_NO_PLACE_FOR_REASONING)
         if closes_reasoning(prompt.text):
             raise self._thinking_is_off()
@@ -115,6 +119,12 @@ class AnswerRenderer:
             rest = rest[empty.end() :]
         opening = "" if opens_reasoning(prompt.text) else block.opening or usual.opening
         return opening + block.reasoning + block.closing + rest
+
+    def _left_open(self, prompt: Prompt, content: str) -> str:
+        """Reasoning that was cut off, as a rejected or a sampled answer may be, must not come after a closed block."""
+        if closes_reasoning(prompt.text):
+            raise self._thinking_is_off()
+        return continued(prompt.text, content) + self._format.closing
 
     def _block(self, prompt: Prompt, reasoning: str) -> ThinkBlock:
         return ThinkBlock.around(reasoning, on_own_lines=not prompt.text.endswith(THINK))

@@ -13,6 +13,7 @@ from data_utils.examples.conversation import Example, Turn
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, SYSTEM
 from data_utils.tokenization.prompts import Prompt, Span
+from data_utils.tokenization.reasoning import is_left_open
 from data_utils.tokenization.templates import UnrenderableError
 from data_utils.tokenization.truncation import (
     ANSWER_CUT,
@@ -64,14 +65,17 @@ class LanguageModelingTokenizer(RowTokenizer):
         if example.unanswered:
             result.cut["unanswered last turn removed"] += 1
         if wanted and (unwanted := sum(not turns[at].wanted for at in answers)):
-            result.cut["an answer is marked as unwanted, and the dialogue's others are trained"] += unwanted
+            result.cut["masked answer left out of the loss"] += unwanted
         if not (answers and (example.chosen or example.unanswered)):
             return example
         last = (wanted or answers)[-1]
         return example._replace(prompt=turns[:last], chosen=turns[last], closed=last - 1 != prefill)
 
     def _answers(self, example: Example) -> Sequence[Turn]:
-        return [self._chosen(example)]
+        chosen = self._chosen(example)
+        if is_left_open(chosen):  # its stop token would teach the model to stop in mid-thought
+            raise DropError("the answer's think block is never closed")
+        return [chosen]
 
     def _rows(self, fitted: Fitted, cuts: set[str]) -> list[Row]:
         prompt, context, (answer,) = fitted

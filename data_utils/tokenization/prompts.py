@@ -9,7 +9,7 @@ from data_utils.examples.conversation import Dialogue, Example, Tools, Turn
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.control_tokens import THINK, THINK_END
 from data_utils.tokenization.probes import QUESTION, shape_of
-from data_utils.tokenization.reasoning import opens_reasoning, with_reasoning_apart, with_tags_hidden, with_tags_shown
+from data_utils.tokenization.reasoning import continued, with_reasoning_apart, with_tags_hidden, with_tags_shown
 from data_utils.tokenization.templates import NoPlaceError, UnrenderableError
 
 Span = tuple[int, int]
@@ -162,7 +162,7 @@ class PromptRenderer:
             raise NoPlaceError(f"the chat template has no place for the reasoning of a prefill. {OTHER_TEMPLATE}")
         if words.lstrip().startswith(THINK) and probes.knows_think_tags:
             text = probes.render(history, True, tools)
-            return text + (words.lstrip().removeprefix(THINK).lstrip("\n") if opens_reasoning(text) else words)
+            return text + continued(text, words)
         if words or not opening.reasoning:
             marked = opening._replace(content=with_tags_hidden(words) + END_MARK)
         else:

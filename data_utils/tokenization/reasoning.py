@@ -54,6 +54,17 @@ def closes_reasoning(prompt: str) -> bool:
     return prompt[-40:].rstrip().endswith(THINK_END)
 
 
+def is_left_open(answer: Turn) -> bool:
+    """Whether it starts a think block and ends inside it."""
+    content = answer.content
+    return content.lstrip().startswith(THINK) and THINK_END not in content and not answer.tool_calls
+
+
+def continued(prompt: str, words: str) -> str:
+    """Words that start with a think tag, less that tag if the prompt has it already."""
+    return words.lstrip().removeprefix(THINK).lstrip("\n") if opens_reasoning(prompt) else words
+
+
 def with_tags_hidden(text: str) -> str:
     """Templates cut a text at any think tag, which would lose the words of an answer that only mentions one."""
     return text.replace(THINK, _HIDDEN[THINK]).replace(THINK_END, _HIDDEN[THINK_END])

@@ -383,3 +383,19 @@ def test_an_answer_that_the_template_rewrites_is_trained_as_rewritten(edit, enco
     own = tokenizer.apply_chat_template(row["messages"])["input_ids"]
     assert row["messages"][1]["content"] not in tokenizer.decode(own)
     assert encode([row], tokenizer, 1)[0]["input_ids"].tolist() == own[:-1]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "smollm2"])
+def test_reasoning_that_is_both_inline_and_in_a_field_is_trained_once(name, shown):
+    (target,) = trained(shown([chat("a", {"content": "<think>Sevens.</think>14.", "thinking": "Sevens."})], name))
+    assert (target.count("Sevens."), target.count("14.")) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "qwen3_5_think"])
+def test_reasoning_that_was_cut_off_is_no_sft_target_but_may_be_rejected(name, encode):
+    tokenizer, cut_off = tokenizer_with(name), "<think>\nTwo sev"
+    dataset = encode([chat("a", "b"), chat("c", cut_off)], tokenizer, 1)
+    assert dataset.report.dropped == {"the answer's think block is never closed": 1}
+    text = tokenizer.decode(encode([{"prompt": "a", "chosen": "b", "rejected": cut_off}], tokenizer, 2)[0]["rejected"])
+    assert text.endswith(cut_off + ChatFormat(tokenizer).stop_token)
+    assert text.count("think>") == 1
