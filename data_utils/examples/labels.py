@@ -44,7 +44,9 @@ def are_verdicts(rows: Sequence[tuple[Any, Any]], is_expected: bool) -> bool:
     if any(flag is None for flag, _, _ in labelled):
         # Among yeses and noes in words, a stray value is a mistake to report. Among numbers it is one more class.
         in_words = sum(flag is not None and str(label).strip()[:1].isalpha() for flag, label, _ in labelled)
-        return in_words > 0.9 * len(labelled)
+        return in_words > 0.9 * len(labelled) or any(label is False for _, label, _ in labelled)
+    if len({flag for flag, _, _ in labelled}) == 1:  # sorted rows, or a file for each value, show nothing else
+        return True
     if all(flag is flag_of(answer.rstrip(".")) for flag, _, answer in labelled):
         return False
     # If each label always comes with its own answer, such as 0 with "negative", it is that answer's number.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from data_utils.errors import DataError, listed, printable, quoted
-from data_utils.examples.cells import WRITTEN_MESSAGES, is_empty, is_list, plain, text_of, written_messages
+from data_utils.examples.cells import WRITTEN_MESSAGES, flag_of, is_empty, is_list, plain, text_of, written_messages
 from data_utils.examples.columns import Column, ColumnMapping, Values
 from data_utils.examples.conversation import Dialogue, Example, Turn, within_limit
 from data_utils.examples.labels import are_verdicts, as_unwanted, is_desirable
@@ -41,6 +41,7 @@ class Shape:
         # Only its name suggests that a "label" judges the answer, unless it stands beside a "completion" as in KTO.
         is_mapped = mapping is None or "desirable" in mapping.mapped(names)
         self.guesses_label = plain(str(roles.get("desirable"))) == "label" and not is_mapped
+        self._remarks: list[str] = []  # for the log
         self._label_must_be_flag = not self.guesses_label or answer_name == "completion"
         # A lone answer stays among the other columns: for a reward function it is the reference.
         spent = [self.main, *(roles.get(role) for role in ("chosen", "rejected") if "rejected" in roles)]
@@ -50,9 +51,8 @@ class Shape:
         used = {column.name for column in self._roles.values()}
         others = [name for name in self.names if name not in used]
         text = printable(" ".join(f"{role}={column}" for role, column in self._roles.items()))
-        return f"read as {'plain text, ' if 'text' in self._roles else ''}{text}" + (
-            f"; not trained on: {listed(others)}" if others else ""
-        )
+        unused = [f"not trained on: {listed(others)}"] if others else []
+        return "; ".join([f"read as {'plain text, ' if 'text' in self._roles else ''}{text}", *self._remarks, *unused])
 
     def with_label_settled(self, rows: Iterable[Mapping[str, Any]]) -> "Shape":
         """The shape for a table whose first rows show whether its "label" judges the answers, or is something else."""
@@ -64,6 +64,11 @@ class Shape:
             del roles["desirable"]
         shape = Shape(self.names, roles, self._mapping)
         shape._label_must_be_flag = True
+        if "desirable" not in roles and any(flag_of(value) is False for value, _ in labelled):
+            shape._remarks.append(
+                f"{quoted(label)} looks like a class, so answers with 0 or false are trained too "
+                f"(--data_columns desirable={label} leaves them out)"
+            )
         return shape
 
     def example(self, row: Mapping[str, Any], tidy: Callable[[Values], Values] | None = None) -> Example:

@@ -1,5 +1,5 @@
 import pytest
-from reading import loaded, one, read_rows, said
+from reading import loaded, one, read, read_rows, said, source_of
 
 from data_utils.phases.scan import Holds
 
@@ -72,3 +72,29 @@ def test_a_loaders_row_is_labelled_only_in_ktos_form():
         {"prompt": "a", "label": 0},
     ]
     assert [each.chosen.wanted for each in loaded(rows, get_chosen=lambda *_: "b")] == [False, False, True]
+
+
+@pytest.mark.parametrize("form", ["output", "messages"])
+@pytest.mark.parametrize("answers", [("good", "bad"), ("56.", "41.")])
+@pytest.mark.parametrize("labels", [(True, False), (1, 0)])
+def test_a_label_with_one_value_in_the_first_rows_is_a_verdict(form, answers, labels, tmp_path):
+    good, bad = zip(answers, labels, strict=True)
+    assert wanted(form, [good] * 1000 + [bad], tmp_path) == [True] * 1000 + [False]
+    assert wanted(form, [bad] * 1000 + [good], tmp_path) == [False] * 1000 + [True]
+    (folder := tmp_path / "folder").mkdir()
+    wanted(form, [bad] * 4, folder, name="array.json")
+    wanted(form, [good] * 4, folder)
+    assert [each.chosen.wanted for each in read(folder)] == [False] * 4 + [True] * 4
+
+
+def test_a_false_among_other_values_is_never_trained_on(tmp_path):
+    first, second = wanted("output", [("a", False), ("b", "unsure")], tmp_path)
+    assert first is False
+    assert "--data_columns desirable=" in second
+
+
+def test_the_log_says_when_a_zero_is_taken_for_a_class(tmp_path):
+    wanted("output", [("positive", 1), ("negative", 0)] * 2, tmp_path)
+    source = source_of(tmp_path / "lines.jsonl")
+    list(source.examples(False))
+    assert "are trained too (--data_columns desirable=label leaves them out)" in source.notes()[0]
