@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 from data_utils.errors import DataError, listed, quoted
 from data_utils.examples.cells import flag_of, is_empty, is_list, is_missing, plain, text_of
 from data_utils.examples.conversation import Dialogue, ToolCall, Turn
-from data_utils.examples.tools import json_text, tool_calls, written_calls
+from data_utils.examples.tools import bare_results, in_order_of_calls, json_text, tool_calls, written_calls
 
 # Columns and fields of a message that are part of what the model should see, and that text cannot carry.
 UNSUPPORTED_INPUTS = frozenset(
@@ -31,14 +32,21 @@ _PLAIN_ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")
 _RESULT_ROLES = ("tool", "function", "ipython", "observation", "tool_response", "tool_result", "function_response")
 _ROLES = _PLAIN_ROLES | dict.fromkeys(_CALL_ROLES, "assistant") | dict.fromkeys(_RESULT_ROLES, "tool")
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _CALL_FIELDS = ("tool_calls", "function_call", "function_calls")
+_RESULT_FIELDS = ("tool_call_id", "tool_use_id", "call_id", "tool_name")
+# `plain` makes "toolcalls" of "toolCalls".
+_CAMEL_CASE = {
+    name.replace("_", ""): name
+    for name in (*_REASONING_FIELDS, *_CALL_FIELDS, *_RESULT_FIELDS, "reasoning_details", "additional_kwargs")
+}
 # What a true value of each field says about being trained on.
 _MASK_FIELDS = {
     **dict.fromkeys(("weight", "loss", "train", "training", "trainable", "learn"), True),
     **dict.fromkeys(("loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
     "masked": False,
 }
+_PROVIDERS_FIELDS = frozenset({"additional_kwargs", "reasoning_details", "refusal", "channel"})
 _MEDIA_PART = re.compile("image|audio|video|file|document")
 
 Fields = dict[str, Any]  # of a message, by their plain names and without nulls
@@ -52,8 +60,10 @@ def is_message(value: Any) -> bool:
 
 
 def message_turns(messages: Collection[Any], column: str) -> Dialogue:
-    """Reads messages in the format of OpenAI, ShareGPT or ms-swift."""
+    """Reads messages in the format of OpenAI, Anthropic, ShareGPT or ms-swift."""
     turns: list[Turn] = []
+    has_results = False
+    is_thinking = False  # the last message was only the reasoning of an answer that is still to come
     for number, message in enumerate(messages, start=1):
         if isinstance(message, Turn):
             turns.append(message)
@@ -61,34 +71,77 @@ def message_turns(messages: Collection[Any], column: str) -> Dialogue:
         if type(message) is dict and len(message) == 2:  # nearly all are this plain, and need none of the search below
             role = message.get("role") or message.get("from")
             content = message.get("content") or message.get("value")
-            if type(role) is str and type(content) is str and role in _PLAIN_ROLES:
+            if type(role) is str and type(content) is str and role in _PLAIN_ROLES and not is_thinking:
                 turns.append(Turn(_PLAIN_ROLES[role], text_of(content, column) or ""))
                 continue
         try:
-            turn = _turn(message, messages)
+            read = _turns(message, messages)
         except DataError as error:
             raise DataError(f"message {number} in {quoted(column)} {error}") from None
-        if turn.tool_calls and turns and turns[-1].role == "assistant":
+        turn = read[0]
+        if (turn.tool_calls or is_thinking) and turns and turns[-1].role == turn.role == "assistant":
             turns[-1] = _joined(turns[-1], turn, f"message {number} in {quoted(column)}")
         else:
-            turns.append(turn)
-    return tuple(turns)
+            turns += read
+        has_results |= turn.role == "tool"
+        is_thinking = bool(turn.reasoning) and not (turns[-1].content or turns[-1].tool_calls)
+    return in_order_of_calls(turns) if has_results else tuple(turns)
+
+
+def parts_text(parts: Any, column: str) -> str:
+    """The text of a column that is a list of content parts, as Anthropic's "system" may be."""
+    try:
+        return _parts(parts)[0]
+    except DataError as error:
+        raise DataError(f"{quoted(column)} {error}") from None
 
 
 def _fields(message: Mapping[Any, Any]) -> Fields:
-    return {plain(str(name)): value for name, value in message.items() if value is not None}
+    return {_field_name(name): value for name, value in message.items() if value is not None}
 
 
-def _turn(message: Any, dialogue: Collection[Any]) -> Turn:
+@lru_cache(maxsize=1024)
+def _field_name(key: Any) -> str:
+    name = plain(str(key))
+    return _CAMEL_CASE.get(name, name)
+
+
+def _turns(message: Any, dialogue: Collection[Any]) -> list[Turn]:
+    """One turn, unless the message holds several results of tools."""
     if not isinstance(message, Mapping):
         raise DataError(f'must be an object with "role" and "content", not {type(message).__name__}')
     fields = _fields(message)
     for name in fields.keys() & _REFUSED_FIELDS.keys():
         if not is_empty(fields[name]):
             raise DataError(f"has {quoted(name)}, {_REFUSED_FIELDS[name]}")
+    content = fields.get("content")
+    results = []
+    if (
+        content is not None
+        and is_list(content)
+        and (results := [_fields(each) for each in content if _is_result(each)])
+    ):
+        # Anthropic has them as parts of the user's message, ahead of what the user says.
+        fields["content"] = [part for part in content if not _is_result(part)]
+    turn = _turn(fields, dialogue)
+    if not results:
+        return bare_results(turn) if turn.role == "tool" else [turn]
+    if turn.role not in ("user", "tool"):
+        raise DataError('has a "tool_result" part, which belongs in a message of the user\'s')
+    turns = [_result(result, result.get("content")) for result in results]
+    return [*turns, turn] if fields["content"] else turns
+
+
+def _is_result(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "tool_result"
+
+
+def _turn(fields: Fields, dialogue: Collection[Any]) -> Turn:
     given_role = fields.get("role", fields.get("from"))
-    content = fields.get("content", fields.get("value"))
     role = _ROLES.get(plain(str(given_role)))
+    if role == "assistant" and not _PROVIDERS_FIELDS.isdisjoint(fields):
+        fields = _in_usual_fields(fields)
+    content = fields.get("content", fields.get("value"))
     if role is None and given_role is not None:
         raise DataError(f"has the role {quoted(given_role)}, not system, user, assistant or tool")
     calls = tuple([call for name in _CALL_FIELDS if name in fields for call in tool_calls(fields[name])])
@@ -113,6 +166,34 @@ def _turn(message: Any, dialogue: Collection[Any]) -> Turn:
         calls += more_calls
     wanted = role != "assistant" or _is_wanted(fields, dialogue)
     return Turn(role, _text(content, "content"), reasoning, calls, wanted)
+
+
+def _in_usual_fields(given: Fields) -> Fields:
+    """Moves what LangChain, OpenRouter, OpenAI and Harmony keep elsewhere into the content, reasoning and calls."""
+    fields = dict(given)
+    extra = fields.get("additional_kwargs")
+    extra = _fields(extra) if isinstance(extra, Mapping) else {}
+    for names in (_CALL_FIELDS, _REASONING_FIELDS, ("refusal",)):
+        if all(is_empty(fields.get(name)) for name in names):  # else it is a copy
+            fields |= {name: extra[name] for name in names if name in extra}
+    if not (is_empty(details := fields.get("reasoning_details")) or _reasoning(fields)):
+        if not (is_list(details) and all(isinstance(each, Mapping) for each in details)):
+            raise DataError('has "reasoning_details" that are not a list of objects. Give them as "reasoning_content"')
+        texts = (_text(each.get("text") or each.get("summary"), "reasoning_details") for each in details)
+        fields["reasoning"] = "\n\n".join(filter(None, texts))
+    content = fields.get("content", fields.get("value"))
+    if isinstance(refusal := fields.get("refusal"), str) and not is_empty(refusal) and flag_of(refusal) is None:
+        if not is_empty(content) and content != refusal:
+            raise DataError('has both a "refusal" and a "content". Keep the one that is the answer')
+        fields["content"] = refusal
+    channel = str(fields.get("channel"))
+    is_sent = not is_empty(recipient := fields.get("recipient")) and recipient not in ("all", "user")
+    if channel in ("analysis", "commentary") and is_sent and is_empty(fields.get("tool_calls")):
+        raise DataError(f'has the "recipient" {quoted(recipient)}. Write that call in "tool_calls"')
+    if channel == "analysis" and not is_empty(content):
+        thought = _parts(content)[0] if is_list(content) else _text(content, "content")
+        fields |= {"reasoning_content": "\n\n".join(filter(None, [_reasoning(fields), thought])), "content": ""}
+    return fields
 
 
 def _text(value: Any, field: str) -> str:
@@ -143,8 +224,10 @@ def _parts(parts: Collection[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
         text = fields.get("text", fields.get("value", fields.get("content")))
         if any(flag_of(fields[name]) is not _MASK_FIELDS[name] for name in fields.keys() & _MASK_FIELDS.keys()):
             raise DataError('masks one of its parts, but only whole messages can be masked. Use "weight": 0 or 1')
-        if kind in _REASONING_FIELDS:
+        if kind in _REASONING_FIELDS or fields.get("thought") is True:
             thoughts.append(_reasoning(fields) or _text(text, kind))
+        elif kind == "refusal":
+            texts.append(_text(fields.get("refusal", text), kind))
         elif kind in (*_CALL_ROLES, "tool_use"):
             calls += tool_calls(part if text is None else text)
         elif isinstance(text, str) and ("text" in kind or "text" in fields) and not _MEDIA_PART.search(kind):
@@ -160,7 +243,7 @@ def _result(fields: Fields, content: Any) -> Turn:
         content = _parts(content)[0]
     elif is_list(content) or isinstance(content, Mapping):
         content = json_text(content)
-    call_id = _text(fields.get("tool_call_id", fields.get("call_id")), "tool_call_id")
+    call_id = _text(fields.get("tool_call_id", fields.get("tool_use_id", fields.get("call_id"))), "tool_call_id")
     name = _text(fields.get("name", fields.get("tool_name")), "name")
     return Turn("tool", _text(content, "content"), call_id=call_id, name=name)
 
@@ -171,7 +254,8 @@ def _is_part(item: Any) -> bool:
         return False
     fields = _fields(item)
     if fields.get("type") == "text":
-        return bool(fields.keys() & {"text", "value"}) and fields.keys() <= {"type", "text", "value", "annotations"}
+        others = fields.keys() - {"type", "annotations", "citations", "cache_control"}
+        return bool(others) and others <= {"text", "value"}
     return fields.get("type") in ("image", "image_url", "input_image", "audio", "input_audio", "video")
 
 
@@ -204,10 +288,10 @@ def _mask_keeps(mask: Any, dialogue: Collection[Any]) -> bool:
     return flag_of(mask) not in skipped
 
 
-def _joined(first: Turn, calls: Turn, place: str) -> Turn:
-    """Some formats give each call a message of its own, after the text that leads up to it. They are one turn."""
-    if first.wanted != calls.wanted:
+def _joined(first: Turn, second: Turn, place: str) -> Turn:
+    """Some formats give each call a message of its own, or the reasoning ahead of an answer. They are one turn."""
+    if first.wanted != second.wanted:
         raise DataError(f"{place} is one turn with the message before it, but only one is masked. Mask both or neither")
-    content = "\n\n".join(filter(None, [first.content, calls.content]))
-    reasoning = "\n\n".join(filter(None, [first.reasoning, calls.reasoning]))
-    return first._replace(content=content, reasoning=reasoning, tool_calls=first.tool_calls + calls.tool_calls)
+    content = "\n\n".join(filter(None, [first.content, second.content]))
+    reasoning = "\n\n".join(filter(None, [first.reasoning, second.reasoning]))
+    return first._replace(content=content, reasoning=reasoning, tool_calls=first.tool_calls + second.tool_calls)

@@ -9,10 +9,10 @@ from data_utils.examples.cells import WRITTEN_MESSAGES, flag_of, is_empty, is_li
 from data_utils.examples.columns import Column, ColumnMapping, Values
 from data_utils.examples.conversation import Dialogue, Example, Turn, within_limit
 from data_utils.examples.labels import are_verdicts, as_unwanted, is_desirable
-from data_utils.examples.messages import is_message, message_turns
+from data_utils.examples.messages import is_message, message_turns, parts_text
 from data_utils.examples.preferences import RANKING_ROLES, Ranked, ranked, without_turn_lists
 from data_utils.examples.prompts import ColumnNames, make_example
-from data_utils.examples.tools import tool_schemas
+from data_utils.examples.tools import tool_schemas, tools_to_list
 
 _DIALOGUE_ROLES = ("messages", "prompt", "chosen", "rejected", "answer_a", "answer_b")
 _MAIN_ROLES = ("messages", "prompt", "text", "chosen", "answer_a")
@@ -148,7 +148,7 @@ class Shape:
             given = request.get("tools") or request.get("functions")
             column = f"{self.main}.tools"
         try:
-            tools = tool_schemas(given)
+            tools = tools_to_list(tool_schemas(given), example.prompt)
         except DataError as error:
             raise DataError(f"{quoted(column)} {error} (--data_columns tools= ignores it)") from None
         return within_limit(example._replace(tools=tools)) if tools else example
@@ -184,7 +184,8 @@ class Shape:
         """The turns that come ahead of the prompt: a system column, and earlier questions with their answers."""
         if not any(turn.content.strip() for turn in prompt):
             return ()
-        system = self._text(values, "system")
+        parts = values.get("system")
+        system = parts_text(parts, str(self._roles["system"])) if is_list(parts) else self._text(values, "system")
         turns = [Turn("system", system)] if system.strip() and prompt[0].role != "system" else []
         if history := values.get("history"):
             column = str(self._roles["history"])

@@ -1,20 +1,27 @@
-"""Tools' schemas and calls, in the forms that OpenAI, ShareGPT and ms-swift write them.
+"""Tools' schemas and calls, in the forms that OpenAI, Anthropic, ShareGPT, Hermes and ms-swift write them.
 
 An error says what is wrong, without a subject. The caller puts the column or the message in front.
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 from data_utils.errors import DataError, quoted, summary_of
 from data_utils.examples.cells import is_empty, is_list, written_value
-from data_utils.examples.conversation import ToolCall, Tools
+from data_utils.examples.conversation import Dialogue, ToolCall, Tools, Turn
+from data_utils.examples.parameters import as_json_schema
 from data_utils.readers.records import MAX_NESTING, Struct, nested_too_deeply
 from data_utils.readers.streams import undecoded_position
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>\s*(?=<tool_call>|\Z)", re.DOTALL)
+_RESULT_TAG = "<tool_response>"
+_RESULT_END = "</tool_response>"
+_BETWEEN_RESULTS = re.compile(rf"{_RESULT_END}\s*{_RESULT_TAG}")
+_QUOTED_NAME = re.compile(r"""["']([^"'\n]{1,200})(?=["'])""")
+_PARAMETERS_KEYS = ("input_schema", "inputSchema")
 
 
 def tool_schemas(value: Any) -> Tools:
@@ -22,6 +29,49 @@ def tool_schemas(value: Any) -> Tools:
     if is_empty(value):
         return ()
     return tuple([_schema(tool) for tool in _objects(value, "is not a list of tools' JSON schemas")])
+
+
+def tools_to_list(tools: Tools, prompt: Dialogue) -> Tools:
+    """None of them if the system turn spells out their schemas, as Hermes's does: the template would repeat them."""
+    if not (tools and prompt and prompt[0].role == "system"):
+        return tools
+    names = set(_QUOTED_NAME.findall(prompt[0].content))
+    if names.isdisjoint(("description", "properties")):  # an example of a call is no schema
+        return tools
+    missing = [tool["function"]["name"] for tool in tools if not names >= _names_in(tool["function"])]
+    if 0 < len(missing) < len(tools):
+        raise DataError(
+            f"has tools that the system turn lists too, but not {quoted(missing[0])}. List them in one place"
+        )
+    return tools if missing else ()
+
+
+def _names_in(function: Mapping[str, Any]) -> set[str]:
+    parameters = function.get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    return {function["name"], *(properties if isinstance(properties, dict) else ())}
+
+
+def bare_results(result: Turn) -> list[Turn]:
+    """The results in a tool's turn without Hermes's tags, since the template writes its own."""
+    text = result.content.strip()
+    if not (text.startswith(_RESULT_TAG) and text.endswith(_RESULT_END)):
+        return [result]
+    inside = text.removeprefix(_RESULT_TAG).removesuffix(_RESULT_END)
+    return [result._replace(content=each.strip("\r\n")) for each in _BETWEEN_RESULTS.split(inside)]
+
+
+def in_order_of_calls(turns: Iterable[Turn]) -> Dialogue:
+    """Most templates write no ids, so only its place says which call a result answers."""
+    ordered: list[Turn] = []
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls)}
+            if all(result.call_id in places for result in run):
+                run.sort(key=lambda result: places[result.call_id])
+        ordered += run
+    return tuple(ordered)
 
 
 def tool_calls(value: Any) -> tuple[ToolCall, ...]:
@@ -98,9 +148,13 @@ def _schema(tool: dict[str, Any]) -> dict[str, Any]:
     function = _parsed(tool["function"], "has a function that is not a JSON object")
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"].strip()):
         raise DataError(f'has a tool without a "name": {quoted(json.dumps(function), 60)}')
+    if function.get("parameters") is None and (key := next(filter(function.get, _PARAMETERS_KEYS), None)):
+        function["parameters"] = function.pop(key)
     if isinstance(function.get("parameters"), str):  # so that a table needs no struct for each tool
         function["parameters"] = _parsed(function["parameters"] or "{}", 'has "parameters" that are no schema')
-    _drop_null_properties(function.get("parameters"))
+    if "parameters" in function:
+        function["parameters"] = as_json_schema(function["parameters"])
+        _drop_null_properties(function["parameters"])
     return tool | {"function": function} if "type" in tool else {"type": "function", **tool, "function": function}
 
 

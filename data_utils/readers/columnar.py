@@ -15,7 +15,7 @@ from data_utils.readers.streams import Stream
 
 COLUMNAR_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _ROWS_PER_BATCH = 256
-_TOOL_KEYS = re.compile(r"\b(arguments|args|parameters|input_schema|description): ")
+_TOOL_KEYS = re.compile(r"\b(arguments|args|parameters|input_schema|inputSchema|description): ")
 
 
 class ColumnarReader:

@@ -16,7 +16,7 @@ from data_utils.examples.conversation import Example, Turn, with_markers, within
 from data_utils.examples.labels import as_unwanted, is_desirable
 from data_utils.examples.messages import UNSUPPORTED_INPUTS
 from data_utils.examples.prompts import ColumnNames, make_example
-from data_utils.examples.tools import tool_schemas
+from data_utils.examples.tools import tool_schemas, tools_to_list
 from data_utils.readers.columnar import tool_fields, with_structs
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, SourceOptions, columns_as_json
@@ -85,7 +85,7 @@ class LoaderSource(Source):
                     )
         name = "functions" if is_empty(columns.get("tools")) else "tools"
         try:
-            example = example._replace(tools=tool_schemas(columns.get(name)))
+            example = example._replace(tools=tools_to_list(tool_schemas(columns.get(name)), example.prompt))
         except DataError as error:
             raise DataError(f"{quoted(name)} {error} (if it is something else, rename it)") from None
         if example.chosen and not example.rejected and _is_unwanted(columns, example.chosen):

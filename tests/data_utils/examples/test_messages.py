@@ -157,3 +157,36 @@ def test_a_files_loader_joins_a_prefill_and_its_continuation(tmp_path):
     loader = get_raw_dataset(tmp_path / "lines.jsonl", "cache", 1, -1)
     (row,) = loader.get_train_data()
     assert loader.get_prompt_and_chosen(row) == "\n\nHuman: How many pears?\n\nAssistant: I counted 24."
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        [said("assistant", "Hm.", channel="analysis"), said("assistant", "No.", channel="final")],
+        [said("assistant", [{"type": "text", "text": "Hm."}], channel="analysis"), said("assistant", "No.")],
+        [said("assistant", [{"text": "Hm.", "thought": True}, {"text": "No.", "thought": False}])],
+        [said("assistant", "No.", reasoningContent="Hm.", refusal=True, channel="email", recipient="Ann")],
+        [said("assistant", "No.", tool_plan="Hm.")],
+        [said("assistant", "No.", reasoning_details=[{"type": "reasoning.text", "text": "Hm."}, {"data": "x"}])],
+        [said("assistant", "No.", reasoning="Hm.", reasoning_details=[{"text": "Hm."}])],
+        [said("assistant", "", additional_kwargs={"reasoning_content": "Hm.", "refusal": "No."})],
+        [said("assistant", None, refusal="No.", thinking="Hm.")],
+        [said("assistant", [{"type": "refusal", "refusal": "No."}], thinking="Hm.")],
+    ],
+)
+def test_providers_own_fields_give_the_same_turn(answer, tmp_path):
+    example = one({"messages": [said("user", "a"), *answer, said("user", "b"), *answer]}, tmp_path)
+    turn = Turn("assistant", "No.", "Hm.")
+    assert (*example.prompt, example.chosen) == (Turn("user", "a"), turn, Turn("user", "b"), turn)
+
+
+@pytest.mark.parametrize(
+    ("key", "fields"),
+    [
+        ("recipient", {"channel": "commentary", "recipient": "functions.now"}),
+        ("refusal", {"refusal": "I cannot."}),
+        ("reasoning_details", {"reasoning_details": "Hm."}),
+    ],
+)
+def test_one_that_cannot_be_read_is_named(key, fields, tmp_path):
+    assert f'"{key}"' in one({"messages": [said("user", "a"), said("assistant", "b", **fields)]}, tmp_path)

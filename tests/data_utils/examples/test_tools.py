@@ -51,6 +51,9 @@ EXAMPLE = Example((QUESTION, calling(CALLED), Turn("tool", "3C")), Turn("assista
         ({"from": "function_call", "value": f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"}, "observation"),
         (said("tool_call", json.dumps(CALL)), "tool_response"),
         (said("tool_call", CALL), "tool_response"),
+        (said("assistant", "", toolCalls=[CALL]), "tool"),
+        (said("assistant", "", tool_calls=[], additional_kwargs={"tool_calls": [wrapped(WRITTEN_CALL)]}), "tool"),
+        (said("assistant", "", tool_calls=[CALL], additional_kwargs={"function_call": WRITTEN_CALL}), "tool"),
         (said("assistant", [{"type": "tool_call", "value": json.dumps(CALL)}]), "tool"),
     ],
     ids=itertools.count(),
@@ -184,3 +187,73 @@ def test_a_files_loader_keeps_its_tools_when_its_rows_are_replaced(tmp_path):
     loader = get_raw_dataset(tmp_path / "lines.jsonl", "cache", 1, -1)
     loader.raw_datasets["train"] = loader.get_train_data()[1:]
     assert read(loader) == [EXAMPLE]
+
+
+@pytest.mark.parametrize("write", [json.dumps, str])
+def test_tools_that_the_system_turn_spells_out_are_not_listed_again(write, tmp_path):
+    def row(system, *tools):
+        return {"prompt": [said("system", system), ASK], "tools": tools}
+
+    system = f"You're an agent. <tools>\n{write(TOOLS)}\n</tools>"
+    assert one(row(system, WEATHER), tmp_path).tools == loaded([row(system, WEATHER)])[0].tools == ()
+    assert one({"system": system, "prompt": "a", "tools": TOOLS}, tmp_path).tools == ()
+    assert 'lists too, but not "get_time"' in one(row(system, WEATHER, CLOCK), tmp_path)
+    assert one(row(f"Call it like this: {write(CALL)}", WEATHER), tmp_path).tools == TOOLS
+
+
+@pytest.mark.parametrize(
+    ("content", "results"),
+    [
+        ("<tool_response>\n3C\n</tool_response>", ["3C"]),
+        ("<tool_response>\n3C\n</tool_response>\n<tool_response>noon</tool_response>\n", ["3C", "noon"]),
+        ("It uses <tool_response>a</tool_response>", ["It uses <tool_response>a</tool_response>"]),
+    ],
+)
+def test_results_lose_the_tags_that_the_template_adds(content, results, tmp_path):
+    example = one({"messages": [ASK, CALLS, said("tool", content), ANSWER]}, tmp_path)
+    assert example.prompt[2:] == tuple(Turn("tool", result) for result in results)
+
+
+@pytest.mark.parametrize(("ids", "ordered"), [("ba", "ab"), ("ab", "ab"), ("bx", "bx")])
+def test_results_come_in_the_order_of_their_calls(ids, ordered, tmp_path):
+    calls = said("assistant", "", tool_calls=[CALL | {"id": each} for each in "ab"])
+    results = [said("tool", each, tool_call_id=each) for each in ids]
+    example = one({"messages": [ASK, calls, *results, ANSWER]}, tmp_path)
+    assert example.prompt[2:] == tuple(Turn("tool", each, call_id=each) for each in ordered)
+
+
+def test_anthropics_form_is_read(tmp_path):
+    uses = [{"type": "tool_use", "id": each, "name": "get_weather", "input": CALL["arguments"]} for each in "ab"]
+    results = [
+        {"type": "tool_result", "tool_use_id": "b", "content": [{"type": "text", "text": "4C"}]},
+        {"type": "tool_result", "tool_use_id": "a", "content": "3C"},
+    ]
+    row = {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "tools": [{"name": "get_weather", "description": "A tool", "input_schema": WEATHER["parameters"]}],
+    }
+    turns = (Turn("system", "Be brief."), QUESTION, calling(CALLED._replace(id="a"), CALLED._replace(id="b")))
+    turns += (Turn("tool", "3C", call_id="a"), Turn("tool", "4C", call_id="b"))
+    for parts, more in (([], ()), ([{"type": "text", "text": "So?"}], (Turn("user", "So?"),))):
+        row["messages"] = [ASK, said("assistant", uses), said("user", results + parts), ANSWER]
+        assert one(row, tmp_path) == EXAMPLE._replace(prompt=turns + more)
+
+
+def test_flat_parameters_become_a_json_schema(tmp_path):
+    flat = {
+        "type": {"description": "Of city", "type": "str"},
+        "days": {"type": "List[int], optional"},
+        "exact": {"type": "bool", "default": False},
+        "key": {"type": "Callable[[int], int]", "required": False},
+    }
+    (tool,) = one({"prompt": "a", "tools": [{"name": "w", "parameters": flat}]}, tmp_path).tools
+    properties = {
+        "type": {"type": "string", "description": "Of city"},
+        "days": {"type": "array", "items": {"type": "integer"}},
+        "exact": {"type": "boolean", "default": False},
+        "key": {"type": "Callable[[int], int]"},
+    }
+    assert tool["function"]["parameters"] == {"type": "object", "properties": properties, "required": ["type"]}
+    for standard in ({}, {"properties": {"type": {"type": "string"}}}):
+        tools = (wrapped({"name": "w", "parameters": standard}),)
+        assert one({"prompt": "a", "tools": tools}, tmp_path).tools == tools
