@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.examples.cells import is_list, plain
 from data_utils.examples.messages import UNSUPPORTED_INPUTS
+from data_utils.examples.refused_columns import REFUSED_COLUMNS
 
 Values = dict[str, Any]  # a row's cells, by role
 
@@ -33,18 +34,35 @@ _USUAL_NAMES = {
     "winner": [],
     "preference": [],
     "completions": ["completions"],
-    "desirable": ["kto_tag", "label"],
+    "tool_calls": ["tool_calls", "answers"],
+    "reasoning": ["reasoning_content", "reasoning", "thinking", "complex_cot"],
+    "desirable": ["desirable", "kto_tag", "label"],
+    "weight": ["weight"],
+    "is_correct": ["is_correct"],
     "text": ["text"],
 }
 ROLES = tuple(_USUAL_NAMES)
+_OF_A_LONE_ANSWER = ("tool_calls", "reasoning", "desirable", "weight", "is_correct")
 _KNOWN_NAMES = {name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank.split()}
-_KNOWN_NAMES -= {"label", "tools", "functions", "completions"}  # as likely to be a title or a value as a header
+# These are as likely to be a title or a value as a header.
+_KNOWN_NAMES -= {
+    "label",
+    "tools",
+    "functions",
+    "completions",
+    "answers",
+    "reasoning",
+    "thinking",
+    "desirable",
+    "weight",
+}
 _KNOWN_NAMES |= {"response_a", "response_b", "conversation_a", "conversation_b", "response1", "response2"}
 USUAL_PROMPT_NAMES = " ".join([*_USUAL_NAMES["messages"], *_USUAL_NAMES["prompt"], *_USUAL_NAMES["chosen"]]).split()
 _EXAMPLE = "--data_columns prompt=COLUMN chosen=COLUMN"
 _PAIRED_NAME = re.compile(r"(response|answer|output|completion|conversation)(_?)(a|0|1)")
 _NEXT_SUFFIXES = {"a": ("b", "c"), "0": ("1", "2"), "1": ("2", "3")}
 _OUTRANK_TWO_ANSWERS = {"completion", "response", "output", *_USUAL_NAMES["rejected"][0].split()}
+_OUTRANK_ATTEMPT = {"chosen", *_OUTRANK_TWO_ANSWERS, *_USUAL_NAMES["messages"][0].split()}
 # What may say which of two answers is the better one, in order.
 _VERDICT_NAMES = {
     "preference": "overall_preference preference_strength",
@@ -84,7 +102,7 @@ class ColumnMapping:
         for pair in pairs:
             role, equals, path = pair.partition("=")
             role = {"completion": "chosen", "response": "chosen", "answer": "chosen"}.get(plain(role), plain(role))
-            is_ignored = role in UNSUPPORTED_INPUTS and not path.strip()
+            is_ignored = role in REFUSED_COLUMNS and not path.strip()
             if not equals or not (role in ROLES or is_ignored):
                 raise DataError(
                     f"--data_columns takes ROLE=COLUMN, not {quoted(pair)}. The roles are {', '.join(ROLES)}."
@@ -123,25 +141,42 @@ class ColumnMapping:
         if not roles and self.applies_to(names):
             raise DataError("--data_columns fits this row, but none of the first in its file. Move such a row up")
         roles |= self._two_answers(roles, names)
+        roles |= self._attempt(roles, names)
         for role, ranks in _USUAL_NAMES.items():
             if role not in roles and role not in self.unfilled and _is_wanted(role, roles, names):
                 free = [name for name in names if all(name != column.name for column in roles.values())]
                 if "messages" in roles:  # beside a dialogue, these are references for a reward function
                     free = [name for name in free if plain(name) not in ("answer", "solution")]
+                if role == "tool_calls" and ("tools" not in roles or roles.keys() & {"chosen", "messages"}):
+                    free = [name for name in free if plain(name) != "answers"]  # only xLAM's are calls
                 if (found := _usual_column(role, ranks, free)) is not None:
                     roles[role] = Column(found)
         if "answer_a" in roles and "context" not in self.unfilled and not roles.keys() & {"messages", "prompt"}:
             context = first_present(["context"], names)  # HelpSteer3's name for the dialogue
             roles |= {"prompt": context} if context else {}
+        if roles.keys() & {"rejected", "answer_a", "completions"}:  # mapped for another file of a blend
+            roles = {role: column for role, column in roles.items() if role not in ("reasoning", "tool_calls")}
         self._check(roles, names)
         return roles
 
-    def unsupported(self, names: Sequence[str], roles: Mapping[str, Column]) -> list[str]:
-        """The columns that would be part of a prompt, but that no model here can be given."""
+    def unsupported(self, names: Sequence[str], roles: Mapping[str, Column], for_model: bool) -> list[str]:
+        """The columns that may make a row bad, as they cannot be honoured. Fewer matter if rows are only compared."""
+        refused = set(REFUSED_COLUMNS if for_model else UNSUPPORTED_INPUTS)
         if "text" in roles:
-            return []
+            refused &= {"loss_mask"}
         settled = {*self.unfilled, *(plain(column.name) for column in roles.values())}
-        return [name for name in names if plain(name) in UNSUPPORTED_INPUTS and plain(name) not in settled]
+        return [name for name in names if plain(name) in refused and plain(name) not in settled]
+
+    def _attempt(self, roles: Mapping[str, Column], names: Sequence[str]) -> dict[str, Column]:
+        """s1K's reasoning leads to its "attempt", and not to its "solution"."""
+        found = {}
+        for role, name in (("reasoning", "thinking_trajectories"), ("chosen", "attempt")):
+            column = first_present([name], names)
+            if column is None or role in self.unfilled or roles.get(role, column) != column:
+                return {}
+            found[role] = column
+        has_other_answer = roles.keys() & {"text", "answer_a", "messages"} or _OUTRANK_ATTEMPT & {*map(plain, names)}
+        return {} if has_other_answer and "chosen" not in roles else found
 
     def _two_answers(self, roles: Mapping[str, Column], names: Sequence[str]) -> dict[str, Column]:
         """The roles of columns such as response_a and response_b, if another column says which is better."""
@@ -194,8 +229,9 @@ def _is_wanted(role: str, roles: Mapping[str, Column], names: Sequence[str]) -> 
         # A "prompt" beside an "instruction" has been rendered from it and its input already.
         is_rendered = plain(str(roles.get("prompt"))) == "prompt" and "instruction" in map(plain, names)
         return "prompt" in roles and not is_rendered
-    if role == "desirable":
-        return bool(roles.keys() & {"chosen", "messages"}) and not roles.keys() & {"rejected", "answer_a"}
+    if role in _OF_A_LONE_ANSWER:  # beside a pair, a "reasoning" is the judge's
+        has_answer = roles.keys() & {"chosen", "messages", "prompt" if role == "tool_calls" else "tool_calls"}
+        return bool(has_answer) and not roles.keys() & {"rejected", "answer_a", "completions"}
     if role == "completions":
         return "prompt" in roles and not roles.keys() & {"chosen", "answer_a"}
     if role == "tools":

@@ -7,6 +7,7 @@ from data_utils.errors import DataError, quoted
 from data_utils.examples.cells import flag_of, is_empty
 from data_utils.examples.conversation import Example
 
+VETO_ROLES = ("weight", "is_correct")
 _ROWS_THAT_SHOW_CLASSES = 4
 
 
@@ -19,6 +20,11 @@ def is_desirable(label: Any, column: str, advice: str | None) -> bool:
             f"but is {quoted(label)}. {advice}"
         )
     return flag is not False
+
+
+def is_zero(value: Any) -> bool:
+    """Whether a weight or a mark is 0 or false. Any other value may be about something else, and is no objection."""
+    return flag_of(value) is False and not str(value).strip().startswith("-")
 
 
 def as_unwanted(example: Example) -> Example:

@@ -176,12 +176,13 @@ def _in_usual_fields(given: Fields) -> Fields:
     for names in (_CALL_FIELDS, _REASONING_FIELDS, ("refusal",)):
         if all(is_empty(fields.get(name)) for name in names):  # else it is a copy
             fields |= {name: extra[name] for name in names if name in extra}
-    if not (is_empty(details := fields.get("reasoning_details")) or _reasoning(fields)):
+    details = fields.get("reasoning_details", ())
+    if not (is_empty(details) or _reasoning(fields)):
         if not (is_list(details) and all(isinstance(each, Mapping) for each in details)):
             raise DataError('has "reasoning_details" that are not a list of objects. Give them as "reasoning_content"')
         texts = (_text(each.get("text") or each.get("summary"), "reasoning_details") for each in details)
         fields["reasoning"] = "\n\n".join(filter(None, texts))
-    content = fields.get("content", fields.get("value"))
+    content = fields.get("content", fields.get("value", ""))
     if isinstance(refusal := fields.get("refusal"), str) and not is_empty(refusal) and flag_of(refusal) is None:
         if not is_empty(content) and content != refusal:
             raise DataError('has both a "refusal" and a "content". Keep the one that is the answer')

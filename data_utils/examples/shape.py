@@ -5,13 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 from data_utils.errors import DataError, listed, printable, quoted
+from data_utils.examples.answer_columns import ANSWER_ROLES, with_answer_columns
 from data_utils.examples.cells import WRITTEN_MESSAGES, flag_of, is_empty, is_list, plain, text_of, written_messages
 from data_utils.examples.columns import Column, ColumnMapping, Values
 from data_utils.examples.conversation import Dialogue, Example, Turn, within_limit
-from data_utils.examples.labels import are_verdicts, as_unwanted, is_desirable
+from data_utils.examples.labels import VETO_ROLES, are_verdicts, as_unwanted, is_desirable, is_zero
 from data_utils.examples.messages import is_message, message_turns, parts_text
 from data_utils.examples.preferences import RANKING_ROLES, Ranked, ranked, without_turn_lists
 from data_utils.examples.prompts import ColumnNames, make_example
+from data_utils.examples.refused_columns import check_column
 from data_utils.examples.tools import tool_schemas, tools_to_list
 
 _DIALOGUE_ROLES = ("messages", "prompt", "chosen", "rejected", "answer_a", "answer_b")
@@ -19,14 +21,19 @@ _MAIN_ROLES = ("messages", "prompt", "text", "chosen", "answer_a")
 
 
 class Shape:
-    """How to read every row that has these columns. `mapping` is None for a named data set, which needs no checks."""
+    """How to read every row that has these columns. `mapping` is None for a named data set, which needs no checks.
 
-    def __init__(self, names: Sequence[str], roles: Mapping[str, Column], mapping: ColumnMapping | None) -> None:
+    `for_model` is false where rows are only compared, so that a benchmark with "choices" can still be read.
+    """
+
+    def __init__(
+        self, names: Sequence[str], roles: Mapping[str, Column], mapping: ColumnMapping | None, for_model: bool = False
+    ) -> None:
         self.names = names
         self.main = next(roles[role] for role in _MAIN_ROLES if role in roles)
         self._roles = roles
         self._mapping = mapping
-        self._unsupported = mapping.unsupported(names, roles) if mapping else []
+        self._unsupported = mapping.unsupported(names, roles, for_model) if mapping else []
         self._dialogue_role = next((role for role in _MAIN_ROLES if role in roles), "")
         self._labels = ColumnNames(
             str(self.main),
@@ -36,12 +43,17 @@ class Shape:
         self._is_ranked = bool(roles.keys() & RANKING_ROLES)
         self._is_arena = plain(str(roles.get("score_a"))) == "winner_model_a"
         self._has_opening = bool(roles.keys() & {"system", "history"})
+        self._has_answer_columns = bool(roles.keys() & ANSWER_ROLES)
+        self._vetoes = [role for role in VETO_ROLES if role in roles]
+        self._remarks = [
+            f"an answer whose {quoted(roles[role])} is 0 or false is left out, and other values change nothing"
+            for role in self._vetoes
+        ]
         answer_name = plain(str(roles.get("chosen")))
         self._may_be_reference = answer_name in ("answer", "solution") and "rejected" not in roles
         # Only its name suggests that a "label" judges the answer, unless it stands beside a "completion" as in KTO.
         is_mapped = mapping is None or "desirable" in mapping.mapped(names)
         self.guesses_label = plain(str(roles.get("desirable"))) == "label" and not is_mapped
-        self._remarks: list[str] = []  # for the log
         self._label_must_be_flag = not self.guesses_label or answer_name == "completion"
         # A lone answer stays among the other columns: for a reward function it is the reference.
         spent = [self.main, *(roles.get(role) for role in ("chosen", "rejected") if "rejected" in roles)]
@@ -62,7 +74,7 @@ class Shape:
         roles = dict(self._roles)
         if not are_verdicts(labelled, self._label_must_be_flag):
             del roles["desirable"]
-        shape = Shape(self.names, roles, self._mapping)
+        shape = Shape(self.names, roles, self._mapping, for_model=True)
         shape._label_must_be_flag = True
         if "desirable" not in roles and any(flag_of(value) is False for value, _ in labelled):
             shape._remarks.append(
@@ -73,12 +85,6 @@ class Shape:
 
     def example(self, row: Mapping[str, Any], tidy: Callable[[Values], Values] | None = None) -> Example:
         """`tidy` may mend the row's values first."""
-        for name in self._unsupported:
-            if not is_empty(row[name]):
-                raise DataError(
-                    f"{quoted(name)} is not empty, and the model can only be given the dialogue's text. "
-                    f"If the row makes sense without it, pass --data_columns {plain(name)}="
-                )
         values = {role: column.read(row) for role, column in self._roles.items()}
         for role, value in values.items():
             if isinstance(value, str) and WRITTEN_MESSAGES.match(value) and role in _DIALOGUE_ROLES:
@@ -91,6 +97,8 @@ class Shape:
             example = within_limit(Example((), text=self._text(values, "text")))
         else:
             example = self._conversation(values)
+        for name in self._unsupported:
+            check_column(name, row[name], example)
         dialogue = values.get(self._dialogue_role)
         as_messages = not isinstance(dialogue, str) and (is_list(dialogue) or isinstance(dialogue, Mapping))
         columns = {name.strip(): row[name] for name in self._other_columns}
@@ -106,10 +114,14 @@ class Shape:
         if "messages" in values:
             prompt, chosen = self._without_last_answer(prompt, chosen)
         is_unwanted = "desirable" in values and not self._is_desirable(values["desirable"])
+        if self._vetoes and any(is_zero(values[role]) for role in self._vetoes):
+            is_unwanted = True
         example = make_example(prompt, None if is_unwanted else chosen, rejected, self._labels)
         if is_unwanted:
             with suppress(DataError):  # no phase needs this answer, so it cannot make the row bad
                 example = make_example(prompt, chosen, None, self._labels)
+        if self._has_answer_columns:
+            example = with_answer_columns(example, values, self._roles)
         if example.chosen is None and "messages" in values and "chosen" not in values:
             example = example._replace(unanswered=any(turn.role == "assistant" for turn in example.prompt))
         if not example.prompt and example.chosen_text and not values.keys() & {"prompt", "messages"}:

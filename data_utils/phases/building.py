@@ -253,6 +253,7 @@ class _Builder:
             self._write(batch, tokenized)
         train, held_out = (side.rows - before[name] for name, side in self._sides.items())
         scan = member.scan
+        self._dropped += scan.dropped(self._request.phase)
         return SourceFigures(name=member.source.name, rows_read=scan.rows, train=train, eval=held_out, notes=scan.notes)
 
     def _picked(self, member: Member) -> Iterator[_Picked]:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import unicodedata
 from array import array
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -22,6 +23,7 @@ from data_utils.common.progress import with_progress
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Dialogue, Example
 from data_utils.phases import cache
+from data_utils.phases.splits import Phase
 from data_utils.readers.records import BadRow, refusal
 from data_utils.readers.streams import file_stamp
 from data_utils.sources.base import Source, SourceOptions
@@ -92,10 +94,15 @@ class Scan(NamedTuple):
     held_out: ScannedSplit
     bad_rows: list[str]
     notes: list[str]  # how the rows were read
+    totals: int = 0  # the rows that sum up a table, which are in neither split
 
     @property
     def rows(self) -> int:
-        return len(self.train.keys) + len(self.held_out.keys)
+        return len(self.train.keys) + len(self.held_out.keys) + self.totals
+
+    def dropped(self, phase: Phase) -> Counter[str]:
+        """The rows that never reach the split. Only SFT counts them, so that the phases' counts can be added up."""
+        return Counter({"the row is a table's total": self.totals if phase is Phase.SFT else 0})
 
     def split(self, held_out: bool) -> ScannedSplit:
         return self.held_out if held_out else self.train
@@ -146,7 +153,7 @@ class Member:
                 cache.write_columns(folder, f"{side}_hashes", {"hashes": columns.pop("hashes")})
                 cache.write_columns(folder, side, columns)
             cache.write_bad_rows(folder, scan.bad_rows)
-            return {"sources": [{"name": source.name}], "rows": scan.rows, "notes": scan.notes}
+            return {"sources": [{"name": source.name}], "rows": scan.rows, "notes": scan.notes, "totals": scan.totals}
 
         # The notes and the list of bad rows name files, so they must not outlive a renaming.
         names = [file.name for file in source.files]
@@ -157,13 +164,13 @@ class Member:
             ScannedSplit(**cache.read_columns(folder, side), **cache.read_columns(folder, f"{side}_hashes"))
             for side in cache.SIDES
         )
-        return Scan(train, held_out, list(cache.read_bad_rows(folder)), manifest["notes"])
+        return Scan(train, held_out, list(cache.read_bad_rows(folder)), manifest["notes"], manifest.get("totals", 0))
 
     def _new_scan(self) -> Scan:
         bad_rows: list[str] = []
         train = self._scan_split(False, bad_rows)
         held_out = self._scan_split(True, bad_rows)
-        return Scan(train, held_out, bad_rows, self.source.notes())
+        return Scan(train, held_out, bad_rows, self.source.notes(), self.source.totals())
 
     def _scan_split(self, held_out: bool, bad_rows: list[str]) -> ScannedSplit:
         keys = array("Q")

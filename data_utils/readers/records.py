@@ -31,6 +31,7 @@ class Origin:
     unit: str = "line"  # what its rows are counted in
     encoding: str | None = None  # known once it has been read as text
     notes: dict[str, None] = field(default_factory=dict)  # what was guessed or passed over; an ordered set
+    has_total: bool = False  # its last row was left out, as the total of the others
 
     def place(self, number: int, column: int | None = None) -> str:
         """A line or a row, as messages name it."""

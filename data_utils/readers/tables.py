@@ -93,6 +93,7 @@ def _without_total(rows: Callable[[], Iterable[Cells | BadRow]], origin: Origin)
         yield from (row.values for row in rows() if isinstance(row, Cells) and row.number < end)
 
     if isinstance(last, Cells) and is_total(last.values, above(last.number)):
+        origin.has_total = True
         origin.note(f"1 row is left out: {origin.unit} {last.number} is the total of those above it")
     elif last is not None:
         yield last

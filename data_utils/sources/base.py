@@ -59,6 +59,10 @@ class Source(ABC):
         """How the rows were read, once they have been."""
         return []
 
+    def totals(self) -> int:
+        """How many rows were left out as a table's total, once the rows have been read."""
+        return 0
+
     def column_names(self) -> Iterator[list[str]]:
         """The columns of each of its tables that `--data_columns` could map."""
         return iter(())

@@ -37,7 +37,7 @@ class TabularSource(Source):
         if (shape := self._shapes.get(key)) is None:
             columns = self.columns
             roles = columns.mapped(names) if self._is_fully_mapped else columns.assign(names, table_names or names)
-            shape = Shape(names, roles, None if self._is_fully_mapped else columns)
+            shape = Shape(names, roles, None if self._is_fully_mapped else columns, for_model=True)
             if len(self._shapes) < _REMEMBERED_SHAPES:
                 self._shapes[key] = shape
         return self._with_label_settled(shape, getattr(sample, "part", None)) if shape.guesses_label else shape
@@ -118,6 +118,9 @@ class FileSource(TabularSource):
             rows = (row for row in islice(part, _ROWS_THAT_SHOW_THE_COLUMNS) if isinstance(row, Record))
             self._names[part] = tuple(dict.fromkeys(chain.from_iterable(rows)))
         return self._names[part]
+
+    def totals(self) -> int:
+        return sum(part.has_total for part in (*self.splits.train, *self.splits.held_out))
 
     def notes(self) -> list[str]:
         train, held_out, unused = self.splits

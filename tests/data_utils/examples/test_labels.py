@@ -18,7 +18,7 @@ def wanted(form, labelled, tmp_path, column="label", **options):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("column", ["label", "kto_tag"])
+@pytest.mark.parametrize("column", ["label", "kto_tag", "desirable"])
 @pytest.mark.parametrize("name", ["lines.jsonl", "semicolon.csv"])
 def test_a_label_in_any_usual_spelling_marks_the_answer(form, column, name, tmp_path):
     for yes, no in SPELLINGS:

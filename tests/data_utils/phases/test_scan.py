@@ -180,3 +180,9 @@ def test_the_fingerprint_of_a_loader_is_the_one_that_checkpoints_hold():
     hashed = '[false, [[["user", "a"]], "b", null, null, false, false], "{\\"id\\":1}"]'
     hashed += '[false, ["Rows, row 2", "\\"get_prompt\\" must be text, not dict"], "{}"]'
     assert LoaderSource(Rows()).fingerprint() == hashlib.sha256(hashed.encode()).hexdigest()
+
+
+def test_a_tables_total_is_counted_once_also_from_a_cached_scan(phase_of):
+    Path("a.csv").write_text("prompt,chosen,rejected,n\n" + "".join(f"q{n},a,b,1\n" for n in range(20)) + "Total,,,20")
+    reward, sft = (phase_of("a.csv", phase)[0].report for phase in (2, 1))
+    assert (sft.rows_read, sft.dropped, reward.dropped) == (21, {"the row is a table's total": 1}, {})
