@@ -42,11 +42,14 @@ class AnswerRenderer:
         """For an answer as the data has it."""
         content = self._format.without_stop(answer.content)
         if prompt.is_verbatim:
-            content = content.removeprefix(prompt.turns[0].content)
-            return self._continuing(prompt, answer._replace(content=content))
+            content = content.removeprefix(prompt.turns[0].content).removeprefix(self._header)
+            is_rendered = any(marker in content for marker in self._format.control.markers)
+            if is_rendered or not prompt.text.endswith(self._probes.cue):
+                return self._continuing(answer._replace(content=content))
+            prompt = Prompt((QUESTION,), (), prompt.text)
         turn = answer if content is answer.content else answer._replace(content=content)
         turn = self._format.control.escaped_turn(turn)
-        return self._continuing(prompt, turn) if prompt.is_prefilled else self.of_escaped(prompt, turn)
+        return self._continuing(turn) if prompt.is_prefilled else self.of_escaped(prompt, turn)
 
     def as_sampled(self, prompt: Prompt, answer: Turn) -> str:
         """For an answer that needs a score whatever it holds, such as reasoning where thinking is off."""
@@ -54,6 +57,10 @@ class AnswerRenderer:
             return self(prompt, answer)
         except NoPlaceError:
             return with_tags_shown(self(prompt, Turn("assistant", with_tags_hidden(answer.text))))
+        except UnrenderableError:
+            if answer.text.strip():
+                raise
+            return self._probes.opening.rstrip(" ") + self._format.closing  # some templates refuse an empty answer
 
     def of_escaped(self, prompt: Prompt, answer: Turn) -> str:
         """For a turn of another `Prompt`."""
@@ -149,20 +156,14 @@ class AnswerRenderer:
         shared = len(cue) if is_exact else _shared_markers(cue, whole)
         return self._format.ended(whole[shared:], bool(answer.tool_calls)), is_exact
 
-    def _continuing(self, prompt: Prompt, answer: Turn) -> str:
-        """After a prefill or a rendered prompt, the template has nothing to add but the stop token."""
+    def _continuing(self, answer: Turn) -> str:
+        """After a prefill, or to rendered text, the template has nothing to add but the stop token."""
         if answer.reasoning or answer.tool_calls:
             raise NoPlaceError(
                 "an answer with reasoning or tool calls in fields of their own cannot follow a prefill or a rendered "
                 "prompt. Give the prompt as messages that end with the user's, or the answer as text"
             )
-        content = answer.content
-        if prompt.is_verbatim and prompt.text.endswith(self._probes.cue):
-            content = content.removeprefix(self._header)
-            # The readers take a space before an answer for part of the format.
-            if self._probes.before_answer == self._probes.cue + " " and not content.startswith(" "):
-                content = " " + content
-        return content + self._format.closing
+        return answer.content + self._format.closing
 
     def _thinking_is_off(self) -> NoPlaceError:
         switch = self._probes.thinking_switch

@@ -12,7 +12,7 @@ from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Turn
-from data_utils.tokenization.control_tokens import ControlTokens, pattern_of
+from data_utils.tokenization.control_tokens import ENDS_OF_TEXT, ControlTokens, pattern_of
 from data_utils.tokenization.probes import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, TOOLS, Probes, shape_of
 from data_utils.tokenization.templates import Template, TemplateOptions, UnrenderableError, adds_bos
 
@@ -119,12 +119,28 @@ class ChatFormat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. Role markers are left out, and the special tokens that it may have been taught are not."""
-        shown = [token for token in ids if token not in self.control.unshown_ids]
+        shown = [token for token in ids if token not in self._unshown_ids]
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    def turn_of(self, text: str) -> Turn:
+        """A decoded answer, less what the template makes the model write before its reasoning and its content."""
+        plain, before_reasoning, after_reasoning = self.probes.channels
+        if before_reasoning and text.startswith(before_reasoning):
+            reasoning, _, content = text.removeprefix(before_reasoning).partition(after_reasoning)
+            return Turn("assistant", content, reasoning)
+        return Turn("assistant", text.removeprefix(plain))
 
     @cached_property
     def _endings(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.closing.strip(), self.stop_token, self.tokenizer.eos_token)))
+        stops = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
+        others = [token for token in ENDS_OF_TEXT if self._added.fullmatch(token)]
+        return tuple(filter(None, (self.closing.strip(), *stops, self.tokenizer.eos_token, *others)))
+
+    @cached_property
+    def _unshown_ids(self) -> set[int]:
+        within_answers = "".join(self.probes.channels)
+        markers = [token for token in self.control.special_markers if token not in within_answers]
+        return set(self.tokenizer.convert_tokens_to_ids(markers))
 
     @cached_property
     def _vocabulary_hash(self) -> "hashlib._Hash":

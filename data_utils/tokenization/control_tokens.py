@@ -1,7 +1,7 @@
 """Keeps a role marker in the data from opening or ending a turn. Other added tokens stay the tokens that they are."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from data_utils.examples.conversation import ToolCall, Turn
@@ -9,7 +9,8 @@ from data_utils.examples.conversation import ToolCall, Turn
 THINK = "<think>"
 THINK_END = "</think>"
 # Many base models have these, though no template of theirs writes them.
-_USUAL_MARKERS = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
+ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+_USUAL_MARKERS = ("<|im_start|>", "<|im_end|>", *ENDS_OF_TEXT)
 # ASCII, so that it comes through whatever a template does to a text, `tojson` included.
 _STAND_IN = "~d3rlhf-spelled-{}~"
 
@@ -33,9 +34,7 @@ class ControlTokens:
         # An assistant may write a tool call's own tokens, and a system prompt explain them. A user may not forge them.
         everything = self.markers | {token for token in candidates if added[token].special and token in mentions}
         self.stand_ins = {token: _STAND_IN.format(place) for place, token in enumerate(sorted(everything))}
-        self.unshown_ids: Collection[int] = {
-            tokenizer.convert_tokens_to_ids(token) for token in self.markers if added[token].special
-        }
+        self.special_markers = {token for token in self.markers if added[token].special}
         self._markers = pattern_of(self.markers)
         self._everything = pattern_of(everything)
 

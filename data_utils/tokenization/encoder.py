@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -31,6 +31,12 @@ class Tokenized:
     def positions(self, span: Span) -> Span:
         """Of the tokens that hold these characters."""
         return self.position(span[0]), bisect_left(range(len(self.ids)), span[1], key=lambda at: self.offset(at)[0])
+
+    def up_to_cue(self, end: int) -> list[int] | None:
+        """The ids before a character that follows the same cue as the text's end; None if they end otherwise there."""
+        position = self.position(end)
+        is_clean = self.ids[position - 1] == self.ids[-1] and self.offset(position - 1)[1] <= end
+        return self.ids[:position] if is_clean else None
 
 
 class Encoder:
@@ -77,16 +83,20 @@ class Encoder:
             for place, lead, ids in zip(places, own, encoded[len(distinct) :], strict=True):
                 if ids[: len(before[lead])] == before[lead]:
                     found[place] = ids[len(before[lead]) :]
+        stop = self._format.stop_token
+        for place, answer in enumerate(answers):
+            # Older SentencePiece tokenizers know their EOS only after a space, and would spell it out.
+            if answer.endswith(stop) and found[place][-1] != self._format.stop_id:
+                (words,) = self.continuations([prompts[place]], [answer.removesuffix(stop)])
+                found[place] = [*words, self._format.stop_id]
         return found
 
-    def overlapping(self, texts: Iterator[str]) -> Iterator[list[int]]:
-        """The ids of texts that have much in common. What lies between two role markers is tokenised only once."""
-        known: dict[str, list[int]] = {}
-        for text in texts:
-            pieces = self._before_markers.split(text)
-            if new := [piece for piece in set(pieces) if piece not in known]:
-                known.update(zip(new, self.ids(new), strict=True))
-            yield list(chain.from_iterable(map(known.__getitem__, pieces)))
+    def piece_by_piece(self, text: str, known: dict[str, list[int]]) -> list[int]:
+        """For texts that have much in common: what lies between two role markers is tokenised once, into `known`."""
+        pieces = self._before_markers.split(text)
+        if new := [piece for piece in set(pieces) if piece not in known]:
+            known.update(zip(new, self.ids(new), strict=True))
+        return list(chain.from_iterable(map(known.__getitem__, pieces)))
 
     @cached_property
     def _before_markers(self) -> re.Pattern[str]:

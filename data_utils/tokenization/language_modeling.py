@@ -7,12 +7,13 @@ reasoning, or change its end token. Such an answer becomes a branch, which share
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, tee
+from itertools import chain
 
 from data_utils.examples.conversation import Example, Turn
+from data_utils.tokenization.agent_runs import last_run
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, SYSTEM
-from data_utils.tokenization.prompts import Prompt, Span
+from data_utils.tokenization.prompts import Span
 from data_utils.tokenization.reasoning import is_left_open
 from data_utils.tokenization.templates import UnrenderableError
 from data_utils.tokenization.truncation import (
@@ -87,7 +88,7 @@ class LanguageModelingTokenizer(RowTokenizer):
             if len(context.ids) < self._max_length and (spans := self._spans_in_history(fitted, earlier)):
                 last.spans += spans
             else:
-                others = self._as_served(prompt, self._within_limit(fitted, earlier))
+                others = self._as_served(fitted, self._within_limit(fitted, earlier))
         rows = list(self._packed(chain([last], others), self._unwanted(fitted), cuts))
         if not rows:
             raise DropError(NO_ROOM)
@@ -119,10 +120,8 @@ class LanguageModelingTokenizer(RowTokenizer):
             if (characters := self._prompt.answer_span(prompt.text, contents[index])) is None:
                 return None
             start, end = context.positions(characters)
-            # The prompt alone must end in the same token as it does with the answer after it.
-            if not has_markers and (
-                context.ids[start - 1] != context.ids[-1] or prompt.turns[index].content[:1].isspace()
-            ):
+            is_clean = context.ids[start - 1] == context.ids[-1] and context.ids[end - 1] == self._format.stop_id
+            if not has_markers and (not is_clean or prompt.turns[index].content[:1].isspace()):
                 return None
             spans.append((start, end))
         return spans
@@ -134,25 +133,27 @@ class LanguageModelingTokenizer(RowTokenizer):
         spans = self._prompt.spans(fitted.prompt)
         return [at for at in earlier if not at or fitted.context.position(spans[at - 1][1]) < self._max_length]
 
-    def _as_served(self, whole: Prompt, answers: list[int]) -> Iterator[_Sequence]:
+    def _as_served(self, fitted: Fitted, answers: list[int]) -> Iterator[_Sequence]:
         """Each of these turns after its own prompt, the latest first."""
-
-        def rendered() -> Iterator[tuple[str, str]]:
-            for index in reversed(answers):
-                before = whole.turns[:index]
+        whole, last, _ = fitted
+        run = last_run(whole, self._prompt, self._answer)
+        pieces: dict[str, list[int]] = {}
+        for index in reversed(answers):
+            if index in run and (context := last.up_to_cue(run[index].end)):
+                before = whole.text
+                answer = run[index].answer
+            else:
+                turns = whole.turns[:index]
                 try:
-                    prompt = self._prompt.of_escaped(before, whole.tools)
+                    prompt = self._prompt.of_escaped(turns, whole.tools)
                 except UnrenderableError:
-                    if any(turn.role == "user" for turn in before):
+                    if any(turn.role == "user" for turn in turns):
                         raise
                     continue  # a greeting that this template can never be asked for is only context
-                yield prompt.text, self._answer.of_escaped(prompt, whole.turns[index])
-
-        texts, prompts = tee(rendered())
-        for (prompt, answer), context in zip(
-            texts, self._encoder.overlapping(text for text, _ in prompts), strict=True
-        ):
-            (ids,) = self._encoder.continuations([prompt], [answer])
+                before = prompt.text
+                context = self._encoder.piece_by_piece(before, pieces)
+                answer = self._answer.of_escaped(prompt, whole.turns[index])
+            (ids,) = self._encoder.continuations([before], [answer])
             yield _Sequence(context + ids, [(len(context), len(context) + len(ids))])
 
     def _unwanted(self, fitted: Fitted) -> list[Span]:
@@ -226,13 +227,12 @@ class LanguageModelingTokenizer(RowTokenizer):
             is_ended = chat_format.without_stop(text) is not text
             return [], self._prompt.with_bos(text) + ("" if is_ended else chat_format.closing), []
         bare = chat_format.without_stop(text)
+        # Its own stop token may be another than the one that ends a document.
+        closing = chat_format.text_closing if bare is text else self._encoder.ids([text.rstrip()[len(bare) :]])[0][-1:]
         opening = chat_format.text_opening
         if (bos := chat_format.tokenizer.bos_token) and bare.startswith(bos):
             bare = bare.removeprefix(bos)
             opening = [chat_format.tokenizer.bos_token_id]
-        # Its own stop token may be another than the one that ends a document.
-        has_stop = text.rstrip().endswith(chat_format.stop_token)
-        closing = [chat_format.stop_id] if has_stop else chat_format.text_closing
         return opening, chat_format.control.escaped(bare, is_from_outside=True), closing
 
 

@@ -35,6 +35,14 @@ class TurnShape(NamedTuple):
     calls: int
 
 
+class Channels(NamedTuple):
+    """What the model itself writes around the parts of an answer."""
+
+    before_plain: str
+    before_reasoning: str
+    after_reasoning: str
+
+
 def shape_of(turns: Dialogue) -> tuple[TurnShape, ...]:
     """Plain tuples, which are equal to the named ones and quicker to make."""
     return tuple([(turn.role, bool(turn.content), bool(turn.reasoning), len(turn.tool_calls)) for turn in turns])  # type: ignore[misc]
@@ -58,6 +66,8 @@ class Probes:
         ).partition(ANSWER.content)
         if not found:
             raise UnrenderableError("it leaves out the answer")
+        # What the model generates before a plain answer's first word.
+        self.opening = self.before_answer.removeprefix(self.cue) if self.before_answer.startswith(self.cue) else ""
         two_questions = self.attempt((QUESTION, ANSWER, FOLLOW_UP), cue=True)
         self.between_turns = two_questions.partition(ANSWER.content)[2].partition(FOLLOW_UP.content)[0]
         self.knows_think_tags = THINK_END in template.bare or THINK in self.cue
@@ -93,6 +103,15 @@ class Probes:
         text = _TAG_STARTS.sub("", f"a{string.printable}\r\n\n\n  \u00e9\u732b{self.template.bare}z")
         written = self.attempt((QUESTION, Turn("assistant", text)), cue=False).partition(QUESTION.content)[2]
         return written == self.before_answer + text + self.after_answer
+
+    @cached_property
+    def channels(self) -> Channels:
+        """Empty for a template with think tags, which are text to whoever reads an answer."""
+        if self.knows_think_tags:
+            return Channels("", "", "")
+        text = self.attempt((QUESTION, ANSWER._replace(reasoning="ReasoningProbe")), cue=False)
+        found = re.search(f"{QUESTION.content}{re.escape(self.cue)}(.+)ReasoningProbe(.+){ANSWER.content}", text, re.S)
+        return Channels(self.opening, *(found.groups() if found else ("", "")))
 
     @cached_property
     def shows_tools(self) -> bool:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from data_utils.examples.conversation import Dialogue, Example, Tools, Turn
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.control_tokens import THINK, THINK_END
-from data_utils.tokenization.probes import QUESTION, shape_of
+from data_utils.tokenization.probes import CALL, QUESTION, RESULT, TOOLS, shape_of
 from data_utils.tokenization.reasoning import continued, with_reasoning_apart, with_tags_hidden, with_tags_shown
 from data_utils.tokenization.templates import NoPlaceError, UnrenderableError
 
 Span = tuple[int, int]
 END_MARK = "~d3rlhf-end~"
+_LEAD_CHARACTERS = 10
 OTHER_TEMPLATE = "Give --chat_template FILE one that has, or use another model"
 
 
@@ -34,10 +35,6 @@ class PromptRenderer:
         self.format = chat_format
         self._probes = probes = chat_format.probes
         self._user_opening = probes.between_turns.removeprefix(chat_format.closing).lstrip() or probes.between_turns
-        # What the model generates before a plain answer's first word.
-        self.opening = (
-            probes.before_answer.removeprefix(probes.cue) if probes.before_answer.startswith(probes.cue) else ""
-        )
         self.header = probes.cue.removeprefix(probes.after_question)  # what opens the assistant's turn
 
     def __call__(self, example: Example) -> Prompt:
@@ -75,12 +72,16 @@ class PromptRenderer:
         if prompt.is_verbatim:
             start = text.find(self._user_opening.strip()) + len(self._user_opening)
             return [(start, max(start, text.rfind(self._cue_core)))]
-        leads = {"user": self._user_opening, "assistant": self._probes.cue + self.opening}
+        leads = {
+            "user": (self._user_opening, ""),
+            "assistant": (self._probes.cue + self._probes.opening, ""),
+            "tool": (self._before_result,),  # alone, a short result might be found in its call
+        }
         spans = []
         end = 0
         for turn in prompt.turns:
             forms = (
-                (lead, own) for lead in (leads.get(turn.role, ""), "") for own in (turn.content, turn.content.strip())
+                (lead, own) for lead in leads.get(turn.role, ("",)) for own in (turn.content, turn.content.strip())
             )
             start, end = next(_found(text, forms, end), (end, end))
             spans.append((start, end))
@@ -89,9 +90,9 @@ class PromptRenderer:
     def answer_span(self, text: str, content: Span) -> Span | None:
         """An earlier answer's content widened to all that the model generated, if the history has it as that was."""
         start, end = content
-        if not text.endswith(self._probes.cue + self.opening, 0, start):
+        if not text.endswith(self._probes.cue + self._probes.opening, 0, start):
             return None
-        start -= len(self.opening)
+        start -= len(self._probes.opening)
         if text.startswith(self.format.closing, end):
             return start, end + len(self.format.closing)
         # The marker format is DeepSpeed-Chat's, which ends only the last answer with a stop token.
@@ -119,6 +120,11 @@ class PromptRenderer:
     @cached_property
     def _first_text(self) -> str:
         return self._probes.render((QUESTION,), cue=True).partition(QUESTION.content)[0]
+
+    @cached_property
+    def _before_result(self) -> str:
+        text = self._probes.attempt((QUESTION, CALL, RESULT), True, TOOLS)
+        return text.partition(RESULT.content)[0][-_LEAD_CHARACTERS:]
 
     @cached_property
     def _cue_core(self) -> str:

@@ -207,7 +207,7 @@ class _AnswerFinder:
         self._answer = AnswerRenderer(prompts)
         self._question = prompts(Example((QUESTION,)))
         self._opening = self._question.text.partition(QUESTION.content)[0].strip()
-        self._before_answer = prompts.opening.strip()
+        self._before_answer = chat_format.probes.opening.strip()
         self._cue = chat_format.probes.cue.strip()
 
     def start(self, ids: list[int], at_most: int) -> int:
@@ -223,7 +223,7 @@ class _AnswerFinder:
         return self._decode(ids).strip().removeprefix(self._opening).removesuffix(self._cue).strip()
 
     def answer(self, ids: list[int]) -> str:
-        return self._decode(ids[:-1]).strip().removeprefix(self._before_answer).strip()
+        return self._format.turn_of(self._decode(ids[:-1]).lstrip()).content.removeprefix(self._before_answer).strip()
 
     def encode(self, answer: str) -> list[int]:
         """What follows the cue, up to the stop token."""

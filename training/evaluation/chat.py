@@ -71,7 +71,7 @@ class Conversation:
                 raise
             raise UserError(f"The outputs of {self._source.name} are not finite. Try --dtype fp32.") from None
         finally:
-            self.turns = [*turns, Turn("assistant", stream.text)]
+            self.turns = [*turns, self._format.turn_of(stream.text)]
             print(flush=True)
         if not stream.stopped:
             limit = "--max_answer_seq_len" if room == self._answer_limit else "the context is full"

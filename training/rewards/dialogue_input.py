@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from data_utils.examples.conversation import Turn
 from data_utils.tokenization.answers import AnswerRenderer
+from data_utils.tokenization.control_tokens import THINK, THINK_END
 from data_utils.tokenization.encoder import Encoder
 from data_utils.tokenization.probes import QUESTION, shape_of
 from data_utils.tokenization.prompts import Prompt, PromptRenderer
+from data_utils.tokenization.reasoning import opens_reasoning
 from data_utils.tokenization.templates import UnrenderableError
 from training.errors import RewardError
 from training.models.loading import ModelSource
@@ -55,6 +57,9 @@ class DialogueInput:
     def _as_trained(self, sample: Sample) -> tuple[list[int], int, int]:
         prompt = self._prompt(sample.example)
         answer = Turn("assistant", sample.completion) if prompt.is_prefilled else sample.dialogue[-1]
+        is_sampled = sample.answer is None and not prompt.is_prefilled
+        if is_sampled and opens_reasoning(prompt.text) and THINK_END not in answer.content:
+            answer = Turn("assistant", THINK + answer.content)  # its reasoning was cut off, and is no final answer
         text = self._answer.as_sampled(prompt, answer)
         (context,) = self._encoder([prompt.text])
         (ids,) = self._encoder.continuations([prompt.text], [text])

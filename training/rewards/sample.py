@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     as_messages: bool = False  # the data has its prompt as a list of messages
     tools: Tools = ()
     closed: bool = False  # as an `Example` has it
-    answer: Turn | None = None  # one from a file, whose reasoning and calls `completion` has as text
+    answer: Turn | None = None  # from a file or from channels; `completion` has its reasoning and calls as text
 
     @classmethod
     def of(
@@ -30,8 +30,10 @@ class Sample(NamedTuple):
         text = chat_format.decode(ids[:-1] if stopped else ids)
         given = {name: row[name] for name in ("columns", "as_messages", "tools", "closed") if name in row}
         sample = cls(row.get("turns", ()), text, list(ids), stopped, **given)
-        # The marker format has a space between its cue and the answer.
-        return sample if sample.example.prefill else sample._replace(completion=text.removeprefix(" "))
+        if sample.example.prefill:
+            return sample
+        answer = chat_format.turn_of(text)
+        return sample._replace(completion=answer.text, answer=answer if answer.reasoning else None)
 
     @property
     def example(self) -> Example:

@@ -1,7 +1,7 @@
 """D3 in the supervised stages: a node of its graph is one optimizer step's global batch."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from training.folders.layout import WINDOWS
 from training.models.blocks import blocks_of
 from training.models.passes import passes_alone
 from training.models.wrappers import ScalarModel, WrappedModel
+from training.trainer.loop import StepPlan
 from training.trainer.stage_run import StageRun
 from training.trainer.step import Objective
 
@@ -47,7 +48,7 @@ def last_blocks(model: WrappedModel) -> list[torch.Tensor]:
 
 
 def reordered(
-    steps: Iterable[list[int]],
+    steps: StepPlan,
     rows_of: Callable[[list[int]], Sequence[Any]],
     model: TrainedModel[Any],
     objective: Objective[Any],
@@ -83,6 +84,9 @@ def reordered(
             return self.state_dict()
 
         def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+            # A run of an earlier release may go on with mended rows, which fill another number of steps.
+            if len(state["order"]) != min(config.window, steps.steps - state["start"]):
+                state = state | {"start": state["start"] + state["done"], "done": 0, "order": []}
             self.load_state_dict(state)
 
     def merge(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

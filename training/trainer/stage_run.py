@@ -24,6 +24,7 @@ from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.errors import RewardError, SaveError, UserError, first_line, see
+from training.folders.files import read_record
 from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
 from training.folders.run_folder import RunFolder
 from training.models.fast.backends import without_kernels_per_shape
@@ -86,6 +87,7 @@ class StageRun:
             engine.check(DTYPE_NAMES[self.dtype], next(iter(self.batches.sizes.values())))
         if self.finished:
             self._tidy_finished()
+        self._earlier_data = read_record(folder.path / DATA) if self._start.checkpoint and ranks.is_main else None
         log_start(self._start, config, folder, ranks.replicas)
 
     def placement(self, plan: RunPlan, longest: int, batch_flag: str) -> Placement:
@@ -154,6 +156,12 @@ class StageRun:
             return evaluate()
 
         self._disk.check(total)
+        if (then := self._earlier_data) and any(then.get(name) != data[name] for name in ("train", "tokens")):
+            self.warn(
+                "mended-rows",
+                f"The run had {then.get('train')} training rows and {then.get('steps')} steps. This release reads or "
+                f"tokenises that data otherwise, and goes on with {data['train']} rows and {total} steps.",
+            )
         self.folder.record(DATA, {"stage": self._label, "steps": total, **data})
         try:
             summary = self._loop.run(total, upcoming, train, marked if evaluate else None, self._sinks, eval_interval)

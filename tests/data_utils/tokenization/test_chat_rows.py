@@ -1,14 +1,19 @@
 """What is trained on, for today's chat data: from a file's rows to tokens. ⟦ ⟧ marks the tokens in the loss."""
 
+import json
 from itertools import groupby
 
 import families
 import pytest
 import tiny
 from families import WEATHER, call, tokenizer_with
+from tokenizers import AddedToken, Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 from data_utils.errors import DataError
-from data_utils.examples.conversation import Example, Turn
+from data_utils.examples.conversation import Example, ToolCall, Turn
+from data_utils.tokenization import language_modeling
+from data_utils.tokenization.agent_runs import last_run
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.language_modeling import LanguageModelingTokenizer
 
@@ -288,11 +293,15 @@ def test_rendered_text_has_the_template_once(name, encode):
     ids = tokenizer.encode(whole if closing in whole.rpartition("Quince.")[2] else whole + closing)
     for text in (whole, whole.removeprefix("<bos>")):
         assert encode([{"text": text}], tokenizer, 1, 4000)[0]["input_ids"].tolist() == ids
-    lead = " " * (name == "mistral")
-    row = {"prompt": prompt, "chosen": f"{lead}Quince.{closing}\n", "rejected": "Brick."}
+    (unrendered,) = encode([{"prompt": "Name a fruit.", "chosen": "Quince.", "rejected": "Brick."}], tokenizer, 2, 4000)
+    row = {
+        "prompt": prompt,
+        "chosen": tokenizer.decode(unrendered["chosen"]).removeprefix(prompt) + "\n",
+        "rejected": "Brick.",
+    }
     (pair,) = encode([row], tokenizer, 2, 4000)
-    assert tokenizer.decode(pair["chosen"]) == f"{prompt}{lead}Quince.{closing}"
-    assert tokenizer.decode(pair["rejected"]) == f"{prompt}{lead}Brick.{closing}"
+    for side in ("chosen", "rejected"):
+        assert pair[side].tolist() == unrendered[side].tolist()
     assert encode([row], tokenizer, 3, 4000)[0]["prompt"].tolist() == tokenizer.encode(prompt)
 
 
@@ -399,3 +408,74 @@ def test_reasoning_that_was_cut_off_is_no_sft_target_but_may_be_rejected(name, e
     text = tokenizer.decode(encode([{"prompt": "a", "chosen": "b", "rejected": cut_off}], tokenizer, 2)[0]["rejected"])
     assert text.endswith(cut_off + ChatFormat(tokenizer).stop_token)
     assert text.count("think>") == 1
+
+
+@pytest.mark.parametrize("result", ["Lima", '{"city": "Lima"}'])
+@pytest.mark.parametrize("name", ["qwen3", "llama3_2", "gptoss", "glm4moe"])
+def test_no_part_of_a_masked_call_is_trained_with_all_other_tokens(name, result, shown):
+    turns = ["Where?", {"tool_calls": [call("Lima, Peru")], "weight": 0}, RESULT | {"content": result}, "Warm."]
+    text = "".join(trained(shown([chat(*turns)], name, train_on="all")))
+    assert "Where?" in text
+    assert "Warm." in text
+    assert "Peru" not in text
+
+
+def test_the_end_of_a_text_is_a_stop_token_too(encode):
+    tokenizer = tokenizer_with("qwen2", special=["<|endoftext|>"])
+    rows = [
+        chat("a", "b<|endoftext|>"),
+        {"text": "c<|endoftext|>"},
+        {"text": f"{CHATML_QUESTION}d<|im_end|>\n<|endoftext|>"},
+    ]
+    ends = [
+        tokenizer.convert_ids_to_tokens(row["input_ids"][-2:]) for each in rows for row in encode([each], tokenizer, 1)
+    ]
+    assert ends == [["b", "<|im_end|>"], ["c", "<|endoftext|>"], ["\u010a", "<|endoftext|>"]]
+
+
+def test_the_stop_token_is_one_even_where_the_tokenizer_knows_it_only_after_a_space(encode, tokenizer_of):
+    backend = json.loads(tokenizer_of("llama").backend_tokenizer.to_str())
+    steps = [
+        {"type": "Prepend", "prepend": "\u2581"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"},
+    ]
+    backend |= {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
+    backend["added_tokens"] = [token | {"normalized": True} for token in backend["added_tokens"]]
+    named = {
+        name: AddedToken(token, normalized=True, special=True)
+        for name, token in (("bos_token", "<s>"), ("eos_token", "</s>"))
+    }
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(backend)), chat_template=tiny.INSTRUCT, **named
+    )
+    assert tokenizer.eos_token_id not in tokenizer.encode("cat</s>", add_special_tokens=False)
+    rows = encode([chat("red", "cat", "blue", "dog")], tokenizer, 1)
+    assert [row["labels"][row["labels"] >= 0].tolist() for row in rows] == [
+        [*tokenizer.encode(word, add_special_tokens=False), tokenizer.eos_token_id] for word in ("cat", "dog")
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reasoning", ["", "Ask."])
+def test_an_agents_long_run_is_rendered_a_few_times_and_gives_the_same_rows(reasoning, monkeypatch):
+    turns = [Turn("system", "quick"), Turn("user", "red")]
+    for step in range(12):
+        calls = (ToolCall("get_weather", json.dumps({"city": f"stone {step}"}), f"call{step:05}"),)
+        turns += [
+            Turn("assistant", "", reasoning, calls, wanted=step != 5),
+            Turn("tool", f'"{step}"', call_id=calls[0].id),
+        ]
+    example = Example(tuple(turns), Turn("assistant", "cat"), tools=(WEATHER,), as_messages=True)
+    quick = []
+    for name in families.NAMES:
+        if name.endswith("_training") or "tool_calls" not in tokenizer_with(name).chat_template:
+            continue
+        tokenize, runs = LanguageModelingTokenizer(ChatFormat(tokenizer_with(name)), 10_000), []
+        monkeypatch.setattr(
+            language_modeling, "last_run", lambda *given, runs=runs: runs.append(last_run(*given)) or runs[-1]
+        )
+        rows = tokenize([example]).rows
+        monkeypatch.setattr(language_modeling, "last_run", lambda *given: {})
+        assert rows == tokenize([example]).rows, name
+        quick += [name] * any(runs)
+    assert {"qwen3", "qwen3_5_think", "glm4moe", "gptoss"} <= set(quick)

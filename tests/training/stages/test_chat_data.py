@@ -18,14 +18,20 @@ from troubles import start
 
 from data_utils import create_prompt_dataset
 from data_utils.errors import DataError
+from data_utils.examples.conversation import Example, Turn
+from data_utils.phases import cache
 from data_utils.phases.building import PhaseRequest, fingerprint_of
 from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.tokenization import templates
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.language_modeling import LanguageModelingTokenizer
 from data_utils.tokenization.templates import TemplateOptions
 from training import SFTConfig
 from training.cli import main
+from training.models.loading import ModelSource
 from training.models.wrappers import LanguageModel
+from training.rewards.dialogue_input import DialogueInput
+from training.rewards.sample import Sample
 from training.rollout.decoder import Decoder
 from training.trainer.data import phase_data
 from training.trainer.data.phase_data import load_phase, open_corpus
@@ -309,8 +315,8 @@ def zone(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cache", ["kept", "removed", "built anew"])
-def test_a_template_that_prints_the_date_resumes_exactly_on_another_day(cache, zone, tmp_path, data_file):
+@pytest.mark.parametrize("cached", ["kept", "removed", "built anew"])
+def test_a_template_that_prints_the_date_resumes_exactly_on_another_day(cached, zone, tmp_path, data_file):
     settings = {"model_name_or_path": families.save_model("llama3_2", tmp_path / "base"), "data_path": [data_file]}
     settings |= {"max_steps": 3, "per_device_train_batch_size": 2, "learning_rate": 1e-3}
     zone("AAA+12")
@@ -318,10 +324,10 @@ def test_a_template_that_prints_the_date_resumes_exactly_on_another_day(cache, z
     start("sft", {"signalled": ["SIGTERM", "pause", 2]}, True, **settings, output_dir="resumed")
     assert Path("resumed.stopped0").exists()
     zone("BBB-12")
-    if cache != "kept":
+    if cached != "kept":
         assert main(["prepare", "--clear_caches"]) == 0
-    if cache != "removed":
-        assert start("sft", **settings, output_dir="fresh")["data"]["cache"] == {"kept": "hit"}.get(cache, "built")
+    if cached != "removed":
+        assert start("sft", **settings, output_dir="fresh")["data"]["cache"] == {"kept": "hit"}.get(cached, "built")
     start("sft", **settings, output_dir="resumed", resume=True)
     assert_identical("resumed", "whole")
 
@@ -353,3 +359,41 @@ def test_the_first_releases_fingerprint_of_a_dated_template_is_found_again(tmp_p
     data = load_phase(corpus, request, ChatFormat(tokenizer), resumed={"contents": contents})
     assert data.fingerprints == contents
     assert "28 Dec 2026" in tokenizer.decode(data.train[0]["input_ids"])
+
+
+@pytest.mark.parametrize(
+    "name", ["gptoss", "qwen3", "deepseek_r1_distill", "mistral_medium_3_5", "gemma4_v5", "mistral_v2"]
+)
+def test_our_reward_model_reads_a_sample_as_the_ids_that_were_sampled(name, tmp_path):
+    source = ModelSource(families.save_model(name, tmp_path / "reward", classifier=True), "--model")
+    source._stored = {"format_version": 1}
+    chat_format, question = source.chat_format(), (Turn("user", "red"),)
+    prompt = source.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    answers = [Turn("assistant", "cat"), Turn("assistant", "cat", reasoning="river")][
+        : 1 if name == "mistral_v2" else 2
+    ]
+    rows = LanguageModelingTokenizer(chat_format, 9999)([Example(question, each) for each in answers]).rows
+    sampled = [row["input_ids"][len(prompt) :] for _, row in rows]
+    if "r1" in name:
+        sampled.append([*source.tokenizer.encode("Let me"), chat_format.stop_id])  # it never got to an answer
+    elif "mistral" in name:
+        sampled.append([chat_format.stop_id])
+    samples = [Sample.of({"turns": question}, ids, chat_format, chat_format.stop_ids) for ids in sampled]
+    assert [DialogueInput(source)(sample).within(9999) for sample in samples] == [prompt + ids for ids in sampled]
+    if not chat_format.probes.knows_think_tags:
+        assert [sample.completion for sample in samples[: len(answers)]] == [answer.text for answer in answers]
+
+
+@pytest.mark.slow
+def test_a_run_whose_rows_have_been_mended_since_resumes_and_says_so(tmp_path, monkeypatch):
+    settings = {"model_name_or_path": families.save_model("qwen3", tmp_path / "base"), "eval_fraction": 0}
+    settings |= {"data_path": [tiny.write_rows(tmp_path / "rows.jsonl", thinking_rows(12))], "output_dir": "sft"}
+    settings |= {"per_device_train_batch_size": 2, "data_order": "d3", "d3_sketch_dim": 16}
+    with monkeypatch.context() as earlier_release:  # which dropped some of these rows, and had another cache
+        tokenize = LanguageModelingTokenizer.__call__
+        earlier_release.setattr(LanguageModelingTokenizer, "__call__", lambda self, rows: tokenize(self, rows[:8]))
+        earlier_release.setattr(cache, "_LAYOUT_REVISION", 0)
+        start("sft", {"signalled": ["SIGTERM", "pause", 3]}, True, **settings)
+    assert start("sft", **settings, resume=True)["data"]["train"] == 12
+    assert [line["step"] for line in steps("sft")] == [1, 2, 3, 4, 5, 6]
+    assert "had 8 training rows and 4 steps" in Path("sft/warnings.jsonl").read_text()

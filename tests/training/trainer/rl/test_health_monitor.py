@@ -52,7 +52,7 @@ def test_every_pointer_to_the_tuning_page_has_its_heading():
     headings = re.findall("^#+ (.*)", (ROOT / "docs/tuning.md").read_text(), re.MULTILINE)
     source = "".join(path.read_text() for path in (ROOT / "training").rglob("*.py"))
     topics = {*FAULTS, *re.findall(r"""see\(["']([a-z-]+)""", source)}
-    topics |= {"length-bias", "reward-model-at-chance", "fooled-reward-model", "changed-reward"}
+    topics |= {"length-bias", "reward-model-at-chance", "fooled-reward-model", "changed-reward", "mended-rows"}
     assert len(topics) == 13
     assert topics <= {heading.lower().replace(" ", "-") for heading in headings}
 
