@@ -26,7 +26,8 @@ from data_utils.tokenization.templates import NoPlaceError, UnrenderableError
 _EMPTY_BLOCK = re.compile(rf"\s*(?:{THINK}\s*)?{THINK_END}\n*")
 _NO_PLACE_FOR_REASONING = (
     f"the chat template has no place for this answer's reasoning. {OTHER_TEMPLATE}; "
-    f"or write the reasoning into the content, between {THINK} and {THINK_END}"
+    f"or write the reasoning into the content, between {THINK} and {THINK_END}. "
+    "If it is in a column that you do not want, pass --data_columns reasoning="
 )
 
 
