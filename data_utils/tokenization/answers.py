@@ -65,32 +65,33 @@ class AnswerRenderer:
 
     def of_escaped(self, prompt: Prompt, answer: Turn) -> str:
         """For a turn of another `Prompt`."""
-        probes = self._probes
-        block = None
-        if probes.knows_think_tags and is_left_open(answer):
+        knows_tags = self._probes.knows_think_tags
+        if knows_tags and is_left_open(answer):
             return self._left_open(prompt, answer.content)
-        if "think>" in answer.content and (probes.knows_think_tags or answer.reasoning):
+        block = None
+        if "think>" in answer.content and (knows_tags or answer.reasoning):
             block, content = split_think_block(answer.content)
             if block and not answer.reasoning and (text := self._as_given(prompt, answer, block)):
                 return text
-            if block and answer.reasoning.strip() not in ("", block.reasoning.strip()) and block.reasoning.strip():
+            inline = block.reasoning if block else ""
+            if len({inline.strip(), answer.reasoning.strip()} - {""}) > 1:
                 raise UnrenderableError("an answer has one reasoning inline and another in a field")
-            reasoning = answer.reasoning or (block.reasoning if block else "")
-            answer = answer._replace(content=with_tags_hidden(content), reasoning=reasoning)
+            answer = answer._replace(content=with_tags_hidden(content), reasoning=answer.reasoning or inline)
         if answer.reasoning:
             answer = answer._replace(reasoning=with_tags_hidden(answer.reasoning) if answer.reasoning.strip() else "")
-        lost = self._lost(prompt, answer)
-        if not answer.reasoning:
-            text = self._following(prompt, answer)[0]
-            if opens_reasoning(prompt.text) and not _EMPTY_BLOCK.match(text):
-                text = self._block(prompt, "").closing + text  # or the whole answer would pass for reasoning
-        elif "reasoning" not in lost:
-            text, is_exact = self._following(prompt, answer)
-            if not (is_exact or opens_reasoning(prompt.text)) or closes_reasoning(prompt.text):
-                raise self._thinking_is_off()
-        else:
-            text = self._with_inline_reasoning(prompt, answer, block)
-        return with_tags_shown(text) if "~" in text else text
+        return with_tags_shown(self._in_parts(prompt, answer, block))
+
+    def _in_parts(self, prompt: Prompt, answer: Turn, written: ThinkBlock | None) -> str:
+        """For an answer whose reasoning, if it has any, is in its field. It may have been `written` inline."""
+        if "reasoning" in self._lost(prompt, answer):
+            return self._with_inline_reasoning(prompt, answer, written)
+        text, is_exact = self._following(prompt, answer)
+        is_thinking = opens_reasoning(prompt.text)
+        if answer.reasoning and (closes_reasoning(prompt.text) or not (is_exact or is_thinking)):
+            raise self._thinking_is_off()
+        if is_thinking and not answer.reasoning and not _EMPTY_BLOCK.match(text):
+            return self._block(prompt, "").closing + text  # or the whole answer would pass for reasoning
+        return text
 
     def _lost(self, prompt: Prompt, answer: Turn) -> frozenset[str]:
         if not (answer.reasoning or answer.tool_calls):

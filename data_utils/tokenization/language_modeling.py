@@ -12,6 +12,7 @@ from itertools import chain
 from data_utils.examples.conversation import Example, Turn
 from data_utils.tokenization.agent_runs import last_run
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.plain_text import add_texts
 from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, SYSTEM
 from data_utils.tokenization.prompts import Span
 from data_utils.tokenization.reasoning import is_left_open
@@ -52,7 +53,8 @@ class LanguageModelingTokenizer(RowTokenizer):
         dialogues = {index: self._trainable(each, result) for index, each in examples.items() if each.text is None}
         super()._add(dialogues, result)
         if len(dialogues) < len(examples):
-            self._add_texts({index: each.text for index, each in examples.items() if each.text is not None}, result)
+            texts = {index: each.text for index, each in examples.items() if each.text is not None}
+            add_texts(texts, self._prompt, self._encoder, self._max_length, result)
             result.rows.sort(key=lambda entry: entry[0])
 
     def _trainable(self, example: Example, result: TokenizedRows) -> Example:
@@ -74,7 +76,9 @@ class LanguageModelingTokenizer(RowTokenizer):
 
     def _answers(self, example: Example) -> Sequence[Turn]:
         chosen = self._chosen(example)
-        if is_left_open(chosen):  # its stop token would teach the model to stop in mid-thought
+        earlier = example.prompt[:-1] if example.prefill else example.prompt
+        # Its stop token would teach the model to stop in mid-thought.
+        if any(turn.role == "assistant" and turn.wanted and is_left_open(turn) for turn in (*earlier, chosen)):
             raise DropError("the answer's think block is never closed")
         return [chosen]
 
@@ -165,11 +169,8 @@ class LanguageModelingTokenizer(RowTokenizer):
         gaps = []
         for index, turn in enumerate(prompt.turns):
             if turn.role == "assistant" and not turn.wanted:
-                span = (
-                    None
-                    if turn.reasoning or turn.tool_calls
-                    else self._prompt.answer_span(prompt.text, contents[index])
-                )
+                is_plain = not (turn.reasoning or turn.tool_calls)
+                span = self._prompt.answer_span(prompt.text, contents[index]) if is_plain else None
                 # Where its own bounds are not sure, all between its neighbours goes.
                 after = next((start for start, end in contents[index + 1 :] if end > start), len(prompt.text))
                 gaps.append(context.positions(span or (contents[index - 1][1] if index else 0, after)))
@@ -205,35 +206,6 @@ class LanguageModelingTokenizer(RowTokenizer):
             tokens += len(ids) - shared
         if row:
             yield _row(row, shares, unwanted if trains_all else None)
-
-    def _add_texts(self, texts: dict[int, str], result: TokenizedRows) -> None:
-        """Each piece starts with the last token of the one before, so every token is predicted once."""
-        kept = {index: self._whole_text(text) for index, text in texts.items() if text.strip()}
-        result.dropped.update(["empty text"] * (len(texts) - len(kept)))
-        encoded = self._encoder.ids([text for _, text, _ in kept.values()])
-        for (index, (opening, _, closing)), own in zip(kept.items(), encoded, strict=True):
-            result.uncut_lengths.append(len(own))
-            ids = opening + own + closing
-            for start in range(0, len(ids) - 1, self._max_length - 1):
-                piece = ids[start : start + self._max_length]
-                result.rows.append((index, {"input_ids": piece, "label_spans": [0, len(piece)], "branches": []}))
-            if len(ids) > self._max_length:
-                result.cut["plain text divided into several rows, nothing lost"] += 1
-
-    def _whole_text(self, text: str) -> tuple[list[int], str, list[int]]:
-        """The text to tokenise, between the ids that it lacks."""
-        chat_format = self._format
-        if self._prompt.is_rendered(text):
-            is_ended = chat_format.without_stop(text) is not text
-            return [], self._prompt.with_bos(text) + ("" if is_ended else chat_format.closing), []
-        bare = chat_format.without_stop(text)
-        # Its own stop token may be another than the one that ends a document.
-        closing = chat_format.text_closing if bare is text else self._encoder.ids([text.rstrip()[len(bare) :]])[0][-1:]
-        opening = chat_format.text_opening
-        if (bos := chat_format.tokenizer.bos_token) and bare.startswith(bos):
-            bare = bare.removeprefix(bos)
-            opening = [chat_format.tokenizer.bos_token_id]
-        return opening, chat_format.control.escaped(bare, is_from_outside=True), closing
 
 
 def _row(sequences: list[_Sequence], shares: list[int], gaps: list[Span] | None) -> Row:
