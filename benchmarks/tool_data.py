@@ -24,7 +24,6 @@ class Tool(NamedTuple):
     name: str
     description: str
     parameters: tuple[str, ...]
-    questions: tuple[str, ...]  # the last wording is held out
 
     def schema(self) -> Row:
         types = {
@@ -35,47 +34,29 @@ class Tool(NamedTuple):
         return {"type": "function", "function": function}
 
 
+# Each tool's last wording is held out.
+_WORDINGS = {
+    "get_weather": "What is the weather in {city}?|Is it raining in {city}?|Do I need a coat in {city}?|"
+    "Forecast for {city}, please.|Will the sun shine in {city}?|How warm is {city} today?",
+    "get_time": "What time is it in {city}?|Tell me the time in {city}.|Is it morning in {city} yet?|"
+    "What does the clock say in {city}?|I need the hour in {city}.|How late is it in {city} now?",
+    "translate": "Translate {word} into {language}.|How do you say {word} in {language}?|I need {word} in {language}.|"
+    "Give me the {language} for {word}.|Put {word} into {language}, please.|What is {word} in {language}?",
+    "set_timer": "Set a timer for {minutes} minutes.|Ring in {minutes} minutes.|Count down {minutes} minutes.|"
+    "Wake me after {minutes} minutes.|Tell me when {minutes} minutes are up.|I need a {minutes} minute timer.",
+    "convert": "Convert {amount} dollars to {currency}.|What are {amount} dollars in {currency}?|"
+    "Change {amount} dollars into {currency}.|I need {amount} dollars as {currency}.|"
+    "Give me the {currency} price of {amount} dollars.|How many {currency} do I get for {amount} dollars?",
+    "phone": "Phone {person}.|Please call {person}.|I want to talk to {person}.|Put me through to {person}.|"
+    "Can you ring {person}?|Get {person} on the line.",
+}
 TOOLS = [
-    Tool(
-        "get_weather",
-        "Today's weather",
-        ("city",),
-        ("What is the weather in {city}?", "Is it raining in {city}?", "How warm is {city} today?"),
-    ),
-    Tool(
-        "get_time",
-        "The local time",
-        ("city",),
-        ("What time is it in {city}?", "Tell me the time in {city}.", "How late is it in {city} now?"),
-    ),
-    Tool(
-        "translate",
-        "Translates a word",
-        ("word", "language"),
-        ("Translate {word} into {language}.", "How do you say {word} in {language}?", "What is {word} in {language}?"),
-    ),
-    Tool(
-        "set_timer",
-        "Starts a timer",
-        ("minutes",),
-        ("Set a timer for {minutes} minutes.", "Ring in {minutes} minutes.", "I need a {minutes} minute timer."),
-    ),
-    Tool(
-        "convert",
-        "Converts dollars",
-        ("amount", "currency"),
-        (
-            "Convert {amount} dollars to {currency}.",
-            "What are {amount} dollars in {currency}?",
-            "How many {currency} do I get for {amount} dollars?",
-        ),
-    ),
-    Tool(
-        "phone",
-        "Phones someone",
-        ("person",),
-        ("Phone {person}.", "Please call {person}.", "Get {person} on the line."),
-    ),
+    Tool("get_weather", "Today's weather", ("city",)),
+    Tool("get_time", "The local time", ("city",)),
+    Tool("translate", "Translates a word", ("word", "language")),
+    Tool("set_timer", "Starts a timer", ("minutes",)),
+    Tool("convert", "Converts dollars", ("amount", "currency")),
+    Tool("phone", "Phones someone", ("person",)),
 ]
 
 
@@ -86,7 +67,8 @@ def dialogue(generator: random.Random, exchanges: int = 1, held_out: bool = Fals
     for _ in range(exchanges):
         tool = generator.choice(offered)
         arguments = {name: generator.choice(VALUES[name][held_out::2]) for name in tool.parameters}
-        question = tool.questions[-1] if held_out else generator.choice(tool.questions[:-1])
+        *taught, unseen = _WORDINGS[tool.name].split("|")
+        question = unseen if held_out else generator.choice(taught)
         call = {"type": "function", "function": {"name": tool.name, "arguments": arguments}}
         reasoning = {"reasoning_content": f"The tool for this is {tool.name}."} if reasons else {}
         number = generator.randrange(100)

@@ -55,7 +55,8 @@ def is_artifact_folder(folder: Path) -> bool:
 
 def is_artifact(path: Path) -> bool:
     """For a file, which may lie beside the user's data after `--output_dir .`."""
-    return _is_named_as_a_result(path) or _has_our_content(path.absolute(), file_stamp(path))
+    is_script = path.name == "train.py"  # which `init` writes
+    return is_script or _is_named_as_a_result(path) or _has_our_content(path.absolute(), file_stamp(path))
 
 
 @lru_cache(maxsize=2**16)

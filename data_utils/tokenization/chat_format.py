@@ -128,7 +128,7 @@ class ChatFormat:
         if before_reasoning and text.startswith(before_reasoning):
             reasoning, _, content = text.removeprefix(before_reasoning).partition(after_reasoning)
             return Turn("assistant", content, reasoning)
-        return Turn("assistant", text.removeprefix(plain))
+        return Turn("assistant", text.removeprefix(plain or " "))  # the readers, too, take one space for the format's
 
     @cached_property
     def _endings(self) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ def test_every_pointer_to_the_tuning_page_has_its_heading():
     source = "".join(path.read_text() for path in (ROOT / "training").rglob("*.py"))
     topics = {*FAULTS, *re.findall(r"""see\(["']([a-z-]+)""", source)}
     topics |= {"length-bias", "reward-model-at-chance", "fooled-reward-model", "changed-reward", "mended-rows"}
-    assert len(topics) == 13
+    assert len(topics) == 14
     assert topics <= {heading.lower().replace(" ", "-") for heading in headings}
 
 
