@@ -58,6 +58,21 @@ class Encoder:
     def __call__(self, texts: list[str]) -> list[Tokenized]:
         return [self._tokenized(each) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
 
+    def without_offsets(self, texts: list[str]) -> list[Tokenized]:
+        """Quicker where few are asked for an offset: such a text is then tokenised again."""
+
+        def offsets_of(text: str) -> Callable[[int], Span]:
+            again: list[Tokenized] = []
+
+            def offset(position: int) -> Span:
+                if not again:
+                    again.extend(self([text]))
+                return again[0].offset(position)
+
+            return offset
+
+        return [Tokenized(ids, offsets_of(text)) for ids, text in zip(self.ids(texts), texts, strict=True)]
+
     def ids(self, texts: list[str]) -> list[list[int]]:
         """That needs no offsets, which makes it quicker."""
         return [self._tokenized(each).ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]

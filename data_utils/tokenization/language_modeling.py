@@ -45,6 +45,8 @@ class LanguageModelingTokenizer(RowTokenizer):
     the trunk's tokens that is in the loss. A branch is how many tokens it shares, how many it owns, and its spans.
     """
 
+    _finds_answers = True
+
     def __init__(self, chat_format: ChatFormat, max_length: int, train_on: str = "assistant") -> None:
         super().__init__(chat_format, max_length)
         self._train_on = train_on

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import compress, count, islice
-from operator import ne
+from operator import ne, not_
 from typing import Any, NamedTuple
 
 from data_utils.examples.conversation import Example, Turn
@@ -23,6 +23,7 @@ Row = dict[str, list[Any]]
 NO_ROOM = "no room for the answer within --max_seq_len"
 ANSWER_CUT = "end of answer removed"
 _MEASURED_CHARACTERS = 200_000
+_CHARACTERS_PER_TOKEN = 3  # only a guess, which decides speed alone
 
 
 @dataclass
@@ -56,6 +57,8 @@ class DropError(Exception):
 
 class RowTokenizer(ABC):
     """What is too long first loses its oldest turns. It holds no counts, so that several threads can share it."""
+
+    _finds_answers = False  # in its prompts
 
     def __init__(self, chat_format: ChatFormat, max_length: int) -> None:
         self._format = chat_format
@@ -97,7 +100,7 @@ class RowTokenizer(ABC):
         for index, example in examples.items():
             with counting_drops(index, result):
                 pending[index] = self._rendered(example)
-        contexts = self._encoder([prompt.text for prompt, _ in pending.values()])
+        contexts = self._contexts([prompt for prompt, _ in pending.values()])
         prompts = [prompt.text for prompt, answers in pending.values() for _ in answers]
         ids = iter(self._encoder.continuations(prompts, [text for _, answers in pending.values() for text in answers]))
         fitted = {
@@ -113,11 +116,19 @@ class RowTokenizer(ABC):
                     with counting_drops(index, result):
                         longer = fitted.pop(index)
                         shorter[index] = self._without(longer.prompt, removed), longer
-            contexts = self._encoder([prompt.text for prompt, _ in shorter.values()])
+            contexts = self._contexts([prompt for prompt, _ in shorter.values()])
             for (index, (prompt, longer)), context in zip(shorter.items(), contexts, strict=True):
                 fitted[index] = Fitted(prompt, context, longer.answers)
             again = list(shorter)
         return fitted
+
+    def _contexts(self, prompts: list[Prompt]) -> list[Tokenized]:
+        """Offsets are needed to find earlier answers, and to cut a prompt, which a short one is spared."""
+        short = self._max_length * _CHARACTERS_PER_TOKEN
+        flags = [len(each.text) > short or (self._finds_answers and len(each.turns) > 2) for each in prompts]
+        with_offsets = iter(self._encoder([each.text for each in compress(prompts, flags)]))
+        others = iter(self._encoder.without_offsets([each.text for each in compress(prompts, map(not_, flags))]))
+        return [next(with_offsets if flag else others) for flag in flags]
 
     def _rendered(self, example: Example) -> tuple[Prompt, list[str]]:
         if example.text is not None:
