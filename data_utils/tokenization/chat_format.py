@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -54,6 +54,11 @@ class ChatFormat:
         self.hashed_date = _ANY_DAY  # release 0.1.0 hashed the day on which it ran
 
     @cached_property
+    def serialized(self) -> str:
+        """The tokenizer's JSON."""
+        return str(self.tokenizer.backend_tokenizer.to_str())
+
+    @cached_property
     def id_limit(self) -> int:
         """One more than the largest id."""
         return max(self.tokenizer.get_vocab().values()) + 1
@@ -80,7 +85,7 @@ class ChatFormat:
         turns = (Turn("user", "\ue0000\ue001"), Turn("assistant", "\ue0001\ue001"))
         frame = re.split("\ue000.\ue001", self.probes.render(turns, False, strftime_now=self.hashed_date.strftime))
         ending = self.tokenizer.convert_tokens_to_ids([*self._added.findall(frame[-1]), self.tokenizer.eos_token][0])
-        digest = self._vocabulary_hash.copy()
+        digest = _vocabulary_hash(self.serialized).copy()
         digest.update(
             json.dumps([self.template.source, frame, ending, self.text_opening, self.text_closing])[1:].encode()
         )
@@ -143,12 +148,6 @@ class ChatFormat:
         return set(self.tokenizer.convert_tokens_to_ids(markers))
 
     @cached_property
-    def _vocabulary_hash(self) -> "hashlib._Hash":
-        backend = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        parts = [backend[name] for name in ("model", "normalizer", "pre_tokenizer", "added_tokens")]
-        return hashlib.sha256(f"[{json.dumps(parts, sort_keys=True)}, ".encode())
-
-    @cached_property
     def _before_result(self) -> str:
         """Where a template closes no turn, a call ends with the token that opens its result."""
         alone = self.probes.attempt((QUESTION, CALL), False, TOOLS).partition("ValueProbe")[2]
@@ -176,6 +175,14 @@ class ChatFormat:
         if eos is None:
             raise DataError("This tokenizer has no token to end an answer with. Set its eos_token and save it again.")
         return eos, eos
+
+
+@lru_cache(maxsize=1)
+def _vocabulary_hash(serialized: str) -> "hashlib._Hash":
+    """It takes as long as a thousand rows, and each phase and stage asks for the same one."""
+    backend = json.loads(serialized)
+    parts = [backend[name] for name in ("model", "normalizer", "pre_tokenizer", "added_tokens")]
+    return hashlib.sha256(f"[{json.dumps(parts, sort_keys=True)}, ".encode())
 
 
 def _probed(template: Template) -> Probes:

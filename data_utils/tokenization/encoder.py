@@ -44,7 +44,6 @@ class Encoder:
 
     def __init__(self, chat_format: ChatFormat) -> None:
         self._format = chat_format
-        self._serialized = chat_format.tokenizer.backend_tokenizer.to_str()
         self._backend = self._own_backend()
         stand_ins = chat_format.control.stand_ins
         self._backend.add_tokens([AddedToken(text, normalized=False) for text in stand_ins.values()])
@@ -129,7 +128,7 @@ class Encoder:
 
     def _own_backend(self) -> Tokenizer:
         """A copy, since Transformers leaves its last call's padding and truncation on the one it holds."""
-        backend = Tokenizer.from_str(self._serialized)
+        backend = Tokenizer.from_str(self._format.serialized)
         backend.no_padding()
         backend.no_truncation()
         return backend
