@@ -164,7 +164,7 @@ class Member:
             ScannedSplit(**cache.read_columns(folder, side), **cache.read_columns(folder, f"{side}_hashes"))
             for side in cache.SIDES
         )
-        return Scan(train, held_out, list(cache.read_bad_rows(folder)), manifest["notes"], manifest.get("totals", 0))
+        return Scan(train, held_out, list(cache.read_bad_rows(folder)), manifest["notes"], manifest["totals"])
 
     def _new_scan(self) -> Scan:
         bad_rows: list[str] = []

@@ -13,7 +13,7 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Turn
 from data_utils.tokenization.control_tokens import ENDS_OF_TEXT, ControlTokens, pattern_of
-from data_utils.tokenization.probes import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, TOOLS, Probes, shape_of
+from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Probes, shape_of
 from data_utils.tokenization.templates import Template, TemplateOptions, UnrenderableError, adds_bos
 
 _AS_THE_MODEL_HAS_IT = TemplateOptions()
@@ -38,8 +38,7 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.template = Template(tokenizer, options, stop_token)
         self.probes = probes = _probed(self.template)
-        added = {token: index for token, index in tokenizer.get_added_vocab().items() if token.strip()}
-        self._added = pattern_of(added)
+        self._added = pattern_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self.embedded = embedded
         # What follows an answer's last word, up to and with its stop token.
         self.closing, self.stop_token = self._closing()
@@ -66,7 +65,7 @@ class ChatFormat:
     @cached_property
     def stop_ids(self) -> list[int]:
         """The stop token, and that of a tool call if it is another."""
-        call = self.probes.attempt((QUESTION, CALL), False, TOOLS).partition("ValueProbe")[2]
+        call = self.probes.after_call
         tokens = self._added.findall(self.ended(call, has_calls=True)) if call else []
         return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids([self.stop_token, *tokens[-1:]])))
 
@@ -75,7 +74,7 @@ class ChatFormat:
         attempt = self.probes.attempt
         plain = [attempt((QUESTION, ANSWER, FOLLOW_UP), True), attempt((SYSTEM, QUESTION, ANSWER), False)]
         frames = [*plain, self.probes.after_answer, *self.tokenizer.convert_ids_to_tokens(self.stop_ids)]
-        mentions = [self.template.bare, attempt((QUESTION, CALL, RESULT), True, TOOLS)]
+        mentions = [self.template.bare, self.probes.with_result]
         system_prompt = self.template.defaults.system_prompt or "\0"
         return ControlTokens(self.tokenizer, " ".join(frames).replace(system_prompt, ""), " ".join(mentions))
 
@@ -118,9 +117,14 @@ class ChatFormat:
 
     def without_stop(self, text: str) -> str:
         """An answer that brings its own stop token must not get two."""
-        while (stripped := text.rstrip()).endswith(self._endings):
-            text = stripped.removesuffix(next(ending for ending in self._endings if stripped.endswith(ending)))
-        return text
+        kept = len(text)
+        end = len(text.rstrip())
+        # By position, as a copy for each token would take minutes on a text that repeats it without end.
+        while text.endswith(self._endings, 0, end):
+            end = kept = end - len(next(ending for ending in self._endings if text.endswith(ending, 0, end)))
+            while end and text[end - 1].isspace():
+                end -= 1
+        return text if kept == len(text) else text[:kept]
 
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. Role markers are left out, and the special tokens that it may have been taught are not."""
@@ -150,9 +154,8 @@ class ChatFormat:
     @cached_property
     def _before_result(self) -> str:
         """Where a template closes no turn, a call ends with the token that opens its result."""
-        alone = self.probes.attempt((QUESTION, CALL), False, TOOLS).partition("ValueProbe")[2]
-        answered = self.probes.attempt((QUESTION, CALL, RESULT), True, TOOLS).partition("ValueProbe")[2]
-        return self._leading_token(answered.removeprefix(alone)) or self.closing
+        following = self.probes.after_answered_call.removeprefix(self.probes.after_call)
+        return self._leading_token(following) or self.closing
 
     def _leading_token(self, text: str) -> str:
         """The text up to and with the added token that it starts with."""

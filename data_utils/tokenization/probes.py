@@ -17,7 +17,8 @@ QUESTION = Turn("user", "QuestionProbe")
 ANSWER = Turn("assistant", "AnswerProbe")
 FOLLOW_UP = Turn("user", "FollowUpProbe")
 SYSTEM = Turn("system", "SystemProbe")
-CALL = Turn("assistant", "", tool_calls=(ToolCall("CallProbe", '{"key": "ValueProbe"}', "call00001"),))
+_VALUE = "ValueProbe"
+CALL = Turn("assistant", "", tool_calls=(ToolCall("CallProbe", json.dumps({"key": _VALUE}), "call00001"),))
 RESULT = Turn("tool", "ResultProbe", call_id="call00001")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
 TOOLS = ({"type": "function", "function": {"name": "ToolProbe", "description": "Tool", "parameters": _PARAMETERS}},)
@@ -112,6 +113,21 @@ class Probes:
         text = self.attempt((QUESTION, ANSWER._replace(reasoning="ReasoningProbe")), cue=False)
         found = re.search(f"{QUESTION.content}{re.escape(self.cue)}(.+)ReasoningProbe(.+){ANSWER.content}", text, re.S)
         return Channels(self.opening, *(found.groups() if found else ("", "")))
+
+    @cached_property
+    def with_result(self) -> str:
+        """The prompt that has a call and its result; empty if the template refuses it."""
+        return self.attempt((QUESTION, CALL, RESULT), True, TOOLS)
+
+    @cached_property
+    def after_call(self) -> str:
+        """What follows the last argument of a call that ends the dialogue."""
+        return self.attempt((QUESTION, CALL), False, TOOLS).partition(_VALUE)[2]
+
+    @cached_property
+    def after_answered_call(self) -> str:
+        """What follows it once the call has its result."""
+        return self.with_result.partition(_VALUE)[2]
 
     @cached_property
     def shows_tools(self) -> bool:

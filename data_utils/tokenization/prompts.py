@@ -8,7 +8,7 @@ from typing import NamedTuple
 from data_utils.examples.conversation import Dialogue, Example, Tools, Turn
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.control_tokens import THINK, THINK_END
-from data_utils.tokenization.probes import CALL, QUESTION, RESULT, TOOLS, shape_of
+from data_utils.tokenization.probes import QUESTION, RESULT, shape_of
 from data_utils.tokenization.reasoning import continued, with_reasoning_apart, with_tags_hidden, with_tags_shown
 from data_utils.tokenization.templates import NoPlaceError, UnrenderableError
 
@@ -123,8 +123,7 @@ class PromptRenderer:
 
     @cached_property
     def _before_result(self) -> str:
-        text = self._probes.attempt((QUESTION, CALL, RESULT), True, TOOLS)
-        return text.partition(RESULT.content)[0][-_LEAD_CHARACTERS:]
+        return self._probes.with_result.partition(RESULT.content)[0][-_LEAD_CHARACTERS:]
 
     @cached_property
     def _cue_core(self) -> str:

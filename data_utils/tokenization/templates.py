@@ -1,6 +1,6 @@
 """Chooses a model's chat template, writes the user's defaults into it, and runs it.
 
-The defaults become part of the template's own text. So they are saved with the model, and any server applies them too.
+The defaults become part of the template's own text, so they are saved with the model and Transformers applies them.
 """
 
 import ast
@@ -73,11 +73,12 @@ class Template:
 
     def __init__(self, tokenizer: Any, options: TemplateOptions, stop_token: str | None) -> None:
         own = _own_templates(tokenizer)
-        self.bare = _chosen_source(tokenizer, own.get("default"), options, stop_token)
-        self.defaults = _merged_defaults(split_defaults(own.get("default", ""))[0], options, self.bare)
+        saved, own_bare = split_defaults(own.get("default", ""))
+        chosen, self.bare = split_defaults(_chosen_source(tokenizer, own.get("default"), options, stop_token))
+        self.defaults = _merged_defaults(chosen if any(chosen) else saved, options, self.bare)
         self.source = _with_defaults(self.bare, self.defaults)
         # Transformers turns to a template of this name whenever there are tools.
-        for_tools = own.get("tool_use") if self.bare == split_defaults(own.get("default", ""))[1] else None
+        for_tools = own.get("tool_use") if self.bare == own_bare else None
         self.tool_source = _with_defaults(split_defaults(for_tools)[1], self.defaults) if for_tools else self.source
         self.has_markers = bool(_HAS_MARKERS.fullmatch(self.bare))
         self.prints_date = "strftime_now" in self.source + self.tool_source
@@ -163,9 +164,9 @@ def _chosen_source(tokenizer: Any, own: str | None, options: TemplateOptions, st
     if options.chat_template:
         if prompt_format == "human_assistant":
             raise DataError("--chat_template has no effect with --prompt_format human_assistant. Leave one out.")
-        return split_defaults(_read_template(options.chat_template))[1]
+        return _read_template(options.chat_template)
     if prompt_format != "human_assistant" and own:
-        return split_defaults(own)[1]
+        return own
     if prompt_format == "chat_template":
         raise DataError("This tokenizer has no chat template. Give --chat_template FILE, or use --prompt_format auto.")
     if stop_token is not None and stop_token not in tokenizer.get_added_vocab():
@@ -196,9 +197,6 @@ def _read_template(name: str | os.PathLike[str]) -> str:
 
 def _merged_defaults(saved: Defaults, options: TemplateOptions, bare: str) -> Defaults:
     """The flags over what the model was saved with. A null or an empty text takes a default away."""
-    if options.chat_template:
-        in_file = split_defaults(_read_template(options.chat_template))[0]
-        saved = in_file if any(in_file) else saved
     names = set(re.findall(r"[A-Za-z_][A-Za-z0-9_]*", bare)) - set(_NO_VARIABLES)
     given = _parsed_variables(options.chat_template_kwargs)
     for name in given:

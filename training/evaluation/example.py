@@ -44,8 +44,8 @@ def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -
     source = ModelSource(folder, "--output_dir")
     chat_format = source.chat_format()
     render = PromptRenderer(chat_format)
-    encoded = Encoder(chat_format)([render(Example((Turn("user", prompt),))).text for prompt in prompts])
-    requests = [Request(torch.tensor(prompt.ids), (config.seed, row)) for row, prompt in enumerate(encoded)]
+    encoded = Encoder(chat_format).ids([render(Example((Turn("user", prompt),))).text for prompt in prompts])
+    requests = [Request(torch.tensor(ids), (config.seed, row)) for row, ids in enumerate(encoded)]
     longest = max(len(request.prompt) for request in requests) + config.answer_limit
     model = source.language_model(choose_dtype(config.dtype, ranks.device), ranks.device, longest)
     sampling = Sampling(config.answer_limit, stop_ids(model, chat_format), config.temperature)

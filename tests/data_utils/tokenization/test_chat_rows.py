@@ -322,7 +322,7 @@ def test_nothing_can_be_added_to_a_rendered_prompt(encode):
         encode([{"prompt": CHATML_QUESTION}], tokenizer_with("smollm2"), 3, system_prompt="Be brief.")
 
 
-@pytest.mark.parametrize("ending", ["<|im_end|>", "<|im_end|>\n", "<eos>", "<|im_end|>\n<eos>"])
+@pytest.mark.parametrize("ending", ["<|im_end|>", "<|im_end|>\n", "<eos>", "<|im_end|>\n<eos>", "<eos> " * 20])
 def test_a_rows_own_stop_token_comes_once(ending, encode):
     tokenizer = tokenizer_with("smollm2")
     (own,), (plain,) = (encode([chat("a", f"b{end}", "c", f"d{end}")], tokenizer, 1) for end in (ending, ""))
