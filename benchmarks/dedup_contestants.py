@@ -40,7 +40,8 @@ def our_signatures(path: str) -> Work:
         for start in range(0, len(column), 4000):
             data, bounds = tokens.utf8_of(column[start : start + 4000])
             found = tokens.tokenise(data, tokens.spread_bounds(bounds, row_tokens.PROMPT, row_tokens.FIELDS))
-            rows = row_tokens.RowTokens(found.tokens, found.bounds, np.zeros(len(bounds) - 1, np.uint8))
+            blank = np.zeros(len(bounds) - 1, np.uint64)
+            rows = row_tokens.RowTokens(found.tokens, found.bounds, blank.astype(np.uint8), found.tokens[:0], blank)
             signatures.document_keys(rows, np.arange(len(bounds) - 1), 21)
 
     return work

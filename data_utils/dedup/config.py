@@ -14,6 +14,8 @@ REASONS = ("", *LAYERS)  # by a verdict's `layer`; the first is for a row that s
 LEXICAL_LAYERS = "url,document,paragraph,span"
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+METHODS = ("word_vectors", "attention", "adaptive", "context", "topic")
+DEFAULT_METHODS: tuple[str, ...] = ()
 _EXTRAS = {"semantic": ("sentence_transformers", "faiss"), "cluster": ("distributed",)}
 
 

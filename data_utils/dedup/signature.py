@@ -15,12 +15,13 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from data_utils.dedup import store
-from data_utils.dedup.config import Preset
+from data_utils.dedup.config import DEFAULT_METHODS, Preset
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of, joined
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PAIR, PROMPT, REJECTED, SYSTEM, RowTokens
 from data_utils.dedup.kernels.statistics import TABLE_SIZE, count_rows, inverse_frequencies
 from data_utils.dedup.kernels.tokens import tokenise
 from data_utils.dedup.rows.blocks import Block
+from data_utils.dedup.rows.records import record_forms
 from data_utils.dedup.runners import Runner
 from data_utils.errors import DataError
 
@@ -44,6 +45,7 @@ class Rules(NamedTuple):
     terms: tuple[str, ...] = ()
     encoder: str | None = None
     domain_cap: float | None = None
+    methods: tuple[str, ...] = DEFAULT_METHODS
 
 
 @dataclass(frozen=True)
@@ -70,20 +72,25 @@ class Shard:
 
 
 def row_tokens(file: store.ArrayFile) -> RowTokens:
-    """All the rows of a shard."""
-    return RowTokens(file["tokens"], file["bounds"], file["kinds"])
+    """All the rows of a shard, without their forms."""
+    return RowTokens(file["tokens"], file["bounds"], file["kinds"], np.empty(0, np.uint32), _tasks(file))
+
+
+def _tasks(file: store.ArrayFile) -> Array:
+    return file["tasks"] if "tasks" in file else np.zeros(file.length("kinds"), np.uint64)
 
 
 def hash_block(block: Block, rules: Rules, folder: str) -> tuple[Shard, bool]:
     """Also whether an earlier run had made it. A shard is named by its content, so a stale one is never taken."""
     content = block.read()
-    url = f"{folder}/shards/{_digest(block, content, rules)}"
+    url = f"{folder}/signatures/{_digest(block, content, rules)}"
     if store.exists(url):
         return Shard(url, store.ArrayFile(url).length("kinds"), block), True
     parsed = block.parse(content)
     found = tokenise(parsed.data, parsed.bounds, rules.preset.by_character, rules.terms)
-    rows = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts())
     count = len(parsed.kinds)
+    forms = record_forms(parsed, found) if rules.preset.by_character else np.zeros_like(found.tokens)
+    rows = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts(), forms, _hashes(parsed.tasks, count))
     contents = found.contents.reshape(count, FIELDS).T
     # Where case or spacing is all that is preferred, it counts.
     for row in np.flatnonzero((parsed.kinds == PAIR) & (contents[CHOSEN] == contents[REJECTED])).tolist():
@@ -159,13 +166,22 @@ class ShardSet:
         tokens = []
         lengths = []
         kinds = []
+        forms = []
+        tasks = []
         for number, own in self.by_shard(rows):
             file = self.shards[number].open()
             bounds = file.take("bounds", own * FIELDS, (own + 1) * FIELDS + 1).reshape(-1, FIELDS + 1)
             tokens.append(file.take("tokens", bounds[:, 0], bounds[:, -1]))
             lengths.append(np.diff(bounds))
             kinds.append(file.take("kinds", own, own + 1))
-        return RowTokens(np.concatenate(tokens), bounds_of(np.concatenate(lengths)), np.concatenate(kinds))
+            if "forms" in file:
+                forms.append(file.take("forms", bounds[:, 0], bounds[:, -1]))
+                tasks.append(file.take("tasks", own, own + 1))
+            else:
+                forms.append(np.zeros_like(tokens[-1]))
+                tasks.append(np.zeros(len(own), np.uint64))
+        bounds = bounds_of(np.concatenate(lengths))
+        return RowTokens(np.concatenate(tokens), bounds, *map(np.concatenate, (kinds, forms, tasks)))
 
 
 class Statistics(NamedTuple):
@@ -203,6 +219,8 @@ class Job:
     first_input: int = 0
     notes: list[str] = field(default_factory=list)
     key_tables: list[str] = field(default_factory=list)  # those that have been written
+    # By shard, JSON files that map a removed row, counted within the shard, to further keys of its line in the log.
+    remarks: dict[int, list[str]] = field(default_factory=dict)
 
     def tasks_of(self, pairs: Array) -> Iterator[Array]:
         """Pairs sorted by their first column, in runs whose rows a task can hold. A row's pairs stay together."""

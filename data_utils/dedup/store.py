@@ -185,6 +185,9 @@ class ArrayFile:
         """A copy. numba compiles anew for the read-only arrays that `view` gives."""
         return np.array(self.view(name))
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._header
+
     def length(self, name: str) -> int:
         return int(self._header[name]["shape"][0])
 

@@ -67,6 +67,7 @@ class _Share(NamedTuple):
     reasons: list[Reason]
     cuts: Array
     remarks: dict[int, dict[str, Any]]  # by row, keys that are set last in its line of the log
+    remark_files: list[str]
 
 
 class Finished(NamedTuple):
@@ -98,6 +99,7 @@ def finish_shards(
                 decisions.reasons,
                 cuts_within(outcome.cuts, rows),
                 {row - rows.start: remarks[row] for row in own},
+                job.remarks.get(number, []),
             )
             url = f"{job.folder}/parts/{number}"
             tasks.append((shard, share, origins if with_log else None, job.rules, job.statistics, url))
@@ -133,10 +135,13 @@ def _log_lines(share: _Share, origins: Origins, ranges: list[tuple[int, int]]) -
         number = share.first_row + row - origins.first_input
         return {"row": number, **kept, "layer": layer, "score": round(score, 4), "action": action, "reason": reason}
 
+    remarks = dict(share.remarks)
+    for url in share.remark_files:
+        remarks |= {int(row): keys for row, keys in json.loads(store.read_bytes(url)).items()}
     removed = np.flatnonzero(~share.kept)
     columns = (column[removed].tolist() for column in (share.keepers, share.scores, share.reason_codes))
     for row, keeper, score, code in zip(removed.tolist(), *columns, strict=True):
         layer, reason = share.reasons[code]
-        yield line(row, keeper, layer, score, "removed", reason) | share.remarks.get(row, {})
+        yield line(row, keeper, layer, score, "removed", reason) | remarks.get(row, {})
     for (row, _, _, source, score, code), (start, end) in zip(share.cuts.tolist(), ranges, strict=True):
         yield line(row, source, CUTTING_LAYERS[code], score, "cut", "repeated passage") | {"start": start, "end": end}

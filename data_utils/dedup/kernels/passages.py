@@ -6,8 +6,9 @@ import numpy as np
 
 from data_utils.dedup.kernels.hashing import Array, inner, kernel
 from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens, field
-from data_utils.dedup.kernels.similarity import GUARDED, differ_in_terms, held_apart, jaccard, of_classes
+from data_utils.dedup.kernels.similarity import GUARDED, held_apart
 from data_utils.dedup.kernels.statistics import slot_of
+from data_utils.dedup.kernels.token_sets import differ_in_terms, jaccard, of_classes
 from data_utils.dedup.kernels.tokens import WORD
 
 WINDOW = 16

@@ -16,6 +16,8 @@ class RowTokens(NamedTuple):
     tokens: Array
     bounds: Array  # of every field of every row
     kinds: Array
+    forms: Array  # how each token is written; 0 in an index of release 0.1.0
+    tasks: Array  # a hash of each row's other columns that change its task; 0 without any
 
     def lengths(self) -> Array:
         return np.diff(self.bounds[::FIELDS])
@@ -24,6 +26,11 @@ class RowTokens(NamedTuple):
 @kernel
 def field(rows: RowTokens, row: int, slot: int) -> Array:
     return rows.tokens[rows.bounds[row * FIELDS + slot] : rows.bounds[row * FIELDS + slot + 1]]
+
+
+@kernel
+def field_forms(rows: RowTokens, row: int, slot: int) -> Array:
+    return rows.forms[rows.bounds[row * FIELDS + slot] : rows.bounds[row * FIELDS + slot + 1]]
 
 
 @kernel

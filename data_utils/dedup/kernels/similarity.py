@@ -4,21 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from data_utils.dedup.kernels.hashing import U64, Array, equal, find_slot, kernel, shingles, tally
+from data_utils.dedup.kernels.hashing import Array, equal, find_slot, kernel, shingles, tally
 from data_utils.dedup.kernels.row_tokens import (
     CHOSEN,
     DIALOGUE,
     FIELDS,
-    PAIR,
     PROMPT,
-    REJECTED,
     RowTokens,
     body,
     field,
     whole,
 )
-from data_utils.dedup.kernels.signatures import LONG, SHORT, SHORT_WIDTH, WIDTH
-from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
+from data_utils.dedup.kernels.signatures import LONG, SHORT, WIDTH
+from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard, of_classes, surplus
 from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
 
 EXACT, NEAR, RECORD, CONTAINED, SAME_TERMS, OVERLAP = range(6)
@@ -44,7 +42,7 @@ def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_s
         elif check == SAME_TERMS:
             own = body(rows, later)
             other = body(rows, earlier)
-            found[number] = not _adds_terms(own, other) and not _adds_terms(other, own)
+            found[number] = not adds_terms(own, other) and not adds_terms(other, own)
         elif not is_flipped(rows, later, earlier):
             found[number] = 1
             for slot in range(FIELDS):
@@ -78,11 +76,6 @@ def _field_score(
     always_strict: bool,
     weights: Array,
 ) -> float:
-    if check == RECORD:
-        score = _cosine(own, other, weights)
-        own_numbers, other_numbers, _ = _surplus(own, other, NUMBER, True)
-        apart = (own_numbers > 0 and other_numbers > 0) or differ_in_terms(own, other)
-        return score if score >= threshold and not apart else 0.0
     score, contained = jaccard(own, other)
     if score >= threshold:
         apart = held_apart(own, other, has_prompt or always_strict)
@@ -92,89 +85,9 @@ def _field_score(
         share, _, gaps_matter = _coverage(own, other)
         guarded = has_prompt or always_strict
         share = share if check == CONTAINED else contained
-        if share >= max(threshold, _CONTAINED_SHARE) and not (guarded and gaps_matter) and not _adds_terms(own, other):
+        if share >= max(threshold, _CONTAINED_SHARE) and not (guarded and gaps_matter) and not adds_terms(own, other):
             return share
     return 0.0
-
-
-@kernel
-def jaccard(own: Array, other: Array) -> tuple[float, float]:
-    """Of the two sets of shingles. Also the share of `own`'s that `other` has."""
-    shortest = min(len(own), len(other))
-    if shortest < SHORT_WIDTH:
-        return (1.0 if equal(own, other) else 0.0), 0.0
-    width = WIDTH if shortest >= SHORT else SHORT_WIDTH
-    _, in_own, in_other = tally(shingles(own, width), shingles(other, width))
-    shared = either = owned = 0
-    for slot in range(len(in_own)):
-        shared += (in_own[slot] > 0) & (in_other[slot] > 0)
-        either += (in_own[slot] | in_other[slot]) > 0
-        owned += in_own[slot] > 0
-    return shared / either, shared / owned
-
-
-@kernel
-def _cosine(own: Array, other: Array, weights: Array) -> float:
-    """Of the sets of character grams, by IDF. Counting repeats would let a list's separators weigh in."""
-    table, in_own, in_other = tally(shingles(own, CHARACTER_GRAM), shingles(other, CHARACTER_GRAM))
-    product = own_square = other_square = 0.0
-    for slot in range(len(table)):
-        if table[slot]:
-            square = weights[slot_of(table[slot])] ** 2
-            product += square * (in_own[slot] > 0 and in_other[slot] > 0)
-            own_square += square * (in_own[slot] > 0)
-            other_square += square * (in_other[slot] > 0)
-    return product / (own_square * other_square) ** 0.5 if product else 0.0
-
-
-@kernel
-def is_flipped(rows: RowTokens, later: int, earlier: int) -> bool:
-    """Whether two pairs may match better crosswise. Near-equal sides would otherwise hide a conflict of labels."""
-    if rows.kinds[later] != PAIR or rows.kinds[earlier] != PAIR:
-        return False
-    if equal(field(rows, later, CHOSEN), field(rows, later, REJECTED)):
-        return True  # they differ in case or punctuation alone, so tokens cannot tell
-    lead = 0.0
-    for own in (CHOSEN, REJECTED):
-        for other in (CHOSEN, REJECTED):
-            lead += jaccard(field(rows, later, own), field(rows, earlier, other))[0] * (1 if own == other else -1)
-    return lead < -1e-9
-
-
-@kernel
-def of_classes(tokens: Array, lowest: int, highest: int) -> Array:
-    """The tokens of the classes from `lowest` to `highest`."""
-    found = np.empty(len(tokens), np.uint32)
-    count = 0
-    for token in tokens:
-        found[count] = token
-        count += (token & 3 >= lowest) & (token & 3 <= highest)
-    return found[:count]
-
-
-@kernel
-def _surplus(own: Array, other: Array, lowest: int, as_sets: bool) -> tuple[int, int, int]:
-    """How many tokens of the classes from `lowest` each has that the other lacks, and how many other tokens differ."""
-    table, in_own, in_other = tally(own, other)
-    own_extra = other_extra = rest = 0
-    for slot in range(len(table)):
-        lead = min(in_own[slot], 1) - min(in_other[slot], 1) if as_sets else in_own[slot] - in_other[slot]
-        if table[slot] & U64(3) >= U64(lowest):
-            own_extra = own_extra + max(lead, 0)
-            other_extra = other_extra + max(-lead, 0)
-        else:
-            rest += abs(lead)
-    return own_extra, other_extra, rest
-
-
-@kernel
-def differ_in_terms(own: Array, other: Array) -> bool:
-    return not equal(of_classes(own, TERM, TERM), of_classes(other, TERM, TERM))
-
-
-@kernel
-def _adds_terms(own: Array, other: Array) -> bool:
-    return _surplus(of_classes(own, TERM, TERM), of_classes(other, TERM, TERM), TERM, True)[0] > 0
 
 
 @kernel
@@ -187,7 +100,7 @@ def held_apart(own: Array, other: Array, strict: bool) -> bool:
         return True
     if shortest > GUARDED:
         return False
-    own_extra, other_extra, rest = _surplus(own, other, NUMBER, False)
+    own_extra, other_extra, rest = surplus(own, other, NUMBER, False)
     if own_extra and other_extra:
         return True
     # One that is added, moved or put for a word counts where little else has changed.
@@ -208,7 +121,7 @@ def _fills_a_template(own: Array, other: Array) -> bool:
     second = other[start : len(other) - end]
     if max(len(first), len(second)) <= 1 or (start + end == shortest and len(first) + len(second) <= _LITTLE_ELSE):
         return False
-    own_extra, other_extra, _ = _surplus(first, second, WORD, False)
+    own_extra, other_extra, _ = surplus(first, second, WORD, False)
     return 3 * (own_extra + other_extra) > len(first) + len(second)
 
 

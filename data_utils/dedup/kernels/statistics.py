@@ -70,7 +70,7 @@ def survey(rows: RowTokens, kept: Array, weights: Array, before: Array, after: A
             if sums[slot_of(token)] > best:
                 best = sums[slot_of(token)]
                 key_terms[row] = token
-        flags = body(RowTokens(kept, rows.bounds, rows.kinds), row)
+        flags = body(RowTokens(kept, rows.bounds, rows.kinds, rows.forms, rows.tasks), row)
         run = 0
         for at in range(len(tokens)):
             sums[slot_of(tokens[at])] = 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from data_utils.dedup.kernels import signatures, similarity
 from data_utils.dedup.kernels.hashing import Array, joined
+from data_utils.dedup.kernels.records import record_scores
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
@@ -94,7 +95,9 @@ def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics
     preset = rules.preset
     if check == similarity.OVERLAP:
         return similarity.overlaps(tokens, pairs, _OVERLAP_FOR_RECORDS if preset.by_character else preset.similarity)
-    weights = statistics.weights() if check == similarity.RECORD else np.empty(0, np.float32)
+    weights = statistics.weights()
+    if check == similarity.RECORD:
+        return record_scores(tokens, pairs, preset.similarity, weights)
     return similarity.scores(check, tokens, pairs, preset.similarity, preset.always_strict, weights)
 
 

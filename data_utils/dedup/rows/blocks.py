@@ -48,6 +48,7 @@ class Parsed:
     topics: Sequence[str | None] = ()
     problems: list[Problem] = field(default_factory=list)
     spans: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # of each row's line
+    tasks: Sequence[str | None] = ()  # of each row, its other columns that change the task, as one text
     units: int = 0  # lines or rows, blank ones included
 
     @classmethod

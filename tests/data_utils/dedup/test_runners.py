@@ -91,11 +91,11 @@ main(["dedup", "in.jsonl", "--output", "again.jsonl", "--threads", "1"])
 """
 
 
-@pytest.mark.parametrize("during", ["/shards/", ".minhash"])
+@pytest.mark.parametrize("during", ["/signatures/", ".minhash"])
 def test_a_killed_run_resumes_from_its_finished_shards(during, expected, caplog):
     assert subprocess.run([sys.executable, "-c", KILLED_RUN, during]).returncode == -signal.SIGKILL
     assert not Path("again.jsonl").exists()
-    finished = len(list(Path().glob(".dedup-*/shards/*")))
+    finished = len(list(Path().glob(".dedup-*/signatures/*")))
     caplog.set_level("INFO", "data_utils")
     assert run(None, output="again.jsonl").log == expected.log
     assert f"Resuming: {finished} of" in caplog.text
