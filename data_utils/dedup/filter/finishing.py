@@ -111,14 +111,12 @@ def _finish(
 ) -> Finished:
     assert shard.block is not None
     file = shard.open()
-    ranges = []
-
-    def edit(texts: list[str]) -> list[str]:
-        ranges.extend(character_ranges(texts, share.cuts))
-        return list(map(without, texts, ranges))
-
+    content = shard.content(rules)
+    spans = file["spans"]
     cut_rows = np.unique(share.cuts["row"]).tolist()
-    content = shard.block.rewrite(shard.content(rules), file["spans"], share.kept, cut_rows, edit)
+    texts = shard.block.texts(content, spans, cut_rows)
+    ranges = character_ranges(texts, share.cuts)
+    content = shard.block.rewrite(content, spans, share.kept, cut_rows, list(map(without, texts, ranges)))
     store.write_bytes(url + shard.block.suffix, content)
     if origins:
         lines = sorted(_log_lines(share, origins, list(chain.from_iterable(ranges))), key=lambda line: line["row"])

@@ -1,6 +1,6 @@
 """A block is a few megabytes of an input that one task can read, and write back without its duplicates."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,13 +16,12 @@ from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.errors import DataError
+from data_utils.examples.cells import text_of
 from data_utils.examples.columns import USUAL_PROMPT_NAMES
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_blocks import JsonBlock, with_line_feeds, with_value
 from data_utils.readers.json_files import DECODER
 from data_utils.readers.records import TOO_LARGE, Fault
-
-Edit = Callable[[list[str]], list[str]]  # from the texts of the rows that are cut to what remains of them
 
 _ROLE_MARKER = (
     r"(?i)^\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|(im_start|start_header_id|system|user|prompter)\|>|<start_of_turn>"
@@ -89,8 +88,12 @@ class Block:
         """A bad row keeps its number, and has no text."""
         raise NotImplementedError
 
-    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
-        """The bytes of the `kept` rows, with the text of those in `cut` edited."""
+    def texts(self, content: bytes, spans: Array, rows: list[int]) -> list[str]:
+        """The plain text of some TEXT rows, without parsing the others."""
+        raise NotImplementedError
+
+    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], texts: list[str]) -> Any:
+        """The bytes of the `kept` rows, with new `texts` for those in `cut`."""
         raise NotImplementedError
 
     def _plain_columns(self) -> list[str | None] | None:
@@ -141,12 +144,20 @@ class LineBlock(Block):
         parsed, numbers = self._parse_rows(block.rows())
         return replace(parsed, spans=block.spans[numbers - 1], units=len(block.spans))
 
-    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
-        lines = [content[start:end].decode() for start, end in spans[cut].tolist()]
-        rows = [DECODER.raw_decode(line.lstrip())[0] for line in lines]
-        columns = [plan_of(self.layout, tuple(row)).cut_column or "" for row in rows]
-        texts = edit([row[column] for row, column in zip(rows, columns, strict=True)])
-        edited = [line.encode() for line in map(with_value, lines, columns, texts)]
+    def _lines(self, content: bytes, spans: Array) -> Iterator[tuple[str, str, Any]]:
+        """Each line, with the name and the value of its text column."""
+        for start, end in spans.tolist():
+            line = content[start:end].decode()
+            row = DECODER.raw_decode(line.lstrip())[0]
+            column = plan_of(self.layout, tuple(row)).cut_column or ""
+            yield line, column, row.get(column)
+
+    def texts(self, content: bytes, spans: Array, rows: list[int]) -> list[str]:
+        return [text_of(value, column) or "" for _, column, value in self._lines(content, spans[rows])]
+
+    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], texts: list[str]) -> Any:
+        lines = zip(self._lines(content, spans[cut]), texts, strict=True)
+        edited = [with_value(line, column, text).encode() for (line, column, _), text in lines]
         ends = len(content) + np.cumsum([0, *map(len, edited)])
         spans = spans.copy()
         spans[cut] = np.stack([ends[:-1], ends[1:]], axis=1)
@@ -164,7 +175,10 @@ class OverlongLine(Block):
     def parse(self, content: bytes) -> Parsed:
         return Parsed.of([Fields()], problems=[Problem(0, 1, None, TOO_LARGE)], units=1)
 
-    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
+    def texts(self, content: bytes, spans: Array, rows: list[int]) -> list[str]:
+        return []
+
+    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], texts: list[str]) -> Any:
         return b""
 
 
@@ -180,17 +194,22 @@ class TableBlock(Block):
             return _parse_plain(table, columns)
         return self._parse_rows(enumerate(python_rows(table.to_batches()), start=1))[0]
 
-    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
+    def texts(self, content: bytes, spans: Array, rows: list[int]) -> list[str]:
+        table = read_table(content)
+        name = plan_of(self.layout, self.layout.names).cut_column or ""
+        return [text_of(table[name][row].as_py(), name) or "" for row in rows]
+
+    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], texts: list[str]) -> Any:
         table = read_table(content)
         if cut:
             index = table.schema.get_field_index(plan_of(self.layout, self.layout.names).cut_column)
-            texts = table.column(index).to_pylist()
-            for row, text in zip(cut, edit([texts[row] for row in cut]), strict=True):
-                texts[row] = text
+            values = table.column(index).to_pylist()
+            for row, text in zip(cut, texts, strict=True):
+                values[row] = text
             column = table.field(index)
             if pa.types.is_dictionary(column.type):  # the new texts may outnumber its index type
                 column = column.with_type(column.type.value_type)
-            table = table.set_column(index, column, pa.array(texts, column.type))
+            table = table.set_column(index, column, pa.array(values, column.type))
         edges = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).tolist()
         # By slices, which unlike `filter` work for every type.
         return table_bytes(pa.concat_tables([table[:0], *(table[start:end] for start, end in edges)]).combine_chunks())
@@ -210,10 +229,13 @@ class ReadBlock(Block):
         problems = [Problem(row, None, None, text) for row, text in enumerate(table["problem"].to_pylist()) if text]
         return Parsed.of(rows, problems=problems)
 
-    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], edit: Edit) -> Any:
+    def texts(self, content: bytes, spans: Array, rows: list[int]) -> list[str]:
+        prompts = read_table(content)["prompt"]
+        return [prompts[row].as_py() for row in rows]
+
+    def rewrite(self, content: bytes, spans: Array, kept: Array, cut: list[int], texts: list[str]) -> Any:
         table = read_table(content)
         lines = table["line"].to_pylist()
-        texts = edit([table["prompt"][row].as_py() for row in cut])
         for row, text in zip(cut, texts, strict=True):
             lines[row] = lines[row] and with_value(lines[row], table["text_column"][row].as_py(), text)
         return "".join(f"{line}\n" for line, stays in zip(lines, kept, strict=True) if stays and line).encode()
