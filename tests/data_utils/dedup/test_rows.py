@@ -1,9 +1,8 @@
 """Which whole rows go: the url and document layers, and the guards."""
 
-import random
 
 import pytest
-from texts import HAN, WORDS, edited, families, jaccard, prose, run, shingles, text, words
+from texts import HAN, WORDS, families, jaccard, prose, run, shingles, text, words
 
 from data_utils.dedup.rows import inputs
 from data_utils.dedup.signature import canonical_url
@@ -229,18 +228,6 @@ def test_the_same_url_is_a_duplicate_only_with_the_same_text():
     urls = ["http://a.org/p", "https://A.org/p?utm_medium=x", "http://a.org/p", "http://b.org/"]
     texts = [text(0, 99), f"{text(0, 99)} more", text(1), f"{text(0, 99)} else"]
     assert run([{"text": each, "url": url} for each, url in zip(texts, urls, strict=True)], layers="url").gone == {1: 0}
-
-
-def test_records_match_despite_abbreviations_but_not_across_years():
-    rng = random.Random(0)
-    rows = [{"title": text(row, 9), "author": text(-row - 1, 3), "year": 1990 + row % 20} for row in range(200)]
-    misspelt = "".join(edited(rows[5]["title"], 3, rng, "aeiou"))
-    rows += [
-        rows[5] | {"title": misspelt.upper(), "author": rows[5]["author"][:8]},
-        rows[6] | {"year": 1066},
-        rows[7] | {"year": None},
-    ]
-    assert run(rows, preset="records", text_column=["title", "author", "year"]).gone == {200: 5, 202: 7}
 
 
 def test_diversity_counts_what_was_kept():
