@@ -13,7 +13,7 @@ from data_utils.common.output_files import locked, publish, staging
 from data_utils.common.permissions import make_private
 from data_utils.common.user_code import load_module
 from data_utils.dedup import store
-from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, require_extra
+from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, parse_methods, require_extra
 from data_utils.dedup.filter import outputs
 from data_utils.dedup.filter.diversity import Diversity
 from data_utils.dedup.filter.finishing import Earlier, Origins, finish_shards
@@ -225,7 +225,8 @@ class _Run:
 def _rules(config: DedupConfig) -> Rules:
     layers = tuple(config.layers.split(","))
     terms = set()
-    encoder = encoder_for(layers, "multilingual" if config.multilingual else config.encoder)
+    methods = parse_methods(config.methods, layers)
+    encoder = encoder_for(layers, "multilingual" if config.multilingual else config.encoder, methods)
     if config.domain_terms:
         options = ReadOptions(encoding=config.data_encoding)
         for line in Part(_target(config.domain_terms), options, reader=PlainReader()):
@@ -234,7 +235,7 @@ def _rules(config: DedupConfig) -> Rules:
             terms.add(line["text"].strip())
         if not terms:
             raise DataError(f"--domain_terms {config.domain_terms} is empty. Give it one term a line.")
-    return Rules(PRESETS[config.preset], layers, tuple(sorted(terms)), encoder, config.domain_cap)
+    return Rules(PRESETS[config.preset], layers, tuple(sorted(terms)), encoder, config.domain_cap, methods)
 
 
 def _source(name: str, options: SourceOptions) -> Source:

@@ -14,7 +14,14 @@ REASONS = ("", *LAYERS)  # by a verdict's `layer`; the first is for a row that s
 LEXICAL_LAYERS = "url,document,paragraph,span"
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-METHODS = ("word_vectors", "attention", "adaptive", "context", "topic")
+# Each with the layer that it changes.
+METHODS = {
+    "word_vectors": "document",
+    "attention": "sentence",
+    "adaptive": "sentence",
+    "context": "sentence",
+    "topic": "sentence",
+}
 DEFAULT_METHODS: tuple[str, ...] = ()
 _EXTRAS = {"semantic": ("sentence_transformers", "faiss"), "cluster": ("distributed",)}
 
@@ -49,6 +56,7 @@ class DedupConfig:
     removed: str | None = _flag(None, "JSON Lines file for every removal and cut")
     overwrite: bool = _flag(False, "replace an --output or --removed that this command did not write")
     layers: str = _flag(LEXICAL_LAYERS, f"any of {','.join(LAYERS)}")
+    methods: str | None = _flag(None, f"any of {','.join(METHODS)}, or none (default: those that measure best)")
     preset: str = _flag("general", f"one of {', '.join(PRESETS)}")
     against: list[str] | None = _flag(None, "evaluation sets; rows that overlap them are removed")
     index: str | None = _flag(None, "folder of earlier runs' hashes to check against, and to add this run to")
@@ -83,6 +91,9 @@ class DedupConfig:
             if not all(each.strip() for each in getattr(self, name) or ()):
                 raise DataError(f"{'An input' if name == 'inputs' else f'--{name}'} has an empty name.")
         self.layers = ",".join(parse_layers(self.layers, "--layers"))
+        methods = parse_methods(self.methods, self.layers.split(","))
+        if self.methods is not None:
+            self.methods = ",".join(methods) or "none"
         _check_preset(self.preset, "--preset")
         for name in ("topic_floor", "threads", "workers"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
@@ -92,7 +103,8 @@ class DedupConfig:
         for group in (("threads", "workers", "cluster"), ("multilingual", "encoder"), ("text_column", "data_columns")):
             if len(given := [f"--{name}" for name in group if getattr(self, name)]) > 1:
                 raise DataError(f"Give {given[0]} or {given[1]}, not both.")
-        for name, layer in (("multilingual", "sentence"), ("encoder", "sentence"), ("domain_cap", "url")):
+        needs = {} if "word_vectors" in methods else {"multilingual": "sentence", "encoder": "sentence"}
+        for name, layer in (needs | {"domain_cap": "url"}).items():
             if getattr(self, name) and layer not in self.layers:
                 raise DataError(f"--{name} has no effect without the {layer} layer. Add it to --layers.")
 
@@ -119,11 +131,11 @@ def dedup_request(dedup: bool, layers: str | None, preset: str | None, encoder: 
     return DedupRequest(chosen, preset or "general", encoder_for(chosen, encoder))
 
 
-def encoder_for(layers: tuple[str, ...], given: str | None) -> str | None:
-    """The encoder's name or full path. None without the sentence layer."""
-    if "sentence" not in layers:
+def encoder_for(layers: tuple[str, ...], given: str | None, methods: tuple[str, ...] = ()) -> str | None:
+    """The encoder's name or full path. None if nothing needs one."""
+    if "sentence" not in layers and "word_vectors" not in methods:
         return None
-    require_extra("semantic", "The sentence layer")
+    require_extra("semantic", "The sentence layer" if "sentence" in layers else "--methods word_vectors")
     name = {None: ENGLISH_ENCODER, "multilingual": MULTILINGUAL_ENCODER}.get(given, given or "")
     folder = Path(os.path.expanduser(name))
     return str(folder.resolve()) if folder.is_dir() else name
@@ -136,11 +148,32 @@ def _check_preset(name: str, flag: str) -> None:
 
 def parse_layers(given: str | list[str], flag: str) -> tuple[str, ...]:
     """In the order in which they run."""
+    return _chosen(given, LAYERS, flag)
+
+
+def parse_methods(given: str | list[str] | None, layers: Sequence[str]) -> tuple[str, ...]:
+    """If none is given, the defaults of these layers."""
+    if given is None:
+        return tuple(method for method in DEFAULT_METHODS if METHODS[method] in layers)
+    methods = _chosen(given, (*METHODS, "none"), "--methods")
+    if methods == ("none",):
+        return ()
+    for method in methods:
+        if method == "none":
+            raise DataError(f"Give --methods none or {methods[0]}, not both.")
+        if METHODS[method] not in layers:
+            raise DataError(
+                f"--methods {method} has no effect without the {METHODS[method]} layer. Add it to --layers."
+            )
+    return methods
+
+
+def _chosen(given: str | list[str], known: tuple[str, ...], flag: str) -> tuple[str, ...]:
     names = [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
     for name in names or [""]:
-        if name not in LAYERS:
-            raise DataError(f"{flag} takes any of {','.join(LAYERS)}, not {quoted(name)}.{did_you_mean(name, LAYERS)}")
-    return tuple(layer for layer in LAYERS if layer in names)
+        if name not in known:
+            raise DataError(f"{flag} takes any of {','.join(known)}, not {quoted(name)}.{did_you_mean(name, known)}")
+    return tuple(name for name in known if name in names)
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _NEXT_MANIFEST = ".manifest.next"  # it takes over once the output that it stands for is in place
 _FLAGS = {"preset": "--preset", "terms": "--domain_terms", "encoder": "encoder for the sentence layer"}
+_STORED_METHODS = ("word_vectors", "attention")  # they change the keys or the vectors that an index holds
 
 
 class _Likeness(IntEnum):
@@ -46,10 +47,11 @@ def is_index_file(name: str) -> bool:
 class Index:
     def __init__(self, url: str, preset: str, rules: Rules) -> None:
         self._url = url
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "preset": preset,
             "terms": (rules.terms and hash_of(rules.terms)) or None,
-            "encoder": rules.encoder,
+            "encoder": rules.encoder if "sentence" in rules.layers else None,
+            "methods": {method: rules.encoder for method in _STORED_METHODS if method in rules.methods},
         }
         self._folder = store.local_path(url)
         self.settle()
@@ -80,6 +82,7 @@ class Index:
                     raise DataError(
                         f"The index {self._url} was made with another {flag}{was}. Use that, or a new index."
                     )
+            self._check_methods(dict(manifest["settings"].get("methods", {})))
             for run in manifest["runs"]:
                 for name, size in run["files"].items():
                     if store.size_of(self._file(run, name)) != size:
@@ -91,6 +94,13 @@ class Index:
                 f"The index {self._url} is damaged ({summary_of(error)}). Restore it, or make it anew."
             ) from None
         return manifest
+
+    def _check_methods(self, theirs: dict[str, str]) -> None:
+        """Each method is recorded with the encoder that it drew on."""
+        for method in _STORED_METHODS:
+            if theirs.get(method) != self._settings["methods"].get(method):
+                was = f"with --methods {method}, from {theirs[method]}" if method in theirs else f"without {method}"
+                raise DataError(f"The index {self._url} was made {was}. Do the same, or use a new index.")
 
     def begin(self, inputs: Sequence[Shard], output: Target, given: str, overwrite: bool) -> bool:
         """If this very run is in the index, leaves it and the later ones out: it would be a duplicate of itself.

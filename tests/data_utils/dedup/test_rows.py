@@ -1,6 +1,5 @@
 """Which whole rows go: the url and document layers, and the guards."""
 
-
 import pytest
 from texts import HAN, WORDS, families, jaccard, prose, run, shingles, text, words
 

@@ -220,3 +220,29 @@ def test_an_encoder_with_pickled_weights_is_refused(semantic):
     torch.save(model[-1].state_dict(), weights.with_name("pytorch_model.bin"))
     with pytest.raises(DataError, match="a pickle"):
         run(["red"], layers="sentence", encoder="pickled")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"methods": "attention"}, "attention has no effect without the sentence layer"),
+        ({"methods": "word_vectors", "layers": "url"}, "without the document layer"),
+        ({"methods": "atention"}, "Did you mean"),
+        ({"methods": ""}, "takes any of"),
+        ({"methods": "none,topic", "layers": "sentence"}, "not both"),
+    ],
+)
+def test_a_method_that_cannot_take_effect_is_refused(settings, message):
+    with pytest.raises(DataError, match=message):
+        run(["red"], **settings)
+
+
+@pytest.mark.parametrize("method", ["word_vectors", "attention"])
+def test_an_index_insists_on_the_methods_that_change_what_it_holds(method, semantic):
+    run([text(0, 12)], index="plain", output="plain.jsonl", methods="none", **semantic)
+    run([text(0, 12)], index="other", output="other.jsonl", methods=method, **semantic)
+    with pytest.raises(DataError, match=f"made without {method}"):
+        run(["red"], index="plain", methods=method, **semantic)
+    with pytest.raises(DataError, match=f"made with --methods {method}"):
+        run(["red"], index="other", **semantic)
+    assert run([reworded(text(0, 12))], index="other", methods=f"{method},adaptive", **semantic).gone == {0: None}
