@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.examples.cells import is_list, plain
-from data_utils.examples.messages import UNSUPPORTED_INPUTS
 from data_utils.examples.refused_columns import REFUSED_COLUMNS
 
 Values = dict[str, Any]  # a row's cells, by role
@@ -159,9 +158,9 @@ class ColumnMapping:
         self._check(roles, names)
         return roles
 
-    def unsupported(self, names: Sequence[str], roles: Mapping[str, Column], for_model: bool) -> list[str]:
-        """The columns that may make a row bad, as they cannot be honoured. Fewer matter if rows are only compared."""
-        refused = set(REFUSED_COLUMNS if for_model else UNSUPPORTED_INPUTS)
+    def unsupported(self, names: Sequence[str], roles: Mapping[str, Column]) -> list[str]:
+        """The columns that may make a row bad for a model, as they cannot be honoured."""
+        refused = set(REFUSED_COLUMNS)
         if "text" in roles:
             refused &= {"loss_mask"}
         settled = {*self.unfilled, *(plain(column.name) for column in roles.values())}

@@ -47,7 +47,7 @@ _MASK_FIELDS = {
     "masked": False,
 }
 _PROVIDERS_FIELDS = frozenset({"additional_kwargs", "reasoning_details", "refusal", "channel"})
-_MEDIA_PART = re.compile("image|audio|video|file|document")
+MEDIA_PART = re.compile("image|audio|video|file|document")
 
 Fields = dict[str, Any]  # of a message, by their plain names and without nulls
 
@@ -231,7 +231,7 @@ def _parts(parts: Collection[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
             texts.append(_text(fields.get("refusal", text), kind))
         elif kind in (*_CALL_ROLES, "tool_use"):
             calls += tool_calls(part if text is None else text)
-        elif isinstance(text, str) and ("text" in kind or "text" in fields) and not _MEDIA_PART.search(kind):
+        elif isinstance(text, str) and ("text" in kind or "text" in fields) and not MEDIA_PART.search(kind):
             texts.append(text)
         else:
             named = "" if kind == "text" else f" ({quoted(kind)})"

@@ -23,7 +23,7 @@ _MAIN_ROLES = ("messages", "prompt", "text", "chosen", "answer_a")
 class Shape:
     """How to read every row that has these columns. `mapping` is None for a named data set, which needs no checks.
 
-    `for_model` is false where rows are only compared, so that a benchmark with "choices" can still be read.
+    `for_model` is false where rows are only compared, so that those with "choices" or "images" can still be read.
     """
 
     def __init__(
@@ -31,9 +31,9 @@ class Shape:
     ) -> None:
         self.names = names
         self.main = next(roles[role] for role in _MAIN_ROLES if role in roles)
-        self._roles = roles
+        self.roles = roles
         self._mapping = mapping
-        self._unsupported = mapping.unsupported(names, roles, for_model) if mapping else []
+        self._unsupported = mapping.unsupported(names, roles) if mapping and for_model else []
         self._dialogue_role = next((role for role in _MAIN_ROLES if role in roles), "")
         self._labels = ColumnNames(
             str(self.main),
@@ -60,18 +60,18 @@ class Shape:
         self._other_columns = [name for name in names if Column(name) not in spent]
 
     def __str__(self) -> str:
-        used = {column.name for column in self._roles.values()}
+        used = {column.name for column in self.roles.values()}
         others = [name for name in self.names if name not in used]
-        text = printable(" ".join(f"{role}={column}" for role, column in self._roles.items()))
+        text = printable(" ".join(f"{role}={column}" for role, column in self.roles.items()))
         unused = [f"not trained on: {listed(others)}"] if others else []
-        return "; ".join([f"read as {'plain text, ' if 'text' in self._roles else ''}{text}", *self._remarks, *unused])
+        return "; ".join([f"read as {'plain text, ' if 'text' in self.roles else ''}{text}", *self._remarks, *unused])
 
     def with_label_settled(self, rows: Iterable[Mapping[str, Any]]) -> "Shape":
         """The shape for a table whose first rows show whether its "label" judges the answers, or is something else."""
-        label = self._roles["desirable"]
-        answer = self._roles.get("chosen", self.main)
+        label = self.roles["desirable"]
+        answer = self.roles.get("chosen", self.main)
         labelled = [(row.get(label.name), row.get(answer.name)) for row in rows]
-        roles = dict(self._roles)
+        roles = dict(self.roles)
         if not are_verdicts(labelled, self._label_must_be_flag):
             del roles["desirable"]
         shape = Shape(self.names, roles, self._mapping, for_model=True)
@@ -85,7 +85,7 @@ class Shape:
 
     def example(self, row: Mapping[str, Any], tidy: Callable[[Values], Values] | None = None) -> Example:
         """`tidy` may mend the row's values first."""
-        values = {role: column.read(row) for role, column in self._roles.items()}
+        values = {role: column.read(row) for role, column in self.roles.items()}
         for role, value in values.items():
             if isinstance(value, str) and WRITTEN_MESSAGES.match(value) and role in _DIALOGUE_ROLES:
                 values[role] = written_messages(value)
@@ -105,7 +105,7 @@ class Shape:
         return example._replace(columns=columns, as_messages=as_messages) if columns or as_messages else example
 
     def _conversation(self, values: Values) -> Example:
-        verdict = ranked(values, self._roles) if self._is_ranked else None
+        verdict = ranked(values, self.roles) if self._is_ranked else None
         chosen = verdict.chosen if verdict else values.get("chosen")
         rejected = verdict.rejected if verdict else values.get("rejected")
         if self._may_be_reference and _is_reference(chosen):
@@ -121,7 +121,7 @@ class Shape:
             with suppress(DataError):  # no phase needs this answer, so it cannot make the row bad
                 example = make_example(prompt, chosen, None, self._labels)
         if self._has_answer_columns:
-            example = with_answer_columns(example, values, self._roles)
+            example = with_answer_columns(example, values, self.roles)
         if example.chosen is None and "messages" in values and "chosen" not in values:
             example = example._replace(unanswered=any(turn.role == "assistant" for turn in example.prompt))
         if not example.prompt and example.chosen_text and not values.keys() & {"prompt", "messages"}:
@@ -148,14 +148,14 @@ class Shape:
 
     def _is_desirable(self, label: Any) -> bool:
         advice = "If it is something else, pass --data_columns desirable="
-        return is_desirable(label, self._roles["desirable"].name, advice if self._label_must_be_flag else None)
+        return is_desirable(label, self.roles["desirable"].name, advice if self._label_must_be_flag else None)
 
     def _with_tools(self, example: Example, values: Values) -> Example:
         """They are in a column, or beside the messages as in OpenAI's preference format."""
         if self._mapping and "tools" in self._mapping.unfilled:
             return example
         given = values.get("tools")
-        column = str(self._roles.get("tools"))
+        column = str(self.roles.get("tools"))
         if is_empty(given) and isinstance(request := values.get(self._dialogue_role), dict):
             given = request.get("tools") or request.get("functions")
             column = f"{self.main}.tools"
@@ -166,7 +166,7 @@ class Shape:
         return within_limit(example._replace(tools=tools)) if tools else example
 
     def _text(self, values: Values, role: str) -> str:
-        return (text_of(values[role], str(self._roles[role])) or "") if role in values else ""
+        return (text_of(values[role], str(self.roles[role])) or "") if role in values else ""
 
     def _prompt(self, values: Values) -> Any:
         prompt = values.get("messages", values.get("prompt"))
@@ -187,7 +187,7 @@ class Shape:
             context = self._text(values, "context")
         if context.strip():
             if is_list(prompt):
-                raise DataError(f"{quoted(self._roles['context'])} cannot be added to a prompt that is a dialogue")
+                raise DataError(f"{quoted(self.roles['context'])} cannot be added to a prompt that is a dialogue")
             instruction = self._text(values, "prompt")
             return f"{instruction}\n\n{context}" if instruction.strip() else context
         return prompt
@@ -197,10 +197,10 @@ class Shape:
         if not any(turn.content.strip() for turn in prompt):
             return ()
         parts = values.get("system")
-        system = parts_text(parts, str(self._roles["system"])) if is_list(parts) else self._text(values, "system")
+        system = parts_text(parts, str(self.roles["system"])) if is_list(parts) else self._text(values, "system")
         turns = [Turn("system", system)] if system.strip() and prompt[0].role != "system" else []
         if history := values.get("history"):
-            column = str(self._roles["history"])
+            column = str(self.roles["history"])
             if isinstance(history, str) or not is_list(history):
                 raise DataError(
                     f"{quoted(column)} must be a list of [question, answer] pairs (--data_columns history= ignores it)"
