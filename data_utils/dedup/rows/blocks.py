@@ -15,6 +15,7 @@ from data_utils.dedup.kernels.hashing import Array, joined_ranges
 from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
+from data_utils.dedup.rows.plain_tasks import line_tasks, table_tasks
 from data_utils.errors import DataError
 from data_utils.examples.cells import text_of
 from data_utils.examples.columns import USUAL_PROMPT_NAMES
@@ -23,6 +24,7 @@ from data_utils.readers.json_blocks import JsonBlock, with_line_feeds, with_valu
 from data_utils.readers.json_files import DECODER
 from data_utils.readers.records import TOO_LARGE, Fault
 
+_OPTIONAL_FIELDS = ("task",)
 _ROLE_MARKER = (
     r"(?i)^\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|(im_start|start_header_id|system|user|prompter)\|>|<start_of_turn>"
     r"|\[INST\]|(#+ ?)?(system|human|user|instruction):|Below is an instruction that describes a task)"
@@ -54,7 +56,9 @@ class Parsed:
     def of(cls, rows: Sequence[Fields], problems: list[Problem], units: int = 0) -> "Parsed":
         kinds = np.array([row.kind for row in rows], np.uint8)
         data, bounds = utf8_of([text for row in rows for text in row[:FIELDS]])
-        return cls(data, bounds, kinds, [row.url for row in rows], [row.topic for row in rows], problems, units=units)
+        urls = [row.url for row in rows]
+        topics = [row.topic for row in rows]
+        return cls(data, bounds, kinds, urls, topics, problems, tasks=[row.task for row in rows], units=units)
 
     def texts(self, row: int) -> list[str]:
         bounds = self.bounds[row * FIELDS : (row + 1) * FIELDS + 1]
@@ -140,7 +144,8 @@ class LineBlock(Block):
         block = JsonBlock(content)
         columns = self._plain_columns()
         if columns and (table := block.text_columns(list(filter(None, columns)), absent=USUAL_PROMPT_NAMES)):
-            return replace(_parse_plain(table, columns), spans=block.spans)
+            tasks = () if self.layout.text_columns else line_tasks(content, block.spans, columns[0] or "")
+            return replace(_parse_plain(table, columns), spans=block.spans, tasks=tasks)
         parsed, numbers = self._parse_rows(block.rows())
         return replace(parsed, spans=block.spans[numbers - 1], units=len(block.spans))
 
@@ -191,7 +196,8 @@ class TableBlock(Block):
         table = read_table(content)
         columns = self._plain_columns()
         if columns and all(table[name].type in (pa.string(), pa.large_string()) for name in filter(None, columns)):
-            return _parse_plain(table, columns)
+            tasks = () if self.layout.text_columns else table_tasks(table, columns[0] or "")
+            return replace(_parse_plain(table, columns), tasks=tasks)
         return self._parse_rows(enumerate(python_rows(table.to_batches()), start=1))[0]
 
     def texts(self, content: bytes, spans: Array, rows: list[int]) -> list[str]:
@@ -221,11 +227,15 @@ class ReadBlock(Block):
     @staticmethod
     def content_of(rows: Sequence[Fields], lines: Sequence[str | None], problems: Sequence[str | None]) -> Any:
         columns = dict(zip(Fields._fields, zip(*rows, strict=True), strict=True))
+        # Without these, the bytes and so the shard's name are what an index of such rows holds.
+        columns = {name: cells for name, cells in columns.items() if name not in _OPTIONAL_FIELDS or any(cells)}
         return table_bytes(pa.table(columns | {"line": lines, "problem": problems}))
 
     def parse(self, content: bytes) -> Parsed:
         table = read_table(content)
-        rows = list(map(Fields, *(table[name].to_pylist() for name in Fields._fields)))
+        names = table.column_names
+        columns = (table[name].to_pylist() if name in names else [None] * len(table) for name in Fields._fields)
+        rows = list(map(Fields, *columns))
         problems = [Problem(row, None, None, text) for row, text in enumerate(table["problem"].to_pylist()) if text]
         return Parsed.of(rows, problems=problems)
 

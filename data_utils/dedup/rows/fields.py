@@ -1,4 +1,4 @@
-"""Decides what of a row is compared: its four fields, its address and its topic."""
+"""Decides what of a row is compared: its four fields, its task, its address and its topic."""
 
 import hashlib
 import json
@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
+from data_utils.dedup.rows.media import without_media
+from data_utils.dedup.rows.tasks import TaskColumns, task_of
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.examples.cells import is_list, text_of
 from data_utils.examples.columns import Column, ColumnMapping, first_present
@@ -29,12 +31,13 @@ class Fields(NamedTuple):
     url: str | None = None
     topic: str | None = None
     text_column: str | None = None  # where a cut text is written back
+    task: str | None = None  # a digest of its other columns that change the task
 
 
-def fields_of(example: Example) -> Fields:
+def fields_of(example: Example, task: str | None = None) -> Fields:
     """The system turns make one field, and the prompt's other turns another."""
     if example.text is not None:
-        return Fields(prompt=example.text, kind=TEXT)
+        return Fields(prompt=example.text, kind=TEXT, task=task)
     system, prompt = (
         "\n".join([turn.text for turn in example.prompt if (turn.role == "system") == wanted])
         for wanted in (True, False)
@@ -45,9 +48,8 @@ def fields_of(example: Example) -> Fields:
         turn.reasoning or turn.tool_calls or not turn.wanted or turn.role == "tool" for turn in turns
     ):
         system = _digest(system, example, turns)
-    return Fields(
-        system, prompt, example.chosen.text if example.chosen else "", rejected, PAIR if rejected else DIALOGUE
-    )
+    chosen = example.chosen.text if example.chosen else ""
+    return Fields(system, prompt, chosen, rejected, PAIR if rejected else DIALOGUE, task=task)
 
 
 def _digest(system: str, example: Example, turns: Sequence[Turn]) -> str:
@@ -93,15 +95,12 @@ class Layout(NamedTuple):
         if self.names and mapping.paths and not mapping.applies_to(self.names):
             raise DataError(f"{source}: {mapping.why_not(self.names)}")
 
-    def read(self, row: Mapping[str, Any], example: Example | None = None) -> Fields:
-        """`example` is the row as its own loader reads it."""
+    def read(self, row: Mapping[str, Any], loaded: Fields | None = None) -> Fields:
+        """`loaded` is the row as its own loader reads it."""
         plan = plan_of(self, tuple(row))
-        if example is not None and example.text is None and not self.text_columns:
-            fields = fields_of(example)
-        else:
-            fields = plan.read(row)
+        fields = plan.read(row) if loaded is None or loaded.kind == TEXT else loaded
         url, topic = (_label(column, row) if column else None for column in (plan.url, plan.topic))
-        return Fields(*fields[:5], url, topic, plan.cut_column)
+        return fields._replace(url=url, topic=topic, text_column=plan.cut_column)
 
 
 class Plan:
@@ -131,18 +130,31 @@ class Plan:
         read = self._columns or roles.values()
         self.compared = [name for name in names if any(column.name == name for column in read)]
         self.cut_column = self._columns[0].name if self._kind == TEXT else None
+        self._tasks = TaskColumns((), {}) if layout.text_columns else TaskColumns(names, roles)
+        self.equal = [name for name in self._tasks.names if name not in self.compared]
 
     def read(self, row: Mapping[str, Any]) -> Fields:
         if not self._columns:
             if self._problem:
                 raise DataError(self._problem)
-            return fields_of(self._shape.example(row))
+            return self._read_dialogue(row)
         values = [column.read(row) for column in self._columns]
         texts = [_text(value, column) for value, column in zip(values, self._columns, strict=True)]
         kind = DIALOGUE if self._kind == TEXT and is_list(values[0]) else self._kind
         if self._joined or len(texts) == 1:
-            return Fields(prompt="\n".join(texts), kind=kind)
+            return Fields(prompt="\n".join(texts), kind=kind, task=task_of(self._tasks.read(row)))
         return Fields("", texts[0], texts[1], "\n".join(texts[2:]), kind)
+
+    def _read_dialogue(self, row: Mapping[str, Any]) -> Fields:
+        media: list[Any] = []
+        try:
+            example = self._shape.example(row)
+        except DataError:
+            row, media = without_media(row)
+            if not media:
+                raise
+            example = self._shape.example(row)
+        return fields_of(example, task_of(self._tasks.read(row, example), media))
 
 
 plan_of = lru_cache(maxsize=1024)(Plan)

@@ -12,10 +12,13 @@ from data_utils.common.progress import with_progress
 from data_utils.dedup import store
 from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
+from data_utils.dedup.rows.media import without_media
+from data_utils.dedup.rows.tasks import task_columns, task_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.cells import plain
 from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
+from data_utils.examples.refused_columns import REFUSED_COLUMNS
 from data_utils.readers.columnar import ColumnarReader
 from data_utils.readers.files import Part
 from data_utils.readers.json_blocks import block_contents, block_ranges, json_line
@@ -23,7 +26,7 @@ from data_utils.readers.json_files import JsonReader
 from data_utils.readers.records import BadRow
 from data_utils.readers.streams import Stream, open_stream
 from data_utils.sources.base import Source
-from data_utils.sources.local import FileSource
+from data_utils.sources.local import FileSource, TabularSource
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +64,8 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
         first = next(iter(source.samples(is_held_out)), None)
         columns = tuple(name for name in first if isinstance(name, str)) if isinstance(first, Mapping) else ()
         layout = _fitted(layout._replace(names=columns), source.name, for_evaluation)
+        if isinstance(source, TabularSource) and not for_evaluation:
+            _log_columns(source.name, layout._replace(data_columns=tuple(_pairs_of(source.columns))))
         yield from spooled(_loaded_entries(source, is_held_out, layout), source.name, folder)
         return
     train, held_out, unused = source.splits
@@ -80,10 +85,17 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
 
 
 def _log_columns(source: str, layout: Layout) -> None:
-    compared = plan_of(layout, layout.names).compared
-    if compared and (others := [name for name in layout.names if name not in compared]):
-        columns = listed(compared), listed(others)
-        logger.info("%s: compares %s and ignores %s. --text_column names others.", printable(source), *columns)
+    plan = plan_of(layout, layout.names)
+    ignored = [name for name in layout.names if name not in plan.compared and name not in plan.equal]
+    if plan.compared and (plan.equal or ignored):
+        text = f"compares {listed(plan.compared)}"
+        text += f" as text, requires equal {listed(plan.equal)}" if plan.equal else ""
+        text += f"{',' * bool(plan.equal)} and ignores {listed(ignored)}" if ignored else ""
+        logger.info("%s: %s. --text_column names others.", printable(source), text)
+
+
+def _pairs_of(mapping: ColumnMapping) -> Iterator[str]:
+    return (f"{role}={path}" for role, paths in mapping.paths.items() for path in paths)
 
 
 def _fitted(layout: Layout, source: str, for_evaluation: bool) -> Layout:
@@ -134,30 +146,55 @@ def _line_blocks(stream: Stream, layout: Layout, folder: str) -> Iterator[Block]
 def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[Entry]:
     for number, sample in enumerate(source.samples(held_out), start=1):
         place = source.place(sample, number, held_out)
+        if layout.text_columns:
+            yield _entry(sample, layout, place)
+            continue
         try:
-            example = None if layout.text_columns else source.example(sample)
+            example, loaded = _load(source, sample)
         except DataError as error:
             yield Entry(problem=f"{place}: {error}")
             continue
-        if example is not None and not isinstance(sample, Mapping):
+        if not isinstance(sample, Mapping):
             prompt = [turn.message() for turn in example.prompt]
             sample = {"prompt": prompt, "chosen": example.chosen_text, "rejected": example.rejected_text}
-        yield _entry(sample, layout, place, example)
+        yield _entry(sample, layout, place, loaded)
 
 
-def _entry(row: Any, layout: Layout, place: str, example: Example | None = None) -> Entry:
+def _load(source: Source, sample: Any) -> tuple[Example, Fields]:
+    """Rows are only compared here, so one is not refused for what a model cannot be given."""
+    try:
+        example = source.example(sample)
+        return example, _fields_with_task(source, sample, example)
+    except DataError:
+        if not isinstance(sample, Mapping):
+            raise
+        row, media = without_media(sample)
+        bare = {name: None if plain(str(name)) in REFUSED_COLUMNS else value for name, value in row.items()}
+        example = source.example(bare)
+        return example, _fields_with_task(source, row, example, media)
+
+
+def _fields_with_task(source: Source, sample: Any, example: Example, media: Sequence[Any] = ()) -> Fields:
+    if not isinstance(sample, Mapping):
+        return fields_of(example)
+    roles = tuple(source.shape(sample).roles.items()) if isinstance(source, TabularSource) else None
+    columns = task_columns(tuple(name for name in sample if isinstance(name, str)), roles)
+    return fields_of(example, task_of(columns.read(sample, example), media))
+
+
+def _entry(row: Any, layout: Layout, place: str, loaded: Fields | None = None) -> Entry:
     if isinstance(row, BadRow):
         return Entry(problem=str(row))
     try:
-        return Entry(layout.read(row, example), json_line(row))
+        return Entry(layout.read(row, loaded), json_line(row))
     except DataError as error:
         return Entry(problem=f"{place}: {error}")
 
 
 def example_entries(source: Source, held_out: bool) -> Iterator[Entry]:
     """For training, which needs no rows back. It reports the bad ones itself."""
-    for _, example in source.examples(held_out):
-        yield Entry() if isinstance(example, BadRow) else Entry(fields_of(example))
+    for sample, example in source.examples(held_out):
+        yield Entry() if isinstance(example, BadRow) else Entry(_fields_with_task(source, sample, example))
 
 
 def spooled(entries: Iterable[Entry], source: str, folder: str) -> Iterator[Block]:
