@@ -13,7 +13,7 @@ from data_utils.dedup.kernels import similarity
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import BAD, PAIR, TEXT
 from data_utils.dedup.match import lexical
-from data_utils.dedup.match.against import OverlapCheck
+from data_utils.dedup.match.against.scanning import OVERLAP, find_leaks
 from data_utils.dedup.match.buckets import Buckets, Check, Reason, decode, distinct
 from data_utils.dedup.match.sentence import SentenceCheck
 from data_utils.dedup.runners import Runner
@@ -55,12 +55,15 @@ def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = N
     if index:
         indexed = slice(job.first_indexed, job.first_input)
         decisions.present[indexed] = decisions.kept[indexed] = index.kept()
+    if job.first_indexed:  # before the copies, each of which has its own passage in the log
+        with decisions.timing(OVERLAP.layer):
+            for rows, items, scores in find_leaks(job):
+                decisions.remove(rows, items, scores, OVERLAP)
     same_text = remove_copies(job, decisions)
     distinct_rows = decisions.present.copy()
     conflicts = _conflicts(job, distinct_rows) if (kinds == PAIR).any() else np.empty((0, 2), np.int64)
 
-    checks: list[Check] = [OverlapCheck(job, distinct_rows)] if job.first_indexed else []
-    checks += [same_text] if job.rules.domain_cap else []
+    checks: list[Check] = [same_text] if job.rules.domain_cap else []
     checks += lexical.near_copy_checks(job, distinct_rows)
     sentence = SentenceCheck(job, index.vector_files() if index else []) if "sentence" in layers else None
     checks += [sentence] if sentence else []

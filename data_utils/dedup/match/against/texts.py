@@ -1,0 +1,160 @@
+"""A row's texts, its choices and its reference answers, and their words whatever the markup."""
+
+import html
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from data_utils.dedup.kernels.hashing import Array, read_only
+from data_utils.dedup.kernels.plain_words import LAYOUT_COMMANDS, lexicon, read_words
+from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, TEXT
+from data_utils.dedup.kernels.tokens import tokenise, utf8_of
+from data_utils.dedup.rows.blocks import LineBlock, ReadBlock, read_table
+from data_utils.dedup.rows.fields import Fields
+from data_utils.dedup.signature import Rules, Shard
+from data_utils.examples.cells import is_list, plain, written_value
+from data_utils.readers.columnar import python_rows
+from data_utils.readers.json_blocks import JsonBlock
+
+# A row's texts are its four fields, its choices, and then any further answers.
+CHOICES = FIELDS
+_CHOICE_COLUMN = re.compile(
+    r"(answer_|multiple_)?(choices|options)|endings|candidates|mc\d_targets|[a-e]|op[a-e]|sol\d"
+    r"|(choice|option|ending|answer|distractor)_?[a-e\d]"
+)
+_ANSWER_COLUMN = re.compile(
+    r"((canonical|reference|gold|correct|best|final|long)_)?(answer|solution|code)s?"
+    r"|references?|targets?|ground_truth|rationale|explanation|tests?|test_list"
+)
+_NO_TEXT = {"label", "labels", "answer_start"}  # beside the texts of choices or answers
+_MOST_ANSWERS = 8
+
+_MARKUP = re.compile(
+    r"&#?\w{1,8};|\\[a-zA-Z]+|\\[][(),;!]|\{,\}|\}\{|\]\(https?://[^\s)]{1,500}\)"
+    r"|\.(?<=\d\.)\d{0,8}0(?![\d.]\d|\w)|x(?:(?<=\dx)|(?<=\d x))(?= ?\$?\d)"
+)
+_NOTHING = "\u00ad"  # folds to no character
+_MEANINGS = {
+    **{f"\\{name}": " " for name in (*LAYOUT_COMMANDS.split(), "textdollar", *"[]();!")},
+    **{"\\times": "*", "\\cdot": "*", "x": "*", "\\div": "/", "}{": "/", "{,}": ",", "\\,": ""},
+    **{"\\le": "\u2264", "\\leq": "\u2264", "\\ge": "\u2265", "\\geq": "\u2265"},
+}
+
+
+class Row(NamedTuple):
+    kind: int
+    texts: list[str]
+    names: list[str]  # of the texts, for the log
+
+
+class Words(NamedTuple):
+    """The words of some texts, end to end."""
+
+    words: Array
+    marks: Array
+    bounds: Array
+    byte_ranges: Array  # within each text, once `unmarked`: [words, 2]
+    token_counts: Array  # of each text, with its signs
+
+
+def unmarked(text: str) -> str:
+    """Without LaTeX's layout, entities, links' addresses and trailing zeros. Each character keeps its place."""
+    return _MARKUP.sub(lambda match: _meaning(match[0]).ljust(len(match[0]), _NOTHING), text)
+
+
+def _meaning(markup: str) -> str:
+    if markup[0] == "&":
+        return html.unescape(markup)
+    if markup[0] == ".":
+        return markup.rstrip("0").rstrip(".")
+    return " " if markup[0] == "]" else _MEANINGS.get(markup, markup)
+
+
+def words_in(texts: Sequence[str]) -> Words:
+    data, bounds = utf8_of(list(map(unmarked, texts)))
+    found = tokenise(data, bounds, with_bytes=True)
+    words = read_words(lexicon(), found.tokens, found.bounds, read_only(data), bounds, found.byte_ranges)
+    return Words(*words, np.diff(found.bounds))
+
+
+def stored_words(shard: Shard, rules: Rules) -> tuple[Array, Array, Array]:
+    """The words of a shard's fields, their marks and their bounds, as far as its tokens tell them."""
+    if rules.preset.by_character:
+        assert shard.block is not None
+        parsed = shard.block.parse(shard.content(rules))
+        found = tokenise(parsed.data, parsed.bounds)
+        tokens = found.tokens
+        bounds = found.bounds
+    else:
+        file = shard.open()
+        tokens = file["tokens"]
+        bounds = file["bounds"]
+    no_data = read_only(np.empty(0, np.uint8))
+    return read_words(lexicon(), tokens, bounds, no_data, bounds, np.empty((0, 2), np.int32))[:3]
+
+
+def read_rows(shard: Shard, rules: Rules, rows: Array) -> Iterator[Row]:
+    """Goes back to the text of these sorted rows, none of which is bad, and parses no others."""
+    block = shard.block
+    assert block is not None
+    content = shard.content(rules)
+    cells: list[Any]
+    if isinstance(block, ReadBlock):
+        entries = read_table(content).take(rows).to_pylist()
+        cells = [json.loads(entry["line"] or "{}") for entry in entries]
+        fields = [Fields(**{name: entry[name] for name in Fields._fields}) for entry in entries]
+    else:
+        is_wanted = np.zeros(shard.rows, bool)
+        is_wanted[rows] = True
+        content = bytes(block.rewrite(content, shard.open()["spans"], is_wanted, [], []))
+        if isinstance(block, LineBlock):
+            cells = [row for _, row in JsonBlock(content).rows()]
+        else:
+            cells = list(python_rows(read_table(content).to_batches()))
+        fields = [block.layout.read(row) if isinstance(row, Mapping) else Fields() for row in cells]
+    return map(_row, fields, cells)
+
+
+def _row(fields: Fields, cells: Any) -> Row:
+    texts = [fields.system, fields.prompt, fields.chosen, fields.rejected, ""]
+    names = ["system", "text" if fields.kind == TEXT else "prompt", "chosen", "rejected", "choices"]
+    choices = []
+    for name, value in cells.items() if fields.kind != BAD else ():
+        is_choice, is_answer = _role(name)
+        if is_choice:
+            is_written_list = isinstance(value, str) and value.startswith(("[", "{"))
+            choices += _strings((is_written_list and written_value(value)) or value)
+        elif is_answer:
+            answers = _strings(value)
+            answers = ["\n".join(answers)] if plain(name).startswith("test") else answers[:_MOST_ANSWERS]
+            for answer in answers:
+                if answer not in texts:
+                    texts.append(answer)
+                    names.append(name)
+    if len(choices) > 1:
+        texts[CHOICES] = "\n".join(choices)
+    return Row(fields.kind, texts, names)
+
+
+@lru_cache(maxsize=4096)
+def _role(name: str) -> tuple[bool, bool]:
+    return bool(_CHOICE_COLUMN.fullmatch(plain(name))), bool(_ANSWER_COLUMN.fullmatch(plain(name)))
+
+
+def _strings(value: Any) -> list[str]:
+    """The texts and numbers in a cell, at any depth."""
+    found = []
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Mapping):
+            waiting += [inner for key, inner in value.items() if key not in _NO_TEXT][::-1]
+        elif is_list(value):
+            waiting += list(value)[::-1]
+        elif isinstance(value, str | int | float):
+            found.append(str(value).encode(errors="replace").decode())  # no reader has checked this column
+    return found
