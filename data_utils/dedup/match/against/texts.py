@@ -106,7 +106,10 @@ def read_rows(shard: Shard, rules: Rules, rows: Array) -> Iterator[Row]:
     if isinstance(block, ReadBlock):
         entries = read_table(content).take(rows).to_pylist()
         cells = [json.loads(entry["line"] or "{}") for entry in entries]
-        fields = [Fields(**{name: entry[name] for name in Fields._fields}) for entry in entries]
+        fields = [
+            Fields(entry["system"], entry["prompt"], entry["chosen"], entry["rejected"], entry["kind"])
+            for entry in entries
+        ]
     else:
         is_wanted = np.zeros(shard.rows, bool)
         is_wanted[rows] = True
