@@ -1,7 +1,7 @@
 """The sentence layer: paraphrases and translations among the rows that the other checks have kept."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from data_utils.dedup import store
 from data_utils.dedup.kernels import similarity
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.match import meanings
-from data_utils.dedup.match.buckets import Reason, distinct, encode
+from data_utils.dedup.match.buckets import Reason, distinct
 from data_utils.dedup.match.lexical import token_scores
 from data_utils.dedup.match.meanings import DETAILS, OVERVIEW, Located
 from data_utils.dedup.signature import Job, VectorFile
@@ -25,12 +25,15 @@ class SentenceCheck:
     reason = Reason("sentence", "same meaning")
 
     def __init__(self, job: Job, indexed: Sequence[VectorFile]) -> None:
+        from data_utils.dedup.match.neighbours import Neighbours  # needs the semantic extra
+
         self._job = job
         self._files = list[VectorFile]()
         self._file_of = {kind: np.full(job.shards.rows, _NOWHERE, np.int32) for kind in (OVERVIEW, DETAILS)}
         self._asked = {kind: np.zeros(job.shards.rows, bool) for kind in (OVERVIEW, DETAILS)}
-        self._searched = np.zeros(job.shards.rows, bool)  # and found with all their neighbours
-        self._last_kept = np.zeros(job.shards.rows, bool)
+        self._neighbours = Neighbours(
+            job.runner, f"{job.folder}/search", job.shards.rows, job.first_input, self._reader
+        )
         self.unreadable = 0
         for asked in self._asked.values():
             asked[job.first_indexed : job.first_input] = True
@@ -68,24 +71,13 @@ class SentenceCheck:
             located.append(meanings.FileRows(url, some - self._job.shards.bounds[number], some))
         return located
 
+    def _reader(self, rows: Array) -> Callable[[], Array]:
+        return partial(_vectors, self._locate(OVERVIEW, rows))
+
     def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
-        job = self._job
-        if (kept == self._last_kept).all():
-            return []
-        self._searched &= self._last_kept  # a row that comes back has missed those that came meanwhile
-        self._last_kept = kept.copy()
-        rows = np.flatnonzero(kept)
-        self._embed(OVERVIEW, rows)
-        queries = rows[(rows >= job.first_input) & ~self._searched[rows]]
-        stored = self._locate(OVERVIEW, rows)
-        asked = self._locate(OVERVIEW, queries)
-        if not asked:
-            return []
-        task = stored, asked, job.rules.preset.cosine - meanings.ACROSS_SCRIPTS, job.runner.threads
-        [(pairs, crowded)] = job.runner.map(_search, [task], "searching")
-        self._searched[queries] = True
-        self._searched[crowded] = False
-        return [encode(pairs.max(axis=1), pairs.min(axis=1))]
+        self._embed(OVERVIEW, np.flatnonzero(kept))
+        lowest = self._job.rules.preset.cosine - meanings.ACROSS_SCRIPTS
+        return self._neighbours.pairs(kept & (self._file_of[OVERVIEW] != _NOWHERE), lowest)
 
     def verify(self, pairs: Array) -> Array:
         job = self._job
@@ -112,18 +104,14 @@ class SentenceCheck:
         return self._files
 
 
-def _vectors(located: Located) -> Iterator[tuple[Array, Array]]:
-    for url, own, rows in located:
+def _vectors(located: Located) -> Array:
+    """In the order of their rows."""
+    vectors = []
+    for url, own, _ in located:
         file = store.ArrayFile(url)
         places = file.view("rows").searchsorted(own)
-        yield rows, file.take("vectors", places, places + 1)
-
-
-def _search(stored: Located, asked: Located, lowest: float, threads: int | None) -> tuple[Array, Array]:
-    from data_utils.dedup.match import neighbours  # needs the semantic extra
-
-    count = sum(len(file.rows) for file in stored)
-    return neighbours.search(partial(_vectors, stored), count, partial(_vectors, asked), lowest, threads)
+        vectors.append(file.take("vectors", places, places + 1))
+    return np.concatenate(vectors)[np.concatenate([file.rows for file in located]).argsort()]
 
 
 def _by_overviews(pairs: Array, located: Located, cosine: float) -> tuple[Array, Array]:

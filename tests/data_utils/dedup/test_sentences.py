@@ -4,7 +4,6 @@ import random
 from pathlib import Path
 
 import faiss
-import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -13,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from texts import HAN, WORDS, run, write
 
-from data_utils.dedup.match import encoder, meanings, neighbours
+from data_utils.dedup.match import encoder, inverted_lists, meanings
 from data_utils.dedup.match.wording import may_mean_the_same, words_of
 from data_utils.errors import DataError
 
@@ -95,29 +94,15 @@ def test_a_row_whose_keeper_goes_is_verified_against_the_one_that_stays(semantic
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flat_up_to", [10**6, 100], ids=["flat", "ivf"])
-def test_clusters_larger_than_one_search_come_down_to_one(flat_up_to, semantic, monkeypatch):
-    monkeypatch.setattr(neighbours, "FLAT_UP_TO", flat_up_to)
+@pytest.mark.parametrize("rows_per_list", [128, 8], ids=["every list", "some lists"])
+def test_clusters_larger_than_one_search_come_down_to_one(rows_per_list, semantic, monkeypatch):
+    monkeypatch.setattr(inverted_lists, "_ROWS_PER_LIST", rows_per_list)
     rng = random.Random(0)
     topics = [*range(400), *(rng.randrange(3) for _ in range(200)), *range(100, 200)]
     rows = [" ".join(rng.choice([word, SYNONYMS[word]]) for word in words(topic, 16)) for topic in topics]
     result = run(rows, **semantic)
     assert result.gone == {row: topics[row] for row in range(400, 700)}
     assert run(result.rows, **semantic).gone == {}
-
-
-@pytest.mark.parametrize("count", [300, 30_000], ids=["flat", "ivf"])
-def test_faiss_finds_what_brute_force_does(count):
-    rng = np.random.default_rng(0)
-    vectors = rng.normal(size=(count, 64))
-    vectors[:100] = vectors[100:200] + 0.3 * rng.normal(size=(100, 64))
-    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
-    rows = np.arange(count)
-    pairs, _ = neighbours.search(lambda: [(rows, vectors)], count, lambda: [(rows[:200], vectors[:200])], 0.85, 1)
-    close = np.argwhere(vectors[:200].astype(float) @ vectors.astype(float).T >= 0.85).tolist()
-    expected = {(one, other) for one, other in close if one != other}
-    assert len(expected) == 200
-    assert len(expected & set(map(tuple, pairs.tolist()))) >= 198
 
 
 def test_the_layer_leaves_the_threads_of_a_later_training_run_alone(semantic):
