@@ -3,12 +3,13 @@
 Each function gives, for every key, its row and a detail that only its own check reads.
 """
 
+from collections.abc import Callable
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, inner, kernel, mix, shingles
+from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, inner, kernel, mix, shingles, signed
 from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, RowTokens, body, field
 from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
 from data_utils.dedup.kernels.tokens import TERM, WORD
@@ -127,6 +128,12 @@ def record_keys(rows: RowTokens, wanted: Array, bands: int, weights: Array, lowe
     return _first(found, count)
 
 
+@inner
+def token_weight(token: Any, weights: Array) -> int:
+    """Its IDF as a whole number, so that sums are exact."""
+    return signed(np.uint32(16 * weights[slot_of(token)] - 15) * (_TERM_WEIGHT if token & 3 == TERM else 1))
+
+
 @kernel
 def sim_hash(tokens: Array, weights: Array) -> Any:
     """A pass for each bit, which LLVM vectorises."""
@@ -137,7 +144,7 @@ def sim_hash(tokens: Array, weights: Array) -> Any:
         value = mix(U64(tokens[at]))
         halves[0, at] = value
         halves[1, at] = value >> U64(32)
-        sizes[at] = np.uint32(16 * weights[slot_of(tokens[at])] - 15) * (_TERM_WEIGHT if tokens[at] & 3 == TERM else 1)
+        sizes[at] = token_weight(tokens[at], weights)
         total += sizes[at]
     low = halves[0]
     high = halves[1]
@@ -155,8 +162,18 @@ def sim_hash(tokens: Array, weights: Array) -> Any:
 
 
 @kernel
-def _fingerprints(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -> Keys:
+def _sim_hashes(tokens: Array, ranges: Array, weights: Array) -> Array:
+    fingerprints = np.empty(len(ranges), np.uint64)
+    for at in range(len(ranges)):
+        fingerprints[at] = sim_hash(tokens[ranges[at, 0] : ranges[at, 1]], weights)
+    return fingerprints
+
+
+@kernel
+def _chunks(rows: RowTokens, wanted: Array, hamming: int) -> tuple[Keys, Array]:
+    """What gets a fingerprint: all but its key, and the range of its tokens."""
     found = _room_for(len(wanted) + len(rows.tokens) // _CHUNK)
+    ranges = np.empty((len(found.keys), 2), np.int64)
     count = 0
     for row in wanted:
         tokens = body(rows, row)
@@ -166,12 +183,13 @@ def _fingerprints(rows: RowTokens, wanted: Array, weights: Array, hamming: int) 
             if len(tokens) >= SHORT and (
                 end == len(tokens) or (end - start >= _CHUNK and not (tokens[end - 1] * 3 + tokens[end]) >> 2 & 255)
             ):
-                found.keys[count] = sim_hash(tokens[start:end], weights)
+                ranges[count, 0] = rows.bounds[row * FIELDS + PROMPT] + start
+                ranges[count, 1] = ranges[count, 0] + end - start
                 found.rows[count] = row
                 found.details[count] = hamming + (end - start < _STEADY_SIMHASH)  # an edit moves a short text further
                 count += 1
                 start = end
-    return _first(found, count)
+    return _first(found, count), ranges[:count]
 
 
 def simhash_shift(hamming: int) -> int:
@@ -179,9 +197,12 @@ def simhash_shift(hamming: int) -> int:
     return 64 - 2 * min(64 // (hamming + 2), 12)
 
 
-def simhash_keys(rows: RowTokens, wanted: Array, weights: Array, hamming: int) -> Keys:
+def simhash_keys(
+    rows: RowTokens, wanted: Array, weights: Array, hamming: int, fingerprints: Callable[..., Array] = _sim_hashes
+) -> Keys:
     """Two of `hamming + 2` blocks agree in any close pair. Each key is a fingerprint with two of them in front."""
-    found = _fingerprints(rows, wanted, weights, hamming)
+    found, ranges = _chunks(rows, wanted, hamming)
+    found.keys[:] = fingerprints(rows.tokens, ranges, weights)
     edges = np.linspace(0, 64, hamming + 3).astype(int).tolist()
     blocks = [(found.keys >> U64(low) & U64(2 ** (high - low) - 1), high - low) for low, high in pairwise(edges)]
     tables = []
