@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,6 +63,19 @@ class Encoder:
             torch.set_num_threads(before)  # a training run may follow in this process
         places = {text: at for at, text in enumerate(distinct)}
         return vectors[[places[text] for text in texts]]
+
+    def word_vectors(self) -> tuple[list[str], Array]:
+        """The words that its vocabulary holds whole, and their input embeddings."""
+        tokenizer = self._model.tokenizer
+        model: Any = self._model.transformers_model
+        if model is None:
+            raise DataError("--methods word_vectors needs an --encoder that is a transformer.")
+        ids = sorted(tokenizer.get_vocab().values())
+        words = tokenizer.batch_decode([[each] for each in ids])
+        again = tokenizer(words, add_special_tokens=False)["input_ids"]
+        whole = [at for at, word in enumerate(words) if again[at] == [ids[at]] and word.strip().isalnum()]
+        vectors = model.get_input_embeddings().weight.detach()[[ids[at] for at in whole]]
+        return [words[at] for at in whole], vectors.float().cpu().numpy()
 
     def _batches(self, texts: list[str]) -> Iterator[Array]:
         """By their count of tokens, so that next to no padding is computed."""
