@@ -13,6 +13,7 @@ from data_utils.dedup.kernels.records import record_scores
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
+from data_utils.dedup.match.word_vectors import word_vector_table
 from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
@@ -111,6 +112,7 @@ def near_copy_checks(job: Job, present: Array) -> list[TokenCheck]:
         checks.append(TokenCheck(job, Reason("url", "near-copy at the same URL"), near, [URLS], present))
     if "document" in layers:
         tables = [MINHASH] if by_character else [MINHASH, simhash_table(job.rules.preset.hamming)]
+        tables += [word_vector_table(job)] if "word_vectors" in job.rules.methods else []
         checks.append(TokenCheck(job, Reason("document", "near-copy"), near, tables, present))
     if "paragraph" in layers and not by_character:
         may_have_answer = present & (job.shards.column("kinds", np.uint8) != TEXT)
