@@ -116,7 +116,8 @@ class _Run:
         if self.rules.encoder:
             from data_utils.dedup.match.encoder import check_encoder  # needs the semantic extra
 
-            list(runner.map(check_encoder, [(self.rules.encoder,)], "loading the encoder"))
+            task = self.rules.encoder, "attention" in self.rules.methods
+            list(runner.map(check_encoder, [task], "loading the encoder"))
         evaluation = [self._shards(runner, [source], True) for source in self.evaluation]
         inputs = self._shards(runner, self.inputs, False)
         problems = self._problems(inputs)

@@ -34,6 +34,23 @@ FUNCTION_WORDS = {
     wasn weren won""".split(),
     *"的了是在一个也于被为其它他她这那该着过之",
 }
+# Those of one group are taken for one another.
+PREPOSITIONS = [group.split("/") for group in "in/on/at to/into/onto of by for with as from about than".split()]
+# A phrase that opens with one keeps its role wherever it stands.
+SUBORDINATORS = "after before during until since between against under through following despite because".split()
+INTERROGATIVES = [group.split("/") for group in "what/which/how who when where why".split()]
+# The signs of a task: it addresses someone, or a clause opens with a command.
+PERSONAL_WORDS = {*"i me my you your please".split(), *"你您我请吗呢哪谁"}
+COMMANDS = """add analyse analyze answer arrange assume build calculate categorise categorize check choose classify
+    compare complete compose compute consider construct continue convert correct count create debug decide define
+    derive describe design determine develop discuss draft draw edit estimate evaluate explain express extract fill
+    find fix generate give given identify imagine implement label let list make name outline paraphrase pick plan
+    predict prepare print produce propose prove provide rank rate read recommend remove rephrase replace return
+    rewrite say select show simplify solve sort suggest summarise summarize suppose take tell think translate use
+    write brainstorm""".split()
+QUESTION_OPENERS = "what which who where why how is are was were do does did can question task instruction".split()
+DETERMINERS = "the a an this these some all each".split()
+CHINESE_COMMANDS = "什么 如何 怎 多少 写一 写出 列出 给出 找出 解释 翻译 计算 总结 描述 介绍".split()
 NEGATING_PREFIXES = ("un", "in", "im", "il", "ir", "dis", "non")
 # An encoder finds each nearly equal to its partner.
 OPPOSITES = [

@@ -3,15 +3,16 @@
 import json
 import logging
 import unicodedata
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
-from transformers.utils import cached_file
+from sentence_transformers.sentence_transformer.modules import Pooling
+from transformers.utils import ModelOutput, cached_file
 from transformers.utils import logging as library_logging
 
 from data_utils.dedup.kernels.hashing import Array
@@ -93,6 +94,33 @@ class Encoder:
             order = order[size:]
 
 
+class AttentionEncoder(Encoder):
+    """Its mean weights each token by the attention that the last layer pays to it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        model = self._model.transformers_model
+        poolings = [module.pooling_mode for module in self._model if isinstance(module, Pooling)]
+        if model is None or not getattr(model.config, "num_hidden_layers", 0) or poolings != ["mean"]:
+            raise DataError(f"--methods attention needs an encoder with attention layers and mean pooling, not {name}.")
+        model.set_attn_implementation("eager")  # the fused kernels do not give their weights
+        tokenizer = self._model.tokenizer
+        markers = torch.tensor([each for each in tokenizer.all_special_ids if each != tokenizer.unk_token_id])
+        model.forward = partial(_weighted_states, model.forward, markers)
+
+
+def _weighted_states(forward: Callable[..., ModelOutput], markers: torch.Tensor, **inputs: torch.Tensor) -> ModelOutput:
+    output = forward(**inputs, output_attentions=True)
+    ids = inputs["input_ids"]
+    is_token = inputs["attention_mask"]
+    received = (output["attentions"][-1].mean(dim=1) * is_token[:, :, None]).sum(dim=1)  # [batch, tokens]
+    # A head with nothing to look for rests on [CLS] or [SEP].
+    weights = (received * ~torch.isin(ids, markers.to(ids.device)) + 1e-6) * is_token
+    weights *= is_token.sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True)
+    output["last_hidden_state"] = output["last_hidden_state"] * weights[:, :, None]
+    return output
+
+
 def _refuse_pickles(name: str) -> None:
     """`use_safetensors` covers the transformer, but not the modules after it."""
 
@@ -106,9 +134,16 @@ def _refuse_pickles(name: str) -> None:
             raise ValueError(f"the weights of {folder} are a pickle, which is never loaded")
 
 
-load_encoder = lru_cache(maxsize=1)(Encoder)
+def load_encoder(name: str, by_attention: bool = False) -> Encoder:
+    """A process holds one at a time."""
+    return _load(name, by_attention)
 
 
-def check_encoder(name: str) -> None:
+@lru_cache(maxsize=1)
+def _load(name: str, by_attention: bool) -> Encoder:
+    return AttentionEncoder(name) if by_attention else Encoder(name)
+
+
+def check_encoder(name: str, by_attention: bool) -> None:
     """A task that fails early if a worker cannot load it."""
-    load_encoder(name)
+    load_encoder(name, by_attention)

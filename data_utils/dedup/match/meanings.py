@@ -6,7 +6,7 @@ gets details, a vector for each sentence of each field, so that a shared opening
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.kernels.characters import SCRIPTS
 from data_utils.dedup.kernels.hashing import Array, bounds_of
-from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM
-from data_utils.dedup.match.wording import may_mean_the_same, reworded_share, words_of
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM, TEXT
+from data_utils.dedup.match import wording
+from data_utils.dedup.match.wording import is_statement, words_of
 from data_utils.dedup.signature import Rules, Shard
 
 OVERVIEW = "overview"
@@ -29,7 +30,11 @@ _SENTENCE_CHARACTERS = 500
 # A paraphrase may divide its sentences elsewhere.
 _MEAN_ALLOWANCE = 0.05
 _WORST_ALLOWANCE = 0.15
-_UNREWORDED_ALLOWANCE = 0.5
+# Shares of the distance that the threshold allows. See `_allowance`.
+_SYNONYM = 6
+_REWORDING = 2
+_STATEMENT = 0.15
+_STATEMENT_IN_THE_SAME_WORDS = 0.5
 _SENTENCE_END = re.compile(r"(?<=[^\W\d_]{3}[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
 
 
@@ -47,6 +52,14 @@ class Overview(NamedTuple):
     words: list[list[int]]  # of each field
     script: int
     is_one_sentence: bool
+    is_task: bool  # so each of its words may be the one that decides it
+
+
+class Sentences(NamedTuple):
+    """The details of one field."""
+
+    vectors: Array
+    sizes: Array  # in words
 
 
 def write_meanings(
@@ -57,15 +70,21 @@ def write_meanings(
         from data_utils.dedup.match.encoder import load_encoder  # the tasks that only compare need no torch
 
         assert shard.block is not None
-        encoder = load_encoder(rules.encoder)
+        encoder = load_encoder(rules.encoder, "attention" in rules.methods)
         texts = list(map(shard.block.parse(shard.content(rules)).texts, rows.tolist()))
         if kind == DETAILS:
             sentences = [_sentences(text) if slot != SYSTEM else [] for row in texts for slot, text in enumerate(row)]
-            vectors = encoder.embed(list(chain.from_iterable(sentences)), threads)
-            bounds = bounds_of(list(map(len, sentences)))
-            store.write_arrays(url, {"rows": rows, "bounds": bounds, "vectors": vectors}, 0)
+            in_order = list(chain.from_iterable(sentences))
+            arrays = {
+                "rows": rows,
+                "bounds": bounds_of(list(map(len, sentences))),
+                "vectors": encoder.embed(in_order, threads),
+                "sizes": np.array([len(words_of(sentence)) for sentence in in_order], np.int32),
+            }
+            store.write_arrays(url, arrays, 0)
         else:
             scripts = shard.open().view("scripts")[rows]
+            is_plain = shard.open().view("kinds")[rows] == TEXT
             words = [list(map(words_of, row)) for row in texts]
             readable = (scripts <= SCRIPTS.index("LATIN")) | encoder.reads_every_script
             long_enough = np.array([sum(map(len, row[PROMPT:])) >= _FEWEST_WORDS for row in words])
@@ -79,6 +98,7 @@ def write_meanings(
                 "words": np.fromiter(chain.from_iterable(fields), np.uint32),
                 "scripts": scripts[judged],
                 "simple": np.array([_is_one_sentence(texts[at]) for at in judged], np.uint8),
+                "tasks": np.array([not (is_plain[at] and is_statement(texts[at][PROMPT])) for at in judged], np.uint8),
             }
             store.write_arrays(url, arrays, int((~readable).sum()))
     file = store.ArrayFile(url)
@@ -106,24 +126,39 @@ def _fields(file: store.ArrayFile, name: str, places: Array) -> Iterator[list[Ar
     return (pieces[at : at + FIELDS] for at in range(0, len(pieces), FIELDS))
 
 
+def _unit(vectors: Array) -> Array:
+    """FP16 rounds a length by more than one word moves a long sentence."""
+    vectors = vectors.astype(np.float32)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-6)
+
+
 def read_overviews(located: Located) -> dict[int, Overview]:
     found = {}
     for url, own, rows in located:
         file = store.ArrayFile(url)
         places = file.view("rows").searchsorted(own)
         vectors, scripts, simple = (file.take(name, places, places + 1) for name in ("vectors", "scripts", "simple"))
+        vectors = _unit(vectors)
+        # An index of release 0.1.0 does not say, and leaves it to the other row of the pair.
+        tasks = file.take("tasks", places, places + 1) if "tasks" in file else np.zeros(len(own))
         for at, (row, words) in enumerate(zip(rows.tolist(), _fields(file, "words", places), strict=True)):
-            found[row] = Overview(
-                vectors[at].astype(np.float32), [each.tolist() for each in words], scripts[at], simple[at]
-            )
+            fields = [each.tolist() for each in words]
+            found[row] = Overview(vectors[at], fields, scripts[at], bool(simple[at]), bool(tasks[at]))
     return found
 
 
-def read_details(located: Located) -> dict[int, list[Array]]:
-    found: dict[int, list[Array]] = {}
+def read_details(located: Located) -> dict[int, list[Sentences]]:
+    found = {}
     for url, own, rows in located:
         file = store.ArrayFile(url)
-        found |= zip(rows.tolist(), _fields(file, "vectors", file.view("rows").searchsorted(own)), strict=True)
+        places = file.view("rows").searchsorted(own)
+        vectors = list(_fields(file, "vectors", places))
+        if "sizes" in file:
+            sizes = list(_fields(file, "sizes", places))
+        else:  # of release 0.1.0, whose sentences are taken to be of one length
+            sizes = [[np.ones(len(field)) for field in fields] for fields in vectors]
+        for at, row in enumerate(rows.tolist()):
+            found[row] = list(map(Sentences, map(_unit, vectors[at]), sizes[at]))
     return found
 
 
@@ -133,40 +168,88 @@ def _threshold(first: Overview, second: Overview, cosine: float) -> float:
     return cosine - (ACROSS_SCRIPTS if first.script != second.script else 0)
 
 
-def overview_score(first: Overview, second: Overview, cosine: float) -> float:
+def _allowance(words: Sequence[int], is_unpaired: Sequence[bool]) -> float:
+    """How far a text's vector may be from the other's, as a share of what the threshold allows.
+
+    A vector is a mean over words, so one of n moves it by about 1/n, and its cosine by the square of that. Synonyms
+    move it a little each, and their squares add up. Only a text that is reworded throughout may use all the distance:
+    where few words differ, all of it is theirs, and they are no synonyms.
+    """
+    changed = sum(is_unpaired)
+    # A word that is replaced counts in both texts.
+    return max(_SYNONYM * max(2 * changed, 1), _REWORDING * changed**2) / max(sum(map(wording.is_key, words)), 1) ** 2
+
+
+def _fields_to_judge(first: Overview, second: Overview, in_context: bool) -> list[int]:
+    """Those that differ, but for a short answer that is the same one when read with its prompt."""
+
+    def is_same_answer(own: list[int], other: list[int]) -> bool:
+        prompt = first.words[PROMPT] + second.words[PROMPT]
+        return min(len(own), len(other)) < _SHORT and wording.gives_the_same_answer(own, other, prompt)
+
+    return [
+        slot
+        for slot, (own, other) in enumerate(zip(first.words, second.words, strict=True))
+        if own != other and not (in_context and slot >= CHOSEN and is_same_answer(own, other))
+    ]
+
+
+def overview_score(first: Overview, second: Overview, cosine: float, in_context: bool) -> float:
     """The rows' cosine, or 0 if their vectors or their words show that they differ."""
     score = min(float(first.vector @ second.vector), 1.0)
     if score < (threshold := _threshold(first, second, cosine)) or first.words[SYSTEM] != second.words[SYSTEM]:
         return 0.0
-    # Where few words differ, the whole distance is theirs, and a synonym would not have moved the vector so far.
-    reworded = reworded_share(*(each.words[PROMPT] + each.words[CHOSEN] for each in (first, second)))
-    if 1 - score > (1 - threshold) * (_UNREWORDED_ALLOWANCE + reworded):
-        return 0.0
     if first.words[REJECTED] and first.words[CHOSEN] == first.words[REJECTED]:
         return 0.0  # which side is which cannot be told from its words
     same_script = first.script == second.script
-    for own, other in zip(first.words, second.words, strict=True):
+    is_task = first.is_task or second.is_task
+    for slot in _fields_to_judge(first, second, in_context):
+        own = first.words[slot]
+        other = second.words[slot]
         is_label = min(len(own), len(other)) < (_FEWEST_WORDS if same_script else 1)
-        if own != other and (is_label or not may_mean_the_same(own, other, same_script)):
+        if is_label or not wording.may_mean_the_same(own, other, same_script):
             return 0.0
-    return score
+        if is_task and wording.asks_otherwise(own, other):
+            return 0.0
+    if is_task and not (first.is_one_sentence and second.is_one_sentence):
+        return score  # its details hold each sentence to its allowance
+    words = first.words[PROMPT], second.words[PROMPT]
+    unpaired = wording.unpaired(*words)
+    allowance = min(map(_allowance, words, unpaired))
+    if not is_task:
+        allowance = max(allowance, _STATEMENT if any(map(any, unpaired)) else _STATEMENT_IN_THE_SAME_WORDS)
+    return score if 1 - score <= (1 - threshold) * allowance else 0.0
 
 
-def details_agree(first: Overview, second: Overview, vectors: Sequence[list[Array]], cosine: float) -> bool:
+def details_agree(
+    first: Overview, second: Overview, details: Sequence[list[Sentences]], cosine: float, in_context: bool
+) -> bool:
     """Whether each sentence of either row has its like in the same field of the other."""
     threshold = _threshold(first, second, cosine)
 
     def best(own_slot: int, other_slot: int) -> Array:
-        scores = vectors[0][own_slot].astype(np.float32) @ vectors[1][other_slot].astype(np.float32).T
-        return np.concatenate([scores.max(axis=0), scores.max(axis=1)]) if scores.size else np.zeros(1)
+        """For the sentences of the first row, then those of the second."""
+        scores = details[0][own_slot].vectors @ details[1][other_slot].vectors.T
+        return np.concatenate([scores.max(axis=1), scores.max(axis=0)]) if scores.size else np.zeros(1)
 
-    for slot in range(PROMPT, FIELDS):
-        if first.words[slot] != second.words[slot]:
-            scores = best(slot, slot)
-            least_mean = threshold - _MEAN_ALLOWANCE * (len(scores) > 2)
-            if scores.min() < threshold - _WORST_ALLOWANCE or scores.mean() < least_mean:
+    for slot in _fields_to_judge(first, second, in_context):
+        scores = best(slot, slot)
+        least_mean = threshold - _MEAN_ALLOWANCE * (len(scores) > 2)
+        if scores.min() < threshold - _WORST_ALLOWANCE or scores.mean() < least_mean:
+            return False
+        if first.is_task or second.is_task:
+            words = first.words[slot], second.words[slot]
+            sizes = [each[slot].sizes for each in details]
+            allowances = chain.from_iterable(map(_sentence_allowances, words, wording.unpaired(*words), sizes))
+            if (1 - scores > (1 - threshold) * np.fromiter(allowances, float)).any():
                 return False
     if not first.words[REJECTED]:
         return True
     straight = best(CHOSEN, CHOSEN).mean() + best(REJECTED, REJECTED).mean()
     return bool(straight >= best(CHOSEN, REJECTED).mean() + best(REJECTED, CHOSEN).mean())
+
+
+def _sentence_allowances(words: list[int], is_unpaired: list[bool], sizes: Array) -> Iterator[float]:
+    # Scaled, since a long sentence may have been divided inside a word.
+    ends = np.rint(np.cumsum(sizes) * len(words) / max(sizes.sum(), 1)).astype(int).tolist()
+    return (_allowance(words[start:end], is_unpaired[start:end]) for start, end in pairwise([0, *ends]))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from data_utils.dedup.match import meanings
 from data_utils.dedup.match.buckets import Reason, distinct
 from data_utils.dedup.match.lexical import token_scores
 from data_utils.dedup.match.meanings import DETAILS, OVERVIEW, Located
+from data_utils.dedup.match.thresholds import Thresholds, measure_thresholds
 from data_utils.dedup.signature import Job, VectorFile
 
 _ROWS_PER_TASK = 4096
@@ -79,18 +80,23 @@ class SentenceCheck:
         lowest = self._job.rules.preset.cosine - meanings.ACROSS_SCRIPTS
         return self._neighbours.pairs(kept & (self._file_of[OVERVIEW] != _NOWHERE), lowest)
 
+    @cached_property
+    def _thresholds(self) -> Thresholds:
+        """Measured once, on the rows that the first round has embedded."""
+        return measure_thresholds(self._job, self._file_of[OVERVIEW] != _NOWHERE, partial(self._locate, OVERVIEW))
+
     def verify(self, pairs: Array) -> Array:
         job = self._job
-        cosine = job.rules.preset.cosine
+        thresholds = self._thresholds
         self._embed(OVERVIEW, distinct(pairs))
-        tasks = [(some, self._locate(OVERVIEW, distinct(some)), cosine) for some in job.tasks_of(pairs)]
+        tasks = [(some, self._locate(OVERVIEW, distinct(some)), thresholds) for some in job.tasks_of(pairs)]
         scores, undecided = map(np.concatenate, zip(*job.runner.map(_by_overviews, tasks, "verifying"), strict=True))
         if job.rules.terms and scores.any():
             scores[scores > 0] *= token_scores(job, similarity.SAME_TERMS, pairs[scores > 0])
         if (undecided := undecided & (scores > 0)).any():
             self._embed(DETAILS, distinct(pairs[undecided]))
             detailed = [
-                (some, self._locate(OVERVIEW, distinct(some)), self._locate(DETAILS, distinct(some)), cosine)
+                (some, self._locate(OVERVIEW, distinct(some)), self._locate(DETAILS, distinct(some)), thresholds)
                 for some in job.tasks_of(pairs[undecided])
             ]
             scores[undecided] *= np.concatenate(list(job.runner.map(_by_details, detailed, "verifying")))
@@ -114,24 +120,27 @@ def _vectors(located: Located) -> Array:
     return np.concatenate(vectors)[np.concatenate([file.rows for file in located]).argsort()]
 
 
-def _by_overviews(pairs: Array, located: Located, cosine: float) -> tuple[Array, Array]:
+def _by_overviews(pairs: Array, located: Located, thresholds: Thresholds) -> tuple[Array, Array]:
     """The scores, and which of them need the details."""
     rows = meanings.read_overviews(located)
     scores = np.zeros(len(pairs), np.float32)
     undecided = np.zeros(len(pairs), bool)
+    cosines = thresholds.of(pairs).tolist()
     for at, (later, earlier) in enumerate(pairs.tolist()):
         if later in rows and earlier in rows:
-            scores[at] = meanings.overview_score(rows[later], rows[earlier], cosine)
+            scores[at] = meanings.overview_score(rows[later], rows[earlier], cosines[at], thresholds.in_context)
             undecided[at] = not (rows[later].is_one_sentence and rows[earlier].is_one_sentence)
     return scores, undecided
 
 
-def _by_details(pairs: Array, overviews: Located, details: Located, cosine: float) -> Array:
+def _by_details(pairs: Array, overviews: Located, details: Located, thresholds: Thresholds) -> Array:
     rows = meanings.read_overviews(overviews)
     vectors = meanings.read_details(details)
     return np.array(
         [
-            meanings.details_agree(rows[one], rows[other], (vectors[one], vectors[other]), cosine)
-            for one, other in pairs.tolist()
+            meanings.details_agree(
+                rows[one], rows[other], (vectors[one], vectors[other]), cosine, thresholds.in_context
+            )
+            for (one, other), cosine in zip(pairs.tolist(), thresholds.of(pairs).tolist(), strict=True)
         ]
     )

@@ -3,13 +3,12 @@
 import re
 import unicodedata
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 from data_utils.dedup.kernels import word_lists
+from data_utils.dedup.match.alignment import Block, align, reorderings
 
 CONTENT, NAME, NUMBER, NEGATION, FUNCTION, COORDINATOR = range(6)
 _UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
@@ -19,9 +18,17 @@ _WORD = re.compile(
 )
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|ly|s|e)$")
 _PREFIX = re.compile(f"^(?:{'|'.join(word_lists.NEGATING_PREFIXES)})(?=...)")
+_FULL_STOP = re.compile(r"[.\u3002][\s\"')\u2019\u201d]*$")
+_CLOSING_MARKS = 16
+_COMMAND = re.compile(
+    rf"(?:^|[.!:;,\n] ?|\bthen )(?:{'|'.join(word_lists.COMMANDS)})\b|{'|'.join(word_lists.CHINESE_COMMANDS)}"
+)
+_OPENING = re.compile(r"(?:^|[.!\n] ?)([a-z]{2,}) ([a-z]+)")
 _NEGATED = 0x15555555  # "unsafe" has the hash of "safe" with these bits flipped, since an index keeps no text
 _SHORTEST_RATIO = 0.6
-Gap = tuple[int, ...]
+_LONGEST_DATE = 3
+_MOST_REPEATS = 0.25
+Words = Sequence[int]
 
 
 def words_of(text: str) -> list[int]:
@@ -57,9 +64,37 @@ def _word(written: str, opens_sentence: bool = True) -> int:
 _OPPOSITES = [(_word(first) >> 3, _word(second) >> 3) for first, second in word_lists.OPPOSITES]
 _ARTICLES = set(map(_word, ("a", "an", "the")))
 _DIRECTIONS = set(map(_word, ("from", "to")))
+_POSSESSIVES = set(map(_word, ("of", "s")))
+_COMMA = _word(",")
+_LINKS = {_word(word): _word(group[0]) for group in word_lists.PREPOSITIONS for word in group}
+_SUBORDINATORS = {_word(word) >> 3 for word in word_lists.SUBORDINATORS}
+_INTERROGATIVES = {_word(word) >> 3: group[0] for group in word_lists.INTERROGATIVES for word in group}
 
 
-def may_mean_the_same(first: Sequence[int], second: Sequence[int], same_script: bool) -> bool:
+def is_key(word: int) -> bool:
+    """Whether it is content, a name, a number or a negation."""
+    return word & 7 <= NEGATION
+
+
+def is_statement(text: str) -> bool:
+    """Whether it is whole sentences that ask nothing and address nobody. Any other text may be a task."""
+    text = re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).casefold().strip())
+    if "?" in text or not _FULL_STOP.search(text[-_CLOSING_MARKS:]):
+        return False
+    if _COMMAND.search(text) or not word_lists.PERSONAL_WORDS.isdisjoint(_WORD.findall(text)):
+        return False
+    return not any(_opens_a_request(*words) for words in _OPENING.findall(text))
+
+
+def _opens_a_request(word: str, following: str) -> bool:
+    """No list has every verb, but little else stands ahead of an article at a sentence's start."""
+    if word in word_lists.QUESTION_OPENERS:
+        return True
+    may_be_a_verb = _word(word) & 7 == CONTENT and word not in word_lists.SUBORDINATORS
+    return may_be_a_verb and following in word_lists.DETERMINERS and not word.endswith(("ing", "ed", "ly"))
+
+
+def may_mean_the_same(first: Words, second: Words, same_script: bool) -> bool:
     """False if the words alone show that two texts say different things."""
     if first == second:
         return True
@@ -71,89 +106,159 @@ def may_mean_the_same(first: Sequence[int], second: Sequence[int], same_script: 
         return True
     if negations[0] != negations[1] or min(len(first), len(second)) < _SHORTEST_RATIO * max(len(first), len(second)):
         return False
-    stems = [{word >> 3 for word in words} for words in (first, second)]
-    only = stems[0] - stems[1], stems[1] - stems[0]
-    if all(
+    # In one order, so that the verdict is the same either way round.
+    first, second = sorted([word for word in words if word not in _ARTICLES] for words in (first, second))
+    return not _contradicts(first, second) and _keeps_roles(*_aligned(first, second))
+
+
+def asks_otherwise(first: Words, second: Words) -> bool:
+    """Whether each has a question word that the other lacks."""
+    own, other = ({_INTERROGATIVES.get(stem) for stem in _stems(words)} - {None} for words in (first, second))
+    return bool(own - other and other - own)
+
+
+def unpaired(first: Words, second: Words) -> list[list[bool]]:
+    """For each word of either text, whether it is a key word with no partner in the other."""
+    return [
+        [is_key(word) and place not in side.partners for place, word in enumerate(side.words)]
+        for side in _aligned(first, second)
+    ]
+
+
+def gives_the_same_answer(first: Words, second: Words, prompt: Words) -> bool:
+    """Whether the longer answer is the shorter with words of the prompt around it."""
+    shorter, longer = sorted(([word for word in words if is_key(word)] for words in (first, second)), key=len)
+    known = _stems([word for word in prompt if word & 7 != NEGATION])
+    news = [[word >> 3 for word in words if word >> 3 not in known] for words in (shorter, longer)]
+    # Where the answer is itself a word of the prompt, it cannot be told from the others.
+    return bool(news[0]) and news[0] == news[1] and _stems(shorter) <= _stems(longer)
+
+
+def _stems(words: Words) -> set[int]:
+    return {word >> 3 for word in words}
+
+
+def _contradicts(first: Words, second: Words) -> bool:
+    """Whether each has a name of its own, or one has the opposite of the other's word."""
+    only = _stems(first) - _stems(second), _stems(second) - _stems(first)
+    has_own_name = (
         any(word & 7 == NAME and word >> 3 in own for word in words)
         for words, own in zip((first, second), only, strict=True)
-    ):
-        return False
-    if any((one in only[0] and other in only[1]) or (other in only[0] and one in only[1]) for one, other in _OPPOSITES):
-        return False
-    return not any(stem ^ _NEGATED in only[1] for stem in only[0]) and _keeps_roles(first, second)
+    )
+    return (
+        all(has_own_name)
+        or any(one in own and other in rest for one, other in _OPPOSITES for own, rest in (only, only[::-1]))
+        or any(stem ^ _NEGATED in only[1] for stem in only[0])
+    )
 
 
-def reworded_share(first: Sequence[int], second: Sequence[int]) -> float:
-    """The share of the two texts' content words that only one of them has."""
-    own, other = ({word >> 3 for word in words if word & 7 <= NAME} for words in (first, second))
-    return len(own ^ other) / max(len(own) + len(other), 1)
+class _Side(NamedTuple):
+    """One of two aligned texts. A gap is what stands between two paired words."""
+
+    words: Words
+    partners: dict[int, int]
+
+    def gap_before(self, end: int) -> Words:
+        start = end
+        while start and start - 1 not in self.partners:
+            start -= 1
+        return self.words[start:end]
+
+    def gaps_around(self, blocks: Sequence[range]) -> list[Words]:
+        end = blocks[-1].stop
+        while end < len(self.words) and end not in self.partners:
+            end += 1
+        return [*(self.gap_before(block.start) for block in blocks), self.words[blocks[-1].stop : end]]
 
 
-class _Block(NamedTuple):
-    """Shared words that follow one another in both texts."""
-
-    rank: int  # of its first word among the second text's shared words
-    start: int  # the same, in the first text
-    size: int
-
-    @property
-    def end(self) -> int:
-        return self.rank + self.size
+def _aligned(first: Words, second: Words) -> tuple[_Side, _Side]:
+    pairs = align([word >> 3 for word in first], [word >> 3 for word in second], list(map(is_key, first)))
+    return _Side(first, pairs), _Side(second, {other: own for own, other in pairs.items()})
 
 
-def _keeps_roles(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether the shared words are in one order, but for phrases that moved and items of a list that changed places."""
-    places = [_numbered(words) for words in (first, second)]
-    shared = [[key for key in own if key in other] for own, other in (places, places[::-1])]
-    ranks = {key: rank for rank, key in enumerate(shared[1])}
-    gaps = []  # what stands ahead of each shared word, and after the last
-    for words, own, keys in zip((first, second), places, shared, strict=True):
-        edges = [-1, *(own[key] for key in keys), len(words)]
-        gaps.append([tuple(words[left + 1 : right]) for left, right in pairwise(edges)])
-    if any(
-        {_link(gap), _link(gaps[1][ranks[key]])} == _DIRECTIONS for key, gap in zip(shared[0], gaps[0], strict=False)
-    ):
-        return False
-    blocks: list[_Block] = []
-    for start, rank in enumerate(ranks[key] for key in shared[0]):
-        if blocks and blocks[-1].end == rank:
-            blocks[-1] = blocks[-1]._replace(size=blocks[-1].size + 1)
-        else:
-            blocks.append(_Block(rank, start, 1))
-    # No block may move twice: three such swaps would exchange a subject with its object.
-    at = 0
-    while at < len(blocks) - 1:
-        left, right = blocks[at : at + 2]
-        if right.end == left.rank:
-            around = [gaps[0][edge] for edge in (left.start, right.start, right.start + right.size)]
-            if _may_swap(around, [gaps[1][edge] for edge in (right.rank, left.rank, left.end)], left.size + right.size):
-                blocks[at : at + 2] = right, left
-                at += 1
-        at += 1
-    return blocks == sorted(blocks)
+def _keeps_roles(first: _Side, second: _Side) -> bool:
+    """Whether each word that the two share has the same part in both."""
+    is_repeat = []
+    for side, stems in ((first, _stems(second.words)), (second, _stems(first.words))):
+        spare = (word for place, word in enumerate(side.words) if is_key(word) and place not in side.partners)
+        is_repeat += [word >> 3 in stems for word in spare]
+    if is_repeat and sum(is_repeat) >= _MOST_REPEATS * len(is_repeat):
+        return False  # a word in a further place, which the encoder hardly notices
+    for own, other in first.partners.items():
+        if {_link(first.gap_before(own)), _link(second.gap_before(other))} == _DIRECTIONS:
+            return False
+    return all(_Move.of(blocks, first, second).is_harmless() for blocks in reorderings(first.partners))
 
 
-def _numbered(words: Sequence[int]) -> dict[tuple[int, int], int]:
-    """The place of each content word, by its stem and how often that has come before."""
-    seen: Counter[int] = Counter()
-    places = {}
-    for place, word in enumerate(words):
-        if word & 7 <= NEGATION:
-            seen[word >> 3] += 1
-            places[word >> 3, seen[word >> 3]] = place
-    return places
+class _Move(NamedTuple):
+    """Phrases that stand in another order in the second text."""
+
+    phrases: list[Words]  # as the first text has them
+    kinds: list[list[int]]  # of each one's key words
+    gaps: list[Words]  # before, between and after them
+    other_gaps: list[Words]  # the same in the second text
+    follows_a_name: bool
+
+    @classmethod
+    def of(cls, blocks: list[Block], first: _Side, second: _Side) -> "_Move":
+        own = [block.first for block in blocks]
+        # A name that opens one text's sentence is known by its capital in the other.
+        kinds = [
+            [max(first.words[at] & 7, second.words[first.partners[at]] & 7) for at in places if at in first.partners]
+            for places in own
+        ]
+        return cls(
+            [first.words[places.start : places.stop] for places in own],
+            kinds,
+            first.gaps_around(own),
+            second.gaps_around(sorted((block.second for block in blocks), key=lambda places: places.start)),
+            own[0].start > 0 and first.words[own[0].start - 1] & 7 == NAME,
+        )
+
+    def is_harmless(self) -> bool:
+        """Items of a list may change places, and one phrase may pass another. Two that exchange places swap roles."""
+        between = [*self.gaps[1:-1], *self.other_gaps[1:-1]]
+        if all(gap and all(word & 7 == COORDINATOR for word in gap) for gap in between):
+            return self._is_a_list(between)
+        is_joined = any(word & 7 == COORDINATOR and word != _COMMA for gap in between for word in gap)
+        if len(self.phrases) > 2 or is_joined or self._hides_an_exchange():
+            return False
+        if sum(phrase[0] >> 3 in _SUBORDINATORS and len(phrase) > 1 for phrase in self.phrases) == 1:
+            return True
+        if any(is_key(word) for gap in between for word in gap):
+            return False
+        return sum(map(_is_a_date, self.kinds)) == 1 or self._keeps_its_links() or self._turns_a_compound(*between)
+
+    def _is_a_list(self, between: list[Words]) -> bool:
+        """Not if a title stays behind, or the items are numbers, or `and` may join other words than these."""
+        if self.follows_a_name or sum(NUMBER in kinds for kinds in self.kinds) > 1:
+            return False
+        are_plain = not any(word & 7 == FUNCTION for phrase in self.phrases for word in phrase)
+        return are_plain or list(map(list, between)) == [[_COMMA], [_COMMA]]
+
+    def _hides_an_exchange(self) -> bool:
+        """Whether a phrase has changed places with words that were also reworded."""
+        own, other = ([any(map(is_key, gap)) for gap in gaps] for gaps in (self.gaps, self.other_gaps))
+        return any(one and opposite for one, opposite in zip(own, reversed(other), strict=True))
+
+    def _keeps_its_links(self) -> bool:
+        """As in "to Oslo with Ann" and "with Ann to Oslo"."""
+        own, other = (list(map(_link, gaps[:2])) for gaps in (self.gaps, self.other_gaps))
+        return own == other[::-1] and own[0] != own[1]
+
+    def _turns_a_compound(self, gap: Words, other_gap: Words) -> bool:
+        """As in "Lake Erie" and "Erie Lake", or "the king's army" and "the army of the king"."""
+        if not gap and not other_gap:
+            return self.kinds in ([[NAME], [NAME]], [[CONTENT], [CONTENT]])
+        marks = _POSSESSIVES & {*gap, *other_gap}
+        return marks == _POSSESSIVES if gap and other_gap else bool(marks)
 
 
-def _may_swap(gaps: list[Gap], other_gaps: list[Gap], sizes: int) -> bool:
-    """The gaps are before, between and after the two blocks."""
-    if any(word & 7 <= NEGATION for gap in (*gaps, *other_gaps) for word in gap):
-        return False  # one half of an exchange, whose other half was reworded
-    if gaps[1] == other_gaps[1]:  # "A and B" may turn round, but not "A of B"
-        return any(word & 7 == COORDINATOR for word in gaps[1])
-    takes_its_link = _link(gaps[0]) == _link(other_gaps[1]) and _link(gaps[1]) == _link(other_gaps[0])
-    return takes_its_link and sizes > 2
+def _is_a_date(kinds: list[int]) -> bool:
+    """A date has one role wherever it stands."""
+    return NUMBER in kinds and CONTENT not in kinds and len(kinds) <= _LONGEST_DATE and kinds.count(NAME) < 2
 
 
-def _link(gap: Gap) -> int | None:
-    """The preposition or the like that ties a phrase to its sentence."""
-    return next((word for word in reversed(gap) if word & 7 == FUNCTION and word not in _ARTICLES), None)
+def _link(gap: Words) -> int | None:
+    """The preposition that ties a phrase to its sentence."""
+    return next((_LINKS[word] for word in reversed(gap) if word in _LINKS), None)

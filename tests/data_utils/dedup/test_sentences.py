@@ -1,19 +1,25 @@
 """The sentence layer, with a small encoder that is blind to all that real ones are nearly blind to."""
 
+import json
 import random
 from pathlib import Path
 
 import faiss
+import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.numpy import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from texts import HAN, WORDS, run, write
 
-from data_utils.dedup.match import encoder, inverted_lists, meanings
-from data_utils.dedup.match.wording import may_mean_the_same, words_of
+from data_utils.dedup import store
+from data_utils.dedup.match import encoder, inverted_lists
+from data_utils.dedup.match.alignment import align
+from data_utils.dedup.match.wording import is_statement, may_mean_the_same, words_of
+from data_utils.dedup.rows import inputs
 from data_utils.errors import DataError
 
 SYNONYMS = {word: f"{word}x" for word in WORDS}
@@ -29,7 +35,7 @@ def text(seed, count):
     return " ".join(words(seed, count))
 
 
-def save_encoder(folder, multilingual):
+def save_encoder(folder, multilingual, layers=0):
     """A bag of words: a synonym or a translation has its word's vector, and every unknown word the same."""
     senses = {"[PAD]": "", "[UNK]": ""} | {word: word for word in WORDS}
     for others in (SYNONYMS, TRANSLATIONS)[: 1 + multilingual]:
@@ -44,10 +50,13 @@ def save_encoder(folder, multilingual):
         folder
     )
     sizes = {"hidden_size": 96, "num_attention_heads": 1, "intermediate_size": 4, "max_position_embeddings": 64}
-    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(senses), num_hidden_layers=0, **sizes))
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(senses), num_hidden_layers=layers, **sizes))
     rows = {word: at for at, word in enumerate(["", *WORDS])}
     vectors = torch.randn(len(rows), 96, generator=torch.Generator().manual_seed(0))
     model.embeddings.word_embeddings.weight.data = vectors[[rows[word] for word in senses.values()]]
+    for layer in model.encoder.layer:  # so that its attention is far from even
+        for seed, part in enumerate([layer.attention.self.query, layer.attention.self.key]):
+            part.weight.data = 0.15 * torch.randn(96, 96, generator=torch.Generator().manual_seed(seed))
     model.save_pretrained(folder)
     SentenceTransformer(modules=[Transformer(str(folder)), Pooling(96)]).save(str(folder), create_model_card=False)
     return str(folder)
@@ -128,6 +137,18 @@ def test_the_layer_leaves_the_threads_of_a_later_training_run_alone(semantic):
         ("We flew from Rome to Oslo", "We flew from Oslo to Rome", False),
         ("We sell cats and dogs here", "We sell dogs and cats here", True),
         ("In 1990 the old mill closed", "The old mill closed in 1990", True),
+        ("She went to Oslo with Ann", "She went with Ann to Oslo", True),
+        ("She went to Oslo with Ann", "She went to Ann with Oslo", False),
+        ("He was born on 4 May there", "He was born on May 4 there", True),
+        ("After the long war, Ann left town", "Ann left town after the long war", True),
+        ("They met the king's army", "They met the army of the king", True),
+        ("They met the king's army", "They met the army's king", False),
+        ("It lies on the River Leurda", "It lies on the Leurda River", True),
+        ("We sell cats, hens, and dogs", "We sell dogs, hens and cats", True),
+        ("He saw King Olaf and Ann", "He saw King Ann and Olaf", False),
+        ("Subtract 3 and 5 now", "Subtract 5 and 3 now", False),
+        ("A wide storm with a small eye", "A small storm with a broad eye", False),
+        ("Ann won the race and Bo lost the bet", "Ann won the race and Bo lost the race", False),
         ("What is the capital of Peru?", "What is the capital of Chile?", False),
         ("Find the largest prime here", "Find the smallest prime here", False),
         ("\u732b\u8ffd\u72d7", "\u72d7\u8ffd\u732b", False),
@@ -148,11 +169,86 @@ def test_the_guards_and_listed_terms_overrule_the_encoder(semantic):
     assert run(rows, domain_terms="terms.txt", **semantic).gone == {}
 
 
-def test_another_word_in_the_same_wording_is_no_paraphrase(semantic, monkeypatch):
-    rows = [f"{text(seed, 7)} {word}" for seed in range(40) for word in WORDS[seed : seed + 2]]
-    merged = len(run(rows, **semantic).gone)
-    monkeypatch.setattr(meanings, "_UNREWORDED_ALLOWANCE", 1)
-    assert 4 * merged < len(run(rows, **semantic).gone)
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The mill closed in 1990.", True),
+        ('After the war it was called "Old Mill".', True),
+        ("\u732b\u5728\u8ffd\u72d7\u3002", True),
+        ("The mill closed. Who built it?", False),
+        ("Which of these is a mill.", False),
+        ("Order the mills by age.", False),
+        ("For each mill, write a poem.", False),
+        ("The mill is yours if you want it.", False),
+        ("Review: a fine mill. Sentiment:", False),
+        ("\u8bf7\u8ffd\u72d7\u3002", False),
+    ],
+)
+def test_only_plain_sentences_are_statements(text, expected):
+    assert is_statement(text) == expected
+
+
+def test_the_alignment_pairs_equal_words_once_and_in_long_runs():
+    rng = random.Random(0)
+    for _ in range(200):
+        first = rng.choices(range(12), k=rng.randrange(40))
+        second = rng.choices(range(12), k=rng.randrange(40))
+        pairs = align(first, second, [True] * len(first))
+        assert all(first[own] == second[other] for own, other in pairs.items())
+        assert len(set(pairs.values())) == len(pairs)
+        assert align(first, first, [True] * len(first)) == {at: at for at in range(len(first))}
+    assert align([1, 9, 1, 2, 3], [1, 2, 3], [True] * 5) == {2: 0, 3: 1, 4: 2}
+    assert len(align([1, 2] * 20_000, [2, 1] * 20_000, [True] * 40_000)) > 39_900
+
+
+@pytest.mark.parametrize(
+    ("form", "goes"),
+    [
+        (lambda words: f"{words}.", True),
+        (lambda words: f"{words}?", False),
+        (lambda words: f"Write {words}.", False),
+        (lambda words: {"prompt": f"{words}.", "completion": "Yes"}, False),
+    ],
+    ids=["statement", "question", "command", "prompt"],
+)
+def test_one_other_word_makes_another_task(form, goes, semantic):
+    """Of 60 words, so that it moves the vector no more than a statement's rewording may."""
+    frame = words(0, 58)
+    rows = [form(" ".join([*frame[:30], word, *frame[30:]])) for word in (WORDS[0], WORDS[1], SYNONYMS[WORDS[0]])]
+    assert run(rows, **semantic | {"layers": "sentence"}).gone == ({1: 0, 2: 0} if goes else {2: 0})
+
+
+def test_one_other_word_in_a_short_statement_is_no_paraphrase(semantic):
+    assert run([f"{text(seed, 11)} {word}." for seed in range(40) for word in WORDS[:2]], **semantic).gone == {}
+
+
+@pytest.mark.parametrize("from_release", [False, True])
+def test_a_long_context_does_not_outweigh_its_question(from_release, semantic):
+    context = " ".join(f"{text(sentence, 12)}." for sentence in range(12))
+    question = text("question", 11)
+    settings = semantic | {"layers": "sentence", "index": "index"}
+    run([f"{context} {question} {WORDS[0]}?"], output="first.jsonl", **settings)
+    if from_release:
+        forget_what_the_release_did_not_store(Path("index"))
+    rows = [f"{context} {question} {word}?" for word in (WORDS[1], f"{WORDS[0]} {WORDS[2]}", SYNONYMS[WORDS[0]])]
+    assert run(rows, **settings).gone == {2: None}
+
+
+def forget_what_the_release_did_not_store(index):
+    manifest = json.loads((index / "manifest.json").read_text())
+    del manifest["settings"]["methods"]
+    [stored] = manifest["runs"]
+    for name in stored["shards"][0]["vectors"]:
+        path = index / stored["folder"] / name
+        arrays = {name: array for name, array in load_file(path).items() if name not in ("sizes", "tasks")}
+        store.write_arrays(str(path), arrays, 0)
+        stored["files"][name] = path.stat().st_size
+    (index / "manifest.json").write_text(json.dumps(manifest))
+
+
+def test_another_question_word_makes_another_task(semantic):
+    rows = [f"{word} {text(0, 9)}?" for word in ("Who", "Where", "What", "Which")]
+    assert run(rows, **semantic | {"layers": "sentence"}).gone == {3: 2}
 
 
 def test_a_shared_opening_or_a_short_answer_makes_no_duplicate(semantic):
@@ -223,7 +319,8 @@ def test_a_method_that_cannot_take_effect_is_refused(settings, message):
 
 
 @pytest.mark.parametrize("method", ["word_vectors", "attention"])
-def test_an_index_insists_on_the_methods_that_change_what_it_holds(method, semantic):
+def test_an_index_insists_on_the_methods_that_change_what_it_holds(method, semantic, tmp_path):
+    semantic = semantic | {"encoder": save_encoder(tmp_path / "encoder", False, layers=1)}
     run([text(0, 12)], index="plain", output="plain.jsonl", methods="none", **semantic)
     run([text(0, 12)], index="other", output="other.jsonl", methods=method, **semantic)
     with pytest.raises(DataError, match=f"made without {method}"):
@@ -231,3 +328,63 @@ def test_an_index_insists_on_the_methods_that_change_what_it_holds(method, seman
     with pytest.raises(DataError, match=f"made with --methods {method}"):
         run(["red"], index="other", **semantic)
     assert run([reworded(text(0, 12))], index="other", methods=f"{method},adaptive", **semantic).gone == {0: None}
+
+
+def test_attention_weights_each_token_by_what_it_receives(tmp_path):
+    name = save_encoder(tmp_path, False, layers=1)
+    texts = [text(0, 12), text(1, 5)]  # in one batch, so that the second is padded
+    found = encoder.load_encoder(name, by_attention=True).embed(texts, 1)
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+    for sentence, vector, mean in zip(texts, found, encoder.load_encoder(name).embed(texts, 1), strict=True):
+        ids = transformers.AutoTokenizer.from_pretrained(name)(sentence, return_tensors="pt")["input_ids"]
+        output = model(ids, output_attentions=True)
+        expected = output.attentions[0][0, 0].sum(dim=0) @ output.last_hidden_state[0]
+        np.testing.assert_allclose(vector, (expected / expected.norm()).detach(), atol=1e-3)
+        assert np.abs(vector - mean).max() > 0.01
+    run(texts, layers="sentence", encoder=name, methods="attention", index="index")
+    np.testing.assert_allclose(load_file(next(Path("index").glob("*/0.overview*")))["vectors"], found, atol=1e-3)
+
+
+def test_attention_needs_an_encoder_that_has_it(semantic):
+    with pytest.raises(DataError, match="needs an encoder with attention layers"):
+        run(["red"], methods="attention", **semantic)
+
+
+def test_adaptive_asks_for_more_where_all_rows_are_alike(semantic, monkeypatch):
+    def pair(seed, topic):
+        first = f"{frame} {text(seed, 4)}"
+        second = f"{' '.join(map(SYNONYMS.get, frame.split()))} {text(seed, 2)} {text(f'other {seed}', 2)}"
+        return [{"text": each, "topic": topic} for each in (first, second)]
+
+    frame = " ".join(WORDS[:22])
+    rows = [{"text": f"{frame} {text(row, 12)}", "topic": "alike"} for row in range(40)]
+    rows += [{"text": text(row, 16), "topic": "varied"} for row in range(100, 140)]
+    settings = semantic | {"layers": "sentence"}
+    for topic, goes in (("alike", False), ("varied", True)):
+        assert run(rows + pair(200, topic), methods="none", **settings).gone == {81: 80}
+        assert run(rows + pair(200, topic), methods="adaptive", **settings).gone == ({81: 80} if goes else {})
+    monkeypatch.setattr(inputs, "BLOCK_BYTES", 2000)
+    assert run(rows + pair(200, "alike"), methods="adaptive", threads=2, **settings).gone == {}
+
+
+def test_context_reads_a_short_answer_with_its_prompt(semantic):
+    prompt = words(0, 20)
+    echo = " ".join(prompt[:3])
+    answers = [WORDS[0], f"{echo} is {WORDS[0]}", f"{echo} is {WORDS[1]}", f"{echo} is not {WORDS[0]}"]
+    answers += [prompt[5], f"{prompt[6]} over {prompt[5]}"]
+    rows = [{"prompt": " ".join(prompt), "completion": answer} for answer in answers]
+    settings = semantic | {"layers": "sentence"}
+    assert run(rows, methods="none", **settings).gone == {}
+    assert run(rows, methods="context", **settings).gone == {1: 0}
+
+
+def test_topic_keeps_paraphrases_of_different_topics_apart(semantic):
+    sentence = words(0, 12)
+    topics = ["art", "law", " Law", None]
+    rows = [
+        {"text": " ".join([*map(SYNONYMS.get, sentence[: 3 * at]), *sentence[3 * at :]]), "topic": topic}
+        for at, topic in enumerate(topics)
+    ]
+    assert set(run(rows, methods="none", **semantic).gone) == {1, 2, 3}
+    gone = run(rows, methods="topic", **semantic).gone
+    assert (set(gone), gone[2]) == ({2, 3}, 1)
