@@ -155,7 +155,7 @@ def gsm8k(arguments: argparse.Namespace) -> None:
         "LaTeX, in a page": lambda item: page(numbers_as(r"\(\mathbf{{{}}}\)")(item)),
         "Bold numbers, in a page": lambda item: page(numbers_as("**{}**")(item)),
         "HTML, in a page": lambda item: page(
-            re.sub(r"(?<![\w#])\d+\b(?![.,]\d)", r'<span class="n">\g<0></span>', html.escape(item["question"]))
+            re.sub(r"(?<![\w#])\d+(?:[.,]\d+)*", r'<span class="n">\g<0></span>', html.escape(item["question"]))
         ),
         "Number words and separators, in a page": lambda item: page(
             re.sub(r"(?<![\w.,])\d+\b(?![.,]\d)", spelled, item["question"])
@@ -218,7 +218,7 @@ def chinese(arguments: argparse.Namespace) -> None:
     sentences = list({line[1][:8]: line[1] for line in lines if len(line[1]) > 20}.values())
     items = [{"question": text} for text in sentences[:1000]]
     rng = random.Random(0)
-    others = [text[::-1] for text in sentences[1000:]]
+    others = [f"\u3002{text[::-1]}\u3002" for text in sentences[1000:]]  # backwards, as some paraphrase an item
     plant(arguments, "Chinese, in a page", items, lambda item: item["question"].join(rng.sample(others, 2)))
 
 

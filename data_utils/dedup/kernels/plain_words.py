@@ -8,17 +8,22 @@ import numpy as np
 
 from data_utils.dedup.kernels.hashing import U64, Array, inner, kernel, signed
 from data_utils.dedup.kernels.tokens import NUMBER, tokenise, utf8_of
-from data_utils.dedup.kernels.word_lists import CHOICE_LETTERS, FUNCTION_WORDS, NEGATIONS, NUMBER_WORDS, OPPOSITES
+from data_utils.dedup.kernels.word_lists import CHOICE_LETTERS, FUNCTION_WORDS, NEGATIONS, NUMBER_WORDS
 
-# A word's marks. The lowest byte has the signs that follow it, and the next those of them that stand in a formula.
-PLUS, MINUS, TIMES, DIVIDED, LESS, GREATER, EQUALS, OTHER_SIGN = (1 << bit for bit in range(8))
+# A word's marks. The lowest bits have the signs that follow it, and the next those of them that stand in a formula.
+_SIGN_BITS = 10
+PLUS, MINUS, TIMES, DIVIDED, POWER, PERCENT, LESS, GREATER, EQUALS, OTHER_SIGN = (1 << bit for bit in range(_SIGN_BITS))
 ARITHMETIC = OTHER_SIGN - 1
-IN_FORMULA = 0xFF << 8
-NUMERIC, FUNCTION, NEGATION, HAS_OPPOSITE, UNSPACED, MAYBE_MARKUP, LABEL = (1 << bit for bit in range(16, 23))
-ENDS_SENTENCE, ENDS_LINE, ASKS, INTRODUCES = (1 << bit for bit in range(23, 27))
+_ANY_SIGN = ARITHMETIC | OTHER_SIGN
+IN_FORMULA = _ANY_SIGN << _SIGN_BITS
+NUMERIC, FUNCTION, NEGATION, REQUESTS, MAYBE_MARKUP = (1 << bit for bit in range(20, 25))
+UNSPACED, NAME, ENDS_SENTENCE, ENDS_LINE, ASKS, INTRODUCES = (1 << bit for bit in range(25, 31))
 _TAG_SHIFT = 32
+_TAG_BITS = 31
 TAGS = -1 << _TAG_SHIFT  # a bit for the name of each tag that follows
-_SIGN, _PLAIN, _SPELLED = (1 << bit for bit in range(27, 30))  # only in the lexicon, with a number's value above them
+# Only in the lexicon, with a spelled number's value above them.
+_SIGN, _NO_NUMBER, _SPELLED = (1 << bit for bit in range(_TAG_SHIFT, _TAG_SHIFT + 3))
+_VALUE_SHIFT = _TAG_SHIFT + 3
 
 _SIGNS = {
     PLUS: "+",
@@ -28,7 +33,8 @@ _SIGNS = {
     LESS: "< \u2264",
     GREATER: "> \u2265",
     EQUALS: "=",
-    OTHER_SIGN: "% percent",
+    POWER: "^",
+    PERCENT: "% percent",
     0: "$ |",
 }
 # What is left of LaTeX's commands and HTML's entities in stored tokens, which have no backslash or ampersand.
@@ -36,6 +42,9 @@ LAYOUT_COMMANDS = """text textbf textit textrm texttt emph mathrm mathbf mathit 
     dfrac tfrac left right quad qquad displaystyle operatorname item noindent newline par"""
 _LEFT_OF_MARKUP = f"""{LAYOUT_COMMANDS} times cdot div le leq ge geq textdollar amp nbsp quot apos lt gt rsquo lsquo
     rdquo ldquo ndash mdash dollar x27 x2019 34 36 39 039 160 8217"""
+_QUESTION_WORDS = {"who", "whom", "whose", "which", "what", "when", "where"}
+_REQUESTS = """how why please answer summarize summarise extract list name give tell find explain describe write provide
+    mention identify classify translate rewrite compare create calculate compute solve 请 什 哪 谁"""
 _LONGEST_TAG = 64  # tokens
 _LARGEST_SPELLED = 20_000
 _SLOTS = 2**14
@@ -60,18 +69,17 @@ def lexicon() -> Lexicon:
     for sign, spellings in _SIGNS.items():
         entries |= dict.fromkeys(words_of(spellings.split()), _SIGN | sign)
     lists = {
-        FUNCTION: sorted(FUNCTION_WORDS | {"and"}),
+        FUNCTION: sorted(FUNCTION_WORDS - _QUESTION_WORDS | {"and"}),
         NEGATION: sorted(NEGATIONS),
-        HAS_OPPOSITE: [word for pair in OPPOSITES for word in pair],
-        MAYBE_MARKUP: _LEFT_OF_MARKUP.split(),
-        LABEL: [*"abcde"],
-        _PLAIN: list(CHOICE_LETTERS),
+        REQUESTS: [*sorted(_QUESTION_WORDS), *_REQUESTS.split()],
+        MAYBE_MARKUP: [*_LEFT_OF_MARKUP.split(), *"abcde"],
+        _NO_NUMBER: list(CHOICE_LETTERS),
     }
     for mark, words in lists.items():
         entries |= {token: entries.get(token, 0) | mark for token in words_of(words)}
     for word, value in NUMBER_WORDS.items():
         if value <= 1000 and _is_cardinal(word):
-            entries[words_of([word])[0]] = _SPELLED | int(value) << 32
+            entries[words_of([word])[0]] = _SPELLED | int(value) << _VALUE_SHIFT
     found = Lexicon(np.zeros(_SLOTS, np.uint32), np.zeros(_SLOTS, np.int64), np.empty(0, np.uint32))
     for token, entry in entries.items():
         slot = token % _SLOTS
@@ -110,7 +118,7 @@ def _sign_at(known: Lexicon, tokens: Array, at: int) -> int:
     if at >= len(tokens):
         return -1
     entry = _entry(known, tokens[at])
-    return entry & (_SIGN | 0xFF) if entry & _SIGN else 0
+    return entry & (_SIGN | _ANY_SIGN) if entry & _SIGN else 0
 
 
 @inner
@@ -139,10 +147,10 @@ def _end_of_markup(known: Lexicon, tokens: Array, start: int) -> int:
 @inner
 def _spelled_number(known: Lexicon, tokens: Array, start: int) -> tuple[int, int]:
     """The value and the end of a number in English or Chinese words."""
-    total = last = _entry(known, tokens[start]) >> 32
+    total = last = _entry(known, tokens[start]) >> _VALUE_SHIFT
     end = start + 1
     while end < len(tokens) and _entry(known, tokens[end]) & _SPELLED:
-        value = _entry(known, tokens[end]) >> 32
+        value = _entry(known, tokens[end]) >> _VALUE_SHIFT
         if value in (10, 100, 1000) and 0 < last < value and total + last * (value - 1) < _LARGEST_SPELLED:
             total += last * (value - 1)
             last *= value
@@ -166,7 +174,7 @@ def _punctuation(data: Array, start: int, end: int) -> int:
             code = ord(".") if code == 0x3002 else code - 0xFEE0
         if code == ord("\n"):
             marks |= ENDS_SENTENCE | ENDS_LINE
-        elif code == ord(":"):
+        elif code == ord(":") and not (at + 1 < len(data) and ord("0") <= data[at + 1] <= ord("9")):
             marks |= ENDS_SENTENCE | INTRODUCES
         elif code == ord("?"):
             marks |= ENDS_SENTENCE | ASKS
@@ -189,28 +197,30 @@ def _read_text(
         is_number = tokens[start] & 3 == NUMBER
         after = 0
         if entry & _SIGN:
-            sign = entry & 0xFF
+            sign = entry & _ANY_SIGN
             end = _end_of_markup(known, tokens, start) if sign == LESS else start
             if end > start:
                 name = tokens[start + 1] >> 2
-                after = 0 if _entry(known, tokens[start + 1]) & _SIGN else 1 << _TAG_SHIFT + name % 31
+                after = 0 if _entry(known, tokens[start + 1]) & _SIGN else 1 << _TAG_SHIFT + name % _TAG_BITS
                 at = end
             elif sign == TIMES and at < len(tokens) and tokens[at] >> 2 == word:
                 at += 1  # bold
             elif count and not marks[count - 1] & ENDS_SENTENCE:
-                after = sign | sign << 8 if is_number else sign
+                after = sign | sign << _SIGN_BITS if is_number else sign
         else:
             if entry & _SPELLED:
                 value, at = _spelled_number(known, tokens, start)
                 word = known.numerals[value]
                 entry = _entry(known, word << 2)
             words[count] = word
-            marks[count] = entry & _SIGN - 1 | (NUMERIC if is_number and not entry & _PLAIN else 0)
+            marks[count] = entry & _SIGN - 1 | (NUMERIC if is_number and not entry & _NO_NUMBER else 0)
             if len(ranges):
                 origins[count, 0] = ranges[start, 0]
                 origins[count, 1] = ranges[at - 1, 1]
                 is_one_character = ranges[start, 1] - ranges[start, 0] == 3 and data[ranges[start, 0]] >= 0xE0
                 marks[count] |= UNSPACED if is_one_character else 0
+                if ord("A") <= data[ranges[start, 0]] <= ord("Z") and count and not entry & FUNCTION:
+                    marks[count] |= 0 if marks[count - 1] & ENDS_SENTENCE else NAME
             count += 1
         if len(ranges) and at < len(tokens):
             after |= _punctuation(data, ranges[at - 1, 1], ranges[at, 0])
@@ -247,22 +257,14 @@ def read_words(
 
 
 @kernel
-def without_markup(words: Array, marks: Array, bounds: Array) -> tuple[Array, Array, Array]:
-    """Leaves out what may be markup or a choice's letter, which stored tokens cannot tell from words.
-
-    Returns the other words, their bounds, and which were taken.
-    """
+def outline(words: Array, marks: Array, bounds: Array) -> tuple[Array, Array]:
+    """The words and their bounds, less what may be markup or a choice's letter: tokens alone cannot tell."""
     left = np.empty(len(words), np.uint32)
-    taken = np.empty(len(words), np.bool_)
     left_bounds = np.zeros(len(bounds), np.int64)
     filled = U64(0)
     for text in range(len(bounds) - 1):
-        before = 0
         for at in range(U64(bounds[text]), U64(bounds[text + 1])):
-            is_label = (marks[at] & LABEL != 0) & ((marks[at] | before) & ARITHMETIC == 0)
-            taken[at] = not is_label | (marks[at] & MAYBE_MARKUP != 0)
             left[filled] = words[at]
-            filled += U64(taken[at])
-            before = marks[at]
+            filled += U64(marks[at] & MAYBE_MARKUP == 0)
         left_bounds[text + 1] = filled
-    return left[: signed(filled)], left_bounds, taken
+    return left[: signed(filled)], left_bounds

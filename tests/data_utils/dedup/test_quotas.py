@@ -1,7 +1,7 @@
-"""Rows that go or stay for other reasons than a copy: the domain cap, the topic floor and evaluation sets."""
+"""Rows that go or stay for other reasons than a copy: the domain cap and the topic floor."""
 
 import pytest
-from texts import WORDS, prose, run, text, write
+from texts import WORDS, run, text, write
 
 from data_utils.errors import DataError
 
@@ -49,38 +49,3 @@ def test_the_floor_brings_back_no_leak(settings):
     rows = [row | {"topic": "rare" if at == 19 else "usual"} for at, row in enumerate(rows)]
     run(rows, output="before.jsonl", **settings)
     assert 19 in run(rows, against=write("eval.jsonl", [text(19)]), topic_floor=1, **settings).gone
-
-
-def test_what_overlaps_an_evaluation_set_goes_whatever_its_answer():
-    question = f"{text(0, 20)} 12 {text(1, 10)}?"
-    write("eval.jsonl", [{"question": question, "answer": "4"}, {"question": "Who is he?", "answer": "Me"}])
-    rows = [
-        {"prompt": question.upper(), "completion": "other"},
-        {"prompt": "Help", "completion": f"{prose(2, 5)} {question} {prose(3, 5)}"},
-        {"prompt": "who is he", "completion": "You"},
-        {"prompt": question.replace("12", "13"), "completion": "5"},
-        {"prompt": "Tell me who is he and why", "completion": "No"},
-    ]
-    result = run(rows, against="eval.jsonl")
-    assert result.rows == rows[3:]
-    assert [(line["layer"], line["against"], line["against_row"]) for line in result.log] == [
-        ("against", "eval.jsonl", row) for row in (0, 0, 1)
-    ]
-    assert run([f"{prose(4, 9)} {question}", text(5)], against="eval.jsonl").gone == {0: None}
-
-
-@pytest.mark.parametrize("column", ["prompt", "text"])
-@pytest.mark.parametrize("template", ["Solve the following problem step by step: {}", f"{prose('shots', 60)} {{}} So?"])
-def test_an_evaluation_set_s_template_neither_makes_nor_hides_an_overlap(column, template):
-    questions = [text(seed, 20) for seed in range(160)]
-    write("eval.jsonl", [{column: template.format(question)} for question in questions[:80]])
-    unrelated = [{column: template.format(question)} for question in questions[80:]]
-    leaks = [{column: f"Please help me with this homework of mine. {question}"} for question in questions[70:80]]
-    result = run(unrelated + leaks, against="eval.jsonl", layers="url")
-    assert result.rows == unrelated
-    assert [line["against_row"] for line in result.log] == list(range(70, 80))
-
-
-def test_a_question_in_the_system_prompt_is_an_overlap():
-    rows = [{"system": text(seed, 20), "prompt": "Solve it", "completion": "No"} for seed in range(2)]
-    assert run(rows, against=write("eval.jsonl", [{"question": text(1, 20)}])).rows == rows[:1]

@@ -8,9 +8,10 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.kernels.containment import GramTable, gram_table, grams_of, spread_over_words, text_hashes
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of, joined
-from data_utils.dedup.kernels.plain_words import without_markup
+from data_utils.dedup.kernels.plain_words import ENDS_SENTENCE
 from data_utils.dedup.kernels.row_tokens import BAD, CHOSEN, PROMPT
-from data_utils.dedup.match.against.texts import CHOICES, Words, read_rows, words_in
+from data_utils.dedup.kernels.tokens import utf8_of
+from data_utils.dedup.match.against.texts import CHOICES, Outline, Words, read_rows, words_in
 from data_utils.dedup.signature import Rules, Shard
 
 GRAM = 4
@@ -28,13 +29,14 @@ class Items(NamedTuple):
     rows: Array  # of each item, in the job
     kinds: Array
     first_parts: Array
+    cores: Array  # the start and end of each prompt's words without the sentences of a template around them
     words: Array
     marks: Array
     holders: Array  # of each word: how many items have it in the same phrase, up to TEMPLATE
     bounds: Array  # of each part
     token_counts: Array
     needed: Array  # of each part, the n-grams that propose it
-    prompt_hashes: Array  # sorted, of what stored tokens give
+    prompt_hashes: Array  # sorted, of their outlines
     keys: Array  # sorted, as `prompt_keys` gives them
     key_items: Array
 
@@ -44,6 +46,10 @@ def load_items(url: str) -> tuple[Items, list[GramTable]]:
     names = GramTable._fields[1:]
     tables = [GramTable(width, *(file.view(f"{name}{width}") for name in names)) for width in file.notes]
     return Items(*map(file.view, Items._fields)), tables
+
+
+def prompt_hashes(outline: Outline, first_parts: Array) -> Array:
+    return text_hashes(outline.words, outline.bounds[first_parts + PROMPT], outline.bounds[first_parts + PROMPT + 1])
 
 
 def prompt_keys(found: Words, first_parts: Array) -> Array:
@@ -58,65 +64,83 @@ def prompt_keys(found: Words, first_parts: Array) -> Array:
 
 
 def write_items(shards: Sequence[Shard], rules: Rules, url: str) -> None:
-    """A task. An item that repeats an earlier one is left out."""
-    rows, kinds, first_parts, found = _read(shards, rules)
+    """A task, which holds all the items."""
+    rows, kinds, first_parts, found, outline = _read(shards, rules)
     keys = prompt_keys(found, first_parts[:-1])
     part_items = np.repeat(np.arange(len(rows)), np.diff(first_parts))
     slots = np.arange(len(part_items)) - first_parts[part_items]
-    words, bounds, taken = without_markup(found.words, found.marks, found.bounds)
-    # Items with the same prompt and choices count as one holder, and their equal parts as one part.
-    _, part_tasks = np.unique(keys[part_items, 0], return_inverse=True)
+    # Items with the same prompt and choices count as one holder, and only the first of their equal parts is proposed.
+    tasks = np.unique(keys[:, 0], return_inverse=True)[1][part_items]
     identities = text_hashes(found.words, found.bounds[:-1], found.bounds[1:]) * GOLDEN + keys[part_items, 0]
     is_first = np.zeros(len(slots), bool)
     is_first[np.unique(identities + (slots == PROMPT), return_index=True)[1]] = True
-    holders, needed, tables = _index(words, bounds, part_tasks, slots, is_first)
+    parts = _Parts(slots, tasks, (slots > PROMPT) & (slots != CHOICES), is_first)
+    holders = _count_holders(found.words, found.bounds, parts)[2]
+    _mark_labels(found, holders, np.flatnonzero(is_first & (slots == PROMPT)))
+    needed, tables = _tables(outline, parts)
 
     prompts = first_parts[:-1] + PROMPT
     has_prompt = np.flatnonzero(found.bounds[prompts + 1] > found.bounds[prompts])
     order = keys[has_prompt].ravel().argsort(kind="stable")
-    items = Items(
-        rows,
-        kinds,
-        first_parts,
-        found.words,
-        found.marks,
-        _with_left_out(holders, taken, found.bounds),
-        found.bounds,
-        found.token_counts,
-        needed,
-        np.unique(text_hashes(words, bounds[prompts], bounds[prompts + 1])[has_prompt]),
-        keys[has_prompt].ravel()[order],
-        has_prompt[order // 3],
-    )
-    arrays = items._asdict()
+    arrays = Items(
+        rows=rows,
+        kinds=kinds,
+        first_parts=first_parts,
+        cores=_cores(found, holders, prompts),
+        words=found.words,
+        marks=found.marks,
+        holders=holders,
+        bounds=found.bounds,
+        token_counts=found.token_counts,
+        needed=needed,
+        prompt_hashes=np.unique(prompt_hashes(outline, first_parts[has_prompt])),
+        keys=keys[has_prompt].ravel()[order],
+        key_items=has_prompt[order // keys.shape[1]],
+    )._asdict()
     for table in tables:
         arrays |= {f"{name}{table.width}": getattr(table, name) for name in GramTable._fields[1:]}
     store.write_arrays(url, arrays, [table.width for table in tables])
 
 
-def _read(shards: Sequence[Shard], rules: Rules) -> tuple[Array, Array, Array, Words]:
+def _read(shards: Sequence[Shard], rules: Rules) -> tuple[Array, Array, Array, Words, Outline]:
+    """The items' rows, kinds and first parts, and the parts' words and outlines."""
     rows = []
     kinds = []
     counts = []
     pieces = []
+    outlines = []
     first_row = 0
     for shard in shards:
         own = np.flatnonzero(shard.open()["kinds"] != BAD)
         if len(own):
             read = list(read_rows(shard, rules, own))
+            texts = [text for row in read for text in row.texts]
             rows.append(first_row + own)
             kinds += [row.kind for row in read]
             counts += [len(row.texts) for row in read]
-            pieces.append(words_in([text for row in read for text in row.texts])._replace(byte_ranges=np.empty(0)))
+            pieces.append(words_in(texts)._replace(byte_ranges=np.empty(0)))
+            outlines.append(Outline.of_texts(*utf8_of(texts)))
         first_row += shard.rows
     found = Words(
         joined((piece.words for piece in pieces), np.uint32),
         joined((piece.marks for piece in pieces), np.int64),
-        bounds_of(joined((np.diff(piece.bounds) for piece in pieces), np.int64)),
+        _joined_bounds(pieces),
         np.empty(0),
         joined((piece.token_counts for piece in pieces), np.int64),
     )
-    return joined(rows, np.int64), np.array(kinds, np.uint8), bounds_of(counts), found
+    outline = Outline(joined((piece.words for piece in outlines), np.uint32), _joined_bounds(outlines))
+    return joined(rows, np.int64), np.array(kinds, np.uint8), bounds_of(counts), found, outline
+
+
+def _joined_bounds(pieces: Sequence[Words | Outline]) -> Array:
+    return bounds_of(joined((np.diff(piece.bounds) for piece in pieces), np.int64))
+
+
+class _Parts(NamedTuple):
+    slots: Array  # within their items
+    tasks: Array
+    is_answer: Array
+    is_first: Array
 
 
 class _Grams(NamedTuple):
@@ -150,23 +174,52 @@ def _changes(values: Array) -> Array:
     return np.concatenate([[True], values[1:] != values[:-1]])[: len(values)]
 
 
-def _index(
-    words: Array, bounds: Array, tasks: Array, slots: Array, is_first: Array
-) -> tuple[Array, Array, list[GramTable]]:
-    """Each word's holders, the n-grams that each part needs, and the tables."""
-    is_answer = (slots > PROMPT) & (slots != CHOICES)
+def _count_holders(words: Array, bounds: Array, parts: _Parts) -> tuple[_Grams, Array, Array]:
+    """The n-grams, how many items hold each, and the same for each word: the most of any n-gram that it is in."""
     # In this order a task's parts are together, and its answers come last.
-    found = _Grams.of(words, bounds, np.lexsort((is_answer, tasks)), GRAM)
-    opens_task = found.is_new(tasks[found.parts])
+    found = _Grams.of(words, bounds, np.lexsort((parts.is_answer, parts.tasks)), GRAM)
+    opens_task = found.is_new(parts.tasks[found.parts])
     # An answer's words are stock wherever else they stand, but a prompt's only among prompts.
-    of_prompt = ~is_answer[found.parts]
+    of_prompt = ~parts.is_answer[found.parts]
     counts = np.where(of_prompt, found.total(opens_task & of_prompt), found.total(opens_task))
     # What an answer quotes from its prompt tells no more of it than the prompt does.
     counts[~of_prompt & of_prompt[opens_task][np.cumsum(opens_task) - 1]] = TEMPLATE
     counts = np.minimum(counts, TEMPLATE).astype(np.uint8)
-    starts = bounds[found.parts] + found.places
-    holders = spread_over_words(counts, starts, GRAM, len(words))
+    return found, counts, spread_over_words(counts, bounds[found.parts] + found.places, GRAM, len(words))
 
+
+def _mark_labels(found: Words, holders: Array, prompts: Array) -> None:
+    """A shared first or last sentence, such as "Answer:", is a template too, though it is shorter than an n-gram."""
+    prompts = prompts[np.diff(found.bounds)[prompts] > GRAM]
+    for length in range(1, GRAM):
+        for starts, last in ((found.bounds[prompts], length - 1), (found.bounds[prompts + 1] - length, -1)):
+            starts = starts[found.marks[starts + last] & ENDS_SENTENCE != 0]
+            hashes = text_hashes(found.words, starts, starts + length)
+            _, labels, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+            holders[starts[counts[labels] >= TEMPLATE, None] + np.arange(length)] = TEMPLATE
+
+
+def _cores(found: Words, holders: Array, prompts: Array) -> Array:
+    """From the first sentence with a word of its own to the last; all of a prompt that has none: [prompts, 2]."""
+    starts = found.bounds[prompts]
+    ends = found.bounds[prompts + 1]
+    cores = np.stack([starts, ends], axis=1)
+    own = np.flatnonzero(holders < TEMPLATE)
+    first = own.searchsorted(starts)
+    last = own.searchsorted(ends) - 1
+    has_own = first <= last
+    edges = np.concatenate([[0], np.flatnonzero(found.marks & ENDS_SENTENCE) + 1])  # every text ends a sentence
+    cores[has_own, 0] = edges[edges.searchsorted(own[first[has_own]], "right") - 1]
+    cores[has_own, 1] = edges[edges.searchsorted(own[last[has_own]], "right")]
+    return cores - starts[:, None]
+
+
+def _tables(outline: Outline, parts: _Parts) -> tuple[Array, list[GramTable]]:
+    """How many of its n-grams propose each part, and the tables of them."""
+    words, bounds = outline
+    slots, _, is_answer, is_first = parts
+    found, counts, holders = _count_holders(words, bounds, parts)
+    starts = bounds[found.parts] + found.places
     own_before = bounds_of(holders < TEMPLATE)
     is_listed = found.is_new(found.parts) & is_first[found.parts]
     is_key = is_listed & (counts < TEMPLATE)
@@ -193,19 +246,4 @@ def _index(
             parts, keys = np.unique(found.parts, return_counts=True)
             needed[parts] = np.maximum(_NEEDED_SHARE_IF_SHORT * keys, 1)
             waiting = np.setdiff1d(waiting, parts)
-    return holders, needed.astype(np.int64), tables
-
-
-def _with_left_out(holders: Array, taken: Array, bounds: Array) -> Array:
-    """A word that the n-grams leave out is shared as much as the less shared of its neighbours in its text."""
-    padded = np.concatenate([[TEMPLATE], holders, [TEMPLATE]]).astype(np.uint8)
-    before = bounds_of(taken)
-    left_out = np.flatnonzero(~taken)
-    texts = bounds.searchsorted(left_out, "right") - 1
-    ranks = before[left_out]
-    earlier = np.where(ranks > before[bounds[texts]], padded[ranks], TEMPLATE)
-    later = np.where(ranks < before[bounds[texts + 1]], padded[ranks + 1], TEMPLATE)
-    found = np.empty(len(taken), np.uint8)
-    found[taken] = holders
-    found[left_out] = np.minimum(earlier, later)
-    return found
+    return needed.astype(np.int64), tables

@@ -3,18 +3,20 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from data_utils.dedup import store
-from data_utils.dedup.kernels.containment import GramTable, scan, text_hashes
+from data_utils.dedup.kernels.containment import GramTable, scan
 from data_utils.dedup.kernels.hashing import Array, bounds_of
-from data_utils.dedup.kernels.plain_words import without_markup
 from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, PROMPT
-from data_utils.dedup.match.against.evidence import Leak, Page, find_leak
-from data_utils.dedup.match.against.items import GRAM, Items, load_items, prompt_keys, write_items
-from data_utils.dedup.match.against.texts import CHOICES, Row, Words, read_rows, stored_words, unmarked, words_in
+from data_utils.dedup.kernels.tokens import utf8_of
+from data_utils.dedup.match.against.alignment import Text
+from data_utils.dedup.match.against.evidence import Comparison, Leak, Page
+from data_utils.dedup.match.against.items import GRAM, Items, load_items, prompt_hashes, prompt_keys, write_items
+from data_utils.dedup.match.against.texts import CHOICES, Outline, Row, Words, place_in, read_rows, words_in
 from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.signature import Job, Rules, Shard
 
@@ -23,7 +25,7 @@ LONGEST_PASSAGE = 500  # characters, in the log
 _MOST_CANDIDATES = 16  # items that one row is compared with
 _FEWEST_HITS = 4
 _WRITTEN_CHOICES = re.compile(
-    r"(?is)(?<![^\s(])(?:a[.):].{1,500}?[\s(]b|1[.)]\s.{1,500}?[\s(]2)[.):]|\n[-*] .+?\n[-*] "
+    r"(?is)(?<![^\s(])(?:a[.):].{1,500}?[\s(]b|1[.)]\s.{1,500}?[\s(]2)[.):]|\n[-*] .{1,500}?\n[-*] "
 )
 
 
@@ -49,41 +51,50 @@ def _scan_shard(shard: Shard, rules: Rules, items_url: str, remarks_url: str) ->
     """The rows that go, with their items' rows and their scores."""
     items, tables = load_items(items_url)
     suspects = _suspects(shard, rules, items, tables)
-    leaks: dict[int, Leak] = {}
-    remarks = {}
-    if len(suspects):
-        rows = list(read_rows(shard, rules, suspects))
-        found = words_in([text for row in rows for text in row.texts])
-        first_parts = bounds_of([len(row.texts) for row in rows])
-        for number, candidates in enumerate(_candidates(found, first_parts, items, tables)):
-            row = rows[number]
-            bounds = found.bounds[first_parts[number] : first_parts[number + 1] + 1]
-            own = slice(bounds[0], bounds[-1])
-            has_choices = bool(row.texts[CHOICES] or _WRITTEN_CHOICES.search(row.texts[PROMPT]))
-            tokens = found.token_counts[first_parts[number] + PROMPT]
-            page = Page(found.words[own], found.marks[own], bounds - bounds[0], row.kind, tokens, has_choices)
-            if all_leaks := [leak for item, places in candidates if (leak := find_leak(items, item, places, page))]:
-                leak = leaks[int(suspects[number])] = max(all_leaks, key=lambda leak: (leak.evidence, -leak.item))
-                remarks[int(suspects[number])] = _remark(leak, row, page, found.byte_ranges[own])
-    if remarks:
-        store.write_bytes(remarks_url, json.dumps(remarks).encode())
-    keepers = items.rows[[leak.item for leak in leaks.values()]]
-    return np.array(list(leaks), np.int64), keepers, np.array([leak.score for leak in leaks.values()], np.float32)
+    rows = list(read_rows(shard, rules, suspects)) if len(suspects) else []
+    leaks = {int(suspects[number]): (leak, remark) for number, leak, remark in _leaks(rows, items, tables)}
+    if leaks:
+        store.write_bytes(remarks_url, json.dumps({row: remark for row, (_, remark) in leaks.items()}).encode())
+    keepers = items.rows[[leak.item for leak, _ in leaks.values()]]
+    scores = np.array([leak.score for leak, _ in leaks.values()], np.float32)
+    return np.array(list(leaks), np.int64), keepers, scores
+
+
+def _leaks(rows: list[Row], items: Items, tables: list[GramTable]) -> Iterator[tuple[int, Leak, dict[str, Any]]]:
+    """Of each row that holds an item: its number, its best leak, and the keys for its line in the log."""
+    texts = [text for row in rows for text in row.texts]
+    found = words_in(texts)
+    outline = Outline.of_texts(*utf8_of(texts))
+    everything = Text(found.words, found.marks, np.zeros(len(found.words), np.uint8))
+    first_parts = bounds_of([len(row.texts) for row in rows])
+    for number, candidates in enumerate(_candidates(found, outline, first_parts, items, tables)):
+        row = rows[number]
+        bounds = found.bounds[first_parts[number] : first_parts[number + 1] + 1]
+        own = slice(bounds[0], bounds[-1])
+        tokens = found.token_counts[first_parts[number] + PROMPT]
+        page = Page(everything.where(own), bounds - bounds[0], row.kind, tokens, partial(_has_choices, row))
+        leaks = [leak for item, places in candidates if (leak := Comparison(items, item, places, page).leak())]
+        if leaks:
+            best = max(leaks, key=lambda leak: (leak.evidence, -leak.item))
+            yield number, best, _remark(best, row, page, found.byte_ranges[own])
+
+
+def _has_choices(row: Row) -> bool:
+    return bool(row.texts[CHOICES] or _WRITTEN_CHOICES.search(row.texts[PROMPT]))
 
 
 def _suspects(shard: Shard, rules: Rules, items: Items, tables: list[GramTable]) -> Array:
     """The rows that have an item's prompt, or enough of its n-grams."""
-    words, bounds, _ = without_markup(*stored_words(shard, rules))
+    outline = Outline.of_shard(shard, rules)
     first_parts = np.arange(shard.rows + 1) * FIELDS
-    hashes = text_hashes(words, bounds[first_parts[:-1] + PROMPT], bounds[first_parts[:-1] + PROMPT + 1])
+    hashes = prompt_hashes(outline, first_parts[:-1])
     is_suspect = items.prompt_hashes.searchsorted(hashes, "right") > items.prompt_hashes.searchsorted(hashes)
-    is_suspect[_hits(words, bounds, first_parts, items, tables, True)[:, 0]] = True
+    is_suspect[_hits(outline, first_parts, items, tables, True)[:, 0]] = True
     return np.flatnonzero(is_suspect & (shard.open()["kinds"] != BAD))
 
 
-def _hits(
-    words: Array, bounds: Array, first_parts: Array, items: Items, tables: list[GramTable], one_a_row: bool
-) -> Array:
+def _hits(outline: Outline, first_parts: Array, items: Items, tables: list[GramTable], one_a_row: bool) -> Array:
+    words, bounds = outline
     # A row's prompt may also be a small piece of a long item.
     enough = np.maximum((np.diff(bounds)[first_parts[:-1] + PROMPT] - GRAM) // 3, _FEWEST_HITS)
     return np.concatenate(
@@ -92,7 +103,7 @@ def _hits(
 
 
 def _candidates(
-    found: Words, first_parts: Array, items: Items, tables: list[GramTable]
+    found: Words, outline: Outline, first_parts: Array, items: Items, tables: list[GramTable]
 ) -> list[list[tuple[int, dict[int, int]]]]:
     """For each row its likeliest items, each with the place of a hit in those of its parts that had enough."""
     candidates: list[dict[int, dict[int, int]]] = [{} for _ in first_parts[1:]]
@@ -101,8 +112,7 @@ def _candidates(
     ends = np.minimum(items.keys.searchsorted(keys, "right"), starts + _MOST_CANDIDATES // 4)
     for row, column in np.argwhere(ends > starts).tolist():
         candidates[row] |= {item: {} for item in items.key_items[starts[row, column] : ends[row, column]].tolist()}
-    words, bounds, _ = without_markup(found.words, found.marks, found.bounds)
-    hits = _hits(words, bounds, first_parts, items, tables, False)
+    hits = _hits(outline, first_parts, items, tables, False)
     hits = hits[np.lexsort((hits[:, 1], -(hits[:, 2] ** 2) / items.needed[hits[:, 1]]))]
     owners = items.first_parts.searchsorted(hits[:, 1], "right") - 1
     for (row, part, _, place), item in zip(hits.tolist(), owners.tolist(), strict=True):
@@ -117,9 +127,8 @@ def _remark(leak: Leak, row: Row, page: Page, byte_ranges: Array) -> dict[str, A
     slot = int(np.bincount(slots).argmax())
     places = leak.places[slots == slot]
     text = row.texts[slot]
-    data = unmarked(text).encode()
-    start = len(data[: byte_ranges[places.min(), 0]].decode())
-    end = len(data[: byte_ranges[places.max(), 1]].decode())
+    start = place_in(text, int(byte_ranges[places.min(), 0]))
+    end = place_in(text, int(byte_ranges[places.max(), 1]))
     return {
         "against_part": leak.part,
         "passage": text[start : min(end, start + LONGEST_PASSAGE)],

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_utils.dedup.kernels.hashing import Array, read_only
-from data_utils.dedup.kernels.plain_words import LAYOUT_COMMANDS, lexicon, read_words
+from data_utils.dedup.kernels.plain_words import LAYOUT_COMMANDS, lexicon, outline, read_words
 from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, TEXT
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
 from data_utils.dedup.rows.blocks import LineBlock, ReadBlock, read_table
@@ -35,12 +35,21 @@ _MOST_ANSWERS = 8
 
 _MARKUP = re.compile(
     r"&#?\w{1,8};|\\[a-zA-Z]+|\\[][(),;!]|\{,\}|\}\{|\]\(https?://[^\s)]{1,500}\)"
-    r"|\.(?<=\d\.)\d{0,8}0(?![\d.]\d|\w)|x(?:(?<=\dx)|(?<=\d x))(?= ?\$?\d)"
+    r"|[\u2009\u202f](?<=\d.)(?=\d{3})|\.(?<=\d\.)\d{0,8}0(?![.]?\d)|x(?<=\d x)(?= \$?\d)|[0-9](?:x(?=\d)|(?=[a-zA-Z]))"
 )
-_NOTHING = "\u00ad"  # folds to no character
 _MEANINGS = {
     **{f"\\{name}": " " for name in (*LAYOUT_COMMANDS.split(), "textdollar", *"[]();!")},
-    **{"\\times": "*", "\\cdot": "*", "x": "*", "\\div": "/", "}{": "/", "{,}": ",", "\\,": ""},
+    **{
+        "\\times": "*",
+        "\\cdot": "*",
+        "x": "*",
+        "\\div": "/",
+        "}{": "/",
+        "{,}": ",",
+        "\\,": "",
+        "\u2009": "",
+        "\u202f": "",
+    },
     **{"\\le": "\u2264", "\\leq": "\u2264", "\\ge": "\u2265", "\\geq": "\u2265"},
 }
 
@@ -61,16 +70,56 @@ class Words(NamedTuple):
     token_counts: Array  # of each text, with its signs
 
 
+class Outline(NamedTuple):
+    """The words of some texts as far as their stored tokens tell them, which is enough to propose an item."""
+
+    words: Array
+    bounds: Array
+
+    @classmethod
+    def of_tokens(cls, tokens: Array, bounds: Array) -> "Outline":
+        no_data = read_only(np.empty(0, np.uint8))
+        return cls(*outline(*read_words(lexicon(), tokens, bounds, no_data, bounds, np.empty((0, 2), np.int32))[:3]))
+
+    @classmethod
+    def of_texts(cls, data: Array, bounds: Array) -> "Outline":
+        found = tokenise(data, bounds)
+        return cls.of_tokens(found.tokens, found.bounds)
+
+    @classmethod
+    def of_shard(cls, shard: Shard, rules: Rules) -> "Outline":
+        """Of its rows' fields."""
+        if not rules.preset.by_character:
+            file = shard.open()
+            return cls.of_tokens(file["tokens"], file["bounds"])
+        assert shard.block is not None
+        parsed = shard.block.parse(shard.content(rules))
+        return cls.of_texts(parsed.data, parsed.bounds)
+
+
 def unmarked(text: str) -> str:
-    """Without LaTeX's layout, entities, links' addresses and trailing zeros. Each character keeps its place."""
-    return _MARKUP.sub(lambda match: _meaning(match[0]).ljust(len(match[0]), _NOTHING), text)
+    """Without LaTeX's layout, entities, links' addresses and trailing zeros, and with units apart from numbers."""
+    return _MARKUP.sub(lambda match: _meaning(match[0]), text)
+
+
+def place_in(text: str, byte: int) -> int:
+    """The character of a text that this byte of the `unmarked` text is from."""
+    place = len(unmarked(text).encode()[:byte].decode())
+    for match in _MARKUP.finditer(text):
+        if match.start() >= place:
+            break
+        length = len(_meaning(match[0]))
+        place = place + len(match[0]) - length if place >= match.start() + length else min(place, match.end())
+    return place
 
 
 def _meaning(markup: str) -> str:
     if markup[0] == "&":
         return html.unescape(markup)
     if markup[0] == ".":
-        return markup.rstrip("0").rstrip(".")
+        return markup.rstrip("0").rstrip(".") + " "
+    if markup[0].isdigit():
+        return markup[0] + ("*" if markup[1:] else " ")
     return " " if markup[0] == "]" else _MEANINGS.get(markup, markup)
 
 
@@ -79,22 +128,6 @@ def words_in(texts: Sequence[str]) -> Words:
     found = tokenise(data, bounds, with_bytes=True)
     words = read_words(lexicon(), found.tokens, found.bounds, read_only(data), bounds, found.byte_ranges)
     return Words(*words, np.diff(found.bounds))
-
-
-def stored_words(shard: Shard, rules: Rules) -> tuple[Array, Array, Array]:
-    """The words of a shard's fields, their marks and their bounds, as far as its tokens tell them."""
-    if rules.preset.by_character:
-        assert shard.block is not None
-        parsed = shard.block.parse(shard.content(rules))
-        found = tokenise(parsed.data, parsed.bounds)
-        tokens = found.tokens
-        bounds = found.bounds
-    else:
-        file = shard.open()
-        tokens = file["tokens"]
-        bounds = file["bounds"]
-    no_data = read_only(np.empty(0, np.uint8))
-    return read_words(lexicon(), tokens, bounds, no_data, bounds, np.empty((0, 2), np.int32))[:3]
 
 
 def read_rows(shard: Shard, rules: Rules, rows: Array) -> Iterator[Row]:
