@@ -18,7 +18,7 @@ from dedup_corpus import read_texts
 from data_utils.dedup import DedupConfig, config, deduplicate, pipeline, runners, signature
 from data_utils.dedup.kernels import similarity
 from data_utils.dedup.match import lexical
-from data_utils.dedup.match.buckets import decode, distinct
+from data_utils.dedup.match.shuffle import decode, distinct
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.rows.inputs import Entry, spooled
 from data_utils.dedup.signature import Job

@@ -4,15 +4,20 @@ import gzip
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 _REMEMBERED = 20_000
 
 
-def read_texts(path: str, column: str = "text") -> list[str]:
+def read_rows(path: str) -> list[dict[str, Any]]:
     with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
-        return [json.loads(line)[column] for line in file]
+        return list(map(json.loads, file))
+
+
+def read_texts(path: str, column: str = "text") -> list[str]:
+    return [row[column] for row in read_rows(path)]
 
 
 def documents(sample: list[str], seed: int) -> Iterator[str]:

@@ -21,9 +21,9 @@ from data_utils.dedup import config
 from data_utils.dedup.kernels.buckets import keep_first
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.match import meanings
-from data_utils.dedup.match.buckets import decode, distinct, encode
 from data_utils.dedup.match.inverted_lists import NEIGHBOURS
 from data_utils.dedup.match.neighbours import Neighbours
+from data_utils.dedup.match.shuffle import decode, distinct, encode
 from data_utils.dedup.runners import Runner, open_runner
 
 COSINE = config.PRESETS["general"].cosine

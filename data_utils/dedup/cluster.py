@@ -7,7 +7,7 @@ comparing one row after another would give, however the work was divided.
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,12 +15,12 @@ import numpy as np
 from data_utils.dedup.kernels.buckets import keep_first
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.row_tokens import BAD
-from data_utils.dedup.match.buckets import Check, Reason, decode, distinct, encode
+from data_utils.dedup.match.buckets import Check, Reason
+from data_utils.dedup.match.shuffle import decode, distinct, encode
 from data_utils.dedup.signature import Job
 from data_utils.errors import DataError
 
 NOBODY = -1
-_PAIRS_BETWEEN_MERGES = 2**23
 
 
 class Decisions:
@@ -63,23 +63,19 @@ class Decisions:
 
     def settle(self, checks: Sequence[Check], exhaustive: bool = False) -> None:
         """`exhaustive` removes nothing, so that `pairs` also has those between duplicates."""
-        tested = [np.empty(0, np.uint64) for _ in checks]
         started = [False] * len(checks)
+        inherited = [np.empty(0, np.uint64) for _ in checks]
         position = 0
         while position < len(checks):
             check = checks[position]
-            next_position = position + 1
+            next_position = position + started[position]
             with self.timing(check.reason.layer):
-                codes = _merged(check.candidates(self.kept, not started[position]))
-                if not started[position]:
-                    started[position] = True
-                    next_position = position
-                while len(codes := np.setdiff1d(codes, tested[position], assume_unique=True)):
-                    tested[position] = distinct(np.concatenate([tested[position], codes]))
-                    pairs = decode(codes)
+                pairs, scores = check.matches(self.kept, not started[position])
+                started[position] = True
+                while len(pairs):
                     kept = self.kept
                     keepers = self.keepers.copy()
-                    self._add(pairs, check.verify(pairs), check.reason)
+                    self._add(pairs, scores, check.reason)
                     if exhaustive:
                         break
                     self._resolve()
@@ -89,6 +85,10 @@ class Decisions:
                     # Their keeper has gone. Most will be duplicates of the row that it went for.
                     heirs = self.keepers[keepers[restored]]
                     codes = encode(restored[heirs != NOBODY], heirs[heirs != NOBODY])
+                    codes = np.setdiff1d(codes, inherited[position], assume_unique=True)
+                    inherited[position] = distinct(np.concatenate([inherited[position], codes]))
+                    pairs = decode(codes)
+                    scores = check.verify(pairs) if len(pairs) else scores[:0]
             position = next_position
 
     def _code(self, reason: Reason) -> int:
@@ -114,16 +114,6 @@ class Decisions:
         self.keepers[rows] = keepers
         self.scores[rows] = self._pair_scores[used]
         self.reason_codes[rows] = self._pair_reasons[used]
-
-
-def _merged(parts: Iterable[Array]) -> Array:
-    """A pair comes once from each band that it shares, so repeats are dropped on the way."""
-    waiting = [np.empty(0, np.uint64)]
-    for part in parts:
-        waiting.append(part)
-        if sum(map(len, waiting[1:])) > max(_PAIRS_BETWEEN_MERGES, len(waiting[0])):
-            waiting = [distinct(np.concatenate(waiting))]
-    return distinct(np.concatenate(waiting))
 
 
 def copies_within_domains(job: Job, copies: Array) -> Array:

@@ -9,14 +9,15 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import PRESETS, REASONS, DedupRequest
-from data_utils.dedup.filter.cuts import CUTTING_LAYERS, character_ranges, cuts_within
+from data_utils.dedup.filter.cuts import CUTTING_LAYERS, read_cuts
 from data_utils.dedup.filter.diversity import Diversity, survey_shard
 from data_utils.dedup.filter.finishing import Outcome
 from data_utils.dedup.kernels.buckets import components
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import BAD, DIALOGUE
-from data_utils.dedup.match.buckets import distinct, encode
+from data_utils.dedup.kernels.similarity import ALIKE
 from data_utils.dedup.match.lexical import near_copy_checks
+from data_utils.dedup.match.shuffle import distinct, encode
 from data_utils.dedup.pipeline import NOTHING_CUT, make_job, remove_copies, run_layers
 from data_utils.dedup.rows.blocks import read_table
 from data_utils.dedup.rows.fields import Fields
@@ -75,8 +76,8 @@ def judge_splits(splits: Sequence[tuple[Source, bool]], request: DedupRequest, w
 def _diversity(job: Job, outcome: Outcome) -> Diversity:
     diversity = Diversity()
     weights = job.statistics.weights()
-    for shard, rows in job.shards:
-        cuts = cuts_within(outcome.cuts, rows)
+    for number, (shard, rows) in enumerate(job.shards):
+        cuts = read_cuts(outcome.cuts.files.get(number))
         diversity.add(survey_shard(shard.open(), outcome.decisions.kept[rows], cuts, weights))
     return diversity
 
@@ -96,7 +97,7 @@ def _groups(job: Job, decisions: Decisions, work: str) -> Array:
         job = make_job(rules, job.runner, work, shards)
         decisions = Decisions(np.ones(job.shards.rows, bool))
         remove_copies(job, decisions)
-        decisions.settle(near_copy_checks(job, decisions.present), exhaustive=True)
+        decisions.settle(near_copy_checks(job, decisions.present, ALIKE), exhaustive=True)
         pairs += [decisions.copies, decisions.pairs]
     return components(np.concatenate(pairs), job.shards.rows)
 
@@ -110,11 +111,9 @@ def _qualities(shard: Shard) -> Array:
 
 
 def _cuts_in_characters(job: Job, outcome: Outcome) -> dict[str, Array]:
-    found = []
-    for shard, rows in job.shards:
-        if len(cuts := cuts_within(outcome.cuts, rows)):
-            own = np.unique(cuts["row"])
-            texts = read_table(shard.content(job.rules))["prompt"].take(own).to_pylist()
-            for row, ranges in zip(own + rows.start, character_ranges(texts, cuts), strict=True):
-                found += [(row, *each) for each in ranges]
-    return dict(zip(("row", "start", "end"), np.array(found, np.int64).reshape(-1, 3).T.copy(), strict=True))
+    parts = [(read_cuts(url), job.shards.bounds[number]) for number, url in sorted(outcome.cuts.files.items())]
+    return {
+        "row": joined((cuts["row"] + first_row for cuts, first_row in parts), np.int64),
+        "start": joined((cuts["first"] for cuts, _ in parts), np.int64),
+        "end": joined((cuts["after"] for cuts, _ in parts), np.int64),
+    }

@@ -1,6 +1,7 @@
 """Signature, match, cluster, filter. Whole rows go first, so that no passage is cut for a row that then goes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from data_utils.dedup.filter import cuts
 from data_utils.dedup.filter.finishing import Outcome
 from data_utils.dedup.index import Index
 from data_utils.dedup.kernels import similarity
-from data_utils.dedup.kernels.hashing import Array, joined
+from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.row_tokens import BAD, PAIR, TEXT
 from data_utils.dedup.match import lexical
 from data_utils.dedup.match.against.scanning import OVERLAP, find_leaks
-from data_utils.dedup.match.buckets import Buckets, Check, Reason, decode, distinct
+from data_utils.dedup.match.buckets import Buckets, Check, Reason
 from data_utils.dedup.match.sentence import SentenceCheck
+from data_utils.dedup.match.shuffle import collect, decode, distinct
 from data_utils.dedup.runners import Runner
 from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics
 from data_utils.errors import DataError
@@ -63,7 +65,7 @@ def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = N
     distinct_rows = decisions.present.copy()
     conflicts = _conflicts(job, distinct_rows) if (kinds == PAIR).any() else np.empty((0, 2), np.int64)
 
-    checks: list[Check] = [same_text] if job.rules.domain_cap else []
+    checks: list[Check] = [replace(same_text)] if job.rules.domain_cap else []
     checks += lexical.near_copy_checks(job, distinct_rows)
     sentence = SentenceCheck(job, index.vector_files() if index else []) if "sentence" in layers else None
     checks += [sentence] if sentence else []
@@ -77,25 +79,24 @@ def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = N
         )
 
     if (kinds[job.first_input :] == TEXT).any() and not job.rules.preset.by_character:
-        found, emptied = cuts.find_cuts(job, decisions, distinct_rows)
+        found = cuts.find_cuts(job, decisions, distinct_rows)
     else:
-        found = np.empty(0, cuts.CUT)
-        emptied = {}
+        found = cuts.Cuts()
         if set(layers) & set(cuts.CUTTING_LAYERS) and job.shards.rows > job.first_input:
             job.notes.append(NOTHING_CUT)
     decisions.send_copies_after_originals()
     if topic_floor:
         cluster.apply_topic_floor(job, decisions, topic_floor)
-    return Outcome(decisions, found, emptied, conflicts, sentence)
+    return Outcome(decisions, found, conflicts, sentence)
 
 
-def remove_copies(job: Job, decisions: Decisions) -> Check:
+def remove_copies(job: Job, decisions: Decisions) -> lexical.TokenCheck:
     """First, whatever the layers: the others then see one row of any number of copies."""
     reason = Reason(job.rules.layers[0], "same text")
     with decisions.timing(reason.layer):
         check = lexical.TokenCheck(job, reason, similarity.EXACT, [lexical.CONTENTS], decisions.present)
-        pairs = decode(np.sort(joined(check.candidates(decisions.kept, True), np.uint64)))
-        decisions.copies = pairs[check.verify(pairs) > 0]
+        pairs = check.matches(decisions.kept, True)[0]
+        decisions.copies = pairs[np.diff(pairs[:, 0], prepend=NOBODY) > 0]  # each with the earliest of its originals
         if job.rules.domain_cap:
             decisions.copies = cluster.copies_within_domains(job, decisions.copies)
         decisions.remove(decisions.copies[:, 0], decisions.copies[:, 1], 1.0, reason)
@@ -104,6 +105,6 @@ def remove_copies(job: Job, decisions: Decisions) -> Check:
 
 def _conflicts(job: Job, distinct_rows: Array) -> Array:
     found = Buckets(job, lexical.UNLABELLED_PAIRS, distinct_rows).pairs(distinct_rows, 1)
-    pairs = decode(distinct(joined(found, np.uint64)))
+    pairs = decode(distinct(collect([each.url for each in found], range(len(job.shards.shards)))))
     contents = job.shards.column("contents", np.uint64)
     return pairs[contents[pairs[:, 0]] != contents[pairs[:, 1]]]  # an index or an evaluation set may hold copies

@@ -17,7 +17,7 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.config import DEFAULT_METHODS, Preset
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of, joined
-from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PAIR, PROMPT, REJECTED, SYSTEM, RowTokens
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PAIR, PROMPT, REJECTED, SYSTEM, RowTokens, hash_forms
 from data_utils.dedup.kernels.statistics import TABLE_SIZE, count_rows, inverse_frequencies
 from data_utils.dedup.kernels.tokens import tokenise
 from data_utils.dedup.rows.blocks import Block
@@ -28,7 +28,7 @@ from data_utils.errors import DataError
 logger = logging.getLogger(__name__)
 
 VectorFile = tuple[int, str]  # the number of a shard, and a file of some of its rows' vectors
-_TOKENS_PER_TASK = 2**23
+_TOKENS_PER_TASK = 2**22
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _TRACKING = re.compile(
     r"(utm_\w+|fbclid|gclid|dclid|msclkid|yclid|igshid|mc_cid|mc_eid|_ga|_hsenc|_hsmi|spm)(=|$)", re.I
@@ -73,10 +73,10 @@ class Shard:
 
 def row_tokens(file: store.ArrayFile) -> RowTokens:
     """All the rows of a shard, without their forms."""
-    return RowTokens(file["tokens"], file["bounds"], file["kinds"], np.empty(0, np.uint32), _tasks(file))
+    return RowTokens(file["tokens"], file["bounds"], file["kinds"], np.empty(0, np.uint32), tasks_in(file))
 
 
-def _tasks(file: store.ArrayFile) -> Array:
+def tasks_in(file: store.ArrayFile) -> Array:
     return file["tasks"] if "tasks" in file else np.zeros(file.length("kinds"), np.uint64)
 
 
@@ -89,20 +89,22 @@ def hash_block(block: Block, rules: Rules, folder: str) -> tuple[Shard, bool]:
     parsed = block.parse(content)
     found = tokenise(parsed.data, parsed.bounds, rules.preset.by_character, rules.terms)
     count = len(parsed.kinds)
-    forms = record_forms(parsed, found) if rules.preset.by_character else np.zeros_like(found.tokens)
+    forms = record_forms(parsed, found) if rules.preset.by_character else found.forms
     rows = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts(), forms, _hashes(parsed.tasks, count))
     contents = found.contents.reshape(count, FIELDS).T
     # Where case or spacing is all that is preferred, it counts.
     for row in np.flatnonzero((parsed.kinds == PAIR) & (contents[CHOSEN] == contents[REJECTED])).tolist():
         contents[CHOSEN:, row] = _hashes(parsed.texts(row)[CHOSEN:], 2)
     opening = (contents[SYSTEM] * GOLDEN + contents[PROMPT]) * GOLDEN
+    whole = ((opening + contents[CHOSEN]) * GOLDEN + contents[REJECTED]) * GOLDEN
     is_blank = ~contents[PROMPT:].any(axis=0)
     urls = [canonical_url(url) if url else ("", "") for url in parsed.urls]
     row_counts = count_rows(rows, rules.preset.by_character)
     arrays = {
         **rows._asdict(),
         "lengths": rows.lengths().astype(np.int32),
-        "contents": ((opening + contents[CHOSEN]) * GOLDEN + contents[REJECTED]) * GOLDEN * ~is_blank,
+        "contents": whole * ~is_blank,
+        "writings": (whole + hash_forms(rows)) * ~is_blank,  # equal for exact copies alone
         "unlabelled": (opening + contents[CHOSEN] + contents[REJECTED]) * GOLDEN * (parsed.kinds == PAIR),
         "scripts": found.scripts[PROMPT::FIELDS],
         "pieces": found.pieces,
@@ -160,6 +162,14 @@ class ShardSet:
         edges = rows.searchsorted(self.bounds)
         for number in np.flatnonzero(np.diff(edges)).tolist():
             yield number, rows[edges[number] : edges[number + 1]] - self.bounds[number]
+
+    def batches(self, lines: Array, columns: tuple[int, ...] = (0, 1)) -> Iterator[Array]:
+        """Lines sorted by their first column, in runs whose rows a task can hold. A row's lines stay together."""
+        rows = lines[:, columns]
+        is_new = np.concatenate([[True], (rows[1:] != rows[:-1]).any(axis=1)])[: len(rows)]
+        work = np.cumsum((self.lengths[rows].sum(axis=1) + 50) * is_new) // _TOKENS_PER_TASK
+        edges = np.unique(rows[:, 0].searchsorted(rows[np.flatnonzero(np.diff(work)) + 1, 0]))
+        return filter(len, np.split(lines, edges))
 
     def gather(self, rows: Array) -> RowTokens:
         """`rows` are sorted and distinct."""
@@ -221,13 +231,6 @@ class Job:
     key_tables: list[str] = field(default_factory=list)  # those that have been written
     # By shard, JSON files that map a removed row, counted within the shard, to further keys of its line in the log.
     remarks: dict[int, list[str]] = field(default_factory=dict)
-
-    def tasks_of(self, pairs: Array) -> Iterator[Array]:
-        """Pairs sorted by their first column, in runs whose rows a task can hold. A row's pairs stay together."""
-        is_new = np.concatenate([[True], (pairs[1:, :2] != pairs[:-1, :2]).any(axis=1)])[: len(pairs)]
-        work = np.cumsum((self.shards.lengths[pairs[:, :2]].sum(axis=1) + 50) * is_new) // _TOKENS_PER_TASK
-        edges = np.unique(pairs[:, 0].searchsorted(pairs[np.flatnonzero(np.diff(work)) + 1, 0]))
-        return filter(len, np.split(pairs, edges))
 
 
 def canonical_url(url: str) -> tuple[str, str]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import DedupConfig
-from data_utils.dedup.filter.cuts import CUTTING_LAYERS
 from data_utils.dedup.filter.diversity import Diversity
 from data_utils.dedup.filter.finishing import REPORT_VERSION, Origins, Outcome
 from data_utils.dedup.pipeline import BAD_ROW
@@ -39,12 +38,11 @@ def layer_figures(job: Job, outcome: Outcome) -> dict[str, dict[str, Any]]:
     keepers = decisions.keepers[removed]
     by_row = np.array([reason.layer for reason in decisions.reasons], object)[decisions.reason_codes[removed]]
     by_row[(keepers != NOBODY) & (keepers < job.first_indexed)] = "against"
-    by_cut = np.where(cuts["source"] < job.first_indexed, "against", np.array(CUTTING_LAYERS)[cuts["layer"]])
     return {
         layer: {
             "removed": int((by_row == layer).sum()),
-            "cut_passages": int((by_cut == layer).sum()),
-            "cut_tokens": int((cuts["end"] - cuts["start"])[by_cut == layer].sum()),
+            "cut_passages": cuts.passages[layer],
+            "cut_tokens": cuts.tokens[layer],
             "seconds": float(decisions.seconds[layer]),
         }
         for layer in (*(["against"] if job.first_indexed else []), *job.rules.layers)

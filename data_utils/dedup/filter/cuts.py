@@ -1,30 +1,43 @@
-"""The paragraph and span layers on plain text: passages that an earlier row still holds are cut."""
+"""The paragraph and span layers on prose: sentences that an earlier row still holds are cut.
 
-import re
-from bisect import bisect_left
+First each row plans its cuts, as if no other row lost anything. Then it makes those for which it relies on nothing that
+another row has planned to lose. So no row waits for another, and all the work is done in tasks.
+"""
+
+import json
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from data_utils.dedup import store
 from data_utils.dedup.cluster import Decisions
+from data_utils.dedup.filter.characters import character_ranges
 from data_utils.dedup.kernels import passages, signatures
+from data_utils.dedup.kernels.cuts import decide
+from data_utils.dedup.kernels.differences import Judge
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.passages import END, MATCHED, ROW, SOURCE, START
 from data_utils.dedup.kernels.row_tokens import TEXT
-from data_utils.dedup.kernels.tokens import tokenise, utf8_of
-from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct, encode
-from data_utils.dedup.match.lexical import piece_keys
-from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
+from data_utils.dedup.match import shuffle
+from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
+from data_utils.dedup.match.lexical import judge_of, piece_keys
+from data_utils.dedup.match.shuffle import decode, distinct
+from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 CUTTING_LAYERS = ("paragraph", "span")
-CUT = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("source", "i8"), ("score", "f4"), ("layer", "u1")])
+# `start` and `end` count tokens, and `first` and `after` characters.
+CUT = np.dtype(
+    [*((name, "i8") for name in ("row", "start", "end", "first", "after", "source")), ("score", "f4"), ("layer", "u1")]
+)
+_LAYER = MATCHED + 1  # a further column of a passage
 # The second occurrence serves where the first shares only the key, and not the passage around it.
 _OCCURRENCES = 2
-_OPENING = re.compile("[\"'(\\[\u201c\u2018\u300c\u300e\uff08]{1,3}$")
-_CLOSING = re.compile("[.!?,;:\"')\\]\u201d\u2019\u300d\u300f\uff09\u3002\uff01\uff1f\uff0c\uff1b\uff1a\u3001]*")
+_NOTHING_LOST = np.empty((0, 3), np.int64)
 
 
 def _window_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
@@ -35,123 +48,190 @@ def _window_keys(file: ArrayFile, rows: Array, *_: object) -> signatures.Keys:
 _TABLES = {"paragraph": KeyTable("pieces", partial(piece_keys, True)), "span": KeyTable("windows", _window_keys)}
 
 
-def cuts_within(cuts: Array, rows: slice) -> Array:
-    """Those in one shard, with its rows numbered from 0."""
-    own = cuts[bisect_left(cuts["row"], rows.start) : bisect_left(cuts["row"], rows.stop)].copy()
-    own["row"] -= rows.start
-    return own
+@dataclass
+class Cuts:
+    """The cuts stay in the work folder, a file for each shard that has any."""
+
+    files: dict[int, str] = field(default_factory=dict)
+    passages: Counter[str] = field(default_factory=Counter)  # by layer, or "against"
+    tokens: Counter[str] = field(default_factory=Counter)
 
 
-def find_cuts(job: Job, decisions: Decisions, present: Array) -> tuple[Array, dict[int, list[int]]]:
-    """The cuts in tokens, sorted. A row with nothing left is removed; those come with their sources, largest first."""
-    found = [np.empty((0, 8), np.int64)]
-    for code, layer in enumerate(CUTTING_LAYERS):
-        if layer in job.rules.layers:
-            with decisions.timing(layer):
-                buckets = Buckets(job, _TABLES[layer], present)
-                seeds = np.concatenate([np.empty((0, 4), np.uint32), *buckets.seeds(decisions.kept, _OCCURRENCES)])
-                seeds = seeds[encode(seeds[:, 0], seeds[:, 1]).argsort()]
-                tasks = [(job.shards, some, layer, job.rules, job.statistics) for some in job.tasks_of(seeds)]
-                found += [np.insert(some, 7, code, axis=1) for some in job.runner.map(_passages, tasks, "aligning")]
-    return _accept(np.concatenate(found), job.shards.lengths, decisions)
+def read_cuts(url: str | None) -> Array:
+    """Those of one shard, sorted, with its rows numbered from 0."""
+    return np.frombuffer(store.read_bytes(url) if url else b"", CUT)
 
 
-def _passages(shards: ShardSet, seeds: Array, layer: str, rules: Rules, statistics: Statistics) -> Array:
-    seeds = seeds[np.lexsort(seeds.T[::-1])].astype(np.int64)
-    rows = distinct(seeds[:, :2])
-    preset = rules.preset
-    seeds[:, :2] = rows.searchsorted(seeds[:, :2])
-    weights = statistics.weights(), max(statistics.weight_of(0) - 1, 1e-6)
-    near = layer == "paragraph"
-    found = passages.find_passages(shards.gather(rows), seeds, near, preset.similarity, preset.always_strict, *weights)
-    found[:, [ROW, SOURCE]] = rows[found[:, [ROW, SOURCE]]]
-    return found
+class _Group(NamedTuple):
+    """The shards of one task."""
+
+    url: str  # of its plans
+    shards: ShardSet
+    numbers: range
+    keepers: Array  # packed flags of its rows that others were removed for. They must stay
+    rules: Rules
+    statistics: Statistics
 
 
-def _accept(found: Array, lengths: Array, decisions: Decisions) -> tuple[Array, dict[int, list[int]]]:
-    """Row after row, so that what a source has lost is known before it is relied on."""
-    # A row that others were removed for must stay, so it may not be emptied.
-    keepers = set(decisions.keepers[decisions.present & ~decisions.kept].tolist())
-    found = found[np.lexsort((found[:, START], found[:, SOURCE], found[:, 7], found[:, ROW]))]
-    lost: dict[int, list[tuple[int, int]]] = {}
-    cuts = []
-    emptied = {}
-    lines = (line for at in range(0, len(found), 2**14) for line in found[at : at + 2**14].tolist())
-    for row, proposals in groupby(lines, key=lambda line: line[ROW]):
-        taken: list[tuple[int, int]] = []
-        own = []
-        for line in proposals:
-            _, start, end, source, source_start, source_end, _, layer = line
-            scale = (source_end - source_start) / (end - start)
-            for low, high in _free_parts(start, end, taken):
-                there = source_start + round((low - start) * scale), source_start + round((high - start) * scale)
-                if not any(first < there[1] and there[0] < last for first, last in lost.get(source, ())):
-                    taken.append((low, high))
-                    own.append((row, low, high, source, line[MATCHED] / (line[END] - start), layer))
-        if sum(high - low for low, high in taken) < lengths[row]:
-            cuts += sorted(own)
-        elif row in keepers or not own:
-            continue
-        else:
-            shares: Counter[int] = Counter()
-            for _, low, high, source, _, _ in own:
-                shares[source] += high - low
-            emptied[row] = [source for source, _ in shares.most_common()]
-            layer = max(own, key=lambda cut: cut[2] - cut[1])[5]
-            reason = Reason(CUTTING_LAYERS[layer], "every passage is in earlier rows")
-            decisions.remove(row, emptied[row][0], min(cut[4] for cut in own), reason)
-        lost[row] = taken
-    return np.array(cuts, CUT), emptied
+def find_cuts(job: Job, decisions: Decisions, present: Array) -> Cuts:
+    """Also removes the rows that have next to nothing of their own."""
+    spills = {}
+    for layer in filter(job.rules.layers.__contains__, CUTTING_LAYERS):
+        with decisions.timing(layer):
+            spills[layer] = Buckets(job, _TABLES[layer], present).seeds(decisions.kept, _OCCURRENCES)
+    cuts = Cuts()
+    is_keeper = np.zeros(job.shards.rows, bool)
+    keepers = decisions.keepers[decisions.present & ~decisions.kept]
+    is_keeper[keepers] = True
+    groups = []
+    for numbers in shuffle.divide([each for own in spills.values() for each in own]):
+        rows = slice(*job.shards.bounds[[numbers.start, numbers.stop]])
+        url = f"{job.folder}/cuts/plan-{numbers.start}"
+        groups.append(_Group(url, job.shards, numbers, np.packbits(is_keeper[rows]), job.rules, job.statistics))
+    if not groups:
+        return cuts
+    with decisions.timing(next(reversed(spills))):
+        seeds = [{layer: shuffle.files_for(own, group.numbers) for layer, own in spills.items()} for group in groups]
+        list(job.runner.map(_plan, list(zip(groups, seeds, strict=True)), "aligning"))
+        plans = [(group.url, int(job.shards.bounds[group.numbers.start])) for group in groups]
+        tasks = [(group, [job.shards.shards[at] for at in group.numbers], plans, job.first_indexed) for group in groups]
+        for made, remarks, emptied in job.runner.map(_cut, tasks, "cutting"):
+            cuts.files |= made.files
+            cuts.passages += made.passages
+            cuts.tokens += made.tokens
+            for number, url in remarks.items():
+                job.remarks.setdefault(number, []).append(url)
+            for code, layer in enumerate(CUTTING_LAYERS):
+                if len(own := emptied[emptied["layer"] == code]):
+                    reason = Reason(layer, "every passage is in earlier rows")
+                    decisions.remove(own["row"], own["source"], own["score"], reason)
+    return cuts
 
 
-def _free_parts(start: int, end: int, taken: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    parts = []
-    for low, high in sorted(part for part in taken if part[0] < end and start < part[1]):
-        parts += [(start, low)] if low > start else []
-        start = high
-    return parts + ([(start, end)] if start < end else [])
+def _plan(group: _Group, seed_files: dict[str, list[str]]) -> None:
+    """Writes the passages of the rows that would lose any, and the ranges that they would lose."""
+    judge = judge_of(group.rules, group.statistics)
+    seeds = np.concatenate([_seeds(urls, group.numbers, layer) for layer, urls in seed_files.items()])
+    seeds = seeds[shuffle.encode(seeds[:, 0], seeds[:, 1]).argsort(kind="stable")]
+    found = [np.empty((0, _LAYER + 1), np.int64)]
+    lost = [_NOTHING_LOST]
+    for some in group.shards.batches(seeds):
+        rows = distinct(some[:, :2]).astype(np.int64)
+        tokens = group.shards.gather(rows)
+        some = np.concatenate([rows.searchsorted(some[:, :2]), some[:, 2:]], axis=1)
+        own = passages.find_passages(tokens, some, judge)
+        places = own[:, ROW].copy()
+        own[:, [ROW, SOURCE]] = rows[own[:, [ROW, SOURCE]]]
+        lines = decide(tokens, places, own, _NOTHING_LOST, _are_keepers(group, rows), judge)
+        ranges = np.stack([own[lines[:, 0], ROW], lines[:, 1], lines[:, 2]], axis=1)
+        goes = lines[:, 3] == 1
+        ranges[goes, 1] = 0
+        ranges[goes, 2] = group.shards.lengths[ranges[goes, 0]]
+        lost.append(ranges)
+        found.append(own[np.isin(own[:, ROW], ranges[:, 0])])
+    ranges = np.concatenate(lost)
+    store.write_arrays(group.url, {"passages": np.concatenate(found), "rows": ranges[:, 0].copy(), "lost": ranges})
 
 
-def character_ranges(texts: list[str], cuts: Array) -> list[list[tuple[int, int]]]:
-    """Each text's cuts in characters, with the passage's own punctuation and one of the gaps beside it."""
-    found = tokenise(*utf8_of(texts), with_bytes=True)
-    result = []
-    groups = np.split(cuts, np.flatnonzero(np.diff(cuts["row"])) + 1) if len(cuts) else []
-    for text, first_token, own in zip(texts, found.bounds.tolist(), groups, strict=False):
-        starts = found.byte_ranges[first_token + own["start"], 0]
-        ends = found.byte_ranges[first_token + own["end"] - 1, 1]
-        if not text.isascii():
-            inside = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80)  # they start no character
-            starts = starts - inside.searchsorted(starts)
-            ends = ends - inside.searchsorted(ends)
-        ranges: list[tuple[int, int]] = []
-        touching = (own["end"] == np.append(own["start"][1:], -1)).tolist()
-        opening = None  # of the run of cuts that this one continues
-        for number, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-            floor = ranges[-1][1] if ranges else 0
-            if opening is not None:
-                start = floor
-            else:
-                quote = _OPENING.search(text, max(start - 3, floor), start)
-                start = max(quote.start() if quote else start, floor)
-                opening = len(ranges)
-            ranges.append((start, max(next(_CLOSING.finditer(text, end)).end(), start)))
-            if not touching[number]:
-                _take_a_gap(text, ranges, opening, ranges[opening - 1][1] if opening else 0)
-                opening = None
-        result.append(ranges)
-    return result
+def _seeds(urls: Sequence[str], shards: range, layer: str) -> Array:
+    """A row, an earlier row, the details of their keys and the layer, sorted: [seeds, 5]."""
+    pairs = shuffle.collect(urls, shards)
+    details = shuffle.collect(urls, shards, "details")
+    order = np.lexsort((details, pairs))
+    seeds = np.full((len(order), 5), CUTTING_LAYERS.index(layer), np.uint32)
+    seeds[:, :2] = decode(pairs[order])
+    seeds[:, 2:4] = decode(details[order])
+    return seeds
 
 
-def _take_a_gap(text: str, ranges: list[tuple[int, int]], first: int, floor: int) -> None:
-    """Of the blanks on either side, the one with more line breaks stays. At the text's start or end, neither."""
-    start = ranges[first][0]
-    end = ranges[-1][1]
-    before = floor + len(text[floor:start].rstrip())
-    after = len(text) - len(text[end:].lstrip())
-    gaps = [(gap.count("\n"), bool(gap)) for gap in (text[before:start], text[end:after])]
-    at_an_edge = before == 0 or after == len(text)
-    if at_an_edge or gaps[0] < gaps[1]:
-        ranges[first] = before, ranges[first][1]
-    if at_an_edge or gaps[0] >= gaps[1]:
-        ranges[-1] = ranges[-1][0], after
+def _are_keepers(group: _Group, rows: Array) -> Array:
+    flags = np.unpackbits(group.keepers).astype(bool)
+    return flags[np.clip(rows - group.shards.bounds[group.numbers.start], 0, None)]
+
+
+def _lost_by(rows: Array, plans: Sequence[tuple[str, int]]) -> Array:
+    """The planned losses of some sorted rows. Each file of plans comes with its first row."""
+    lost = [_NOTHING_LOST]
+    for (url, _), own in zip(plans, np.split(rows, rows.searchsorted([first for _, first in plans]))[1:], strict=True):
+        if len(own):
+            file = ArrayFile(url)
+            starts, ends = (file.view("rows").searchsorted(own, side) for side in ("left", "right"))
+            if (has_any := starts < ends).any():
+                lost.append(file.take("lost", starts[has_any], ends[has_any]))
+    return np.concatenate(lost)
+
+
+def _cut(
+    group: _Group, shards: Sequence[Shard], plans: Sequence[tuple[str, int]], first_indexed: int
+) -> tuple[Cuts, dict[int, str], Array]:
+    """Also the files of remarks by shard, and a line for each row that goes, with the source that has most of it."""
+    found = _accepted(group, plans, judge_of(group.rules, group.statistics))
+    cuts = Cuts()
+    remarks = {}
+    emptied = []
+    for number, shard in zip(group.numbers, shards, strict=True):
+        first_row, after = group.shards.bounds[number : number + 2]
+        own, parts = (each[(first_row <= each["row"]) & (each["row"] < after)] for each in found)
+        url = f"{group.url}.{number}"
+        if len(own):
+            own["row"] -= first_row
+            cuts.files[number] = url
+            store.write_bytes(url, _with_characters(own, shard, group.rules).tobytes())
+            layers = np.where(own["source"] < first_indexed, "against", np.array(CUTTING_LAYERS)[own["layer"]])
+            for layer in set(layers.tolist()):
+                cuts.passages[layer] += int((layers == layer).sum())
+                cuts.tokens[layer] += int((own["end"] - own["start"])[layers == layer].sum())
+        lines, others = _by_largest_source(parts)
+        emptied.append(lines)
+        if others:
+            remarks[number] = f"{url}.json"
+            text = json.dumps({int(row - first_row): {"also_in": sources} for row, sources in others.items()})
+            store.write_bytes(remarks[number], text.encode())
+    return cuts, remarks, np.concatenate(emptied)
+
+
+def _accepted(group: _Group, plans: Sequence[tuple[str, int]], judge: Judge) -> tuple[Array, Array]:
+    """The cuts, and the parts of the rows that go."""
+    found: tuple[list[Array], list[Array]] = [np.empty(0, CUT)], [np.empty(0, CUT)]
+    planned = ArrayFile(group.url)["passages"]
+    for own in group.shards.batches(planned, columns=(ROW,)):
+        rows = distinct(own[:, ROW])
+        lost = _lost_by(distinct(own[:, [ROW, SOURCE]]), plans)
+        places = rows.searchsorted(own[:, ROW])
+        lines = decide(group.shards.gather(rows), places, own, lost, _are_keepers(group, rows), judge)
+        used = own[lines[:, 0]]
+        cuts = np.zeros(len(lines), CUT)
+        cuts["row"] = used[:, ROW]
+        cuts["start"] = lines[:, 1]
+        cuts["end"] = lines[:, 2]
+        cuts["source"] = used[:, SOURCE]
+        cuts["score"] = used[:, MATCHED] / (used[:, END] - used[:, START])
+        cuts["layer"] = used[:, _LAYER]
+        for goes, parts in enumerate(found):
+            parts.append(cuts[lines[:, 3] == goes])
+    return np.concatenate(found[0]), np.concatenate(found[1])
+
+
+def _with_characters(cuts: Array, shard: Shard, rules: Rules) -> Array:
+    assert shard.block is not None
+    texts = shard.block.texts(shard.content(rules), shard.open()["spans"], distinct(cuts["row"]).tolist())
+    cuts["first"], cuts["after"] = np.array(list(character_ranges(texts, cuts))).T
+    return cuts
+
+
+def _by_largest_source(parts: Array) -> tuple[Array, dict[int, list[int]]]:
+    """One line for each row, and the further sources of those that have several, largest first."""
+    lines = []
+    others = {}
+    for own in filter(len, np.split(parts, np.flatnonzero(np.diff(parts["row"])) + 1)):
+        shares: Counter[int] = Counter()
+        for source, size in zip(own["source"].tolist(), (own["end"] - own["start"]).tolist(), strict=True):
+            shares[source] += size
+        first, *rest = (source for source, _ in shares.most_common())
+        line = own[(own["end"] - own["start"]).argmax()].copy()
+        line["source"] = first
+        line["score"] = own["score"].min()
+        lines.append(line)
+        if rest:
+            others[int(line["row"])] = rest
+    return np.array(lines, CUT), others

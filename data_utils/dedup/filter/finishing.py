@@ -3,7 +3,6 @@
 import json
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import without
-from data_utils.dedup.filter.cuts import CUTTING_LAYERS, character_ranges, cuts_within
+from data_utils.dedup.filter.cuts import CUTTING_LAYERS, Cuts, read_cuts
 from data_utils.dedup.filter.diversity import Diversity, survey_shard
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.match.buckets import Reason
@@ -25,8 +24,7 @@ class Outcome(NamedTuple):
     """All that was decided about a job's rows."""
 
     decisions: Decisions
-    cuts: Array
-    emptied: dict[int, list[int]]  # the sources of each row that had nothing left
+    cuts: Cuts
     conflicts: Array  # pairs of rows that are one preference pair with opposite labels
     sentence: SentenceCheck | None
 
@@ -65,9 +63,9 @@ class _Share(NamedTuple):
     scores: Array
     reason_codes: Array
     reasons: list[Reason]
-    cuts: Array
-    remarks: dict[int, dict[str, Any]]  # by row, keys that are set last in its line of the log
-    remark_files: list[str]
+    cuts: str | None
+    problems: dict[int, str]
+    remarks: list[str]
 
 
 class Finished(NamedTuple):
@@ -81,15 +79,11 @@ def finish_shards(
 ) -> Iterator[Finished]:
     """Writes each input shard's part of the output, and of the log. `problems` are the bad rows' messages."""
     decisions = outcome.decisions
-    remarks: dict[int, dict[str, Any]] = {row: {"reason": text} for row, text in problems.items()}
-    for row, sources in outcome.emptied.items():
-        if with_log and len(sources) > 1:
-            remarks[row] = {"also_in": list(map(origins.describe, sources[1:]))}
-    remarked = sorted(remarks)
+    bad_rows = sorted(problems)
     tasks = []
     for number, (shard, rows) in enumerate(job.shards):
         if rows.start >= job.first_input and shard.block and shard.rows:
-            own = remarked[bisect_left(remarked, rows.start) : bisect_left(remarked, rows.stop)]
+            own = bad_rows[bisect_left(bad_rows, rows.start) : bisect_left(bad_rows, rows.stop)]
             share = _Share(
                 rows.start,
                 decisions.kept[rows],
@@ -97,8 +91,8 @@ def finish_shards(
                 decisions.scores[rows],
                 decisions.reason_codes[rows],
                 decisions.reasons,
-                cuts_within(outcome.cuts, rows),
-                {row - rows.start: remarks[row] for row in own},
+                outcome.cuts.files.get(number),
+                {row - rows.start: problems[row] for row in own},
                 job.remarks.get(number, []),
             )
             url = f"{job.folder}/parts/{number}"
@@ -113,33 +107,37 @@ def _finish(
     file = shard.open()
     content = shard.content(rules)
     spans = file["spans"]
-    cut_rows = np.unique(share.cuts["row"]).tolist()
-    texts = shard.block.texts(content, spans, cut_rows)
-    ranges = character_ranges(texts, share.cuts)
-    content = shard.block.rewrite(content, spans, share.kept, cut_rows, list(map(without, texts, ranges)))
+    cuts = read_cuts(share.cuts)
+    ranges: dict[int, list[tuple[int, int]]] = {}
+    for row, first, after in cuts[["row", "first", "after"]].tolist():
+        ranges.setdefault(row, []).append((first, after))
+    texts = list(map(without, shard.block.texts(content, spans, list(ranges)), ranges.values()))
+    content = shard.block.rewrite(content, spans, share.kept, list(ranges), texts)
     store.write_bytes(url + shard.block.suffix, content)
     if origins:
-        lines = sorted(_log_lines(share, origins, list(chain.from_iterable(ranges))), key=lambda line: line["row"])
+        lines = sorted(_log_lines(share, origins, cuts), key=lambda line: line["row"])
         log = "".join(json.dumps({"format_version": REPORT_VERSION, **line}) + "\n" for line in lines)
         store.write_bytes(f"{url}.log", log.encode())
-    survey = survey_shard(file, share.kept, share.cuts, statistics.weights())
+    survey = survey_shard(file, share.kept, cuts, statistics.weights())
     return Finished(url + shard.block.suffix, f"{url}.log", survey)
 
 
-def _log_lines(share: _Share, origins: Origins, ranges: list[tuple[int, int]]) -> Iterator[dict[str, Any]]:
+def _log_lines(share: _Share, origins: Origins, cuts: Array) -> Iterator[dict[str, Any]]:
     def line(row: int, keeper: int, layer: str, score: float, action: str, reason: str) -> dict[str, Any]:
         kept = origins.describe(keeper)
         layer = "against" if "against" in kept else layer
         number = share.first_row + row - origins.first_input
         return {"row": number, **kept, "layer": layer, "score": round(score, 4), "action": action, "reason": reason}
 
-    remarks = dict(share.remarks)
-    for url in share.remark_files:
-        remarks |= {int(row): keys for row, keys in json.loads(store.read_bytes(url)).items()}
+    remarks: dict[int, dict[str, Any]] = {row: {"reason": text} for row, text in share.problems.items()}
+    for url in share.remarks:
+        for row, keys in json.loads(store.read_bytes(url)).items():
+            sources = {"also_in": list(map(origins.describe, keys["also_in"]))} if "also_in" in keys else {}
+            remarks[int(row)] = keys | sources
     removed = np.flatnonzero(~share.kept)
     columns = (column[removed].tolist() for column in (share.keepers, share.scores, share.reason_codes))
     for row, keeper, score, code in zip(removed.tolist(), *columns, strict=True):
         layer, reason = share.reasons[code]
         yield line(row, keeper, layer, score, "removed", reason) | remarks.get(row, {})
-    for (row, _, _, source, score, code), (start, end) in zip(share.cuts.tolist(), ranges, strict=True):
+    for row, _, _, start, end, source, score, code in cuts.tolist():
         yield line(row, source, CUTTING_LAYERS[code], score, "cut", "repeated passage") | {"start": start, "end": end}

@@ -52,8 +52,8 @@ def maybe_repeated(keys: Array, shift: int) -> Array:
 
 
 @kernel
-def pair_members(keys: Array, rows: Array, details: Array, shift: int, leaders: int, first: int, limit: int) -> Any:
-    """Pairs each member of a bucket from row `first` on with the earlier ones below row `limit`, as indexes.
+def pair_members(keys: Array, rows: Array, details: Array, shift: int, leaders: int, first: int) -> Any:
+    """Pairs each member of a bucket from row `first` on with the earlier ones, as indexes.
 
     With `leaders`, only so many of the earliest rows take part. A crowded bucket is a template or boilerplate, and
     is treated so too: its true copies also meet in smaller ones.
@@ -77,11 +77,7 @@ def pair_members(keys: Array, rows: Array, details: Array, shift: int, leaders: 
                     pairs[count, 0] = member
                     pairs[count, 1] = other
                     count += 1
-            if (
-                known < most
-                and rows[member] < limit
-                and (shift or not known or rows[earlier[known - 1]] != rows[member])
-            ):
+            if known < most and (shift or not known or rows[earlier[known - 1]] != rows[member]):
                 earlier[known] = member
                 known += 1
         start = end

@@ -6,6 +6,8 @@ can be traced to its byte.
 
 import threading
 import unicodedata
+import zlib
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,7 @@ CODE_POINT = 2**21 - 1
 _SPACED_SCRIPTS = "LATIN CYRILLIC GREEK ARABIC HEBREW HANGUL DEVANAGARI BENGALI TAMIL TELUGU ARMENIAN GEORGIAN ETHIOPIC"
 _UNSPACED_SCRIPTS = ["CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"]
 SCRIPTS = ["NONE", *_SPACED_SCRIPTS.split(), *_UNSPACED_SCRIPTS, "OTHER"]
+_LAST_CASED_SCRIPT = SCRIPTS.index("GREEK")
 LOOKAHEAD = 5
 _CLASSES = {
     **dict.fromkeys("-*/%|", LOOSE_OPERATOR),  # these also join words and mark up text
@@ -32,12 +35,14 @@ _SAME = {"\u2212": "-", "\u2010": "-", "\u2013": "-", "\ufe0f": "", "\ufe0e": ""
 # Filled as characters are met: all of Unicode would take seconds in every process.
 _table = np.zeros(0x110000, np.uint32)
 _expansions = np.zeros(2**18, np.uint32)
+_letters = np.zeros(0x110000, np.uint32)
 _lock = threading.Lock()
 _expansions_used = 1
 
 
-def tables_for(data: Array) -> tuple[Array, Array]:
-    """The table of folded characters, which covers `data`, and the lists of those that fold to none or several."""
+def tables_for(data: Array) -> tuple[Array, Array, Array]:
+    """The table of folded characters, which covers `data`; the lists of those that fold to none or several; and what
+    each adds to the sums of `fold`."""
     global _expansions_used
     unknown = np.flatnonzero(_unknown_code_points(data, _table)).tolist()
     with _lock:
@@ -45,13 +50,24 @@ def tables_for(data: Array) -> tuple[Array, Array]:
             if _table[code]:
                 continue
             folded = [_entry(char) for char in _folded(chr(code))]
+            _letters[code] = letter_code(folded[0] if folded else 0) | chr(code).isupper() << 24
             if len(folded) == 1:
                 _table[code] = folded[0]
             else:
                 _expansions[_expansions_used : _expansions_used + len(folded)] = folded
                 _table[code] = _EXPANDS << 28 | (_expansions_used if folded else 0)
                 _expansions_used += len(folded) + 1 if folded else 0
-    return _table, _expansions
+    return _table, _expansions, _letters
+
+
+def letter_code(entry: int) -> int:
+    """16 bits, whose sum over a word tells a slip of the fingers from another word."""
+    return zlib.crc32(str(entry & CODE_POINT).encode()) & 0xFFFF
+
+
+@inner
+def has_case(entry: Any) -> bool:
+    return (entry >> 21 & 127 <= _LAST_CASED_SCRIPT) & (entry >> 28 == LETTER)
 
 
 def _folded(char: str) -> str:
@@ -107,8 +123,13 @@ def _unknown_code_points(data: Array, table: Array) -> Array:
 
 
 @inner
-def fold(data: Array, table: Array, expansions: Array, folded: Array, origins: Array) -> int:
-    """Fills `folded`, and `origins` with each character's byte. Returns their count, or -1 if they lack room."""
+def fold(data: Array, tables: tuple[Array, Array, Array], folded: Array, origins: Array, sums: Array) -> int:
+    """Fills `folded`, and `origins` with each character's byte. Returns their count, or -1 if they lack room.
+
+    `sums` runs over the characters before each: their letter codes, and from bit 24 their count of capitals.
+    """
+    table, expansions, letters = tables
+    total = np.uint32(0)
     if len(data) + LOOKAHEAD > len(folded):
         return -1
     count = np.uint64(0)
@@ -119,11 +140,15 @@ def fold(data: Array, table: Array, expansions: Array, folded: Array, origins: A
         if data[at] < 0x80:
             folded[count] = table[data[at]]
             origins[count] = at
+            sums[count] = total
+            total = np.uint32(total + letters[data[at]])
             count += one
             at += one
             continue
         code, length = _decode(data, signed(at))
         entry = table[code]
+        sums[count] = total
+        total = np.uint32(total + letters[code])
         if entry >> 28 != _EXPANDS:
             folded[count] = entry
             origins[count] = at
@@ -136,9 +161,11 @@ def fold(data: Array, table: Array, expansions: Array, folded: Array, origins: A
                 folded[count] = expansions[source]
                 origins[count] = at
                 count += one
+                sums[count] = total
                 source += 1
         at += np.uint64(length)
     for after in range(signed(count), signed(count) + LOOKAHEAD):
         folded[after] = SPACE << 28
         origins[after] = len(data)
+        sums[after] = total
     return signed(count)

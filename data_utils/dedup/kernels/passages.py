@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from data_utils.dedup.kernels import forms as form
+from data_utils.dedup.kernels.differences import CLOSE, PLAIN, Judge, Side, differ, part_of
 from data_utils.dedup.kernels.hashing import Array, inner, kernel
 from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens, field
-from data_utils.dedup.kernels.similarity import GUARDED, held_apart
+from data_utils.dedup.kernels.similarity import side
 from data_utils.dedup.kernels.statistics import slot_of
-from data_utils.dedup.kernels.token_sets import differ_in_terms, jaccard, of_classes
+from data_utils.dedup.kernels.token_sets import differ_in_terms, jaccard
 from data_utils.dedup.kernels.tokens import WORD
 
 WINDOW = 16
@@ -63,35 +65,42 @@ def _extend(own: Array, other: Array, at: int, other_at: int, step: int, slack: 
 
 
 @kernel
-def _are_twins(own: Array, other: Array, always_strict: bool) -> bool:
-    """Two problems from one template. Cutting what they share would leave a bare number."""
-    shortest = min(len(own), len(other))
-    if ((shortest > GUARDED and not always_strict) or 2 * shortest < len(own)) and not differ_in_terms(own, other):
+def _are_twins(own: Side, other: Side, judge: Judge) -> bool:
+    """Two texts from one template. Cutting what they share would leave a bare slot."""
+    if min(own.size, other.size) < _TWINS * max(own.size, other.size) or jaccard(own.tokens, other.tokens)[0] < _TWINS:
         return False
-    if not held_apart(own, other, always_strict):
-        return False
-    return jaccard(of_classes(own, WORD, WORD), of_classes(other, WORD, WORD))[0] >= _TWINS
+    return differ_in_terms(own.tokens, other.tokens) or differ(own, other, PLAIN, CLOSE, judge)
 
 
 @kernel
-def find_passages(
-    rows: RowTokens, seeds: Array, near: bool, threshold: float, always_strict: bool, weights: Array, top_weight: float
-) -> Any:
-    """`seeds` are sorted: a row, an earlier row, and the details of their keys. Returns a line for each passage."""
-    found = np.empty((len(seeds), 7), np.int64)
+def may_be_cut(rows: RowTokens, row: int) -> bool:
+    return side(rows, row, PROMPT).flags & (form.PROSE | form.LABELLED) == form.PROSE
+
+
+@kernel
+def find_passages(rows: RowTokens, seeds: Array, judge: Judge) -> Any:
+    """`seeds` are sorted: a row, an earlier row, the details of their keys, and 0 for pieces or 1 for windows.
+
+    Returns a line for each passage, with that last column beside it. A row that is another's twin has none.
+    """
+    is_twin = np.zeros(len(rows.kinds), np.bool_)
+    found = np.empty((len(seeds), 8), np.int64)
     count = 0
-    slack = _SLACK if near else 0
     reached = 0
-    twins = -1
+    is_compared = False
     for number in range(len(seeds)):
         row = seeds[number, 0]
         source = seeds[number, 1]
         if not number or row != seeds[number - 1, 0] or source != seeds[number - 1, 1]:
             reached = 0
-            twins = -1
+            is_compared = False
+        elif seeds[number, 4] != seeds[number - 1, 4]:
+            reached = 0
+        near = seeds[number, 4] == 0
+        slack = _SLACK if near else 0
         at = seeds[number, 2] >> 8
         source_at = seeds[number, 3] >> 8
-        if at < reached or twins > 0:
+        if at < reached or is_twin[row] or not may_be_cut(rows, row):
             continue
         own = field(rows, row, PROMPT)
         other = field(rows, source, PROMPT)
@@ -115,17 +124,24 @@ def find_passages(
         source_start += 1
         matched = forward + backward
         if near:
-            long_enough = matched >= _PIECE_SHARE * piece and matched >= threshold * (end - start)
+            long_enough = matched >= _PIECE_SHARE * piece and matched >= judge.threshold * (end - start)
         else:
             weight = 0.0
             for token in own[start:end]:
-                weight += 1 + _RARE_BONUS * (weights[slot_of(token)] - 1) / top_weight
+                weight += 1 + _RARE_BONUS * (judge.weights[slot_of(token)] - 1) / judge.top_weight
             long_enough = weight >= _SPAN_WEIGHT
-        if long_enough and twins < 0:
-            twins = _are_twins(own, other, always_strict)
-        if long_enough and not twins:
-            for column, value in enumerate((row, start, end, source, source_start, source_end, matched)):
+        if not long_enough:
+            continue
+        reached = end
+        text = side(rows, row, PROMPT)
+        source_text = side(rows, source, PROMPT)
+        if not is_compared:
+            is_twin[row] = _are_twins(text, source_text, judge)
+            is_compared = True
+        if not differ(part_of(text, start, end), part_of(source_text, source_start, source_end), PLAIN, CLOSE, judge):
+            for column, value in enumerate(
+                (row, start, end, source, source_start, source_end, matched, seeds[number, 4])
+            ):
                 found[count, column] = value
             count += 1
-            reached = end
-    return found[:count]
+    return found[:count][~is_twin[found[:count, ROW]]]

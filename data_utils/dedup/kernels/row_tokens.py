@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_utils.dedup.kernels.hashing import Array, kernel
+from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, kernel, mix
 
 SYSTEM, PROMPT, CHOSEN, REJECTED = range(4)
 FIELDS = 4
@@ -31,6 +31,18 @@ def field(rows: RowTokens, row: int, slot: int) -> Array:
 @kernel
 def field_forms(rows: RowTokens, row: int, slot: int) -> Array:
     return rows.forms[rows.bounds[row * FIELDS + slot] : rows.bounds[row * FIELDS + slot + 1]]
+
+
+@kernel
+def hash_forms(rows: RowTokens) -> Array:
+    """A hash of each row's forms."""
+    hashes = np.empty(len(rows.kinds), np.uint64)
+    for row in range(len(hashes)):
+        value = U64(1)
+        for form in rows.forms[rows.bounds[row * FIELDS] : rows.bounds[(row + 1) * FIELDS]]:
+            value = value * GOLDEN + U64(form)
+        hashes[row] = mix(value)
+    return hashes
 
 
 @kernel

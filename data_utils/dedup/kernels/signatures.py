@@ -96,7 +96,7 @@ def document_keys(rows: RowTokens, wanted: Array, bands: int) -> Keys:
     signature = np.empty(PERMUTATIONS, np.uint32)
     for row in wanted:
         tokens = body(rows, row)
-        salt = U64(0)
+        salt = rows.tasks[row]
         if rows.kinds[row] >= DIALOGUE:  # problems from one template then share no bucket
             for token in tokens:
                 salt = mix(salt + U64(token)) if token & 3 != WORD else salt
@@ -202,7 +202,7 @@ def simhash_keys(
 ) -> Keys:
     """Two of `hamming + 2` blocks agree in any close pair. Each key is a fingerprint with two of them in front."""
     found, ranges = _chunks(rows, wanted, hamming)
-    found.keys[:] = fingerprints(rows.tokens, ranges, weights)
+    found.keys[:] = fingerprints(rows.tokens, ranges, weights) ^ rows.tasks[found.rows]
     edges = np.linspace(0, 64, hamming + 3).astype(int).tolist()
     blocks = [(found.keys >> U64(low) & U64(2 ** (high - low) - 1), high - low) for low, high in pairwise(edges)]
     tables = []
@@ -233,19 +233,6 @@ def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
             min_hash(hashes[start : start + length - SHORT_WIDTH + 1], signature)
             found.details[count : count + _PIECE_BANDS] = start << 8 | length
             count = _add_bands(signature, _PIECE_BANDS, U64(0), row, found, count)
-    return _first(found, count)
-
-
-@kernel
-def prompt_keys(rows: RowTokens, wanted: Array) -> Keys:
-    """A hash of each whole prompt."""
-    found = _room_for(len(wanted))
-    count = 0
-    for row in wanted:
-        for key in shingles(field(rows, row, PROMPT), len(rows.tokens)):
-            found.keys[count] = key
-            found.rows[count] = row
-            count += 1
     return _first(found, count)
 
 

@@ -1,172 +1,146 @@
-"""The exact checks of a pair of rows. Each gives a score, and 0 where the later row is no duplicate of the earlier."""
+"""The exact checks of a pair of rows. Each gives a score, and 0 where the later row is no duplicate of the earlier.
 
-from typing import Any
+A duplicate has enough in common with its original, and differs from it in nothing that matters.
+"""
 
 import numpy as np
 
+from data_utils.dedup.kernels import differences
+from data_utils.dedup.kernels import forms as form
+from data_utils.dedup.kernels.differences import Judge, Side, depends_on_writing, differ, differ_in_code, side_of
 from data_utils.dedup.kernels.hashing import Array, equal, find_slot, kernel, shingles, tally
 from data_utils.dedup.kernels.row_tokens import (
     CHOSEN,
     DIALOGUE,
     FIELDS,
+    PAIR,
     PROMPT,
+    REJECTED,
     RowTokens,
-    body,
     field,
-    whole,
+    field_forms,
 )
 from data_utils.dedup.kernels.signatures import LONG, SHORT, WIDTH
-from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard, of_classes, surplus
-from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
+from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard
 
-EXACT, NEAR, RECORD, CONTAINED, SAME_TERMS, OVERLAP = range(6)
-_ALWAYS_GUARDED = 64
-GUARDED = 300  # tokens of plain text; beyond them, a changed number is a date stamp or the like
-_LITTLE_ELSE = 3
+# COMPATIBLE is all that tokens can say of a paraphrase. ALIKE asks nothing of the differences, and removes no row.
+EXACT, NEAR, RECORD, CONTAINED, COMPATIBLE, ALIKE = range(6)
 _CONTAINED_SHARE = 0.9
-QUOTABLE = 13
-_LONGEST_GAP = 3
+_CONTRASTED_FROM = 0.5
+_LOOSEST = 0.3  # Jaccard, of a short text with a slip or two
 
 
 @kernel
-def scores(check: int, rows: RowTokens, pairs: Array, threshold: float, always_strict: bool, weights: Array) -> Array:
-    """Any check but OVERLAP, on pairs of a later and an earlier row: [pairs, 2] to [pairs]."""
+def scores(check: int, rows: RowTokens, pairs: Array, judge: Judge) -> Array:
+    """Any check but RECORD, on pairs of a later and an earlier row: [pairs, 2] to [pairs]."""
     found = np.zeros(len(pairs), np.float32)
     for number in range(len(pairs)):
         later = pairs[number, 0]
         earlier = pairs[number, 1]
+        if rows.tasks[later] != rows.tasks[earlier]:
+            continue
+        if check == COMPATIBLE:
+            found[number] = _are_compatible(rows, later, earlier, judge)
+        elif check == EXACT or not is_flipped(rows, later, earlier):
+            found[number] = _score(check, rows, later, earlier, judge)
+    return found
+
+
+@kernel
+def side(rows: RowTokens, row: int, slot: int) -> Side:
+    return side_of(field(rows, row, slot), field_forms(rows, row, slot))
+
+
+@kernel
+def _score(check: int, rows: RowTokens, later: int, earlier: int, judge: Judge) -> float:
+    """That of the least similar field."""
+    has_prompt = max(rows.kinds[later], rows.kinds[earlier]) >= DIALOGUE
+    lowest = 1.0
+    likeness = np.full(FIELDS, differences.CLOSE)
+    for slot in range(FIELDS):
+        own = field(rows, later, slot)
+        other = field(rows, earlier, slot)
+        if equal(own, other):
+            continue
         if check == EXACT:
-            found[number] = equal(body(rows, later), body(rows, earlier)) and equal(
-                field(rows, later, 0), field(rows, earlier, 0)
-            )
-        elif check == SAME_TERMS:
-            own = body(rows, later)
-            other = body(rows, earlier)
-            found[number] = not adds_terms(own, other) and not adds_terms(other, own)
-        elif not is_flipped(rows, later, earlier):
-            found[number] = 1
-            for slot in range(FIELDS):
-                own = field(rows, later, slot)
-                other = field(rows, earlier, slot)
-                if found[number] and not equal(own, other):
-                    has_prompt = max(rows.kinds[later], rows.kinds[earlier]) >= DIALOGUE
-                    score = _field_score(check, own, other, slot, has_prompt, threshold, always_strict, weights)
-                    found[number] = min(found[number], score)
-    return found
+            return 0.0
+        score, contained = jaccard(own, other)
+        may_be_excerpt = slot >= CHOSEN if check == CONTAINED else not has_prompt and len(own) > LONG
+        if score < judge.threshold and may_be_excerpt and len(own) > SHORT and contained >= judge.threshold / 2:
+            share = _coverage(own, other) if check == CONTAINED else contained
+            is_code = (side(rows, later, slot).flags | side(rows, earlier, slot).flags) & form.STRUCTURED
+            if share >= max(judge.threshold, _CONTAINED_SHARE) and not is_code and not adds_terms(own, other):
+                likeness[slot] = differences.EXCERPT
+                lowest = min(lowest, share)
+                continue
+        if differ_in_terms(own, other):
+            return 0.0
+        if score < judge.threshold:
+            if check == ALIKE or score < _LOOSEST or abs(len(own) - len(other)) > 1 or len(own) < SHORT:
+                return 0.0
+            likeness[slot] = differences.LOOSE
+        lowest = min(lowest, score)
+    for slot in range(FIELDS if check != ALIKE else 0):
+        own_side = side(rows, later, slot)
+        other_side = side(rows, earlier, slot)
+        if not (equal(own_side.forms, other_side.forms) and equal(own_side.tokens, other_side.tokens)):
+            role = _role(rows, later, earlier, slot) if has_prompt else differences.PLAIN
+            if differ(own_side, other_side, role, likeness[slot], judge):
+                return 0.0
+    return lowest
 
 
 @kernel
-def overlaps(rows: RowTokens, pairs: Array, threshold: float) -> Array:
-    """Each line has a row, an evaluation row, and the start and end of that one's prompt within its template."""
-    found = np.zeros(len(pairs), np.float32)
-    for number in range(len(pairs)):
-        later, evaluated, start, end = pairs[number]
-        found[number] = _overlap(rows, later, evaluated, start, end, threshold)
-    return found
+def _role(rows: RowTokens, later: int, earlier: int, slot: int) -> int:
+    chosen = field(rows, later, CHOSEN)
+    if slot >= CHOSEN:
+        is_close = rows.kinds[later] == PAIR and _coverage(field(rows, later, REJECTED), chosen) >= _CONTRASTED_FROM
+        return differences.CONTRASTED if is_close else differences.ANSWER
+    other_chosen = field(rows, earlier, CHOSEN)
+    if not len(chosen):  # a transcript holds its own answer
+        is_answered = np.count_nonzero(field_forms(rows, later, slot) & form.ANSWERS) >= SHORT
+        return differences.WITNESSED if is_answered else differences.PROMPT
+    if min(len(chosen), len(other_chosen)) + len(field(rows, later, REJECTED)) < SHORT:
+        return differences.PROMPT
+    # An answer that takes up a word which is new in the prompt shows that the word matters.
+    prompt_words, in_own, in_other = tally(field(rows, later, slot), field(rows, earlier, slot))
+    answer_words, in_chosen, in_other_chosen = tally(chosen, other_chosen)
+    for at in range(len(prompt_words)):
+        if in_own[at] > in_other[at]:
+            there = find_slot(answer_words, prompt_words[at])
+            if in_chosen[there] > in_other_chosen[there]:
+                return differences.PROMPT
+    return differences.WITNESSED
 
 
 @kernel
-def _field_score(
-    check: int,
-    own: Array,
-    other: Array,
-    slot: int,
-    has_prompt: bool,
-    threshold: float,
-    always_strict: bool,
-    weights: Array,
-) -> float:
-    score, contained = jaccard(own, other)
-    if score >= threshold:
-        apart = held_apart(own, other, has_prompt or always_strict)
-        return 0.0 if apart or (has_prompt and slot <= PROMPT and _fills_a_template(own, other)) else score
-    may_be_part = slot >= CHOSEN if check == CONTAINED else not has_prompt and len(own) > LONG
-    if may_be_part and len(own) > SHORT and contained >= threshold / 2:
-        share, _, gaps_matter = _coverage(own, other)
-        guarded = has_prompt or always_strict
-        share = share if check == CONTAINED else contained
-        if share >= max(threshold, _CONTAINED_SHARE) and not (guarded and gaps_matter) and not adds_terms(own, other):
-            return share
-    return 0.0
+def _are_compatible(rows: RowTokens, later: int, earlier: int, judge: Judge) -> bool:
+    for slot in range(FIELDS):
+        own = side(rows, later, slot)
+        other = side(rows, earlier, slot)
+        if slot >= PROMPT and (adds_terms(own.tokens, other.tokens) or adds_terms(other.tokens, own.tokens)):
+            return False
+        role = differences.PLAIN if rows.kinds[later] < DIALOGUE else _role(rows, later, earlier, slot)
+        if len(other.tokens) and not other.flags & form.KNOWN:
+            if depends_on_writing(own, role, judge):
+                return False
+        elif differ_in_code(own, other):
+            return False
+        # Where so little is reworded, an encoder sees less than an alignment does.
+        is_close = jaccard(own.tokens, other.tokens)[0] >= judge.threshold
+        if is_close and differ(own, other, role, differences.CLOSE, judge):
+            return False
+    return True
 
 
 @kernel
-def held_apart(own: Array, other: Array, strict: bool) -> bool:
-    """Whether two similar texts differ in a number, an operator, a negation or a listed term."""
-    if equal(of_classes(own, NUMBER, TERM), of_classes(other, NUMBER, TERM)):
-        return False
-    shortest = min(len(own), len(other))
-    if strict or shortest <= _ALWAYS_GUARDED or differ_in_terms(own, other):
-        return True
-    if shortest > GUARDED:
-        return False
-    own_extra, other_extra, rest = surplus(own, other, NUMBER, False)
-    if own_extra and other_extra:
-        return True
-    # One that is added, moved or put for a word counts where little else has changed.
-    return rest <= _LITTLE_ELSE and (own_extra - other_extra) * (len(own) - len(other)) >= 0
-
-
-@kernel
-def _fills_a_template(own: Array, other: Array) -> bool:
-    """Whether two prompts have different inputs between a shared start and end."""
-    start = 0
-    end = 0
-    shortest = min(len(own), len(other))
-    while start < shortest and own[start] == other[start]:
-        start += 1
-    while start + end < shortest and own[len(own) - 1 - end] == other[len(other) - 1 - end]:
-        end += 1
-    first = own[start : len(own) - end]
-    second = other[start : len(other) - end]
-    if max(len(first), len(second)) <= 1 or (start + end == shortest and len(first) + len(second) <= _LITTLE_ELSE):
-        return False
-    own_extra, other_extra, _ = surplus(first, second, WORD, False)
-    return 3 * (own_extra + other_extra) > len(first) + len(second)
-
-
-@kernel
-def _coverage(own: Array, other: Array) -> tuple[float, int, bool]:
-    """The share of `own` within shingles of `other`, its longest gap, and whether a gap holds a guarded token."""
+def _coverage(own: Array, other: Array) -> float:
+    """The share of `own` that lies within shingles of `other`."""
     hashes = shingles(own, WIDTH)
     table, _, in_other = tally(hashes, shingles(other, WIDTH))
-    covered = covered_until = gap = longest = 0
-    gaps_matter = False
+    covered = covered_until = 0
     for at in range(len(own)):
         if at < len(hashes) and in_other[find_slot(table, hashes[at])]:
             covered_until = at + WIDTH
-        gap = 0 if at < covered_until else gap + 1
-        covered = covered + (gap == 0)
-        longest = max(longest, gap)
-        gaps_matter |= gap > 0 and own[at] & 3 != WORD
-    return covered / len(own), longest, gaps_matter
-
-
-@kernel
-def _overlap(rows: RowTokens, later: int, evaluated: int, start: int, end: int, threshold: float) -> Any:
-    """Whether a row quotes an evaluation row's prompt or text, or has its own quoted there, whatever the answers."""
-    subject = field(rows, later, PROMPT)
-    question = field(rows, evaluated, PROMPT)
-    core = question[start:end]
-    if len(subject) and equal(subject, question):
-        return 1.0
-    score = jaccard(subject, question)[0]
-    if score >= threshold and not held_apart(subject, question, False) and not _fills_a_template(subject, question):
-        return score
-    is_text = rows.kinds[evaluated] < DIALOGUE
-    is_bare = len(question) - len(core) < QUOTABLE
-    return max(
-        _quoted(question, whole(rows, later), threshold, is_text and is_bare),
-        _quoted(core, whole(rows, later), threshold, is_text) if len(core) < len(question) else 0.0,
-        _quoted(subject, whole(rows, evaluated), threshold, rows.kinds[later] < DIALOGUE and is_bare),
-    )
-
-
-@kernel
-def _quoted(part: Array, text: Array, threshold: float, is_document: bool) -> float:
-    """A long document may have gaps. In a prompt, the gap is the very question."""
-    if len(part) < QUOTABLE:
-        return 0.0
-    share, gap, gaps_matter = _coverage(part, text)
-    is_close = (is_document and len(part) > GUARDED) or (gap <= _LONGEST_GAP and not gaps_matter)
-    return share if share >= threshold and is_close else 0.0
+        covered += at < covered_until
+    return covered / max(len(own), 1)

@@ -20,6 +20,9 @@ from data_utils.dedup.kernels.hashing import (
     read_only,
     signed,
 )
+from data_utils.dedup.kernels.lexicon import make_lexicon
+from data_utils.dedup.kernels.sentences import describe
+from data_utils.dedup.kernels.structure import Text
 from data_utils.dedup.kernels.word_lists import CHOICE_LETTERS, NUMBER_WORDS, POLARITY_WORDS
 
 # A token is 30 bits of hash above its class. A difference in any class but WORD can change what a text says.
@@ -28,6 +31,7 @@ _SHORTEST_PIECE = 200  # characters
 _LONGEST_PIECE = 300
 _SHORTEST_OPENING = 4  # tokens of a sentence that may start a piece
 _SCRIPT_SAMPLE = 200
+_NO_WORDS = np.zeros(1, np.uint64)
 
 
 class Tokenised(NamedTuple):
@@ -37,6 +41,7 @@ class Tokenised(NamedTuple):
     scripts: Array
     pieces: Array  # each piece's first token << 8 | its count of tokens
     byte_ranges: Array  # [tokens, 2], if they were asked for
+    forms: Array
 
 
 def utf8_of(texts: pa.Array | pa.ChunkedArray | Sequence[str]) -> tuple[Array, Array]:
@@ -56,19 +61,32 @@ def tokenise(
     data: Array, bounds: Array, by_character: bool = False, terms: tuple[str, ...] = (), with_bytes: bool = False
 ) -> Tokenised:
     """Of texts as `utf8_of` gives them. Tokens that belong to one of `terms` get the class TERM."""
-    found = _tokenised(data, bounds, _classes(), by_character, with_bytes)
+    found = _tokenised(data, bounds, _classes(), by_character, with_bytes, lexicon())
     if terms:
         _mark_terms(found.tokens, found.bounds, *_term_table(terms, by_character))
     return found
 
 
-def _tokenised(data: Array, bounds: Array, classes: Array, by_character: bool, with_bytes: bool) -> Tokenised:
+def _tokenised(
+    data: Array, bounds: Array, classes: Array, by_character: bool, with_bytes: bool, words: Array = _NO_WORDS
+) -> Tokenised:
     data = read_only(data)
     room = 1
-    table, expansions = char.tables_for(data)
-    while (found := _tokenise(data, bounds, table, expansions, classes, by_character, with_bytes, room))[1][-1] < 0:
+    tables = char.tables_for(data)
+    while (found := _tokenise(data, bounds, tables, classes, words, by_character, with_bytes, room))[1][-1] < 0:
         room *= 4  # a few characters fold to more than their bytes
     return Tokenised(*found)
+
+
+@cache
+def lexicon() -> Array:
+    """The table that `is_listed` asks."""
+
+    def first_tokens(words: Sequence[str]) -> Array:
+        found = _tokenised(*utf8_of(words), _classes(), False, False)
+        return found.tokens[found.bounds[:-1]]
+
+    return make_lexicon(first_tokens)
 
 
 @cache
@@ -125,9 +143,9 @@ def _mark_terms(tokens: Array, bounds: Array, table: Array, longest: int) -> Non
 def _tokenise(
     data: Array,
     bounds: Array,
-    table: Array,
-    expansions: Array,
+    tables: tuple[Array, Array, Array],
     classes: Array,
+    words: Array,
     by_character: bool,
     with_bytes: bool,
     room: int,
@@ -140,10 +158,12 @@ def _tokenise(
     size = longest * room + 64
     folded = np.empty(size, np.uint32)
     origins = np.empty(size, np.int32)
+    sums = np.empty(size, np.uint32)
     starts = np.empty(size, np.int32)
     ends = np.empty(size, np.int32)
     opens = np.empty(size, np.bool_)
     tokens = np.empty(len(data) * room + size, np.uint32)
+    forms = np.empty_like(tokens)
     pieces = np.empty(len(data) * room // 3 + size, np.int64)
     byte_ranges = np.empty((len(tokens) if with_bytes else 0, 2), np.int32)
     token_bounds = np.zeros(texts + 1, np.int64)
@@ -153,11 +173,13 @@ def _tokenise(
     filled = piece_count = 0
     for text in range(texts):
         if bounds[text + 1] > bounds[text]:
-            length = char.fold(data[bounds[text] : bounds[text + 1]], table, expansions, folded, origins)
+            length = char.fold(data[bounds[text] : bounds[text + 1]], tables, folded, origins, sums)
             if length < 0 or filled + length > len(tokens):
                 token_bounds[-1] = -1
                 break
             count, contents[text] = _split(folded, length, classes, by_character, tokens[filled:], starts, ends, opens)
+            if not by_character:
+                describe(Text(folded, sums, length, starts, ends, count), tokens[filled:], words, forms[filled:])
             piece_count += _find_pieces(tokens[filled : filled + count], starts, opens, filled, pieces[piece_count:])
             scripts[text] = _script(folded[: min(length, _SCRIPT_SAMPLE)], votes)
             for token in range(count if with_bytes else 0):
@@ -168,7 +190,7 @@ def _tokenise(
                 byte_ranges[filled + token, 1] = origins[end]
             filled += count
         token_bounds[text + 1] = filled
-    return tokens[:filled], token_bounds, contents, scripts, pieces[:piece_count], byte_ranges[:filled]
+    return tokens[:filled], token_bounds, contents, scripts, pieces[:piece_count], byte_ranges[:filled], forms[:filled]
 
 
 @inner

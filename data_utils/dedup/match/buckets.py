@@ -1,8 +1,8 @@
 """Brings equal keys together across shards, by partitions of the key space, and pairs their rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from data_utils.dedup import store
 from data_utils.dedup.kernels.buckets import SLOT_BITS, by_slot, maybe_repeated, pair_members
 from data_utils.dedup.kernels.hashing import U64, Array
 from data_utils.dedup.kernels.signatures import Keys
+from data_utils.dedup.match.shuffle import Spill, decode, distinct, encode, spill
 from data_utils.dedup.signature import Job, Rules, Shard, Statistics
 
-_KEYS_PER_TASK = 2**21
+_KEYS_PER_TASK = 2**20
 
 
 class Reason(NamedTuple):
@@ -25,8 +26,11 @@ class Check(Protocol):
 
     reason: Reason
 
-    def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
-        """Encoded pairs. The first round may give only a few, to thin out large clusters cheaply."""
+    def matches(self, kept: Array, first_round: bool) -> tuple[Array, Array]:
+        """New pairs of duplicates among the kept rows, and their scores.
+
+        The first round may give only a few, to thin out large clusters cheaply.
+        """
 
     def verify(self, pairs: Array) -> Array:
         """A score for each later and earlier row; 0 for no duplicate."""
@@ -47,11 +51,10 @@ def key_file(job: Job, number: int, table: str) -> str:
 class Buckets:
     """The keys that more than one row has. `present` must follow from the job alone, since the files are reused."""
 
-    def __init__(self, job: Job, table: KeyTable, present: Array, limit: int | None = None) -> None:
-        """Only rows below `limit` can be the earlier of a pair."""
+    def __init__(self, job: Job, table: KeyTable, present: Array) -> None:
         self._job = job
         self._shift = table.shift
-        self._limit = job.shards.rows if limit is None else limit
+        self._rounds = 0
         job.key_tables.append(table.name)
         shards = [(number, shard, rows) for number, (shard, rows) in enumerate(job.shards) if present[rows].any()]
         files = [(key_file(job, number, table.name), rows.start) for number, _, rows in shards]
@@ -62,39 +65,26 @@ class Buckets:
         count = sum(job.runner.map(_write_keys, tasks, f"hashing {table.name}"))
         edges = np.unique(np.linspace(0, 2**SLOT_BITS, -(-count // _KEYS_PER_TASK) + 1).astype(int)).tolist()
         groups = [
-            (f"{job.folder}/buckets/{table.name}.{low}-{high}", files, low, high, table.shift, self._limit)
+            (f"{job.folder}/buckets/{table.name}.{low}-{high}", files, low, high, table.shift)
             for low, high in pairwise(edges)
         ]
         sizes = list(job.runner.map(_write_buckets, groups, f"grouping {table.name}"))
         self._files = [group[0] for group, size in zip(groups, sizes, strict=True) if size]
 
-    def pairs(self, among: Array, leaders: int = 0) -> Iterator[Array]:
-        """Each partition's pairs of a later input row and an earlier row, as `encode` gives them."""
-        return self._map(_pairs, among, leaders)
+    def pairs(self, among: Array, leaders: int = 0) -> list[Spill]:
+        """Each partition's pairs of a later input row and an earlier row."""
+        return self._map(_spill_pairs, among, leaders)
 
-    def seeds(self, among: Array, leaders: int) -> Iterator[Array]:
-        """The same pairs as two columns, beside the details of their keys."""
-        return self._map(_seeds, among, leaders)
+    def seeds(self, among: Array, leaders: int) -> list[Spill]:
+        """The same pairs, once for each key that they share, beside its `details`."""
+        return self._map(_spill_seeds, among, leaders)
 
-    def _map(self, function: Callable[..., Array], among: Array, leaders: int) -> Iterator[Array]:
-        common = np.packbits(among), self._shift, leaders, self._job.first_input, self._limit
-        return self._job.runner.map(function, [(url, *common) for url in self._files], "pairing")
-
-
-def encode(later: Array, earlier: Array) -> Array:
-    """A pair as one number, which sorts by the later row."""
-    return later.astype(np.uint64) << U64(32) | earlier.astype(np.uint64)
-
-
-def decode(codes: Array) -> Array:
-    """The later and the earlier row of each: [pairs, 2]."""
-    return np.stack([codes >> U64(32), codes & U64(2**32 - 1)], axis=1).astype(np.int64)
-
-
-def distinct(values: Array) -> Array:
-    """By sorting, which for such hashes is several times as fast as `np.unique`."""
-    values = np.sort(values, axis=None)
-    return values[np.concatenate([[True], values[1:] != values[:-1]])[: len(values)]]
+    def _map(self, function: Callable[..., Spill], among: Array, leaders: int) -> list[Spill]:
+        job = self._job
+        common = job.shards.bounds, np.packbits(among), self._shift, leaders, job.first_input
+        self._rounds += 1
+        tasks = [(url, f"{url}.pairs-{self._rounds}", *common) for url in self._files]
+        return list(job.runner.map(function, tasks, "pairing"))
 
 
 def _write_keys(url: str, table: KeyTable, shard: Shard, present: Array, rules: Rules, statistics: Statistics) -> int:
@@ -106,7 +96,7 @@ def _write_keys(url: str, table: KeyTable, shard: Shard, present: Array, rules: 
     return len(found.keys)
 
 
-def _write_buckets(url: str, files: list[tuple[str, int]], low: int, high: int, shift: int, limit: int) -> int:
+def _write_buckets(url: str, files: list[tuple[str, int]], low: int, high: int, shift: int) -> int:
     if store.exists(url):
         return int(store.ArrayFile(url).notes)
     pieces = []
@@ -127,22 +117,27 @@ def _write_buckets(url: str, files: list[tuple[str, int]], low: int, high: int, 
     order = decode(np.sort(encode(np.repeat(starts, sizes), order)))[:, 1]
     firsts = rows[order[starts]]
     lasts = rows[order[starts + sizes - 1]]
-    order = order[np.repeat((firsts != lasts) & (firsts < limit), sizes)]
+    order = order[np.repeat(firsts != lasts, sizes)]
     store.write_arrays(url, {"keys": keys[order], "rows": rows[order], "details": details[order]}, len(order))
     return len(order)
 
 
-def _seeds(url: str, among: Array, shift: int, leaders: int, first: int, limit: int) -> Array:
+def _members(url: str, among: Array, shift: int, leaders: int, first: int) -> tuple[Array, Array]:
+    """The encoded pairs of one partition, and the details of their keys."""
     file = store.ArrayFile(url)
     rows = file.view("rows")
     wanted = (among[rows >> 3] >> (7 - (rows & 7)) & 1).astype(bool)
-    keys = file.view("keys")[wanted]
     rows = rows[wanted]
     details = file.view("details")[wanted]
-    members = pair_members(keys, rows, details, shift, leaders, first, limit)
-    return np.concatenate([rows[members], details[members]], axis=1)
+    members = pair_members(file.view("keys")[wanted], rows, details, shift, leaders, first)
+    return encode(*rows[members].T), encode(*details[members].T)
 
 
-def _pairs(url: str, among: Array, shift: int, leaders: int, first: int, limit: int) -> Array:
-    seeds = _seeds(url, among, shift, leaders, first, limit)
-    return distinct(encode(seeds[:, 0], seeds[:, 1]))
+def _spill_pairs(url: str, target: str, shard_bounds: Array, *pairing: Any) -> Spill:
+    return spill(target, shard_bounds, distinct(_members(url, *pairing)[0]))
+
+
+def _spill_seeds(url: str, target: str, shard_bounds: Array, *pairing: Any) -> Spill:
+    pairs, details = _members(url, *pairing)
+    order = pairs.argsort()
+    return spill(target, shard_bounds, pairs[order], details=details[order])

@@ -15,7 +15,7 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, bounds_of
 from data_utils.dedup.kernels.nearest import NONE, keep_lowest
-from data_utils.dedup.match.buckets import encode
+from data_utils.dedup.match.shuffle import encode
 from data_utils.dedup.runners import Runner
 
 NEIGHBOURS = 16

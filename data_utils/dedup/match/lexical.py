@@ -1,31 +1,37 @@
 """The checks that remove whole rows by their tokens, each with the keys that propose its pairs."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain
+from string import ascii_lowercase
 
 import numpy as np
 
-from data_utils.dedup.kernels import signatures, similarity
+from data_utils.dedup.kernels import forms, signatures, similarity
+from data_utils.dedup.kernels.characters import letter_code
+from data_utils.dedup.kernels.differences import Judge
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.records import record_scores
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.signatures import Keys
-from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason, distinct
+from data_utils.dedup.kernels.tokens import lexicon
+from data_utils.dedup.match import shuffle
+from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
+from data_utils.dedup.match.shuffle import Spill, decode, distinct
 from data_utils.dedup.match.word_vectors import word_vector_table
-from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
+from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens, tasks_in
 from data_utils.dedup.store import ArrayFile
 
 _COMMON_SHARE = 0.01
 _COMMON_AT_LEAST = 30
-_OVERLAP_FOR_RECORDS = 0.8  # that preset's own threshold is a cosine
+_ATTESTED = 3  # rows that have a word
 
 
-def _stored_keys(name: str, file: ArrayFile, rows: Array, *_: object) -> Keys:
-    keys = file.view(name)
-    rows = rows[keys[rows] != 0]
-    return Keys(keys[rows], rows.astype(np.uint32), np.zeros(len(rows), np.uint32))
+def _stored_keys(names: tuple[str, ...], file: ArrayFile, rows: Array, *_: object) -> Keys:
+    """Rows with other tasks share no key."""
+    keys = np.stack([file.view(name)[rows] for name in names if name in file], axis=1)
+    at, column = np.nonzero(keys)
+    return Keys(keys[at, column] + tasks_in(file)[rows[at]], rows[at].astype(np.uint32), np.zeros(len(at), np.uint32))
 
 
 def _minhash_keys(file: ArrayFile, rows: Array, rules: Rules, statistics: Statistics) -> Keys:
@@ -54,9 +60,9 @@ def piece_keys(of_text: bool, file: ArrayFile, rows: Array, *_: object) -> Keys:
     return signatures.piece_keys(tokens, pieces[chosen], fields[chosen])
 
 
-CONTENTS = KeyTable("contents", partial(_stored_keys, "contents"))
-UNLABELLED_PAIRS = KeyTable("unlabelled", partial(_stored_keys, "unlabelled"))
-URLS = KeyTable("urls", partial(_stored_keys, "urls"))
+CONTENTS = KeyTable("contents", partial(_stored_keys, ("contents", "writings")))
+UNLABELLED_PAIRS = KeyTable("unlabelled", partial(_stored_keys, ("unlabelled",)))
+URLS = KeyTable("urls", partial(_stored_keys, ("urls",)))
 MINHASH = KeyTable("minhash", _minhash_keys)
 ANSWER_PIECES = KeyTable("answers", partial(piece_keys, False))
 
@@ -69,44 +75,74 @@ class TokenCheck:
     reason: Reason
     check: int
     tables: Sequence[KeyTable]
-    present: Array  # read when the first candidates are asked for
-    limit: int | None = None  # as for `Buckets`
+    present: Array  # read when the first matches are asked for
+    _tested: list[Spill] = field(default_factory=list, init=False)
 
     @cached_property
     def _buckets(self) -> list[Buckets]:
-        return [Buckets(self.job, table, self.present, self.limit) for table in self.tables]
+        return [Buckets(self.job, table, self.present) for table in self.tables]
 
-    def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
-        return chain.from_iterable(buckets.pairs(kept, int(first_round)) for buckets in self._buckets)
+    def matches(self, kept: Array, first_round: bool) -> tuple[Array, Array]:
+        job = self.job
+        spills = [each for buckets in self._buckets for each in buckets.pairs(kept, int(first_round))]
+        common = self.check, job.shards, job.rules, job.statistics
+        tasks = [
+            (shuffle.files_for(spills, shards), shuffle.files_for(self._tested, shards), shards, *common)
+            for shards in shuffle.divide(spills)
+        ]
+        self._tested += spills
+        found = list(job.runner.map(_matches, tasks, "verifying"))
+        return decode(joined((each[0] for each in found), np.uint64)), joined((each[1] for each in found), np.float32)
 
     def verify(self, pairs: Array) -> Array:
         return token_scores(self.job, self.check, pairs)
 
 
+def _matches(
+    new: list[str], tested: list[str], own: range, check: int, shards: ShardSet, rules: Rules, statistics: Statistics
+) -> tuple[Array, Array]:
+    codes = np.setdiff1d(*(distinct(shuffle.collect(urls, own)) for urls in (new, tested)), assume_unique=True)
+    found = joined(
+        (_scores(check, shards, some, rules, statistics) for some in shards.batches(decode(codes))), np.float32
+    )
+    return codes[found > 0], found[found > 0]
+
+
 def token_scores(job: Job, check: int, pairs: Array) -> Array:
-    """A score for each of the sorted pairs; 0 for no duplicate. Any further columns are for the check."""
-    tasks = [(check, job.shards, some, job.rules, job.statistics) for some in job.tasks_of(pairs)]
+    """A score for each of the sorted pairs; 0 for no duplicate."""
+    tasks = [(check, job.shards, some, job.rules, job.statistics) for some in job.shards.batches(pairs)]
     return joined(job.runner.map(_scores, tasks, "verifying"), np.float32)
 
 
 def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics: Statistics) -> Array:
-    rows = distinct(pairs[:, :2])
+    rows = distinct(pairs)
     tokens = shards.gather(rows)
-    pairs = np.concatenate([rows.searchsorted(pairs[:, :2]), pairs[:, 2:]], axis=1)
-    preset = rules.preset
-    if check == similarity.OVERLAP:
-        return similarity.overlaps(tokens, pairs, _OVERLAP_FOR_RECORDS if preset.by_character else preset.similarity)
-    weights = statistics.weights()
+    pairs = rows.searchsorted(pairs)
     if check == similarity.RECORD:
-        return record_scores(tokens, pairs, preset.similarity, weights)
-    return similarity.scores(check, tokens, pairs, preset.similarity, preset.always_strict, weights)
+        return record_scores(tokens, pairs, rules.preset.similarity, statistics.weights())
+    if rules.preset.by_character:  # its forms say other things
+        tokens = tokens._replace(forms=np.full_like(tokens.forms, forms.KNOWN))
+    return similarity.scores(check, tokens, pairs, judge_of(rules, statistics))
 
 
-def near_copy_checks(job: Job, present: Array) -> list[TokenCheck]:
+def judge_of(rules: Rules, statistics: Statistics) -> Judge:
+    return Judge(
+        threshold=rules.preset.similarity,
+        always_strict=rules.preset.always_strict,
+        weights=statistics.weights(),
+        unique_weight=statistics.weight_of(1),
+        attested_weight=statistics.weight_of(_ATTESTED),
+        top_weight=max(statistics.weight_of(0) - 1, 1e-6),
+        lexicon=lexicon(),
+        letters=np.array([letter_code(ord(letter)) for letter in ascii_lowercase]),
+    )
+
+
+def near_copy_checks(job: Job, present: Array, near: int = similarity.NEAR) -> list[TokenCheck]:
     """Those of the job's layers, in their order."""
     layers = job.rules.layers
     by_character = job.rules.preset.by_character
-    near = similarity.RECORD if by_character else similarity.NEAR
+    near = similarity.RECORD if by_character else near
     checks = []
     if "url" in layers:
         checks.append(TokenCheck(job, Reason("url", "near-copy at the same URL"), near, [URLS], present))

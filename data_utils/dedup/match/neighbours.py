@@ -13,8 +13,8 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.nearest import NONE
-from data_utils.dedup.match.buckets import distinct, encode
 from data_utils.dedup.match.inverted_lists import Block, InvertedLists, Reader, flagged, nearest_in, write_codes
+from data_utils.dedup.match.shuffle import distinct, encode
 from data_utils.dedup.runners import Runner
 
 _NO_ROUND = -1

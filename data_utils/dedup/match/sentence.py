@@ -1,18 +1,19 @@
 """The sentence layer: paraphrases and translations among the rows that the other checks have kept."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.kernels import similarity
-from data_utils.dedup.kernels.hashing import Array
+from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.match import meanings
-from data_utils.dedup.match.buckets import Reason, distinct
+from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.match.lexical import token_scores
 from data_utils.dedup.match.meanings import DETAILS, OVERVIEW, Located
+from data_utils.dedup.match.shuffle import decode, distinct
 from data_utils.dedup.match.thresholds import Thresholds, measure_thresholds
 from data_utils.dedup.signature import Job, VectorFile
 
@@ -35,6 +36,7 @@ class SentenceCheck:
         self._neighbours = Neighbours(
             job.runner, f"{job.folder}/search", job.shards.rows, job.first_input, self._reader
         )
+        self._tested = np.empty(0, np.uint64)
         self.unreadable = 0
         for asked in self._asked.values():
             asked[job.first_indexed : job.first_input] = True
@@ -75,10 +77,14 @@ class SentenceCheck:
     def _reader(self, rows: Array) -> Callable[[], Array]:
         return partial(_vectors, self._locate(OVERVIEW, rows))
 
-    def candidates(self, kept: Array, first_round: bool) -> Iterable[Array]:
+    def matches(self, kept: Array, first_round: bool) -> tuple[Array, Array]:
         self._embed(OVERVIEW, np.flatnonzero(kept))
         lowest = self._job.rules.preset.cosine - meanings.ACROSS_SCRIPTS
-        return self._neighbours.pairs(kept & (self._file_of[OVERVIEW] != _NOWHERE), lowest)
+        found = self._neighbours.pairs(kept & (self._file_of[OVERVIEW] != _NOWHERE), lowest)
+        codes = np.setdiff1d(distinct(joined(found, np.uint64)), self._tested, assume_unique=True)
+        self._tested = np.concatenate([self._tested, codes])
+        pairs = decode(codes)
+        return pairs, self.verify(pairs) if len(pairs) else np.empty(0, np.float32)
 
     @cached_property
     def _thresholds(self) -> Thresholds:
@@ -89,15 +95,15 @@ class SentenceCheck:
         job = self._job
         thresholds = self._thresholds
         self._embed(OVERVIEW, distinct(pairs))
-        tasks = [(some, self._locate(OVERVIEW, distinct(some)), thresholds) for some in job.tasks_of(pairs)]
+        tasks = [(some, self._locate(OVERVIEW, distinct(some)), thresholds) for some in job.shards.batches(pairs)]
         scores, undecided = map(np.concatenate, zip(*job.runner.map(_by_overviews, tasks, "verifying"), strict=True))
-        if job.rules.terms and scores.any():
-            scores[scores > 0] *= token_scores(job, similarity.SAME_TERMS, pairs[scores > 0])
+        if scores.any():
+            scores[scores > 0] *= token_scores(job, similarity.COMPATIBLE, pairs[scores > 0])
         if (undecided := undecided & (scores > 0)).any():
             self._embed(DETAILS, distinct(pairs[undecided]))
             detailed = [
                 (some, self._locate(OVERVIEW, distinct(some)), self._locate(DETAILS, distinct(some)), thresholds)
-                for some in job.tasks_of(pairs[undecided])
+                for some in job.shards.batches(pairs[undecided])
             ]
             scores[undecided] *= np.concatenate(list(job.runner.map(_by_details, detailed, "verifying")))
         return scores

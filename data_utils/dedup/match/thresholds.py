@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, joined
-from data_utils.dedup.match.buckets import distinct
 from data_utils.dedup.match.meanings import Located, read_overviews
+from data_utils.dedup.match.shuffle import distinct
 from data_utils.dedup.signature import Job, Rules, ShardSet
 
 _NEVER = 2.0

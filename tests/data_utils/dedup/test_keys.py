@@ -13,7 +13,8 @@ from data_utils.dedup.config import PRESETS
 from data_utils.dedup.kernels.row_tokens import TEXT, body
 from data_utils.dedup.kernels.signatures import sim_hash
 from data_utils.dedup.match import lexical
-from data_utils.dedup.match.buckets import Buckets, KeyTable, decode
+from data_utils.dedup.match.buckets import Buckets, KeyTable
+from data_utils.dedup.match.shuffle import collect, decode
 from data_utils.dedup.rows import inputs
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.runners import Runner
@@ -30,7 +31,7 @@ def proposed(tmp_path, monkeypatch):
         blocks = list(inputs.spooled(entries, "rows", folder))
         job = pipeline.make_job(rules, runner, folder, signature.make_shards(blocks, rules, runner, folder))
         everyone = np.ones(len(rows), bool)
-        codes = np.concatenate(list(Buckets(job, table, everyone).pairs(everyone)))
+        codes = collect([each.url for each in Buckets(job, table, everyone).pairs(everyone)], range(len(blocks)))
         return job, {(earlier, later) for later, earlier in decode(codes).tolist()}
 
     return propose

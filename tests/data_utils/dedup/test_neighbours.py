@@ -9,8 +9,8 @@ import pytest
 from data_utils.dedup.kernels.buckets import keep_first
 from data_utils.dedup.kernels.hashing import joined
 from data_utils.dedup.match import inverted_lists
-from data_utils.dedup.match.buckets import decode, distinct
 from data_utils.dedup.match.neighbours import Neighbours
+from data_utils.dedup.match.shuffle import decode, distinct
 from data_utils.dedup.runners import Runner, open_runner
 
 COSINE = 0.85

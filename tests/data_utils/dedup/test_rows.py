@@ -184,7 +184,7 @@ def test_a_pair_that_differs_only_in_case_can_be_flipped_too():
 @pytest.mark.parametrize("length", [5, 90])
 def test_a_transcript_in_a_text_column_keeps_its_system_prompt(form, length):
     rows = [form.format(prose(0, 40), text(seed, length)) for seed in range(5)]
-    assert run([*rows, f"{rows[1]} indeed"]).texts == rows
+    assert run([*rows, f"{rows[1]} {'indeed' if 'Yes' in form else 'please'}"]).texts == rows
 
 
 @pytest.mark.parametrize("inline", [False, True])

@@ -1,0 +1,55 @@
+"""The English and Chinese words that show what a sentence is for, in a table that kernels can ask."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from data_utils.dedup.kernels import word_lists
+from data_utils.dedup.kernels.hashing import U64, Array, find_slot, inner, mix
+
+# Long lists of words are easier to read as text.
+# ruff: noqa: SIM905
+
+FUNCTION, FILLER, ABBREVIATION, INTERROGATIVE, IMPERATIVE, QUESTION_LABEL, ANSWER_LABEL, OPPOSITE = range(8)
+_WORDS = {
+    FUNCTION: [*word_lists.FUNCTION_WORDS, "and", "or", "been", "other", "their", "after", "some", "more"],
+    FILLER: "please kindly thanks a an the 请".split(),
+    # A capitalised word of up to four letters is taken for one too.
+    ABBREVIATION: "vs etc cf approx no fig al pp vol eg ie ca est dept calif messrs assoc figs".split(),
+    INTERROGATIVE: "what which who whom whose when where why how".split(),
+    IMPERATIVE: """analyse analyze answer calculate categorise categorize classify compare compose compute convert
+    create define describe design determine draft evaluate explain extract find generate give identify imagine
+    implement list name outline paraphrase plan provide prove rank recommend rephrase respond retrieve rewrite solve
+    suggest summarise summarize tell translate write 请""".split(),
+    QUESTION_LABEL: "question q instruction input task prompt query problem user human 题 问".split(),
+    ANSWER_LABEL: "answer response output assistant inst solution".split(),
+}
+_SIZE = 2**12
+
+
+@inner
+def _key(kind: int, token: Any, other: Any) -> Any:
+    return mix(mix(U64(token) >> U64(2)) + mix(U64(other) >> U64(2)) + U64(kind))
+
+
+@inner
+def is_listed(lexicon: Array, kind: int, token: Any) -> bool:
+    return bool(lexicon[find_slot(lexicon, _key(kind, token, token))])
+
+
+@inner
+def are_opposites(lexicon: Array, token: Any, other: Any) -> bool:
+    return bool(lexicon[find_slot(lexicon, _key(OPPOSITE, token, other))])
+
+
+def make_lexicon(first_tokens: Callable[[Sequence[str]], Array]) -> Array:
+    """`first_tokens` gives the token of each word."""
+    entries = [(kind, token, token) for kind, words in _WORDS.items() for token in first_tokens(words)]
+    sides = map(first_tokens, zip(*word_lists.OPPOSITES, strict=True))
+    entries += [(OPPOSITE, *pair) for pair in zip(*sides, strict=True)]
+    table = np.zeros(_SIZE, np.uint64)
+    for entry in entries:
+        key = U64(_key(*entry))
+        table[find_slot(table, key)] = key
+    return table

@@ -1,0 +1,140 @@
+"""Finds where a text's sentences open, and which of them ask for something."""
+
+from data_utils.dedup.kernels import characters as char
+from data_utils.dedup.kernels import forms as form
+from data_utils.dedup.kernels import lexicon as words
+from data_utils.dedup.kernels.forms import ASKS, OPENS, OPENS_LINE, add_flags, flags_in
+from data_utils.dedup.kernels.hashing import U64, Array, inner
+from data_utils.dedup.kernels.lexicon import is_listed
+from data_utils.dedup.kernels.structure import Text, class_at, code_at, mark_structure
+
+_WRAPPED = 120  # characters; where no line is longer, a line break may stand inside a sentence
+_LONGEST_REQUEST = 80  # tokens of a paragraph
+
+
+@inner
+def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
+    """Fills in the forms of a text's tokens."""
+    for token in range(text.count):
+        start = U64(text.starts[U64(token)])
+        end = U64(text.ends[U64(token)])
+        total = text.sums[end] - text.sums[start]
+        capitals = total >> 24 & 255
+        first = (text.sums[start + U64(1)] - text.sums[start]) >> 24 & 1
+        kind = text.folded[start] >> 28
+        flags = form.KNOWN | form.CAPITAL * first | form.INNER_CAPITAL * (capitals > first)
+        flags |= form.ALL_CAPITALS * ((capitals > 1) & (U64(capitals) == end - start))
+        flags |= form.LONG_WORD * ((end - start >= U64(5)) | (kind == char.UNSPACED))
+        flags |= form.LOWER * ((first == 0) & char.has_case(text.folded[start]))
+        forms[U64(token)] = flags | (total & 0xFFFF) << form.DETAIL_SHIFT
+    is_wrapped = mark_structure(text, forms) <= _WRAPPED
+    if text.count:
+        _mark_sentences(text, tokens, lexicon, forms, is_wrapped)
+        forms[0] |= form.TASK * (forms[0] & form.LABELLED != 0 or _has_request_at_an_edge(forms, text.count))
+
+
+@inner
+def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_wrapped: bool) -> None:
+    folded = text.folded
+    forms[0] |= OPENS
+    opening = 0
+    depth = 0  # of brackets and quotation marks, within which no sentence opens
+    in_quotes = False
+    commands = wonders = in_question = False
+    answer = text.count
+    for token in range(text.count + 1):
+        start = text.ends[U64(token - 1)] if token else 0
+        end = text.starts[U64(token)]
+        if end - start <= 1 and 0 < token < text.count and (end == start or folded[U64(start)] >> 28 == char.SPACE):
+            continue
+        stop = breaks = 0
+        has_stop = has_pause = has_colon = is_indented = False
+        for at in range(start, end):
+            kind = folded[at] >> 28
+            code = code_at(folded, at)
+            if kind == char.NEWLINE:
+                breaks += code != ord("\r") or code_at(folded, at + 1) != ord("\n")
+                is_indented = class_at(folded, at + 1) == char.SPACE and class_at(folded, at + 2) == char.SPACE
+            elif kind == char.STOP:
+                stop = code if stop != ord("?") else stop
+                has_stop |= not depth and not in_quotes and code > 127
+            elif code == ord('"'):
+                in_quotes = not in_quotes
+            elif code in (ord("("), ord("["), 0x201C, 0x300C):
+                depth += 1
+            elif code in (ord(")"), ord("]"), 0x201D, 0x300D):
+                depth = max(depth - 1, 0)
+            has_pause |= code in (ord(","), ord(":"), ord(";"))
+            has_colon |= code == ord(":")
+            is_blank = kind >= char.NEWLINE or class_at(folded, at + 1) == char.UNSPACED
+            has_stop |= stop != 0 and is_blank and not depth and not in_quotes and not has_pause
+        if token and (has_colon or breaks or code_at(folded, start) == ord("]")) and _stands_apart(text, forms, token):
+            if has_colon and is_listed(lexicon, words.QUESTION_LABEL, tokens[token - 1]):
+                forms[0] |= form.LABELLED
+                in_question = True
+                answer = text.count
+                continue
+            answer = token if is_listed(lexicon, words.ANSWER_LABEL, tokens[token - 1]) else answer
+        is_end = token == text.count
+        is_lower = not is_end and forms[token] & form.LOWER != 0
+        ends_paragraph = is_end or breaks > 1 or (breaks > 0 and not is_wrapped and (stop != 0 or not is_lower))
+        ends_paragraph |= breaks > 0 and is_indented and not is_lower and stop != 0
+        if stop == ord("?"):  # whether or not a sentence can be shown to open here
+            add_flags(forms, opening, token, ASKS)
+        if token and (ends_paragraph or (has_stop and not is_lower and _is_end(text, tokens, lexicon, forms, token))):
+            if commands or in_question or (wonders and not stop):
+                add_flags(forms, opening, token, ASKS)
+            opening = token
+            commands = wonders = False
+            in_question &= not breaks
+            if ends_paragraph:
+                depth = 0
+                in_quotes = False
+            if not is_end:
+                forms[token] |= OPENS
+        if not is_end and (token == opening or has_pause or stop or breaks):
+            verb = token + (token + 1 < text.count and is_listed(lexicon, words.FILLER, tokens[token]))
+            is_polite = verb > token and forms[token] & form.LONG_WORD != 0
+            is_opening = token == opening or has_pause or not is_lower
+            commands |= is_opening and is_listed(lexicon, words.IMPERATIVE, tokens[verb if is_polite else token])
+            commands |= class_at(folded, end) == char.UNSPACED and is_listed(lexicon, words.IMPERATIVE, tokens[token])
+            is_main_clause = token == opening or has_colon or (breaks > 0 and stop != 0) or (has_pause and not opening)
+            wonders |= is_main_clause and is_listed(lexicon, words.INTERROGATIVE, tokens[token])
+    add_flags(forms, answer, text.count, form.ANSWERS)
+
+
+@inner
+def _stands_apart(text: Text, forms: Array, token: int) -> bool:
+    """Whether the word before `token` could be a label: it opens a line or a sentence, or follows markup."""
+    before = class_at(text.folded, text.starts[token - 1] - 1)
+    return forms[token - 1] & (OPENS | OPENS_LINE) != 0 or char.UNSPACED <= before <= char.BRACKET
+
+
+@inner
+def _is_end(text: Text, tokens: Array, lexicon: Array, forms: Array, token: int) -> bool:
+    """Whether the stop before `token` is not that of an abbreviation, an initial or an item's number."""
+    last = token - 1
+    if code_at(text.folded, text.ends[last]) != ord("."):
+        return True
+    kind = class_at(text.folded, text.starts[last])
+    size = text.ends[last] - text.starts[last]
+    if kind == char.DIGIT:
+        return not forms[last] & (OPENS | OPENS_LINE) or size > 3
+    is_short = kind == char.LETTER and (size == 1 or (size <= 4 and forms[last] & form.CAPITAL != 0))
+    if not is_short and not is_listed(lexicon, words.ABBREVIATION, tokens[last]):
+        return True
+    return size > 3 and text.ends[token] - text.starts[token] > 1 and is_listed(lexicon, words.FUNCTION, tokens[token])
+
+
+@inner
+def _has_request_at_an_edge(forms: Array, count: int) -> bool:
+    """In the first or last sentence, or paragraph if that is short."""
+    first = 1
+    while first < min(count, _LONGEST_REQUEST) and not forms[first] & OPENS_LINE:
+        first += 1
+    last = count - 1
+    while last > max(count - _LONGEST_REQUEST, 0) and not forms[last] & OPENS_LINE:
+        last -= 1
+    first = first if first < _LONGEST_REQUEST else 1
+    last = last if count - last < _LONGEST_REQUEST else count - 1
+    return bool((flags_in(forms, 0, first) | flags_in(forms, last, count)) & ASKS)
