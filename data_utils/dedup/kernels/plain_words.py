@@ -206,7 +206,7 @@ def _read_text(
             elif sign == TIMES and at < len(tokens) and tokens[at] >> 2 == word:
                 at += 1  # bold
             elif count and not marks[count - 1] & ENDS_SENTENCE:
-                after = sign | sign << _SIGN_BITS if is_number else sign
+                after = sign | sign << _SIGN_BITS if is_number or marks[count - 1] & NUMERIC else sign
         else:
             if entry & _SPELLED:
                 value, at = _spelled_number(known, tokens, start)
@@ -214,6 +214,8 @@ def _read_text(
                 entry = _entry(known, word << 2)
             words[count] = word
             marks[count] = entry & _SIGN - 1 | (NUMERIC if is_number and not entry & _NO_NUMBER else 0)
+            if count and marks[count] & NUMERIC:  # markup may have hidden the number from the signs before it
+                marks[count - 1] |= (marks[count - 1] & _ANY_SIGN) << _SIGN_BITS
             if len(ranges):
                 origins[count, 0] = ranges[start, 0]
                 origins[count, 1] = ranges[at - 1, 1]

@@ -68,6 +68,7 @@ LEAKS = {
     "last sentence reworded": (reworded(QUESTION), "prompt"),
     "and its solution": (f"{reworded(QUESTION)}\n{SOLUTION}", "prompt"),
     "solution": (SOLUTION, "answer"),
+    "solution as JSON": (json.dumps({"working": SOLUTION}), "answer"),
     "plain solution": (PLAIN_SOLUTION, "answer"),
     "solution in latex": (re.sub(r"[\d*+=-]{5,}", r"$\g<0>$", PLAIN_SOLUTION).replace("*", r" \times "), "answer"),
 }
@@ -120,6 +121,12 @@ def test_a_short_question_in_a_page_needs_its_answer(length):
     question = f"{text(0, length)}?"
     rows = [page(f"{question} Lisbon."), page(f"{question} Porto."), page(f"{question[:-1]} and more? Lisbon.")]
     assert named(rows, [{"question": question, "answer": "Lisbon"}]) == {0: 0}
+
+
+def test_a_short_question_with_other_markup_or_none():
+    item = {"question": "What is 25% of 3/4 of 80?", "answer": "15"}
+    rows = [page(f"{numbers_as('$N$', item['question'])} **15**"), page("what is 25 percent of 3/4 of 80 15")]
+    assert named(rows, [item]) == {0: 0, 1: 0}
 
 
 def test_a_short_prompt_must_have_the_same_signs():
@@ -211,7 +218,8 @@ def test_a_stock_question_is_an_item_only_with_its_choices(count, length):
 
 
 def test_chinese():
-    question = "小明的果园里有12排梨树，每排25棵。一场暴风雨吹倒了每排的3棵树，他又在谷仓后面种了40棵树苗。现在农场里一共有多少棵树？"  # noqa: RUF001
+    facts = "小明的果园里有12排梨树，每排25棵。一场暴风雨吹倒了每排的3棵树，他又在谷仓后面种了40棵树苗。"  # noqa: RUF001
+    question = facts + "现在农场里一共有多少棵树？"  # noqa: RUF001
     same = [
         question,
         question.replace("12", "十二").replace("25", "二十五"),
@@ -246,11 +254,14 @@ def test_every_kind_of_block_is_read_again(suffix):
     assert [(line["row"], line["against_row"]) for line in result.log if line["layer"] == "against"] == [(2, 1)]
 
 
-def test_the_log_is_the_same_for_any_number_of_shards(monkeypatch):
+@pytest.mark.parametrize(
+    "settings", [{"threads": 2, "work_dir": "memory://against"}, pytest.param({"workers": 2}, marks=pytest.mark.slow)]
+)
+def test_the_log_is_the_same_for_any_shards_and_workers(settings, monkeypatch):
     rows = [page(row, seed) for seed, row in enumerate([*(row for row, _ in LEAKS.values()), *LOOKALIKES.values()])]
     whole = leaks(rows, ITEMS)
     monkeypatch.setattr("data_utils.dedup.rows.inputs.BLOCK_BYTES", 100)
-    assert leaks(rows, ITEMS, threads=2) == whole
+    assert leaks(rows, ITEMS, **settings) == whole
     assert len(whole) == len(LEAKS)
 
 

@@ -116,7 +116,9 @@ class Comparison:
         # A question that goes on is another question.
         ends = self._page.text.marks[prompt.places[-1]] & (mark.ENDS_SENTENCE | mark.TAGS)
         is_long_enough = len(prompt.found) >= _SHORTEST_QUESTION
-        if (ends or not prompt.part.marks[-1] & mark.ASKS) and self._is_answered:
+        following = self._page.text.cut(prompt.places[-1] + 1, prompt.places[-1] + 2).words
+        opens_answer = any(among(following, self._parts[slot].words[:1]).any() for slot in self._answer_slots)
+        if (ends or opens_answer or not prompt.part.marks[-1] & mark.ASKS) and self._is_answered:
             return is_long_enough or len(self._parts[CHOICES].words) > 0
         # A label such as "Q:" may stand beside it, but no further sentence.
         own = self._page.text.cut(start, end)
@@ -243,8 +245,8 @@ class Comparison:
         """How much of the row's prompt stands in a part; 0 unless it is quoted there, and is no mere template."""
         subject = self._page.text.cut(*self._page.bounds[PROMPT : PROMPT + 2])
         reach = 2 * len(subject.words) + _NEARBY
-        place = self._hit_places[slot]  # in the outline, which has fewer words
-        part = self._parts[slot].cut(place - reach, place + place // 2 + reach)
+        place = self._hit_places[slot]  # in the outline, whose words differ a little
+        part = self._parts[slot].cut(place - place // 4 - reach, place + place // 2 + reach)
         if len(subject.words) > 1.25 * len(part.words):
             return 0.0
         found = Alignment(subject, part)

@@ -7,7 +7,7 @@ import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.kernels.containment import GramTable, gram_table, grams_of, spread_over_words, text_hashes
-from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of, joined
+from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of
 from data_utils.dedup.kernels.plain_words import ENDS_SENTENCE
 from data_utils.dedup.kernels.row_tokens import BAD, CHOSEN, PROMPT
 from data_utils.dedup.kernels.tokens import utf8_of
@@ -63,14 +63,36 @@ def prompt_keys(found: Words, first_parts: Array) -> Array:
     return np.stack([prompt * GOLDEN + choices, prompt * GOLDEN + answer, prompt], axis=1)
 
 
-def write_items(shards: Sequence[Shard], rules: Rules, url: str) -> None:
-    """A task, which holds all the items."""
-    rows, kinds, first_parts, found, outline = _read(shards, rules)
+def write_piece(shard: Shard, first_row: int, rules: Rules, url: str) -> str:
+    """A task, which reads the words of one shard's items. Returns `url`."""
+    own = np.flatnonzero(shard.open()["kinds"] != BAD)
+    rows = read_rows(shard, rules, own)
+    texts = [text for row in rows for text in row.texts]
+    found = words_in(texts)
+    outline = Outline.of_texts(*utf8_of(texts))
+    arrays = {
+        "rows": first_row + own,
+        "kinds": np.array([row.kind for row in rows], np.uint8),
+        "part_counts": np.array([len(row.texts) for row in rows], np.int64),
+        "words": found.words,
+        "marks": found.marks,
+        "lengths": np.diff(found.bounds),
+        "token_counts": found.token_counts,
+        "outline": outline.words,
+        "outline_lengths": np.diff(outline.bounds),
+    }
+    store.write_arrays(url, arrays)
+    return url
+
+
+def write_items(pieces: Sequence[str], url: str) -> None:
+    """A task, which holds all the items. `pieces` are the files of `write_piece`."""
+    rows, kinds, first_parts, found, outline = _joined_pieces(pieces)
     keys = prompt_keys(found, first_parts[:-1])
     part_items = np.repeat(np.arange(len(rows)), np.diff(first_parts))
     slots = np.arange(len(part_items)) - first_parts[part_items]
     # Items with the same prompt and choices count as one holder, and only the first of their equal parts is proposed.
-    tasks = np.unique(keys[:, 0], return_inverse=True)[1][part_items]
+    tasks = np.unique(keys[:, 0], return_inverse=True)[1].astype(np.int32)[part_items]
     identities = text_hashes(found.words, found.bounds[:-1], found.bounds[1:]) * GOLDEN + keys[part_items, 0]
     is_first = np.zeros(len(slots), bool)
     is_first[np.unique(identities + (slots == PROMPT), return_index=True)[1]] = True
@@ -102,38 +124,15 @@ def write_items(shards: Sequence[Shard], rules: Rules, url: str) -> None:
     store.write_arrays(url, arrays, [table.width for table in tables])
 
 
-def _read(shards: Sequence[Shard], rules: Rules) -> tuple[Array, Array, Array, Words, Outline]:
+def _joined_pieces(urls: Sequence[str]) -> tuple[Array, Array, Array, Words, Outline]:
     """The items' rows, kinds and first parts, and the parts' words and outlines."""
-    rows = []
-    kinds = []
-    counts = []
-    pieces = []
-    outlines = []
-    first_row = 0
-    for shard in shards:
-        own = np.flatnonzero(shard.open()["kinds"] != BAD)
-        if len(own):
-            read = list(read_rows(shard, rules, own))
-            texts = [text for row in read for text in row.texts]
-            rows.append(first_row + own)
-            kinds += [row.kind for row in read]
-            counts += [len(row.texts) for row in read]
-            pieces.append(words_in(texts)._replace(byte_ranges=np.empty(0)))
-            outlines.append(Outline.of_texts(*utf8_of(texts)))
-        first_row += shard.rows
-    found = Words(
-        joined((piece.words for piece in pieces), np.uint32),
-        joined((piece.marks for piece in pieces), np.int64),
-        _joined_bounds(pieces),
-        np.empty(0),
-        joined((piece.token_counts for piece in pieces), np.int64),
-    )
-    outline = Outline(joined((piece.words for piece in outlines), np.uint32), _joined_bounds(outlines))
-    return joined(rows, np.int64), np.array(kinds, np.uint8), bounds_of(counts), found, outline
 
+    def column(name: str) -> Array:
+        return np.concatenate([store.ArrayFile(url).view(name) for url in urls])
 
-def _joined_bounds(pieces: Sequence[Words | Outline]) -> Array:
-    return bounds_of(joined((np.diff(piece.bounds) for piece in pieces), np.int64))
+    found = Words(column("words"), column("marks"), bounds_of(column("lengths")), np.empty(0), column("token_counts"))
+    outline = Outline(column("outline"), bounds_of(column("outline_lengths")))
+    return column("rows"), column("kinds"), bounds_of(column("part_counts")), found, outline
 
 
 class _Parts(NamedTuple):

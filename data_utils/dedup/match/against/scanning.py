@@ -15,7 +15,15 @@ from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, PROMPT
 from data_utils.dedup.kernels.tokens import utf8_of
 from data_utils.dedup.match.against.alignment import Text
 from data_utils.dedup.match.against.evidence import Comparison, Leak, Page
-from data_utils.dedup.match.against.items import GRAM, Items, load_items, prompt_hashes, prompt_keys, write_items
+from data_utils.dedup.match.against.items import (
+    GRAM,
+    Items,
+    load_items,
+    prompt_hashes,
+    prompt_keys,
+    write_items,
+    write_piece,
+)
 from data_utils.dedup.match.against.texts import CHOICES, Outline, Row, Words, place_in, read_rows, words_in
 from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.signature import Job, Rules, Shard
@@ -32,14 +40,19 @@ _WRITTEN_CHOICES = re.compile(
 def find_leaks(job: Job) -> Iterator[tuple[Array, Array, Array]]:
     """By shard, the rows that hold an evaluation item, the items and the scores. The passages are left for the log."""
     url = f"{job.folder}/against/items"
-    evaluation = [shard for shard, rows in job.shards if rows.start < job.first_indexed]
+    evaluation = [
+        (shard, rows.start, job.rules, f"{url}-{number}")
+        for number, (shard, rows) in enumerate(job.shards)
+        if rows.start < job.first_indexed
+    ]
     inputs = [
         (number, shard, rows.start)
         for number, (shard, rows) in enumerate(job.shards)
         if rows.start >= job.first_input and shard.rows
     ]
     tasks = [(shard, job.rules, url, f"{job.folder}/against/{number}.json") for number, shard, _ in inputs]
-    list(job.runner.map(write_items, [(evaluation, job.rules, url)], "reading the evaluation sets"))
+    pieces = list(job.runner.map(write_piece, evaluation, "reading the evaluation sets"))
+    list(job.runner.map(write_items, [(pieces, url)], "indexing the evaluation sets"))
     results = job.runner.map(_scan_shard, tasks, "scanning for evaluation items")
     for (number, _, first_row), task, (rows, items, scores) in zip(inputs, tasks, results, strict=True):
         if len(rows):
@@ -51,7 +64,7 @@ def _scan_shard(shard: Shard, rules: Rules, items_url: str, remarks_url: str) ->
     """The rows that go, with their items' rows and their scores."""
     items, tables = load_items(items_url)
     suspects = _suspects(shard, rules, items, tables)
-    rows = list(read_rows(shard, rules, suspects)) if len(suspects) else []
+    rows = read_rows(shard, rules, suspects)
     leaks = {int(suspects[number]): (leak, remark) for number, leak, remark in _leaks(rows, items, tables)}
     if leaks:
         store.write_bytes(remarks_url, json.dumps({row: remark for row, (_, remark) in leaks.items()}).encode())

@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from data_utils.dedup.kernels.hashing import Array, read_only
 from data_utils.dedup.kernels.plain_words import LAYOUT_COMMANDS, lexicon, outline, read_words
-from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, TEXT
+from data_utils.dedup.kernels.row_tokens import FIELDS, TEXT
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
 from data_utils.dedup.rows.blocks import LineBlock, ReadBlock, read_table
 from data_utils.dedup.rows.fields import Fields
@@ -34,8 +34,16 @@ _NO_TEXT = {"label", "labels", "answer_start"}  # beside the texts of choices or
 _MOST_ANSWERS = 8
 
 _MARKUP = re.compile(
-    r"&#?\w{1,8};|\\[a-zA-Z]+|\\[][(),;!]|\{,\}|\}\{|\]\(https?://[^\s)]{1,500}\)"
-    r"|[\u2009\u202f](?<=\d.)(?=\d{3})|\.(?<=\d\.)\d{0,8}0(?![.]?\d)|x(?<=\d x)(?= \$?\d)|[0-9](?:x(?=\d)|(?=[a-zA-Z]))"
+    r"""&\#?\w{1,8};                                    # an entity
+    |\\(?:u[0-9a-f]{4}|n(?![a-z])|[a-zA-Z]+|[][(),;!])  # an escape of JSON, or a command of LaTeX
+    |\{,\}|\}\{                                         # a thousands comma, and the middle of a fraction
+    |\]\(https?://[^\s)]{1,500}\)                       # a link's address
+    |[\u2009\u202f](?<=\d.)(?=\d{3})                    # a thousands space
+    |\.(?<=\d\.)0{1,8}(?![.]?\d)                        # zeros after the point
+    |x(?<=\d[ ]x)(?=[ ]\$?\d)                           # 3 x 4
+    |[0-9](?:x(?=\d)|(?=[a-zA-Z]))                      # 3x4, and a unit that touches its number
+    """,
+    re.VERBOSE,
 )
 _MEANINGS = {
     **{f"\\{name}": " " for name in (*LAYOUT_COMMANDS.split(), "textdollar", *"[]();!")},
@@ -50,7 +58,7 @@ _MEANINGS = {
         "\u2009": "",
         "\u202f": "",
     },
-    **{"\\le": "\u2264", "\\leq": "\u2264", "\\ge": "\u2265", "\\geq": "\u2265"},
+    **{"\\n": "\n", "\\le": "\u2264", "\\leq": "\u2264", "\\ge": "\u2265", "\\geq": "\u2265"},
 }
 
 
@@ -98,7 +106,7 @@ class Outline(NamedTuple):
 
 
 def unmarked(text: str) -> str:
-    """Without LaTeX's layout, entities, links' addresses and trailing zeros, and with units apart from numbers."""
+    """Without LaTeX's layout, entities, links' addresses and zeros after the point, and with units apart from numbers."""
     return _MARKUP.sub(lambda match: _meaning(match[0]), text)
 
 
@@ -116,11 +124,11 @@ def place_in(text: str, byte: int) -> int:
 def _meaning(markup: str) -> str:
     if markup[0] == "&":
         return html.unescape(markup)
-    if markup[0] == ".":
-        return markup.rstrip("0").rstrip(".") + " "
+    if re.fullmatch(r"\\u[0-9a-f]{4}", markup):
+        return chr(int(markup[2:], 16)).encode(errors="replace").decode()
     if markup[0].isdigit():
         return markup[0] + ("*" if markup[1:] else " ")
-    return " " if markup[0] == "]" else _MEANINGS.get(markup, markup)
+    return " " if markup[0] in "]." else _MEANINGS.get(markup, markup)
 
 
 def words_in(texts: Sequence[str]) -> Words:
@@ -130,8 +138,10 @@ def words_in(texts: Sequence[str]) -> Words:
     return Words(*words, np.diff(found.bounds))
 
 
-def read_rows(shard: Shard, rules: Rules, rows: Array) -> Iterator[Row]:
+def read_rows(shard: Shard, rules: Rules, rows: Array) -> list[Row]:
     """Goes back to the text of these sorted rows, none of which is bad, and parses no others."""
+    if not len(rows):
+        return []
     block = shard.block
     assert block is not None
     content = shard.content(rules)
@@ -151,15 +161,15 @@ def read_rows(shard: Shard, rules: Rules, rows: Array) -> Iterator[Row]:
             cells = [row for _, row in JsonBlock(content).rows()]
         else:
             cells = list(python_rows(read_table(content).to_batches()))
-        fields = [block.layout.read(row) if isinstance(row, Mapping) else Fields() for row in cells]
-    return map(_row, fields, cells)
+        fields = list(map(block.layout.read, cells))
+    return list(map(_row, fields, cells))
 
 
 def _row(fields: Fields, cells: Any) -> Row:
     texts = [fields.system, fields.prompt, fields.chosen, fields.rejected, ""]
     names = ["system", "text" if fields.kind == TEXT else "prompt", "chosen", "rejected", "choices"]
     choices = []
-    for name, value in cells.items() if fields.kind != BAD else ():
+    for name, value in cells.items():
         is_choice, is_answer = _role(name)
         if is_choice:
             is_written_list = isinstance(value, str) and value.startswith(("[", "{"))
