@@ -129,6 +129,13 @@ def test_a_short_question_with_other_markup_or_none():
     assert named(rows, [item]) == {0: 0, 1: 0}
 
 
+def test_a_question_that_goes_on_or_starts_with_another_number_stays():
+    birds = "3 trees each had 7 blue birds in them, and 1 final tree had 3 blue birds. How many birds were there?"
+    items = [{"question": birds}, {"question": "Which of these colours are primary colours?"}]
+    rows = [birds, "5" + birds[1:], "Which of these colours are primary colours: red, green, violet?"]
+    assert named([{"question": row} for row in rows], items) == {0: 0}
+
+
 def test_a_short_prompt_must_have_the_same_signs():
     items = ["What is C?", "What is 12 + 5?", "What does the <div> tag do?", "Simplify a*b", "Square -4 for me"]
     others = ["What is C++?", "What is 12 * 5?", "What does the <span> tag do?", "Simplify a/b", "Square 4 for me"]
@@ -155,6 +162,7 @@ def test_the_log_has_each_copy_s_passage_and_the_best_item():
 @pytest.mark.parametrize("asked", [1, 2, 3])
 def test_a_shared_context_does_not_outweigh_another_question(form, column, asked):
     questions = ["Who built the mill?", "What is sold at the fair?", "Name the river.", "When was the mill built?"]
+    questions += ["Who is it?"]
     rows = [
         {column: form.format(c=CONTEXT, c2=prose(0, 30), q=question)} for question in [*questions, "List the dates."]
     ]

@@ -69,7 +69,7 @@ class Alignment:
         self.is_wanted = part.in_own_sentences()
         self.weights = part.weights() * self.is_wanted
         self.evidence = float(self.weights[self.is_found & self.is_own].sum())
-        self.share = np.count_nonzero(self.is_found & self.is_wanted) / max(np.count_nonzero(self.is_wanted), 1)
+        self.share = float(self.is_found[self.is_wanted].mean()) if len(self.found) else 0.0
 
     def beside(self, before: int, after: int) -> Text:
         """The text's other words within the passage, and this far around it."""
@@ -112,7 +112,7 @@ class Alignment:
         steps = np.diff(self.partners[self.is_found & self.is_wanted])
         if np.count_nonzero(self.is_own) < QUOTABLE and ((steps < 0) | (steps > 2 * _LONGEST_EDIT)).any():
             return False
-        is_lost = (self.weights[span] > 0) & ~self.is_found[span]
+        is_lost = ((self.weights > 0) | (self.is_wanted & self.part.has(mark.ASKS)))[span] & ~self.is_found[span]
         return not (is_lost.any() or self.changes[span][:-1].any() or self.is_contradicted)
 
     def has_same_signs(self) -> bool:
@@ -156,18 +156,21 @@ class Alignment:
         ]
 
     def _has_moved_numbers(self) -> bool:
-        """Whether another number stands between the same two words."""
+        """Whether another number stands between the same two words, or opens or ends the part in the same sentence."""
         for step in (1, -1):
             own = self.found + step
             other = self.places + step
-            is_inside = (
-                (np.minimum(own, other) > 0) & (own < len(self.partners) - 1) & (other < len(self.text.words) - 1)
-            )
+            is_inside = (np.minimum(own, other) >= 0) & (own < len(self.partners)) & (other < len(self.text.words))
             own = own[is_inside]
             other = other[is_inside]
             is_other = self.part.words[own] != self.text.words[other]
             is_other &= self.part.marks[own] & self.text.marks[other] & mark.NUMERIC != 0
-            if (is_other & (self.part.words[own + step] == self.text.words[other + step])).any():
+            is_between = self.part.words.take(own + step, mode="clip") == self.text.words.take(
+                other + step, mode="clip"
+            )
+            is_at_end = (own + step < 0) | (own + step == len(self.partners))
+            is_joined = self.part.marks[np.minimum(own, own - step)] & mark.ENDS_SENTENCE == 0
+            if (is_other & np.where(is_at_end, is_joined, is_between)).any():
                 return True
         return False
 

@@ -123,7 +123,8 @@ class Comparison:
         # A label such as "Q:" may stand beside it, but no further sentence.
         own = self._page.text.cut(start, end)
         sentences = own.numbered(mark.ENDS_SENTENCE)
-        labels = np.count_nonzero(among(sentences, sentences[own.has(mark.INTRODUCES)]))
+        is_label = among(sentences, sentences[own.has(mark.INTRODUCES)])
+        labels = np.count_nonzero(is_label & ~among(np.arange(start, end), prompt.places))
         is_alone = inside == len(prompt.found) and (inside + labels >= end - start or inside >= _MOST * (end - start))
         return bool(ends and is_long_enough and is_alone and end - start <= 3 * inside)
 
@@ -152,7 +153,7 @@ class Comparison:
         """Such an item is given away by its figures, whoever they are about and however it then asks."""
         prompt = self._prompt
         has_working = any(self._parts[slot].has(mark.EQUALS).any() for slot in self._answer_slots)
-        figures = np.count_nonzero(prompt.part.has(mark.NUMERIC) & prompt.is_echoed)
+        figures = int(np.count_nonzero(prompt.part.has(mark.NUMERIC) & prompt.is_echoed))
         return figures >= 2 and len(prompt.is_found) <= (_LONGEST_WORD_PROBLEM if has_working else _LONG_CONTEXT)
 
     def _keeps_the_question(self) -> bool:
@@ -192,7 +193,7 @@ class Comparison:
         reach = _NEARBY + 2 * len(choices.words)
         beside = self._prompt.beside(reach, reach)
         column = self._page.text.cut(*self._page.bounds[CHOICES : CHOICES + 2])
-        ends = np.flatnonzero(choices.has(mark.ENDS_LINE)) + 1
+        ends = (np.flatnonzero(choices.has(mark.ENDS_LINE)) + 1).tolist()
         found = [
             Alignment(choices.cut(start, end), column if len(column.words) else beside)
             for start, end in zip([0, *ends[:-1]], ends, strict=True)

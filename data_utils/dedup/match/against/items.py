@@ -70,7 +70,7 @@ def write_piece(shard: Shard, first_row: int, rules: Rules, url: str) -> str:
     texts = [text for row in rows for text in row.texts]
     found = words_in(texts)
     outline = Outline.of_texts(*utf8_of(texts))
-    arrays = {
+    arrays: dict[str, Array] = {
         "rows": first_row + own,
         "kinds": np.array([row.kind for row in rows], np.uint8),
         "part_counts": np.array([len(row.texts) for row in rows], np.int64),
@@ -242,7 +242,7 @@ def _tables(outline: Outline, parts: _Parts) -> tuple[Array, list[GramTable]]:
         found = found.where(found.total(np.ones(len(found.grams), bool)) <= _MOST_PARTS)
         if len(found.grams):
             tables.append(gram_table(width, *found))
-            parts, keys = np.unique(found.parts, return_counts=True)
-            needed[parts] = np.maximum(_NEEDED_SHARE_IF_SHORT * keys, 1)
-            waiting = np.setdiff1d(waiting, parts)
+            proposed, keys = np.unique(found.parts, return_counts=True)
+            needed[proposed] = np.maximum(_NEEDED_SHARE_IF_SHORT * keys, 1)
+            waiting = np.setdiff1d(waiting, proposed)
     return needed.astype(np.int64), tables

@@ -106,7 +106,7 @@ class Outline(NamedTuple):
 
 
 def unmarked(text: str) -> str:
-    """Without LaTeX's layout, entities, links' addresses and zeros after the point, and with units apart from numbers."""
+    """Without the markup that tokens would not show for what it is, and with units apart from their numbers."""
     return _MARKUP.sub(lambda match: _meaning(match[0]), text)
 
 
