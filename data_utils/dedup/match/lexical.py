@@ -18,6 +18,7 @@ from data_utils.dedup.kernels.tokens import lexicon
 from data_utils.dedup.match import shuffle
 from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
 from data_utils.dedup.match.shuffle import Spill, decode, distinct
+from data_utils.dedup.match.titles import TITLES
 from data_utils.dedup.match.word_vectors import word_vector_table
 from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens, tasks_in
 from data_utils.dedup.store import ArrayFile
@@ -147,7 +148,7 @@ def near_copy_checks(job: Job, present: Array, near: int = similarity.NEAR) -> l
     if "url" in layers:
         checks.append(TokenCheck(job, Reason("url", "near-copy at the same URL"), near, [URLS], present))
     if "document" in layers:
-        tables = [MINHASH] if by_character else [MINHASH, simhash_table(job.rules.preset.hamming)]
+        tables = [MINHASH, TITLES] if by_character else [MINHASH, simhash_table(job.rules.preset.hamming)]
         tables += [word_vector_table(job)] if "word_vectors" in job.rules.methods else []
         checks.append(TokenCheck(job, Reason("document", "near-copy"), near, tables, present))
     if "paragraph" in layers and not by_character:

@@ -24,7 +24,7 @@ from data_utils.readers.json_blocks import JsonBlock, with_line_feeds, with_valu
 from data_utils.readers.json_files import DECODER
 from data_utils.readers.records import TOO_LARGE, Fault
 
-_OPTIONAL_FIELDS = ("task",)
+_OPTIONAL_FIELDS = ("task", "parts")
 _ROLE_MARKER = (
     r"(?i)^\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|(im_start|start_header_id|system|user|prompter)\|>|<start_of_turn>"
     r"|\[INST\]|(#+ ?)?(system|human|user|instruction):|Below is an instruction that describes a task)"
@@ -50,6 +50,7 @@ class Parsed:
     problems: list[Problem] = field(default_factory=list)
     spans: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # of each row's line
     tasks: Sequence[str | None] = ()  # of each row, its other columns that change the task, as one text
+    parts: Sequence[list[int] | None] = ()  # of each record, as in `Fields`
     units: int = 0  # lines or rows, blank ones included
 
     @classmethod
@@ -58,7 +59,9 @@ class Parsed:
         data, bounds = utf8_of([text for row in rows for text in row[:FIELDS]])
         urls = [row.url for row in rows]
         topics = [row.topic for row in rows]
-        return cls(data, bounds, kinds, urls, topics, problems, tasks=[row.task for row in rows], units=units)
+        tasks = [row.task for row in rows]
+        parts = [row.parts for row in rows]
+        return cls(data, bounds, kinds, urls, topics, problems, tasks=tasks, parts=parts, units=units)
 
     def texts(self, row: int) -> list[str]:
         bounds = self.bounds[row * FIELDS : (row + 1) * FIELDS + 1]

@@ -16,20 +16,20 @@ class Use(Enum):
     BOOKKEEPING = "never counts"
 
 
-def _set(words: str) -> frozenset[str]:
+def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
 # As the last word of a name, these make it bookkeeping whatever stands before them: "ticket_id", "crawlDate".
-_IDS = _set("id uid uuid guid qid pid idx index hash sha md digest checksum fingerprint")
-_LOCATIONS = _set("url uri link href permalink path filepath file filename")
-_DESCRIPTIONS = _set(
+_IDS = word_set("id uid uuid guid qid pid idx index hash sha md digest checksum fingerprint")
+_LOCATIONS = word_set("url uri link href permalink path filepath file filename")
+_DESCRIPTIONS = word_set(
     """date datetime timestamp at created updated modified added published crawled scraped retrieved collected
     split subset dataset corpus licence license language lang locale topic subtopic category subcategory
     annotator labeler labeller rater reviewer worker contributor score rating count perplexity ppl confidence"""
 )
 # These need every other word of the name to be known as well: "model_name", but not "car_model".
-_WEAK = _set(
+_WEAK = word_set(
     """source src origin provenance domain subdomain site website host hostname dump snapshot segment shard batch bucket
     fold partition group tag subject genre difficulty author creator publisher user username model generator judge
     time ts year month day version revision num number no n len length size nlines tokens weight rank reward quality
@@ -37,25 +37,34 @@ _WEAK = _set(
     coherence complexity verbosity note repo repository subreddit ext extension crawl warc cc minhash pile pajama
     synthetic deleted emojis unnamed row line pk key seed temperature latency cost usage stats signals"""
 )
-_CONTENTS = _set(
+_CONTENTS = word_set(
     """text content doc document data page prompt question query instruction input output response completion chosen
     rejected message conversation turn task problem example sample item record entry word char character byte token
     annotation generation"""
 )
-_MEASURES = _set("num number n len length count score rating reward")  # of a content: "num_words"
-_NEUTRAL = _CONTENTS | _set(
+_MEASURES = word_set("num number n len length count score rating reward")  # of a content: "num_words"
+_NEUTRAL = _CONTENTS | word_set(
     """name type set of by on is a b original orig raw total avg mean min max top int web cluster script download
     creation last first red review result level generated utc"""
 )
 # A pointer to one of these is the task itself: "db_id", "image_url", "answer_index".
-_THINGS = _set(
+_THINGS = word_set(
     """image img picture photo figure screenshot audio speech sound wav video clip frame media pdf attachment
     db database schema table tool function api env environment answer label class choice option solution
     reference ref context passage entity relation intent start end span input"""
 )
-_ASKED_FOR = _set("target tgt to gold golden correct expected true truth desired required")
-_CONTAINERS = _set("info information extra detail")
-_METADATA = _set("meta metadata attribute header")
+_ASKED_FOR = word_set("target tgt to gold golden correct expected true truth desired required")
+_CONTAINERS = word_set("info information extra detail")
+_METADATA = word_set("meta metadata attribute header")
+_PROVENANCE = (
+    _IDS
+    | _LOCATIONS
+    | _METADATA
+    | word_set(
+        """source src origin provenance dataset split batch created updated modified added crawl crawled scraped
+        retrieved collected timestamp annotator score rating review unnamed row pk note"""
+    )
+)
 _WHOLE_NAMES = {
     "rewardmodel": Use.MIXED,
     "rewardspec": Use.MIXED,
@@ -99,6 +108,12 @@ def use_of(name: str) -> Use:
             return Use.TASK
         return Use.LOCATION if last in _LOCATIONS else Use.BOOKKEEPING
     return Use.BOOKKEEPING if last in _DESCRIPTIONS or _is_bookkeeping(words) else Use.TASK
+
+
+def is_provenance(name: str) -> bool:
+    """Whether it is bookkeeping even in a record, whose dates, sizes and models tell what it stands for."""
+    words = {known for word in words_in(name) for known in _known_words(word)}
+    return use_of(name) != Use.TASK and not words.isdisjoint(_PROVENANCE)
 
 
 def _is_bookkeeping(words: list[str]) -> bool:

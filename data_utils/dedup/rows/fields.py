@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
 from data_utils.dedup.rows.media import without_media
-from data_utils.dedup.rows.tasks import TaskColumns, task_of
+from data_utils.dedup.rows.record_columns import are_citations, field_code, record_columns, record_texts
+from data_utils.dedup.rows.tasks import KNOWN_TASK, TaskColumns, task_of
 from data_utils.errors import DataError, did_you_mean, listed, quoted
 from data_utils.examples.cells import is_list, text_of
 from data_utils.examples.columns import Column, ColumnMapping, first_present
@@ -32,6 +33,7 @@ class Fields(NamedTuple):
     topic: str | None = None
     text_column: str | None = None  # where a cut text is written back
     task: str | None = None  # a digest of its other columns that change the task
+    parts: list[int] | None = None  # of a record: each field's code, then its length in `prompt`
 
 
 def fields_of(example: Example, task: str | None = None) -> Fields:
@@ -121,7 +123,15 @@ class Plan:
         self._columns = [first_present([path], names) or Column(path) for path in layout.text_columns]
         if not self._columns and "text" in roles:
             self._columns = [roles["text"]]
-        if self._columns[1:] == [roles.get("chosen"), roles.get("rejected")]:
+        is_citation = are_citations(layout.text_columns or (*layout.names, *names))
+        self.is_record = layout.joined and not (roles or self._columns or layout.data_columns)
+        if self.is_record:
+            self._columns = list(map(Column, record_columns(names, is_citation)))
+        has_fields = self.is_record or (layout.joined and len(self._columns) > 1)
+        self._codes = [field_code(str(column), is_citation) for column in self._columns] if has_fields else []
+        if self.is_record:
+            self._kind = COLUMNS
+        elif self._columns[1:] == [roles.get("chosen"), roles.get("rejected")]:
             self._kind = PAIR
         elif roles and "text" not in roles:
             self._kind = DIALOGUE
@@ -130,7 +140,8 @@ class Plan:
         read = self._columns or roles.values()
         self.compared = [name for name in names if any(column.name == name for column in read)]
         self.cut_column = self._columns[0].name if self._kind == TEXT else None
-        self._tasks = TaskColumns((), {}) if layout.text_columns else TaskColumns(names, roles)
+        others = [name for name in names if KNOWN_TASK.fullmatch(name)] if self.is_record else names
+        self._tasks = TaskColumns(() if layout.text_columns else others, {} if layout.text_columns else roles)
         self.equal = [name for name in self._tasks.names if name not in self.compared]
 
     def read(self, row: Mapping[str, Any]) -> Fields:
@@ -139,10 +150,12 @@ class Plan:
                 raise DataError(self._problem)
             return self._read_dialogue(row)
         values = [column.read(row) for column in self._columns]
-        texts = [_text(value, column) for value, column in zip(values, self._columns, strict=True)]
+        cells = record_texts(values, self._codes) if self.is_record else values
+        texts = [_text(cell, column) for cell, column in zip(cells, self._columns, strict=True)]
         kind = DIALOGUE if self._kind == TEXT and is_list(values[0]) else self._kind
         if self._joined or len(texts) == 1:
-            return Fields(prompt="\n".join(texts), kind=kind, task=task_of(self._tasks.read(row)))
+            parts = [number for part in zip(self._codes, map(len, texts), strict=False) for number in part]
+            return Fields(prompt="\n".join(texts), kind=kind, task=task_of(self._tasks.read(row)), parts=parts or None)
         return Fields("", texts[0], texts[1], "\n".join(texts[2:]), kind)
 
     def _read_dialogue(self, row: Mapping[str, Any]) -> Fields:

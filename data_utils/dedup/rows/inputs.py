@@ -13,6 +13,7 @@ from data_utils.dedup import store
 from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.dedup.rows.media import without_media
+from data_utils.dedup.rows.record_columns import are_citations, is_citation_name
 from data_utils.dedup.rows.tasks import task_columns, task_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.cells import plain
@@ -52,6 +53,11 @@ class KnownColumns(ColumnMapping):
         named = [*layout.text_columns, layout.url_column, layout.topic_column]
         self._known = self._known | {plain(name) for name in named if name}
         self._has_text_columns = bool(layout.text_columns)
+        self._of_records = layout.joined
+
+    def known_columns(self, names: Sequence[str]) -> int:
+        fields = [name for name in names if is_citation_name(name)] if self._of_records else []
+        return max(super().known_columns(names), len(fields) if are_citations(fields) else 0)
 
     def settles(self, names: Sequence[str]) -> bool:
         return self._has_text_columns or super().settles(names)
@@ -152,7 +158,8 @@ def _loaded_entries(source: Source, held_out: bool, layout: Layout) -> Iterator[
         try:
             example, loaded = _load(source, sample)
         except DataError as error:
-            yield Entry(problem=f"{place}: {error}")
+            is_record = layout.joined and isinstance(sample, Mapping)  # which has no prompt
+            yield _entry(sample, layout, place) if is_record else Entry(problem=f"{place}: {error}")
             continue
         if not isinstance(sample, Mapping):
             prompt = [turn.message() for turn in example.prompt]

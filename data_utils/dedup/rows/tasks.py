@@ -18,7 +18,7 @@ from data_utils.examples.conversation import Example
 
 # A cell of these uses counts only if its JSON or its text matches, which Arrow can tell for a whole column.
 HINTS = {Use.METADATA: rf"""(?i)["']({TASK_KEY})\\?["']\s*:""", Use.LOCATION: rf"(?i){MEDIA_SUFFIX}\b"}
-_TASK_KEY = re.compile(TASK_KEY, re.I)
+KNOWN_TASK = re.compile(TASK_KEY, re.I)
 _METADATA_HINT = re.compile(HINTS[Use.METADATA])
 _MEDIA = re.compile(rf"{MEDIA_SUFFIX}($|[?#])", re.I)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
@@ -74,9 +74,7 @@ class TaskColumns:
             return not any(turn and "<tool_call>" in turn.text for turn in (*example.prompt, answer))
         if role == "desirable":
             label = row.get(self._roles[role].name)
-            is_verdict = (
-                self._is_kto or plain(self._roles[role].name) != "label" or _canonical(label) in _FLAGS.values()
-            )
+            is_verdict = self._is_kto or plain(self._roles[role].name) != "label" or canonical(label) in _FLAGS.values()
             return not (is_verdict and answer and flag_of(label) == answer.wanted)
         return False
 
@@ -114,7 +112,7 @@ def _counted(name: str, value: Any, texts: Sequence[str]) -> Any:
         return None
     if use == Use.LOCATION:
         places = _parsed(value)
-        return _canonical(places) if any(_MEDIA.search(str(each)) for each in _as_list(places)) else None
+        return canonical(places) if any(_MEDIA.search(str(each)) for each in _as_list(places)) else None
     if use == Use.METADATA:
         return None if isinstance(value, str) and not _METADATA_HINT.search(value) else _task_keys(_parsed(value))
     value = _parsed(value)
@@ -125,14 +123,14 @@ def _counted(name: str, value: Any, texts: Sequence[str]) -> Any:
             for paragraph in [text] if text in value else text.split("\n\n"):
                 value = value.replace(paragraph, "", 1)
         value = value.strip()
-    return _canonical(value)
+    return canonical(value)
 
 
 def _task_keys(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return None
     return _filled(
-        (key, _canonical(item) if _TASK_KEY.fullmatch(str(key)) else _task_keys(item)) for key, item in value.items()
+        (key, canonical(item) if KNOWN_TASK.fullmatch(str(key)) else _task_keys(item)) for key, item in value.items()
     )
 
 
@@ -148,23 +146,23 @@ def _as_list(value: Any) -> Any:
     return value if is_list(value) else [value]
 
 
-def _canonical(value: Any) -> Any:
+def canonical(value: Any) -> Any:
     """Text, or lists and objects of it. None for all that is empty."""
     if isinstance(value, str):
         if whole := _WHOLE_NUMBER.fullmatch(value):  # pandas makes floats of a column that has a gap
             return whole[1]
         return _FLAGS.get(value, value) if value.strip() else None
     if isinstance(value, Mapping):
-        return _filled((key, _canonical(item)) for key, item in value.items())
+        return _filled((key, canonical(item)) for key, item in value.items())
     if isinstance(value, bytes):
         return base64.b64encode(value).decode() or None
     if is_list(value):
-        return [_canonical(item) for item in value] or None
+        return [canonical(item) for item in value] or None
     if is_missing(value):
         return None
     if hasattr(value, "tobytes") and getattr(value, "ndim", None) != 0:  # a decoded image, whose text is an address
         return [str(getattr(value, "shape", value.size)), hashlib.blake2b(value.tobytes()).hexdigest()]
-    return _canonical(value.tolist() if hasattr(value, "tolist") else str(value))
+    return canonical(value.tolist() if hasattr(value, "tolist") else str(value))
 
 
 def _filled(items: Iterable[tuple[Any, Any]]) -> dict[str, Any] | None:
@@ -186,7 +184,7 @@ def _was_read(name: str, value: Any, texts: Sequence[str]) -> bool:
     """Whether a getter has put a cell into the turns. A short one, or a reference, may stand in them by chance."""
     if isinstance(value, str):
         value = value.strip()
-        may_be_part = len(value) >= _NO_CHANCE_MATCH and not _TASK_KEY.fullmatch(name)
+        may_be_part = len(value) >= _NO_CHANCE_MATCH and not KNOWN_TASK.fullmatch(name)
         return value in texts or (may_be_part and any(value in text for text in texts))
     if isinstance(value, Mapping):
         return _was_read(name, value.get("content", value.get("value")), texts)
