@@ -116,6 +116,7 @@ def test_another_paper_stays(change):
         ("pages", "12-19", "S120"),
         ("doi", "10.1000/a1", "10.1000/a2"),
         ("edition", "2nd", "3rd"),
+        ("label", "included", "excluded"),
     ],
 )
 def test_one_field_keeps_two_citations_apart(column, first, second):

@@ -127,6 +127,15 @@ def test_nested_task_data_counts_and_the_index_beside_it_does_not(name, base):
     assert firsts(save(name, rows)) == [0, 1, 0]
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("column", ["choices", "images", "tools", "ground_truth"])
+@pytest.mark.parametrize("base", [{"question": "Which statement is true?", "answer": 0}, BASES["text"]])
+def test_ten_tasks_with_one_text_all_stay_and_a_copy_goes(name, column, base):
+    rows = [{"id": at, **base, column: [{"name": f"item{at % 10}"}], "date": f"May {at}"} for at in range(11)]
+    result = run(None, save(name, rows))
+    assert (result.gone, len(result.log)) == ({10: 0}, 1)
+
+
 def test_the_rest_of_a_column_that_is_read_in_part_counts():
     rows = [{"q": {"id": at, "stem": f"Why{'?' * at}", "choices": [at % 2]}} for at in range(3)]
     assert firsts(save("in.jsonl", rows), data_columns=("prompt=q.stem",)) == [0, 1, 0]
