@@ -110,6 +110,11 @@ def use_of(name: str) -> Use:
     return Use.BOOKKEEPING if last in _DESCRIPTIONS or _is_bookkeeping(words) else Use.TASK
 
 
+def use_beside_text(name: str) -> Use:
+    """A document's title only says which it is. Beside a prompt, a title may be what is asked about."""
+    return Use.BOOKKEEPING if words_in(name) in (["title"], ["headline"]) else use_of(name)
+
+
 def is_provenance(name: str) -> bool:
     """Whether it is bookkeeping even in a record, whose dates, sizes and models tell what it stands for."""
     words = {known for word in words_in(name) for known in _known_words(word)}

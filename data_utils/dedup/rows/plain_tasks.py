@@ -10,7 +10,7 @@ import pyarrow.compute
 
 from data_utils.dedup.kernels.hashing import Array, bounds_of, joined_ranges
 from data_utils.dedup.kernels.json_members import members
-from data_utils.dedup.rows.column_names import Use, use_of
+from data_utils.dedup.rows.column_names import Use, use_beside_text
 from data_utils.dedup.rows.tasks import HINTS, cell_digest, task_of
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_files import DECODER
@@ -23,7 +23,7 @@ def line_tasks(content: bytes, spans: Array, text_column: str) -> Sequence[str |
     rows, starts, colons, ends = members(data, spans).T
     keys = _strings(data, starts, colons).dictionary_encode()
     names = [DECODER.decode(key) for key in keys.dictionary.to_pylist()]
-    uses = [Use.BOOKKEEPING if name == text_column else use_of(name) for name in names]
+    uses = [Use.BOOKKEEPING if name == text_column else use_beside_text(name) for name in names]
     columns = keys.indices.to_numpy()
 
     @cache
@@ -47,14 +47,14 @@ def line_tasks(content: bytes, spans: Array, text_column: str) -> Sequence[str |
 
 def table_tasks(table: pa.Table, text_column: str) -> Sequence[str | None]:
     """Of the rows of a Parquet or Arrow file."""
-    names = [name for name in table.column_names if name != text_column and use_of(name) != Use.BOOKKEEPING]
+    names = [name for name in table.column_names if name != text_column and use_beside_text(name) != Use.BOOKKEEPING]
     return _by_row((cell for name in names for cell in _column_cells(table, name)), len(table))
 
 
 def _column_cells(table: pa.Table, name: str) -> Iterator[tuple[int, str]]:
     column = table[name]
     if column.type in (pa.string(), pa.large_string()):
-        rows = _hinted(column, use_of(name))
+        rows = _hinted(column, use_beside_text(name))
         texts = column.take(rows).to_pylist()
         digests = {text: cell_digest(name, text) for text in set(texts)}
         yield from zip(rows.tolist(), map(digests.__getitem__, texts), strict=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from data_utils.dedup.rows.column_names import MEDIA_SUFFIX, TASK_KEY, Use, use_of, words_in
+from data_utils.dedup.rows.column_names import MEDIA_SUFFIX, TASK_KEY, Use, use_beside_text, use_of, words_in
 from data_utils.examples.cells import flag_of, is_list, is_missing, plain, written_value
 from data_utils.examples.columns import USUAL_PROMPT_NAMES, Column
 from data_utils.examples.conversation import Example
@@ -40,7 +40,8 @@ class TaskColumns:
         self._roles = roles
         self._whole = {column.name: role for role, column in roles.items() if not column.inside}
         self._paths = [column for column in roles.values() if column.inside]
-        self._others = [name for name in names if name not in self._whole and use_of(name) != Use.BOOKKEEPING]
+        use = use_beside_text if "text" in roles else use_of
+        self._others = [name for name in names if name not in self._whole and use(name) != Use.BOOKKEEPING]
         self.names = [name for name in self._others if use_of(name) not in HINTS]  # those that always count
         self._is_kto = self._by_getters or plain(str(roles.get("chosen"))) == "completion"
 

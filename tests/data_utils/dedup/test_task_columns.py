@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 from reading import said
-from texts import run, text, write
+from texts import prose, run, text, write
 
 from data_utils.dedup.rows import blocks, inputs
 from data_utils.dedup.rows.column_names import Use, use_of
@@ -134,6 +134,15 @@ def test_ten_tasks_with_one_text_all_stay_and_a_copy_goes(name, column, base):
     rows = [{"id": at, **base, column: [{"name": f"item{at % 10}"}], "date": f"May {at}"} for at in range(11)]
     result = run(None, save(name, rows))
     assert (result.gone, len(result.log)) == ({10: 0}, 1)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_text_with_a_label_is_never_cut_but_one_with_a_title_is(name):
+    texts = [f"{prose(at, 9)} {prose('shared', 9)}" for at in (0, 1, 0)]
+    labelled = run(None, save(name, [{"text": each, "label": "spam"} for each in texts]))
+    assert labelled.texts == texts[:2]
+    titled = run(None, save(name, [{"text": each, "title": f"No. {at}"} for at, each in enumerate(texts)]))
+    assert titled.texts == [texts[0], prose(1, 9)]
 
 
 def test_the_rest_of_a_column_that_is_read_in_part_counts():
