@@ -22,7 +22,7 @@ METHODS = {
     "context": "sentence",
     "topic": "sentence",
 }
-DEFAULT_METHODS: tuple[str, ...] = ()
+DEFAULT_METHODS: tuple[str, ...] = ("context",)
 _EXTRAS = {"semantic": ("sentence_transformers", "faiss"), "cluster": ("distributed",)}
 
 

@@ -70,6 +70,7 @@ def write_meanings(
         from data_utils.dedup.match.encoder import load_encoder  # the tasks that only compare need no torch
 
         assert shard.block is not None
+        assert rules.encoder is not None
         encoder = load_encoder(rules.encoder, "attention" in rules.methods)
         texts = list(map(shard.block.parse(shard.content(rules)).texts, rows.tolist()))
         if kind == DETAILS:
@@ -176,8 +177,8 @@ def _allowance(words: Sequence[int], is_unpaired: Sequence[bool]) -> float:
     where few words differ, all of it is theirs, and they are no synonyms.
     """
     changed = sum(is_unpaired)
-    # A word that is replaced counts in both texts.
-    return max(_SYNONYM * max(2 * changed, 1), _REWORDING * changed**2) / max(sum(map(wording.is_key, words)), 1) ** 2
+    synonyms = changed + 1  # the function words count as one more
+    return max(_SYNONYM * synonyms, _REWORDING * changed**2) / max(len(wording.key_stems(words)), 1) ** 2
 
 
 def _fields_to_judge(first: Overview, second: Overview, in_context: bool) -> list[int]:
@@ -194,13 +195,18 @@ def _fields_to_judge(first: Overview, second: Overview, in_context: bool) -> lis
     ]
 
 
+def _prefers_a_form(row: Overview) -> bool:
+    """Whether a pair's sides say the same, so that what is preferred is nothing that this layer sees."""
+    return bool(row.words[REJECTED]) and wording.key_stems(row.words[CHOSEN]) == wording.key_stems(row.words[REJECTED])
+
+
 def overview_score(first: Overview, second: Overview, cosine: float, in_context: bool) -> float:
     """The rows' cosine, or 0 if their vectors or their words show that they differ."""
     score = min(float(first.vector @ second.vector), 1.0)
     if score < (threshold := _threshold(first, second, cosine)) or first.words[SYSTEM] != second.words[SYSTEM]:
         return 0.0
-    if first.words[REJECTED] and first.words[CHOSEN] == first.words[REJECTED]:
-        return 0.0  # which side is which cannot be told from its words
+    if any(map(_prefers_a_form, (first, second))):
+        return 0.0
     same_script = first.script == second.script
     is_task = first.is_task or second.is_task
     for slot in _fields_to_judge(first, second, in_context):
@@ -209,7 +215,7 @@ def overview_score(first: Overview, second: Overview, cosine: float, in_context:
         is_label = min(len(own), len(other)) < (_FEWEST_WORDS if same_script else 1)
         if is_label or not wording.may_mean_the_same(own, other, same_script):
             return 0.0
-        if is_task and wording.asks_otherwise(own, other):
+        if is_task and same_script and wording.asks_otherwise(own, other):
             return 0.0
     if is_task and not (first.is_one_sentence and second.is_one_sentence):
         return score  # its details hold each sentence to its allowance

@@ -66,14 +66,19 @@ _ARTICLES = set(map(_word, ("a", "an", "the")))
 _DIRECTIONS = set(map(_word, ("from", "to")))
 _POSSESSIVES = set(map(_word, ("of", "s")))
 _COMMA = _word(",")
+_ONE = _word("one")
 _LINKS = {_word(word): _word(group[0]) for group in word_lists.PREPOSITIONS for word in group}
 _SUBORDINATORS = {_word(word) >> 3 for word in word_lists.SUBORDINATORS}
 _INTERROGATIVES = {_word(word) >> 3: group[0] for group in word_lists.INTERROGATIVES for word in group}
 
 
-def is_key(word: int) -> bool:
+def _is_key(word: int) -> bool:
     """Whether it is content, a name, a number or a negation."""
     return word & 7 <= NEGATION
+
+
+def key_stems(words: Words) -> list[int]:
+    return [word >> 3 for word in words if _is_key(word)]
 
 
 def is_statement(text: str) -> bool:
@@ -112,26 +117,26 @@ def may_mean_the_same(first: Words, second: Words, same_script: bool) -> bool:
 
 
 def asks_otherwise(first: Words, second: Words) -> bool:
-    """Whether each has a question word that the other lacks."""
+    """Whether each has a question word that the other lacks, or they differ in "one", which a task may count with."""
     own, other = ({_INTERROGATIVES.get(stem) for stem in _stems(words)} - {None} for words in (first, second))
-    return bool(own - other and other - own)
+    return bool(own - other and other - own) or first.count(_ONE) != second.count(_ONE)
 
 
 def unpaired(first: Words, second: Words) -> list[list[bool]]:
     """For each word of either text, whether it is a key word with no partner in the other."""
     return [
-        [is_key(word) and place not in side.partners for place, word in enumerate(side.words)]
+        [_is_key(word) and place not in side.partners for place, word in enumerate(side.words)]
         for side in _aligned(first, second)
     ]
 
 
 def gives_the_same_answer(first: Words, second: Words, prompt: Words) -> bool:
     """Whether the longer answer is the shorter with words of the prompt around it."""
-    shorter, longer = sorted(([word for word in words if is_key(word)] for words in (first, second)), key=len)
+    shorter, longer = sorted(map(key_stems, (first, second)), key=len)
     known = _stems([word for word in prompt if word & 7 != NEGATION])
-    news = [[word >> 3 for word in words if word >> 3 not in known] for words in (shorter, longer)]
+    news = [[stem for stem in stems if stem not in known] for stems in (shorter, longer)]
     # Where the answer is itself a word of the prompt, it cannot be told from the others.
-    return bool(news[0]) and news[0] == news[1] and _stems(shorter) <= _stems(longer)
+    return bool(news[0]) and news[0] == news[1] and set(shorter) <= set(longer)
 
 
 def _stems(words: Words) -> set[int]:
@@ -172,7 +177,7 @@ class _Side(NamedTuple):
 
 
 def _aligned(first: Words, second: Words) -> tuple[_Side, _Side]:
-    pairs = align([word >> 3 for word in first], [word >> 3 for word in second], list(map(is_key, first)))
+    pairs = align([word >> 3 for word in first], [word >> 3 for word in second], list(map(_is_key, first)))
     return _Side(first, pairs), _Side(second, {other: own for own, other in pairs.items()})
 
 
@@ -180,7 +185,7 @@ def _keeps_roles(first: _Side, second: _Side) -> bool:
     """Whether each word that the two share has the same part in both."""
     is_repeat = []
     for side, stems in ((first, _stems(second.words)), (second, _stems(first.words))):
-        spare = (word for place, word in enumerate(side.words) if is_key(word) and place not in side.partners)
+        spare = (word for place, word in enumerate(side.words) if _is_key(word) and place not in side.partners)
         is_repeat += [word >> 3 in stems for word in spare]
     if is_repeat and sum(is_repeat) >= _MOST_REPEATS * len(is_repeat):
         return False  # a word in a further place, which the encoder hardly notices
@@ -225,7 +230,7 @@ class _Move(NamedTuple):
             return False
         if sum(phrase[0] >> 3 in _SUBORDINATORS and len(phrase) > 1 for phrase in self.phrases) == 1:
             return True
-        if any(is_key(word) for gap in between for word in gap):
+        if any(_is_key(word) for gap in between for word in gap):
             return False
         return sum(map(_is_a_date, self.kinds)) == 1 or self._keeps_its_links() or self._turns_a_compound(*between)
 
@@ -238,7 +243,7 @@ class _Move(NamedTuple):
 
     def _hides_an_exchange(self) -> bool:
         """Whether a phrase has changed places with words that were also reworded."""
-        own, other = ([any(map(is_key, gap)) for gap in gaps] for gaps in (self.gaps, self.other_gaps))
+        own, other = ([any(map(_is_key, gap)) for gap in gaps] for gaps in (self.gaps, self.other_gaps))
         return any(one and opposite for one, opposite in zip(own, reversed(other), strict=True))
 
     def _keeps_its_links(self) -> bool:

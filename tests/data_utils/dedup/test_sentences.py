@@ -214,7 +214,9 @@ def test_the_alignment_pairs_equal_words_once_and_in_long_runs():
 def test_one_other_word_makes_another_task(form, goes, semantic):
     """Of 60 words, so that it moves the vector no more than a statement's rewording may."""
     frame = words(0, 58)
-    rows = [form(" ".join([*frame[:30], word, *frame[30:]])) for word in (WORDS[0], WORDS[1], SYNONYMS[WORDS[0]])]
+    # With a synonym elsewhere, the rows are too far apart for their tokens to decide.
+    slots = [(WORDS[5], WORDS[0]), (SYNONYMS[WORDS[5]], WORDS[1]), (SYNONYMS[WORDS[5]], SYNONYMS[WORDS[0]])]
+    rows = [form(" ".join([*frame[:10], one, *frame[10:30], other, *frame[30:]])) for one, other in slots]
     assert run(rows, **semantic | {"layers": "sentence"}).gone == ({1: 0, 2: 0} if goes else {2: 0})
 
 
@@ -247,7 +249,7 @@ def forget_what_the_release_did_not_store(index):
 
 
 def test_another_question_word_makes_another_task(semantic):
-    rows = [f"{word} {text(0, 9)}?" for word in ("Who", "Where", "What", "Which")]
+    rows = [f"{text(0, 6)} {ask} {text(1, 6)}?" for ask in ("who is", "where is", "what is", "which is", "what one")]
     assert run(rows, **semantic | {"layers": "sentence"}).gone == {3: 2}
 
 
@@ -267,6 +269,12 @@ def test_a_reworded_pair_goes_unless_it_is_flipped(semantic):
     assert run([dict(zip(["prompt", "chosen", "rejected"], row, strict=True)) for row in rows], **semantic).gone == {
         2: 0
     }
+
+
+def test_a_preference_for_a_form_is_not_judged_by_meaning(semantic):
+    good = text(1, 20)
+    rows = [{"prompt": text(0, 20), "chosen": f"{good}, too", "rejected": f"{good} {end}"} for end in ("too", "is too")]
+    assert run(rows, **semantic | {"layers": "sentence"}).gone == {}
 
 
 def test_only_a_multilingual_encoder_judges_other_scripts(semantic, tmp_path):
@@ -375,7 +383,7 @@ def test_context_reads_a_short_answer_with_its_prompt(semantic):
     rows = [{"prompt": " ".join(prompt), "completion": answer} for answer in answers]
     settings = semantic | {"layers": "sentence"}
     assert run(rows, methods="none", **settings).gone == {}
-    assert run(rows, methods="context", **settings).gone == {1: 0}
+    assert run(rows, methods="context", **settings).gone == run(rows, **settings).gone == {1: 0}
 
 
 def test_topic_keeps_paraphrases_of_different_topics_apart(semantic):
