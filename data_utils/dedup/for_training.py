@@ -9,6 +9,7 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import PRESETS, REASONS, DedupRequest
+from data_utils.dedup.filter.characters import character_ranges
 from data_utils.dedup.filter.cuts import CUTTING_LAYERS, read_cuts
 from data_utils.dedup.filter.diversity import Diversity, survey_shard
 from data_utils.dedup.filter.finishing import Outcome
@@ -111,9 +112,10 @@ def _qualities(shard: Shard) -> Array:
 
 
 def _cuts_in_characters(job: Job, outcome: Outcome) -> dict[str, Array]:
-    parts = [(read_cuts(url), job.shards.bounds[number]) for number, url in sorted(outcome.cuts.files.items())]
-    return {
-        "row": joined((cuts["row"] + first_row for cuts, first_row in parts), np.int64),
-        "start": joined((cuts["first"] for cuts, _ in parts), np.int64),
-        "end": joined((cuts["after"] for cuts, _ in parts), np.int64),
-    }
+    found = [np.empty((0, 3), np.int64)]
+    for number, url in sorted(outcome.cuts.files.items()):
+        cuts = read_cuts(url)
+        table = read_table(job.shards.shards[number].content(job.rules))
+        ranges = character_ranges(table["prompt"].take(np.unique(cuts["row"])).to_pylist(), cuts)
+        found.append(np.column_stack([cuts["row"] + job.shards.bounds[number], np.concatenate(ranges)]))
+    return dict(zip(("row", "start", "end"), np.concatenate(found).T.copy(), strict=True))

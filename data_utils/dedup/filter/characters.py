@@ -1,7 +1,6 @@
 """From cuts in tokens to cuts in characters."""
 
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -15,26 +14,30 @@ _LINE_BREAK = re.compile(r"(?<!\s)\s*\n\s*")
 Range = tuple[int, int]
 
 
-def character_ranges(texts: list[str], cuts: Array) -> Iterator[Range]:
+def character_ranges(texts: list[str], cuts: Array) -> list[list[Range]]:
     """Each cut with its own punctuation. Of the gaps beside it, the one with more line breaks stays.
 
-    `texts` are those of the cuts' rows.
+    `texts` are those of the cuts' rows, and each gets a list.
     """
     found = tokenise(*utf8_of(texts), with_bytes=True)
     firsts = np.flatnonzero(np.diff(cuts["row"], prepend=-1, append=-1)).tolist()
     starts = cuts["start"].tolist()
     ends = cuts["end"].tolist()
+    result = []
     for number, (text, (first, after)) in enumerate(zip(texts, pairwise(firsts), strict=True)):
         places = found.byte_ranges[found.bounds[number] : found.bounds[number + 1]]
         if not text.isascii():
             inside = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80)  # they start no character
             places = places - inside.searchsorted(places)
+        ranges: list[Range] = []
         run = [starts[first]]  # the edges of cuts that touch
         for cut in range(first, after):
             run.append(ends[cut])
             if cut + 1 == after or starts[cut + 1] != ends[cut]:
-                yield from pairwise(_edges(text, [_gap(text, places, token) for token in run]))
+                ranges += pairwise(_edges(text, [_gap(text, places, token) for token in run]))
                 run = starts[cut + 1 : cut + 2]
+        result.append(ranges)
+    return result
 
 
 def _gap(text: str, places: Array, token: int) -> Range:

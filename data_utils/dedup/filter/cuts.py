@@ -15,7 +15,6 @@ import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.cluster import Decisions
-from data_utils.dedup.filter.characters import character_ranges
 from data_utils.dedup.kernels import passages, signatures
 from data_utils.dedup.kernels.cuts import decide
 from data_utils.dedup.kernels.differences import Judge
@@ -26,14 +25,11 @@ from data_utils.dedup.match import shuffle
 from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
 from data_utils.dedup.match.lexical import judge_of, piece_keys
 from data_utils.dedup.match.shuffle import decode, distinct
-from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics, row_tokens
+from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 CUTTING_LAYERS = ("paragraph", "span")
-# `start` and `end` count tokens, and `first` and `after` characters.
-CUT = np.dtype(
-    [*((name, "i8") for name in ("row", "start", "end", "first", "after", "source")), ("score", "f4"), ("layer", "u1")]
-)
+CUT = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("source", "i8"), ("score", "f4"), ("layer", "u1")])
 _LAYER = MATCHED + 1  # a further column of a passage
 # The second occurrence serves where the first shares only the key, and not the passage around it.
 _OCCURRENCES = 2
@@ -58,7 +54,7 @@ class Cuts:
 
 
 def read_cuts(url: str | None) -> Array:
-    """Those of one shard, sorted, with its rows numbered from 0."""
+    """Those of one shard in tokens, sorted, with its rows numbered from 0."""
     return np.frombuffer(store.read_bytes(url) if url else b"", CUT)
 
 
@@ -94,7 +90,7 @@ def find_cuts(job: Job, decisions: Decisions, present: Array) -> Cuts:
         seeds = [{layer: shuffle.files_for(own, group.numbers) for layer, own in spills.items()} for group in groups]
         list(job.runner.map(_plan, list(zip(groups, seeds, strict=True)), "aligning"))
         plans = [(group.url, int(job.shards.bounds[group.numbers.start])) for group in groups]
-        tasks = [(group, [job.shards.shards[at] for at in group.numbers], plans, job.first_indexed) for group in groups]
+        tasks = [(group, plans, job.first_indexed) for group in groups]
         for made, remarks, emptied in job.runner.map(_cut, tasks, "cutting"):
             cuts.files |= made.files
             cuts.passages += made.passages
@@ -161,22 +157,20 @@ def _lost_by(rows: Array, plans: Sequence[tuple[str, int]]) -> Array:
     return np.concatenate(lost)
 
 
-def _cut(
-    group: _Group, shards: Sequence[Shard], plans: Sequence[tuple[str, int]], first_indexed: int
-) -> tuple[Cuts, dict[int, str], Array]:
+def _cut(group: _Group, plans: Sequence[tuple[str, int]], first_indexed: int) -> tuple[Cuts, dict[int, str], Array]:
     """Also the files of remarks by shard, and a line for each row that goes, with the source that has most of it."""
     found = _accepted(group, plans, judge_of(group.rules, group.statistics))
     cuts = Cuts()
     remarks = {}
     emptied = []
-    for number, shard in zip(group.numbers, shards, strict=True):
+    for number in group.numbers:
         first_row, after = group.shards.bounds[number : number + 2]
         own, parts = (each[(first_row <= each["row"]) & (each["row"] < after)] for each in found)
         url = f"{group.url}.{number}"
         if len(own):
             own["row"] -= first_row
             cuts.files[number] = url
-            store.write_bytes(url, _with_characters(own, shard, group.rules).tobytes())
+            store.write_bytes(url, own.tobytes())
             layers = np.where(own["source"] < first_indexed, "against", np.array(CUTTING_LAYERS)[own["layer"]])
             for layer in set(layers.tolist()):
                 cuts.passages[layer] += int((layers == layer).sum())
@@ -210,13 +204,6 @@ def _accepted(group: _Group, plans: Sequence[tuple[str, int]], judge: Judge) -> 
         for goes, parts in enumerate(found):
             parts.append(cuts[lines[:, 3] == goes])
     return np.concatenate(found[0]), np.concatenate(found[1])
-
-
-def _with_characters(cuts: Array, shard: Shard, rules: Rules) -> Array:
-    assert shard.block is not None
-    texts = shard.block.texts(shard.content(rules), shard.open()["spans"], distinct(cuts["row"]).tolist())
-    cuts["first"], cuts["after"] = np.array(list(character_ranges(texts, cuts))).T
-    return cuts
 
 
 def _by_largest_source(parts: Array) -> tuple[Array, dict[int, list[int]]]:

@@ -2,7 +2,8 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
 from data_utils.dedup.config import without
+from data_utils.dedup.filter.characters import Range, character_ranges
 from data_utils.dedup.filter.cuts import CUTTING_LAYERS, Cuts, read_cuts
-from data_utils.dedup.filter.diversity import Diversity, survey_shard
+from data_utils.dedup.filter.diversity import Survey, survey_shard
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.match.sentence import SentenceCheck
@@ -71,7 +73,7 @@ class _Share(NamedTuple):
 class Finished(NamedTuple):
     part: str
     log: str
-    survey: Diversity
+    survey: tuple[Survey, Survey]
 
 
 def finish_shards(
@@ -108,21 +110,20 @@ def _finish(
     content = shard.content(rules)
     spans = file["spans"]
     cuts = read_cuts(share.cuts)
-    ranges: dict[int, list[tuple[int, int]]] = {}
-    for row, first, after in cuts[["row", "first", "after"]].tolist():
-        ranges.setdefault(row, []).append((first, after))
-    texts = list(map(without, shard.block.texts(content, spans, list(ranges)), ranges.values()))
-    content = shard.block.rewrite(content, spans, share.kept, list(ranges), texts)
+    cut_rows = np.unique(cuts["row"]).tolist()
+    texts = shard.block.texts(content, spans, cut_rows)
+    ranges = character_ranges(texts, cuts)
+    content = shard.block.rewrite(content, spans, share.kept, cut_rows, list(map(without, texts, ranges)))
     store.write_bytes(url + shard.block.suffix, content)
     if origins:
-        lines = sorted(_log_lines(share, origins, cuts), key=lambda line: line["row"])
+        lines = sorted(_log_lines(share, origins, cuts, chain.from_iterable(ranges)), key=lambda line: line["row"])
         log = "".join(json.dumps({"format_version": REPORT_VERSION, **line}) + "\n" for line in lines)
         store.write_bytes(f"{url}.log", log.encode())
     survey = survey_shard(file, share.kept, cuts, statistics.weights())
     return Finished(url + shard.block.suffix, f"{url}.log", survey)
 
 
-def _log_lines(share: _Share, origins: Origins, cuts: Array) -> Iterator[dict[str, Any]]:
+def _log_lines(share: _Share, origins: Origins, cuts: Array, ranges: Iterable[Range]) -> Iterator[dict[str, Any]]:
     def line(row: int, keeper: int, layer: str, score: float, action: str, reason: str) -> dict[str, Any]:
         kept = origins.describe(keeper)
         layer = "against" if "against" in kept else layer
@@ -139,5 +140,5 @@ def _log_lines(share: _Share, origins: Origins, cuts: Array) -> Iterator[dict[st
     for row, keeper, score, code in zip(removed.tolist(), *columns, strict=True):
         layer, reason = share.reasons[code]
         yield line(row, keeper, layer, score, "removed", reason) | remarks.get(row, {})
-    for row, _, _, start, end, source, score, code in cuts.tolist():
+    for (row, _, _, source, score, code), (start, end) in zip(cuts.tolist(), ranges, strict=True):
         yield line(row, source, CUTTING_LAYERS[code], score, "cut", "repeated passage") | {"start": start, "end": end}

@@ -8,7 +8,7 @@ from data_utils.dedup.kernels import forms as form
 from data_utils.dedup.kernels import lexicon as words
 from data_utils.dedup.kernels.alignment import edits
 from data_utils.dedup.kernels.forms import ASKS, CODE, LITERAL, flags_in, is_unspaced
-from data_utils.dedup.kernels.hashing import U64, Array, equal, find_slot, kernel, shingles, tally
+from data_utils.dedup.kernels.hashing import U64, Array, equal, find_slot, kernel, shingles, signed, tally
 from data_utils.dedup.kernels.lexicon import are_opposites, is_listed
 from data_utils.dedup.kernels.statistics import slot_of
 from data_utils.dedup.kernels.token_sets import of_classes, surplus
@@ -56,7 +56,7 @@ class Side(NamedTuple):
 
 @kernel
 def side_of(tokens: Array, forms: Array) -> Side:
-    return Side(tokens, forms, np.int64(forms[0] if len(forms) else 0), len(tokens))
+    return Side(tokens, forms, signed(forms[0] if len(forms) else 0), len(tokens))
 
 
 @kernel
@@ -95,8 +95,9 @@ def differ(own: Side, other: Side, role: int, likeness: int, judge: Judge) -> bo
         if kind == _NOISE and role == PLAIN and min(added, dropped) > 0 and max(added, dropped) > _FEW_WORDS:
             vocabulary = vocabulary if len(vocabulary) else vocabulary_of(other.tokens)
             kind = _DECISIVE if is_related(_not_in(new, old), vocabulary, judge) else kind
-        if kind == _NOISE and _is_watched(own, other, role) and _is_repeated(own, other, found, number):
-            kind = _DECISIVE  # a template's slot
+        may_be_slot = kind == _NOISE and _has_content(new, judge) and _has_content(old, judge)
+        if may_be_slot and _is_watched(own, other, role) and _is_repeated(own, other, found, number):
+            kind = _DECISIVE
         is_certain = kind == _FILLER or (kind == _SLIP and _is_one_unknown(new, old, judge))
         if kind == _DECISIVE or (likeness == LOOSE and not is_certain):
             return True
@@ -265,14 +266,18 @@ def _kind_of_edit(own: Side, other: Side, edit: Array, added: int, dropped: int,
         return _DECISIVE
     if asks and (role == WITNESSED or text_flags & form.LABELLED):
         return _DECISIVE
+    if not added + dropped:  # the same words in another order
+        return _DOUBTFUL if asks or is_task or role != PLAIN else doubt
     is_at_an_edge = to_the_end < _SHORT_TEXT or (is_task and start < _SHORT_TEXT)
-    if asks and (is_at_an_edge if not (added and dropped) else is_task or is_at_an_edge):
-        return _DOUBTFUL if added == dropped or not _are_function_words(new, old, judge) else doubt
-    if _is_watched(own, other, role) and added and dropped:
-        is_last = to_the_end < (_FEW_WORDS if role == ANSWER else _ENDING) and (is_task or role != PLAIN)
-        is_renamed = _has_name(new) and (_has_name(old) or not other.flags & form.KNOWN)
-        return _DOUBTFUL if is_last or is_renamed or _has_opposites(new, old, judge) else doubt
-    return _DOUBTFUL if not added + dropped and (is_task or role != PLAIN) else doubt
+    if not added or not dropped:
+        return _DOUBTFUL if asks and is_at_an_edge and (_has_content(new, judge) or _has_content(old, judge)) else doubt
+    if _has_opposites(new, old, judge) and (asks or _is_watched(own, other, role)):
+        return _DOUBTFUL
+    if _has_content(new, judge) != _has_content(old, judge) and other.flags & form.KNOWN:
+        return doubt  # a template's slot takes words of one kind
+    is_last = to_the_end < (_FEW_WORDS if role == ANSWER else _ENDING) and (is_task or role != PLAIN)
+    is_renamed = _has_name(new) and (_has_name(old) or not other.flags & form.KNOWN) and _is_watched(own, other, role)
+    return _DOUBTFUL if (asks and (is_task or is_at_an_edge)) or is_last or is_renamed else doubt
 
 
 @kernel
@@ -306,12 +311,11 @@ def _is_filler(new: Side, old: Side, judge: Judge) -> bool:
 
 
 @kernel
-def _are_function_words(new: Side, old: Side, judge: Judge) -> bool:
-    for side in (new, old):
-        for token in range(len(side.tokens)):
-            if not _is_function_word(side, token, judge):
-                return False
-    return True
+def _has_content(side: Side, judge: Judge) -> bool:
+    at = 0
+    while at < len(side.tokens) and _is_function_word(side, at, judge):
+        at += 1
+    return at < len(side.tokens)
 
 
 @kernel

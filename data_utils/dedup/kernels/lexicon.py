@@ -47,7 +47,7 @@ def make_lexicon(first_tokens: Callable[[Sequence[str]], Array]) -> Array:
     """`first_tokens` gives the token of each word."""
     entries = [(kind, token, token) for kind, words in _WORDS.items() for token in first_tokens(words)]
     sides = map(first_tokens, zip(*word_lists.OPPOSITES, strict=True))
-    entries += [(OPPOSITE, *pair) for pair in zip(*sides, strict=True)]
+    entries += [(OPPOSITE, token, other) for token, other in zip(*sides, strict=True)]
     table = np.zeros(_SIZE, np.uint64)
     for entry in entries:
         key = U64(_key(*entry))

@@ -15,7 +15,7 @@ _LONGEST_REQUEST = 80  # tokens of a paragraph
 @inner
 def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
     """Fills in the forms of a text's tokens."""
-    for token in range(text.count):
+    for token in range(text.size):
         start = U64(text.starts[U64(token)])
         end = U64(text.ends[U64(token)])
         total = text.sums[end] - text.sums[start]
@@ -28,9 +28,9 @@ def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
         flags |= form.LOWER * ((first == 0) & char.has_case(text.folded[start]))
         forms[U64(token)] = flags | (total & 0xFFFF) << form.DETAIL_SHIFT
     is_wrapped = mark_structure(text, forms) <= _WRAPPED
-    if text.count:
+    if text.size:
         _mark_sentences(text, tokens, lexicon, forms, is_wrapped)
-        forms[0] |= form.TASK * (forms[0] & form.LABELLED != 0 or _has_request_at_an_edge(forms, text.count))
+        forms[0] |= form.TASK * (forms[0] & form.LABELLED != 0 or _has_request_at_an_edge(forms, text.size))
 
 
 @inner
@@ -41,11 +41,11 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
     depth = 0  # of brackets and quotation marks, within which no sentence opens
     in_quotes = False
     commands = wonders = in_question = False
-    answer = text.count
-    for token in range(text.count + 1):
+    answer = text.size
+    for token in range(text.size + 1):
         start = text.ends[U64(token - 1)] if token else 0
         end = text.starts[U64(token)]
-        if end - start <= 1 and 0 < token < text.count and (end == start or folded[U64(start)] >> 28 == char.SPACE):
+        if end - start <= 1 and 0 < token < text.size and (end == start or folded[U64(start)] >> 28 == char.SPACE):
             continue
         stop = breaks = 0
         has_stop = has_pause = has_colon = is_indented = False
@@ -72,10 +72,10 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
             if has_colon and is_listed(lexicon, words.QUESTION_LABEL, tokens[token - 1]):
                 forms[0] |= form.LABELLED
                 in_question = True
-                answer = text.count
+                answer = text.size
                 continue
             answer = token if is_listed(lexicon, words.ANSWER_LABEL, tokens[token - 1]) else answer
-        is_end = token == text.count
+        is_end = token == text.size
         is_lower = not is_end and forms[token] & form.LOWER != 0
         ends_paragraph = is_end or breaks > 1 or (breaks > 0 and not is_wrapped and (stop != 0 or not is_lower))
         ends_paragraph |= breaks > 0 and is_indented and not is_lower and stop != 0
@@ -93,14 +93,14 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
             if not is_end:
                 forms[token] |= OPENS
         if not is_end and (token == opening or has_pause or stop or breaks):
-            verb = token + (token + 1 < text.count and is_listed(lexicon, words.FILLER, tokens[token]))
+            verb = token + (token + 1 < text.size and is_listed(lexicon, words.FILLER, tokens[token]))
             is_polite = verb > token and forms[token] & form.LONG_WORD != 0
             is_opening = token == opening or has_pause or not is_lower
             commands |= is_opening and is_listed(lexicon, words.IMPERATIVE, tokens[verb if is_polite else token])
             commands |= class_at(folded, end) == char.UNSPACED and is_listed(lexicon, words.IMPERATIVE, tokens[token])
             is_main_clause = token == opening or has_colon or (breaks > 0 and stop != 0) or (has_pause and not opening)
             wonders |= is_main_clause and is_listed(lexicon, words.INTERROGATIVE, tokens[token])
-    add_flags(forms, answer, text.count, form.ANSWERS)
+    add_flags(forms, answer, text.size, form.ANSWERS)
 
 
 @inner

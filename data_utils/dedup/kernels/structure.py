@@ -10,6 +10,7 @@ from data_utils.dedup.kernels.forms import CODE, LITERAL, OPENS_LINE, add_flags
 from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, inner, mix, signed
 
 _SENTENCE_RUN = 5  # words with nothing but blanks between them
+_LONG_RUN = 16  # more than any statement has
 _TOKENS_PER_SIGN = 6
 _TOKENS_PER_CELL = 3
 _STRUCTURED_SHARE = 0.3
@@ -22,10 +23,10 @@ class Text(NamedTuple):
 
     folded: Array
     sums: Array  # see `characters.fold`
-    length: int
+    length: int  # in characters
     starts: Array  # of its tokens, in folded characters; after the last comes the text's length
     ends: Array
-    count: int
+    size: int  # in tokens
 
 
 @inner
@@ -66,8 +67,8 @@ def mark_structure(text: Text, forms: Array) -> int:
         if not is_comment:
             is_code |= separators >= 2 and (separators == last_separators or separators * _TOKENS_PER_CELL >= bare)
             is_code |= not is_sentence and signs > 0 and signs * _TOKENS_PER_SIGN >= bare
-            is_code |= _has_code_edges(text, forms, first, last, token, signs > 0, is_wordy)
-            is_nested = indent > 0 and (after_code or (after_colon and indent > last_indent))
+            is_code |= _has_code_edges(text, forms, first, last, token, signs > 0 and run < _LONG_RUN, is_wordy)
+            is_nested = indent > 1 and run < _LONG_RUN and (after_code or (after_colon and indent > last_indent))
             is_code |= is_nested and not is_sentence and not _is_bullet(folded, first)
         if blocks and not in_block:
             has_fence = code_at(folded, first) == ord("`")
@@ -87,12 +88,12 @@ def mark_structure(text: Text, forms: Array) -> int:
         last_indent = indent
         last_separators = separators
         token = after
-    if not text.count:
+    if not text.size:
         return longest
-    if code_tokens >= _STRUCTURED_SHARE * text.count:  # beside a fenced block, there is prose
-        add_flags(forms, 0, text.count, CODE)
+    if code_tokens >= _STRUCTURED_SHARE * text.size:  # beside a fenced block, there is prose
+        add_flags(forms, 0, text.size, CODE)
         forms[0] |= form.STRUCTURED
-    elif code_lines < 2 and 2 * prose_tokens >= text.count:
+    elif code_lines < 2 and 2 * prose_tokens >= text.size:
         forms[0] |= form.PROSE
     if has_literal:
         _hash_writing(text, forms)
@@ -132,8 +133,8 @@ def _has_code_edges(text: Text, forms: Array, first: int, last: int, token: int,
         return True
     if not wordy and (ending == ord("[") or (opening == ord("[") and ending == ord("]"))):
         return True
-    key_end = text.ends[min(token, text.count - 1)] if text.count else 0
-    is_lower = token < text.count and text.starts[token] == first and forms[token] & form.LOWER != 0
+    key_end = text.ends[min(token, text.size - 1)] if text.size else 0
+    is_lower = token < text.size and text.starts[token] == first and forms[token] & form.LOWER != 0
     return (
         is_lower
         and not wordy
@@ -263,12 +264,12 @@ def _hash_writing(text: Text, forms: Array) -> None:
         last -= 1
     is_json = opening in (ord("{"), ord("[")) and code_at(folded, last) in (ord("}"), ord("]"))
     if is_json and forms[0] & form.STRUCTURED:
-        _hash_code_line(text, forms, 0, text.count, False)
+        _hash_code_line(text, forms, 0, text.size, False)
         return
     token = 0
-    while token < text.count:
+    while token < text.size:
         after = token + 1
-        while after < text.count and not forms[after] & OPENS_LINE:
+        while after < text.size and not forms[after] & OPENS_LINE:
             after += 1
         if forms[token] & CODE:
             _hash_code_line(text, forms, token, after, True)
@@ -309,7 +310,7 @@ def _hash_code_line(text: Text, forms: Array, first: int, after: int, has_layout
     while at and (not first or folded[at - 1] >> 28 != char.NEWLINE):
         at -= 1
     end = text.starts[after]
-    while after < text.count and folded[end - 1] >> 28 != char.NEWLINE:
+    while after < text.size and folded[end - 1] >> 28 != char.NEWLINE:
         end -= 1
     for each in range(first, after):
         forms[each] &= ~LITERAL

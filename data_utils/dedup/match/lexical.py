@@ -102,7 +102,8 @@ class TokenCheck:
 def _matches(
     new: list[str], tested: list[str], own: range, check: int, shards: ShardSet, rules: Rules, statistics: Statistics
 ) -> tuple[Array, Array]:
-    codes = np.setdiff1d(*(distinct(shuffle.collect(urls, own)) for urls in (new, tested)), assume_unique=True)
+    codes = distinct(shuffle.collect(new, own))
+    codes = np.setdiff1d(codes, distinct(shuffle.collect(tested, own)), assume_unique=True)
     found = joined(
         (_scores(check, shards, some, rules, statistics) for some in shards.batches(decode(codes))), np.float32
     )

@@ -117,7 +117,7 @@ def test_against_brute_force_no_long_repeat_remains_and_nothing_is_lost(seed):
     passages = [words(f"{seed}/{number}", rng.randrange(55, 200)) for number in range(15)]
     rows = [
         "\n\n".join(
-            f"{text(f'{row}/{at}', 30).replace(' ', 'x ')} own{row}x{at}\n\n{' '.join(each)}\n\nend{row}x{at}"
+            f"{text(f'{row}/{at}', 60).replace(' ', 'x ')} own{row}x{at}\n\n{' '.join(each)}\n\nend{row}x{at}"
             for at, each in enumerate(rng.sample(passages, 2))
         )
         for row in range(60)
