@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from data_utils.dedup.kernels import word_lists
-from data_utils.dedup.kernels.hashing import U64, Array, find_slot, inner, mix
+from data_utils.dedup.kernels.hashing import U64, Array, find_slot, inner
 
 # Long lists of words are easier to read as text.
 # ruff: noqa: SIM905
@@ -30,7 +30,7 @@ _SIZE = 2**12
 
 @inner
 def _key(kind: int, token: Any, other: Any) -> Any:
-    return mix(mix(U64(token) >> U64(2)) + mix(U64(other) >> U64(2)) + U64(kind))
+    return U64(min(token, other)) >> U64(2) << U64(33) | U64(max(token, other)) >> U64(2) << U64(3) | U64(kind)
 
 
 @inner

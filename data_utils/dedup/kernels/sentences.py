@@ -9,13 +9,15 @@ from data_utils.dedup.kernels.lexicon import is_listed
 from data_utils.dedup.kernels.structure import Text, class_at, code_at, mark_structure
 
 _WRAPPED = 120  # characters; where no line is longer, a line break may stand inside a sentence
+_BLANK = char.SPACE << 28 | ord(" ")
 _LONGEST_REQUEST = 80  # tokens of a paragraph
 
 
 @inner
 def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
     """Fills in the forms of a text's tokens."""
-    for token in range(text.size):
+    skip = text.size - 1
+    for token in range(text.size - 1, -1, -1):
         start = U64(text.starts[U64(token)])
         end = U64(text.ends[U64(token)])
         total = text.sums[end] - text.sums[start]
@@ -27,6 +29,11 @@ def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
         flags |= form.LONG_WORD * ((end - start >= U64(5)) | (kind == char.UNSPACED))
         flags |= form.LOWER * ((first == 0) & char.has_case(text.folded[start]))
         forms[U64(token)] = flags | (total & 0xFFFF) << form.DETAIL_SHIFT
+        following = U64(text.starts[U64(token + 1)])
+        is_joined = (following == end) | ((following == end + U64(1)) & (text.folded[end] == _BLANK))
+        is_plain = is_joined & (kind <= char.UNSPACED) & (text.folded[following] >> 28 <= char.UNSPACED)
+        skip = skip if is_plain else token
+        text.skips[U64(token)] = skip
     is_wrapped = mark_structure(text, forms) <= _WRAPPED
     if text.size:
         _mark_sentences(text, tokens, lexicon, forms, is_wrapped)
@@ -42,7 +49,9 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
     in_quotes = False
     commands = wonders = in_question = False
     answer = text.size
-    for token in range(text.size + 1):
+    token = -1
+    while token < text.size:
+        token = text.skips[U64(token)] + 1 if token >= 0 else 0
         start = text.ends[U64(token - 1)] if token else 0
         end = text.starts[U64(token)]
         if end - start <= 1 and 0 < token < text.size and (end == start or folded[U64(start)] >> 28 == char.SPACE):

@@ -24,6 +24,7 @@ _TERM_WEIGHT = 4
 _STEADY_SIMHASH = 100
 _PIECE_BANDS = 5
 _PIECE_ROWS = 3
+_LANES = 32
 
 
 def _odd_numbers(count: int) -> Array:
@@ -55,10 +56,25 @@ def _first(found: Keys, count: int) -> Keys:
     return Keys(found.keys[:count], found.rows[:count], found.details[:count])
 
 
+@inner
+def _padded(count: int) -> int:
+    """A length for which a vectorised loop has no scalar rest."""
+    return (count + _LANES - 1) // _LANES * _LANES
+
+
 @kernel
 def min_hash(hashes: Array, signature: Array) -> None:
+    _min_hash(hashes, np.empty(_padded(len(hashes)), np.uint32), signature)
+
+
+@inner
+def _min_hash(hashes: Array, room: Array, signature: Array) -> None:
     """Four permutations a pass, in a loop that LLVM vectorises."""
-    low = hashes.astype(np.uint32)
+    low = room[: _padded(len(hashes))]
+    for at in range(len(hashes)):
+        low[at] = hashes[at]
+    for at in range(len(hashes), len(low)):
+        low[at] = low[0]
     for first in range(0, len(signature), 4):
         a = _MULTIPLIERS[first]
         b = _MULTIPLIERS[first + 1]
@@ -137,8 +153,8 @@ def token_weight(token: Any, weights: Array) -> int:
 @kernel
 def sim_hash(tokens: Array, weights: Array) -> Any:
     """A pass for each bit, which LLVM vectorises."""
-    halves = np.empty((2, len(tokens)), np.uint32)
-    sizes = np.empty(len(tokens), np.uint32)
+    halves = np.zeros((2, _padded(len(tokens))), np.uint32)
+    sizes = np.zeros(_padded(len(tokens)), np.uint32)
     total = 0
     for at in range(len(tokens)):
         value = mix(U64(tokens[at]))
@@ -221,6 +237,7 @@ def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
     count = 0
     signature = np.empty(_PIECE_BANDS * _PIECE_ROWS + 1, np.uint32)
     hashes = np.empty(0, np.uint64)
+    room = np.empty(_padded(255), np.uint32)
     hashed = -1
     for number in range(len(pieces)):
         row, slot = divmod(piece_fields[number], FIELDS)
@@ -230,7 +247,7 @@ def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
         start = (pieces[number] >> 8) - rows.bounds[hashed]
         length = pieces[number] & 255
         if length >= SHORT and start < 2**24:
-            min_hash(hashes[start : start + length - SHORT_WIDTH + 1], signature)
+            _min_hash(hashes[start : start + length - SHORT_WIDTH + 1], room, signature)
             found.details[count : count + _PIECE_BANDS] = start << 8 | length
             count = _add_bands(signature, _PIECE_BANDS, U64(0), row, found, count)
     return _first(found, count)
@@ -246,17 +263,21 @@ def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int)
         for slot in range(FIELDS):
             hashes = shingles(field(rows, row, slot), width)[: 2**24]
             chosen = -1
+            lowest = U64(0)
             for last in range(min(reach, len(hashes)) - 1 if len(hashes) else 0, len(hashes)):
                 if chosen <= last - reach or chosen < 0:
                     chosen = last
+                    lowest = hashes[U64(last)]
                     for at in range(last - 1, max(last - reach, -1), -1):
-                        chosen = at if hashes[at] < hashes[chosen] else chosen
-                elif hashes[last] < hashes[chosen]:
+                        chosen = at if hashes[U64(at)] < lowest else chosen
+                        lowest = min(lowest, hashes[U64(at)])
+                elif hashes[U64(last)] < lowest:
                     chosen = last
+                    lowest = hashes[U64(last)]
                 else:
                     continue
                 # Mixed again: the lowest hashes would crowd into the first partitions.
-                found.keys[count] = mix(hashes[chosen])
+                found.keys[count] = mix(lowest)
                 found.rows[count] = row
                 found.details[count] = chosen << 8
                 count += 1

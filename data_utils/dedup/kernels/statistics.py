@@ -65,11 +65,14 @@ def survey(rows: RowTokens, kept: Array, weights: Array, before: Array, after: A
     for row in range(len(rows.kinds)):
         tokens = body(rows, row)
         best = np.float32(0)
+        key_term = np.uint32(0)
         for token in tokens:
-            sums[slot_of(token)] += weights[slot_of(token)] - np.float32(1)
-            if sums[slot_of(token)] > best:
-                best = sums[slot_of(token)]
-                key_terms[row] = token
+            slot = slot_of(token)
+            total = sums[slot] + (weights[slot] - np.float32(1))
+            sums[slot] = total
+            key_term = token if total > best else key_term
+            best = max(best, total)
+        key_terms[row] = key_term
         flags = body(RowTokens(kept, rows.bounds, rows.kinds, rows.forms, rows.tasks), row)
         run = 0
         for at in range(len(tokens)):

@@ -27,6 +27,7 @@ class Text(NamedTuple):
     starts: Array  # of its tokens, in folded characters; after the last comes the text's length
     ends: Array
     size: int  # in tokens
+    skips: Array  # from each token, the first that is not a word with just a blank after it
 
 
 @inner
@@ -191,6 +192,12 @@ def _sign_at(folded: Array, at: int) -> int:
 
 
 @inner
+def _ends_a_clause(folded: Array, at: int) -> bool:
+    code = folded[U64(at)] & char.CODE_POINT
+    return bool(((code == ord(",")) | (code == ord("."))) & (folded[U64(at + 1)] >> 28 >= char.NEWLINE))
+
+
+@inner
 def _scan_line(text: Text, forms: Array, at: int, token: int) -> tuple[int, int, int, int, int, int, int]:
     """Flags the formulas of one line. Returns its end and the token after it; then its signs, its separators, its
     tokens outside quotation marks, their longest run of plain words, and its marks that open or close a block."""
@@ -204,14 +211,20 @@ def _scan_line(text: Text, forms: Array, at: int, token: int) -> tuple[int, int,
     while True:
         kind = folded[U64(at)] >> 28
         if kind <= char.UNSPACED and at == starts[U64(token)]:
+            last = token if chunk_signs or follows_operator or is_address else signed(text.skips[U64(token)])
+            chunk = last if last > token else chunk
             if not quote:
-                bare += 1
-                run += depth == 0 and not is_remark
+                bare += last + 1 - token
+                run += (last + 1 - token) * (depth == 0 and not is_remark)
                 longest_run = max(longest_run, run)
             elif quote == ord("`"):
-                forms[U64(token)] |= LITERAL
-            at = text.ends[U64(token)]
-            token += 1
+                add_flags(forms, token, last + 1, LITERAL)
+            at = text.ends[U64(last)]
+            token = last + 1
+            continue
+        if kind in (char.STOP, char.PUNCTUATION) and at != starts[U64(token)] and _ends_a_clause(folded, at):
+            run = 0
+            at += 1
             continue
         if kind >= char.NEWLINE:
             if chunk_signs or follows_operator or is_address:

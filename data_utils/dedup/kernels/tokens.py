@@ -161,6 +161,7 @@ def _tokenise(
     sums = np.empty(size, np.uint32)
     starts = np.empty(size, np.int32)
     ends = np.empty(size, np.int32)
+    skips = np.empty(size, np.int32)
     opens = np.empty(size, np.bool_)
     tokens = np.empty(len(data) * room + size, np.uint32)
     forms = np.empty_like(tokens)
@@ -179,7 +180,7 @@ def _tokenise(
                 break
             count, contents[text] = _split(folded, length, classes, by_character, tokens[filled:], starts, ends, opens)
             if not by_character:
-                describe(Text(folded, sums, length, starts, ends, count), tokens[filled:], words, forms[filled:])
+                describe(Text(folded, sums, length, starts, ends, count, skips), tokens[filled:], words, forms[filled:])
             piece_count += _find_pieces(tokens[filled : filled + count], starts, opens, filled, pieces[piece_count:])
             scripts[text] = _script(folded[: min(length, _SCRIPT_SAMPLE)], votes)
             for token in range(count if with_bytes else 0):
