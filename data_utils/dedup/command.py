@@ -13,6 +13,7 @@ from data_utils.common.output_files import locked, publish, staging
 from data_utils.common.permissions import make_private
 from data_utils.common.user_code import load_module
 from data_utils.dedup import store
+from data_utils.dedup.cluster import NOBODY
 from data_utils.dedup.config import PRESETS, DedupConfig, encoder_for, parse_methods, require_extra
 from data_utils.dedup.filter import outputs
 from data_utils.dedup.filter.diversity import Diversity
@@ -132,7 +133,9 @@ class _Run:
         job = make_job(self.rules, runner, self.folder, inputs, list(chain.from_iterable(evaluation)), index)
         outcome = run_layers(job, index, config.topic_floor)
         if index:
-            index.check_repeat(outcome.decisions.kept[job.first_input :])
+            own = slice(job.first_input, None)
+            index.check_repeat(outcome.decisions.kept[own], outcome.decisions.keepers[own] != NOBODY)
+            job.notes += index.notes()
             earlier += [Earlier("index", run["inputs"], run["rows"]) for run in index.runs]
         origins = Origins(job.first_input, earlier)
 

@@ -19,7 +19,7 @@ from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.row_tokens import BAD
 from data_utils.dedup.match.buckets import key_file
 from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics, VectorFile
-from data_utils.errors import DataError, safe_line, summary_of
+from data_utils.errors import DataError, listed, safe_line, summary_of
 from data_utils.sources.base import file_hash, hash_of
 
 logger = logging.getLogger(__name__)
@@ -159,15 +159,31 @@ class Index:
             )
         logger.warning("%s --overwrite replaces it, and the index keeps those rows out of the new one.", holds)
 
-    def check_repeat(self, kept: Array) -> None:
-        if self._rewound[1:] and not self._has(kept):
+    def check_repeat(self, kept: Array, are_duplicates: Array) -> None:
+        """Later runs rely on the rows that this one kept. One without forms may now judge its duplicates otherwise."""
+        if not self._rewound[1:]:
+            return
+        changed = self._kept_in(self._rewound[0]) != kept
+        if (changed if self._has_forms(self._rewound[0]) else changed & ~kept & ~are_duplicates).any():
             raise DataError(
                 f"The index {self._url} has this run with other rows kept, and later runs were checked against those. "
                 "Give the flags that it had then, or make the index anew."
             )
 
     def _has(self, kept: Array) -> bool:
-        return bool(self._rewound) and np.array_equal(self._kept_in(self._rewound[0]), kept)
+        return any(self._has_forms(run) and np.array_equal(self._kept_in(run), kept) for run in self._rewound[:1])
+
+    def _has_forms(self, run: dict[str, Any]) -> bool:
+        return "forms" in self._shards_of(run)[0].open()
+
+    def notes(self) -> list[str]:
+        """On the runs that are checked against."""
+        if not (older := [run["inputs"] for run in self.runs if not self._has_forms(run)]):
+            return []
+        return [
+            f"the index has no case, indentation or other columns for {listed(older, 3)}, so no row that depends on "
+            "them goes for those. Repeating such a run adds them"
+        ]
 
     def _kept_in(self, run: dict[str, Any]) -> Array:
         return store.ArrayFile(self._file(run, "kept"))["kept"].astype(bool)
@@ -206,7 +222,7 @@ class Index:
         if self._has(kept):
             runs = [*self.runs, self._rewound[0] | self._own, *self._rewound[1:]]
         else:
-            runs = [*self.runs, self._store_run(job, kept, vectors, name)]
+            runs = [*self.runs, self._store_run(job, kept, vectors, name), *self._rewound[1:]]
         if runs == self._manifest["runs"]:
             return
         if self._read_manifest()["runs"] != self._manifest["runs"]:
@@ -223,14 +239,14 @@ class Index:
         self._next = runs
 
     def _store_run(self, job: Job, kept: Array, vectors: Sequence[VectorFile], name: str) -> dict[str, Any]:
-        digest = hashlib.sha256(self._own["identity"].encode() + kept.tobytes()).hexdigest()
+        digest = hashlib.sha256(self._own["identity"].encode() + kept.tobytes() + b"forms").hexdigest()
         run: dict[str, Any] = {"folder": f"run-{len(self.runs)}-{digest[:12]}", "inputs": name, **self._own}
         run |= {"rows": job.shards.rows - job.first_input, "shards": []}
         copies = {} if self.runs else {"statistics": job.statistics.url}
         for number, (shard, rows) in enumerate(job.shards):
             if rows.start >= job.first_input and shard.block:
                 own = len(run["shards"])
-                keys = {table: key_file(job, number, table) for table in job.key_tables if table != "quotes"}
+                keys = {table: key_file(job, number, table) for table in job.key_tables}
                 tables = [table for table, url in keys.items() if store.exists(url)]
                 files = {f"{own}.{url.rpartition('/')[2]}": url for of, url in vectors if of == number}
                 copies |= {str(own): shard.url} | files | {f"{own}.{table}": keys[table] for table in tables}

@@ -16,7 +16,7 @@ from data_utils.phases.scan import Member
 
 logger = logging.getLogger(__name__)
 
-# Raise this when the same rows would get other verdicts, so that no older cache is taken for a hit.
+# Checkpoints hold this. When the same rows would get other verdicts, raise the revision in `cache` instead.
 REVISION = 2
 _FIGURES = ("rows", "layers", "clusters", "cluster_sizes", "largest_clusters", "diversity")
 
