@@ -27,8 +27,8 @@ from data_utils.dedup.match.shuffle import decode, distinct, encode
 from data_utils.dedup.runners import Runner, open_runner
 
 COSINE = config.PRESETS["general"].cosine
-_PIECE = 50_000
-_QUERIES = 1000
+_PIECE = 20_000
+_QUERIES = 1500
 
 
 def main() -> None:
@@ -55,14 +55,14 @@ def main() -> None:
         print(f"{len(real):,} real rows: {recall(real, pairs, np.arange(len(real)), rng)}", flush=True)
         before = None
         for size in arguments.sizes:
-            vectors, is_real = corpus(real, size, rng)
+            vectors, kinds = corpus(real, size, rng)
             pairs, seconds = search(runner, vectors)
             print(f"{size:,} rows: {seconds[0]:.1f} s, {seconds[1]:.1f} s of CPU")
             if before:
                 wall, cpu = seconds / before[1]
                 print(f"  for {size / before[0]:g} times the rows: {wall:.1f} times the time, {cpu:.1f} times the CPU")
             before = size, seconds
-            for name, rows in (("real", is_real), ("blended", ~is_real)):
+            for name, rows in kinds.items():
                 print(f"  {name} rows: {recall(vectors, pairs, np.flatnonzero(rows), rng)}", flush=True)
         for cosine in (0.9, 0.99):
             print(clusters(runner, real, cosine, rng), flush=True)
@@ -95,9 +95,10 @@ def turned(vectors: Array, towards: Array, cosines: Array | float) -> Array:
     return cosines * vectors + np.sqrt(1 - np.square(cosines)) * towards
 
 
-def corpus(real: Array, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Shuffled vectors, and which of them are real: up to a third."""
+def corpus(real: Array, size: int, rng: np.random.Generator) -> tuple[Array, dict[str, Array]]:
+    """Shuffled vectors, and which of them are real (up to a third) or planted."""
     pieces = [real[: size // 3]]
+    is_planted = np.zeros(size, bool)
     for start in range(len(pieces[0]), size, _PIECE):
         count = min(_PIECE, size - start)
         topics, asides = real[rng.integers(len(real), size=(2, count))].astype(np.float32)
@@ -105,9 +106,10 @@ def corpus(real: Array, size: int, rng: np.random.Generator) -> tuple[Array, Arr
         planted = count // 20
         cosines = rng.uniform(COSINE, COSINE + 0.05, (planted, 1))
         blends[:planted] = turned(blends[planted : 2 * planted], noise(real, planted, rng), cosines)
+        is_planted[start : start + planted] = True
         pieces.append(blends.astype(np.float16))
     order = rng.permutation(size)
-    return np.concatenate(pieces)[order], order < len(pieces[0])
+    return np.concatenate(pieces)[order], {"real": order < len(pieces[0]), "planted": is_planted[order]}
 
 
 def read(path: str, rows: Array) -> Array:
@@ -143,8 +145,7 @@ def close_pairs(vectors: Array, queries: Array) -> Array:
 
 def recall(vectors: Array, pairs: Array, rows: Array, rng: np.random.Generator) -> str:
     """Of a sample of rows. A row with more partners than a round gives is left to `clusters`."""
-    samples = rng.permutation(rows)[: 4 * _QUERIES]
-    true = np.concatenate([close_pairs(vectors, some) for some in np.array_split(samples, 4)])
+    true = close_pairs(vectors, rng.permutation(rows)[:_QUERIES])
     true = true[np.bincount(true[:, 0])[true[:, 0]] <= NEIGHBOURS]
     codes = distinct(encode(true.max(axis=1), true.min(axis=1)))
     return f"recall {np.isin(codes, pairs).mean():.4f} of {len(codes):,} pairs"

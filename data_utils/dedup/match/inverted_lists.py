@@ -1,8 +1,8 @@
 """An IVF index of 8-bit codes, in shards that tasks build and search with FAISS.
 
-The lists keep their size and grow in number, and an HNSW graph of their centroids routes a vector to the nearest, so
-a query costs much the same at any count of rows. Codes and centroids are whole numbers, so distances are exact, and
-the result does not depend on how the work is divided.
+The lists keep their size and grow in number, an HNSW graph of their centroids routes a query to the nearest, and it
+scans a fixed count of their rows. So a query costs much the same at any count of rows. Codes and centroids are whole
+numbers, so distances are exact, and the result does not depend on how the work is divided.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,16 +19,18 @@ from data_utils.dedup.match.shuffle import encode
 from data_utils.dedup.runners import Runner
 
 NEIGHBOURS = 16
-_ROWS_PER_LIST = 128
-_PROBES = 32
+_ROWS_PER_LIST = 256
+_ROWS_SCANNED = 8192  # not a count of lists: those that are probed the most are the longest
+_MOST_PROBES = 48
 _LONGEST_LIST = 4096  # only next to equal vectors fill one, and the earliest stand for the rest
-_LISTS_PER_SHARD = 256
+_LISTS_PER_SHARD = 128
 _ROWS_PER_BLOCK = 2**15
-_PROBES_AT_ONCE = 1024
+_PROBES_AT_ONCE = 512
 _TRAINING_STEP = 4  # k-means sees one row in so many
 _KMEANS_ROUNDS = 2
 _GRAPH_LINKS = 16
-_GRAPH_BEAM = 80
+_BEAM = 64  # of a search in the graph
+_TRAINING_BEAM = 16
 _SCALE = 127
 _ZERO = 128
 _FINER = 8  # centroids are so much finer than codes, to tell apart the lists of a tight cluster
@@ -61,7 +63,7 @@ class InvertedLists:
         self._blocks = blocks
         self._graph = f"{folder}/graph"
         [lists] = runner.map(_write_graph, [(self._graph, _seeds, [(block,) for block in blocks])], "clustering")
-        for step in range(_KMEANS_ROUNDS if lists > _PROBES else 0):
+        for step in range(_KMEANS_ROUNDS if lists * _ROWS_PER_LIST > _ROWS_SCANNED else 0):
             routes = self._route(f"{folder}/sample-{step}", blocks, None)
             tasks = [(f"{folder}/means-{step}-{shard}", shard, blocks, routes) for shard in _shards(lists)]
             list(runner.map(_write_means, tasks, "clustering"))
@@ -137,38 +139,43 @@ def _write_codes(url: str, rows: Array, reader: Reader) -> None:
     store.write_arrays(url, {"rows": rows, "codes": codes.astype(np.uint8)})
 
 
-def _seeds(block: Block) -> Array:
+def _seeds(block: Block) -> tuple[Array, Array]:
     file = store.ArrayFile(block.url)
     places = _sample(block, file, _ROWS_PER_LIST)
-    return _centred(file.view("codes")[places])
+    return _centred(_take(file, "codes", places)), np.zeros(len(places), np.int64)
 
 
-def _means(url: str) -> Array:
-    return store.ArrayFile(url)["means"]
+def _means(url: str) -> tuple[Array, Array]:
+    file = store.ArrayFile(url)
+    return file["means"], file["sizes"]
 
 
-def _write_graph(url: str, read: Callable[..., Array], sources: Sequence[tuple[object]]) -> int:
-    """Returns the count of lists."""
-    centroids = np.concatenate([read(*source) for source in sources])
-    firsts = np.unique(centroids.view(f"V{centroids[0].nbytes}"), return_index=True)[1]
+def _write_graph(url: str, read: Callable[..., tuple[Array, Array]], sources: Sequence[tuple[object]]) -> int:
+    """`read` gives centroids, and about how long their lists are. Returns the count of lists."""
+    centroids, sizes = map(np.concatenate, zip(*(read(*source) for source in sources), strict=True))
+    firsts = np.sort(np.unique(centroids.view(f"V{centroids[0].nbytes}"), return_index=True)[1])
     graph: Any = faiss.index_factory(centroids.shape[1], f"HNSW{_GRAPH_LINKS},SQfp16")
-    graph.hnsw.efConstruction = _GRAPH_BEAM
+    graph.hnsw.efConstruction = 2 * _BEAM
     with _one_thread():
         graph.train(centroids)
-        graph.add(centroids[np.sort(firsts)])
-    store.write_arrays(url, {"graph": faiss.serialize_index(graph)})
+        graph.add(centroids[firsts])
+    store.write_arrays(url, {"graph": faiss.serialize_index(graph), "sizes": sizes[firsts]})
     return len(firsts)
 
 
 def _write_routes(url: str, block: Block, graph_url: str, first_query: int | None) -> None:
     """Each row's own list, and the others that it probes if it is a query. With no `first_query`, of a sample."""
-    graph: Any = faiss.deserialize_index(store.ArrayFile(graph_url)["graph"])
+    graph_file = store.ArrayFile(graph_url)
+    graph: Any = faiss.deserialize_index(graph_file["graph"])
+    step, graph.hnsw.efSearch, probes = (
+        (_TRAINING_STEP, _TRAINING_BEAM, 1) if first_query is None else (1, _BEAM, _MOST_PROBES)
+    )
     file = store.ArrayFile(block.url)
-    places = _sample(block, file, _TRAINING_STEP if first_query is None else 1)
-    probes = 1 if first_query is None else _PROBES
-    graph.hnsw.efSearch = max(probes, _PROBES // 2)
+    places = _sample(block, file, step)
+    parts = np.array_split(places, len(places) // _PROBES_AT_ONCE + 1)
     with _one_thread():
-        lists = graph.search(_centred(file.view("codes")[places]), probes)[1]
+        lists = np.concatenate([graph.search(_centred(_take(file, "codes", part)), probes)[1] for part in parts])
+    lists[:, 1:][graph_file["sizes"][lists[:, :-1]].cumsum(axis=1) >= _ROWS_SCANNED] = -1
     lists[file.view("rows")[places] < (first_query or 0), 1:] = -1
     at, ranks = np.nonzero(lists >= 0)
     lists = lists[at, ranks]
@@ -206,9 +213,12 @@ def _take(file: store.ArrayFile, name: str, places: Array) -> Array:
 
 def _write_means(url: str, shard: int, blocks: Sequence[Block], routes: Sequence[str]) -> None:
     members = _members(shard, blocks, routes)
-    sums = np.add.reduceat(members["codes"].astype(np.int32) - _ZERO, np.unique(members["bounds"])[:-1])
+    bounds = np.unique(members["bounds"])  # without the empty lists
+    sums = np.add.reduceat(members["codes"].astype(np.int32) - _ZERO, bounds[:-1])
     lengths = np.sqrt(np.square(sums, dtype=np.int64).sum(axis=1, keepdims=True))
-    store.write_arrays(url, {"means": np.rint(sums * (_SCALE * _FINER / np.maximum(lengths, 1))).astype(np.float32)})
+    means = np.rint(sums * (_SCALE * _FINER / np.maximum(lengths, 1))).astype(np.float32)
+    sizes = np.minimum(np.diff(bounds) * _TRAINING_STEP, _LONGEST_LIST)
+    store.write_arrays(url, {"means": means, "sizes": sizes})
 
 
 def _write_lists(url: str, shard: int, blocks: Sequence[Block], routes: Sequence[str]) -> None:

@@ -19,7 +19,8 @@ COSINE = 0.85
 @pytest.fixture
 def small_lists(monkeypatch):
     """A few thousand rows then make many shards and blocks, and a query sees few of the lists."""
-    sizes = {"_ROWS_PER_LIST": 16, "_PROBES": 16, "_LONGEST_LIST": 256, "_LISTS_PER_SHARD": 32, "_ROWS_PER_BLOCK": 1000}
+    sizes = {"_ROWS_PER_LIST": 16, "_ROWS_SCANNED": 384, "_LONGEST_LIST": 256}
+    sizes |= {"_LISTS_PER_SHARD": 32, "_ROWS_PER_BLOCK": 1000}
     for name, size in sizes.items():
         monkeypatch.setattr(inverted_lists, name, size)
 
