@@ -249,7 +249,7 @@ def piece_keys(rows: RowTokens, pieces: Array, piece_fields: Array) -> Keys:
         if length >= SHORT and start < 2**24:
             _min_hash(hashes[start : start + length - SHORT_WIDTH + 1], room, signature)
             found.details[count : count + _PIECE_BANDS] = start << 8 | length
-            count = _add_bands(signature, _PIECE_BANDS, U64(0), row, found, count)
+            count = _add_bands(signature, _PIECE_BANDS, rows.tasks[row], row, found, count)
     return _first(found, count)
 
 
@@ -277,7 +277,7 @@ def window_keys(rows: RowTokens, wanted: Array, width: int, shortest_match: int)
                 else:
                     continue
                 # Mixed again: the lowest hashes would crowd into the first partitions.
-                found.keys[count] = mix(lowest)
+                found.keys[count] = mix(lowest + rows.tasks[row])
                 found.rows[count] = row
                 found.details[count] = chosen << 8
                 count += 1
