@@ -12,7 +12,7 @@ import pyarrow.json
 
 from data_utils.dedup import store
 from data_utils.dedup.kernels.hashing import Array, joined_ranges
-from data_utils.dedup.kernels.row_tokens import COLUMNS, DIALOGUE, FIELDS, PROMPT, TEXT
+from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, TEXT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.dedup.rows.plain_tasks import line_tasks, table_tasks
@@ -68,17 +68,11 @@ class Parsed:
         return [self.data[start:end].tobytes().decode() for start, end in pairwise(bounds)]
 
     def kinds_with_transcripts(self) -> Array:
-        """A text that opens with a role's marker is a dialogue: its system prompt is no passage to cut.
-
-        Nor is a text cut that has a task beside it, such as a label or tests, since they are about all of it.
-        """
+        """A text that opens with a role's marker is a dialogue: its system prompt is no passage to cut."""
         buffers = [None, pa.py_buffer(self.bounds[::FIELDS].copy()), pa.py_buffer(self.data)]
         rows = pa.Array.from_buffers(pa.large_string(), len(self.kinds), buffers)
         is_marked = pyarrow.compute.match_substring_regex(rows, _ROLE_MARKER).to_numpy(zero_copy_only=False)
-        kinds = np.where(is_marked & (self.kinds == TEXT), np.uint8(DIALOGUE), self.kinds)
-        if any(self.tasks):
-            kinds[np.array(list(map(bool, self.tasks))) & (kinds == TEXT)] = COLUMNS
-        return kinds
+        return np.where(is_marked & (self.kinds == TEXT), np.uint8(DIALOGUE), self.kinds)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ _WHOLE_NAMES = {
     **dict.fromkeys(
         ("languagecode", "langcode", "countrycode", "treestate", "reviewresult", "generatedby"), Use.BOOKKEEPING
     ),
-    **dict.fromkeys(("key", "tokens", "number", "n", "subject", "line", "user"), Use.TASK),  # alone, often content
+    **dict.fromkeys(("key", "tokens", "number", "subject", "line", "user"), Use.TASK),  # alone, often content
 }
 _KNOWN = _IDS | _LOCATIONS | _DESCRIPTIONS | _WEAK | _NEUTRAL | _THINGS | _ASKED_FOR | _CONTAINERS | _METADATA
 

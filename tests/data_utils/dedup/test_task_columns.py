@@ -137,10 +137,10 @@ def test_ten_tasks_with_one_text_all_stay_and_a_copy_goes(name, column, base):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_text_with_a_label_is_never_cut_but_one_with_a_title_is(name):
+def test_a_passage_is_cut_only_for_a_text_with_the_same_task_and_a_title_is_none(name):
     texts = [f"{prose(at, 9)} {prose('shared', 9)}" for at in (0, 1, 0)]
-    labelled = run(None, save(name, [{"text": each, "label": "spam"} for each in texts]))
-    assert labelled.texts == texts[:2]
+    labelled = run(None, save(name, [{"text": each, "label": at} for at, each in enumerate(texts)]))
+    assert labelled.texts == texts
     titled = run(None, save(name, [{"text": each, "title": f"No. {at}"} for at, each in enumerate(texts)]))
     assert titled.texts == [texts[0], prose(1, 9)]
 
