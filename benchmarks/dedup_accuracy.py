@@ -1,7 +1,6 @@
-"""Deduplication's accuracy: against brute force, and on public labelled sets."""
+"""Deduplication's accuracy: against brute force, and on problems with one number changed."""
 
 import argparse
-import csv
 import json
 import random
 import re
@@ -16,25 +15,24 @@ import numpy as np
 from dedup_corpus import read_texts
 
 from data_utils.dedup import DedupConfig, config, deduplicate, pipeline, runners, signature
-from data_utils.dedup.kernels import similarity
+from data_utils.dedup.kernels.token_sets import jaccard
 from data_utils.dedup.match import lexical
-from data_utils.dedup.match.shuffle import decode, distinct
+from data_utils.dedup.match.buckets import Buckets
+from data_utils.dedup.match.shuffle import collect, decode, distinct
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.rows.inputs import Entry, spooled
 from data_utils.dedup.signature import Job
 
 ALL_LAYERS = ",".join(config.LAYERS)
-PARTS = ["brute_force", "citations", "gsm8k", "mbpp", "translations", "paws"]
+PARTS = ["brute_force", "gsm8k"]
 _TOKEN = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--english", help="JSON Lines of text, such as a sample of C4")
-    parser.add_argument("--paws", type=Path, help="folder of en.tsv and zh.tsv")
-    parser.add_argument("--citations", type=Path, help="folder of records.csv and duplicates.csv")
+    parser.add_argument("--paws", type=Path, help="folder of zh.tsv")
     parser.add_argument("--gsm8k", nargs="+", help="its files")
-    parser.add_argument("--mbpp", help="its JSON Lines file")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     for part in arguments.parts:
@@ -88,60 +86,14 @@ def brute_force(arguments: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             job, everyone = job_of(map(" ".join, rows), folder), np.ones(len(rows), bool)
             [check] = lexical.near_copy_checks(job, everyone)
-            pairs = decode(distinct(np.concatenate(list(check.candidates(everyone, False)))))
+            spills = [each.url for table in check.tables for each in Buckets(job, table, everyone).pairs(everyone)]
+            pairs = decode(distinct(collect(spills, range(len(job.shards.shards)))))
             tokens = job.shards.gather(np.arange(len(rows)))
             bodies = np.split(tokens.tokens, np.cumsum(tokens.lengths()))
-            verified = {(a, b) for a, b in pairs.tolist() if similarity.jaccard(bodies[a], bodies[b])[0] >= 0.8}
+            verified = {(a, b) for a, b in pairs.tolist() if jaccard(bodies[a], bodies[b])[0] >= 0.8}
             accepted = set(map(tuple, pairs[check.verify(pairs) > 0].tolist()))
         print(f"{language}, {len(true):,} pairs. Verified by Jaccard: {rates(verified, true)}.")
-        print(f"  With the guards and partial copies: {rates(accepted, true)}.", flush=True)
-
-
-def citations(arguments: argparse.Namespace) -> None:
-    with (arguments.citations / "records.csv").open() as file:
-        numbers = {row["ID"]: number for number, row in enumerate(csv.DictReader(file))}
-    with (arguments.citations / "duplicates.csv").open() as file:
-        groups = [sorted(map(numbers.__getitem__, row["merged_ids"].split(";"))) for row in csv.DictReader(file)]
-    clusters = defaultdict(list)
-    columns = ["title", "author", "year", "journal"]
-    for line in removals([arguments.citations / "records.csv"], preset="records", text_column=columns):
-        clusters[line["kept_row"]].append(line["row"])
-    found = {pair for kept, others in clusters.items() for pair in combinations([kept, *others], 2)}
-    print("Citations:", rates(found, {pair for group in groups for pair in combinations(group, 2)}), flush=True)
-
-
-def paws(arguments: argparse.Namespace) -> None:
-    """Each pair is a run of its own, through all five layers. A cut counts as a removal."""
-    for language in ("en", "zh"):
-        rows = paws_rows(arguments.paws, language)
-        with tempfile.TemporaryDirectory() as folder:
-            path, merged = Path(folder, "pair.jsonl"), []
-            for row in rows:
-                path.write_text("".join(json.dumps({"text": text}) + "\n" for text in row[1:3]))
-                merged.append(bool(removals([path], layers=ALL_LAYERS, multilingual=language == "zh", threads=1)))
-        found, labels = np.array(merged), np.array([row[3] == "1" for row in rows])
-        for start in (0, 2000)[: 1 + (len(rows) > 2000)]:
-            wrong, right = (found[start:][labels[start:] == label].mean() for label in (False, True))
-            print(
-                f"PAWS {language}, from row {start}: {wrong:.1%} of other meanings go, {right:.1%} of paraphrases",
-                flush=True,
-            )
-
-
-def translations(arguments: argparse.Namespace) -> None:
-    """PAWS-X's sentences, beside the English that they were translated from."""
-    english = {row[0]: row[1] for row in paws_rows(arguments.paws, "en")}
-    pairs = {english[row[0]]: row[1] for row in paws_rows(arguments.paws, "zh")[:500]}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "both.jsonl").write_text(
-            "".join(json.dumps({"text": text}) + "\n" for text in [*pairs, *pairs.values()])
-        )
-        log = removals([f"{folder}/both.jsonl"], layers=ALL_LAYERS, multilingual=True)
-    across = [line for line in log if line["kept_row"] < len(pairs) <= line["row"]]
-    own = sum(line["row"] - line["kept_row"] == len(pairs) for line in across)
-    print(
-        f"Translations: of {len(pairs)}, {own} went for their original and {len(across) - own} for another", flush=True
-    )
+        print(f"  Judged on their differences too: {rates(accepted, true)}.", flush=True)
 
 
 def gsm8k(arguments: argparse.Namespace) -> None:
@@ -163,14 +115,6 @@ def gsm8k(arguments: argparse.Namespace) -> None:
             f"GSM8K, {len(questions):,} questions: {len(lines)} {action}, {wrong} for one with other numbers",
             flush=True,
         )
-
-
-def mbpp(arguments: argparse.Namespace) -> None:
-    """Programming tasks that differ in a word or two. It has no labels, so these are counts only."""
-    tasks = read_texts(arguments.mbpp)
-    for preset in ("general", "technical"):
-        counts = Counter(line["layer"] for line in removals([arguments.mbpp], layers=ALL_LAYERS, preset=preset))
-        print(f"MBPP, {len(tasks)} tasks, {preset}: {dict(counts)}", flush=True)
 
 
 if __name__ == "__main__":

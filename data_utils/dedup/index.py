@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _NEXT_MANIFEST = ".manifest.next"  # it takes over once the output that it stands for is in place
 _FLAGS = {"preset": "--preset", "terms": "--domain_terms", "encoder": "encoder for the sentence layer"}
-_STORED_METHODS = ("word_vectors", "attention")  # they change the keys or the vectors that an index holds
+_STORED_METHODS = ("attention",)  # they change the vectors that an index holds
 
 
 class _Likeness(IntEnum):

@@ -1,6 +1,7 @@
 """Work and index files, on any file system that fsspec knows. A file that exists is whole."""
 
 import json
+import math
 import mmap
 import uuid
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from data_utils.errors import DataError, declare_url, summary_of
 FORMAT_VERSION = 1
 _TYPES = {"U8": "u1", "U32": "<u4", "U64": "<u8", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}
 _TYPE_NAMES = {np.dtype(code): name for name, code in _TYPES.items()}
+_LOCAL = LocalFileSystem()
 _NEARBY = 2**16  # bytes between two ranges that are fetched as one
 
 
@@ -41,7 +43,7 @@ def located(url: str) -> tuple[Any, str]:
     """Its file system, and its path there."""
     with _accessing(url, "opened"):
         # A local path is taken as it is: fsspec would read "::" or a glob into it.
-        return fsspec.core.url_to_fs(url) if "://" in url else (LocalFileSystem(), url)
+        return fsspec.core.url_to_fs(url) if "://" in url else (_LOCAL, url)
 
 
 def local_path(url: str) -> Path | None:
@@ -162,7 +164,7 @@ class ArrayFile:
         self._mapped = None
         try:
             if isinstance(self._system, LocalFileSystem):
-                with self._system.open(self._path, "rb") as file:
+                with Path(self._path).open("rb", buffering=0) as file:
                     self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             self._start = 8 + int(self._bytes(0, 8).view("<u8")[0])
             self._header = json.loads(self._bytes(8, self._start).tobytes())
@@ -194,13 +196,13 @@ class ArrayFile:
     def view(self, name: str, start: int = 0, end: int | None = None) -> Array:
         offset, kind, shape = self._layout(name)
         end = shape[0] if end is None else end
-        size = kind.itemsize * int(np.prod(shape[1:]))
+        size = kind.itemsize * math.prod(shape[1:])
         return self._bytes(offset + start * size, offset + end * size).view(kind).reshape(end - start, *shape[1:])
 
     def take(self, name: str, starts: Array, ends: Array) -> Array:
         """Ascending slices along the first axis, end to end."""
         offset, kind, shape = self._layout(name)
-        size = kind.itemsize * int(np.prod(shape[1:]))
+        size = kind.itemsize * math.prod(shape[1:])
         starts = offset + starts * size
         ends = offset + ends * size
         source = self._mapped

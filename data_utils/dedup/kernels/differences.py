@@ -21,6 +21,7 @@ PLAIN, ANSWER, WITNESSED, PROMPT, CONTRASTED = range(5)
 CLOSE, EXCERPT, LOOSE = range(3)
 # What an edit is. A DOUBTFUL one changes the meaning, unless as many are scattered slips or noise.
 _FILLER, _SLIP, _PASSAGE, _NOISE, _DOUBTFUL, _DECISIVE = range(6)
+_ONE_SENTENCE = 40
 _SHORT_TEXT = 64
 _LONG_TEXT = 300  # tokens of plain text; beyond them, a changed number or name is a date stamp or the like
 _SHORTEST_PREFIX = 20
@@ -270,14 +271,16 @@ def _kind_of_edit(own: Side, other: Side, edit: Array, added: int, dropped: int,
         return _DOUBTFUL if asks or is_task or role != PLAIN else doubt
     is_at_an_edge = to_the_end < _SHORT_TEXT or (is_task and start < _SHORT_TEXT)
     if not added or not dropped:
-        return _DOUBTFUL if asks and is_at_an_edge and (_has_content(new, judge) or _has_content(old, judge)) else doubt
+        is_telling = (asks and is_at_an_edge) or (size <= _SHORT_TEXT and (_has_name(new) or _has_name(old)))
+        return _DOUBTFUL if is_telling and (_has_content(new, judge) or _has_content(old, judge)) else doubt
     if _has_opposites(new, old, judge) and (asks or _is_watched(own, other, role)):
         return _DOUBTFUL
     if _has_content(new, judge) != _has_content(old, judge) and other.flags & form.KNOWN:
         return doubt  # a template's slot takes words of one kind
     is_last = to_the_end < (_FEW_WORDS if role == ANSWER else _ENDING) and (is_task or role != PLAIN)
     is_renamed = _has_name(new) and (_has_name(old) or not other.flags & form.KNOWN) and _is_watched(own, other, role)
-    return _DOUBTFUL if (asks and (is_task or is_at_an_edge)) or is_last or is_renamed else doubt
+    is_statement = role == PLAIN and size <= _ONE_SENTENCE
+    return _DOUBTFUL if (asks and (is_task or is_at_an_edge)) or is_last or is_renamed or is_statement else doubt
 
 
 @kernel

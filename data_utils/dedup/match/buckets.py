@@ -13,7 +13,7 @@ from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.match.shuffle import Spill, decode, distinct, encode, spill
 from data_utils.dedup.signature import Job, Rules, Shard, Statistics
 
-_KEYS_PER_TASK = 2**21
+_KEYS_PER_TASK = 2**20
 
 
 class Reason(NamedTuple):

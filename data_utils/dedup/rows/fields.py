@@ -32,7 +32,7 @@ class Fields(NamedTuple):
     url: str | None = None
     topic: str | None = None
     text_column: str | None = None  # where a cut text is written back
-    task: str | None = None  # a digest of its other columns that change the task
+    task: str | None = None  # a digest of all else that changes the task
     parts: list[int] | None = None  # of a record: each field's code, then its length in `prompt`
 
 
@@ -49,28 +49,28 @@ def fields_of(example: Example, task: str | None = None) -> Fields:
     if example.tools or any(
         turn.reasoning or turn.tool_calls or not turn.wanted or turn.role == "tool" for turn in turns
     ):
-        system = _digest(system, example, turns)
+        task = _digest(task, example, turns)
     chosen = example.chosen.text if example.chosen else ""
     return Fields(system, prompt, chosen, rejected, PAIR if rejected else DIALOGUE, task=task)
 
 
-def _digest(system: str, example: Example, turns: Sequence[Turn]) -> str:
-    """One word for the system field, which only rows with the same tools, calls, results, reasoning and masks share.
+def _digest(task: str | None, example: Example, turns: Sequence[Turn]) -> str:
+    """A task that only rows with the same tools, calls, results, reasoning and masks share.
 
     As text, one changed argument or label would be lost among the words that two rows have in common.
     """
     details = [
         [
             turn.wanted,
-            turn.reasoning.casefold().split(),
+            turn.reasoning.strip(),
             [call.text for call in turn.tool_calls],
-            turn.content.split() if turn.role == "tool" else [],
+            turn.content.strip() if turn.role == "tool" else "",
         ]
         for turn in turns
     ]
     if example.rejected:  # in one order for both, so that a pair with its sides flipped is still found
         details[-2:] = sorted(details[-2:], key=str)
-    text = json.dumps([system.casefold().split(), example.tools, details], sort_keys=True)
+    text = json.dumps([task, example.tools, details], sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 

@@ -325,3 +325,12 @@ def test_an_evaluation_set_s_template_neither_makes_nor_hides_an_overlap(column,
 def test_a_question_in_the_system_prompt_is_an_overlap():
     rows = [{"system": text(seed, 20), "prompt": "Solve it", "completion": "No"} for seed in range(2)]
     assert run(rows, against=write("eval.jsonl", [{"question": text(1, 20)}])).rows == rows[:1]
+
+
+def test_an_item_is_found_in_the_system_prompt_of_a_row_with_reasoning():
+    question = f"{text('question', 30)}?"
+    turns = [("system", f"For example: {question}"), ("user", "Go on"), ("assistant", "Yes")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    messages[-1]["reasoning_content"] = "Why not."
+    [line] = run([{"messages": messages}], against=write("test.jsonl", [{"question": question, "answer": "7"}])).log
+    assert (line["against_row"], line["passage_field"]) == (0, "system")

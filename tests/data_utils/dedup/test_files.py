@@ -72,7 +72,7 @@ def test_every_format_keeps_every_column_and_the_order(name, output, tmp_path, m
 
 
 def test_json_lines_are_kept_as_they_are_written():
-    template = '{{"n":1.50, "big" : 1e999,"inner": {{"text": "}}"}}, "text" :  "{}" }}\n'
+    template = '{{"score":1.50, "count" : 1e999,"meta": {{"text": "}}"}}, "text" :  "{}" }}\n'
     Path("in.jsonl").write_text(template.format(ROWS[0]["text"]) + template.format(ROWS[3]["text"]))
     run(None)
     assert Path("out.jsonl").read_text() == template.format(ROWS[0]["text"]) + template.format(prose(1, 9))
@@ -81,7 +81,7 @@ def test_json_lines_are_kept_as_they_are_written():
 def test_parquet_keeps_its_types():
     columns = {
         "prompt": ["a b", "A b", "c"],
-        "n": pa.array([0.1, 2, 3], pa.float32()),
+        "score": pa.array([0.1, 2, 3], pa.float32()),
         "day": [datetime.date(2020, 1, 2)] * 3,
     }
     table = pa.table(columns | {"blob": [b"\xff"] * 3, "tags": [["x"], [], None]})
@@ -90,7 +90,7 @@ def test_parquet_keeps_its_types():
     assert parquet.read_table("out.parquet").equals(table.take([0, 2]))
     assert run(None, "in.parquet").rows[0] == {
         "prompt": "a b",
-        "n": 0.1,
+        "score": 0.1,
         "day": "2020-01-02",
         "blob": "/w==",
         "tags": ["x"],

@@ -326,8 +326,8 @@ def test_a_method_that_cannot_take_effect_is_refused(settings, message):
         run(["red"], **settings)
 
 
-@pytest.mark.parametrize("method", ["word_vectors", "attention"])
-def test_an_index_insists_on_the_methods_that_change_what_it_holds(method, semantic, tmp_path):
+def test_an_index_insists_on_the_methods_that_change_what_it_holds(semantic, tmp_path):
+    method = "attention"
     semantic = semantic | {"encoder": save_encoder(tmp_path / "encoder", False, layers=1)}
     run([text(0, 12)], index="plain", output="plain.jsonl", methods="none", **semantic)
     run([text(0, 12)], index="other", output="other.jsonl", methods=method, **semantic)
