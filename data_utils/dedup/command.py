@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from data_utils.common.output_files import locked, publish, staging
+from data_utils.common.output_files import locked, staging
 from data_utils.common.permissions import make_private
 from data_utils.common.user_code import load_module
 from data_utils.dedup import store
@@ -185,7 +185,7 @@ class _Run:
                 self.removed.announce(reading)
             self.output.announce(reading, self.removed)
             for target in self.targets:
-                publish(target.path)
+                target.publish()
             if index:
                 index.commit()
         finally:

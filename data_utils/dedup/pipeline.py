@@ -45,7 +45,7 @@ def make_job(
     folder = f"{folder}/{hash_of(identity)[:32]}"
     statistics = (index and index.statistics()) or Statistics.of(ShardSet(inputs), f"{folder}/statistics")
     first_indexed, first_input = shards.bounds[[len(evaluation), len(evaluation) + len(indexed)]].tolist()
-    return Job(rules, runner, folder, shards, statistics, first_indexed, first_input)
+    return Job(rules, runner, folder, shards, statistics, first_indexed, first_input, index is not None)
 
 
 def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = None) -> Outcome:

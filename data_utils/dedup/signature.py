@@ -227,6 +227,7 @@ class Job:
     statistics: Statistics
     first_indexed: int = 0
     first_input: int = 0
+    keeps_keys: bool = False  # for an index
     notes: list[str] = field(default_factory=list)
     key_tables: list[str] = field(default_factory=list)  # those that have been written
     # By shard, JSON files that map a removed row, counted within the shard, to further keys of its line in the log.

@@ -1,5 +1,6 @@
 """Work and index files, on any file system that fsspec knows. A file that exists is whole."""
 
+import io
 import json
 import math
 import mmap
@@ -164,7 +165,7 @@ class ArrayFile:
         self._mapped = None
         try:
             if isinstance(self._system, LocalFileSystem):
-                with Path(self._path).open("rb", buffering=0) as file:
+                with io.FileIO(self._path) as file:
                     self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             self._start = 8 + int(self._bytes(0, 8).view("<u8")[0])
             self._header = json.loads(self._bytes(8, self._start).tobytes())

@@ -53,6 +53,7 @@ def write_output(file: IO[bytes], path: Path, parts: Sequence[str], names: Seque
     else:
         for part in parts:
             file.write(_lines(part))
+            store.remove(part)
 
 
 def _lines(part: str) -> bytes:

@@ -115,6 +115,12 @@ class Target:
             record["log"] = {"path": place, "old": log.sha256(), "new": log.staged_sha256()}
         _write_record(self.path, record, like=staged(self.path))
 
+    def publish(self) -> None:
+        """The rename changes the file's stamp, but not its hash."""
+        known = self.staged_sha256()
+        publish(self.path)
+        self._hashes[file_stamp(self.path)] = known
+
     def settle(self) -> None:
         """Completes or undoes a change that `announce` began. The output is settled before its log."""
         record = _record(self.path)

@@ -14,6 +14,8 @@ from data_utils.dedup.match.shuffle import Spill, decode, distinct, encode, spil
 from data_utils.dedup.signature import Job, Rules, Shard, Statistics
 
 _KEYS_PER_TASK = 2**20
+_PARTITIONS = 20
+_MOST_GROWTH = 4
 
 
 class Reason(NamedTuple):
@@ -63,13 +65,18 @@ class Buckets:
             for (url, _), (_, shard, rows) in zip(files, shards, strict=True)
         ]
         count = sum(job.runner.map(_write_keys, tasks, f"hashing {table.name}"))
-        edges = np.unique(np.linspace(0, 2**SLOT_BITS, -(-count // _KEYS_PER_TASK) + 1).astype(int)).tolist()
+        # Each partition opens every shard's file, so with more keys they grow in size as well as in number.
+        size = min(max(count // _PARTITIONS, _KEYS_PER_TASK), _MOST_GROWTH * _KEYS_PER_TASK)
+        edges = np.unique(np.linspace(0, 2**SLOT_BITS, -(-count // size) + 1).astype(int)).tolist()
         groups = [
             (f"{job.folder}/buckets/{table.name}.{low}-{high}", files, low, high, table.shift)
             for low, high in pairwise(edges)
         ]
         sizes = list(job.runner.map(_write_buckets, groups, f"grouping {table.name}"))
         self._files = [group[0] for group, size in zip(groups, sizes, strict=True) if size]
+        # The memory that cached them then serves the next files, which is much faster than fresh memory.
+        for url, _ in () if job.keeps_keys else files:
+            store.remove(url)
 
     def pairs(self, among: Array, leaders: int = 0) -> list[Spill]:
         """Each partition's pairs of a later input row and an earlier row."""
