@@ -41,7 +41,7 @@ def make_job(
     shards = ShardSet([*evaluation, *indexed, *inputs])
     if shards.rows >= _MOST_ROWS:
         raise DataError(f"One run takes fewer than {_MOST_ROWS:,} rows, its index included. Divide the data.")
-    identity = rules, [[shard.url for shard in group] for group in (evaluation, indexed, inputs)]
+    identity = rules, index is not None, [[shard.url for shard in group] for group in (evaluation, indexed, inputs)]
     folder = f"{folder}/{hash_of(identity)[:32]}"
     statistics = (index and index.statistics()) or Statistics.of(ShardSet(inputs), f"{folder}/statistics")
     first_indexed, first_input = shards.bounds[[len(evaluation), len(evaluation) + len(indexed)]].tolist()
@@ -79,7 +79,7 @@ def run_layers(job: Job, index: Index | None = None, topic_floor: int | None = N
         )
 
     if (kinds[job.first_input :] == TEXT).any() and not job.rules.preset.by_character:
-        found = cuts.find_cuts(job, decisions, distinct_rows)
+        found = cuts.find_cuts(job, decisions, distinct_rows if index else decisions.kept)
     else:
         found = cuts.Cuts()
         if set(layers) & set(cuts.CUTTING_LAYERS) and job.shards.rows > job.first_input:

@@ -73,7 +73,7 @@ class Shard:
 
 def row_tokens(file: store.ArrayFile) -> RowTokens:
     """All the rows of a shard, without their forms."""
-    return RowTokens(file["tokens"], file["bounds"], file["kinds"], np.empty(0, np.uint32), tasks_in(file))
+    return RowTokens(file.view("tokens"), file["bounds"], file["kinds"], np.empty(0, np.uint32), tasks_in(file))
 
 
 def tasks_in(file: store.ArrayFile) -> Array:

@@ -163,10 +163,10 @@ class ArrayFile:
         self._system, self._path = located(url)
         self._url = url
         self._mapped = None
-        try:
+        try:  # the arrays are writable, since numba would compile anew for others
             if isinstance(self._system, LocalFileSystem):
                 with io.FileIO(self._path) as file:
-                    self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+                    self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
             self._start = 8 + int(self._bytes(0, 8).view("<u8")[0])
             self._header = json.loads(self._bytes(8, self._start).tobytes())
             size = max(entry.get("data_offsets", [0])[-1] for entry in self._header.values())
@@ -185,7 +185,7 @@ class ArrayFile:
         return json.loads(self._header["__metadata__"]["notes"])
 
     def __getitem__(self, name: str) -> Array:
-        """A copy. numba compiles anew for the read-only arrays that `view` gives."""
+        """A copy. What `view` gives keeps the file open."""
         return np.array(self.view(name))
 
     def __contains__(self, name: str) -> bool:
@@ -228,4 +228,4 @@ class ArrayFile:
     def _bytes(self, start: int, end: int) -> Array:
         if self._mapped is not None:
             return self._mapped[start:end]
-        return np.frombuffer(read_bytes(self._url, start, end) if end > start else b"", np.uint8)
+        return np.frombuffer(bytearray(read_bytes(self._url, start, end) if end > start else b""), np.uint8)

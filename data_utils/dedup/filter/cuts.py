@@ -70,7 +70,7 @@ class _Group(NamedTuple):
 
 
 def find_cuts(job: Job, decisions: Decisions, present: Array) -> Cuts:
-    """Also removes the rows that have next to nothing of their own."""
+    """Also removes the rows that have next to nothing of their own. The `present` rows get keys."""
     spills = {}
     for layer in filter(job.rules.layers.__contains__, CUTTING_LAYERS):
         with decisions.timing(layer):

@@ -64,6 +64,13 @@ def shingles(tokens: Array, width: int) -> Array:
     """A rolling hash of every run of `width` tokens. Fewer tokens than that make one shingle."""
     width = min(width, len(tokens))
     hashes = np.empty(len(tokens) - width + 1 if width else 0, np.uint64)
+    if width in (3, 5):  # the usual ones, in a loop that LLVM vectorises
+        for at in range(len(hashes)):
+            value = (U64(tokens[at]) * GOLDEN + U64(tokens[at + 1])) * GOLDEN + U64(tokens[at + 2])
+            if width == 5:
+                value = (value * GOLDEN + U64(tokens[at + 3])) * GOLDEN + U64(tokens[at + 4])
+            hashes[at] = mix(value)
+        return hashes
     rolling = U64(0)
     leaving = U64(1)
     for at in range(width - 1):

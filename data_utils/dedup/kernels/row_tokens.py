@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, kernel, mix
+from data_utils.dedup.kernels.hashing import U64, Array, kernel, mix
 
 SYSTEM, PROMPT, CHOSEN, REJECTED = range(4)
 FIELDS = 4
@@ -39,8 +39,9 @@ def hash_forms(rows: RowTokens) -> Array:
     hashes = np.empty(len(rows.kinds), np.uint64)
     for row in range(len(hashes)):
         value = U64(1)
-        for form in rows.forms[rows.bounds[row * FIELDS] : rows.bounds[(row + 1) * FIELDS]]:
-            value = value * GOLDEN + U64(form)
+        forms = rows.forms[rows.bounds[row * FIELDS] : rows.bounds[(row + 1) * FIELDS]]
+        for at in range(len(forms)):
+            value += mix(U64(at) << U64(32) | U64(forms[at]))
         hashes[row] = mix(value)
     return hashes
 

@@ -1,5 +1,7 @@
 """Finds where a text's sentences open, and which of them ask for something."""
 
+import numpy as np
+
 from data_utils.dedup.kernels import characters as char
 from data_utils.dedup.kernels import forms as form
 from data_utils.dedup.kernels import lexicon as words
@@ -16,28 +18,36 @@ _LONGEST_REQUEST = 80  # tokens of a paragraph
 @inner
 def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
     """Fills in the forms of a text's tokens."""
-    skip = text.size - 1
-    for token in range(text.size - 1, -1, -1):
-        start = U64(text.starts[U64(token)])
-        end = U64(text.ends[U64(token)])
-        total = text.sums[end] - text.sums[start]
-        capitals = total >> 24 & 255
-        first = (text.sums[start + U64(1)] - text.sums[start]) >> 24 & 1
-        kind = text.folded[start] >> 28
-        flags = form.KNOWN | form.CAPITAL * first | form.INNER_CAPITAL * (capitals > first)
-        flags |= form.ALL_CAPITALS * ((capitals > 1) & (U64(capitals) == end - start))
-        flags |= form.LONG_WORD * ((end - start >= U64(5)) | (kind == char.UNSPACED))
-        flags |= form.LOWER * ((first == 0) & char.has_case(text.folded[start]))
-        forms[U64(token)] = flags | (total & 0xFFFF) << form.DETAIL_SHIFT
-        following = U64(text.starts[U64(token + 1)])
-        is_joined = (following == end) | ((following == end + U64(1)) & (text.folded[end] == _BLANK))
-        is_plain = is_joined & (kind <= char.UNSPACED) & (text.folded[following] >> 28 <= char.UNSPACED)
-        skip = skip if is_plain else token
-        text.skips[U64(token)] = skip
+    _mark_words(text.folded, text.sums, text.starts[: text.size + 1], text.ends, text.skips, forms)
     is_wrapped = mark_structure(text, forms) <= _WRAPPED
     if text.size:
         _mark_sentences(text, tokens, lexicon, forms, is_wrapped)
         forms[0] |= form.TASK * (forms[0] & form.LABELLED != 0 or _has_request_at_an_edge(forms, text.size))
+
+
+@inner
+def _mark_words(folded: Array, sums: Array, starts: Array, ends: Array, skips: Array, forms: Array) -> None:
+    """What each token shows by itself."""
+    skip = len(starts) - 2
+    following = U64(starts[-1])
+    is_word_next = False
+    for token in range(len(starts) - 2, -1, -1):
+        start = U64(starts[U64(token)])
+        end = U64(ends[U64(token)])
+        entry = folded[start]
+        total = np.uint32(sums[end] - sums[start])
+        first = np.uint32(sums[start + U64(1)] - sums[start]) >> 24
+        flags = form.KNOWN | form.LONG_WORD * ((end - start >= U64(5)) | (entry >> 28 == char.UNSPACED))
+        flags |= form.CAPITAL * first | form.LOWER * ((first == 0) & char.has_case(entry))
+        if total >> 24 > first:
+            flags |= form.INNER_CAPITAL | form.ALL_CAPITALS * (U64(total >> 24) == end - start)
+        forms[U64(token)] = flags | total << form.DETAIL_SHIFT
+        is_word = entry >> 28 <= char.UNSPACED
+        is_joined = following - end == U64(folded[end] == _BLANK)
+        skip = skip if is_joined & is_word & is_word_next else token
+        skips[U64(token)] = skip
+        following = start
+        is_word_next = is_word
 
 
 @inner

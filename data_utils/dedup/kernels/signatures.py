@@ -160,6 +160,7 @@ def sim_hash(tokens: Array, weights: Array) -> Any:
         value = mix(U64(tokens[at]))
         halves[0, at] = value
         halves[1, at] = value >> U64(32)
+    for at in range(len(tokens)):  # apart, as its look-ups would keep that loop from being vectorised
         sizes[at] = token_weight(tokens[at], weights)
         total += sizes[at]
     low = halves[0]

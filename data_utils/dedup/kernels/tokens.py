@@ -74,7 +74,7 @@ def _tokenised(
     room = 1
     tables = char.tables_for(data)
     while (found := _tokenise(data, bounds, tables, classes, words, by_character, with_bytes, room))[1][-1] < 0:
-        room *= 4  # a few characters fold to more than their bytes
+        room *= 4  # a few characters fold to more than their bytes, and a few texts are all tokens
     return Tokenised(*found)
 
 
@@ -150,7 +150,7 @@ def _tokenise(
     with_bytes: bool,
     room: int,
 ) -> Any:
-    """The fields of `Tokenised`. The last bound is -1 if `room` characters a byte were too few."""
+    """The fields of `Tokenised`. The last bound is -1 if the `room` for each byte was too little."""
     texts = len(bounds) - 1
     longest = 0
     for text in range(texts):
@@ -163,7 +163,7 @@ def _tokenise(
     ends = np.empty(size, np.int32)
     skips = np.empty(size, np.int32)
     opens = np.empty(size, np.bool_)
-    tokens = np.empty(len(data) * room + size, np.uint32)
+    tokens = np.empty(len(data) * room // 2 + size, np.uint32)
     forms = np.empty_like(tokens)
     pieces = np.empty(len(data) * room // 3 + size, np.int64)
     byte_ranges = np.empty((len(tokens) if with_bytes else 0, 2), np.int32)
