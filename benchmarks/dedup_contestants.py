@@ -41,7 +41,9 @@ def our_signatures(path: str) -> Work:
             data, bounds = tokens.utf8_of(column[start : start + 4000])
             found = tokens.tokenise(data, tokens.spread_bounds(bounds, row_tokens.PROMPT, row_tokens.FIELDS))
             blank = np.zeros(len(bounds) - 1, np.uint64)
-            rows = row_tokens.RowTokens(found.tokens, found.bounds, blank.astype(np.uint8), found.tokens[:0], blank)
+            rows = row_tokens.RowTokens(
+                found.tokens, found.bounds, blank.astype(np.uint8), found.forms, found.traits, blank
+            )
             signatures.document_keys(rows, np.arange(len(bounds) - 1), 21)
 
     return work

@@ -72,8 +72,9 @@ class Shard:
 
 
 def row_tokens(file: store.ArrayFile) -> RowTokens:
-    """All the rows of a shard, without their forms."""
-    return RowTokens(file.view("tokens"), file["bounds"], file["kinds"], np.empty(0, np.uint32), tasks_in(file))
+    """All the rows of a shard, without their forms and traits."""
+    nothing = np.empty(0, np.uint32)
+    return RowTokens(file.view("tokens"), file["bounds"], file["kinds"], nothing, nothing, tasks_in(file))
 
 
 def tasks_in(file: store.ArrayFile) -> Array:
@@ -90,7 +91,8 @@ def hash_block(block: Block, rules: Rules, folder: str) -> tuple[Shard, bool]:
     found = tokenise(parsed.data, parsed.bounds, rules.preset.by_character, rules.terms)
     count = len(parsed.kinds)
     forms = record_forms(parsed, found) if rules.preset.by_character else found.forms
-    rows = RowTokens(found.tokens, found.bounds, parsed.kinds_with_transcripts(), forms, _hashes(parsed.tasks, count))
+    kinds = parsed.kinds_with_transcripts()
+    rows = RowTokens(found.tokens, found.bounds, kinds, forms, found.traits, _hashes(parsed.tasks, count))
     contents = found.contents.reshape(count, FIELDS).T
     # Where case or spacing is all that is preferred, it counts.
     for row in np.flatnonzero((parsed.kinds == PAIR) & (contents[CHOSEN] == contents[REJECTED])).tolist():
@@ -177,6 +179,7 @@ class ShardSet:
         lengths = []
         kinds = []
         forms = []
+        traits = []
         tasks = []
         for number, own in self.by_shard(rows):
             file = self.shards[number].open()
@@ -186,12 +189,14 @@ class ShardSet:
             kinds.append(file.take("kinds", own, own + 1))
             if "forms" in file:
                 forms.append(file.take("forms", bounds[:, 0], bounds[:, -1]))
+                traits.append(file.take("traits", own * FIELDS, (own + 1) * FIELDS))
                 tasks.append(file.take("tasks", own, own + 1))
             else:
                 forms.append(np.zeros_like(tokens[-1]))
+                traits.append(np.zeros(len(own) * FIELDS, np.uint32))
                 tasks.append(np.zeros(len(own), np.uint64))
         bounds = bounds_of(np.concatenate(lengths))
-        return RowTokens(np.concatenate(tokens), bounds, *map(np.concatenate, (kinds, forms, tasks)))
+        return RowTokens(np.concatenate(tokens), bounds, *map(np.concatenate, (kinds, forms, traits, tasks)))
 
 
 class Statistics(NamedTuple):

@@ -3,12 +3,12 @@
 import numpy as np
 
 from data_utils.dedup.kernels import forms as form
-from data_utils.dedup.kernels.differences import Judge, Side, chosen_of, is_related, vocabulary_of
-from data_utils.dedup.kernels.forms import ASKS, CODE, OPENS, flags_in
+from data_utils.dedup.kernels.forms import ASKS, OPENS, flags_in
 from data_utils.dedup.kernels.hashing import Array, kernel
+from data_utils.dedup.kernels.lexicon import ANAPHOR, is_listed
 from data_utils.dedup.kernels.passages import END, ROW, SOURCE, SOURCE_END, SOURCE_START, START
 from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens
-from data_utils.dedup.kernels.similarity import side
+from data_utils.dedup.kernels.sides import Judge, Side, chosen_of, is_related, side, vocabulary_of
 from data_utils.dedup.kernels.tokens import WORD
 
 WORTH_KEEPING = 20  # tokens that no earlier row has
@@ -103,7 +103,7 @@ def _take_sentences(
             run = at if run == _NOWHERE else run
             sentence = at
             is_free = True
-        if at < end and (not usable[at] or taken[at] or own.forms[at] & CODE):
+        if at < end and (not usable[at] or taken[at] or own.forms[at] & form.ITEM):
             is_free = False
     return count
 
@@ -128,7 +128,7 @@ def _is_scrap(own: Side, holders: Array, judge: Judge) -> bool:
     size = len(rest.tokens)
     if not size:
         return True
-    if size >= WORTH_KEEPING // 2 or size > _SCRAP_SHARE * own.size or own.flags & form.TASK:
+    if size >= WORTH_KEEPING // 2 or size > _SCRAP_SHARE * own.size or own.traits & form.TASK:
         return False
     if flags_in(rest.forms, 0, size) & (ASKS | form.LITERAL) or np.any(rest.tokens & 3 != WORD):
         return False
@@ -152,11 +152,15 @@ def _can_stand_alone(own: Side, holders: Array, taken: Array, judge: Judge) -> b
         return False
     for at in range(1, own.size):
         if taken[at] != taken[at - 1]:
+            if own.forms[at] & form.INTRODUCED or (not taken[at] and is_listed(judge.lexicon, ANAPHOR, own.tokens[at])):
+                return False
             step = -1 if taken[at] else 1
             beside = at - taken[at]
             while 0 <= beside < own.size and holders[beside] != _NOWHERE and not taken[beside]:
                 beside += step
             if 0 <= beside < own.size and not taken[beside] and own.forms[beside] & ASKS:
                 return False
-    is_task = own.flags & form.TASK != 0 and flags_in(rest.forms, 0, size) & ASKS != 0
-    return not (is_task and size < taken.sum())
+    if not own.traits & form.TASK:
+        return True
+    # The passage may be the instruction, or the context of one.
+    return not np.any(own.forms[taken] & ASKS) and not (size < taken.sum() and flags_in(rest.forms, 0, size) & ASKS)

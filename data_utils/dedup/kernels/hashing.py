@@ -23,7 +23,7 @@ _MIXERS = U64(0xBF58476D1CE4E5B9), U64(0x94D049BB133111EB)
 @cache
 def _stamp(module: str) -> str:
     """A hash of a module of this package, and of those that it imports from here."""
-    source = Path(__file__).with_name(f"{module}.py").read_text()
+    source = Path(__file__).with_name(f"{module}.py").read_text("utf-8")
     imported = re.findall(rf"(?m)^from {__package__}(?:\.| import )(\w+)", source)
     return hashlib.sha256("".join([source, *map(_stamp, imported)]).encode()).hexdigest()
 

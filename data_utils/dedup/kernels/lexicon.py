@@ -11,17 +11,20 @@ from data_utils.dedup.kernels.hashing import U64, Array, find_slot, inner
 # Long lists of words are easier to read as text.
 # ruff: noqa: SIM905
 
-FUNCTION, FILLER, ABBREVIATION, INTERROGATIVE, IMPERATIVE, QUESTION_LABEL, ANSWER_LABEL, OPPOSITE = range(8)
+FUNCTION, FILLER, ABBREVIATION, INTERROGATIVE, IMPERATIVE, POINTER, QUESTION_LABEL, ANSWER_LABEL, ANAPHOR, OPPOSITE = (
+    range(10)
+)
+# These open more footers and statements than instructions.
+_EVERYDAY = "add check given let print read return say take think use".split()
 _WORDS = {
     FUNCTION: [*word_lists.FUNCTION_WORDS, "and", "or", "been", "other", "their", "after", "some", "more"],
     FILLER: "please kindly thanks a an the 请".split(),
     # A capitalised word of up to four letters is taken for one too.
-    ABBREVIATION: "vs etc cf approx no fig al pp vol eg ie ca est dept calif messrs assoc figs".split(),
+    ABBREVIATION: "vs etc cf approx no fig al pp vol eg ie ca est dept calif messrs lieut comdr assoc figs".split(),
     INTERROGATIVE: "what which who whom whose when where why how".split(),
-    IMPERATIVE: """analyse analyze answer calculate categorise categorize classify compare compose compute convert
-    create define describe design determine draft evaluate explain extract find generate give identify imagine
-    implement list name outline paraphrase plan provide prove rank recommend rephrase respond retrieve rewrite solve
-    suggest summarise summarize tell translate write 请""".split(),
+    IMPERATIVE: [*(word for word in word_lists.COMMANDS if word not in _EVERYDAY), "请"],
+    POINTER: ["above", "below"],
+    ANAPHOR: "he she they his her their then but however therefore also 他 她".split(),
     QUESTION_LABEL: "question q instruction input task prompt query problem user human 题 问".split(),
     ANSWER_LABEL: "answer response output assistant inst solution".split(),
 }
@@ -30,7 +33,7 @@ _SIZE = 2**12
 
 @inner
 def _key(kind: int, token: Any, other: Any) -> Any:
-    return U64(min(token, other)) >> U64(2) << U64(33) | U64(max(token, other)) >> U64(2) << U64(3) | U64(kind)
+    return U64(min(token, other)) >> U64(2) << U64(34) | U64(max(token, other)) >> U64(2) << U64(4) | U64(kind)
 
 
 @inner

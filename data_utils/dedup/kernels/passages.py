@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from data_utils.dedup.kernels import forms as form
-from data_utils.dedup.kernels.differences import CLOSE, PLAIN, Judge, Side, differ, part_of
+from data_utils.dedup.kernels.differences import CLOSE, differ
 from data_utils.dedup.kernels.hashing import Array, inner, kernel
 from data_utils.dedup.kernels.row_tokens import PROMPT, RowTokens, field
-from data_utils.dedup.kernels.similarity import side
+from data_utils.dedup.kernels.sides import PLAIN, Judge, Side, part_of, side
 from data_utils.dedup.kernels.statistics import slot_of
 from data_utils.dedup.kernels.token_sets import differ_in_terms, jaccard
 from data_utils.dedup.kernels.tokens import WORD
@@ -74,7 +74,7 @@ def _are_twins(own: Side, other: Side, judge: Judge) -> bool:
 
 @kernel
 def may_be_cut(rows: RowTokens, row: int) -> bool:
-    return side(rows, row, PROMPT).flags & (form.PROSE | form.LABELLED) == form.PROSE
+    return side(rows, row, PROMPT).traits & form.PROSE != 0
 
 
 @kernel

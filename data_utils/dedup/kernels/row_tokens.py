@@ -17,6 +17,7 @@ class RowTokens(NamedTuple):
     bounds: Array  # of every field of every row
     kinds: Array
     forms: Array  # how each token is written; 0 in an index of release 0.1.0
+    traits: Array  # of every field of every row; 0 there too
     tasks: Array  # a hash of each row's other columns that change its task; 0 without any
 
     def lengths(self) -> Array:
@@ -35,10 +36,12 @@ def field_forms(rows: RowTokens, row: int, slot: int) -> Array:
 
 @kernel
 def hash_forms(rows: RowTokens) -> Array:
-    """A hash of each row's forms."""
+    """A hash of each row's forms and traits."""
     hashes = np.empty(len(rows.kinds), np.uint64)
     for row in range(len(hashes)):
         value = U64(1)
+        for traits in rows.traits[row * FIELDS : (row + 1) * FIELDS]:
+            value = mix(value + U64(traits))
         forms = rows.forms[rows.bounds[row * FIELDS] : rows.bounds[(row + 1) * FIELDS]]
         for at in range(len(forms)):
             value += mix(U64(at) << U64(32) | U64(forms[at]))

@@ -1,28 +1,35 @@
 """Finds where a text's sentences open, and which of them ask for something."""
 
+from typing import Any
+
 import numpy as np
 
 from data_utils.dedup.kernels import characters as char
 from data_utils.dedup.kernels import forms as form
 from data_utils.dedup.kernels import lexicon as words
+from data_utils.dedup.kernels.folded_text import Text, class_at, code_at
 from data_utils.dedup.kernels.forms import ASKS, OPENS, OPENS_LINE, add_flags, flags_in
-from data_utils.dedup.kernels.hashing import U64, Array, inner
+from data_utils.dedup.kernels.hashing import U64, Array, inner, mix, signed
 from data_utils.dedup.kernels.lexicon import is_listed
-from data_utils.dedup.kernels.structure import Text, class_at, code_at, mark_structure
+from data_utils.dedup.kernels.structure import mark_structure
 
-_WRAPPED = 120  # characters; where no line is longer, a line break may stand inside a sentence
+_WRAPPED = 120  # characters; between lines that are no longer, a break may stand inside a sentence
 _BLANK = char.SPACE << 28 | ord(" ")
+_ROLE = tuple(b"you are ")
 _LONGEST_REQUEST = 80  # tokens of a paragraph
 
 
 @inner
-def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> None:
-    """Fills in the forms of a text's tokens."""
+def describe(text: Text, tokens: Array, lexicon: Array, forms: Array) -> int:
+    """Fills in the forms of a text's tokens, and returns its traits."""
     _mark_words(text.folded, text.sums, text.starts[: text.size + 1], text.ends, text.skips, forms)
-    is_wrapped = mark_structure(text, forms) <= _WRAPPED
-    if text.size:
-        _mark_sentences(text, tokens, lexicon, forms, is_wrapped)
-        forms[0] |= form.TASK * (forms[0] & form.LABELLED != 0 or _has_request_at_an_edge(forms, text.size))
+    traits = mark_structure(text, forms)
+    marks, is_labelled = _mark_sentences(text, tokens, lexicon, forms)
+    if is_labelled:
+        traits = traits & ~form.PROSE | form.LABELLED
+    if is_labelled or (text.size and _has_request_at_an_edge(forms, text.size)):
+        traits |= form.TASK
+    return traits | signed(marks >> U64(32 + form.MARKS_SHIFT)) << form.MARKS_SHIFT
 
 
 @inner
@@ -37,7 +44,7 @@ def _mark_words(folded: Array, sums: Array, starts: Array, ends: Array, skips: A
         entry = folded[start]
         total = np.uint32(sums[end] - sums[start])
         first = np.uint32(sums[start + U64(1)] - sums[start]) >> 24
-        flags = form.KNOWN | form.LONG_WORD * ((end - start >= U64(5)) | (entry >> 28 == char.UNSPACED))
+        flags = form.LONG_WORD * ((end - start >= U64(5)) | (entry >> 28 == char.UNSPACED))
         flags |= form.CAPITAL * first | form.LOWER * ((first == 0) & char.has_case(entry))
         if total >> 24 > first:
             flags |= form.INNER_CAPITAL | form.ALL_CAPITALS * (U64(total >> 24) == end - start)
@@ -51,10 +58,13 @@ def _mark_words(folded: Array, sums: Array, starts: Array, ends: Array, skips: A
 
 
 @inner
-def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_wrapped: bool) -> None:
+def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array) -> tuple[Any, bool]:
+    """Also returns a hash of the marks that are no punctuation, and whether a question has a label."""
     folded = text.folded
     forms[0] |= OPENS
-    opening = 0
+    marks = U64(0)
+    is_labelled = False
+    opening = asked = 0
     depth = 0  # of brackets and quotation marks, within which no sentence opens
     in_quotes = False
     commands = wonders = in_question = False
@@ -77,31 +87,42 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
             elif kind == char.STOP:
                 stop = code if stop != ord("?") else stop
                 has_stop |= not depth and not in_quotes and code > 127
-            elif code == ord('"'):
+            elif code in (ord('"'), 0x201C, 0x201D, 0x201E, 0xAB, 0xBB):  # languages differ in which one opens
                 in_quotes = not in_quotes
-            elif code in (ord("("), ord("["), 0x201C, 0x300C):
+            elif code in (ord("("), ord("["), 0x300C):
                 depth += 1
-            elif code in (ord(")"), ord("]"), 0x201D, 0x300D):
+            elif code in (ord(")"), ord("]"), 0x300D):
                 depth = max(depth - 1, 0)
+            mark = _mark_at(folded, at) if kind < char.NEWLINE else 0
+            if mark:
+                marks = mix(marks + U64(mark) + (U64(token) << U64(32)))
             has_pause |= code in (ord(","), ord(":"), ord(";"))
             has_colon |= code == ord(":")
             is_blank = kind >= char.NEWLINE or class_at(folded, at + 1) == char.UNSPACED
             has_stop |= stop != 0 and is_blank and not depth and not in_quotes and not has_pause
         if token and (has_colon or breaks or code_at(folded, start) == ord("]")) and _stands_apart(text, forms, token):
             if has_colon and is_listed(lexicon, words.QUESTION_LABEL, tokens[token - 1]):
-                forms[0] |= form.LABELLED
+                is_labelled = True
                 in_question = True
                 answer = text.size
                 continue
             answer = token if is_listed(lexicon, words.ANSWER_LABEL, tokens[token - 1]) else answer
         is_end = token == text.size
         is_lower = not is_end and forms[token] & form.LOWER != 0
-        ends_paragraph = is_end or breaks > 1 or (breaks > 0 and not is_wrapped and (stop != 0 or not is_lower))
+        ends_paragraph = (
+            is_end or breaks > 1 or (breaks > 0 and (stop != 0 or not is_lower) and _is_unwrapped(text, start, end))
+        )
+        if ends_paragraph and token and breaks == 1 and not (is_end or stop or has_colon):
+            ends_paragraph = forms[token - 1] & form.LOWER == 0 or not is_listed(
+                lexicon, words.FUNCTION, tokens[token - 1]
+            )
         ends_paragraph |= breaks > 0 and is_indented and not is_lower and stop != 0
         if stop == ord("?"):  # whether or not a sentence can be shown to open here
-            add_flags(forms, opening, token, ASKS)
+            add_flags(forms, max(opening, asked), token, ASKS)
+            asked = token
         if token and (ends_paragraph or (has_stop and not is_lower and _is_end(text, tokens, lexicon, forms, token))):
-            if commands or in_question or (wonders and not stop):
+            points = is_listed(lexicon, words.POINTER, tokens[token - 1]) or (is_end and has_colon)
+            if commands or in_question or points or (wonders and not stop):
                 add_flags(forms, opening, token, ASKS)
             opening = token
             commands = wonders = False
@@ -110,7 +131,7 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
                 depth = 0
                 in_quotes = False
             if not is_end:
-                forms[token] |= OPENS
+                forms[token] |= OPENS | form.INTRODUCED * has_colon
         if not is_end and (token == opening or has_pause or stop or breaks):
             verb = token + (token + 1 < text.size and is_listed(lexicon, words.FILLER, tokens[token]))
             is_polite = verb > token and forms[token] & form.LONG_WORD != 0
@@ -118,8 +139,54 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array, is_
             commands |= is_opening and is_listed(lexicon, words.IMPERATIVE, tokens[verb if is_polite else token])
             commands |= class_at(folded, end) == char.UNSPACED and is_listed(lexicon, words.IMPERATIVE, tokens[token])
             is_main_clause = token == opening or has_colon or (breaks > 0 and stop != 0) or (has_pause and not opening)
+            commands |= not token and text.size > 1 and _opens_a_role(folded)
             wonders |= is_main_clause and is_listed(lexicon, words.INTERROGATIVE, tokens[token])
     add_flags(forms, answer, text.size, form.ANSWERS)
+    return marks, is_labelled
+
+
+@inner
+def _is_unwrapped(text: Text, start: int, end: int) -> bool:
+    """Whether the line on either side of a gap is longer than wrapped ones are."""
+    before = after = 0
+    while before <= _WRAPPED and before < start and text.folded[start - before - 1] >> 28 != char.NEWLINE:
+        before += 1
+    while (
+        before <= _WRAPPED
+        and after <= _WRAPPED
+        and end + after < text.length
+        and text.folded[end + after] >> 28 != char.NEWLINE
+    ):
+        after += 1
+    return max(before, after) > _WRAPPED
+
+
+@inner
+def _mark_at(folded: Array, at: int) -> int:
+    """0 for a sentence's own punctuation. All quotation marks are the same, but after a digit."""
+    code = code_at(folded, at)
+    before = class_at(folded, at - 1)
+    if code in (ord(","), ord("."), ord("?"), ord("!"), ord(":"), ord(";")):
+        after = at + 1
+        while after < at + 4 and char.BRACKET <= class_at(folded, after) <= char.PUNCTUATION:
+            after += 1
+        ends = class_at(folded, after) >= char.NEWLINE or char.UNSPACED in (before, class_at(folded, after))
+        return 0 if ends and (before < char.NEWLINE or code != ord(".")) else code
+    is_quote = code in (ord("'"), ord('"')) or 0x2018 <= code <= 0x201F
+    if (is_quote or code == ord("-")) and before <= char.MARK and class_at(folded, at + 1) == char.LETTER:
+        return 0
+    if is_quote:
+        return code if before == char.DIGIT else ord('"')
+    return code if code < 128 and code != ord("`") else 0
+
+
+@inner
+def _opens_a_role(folded: Array) -> bool:
+    """Whether the text starts with "You are", as an instruction to a model does."""
+    at = 0
+    while at < len(_ROLE) and code_at(folded, at) == _ROLE[at]:
+        at += 1
+    return at == len(_ROLE)
 
 
 @inner

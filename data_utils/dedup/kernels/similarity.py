@@ -5,9 +5,9 @@ A duplicate has enough in common with its original, and differs from it in nothi
 
 import numpy as np
 
-from data_utils.dedup.kernels import differences
+from data_utils.dedup.kernels import differences, sides
 from data_utils.dedup.kernels import forms as form
-from data_utils.dedup.kernels.differences import Judge, Side, depends_on_writing, differ, differ_in_code, side_of
+from data_utils.dedup.kernels.differences import differ
 from data_utils.dedup.kernels.hashing import Array, equal, find_slot, kernel, shingles, tally
 from data_utils.dedup.kernels.row_tokens import (
     CHOSEN,
@@ -20,8 +20,10 @@ from data_utils.dedup.kernels.row_tokens import (
     field,
     field_forms,
 )
+from data_utils.dedup.kernels.sides import Judge, side
 from data_utils.dedup.kernels.signatures import LONG, SHORT, WIDTH
 from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard
+from data_utils.dedup.kernels.writing import depends_on_writing, differ_in_code
 
 # COMPATIBLE is all that tokens can say of a paraphrase. ALIKE asks nothing of the differences, and removes no row.
 EXACT, NEAR, RECORD, CONTAINED, COMPATIBLE, ALIKE = range(6)
@@ -47,16 +49,11 @@ def scores(check: int, rows: RowTokens, pairs: Array, judge: Judge) -> Array:
 
 
 @kernel
-def side(rows: RowTokens, row: int, slot: int) -> Side:
-    return side_of(field(rows, row, slot), field_forms(rows, row, slot))
-
-
-@kernel
 def _score(check: int, rows: RowTokens, later: int, earlier: int, judge: Judge) -> float:
     """That of the least similar field."""
     has_prompt = max(rows.kinds[later], rows.kinds[earlier]) >= DIALOGUE
     lowest = 1.0
-    likeness = np.full(FIELDS, differences.CLOSE)
+    likeness = np.full(FIELDS, differences.COPY if check == EXACT else differences.CLOSE)
     for slot in range(FIELDS):
         own = field(rows, later, slot)
         other = field(rows, earlier, slot)
@@ -68,7 +65,7 @@ def _score(check: int, rows: RowTokens, later: int, earlier: int, judge: Judge) 
         may_be_excerpt = slot >= CHOSEN if check == CONTAINED else not has_prompt and len(own) > LONG
         if score < judge.threshold and may_be_excerpt and len(own) > SHORT and contained >= judge.threshold / 2:
             share = _coverage(own, other) if check == CONTAINED else contained
-            is_code = (side(rows, later, slot).flags | side(rows, earlier, slot).flags) & form.STRUCTURED
+            is_code = (side(rows, later, slot).traits | side(rows, earlier, slot).traits) & form.STRUCTURED
             if share >= max(judge.threshold, _CONTAINED_SHARE) and not is_code and not adds_terms(own, other):
                 likeness[slot] = differences.EXCERPT
                 lowest = min(lowest, share)
@@ -83,8 +80,9 @@ def _score(check: int, rows: RowTokens, later: int, earlier: int, judge: Judge) 
     for slot in range(FIELDS if check != ALIKE else 0):
         own_side = side(rows, later, slot)
         other_side = side(rows, earlier, slot)
-        if not (equal(own_side.forms, other_side.forms) and equal(own_side.tokens, other_side.tokens)):
-            role = _role(rows, later, earlier, slot) if has_prompt else differences.PLAIN
+        is_same = own_side.traits == other_side.traits and equal(own_side.forms, other_side.forms)
+        if not (is_same and equal(own_side.tokens, other_side.tokens)):
+            role = _role(rows, later, earlier, slot) if has_prompt else sides.PLAIN
             if differ(own_side, other_side, role, likeness[slot], judge):
                 return 0.0
     return lowest
@@ -95,13 +93,13 @@ def _role(rows: RowTokens, later: int, earlier: int, slot: int) -> int:
     chosen = field(rows, later, CHOSEN)
     if slot >= CHOSEN:
         is_close = rows.kinds[later] == PAIR and _coverage(field(rows, later, REJECTED), chosen) >= _CONTRASTED_FROM
-        return differences.CONTRASTED if is_close else differences.ANSWER
+        return sides.CONTRASTED if is_close else sides.ANSWER
     other_chosen = field(rows, earlier, CHOSEN)
     if not len(chosen):  # a transcript holds its own answer
         is_answered = np.count_nonzero(field_forms(rows, later, slot) & form.ANSWERS) >= SHORT
-        return differences.WITNESSED if is_answered else differences.PROMPT
+        return sides.WITNESSED if is_answered else sides.PROMPT
     if min(len(chosen), len(other_chosen)) + len(field(rows, later, REJECTED)) < SHORT:
-        return differences.PROMPT
+        return sides.PROMPT
     # An answer that takes up a word which is new in the prompt shows that the word matters.
     prompt_words, in_own, in_other = tally(field(rows, later, slot), field(rows, earlier, slot))
     answer_words, in_chosen, in_other_chosen = tally(chosen, other_chosen)
@@ -109,8 +107,8 @@ def _role(rows: RowTokens, later: int, earlier: int, slot: int) -> int:
         if in_own[at] > in_other[at]:
             there = find_slot(answer_words, prompt_words[at])
             if in_chosen[there] > in_other_chosen[there]:
-                return differences.PROMPT
-    return differences.WITNESSED
+                return sides.PROMPT
+    return sides.WITNESSED
 
 
 @kernel
@@ -120,8 +118,8 @@ def _are_compatible(rows: RowTokens, later: int, earlier: int, judge: Judge) -> 
         other = side(rows, earlier, slot)
         if slot >= PROMPT and (adds_terms(own.tokens, other.tokens) or adds_terms(other.tokens, own.tokens)):
             return False
-        role = differences.PLAIN if rows.kinds[later] < DIALOGUE else _role(rows, later, earlier, slot)
-        if len(other.tokens) and not other.flags & form.KNOWN:
+        role = sides.PLAIN if rows.kinds[later] < DIALOGUE else _role(rows, later, earlier, slot)
+        if not other.traits & form.KNOWN:
             if depends_on_writing(own, role, judge):
                 return False
         elif differ_in_code(own, other):

@@ -73,7 +73,7 @@ def survey(rows: RowTokens, kept: Array, weights: Array, before: Array, after: A
             key_term = token if total > best else key_term
             best = max(best, total)
         key_terms[row] = key_term
-        flags = body(RowTokens(kept, rows.bounds, rows.kinds, rows.forms, rows.tasks), row)
+        flags = body(RowTokens(kept, rows.bounds, rows.kinds, rows.forms, rows.traits, rows.tasks), row)
         run = 0
         for at in range(len(tokens)):
             sums[slot_of(tokens[at])] = 0

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from data_utils.dedup.kernels import characters as char
+from data_utils.dedup.kernels.folded_text import Text
+from data_utils.dedup.kernels.forms import KNOWN
 from data_utils.dedup.kernels.hashing import (
     GOLDEN,
     U64,
@@ -22,7 +24,6 @@ from data_utils.dedup.kernels.hashing import (
 )
 from data_utils.dedup.kernels.lexicon import make_lexicon
 from data_utils.dedup.kernels.sentences import describe
-from data_utils.dedup.kernels.structure import Text
 from data_utils.dedup.kernels.word_lists import CHOICE_LETTERS, NUMBER_WORDS, POLARITY_WORDS
 
 # A token is 30 bits of hash above its class. A difference in any class but WORD can change what a text says.
@@ -42,6 +43,7 @@ class Tokenised(NamedTuple):
     pieces: Array  # each piece's first token << 8 | its count of tokens
     byte_ranges: Array  # [tokens, 2], if they were asked for
     forms: Array
+    traits: Array
 
 
 def utf8_of(texts: pa.Array | pa.ChunkedArray | Sequence[str]) -> tuple[Array, Array]:
@@ -170,6 +172,7 @@ def _tokenise(
     token_bounds = np.zeros(texts + 1, np.int64)
     contents = np.zeros(texts, np.uint64)
     scripts = np.zeros(texts, np.uint8)
+    traits = np.full(texts, KNOWN, np.uint32)
     votes = np.zeros(128, np.int64)
     filled = piece_count = 0
     for text in range(texts):
@@ -180,7 +183,8 @@ def _tokenise(
                 break
             count, contents[text] = _split(folded, length, classes, by_character, tokens[filled:], starts, ends, opens)
             if not by_character:
-                describe(Text(folded, sums, length, starts, ends, count, skips), tokens[filled:], words, forms[filled:])
+                split = Text(folded, sums, length, starts, ends, count, skips)
+                traits[text] |= describe(split, tokens[filled:], words, forms[filled:])
             piece_count += _find_pieces(tokens[filled : filled + count], starts, opens, filled, pieces[piece_count:])
             scripts[text] = _script(folded[: min(length, _SCRIPT_SAMPLE)], votes)
             for token in range(count if with_bytes else 0):
@@ -191,7 +195,16 @@ def _tokenise(
                 byte_ranges[filled + token, 1] = origins[end]
             filled += count
         token_bounds[text + 1] = filled
-    return tokens[:filled], token_bounds, contents, scripts, pieces[:piece_count], byte_ranges[:filled], forms[:filled]
+    return (
+        tokens[:filled],
+        token_bounds,
+        contents,
+        scripts,
+        pieces[:piece_count],
+        byte_ranges[:filled],
+        forms[:filled],
+        traits,
+    )
 
 
 @inner

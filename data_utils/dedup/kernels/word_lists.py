@@ -47,7 +47,7 @@ COMMANDS = """add analyse analyze answer arrange assume build calculate categori
     find fix generate give given identify imagine implement label let list make name outline paraphrase pick plan
     predict prepare print produce propose prove provide rank rate read recommend remove rephrase replace return
     rewrite say select show simplify solve sort suggest summarise summarize suppose take tell think translate use
-    write brainstorm""".split()
+    write brainstorm proofread respond retrieve turn""".split()
 QUESTION_OPENERS = "what which who where why how is are was were do does did can question task instruction".split()
 DETERMINERS = "the a an this these some all each".split()
 CHINESE_COMMANDS = "什么 如何 怎 多少 写一 写出 列出 给出 找出 解释 翻译 计算 总结 描述 介绍".split()

@@ -123,7 +123,7 @@ def _scores(check: int, shards: ShardSet, pairs: Array, rules: Rules, statistics
     if check == similarity.RECORD:
         return record_scores(tokens, pairs, rules.preset.similarity, statistics.weights())
     if rules.preset.by_character:  # its forms say other things
-        tokens = tokens._replace(forms=np.full_like(tokens.forms, forms.KNOWN))
+        tokens = tokens._replace(forms=np.zeros_like(tokens.forms), traits=np.full_like(tokens.traits, forms.KNOWN))
     return similarity.scores(check, tokens, pairs, judge_of(rules, statistics))
 
 

@@ -54,6 +54,8 @@ _THINGS = word_set(
     reference ref context passage entity relation intent start end span input"""
 )
 _ASKED_FOR = word_set("target tgt to gold golden correct expected true truth desired required")
+_LANGUAGES = word_set("language lang locale")
+_REQUESTED = word_set("programming code output response answer dest destination")  # of a language
 _CONTAINERS = word_set("info information extra detail")
 _METADATA = word_set("meta metadata attribute header")
 _PROVENANCE = (
@@ -107,6 +109,8 @@ def use_of(name: str) -> Use:
         if not _THINGS.isdisjoint(words):
             return Use.TASK
         return Use.LOCATION if last in _LOCATIONS else Use.BOOKKEEPING
+    if last in _LANGUAGES and not _REQUESTED.isdisjoint(words):
+        return Use.TASK
     return Use.BOOKKEEPING if last in _DESCRIPTIONS or _is_bookkeeping(words) else Use.TASK
 
 
