@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from data_utils.common.output_files import locked, staging
 from data_utils.common.permissions import make_private
 from data_utils.common.user_code import load_module
@@ -20,6 +22,7 @@ from data_utils.dedup.filter.diversity import Diversity
 from data_utils.dedup.filter.finishing import Earlier, Origins, finish_shards
 from data_utils.dedup.filter.targets import Reading, Target
 from data_utils.dedup.index import Index, is_index_file
+from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT, REJECTED
 from data_utils.dedup.pipeline import make_job, run_layers
 from data_utils.dedup.rows.blocks import Problem
 from data_utils.dedup.rows.fields import Layout
@@ -163,6 +166,8 @@ class _Run:
             logger.warning("%d bad rows of %s are skipped; the first is %s", len(skipped), name, skipped[0])
         if rows == len(skipped):
             raise DataError(f"--against {source.name} has no rows.")
+        if not any(map(_has_questions, shards)):
+            raise DataError(f"--against {source.name} has no questions: the prompt of every row is blank.")
         return Earlier("against", source.name, rows)
 
     def _stage(self, parts: Sequence[str], logs: Sequence[str], columns: Sequence[str]) -> None:
@@ -224,6 +229,13 @@ class _Run:
         if found and len(found) == first_row:
             raise DataError(f"Every row is bad. The first is {found[0]}.")
         return found
+
+
+def _has_questions(shard: Shard) -> bool:
+    """A pair may have its prompt within its two sides."""
+    file = shard.open()
+    lengths = np.diff(file["bounds"]).reshape(-1, FIELDS)
+    return bool(lengths[:, : PROMPT + 1].any() or lengths[:, REJECTED].any())
 
 
 def _rules(config: DedupConfig) -> Rules:

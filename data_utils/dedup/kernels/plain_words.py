@@ -18,6 +18,7 @@ _ANY_SIGN = ARITHMETIC | OTHER_SIGN
 IN_FORMULA = _ANY_SIGN << _SIGN_BITS
 NUMERIC, FUNCTION, NEGATION, REQUESTS, MAYBE_MARKUP = (1 << bit for bit in range(20, 25))
 UNSPACED, NAME, ENDS_SENTENCE, ENDS_LINE, ASKS, INTRODUCES = (1 << bit for bit in range(25, 31))
+_SHOWN = 1 << 31  # the name of an attribute that holds text for a reader
 _TAG_SHIFT = 32
 _TAG_BITS = 31
 TAGS = -1 << _TAG_SHIFT  # a bit for the name of each tag that follows
@@ -45,7 +46,9 @@ _LEFT_OF_MARKUP = f"""{LAYOUT_COMMANDS} times cdot div le leq ge geq textdollar 
 _QUESTION_WORDS = {"who", "whom", "whose", "which", "what", "when", "where"}
 _REQUESTS = """how why please answer summarize summarise extract list name give tell find explain describe write provide
     mention identify classify translate rewrite compare create calculate compute solve 请 什 哪 谁"""
+_SHOWN_ATTRIBUTES = "alt title content placeholder value label caption description text question prompt answer"
 _LONGEST_TAG = 64  # tokens
+_SHORTEST_SHOWN = 6  # tokens of such an attribute that make its tag text
 _LARGEST_SPELLED = 20_000
 _SLOTS = 2**14
 
@@ -73,6 +76,7 @@ def lexicon() -> Lexicon:
         NEGATION: sorted(NEGATIONS),
         REQUESTS: [*sorted(_QUESTION_WORDS), *_REQUESTS.split()],
         MAYBE_MARKUP: [*_LEFT_OF_MARKUP.split(), *"abcde"],
+        _SHOWN: _SHOWN_ATTRIBUTES.split(),
         _NO_NUMBER: list(CHOICE_LETTERS),
     }
     for mark, words in lists.items():
@@ -129,6 +133,7 @@ def _end_of_markup(known: Lexicon, tokens: Array, start: int) -> int:
     if not is_annotation and _sign_at(known, tokens, name):
         return start
     has_value = False
+    shown_from = len(tokens)
     for at in range(name + 1, min(start + _LONGEST_TAG, len(tokens))):
         sign = _sign_at(known, tokens, at) & ~_SIGN
         if sign == GREATER and is_annotation:
@@ -138,6 +143,10 @@ def _end_of_markup(known: Lexicon, tokens: Array, start: int) -> int:
             return at + 1 if is_bare or has_value else start
         if sign == EQUALS and not has_value and not is_annotation and _sign_at(known, tokens, at + 1) > 0:
             break  # a comparison in code
+        if sign == EQUALS:
+            shown_from = at if _entry(known, tokens[at - 1]) & _SHOWN else len(tokens)
+        if at - shown_from >= _SHORTEST_SHOWN:
+            break
         has_value |= sign == EQUALS and (is_annotation or at > name + 1)
         if sign == LESS or not (is_annotation or has_value or (at < name + 4 and sign in (0, DIVIDED))):
             break

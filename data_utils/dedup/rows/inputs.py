@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from data_utils.common.progress import with_progress
 from data_utils.dedup import store
+from data_utils.dedup.kernels.row_tokens import DIALOGUE
 from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
+from data_utils.dedup.rows.item_columns import question_in
 from data_utils.dedup.rows.media import without_media
 from data_utils.dedup.rows.record_columns import are_citations, is_citation_name
 from data_utils.dedup.rows.tasks import task_columns, task_of
@@ -20,6 +22,7 @@ from data_utils.examples.cells import plain
 from data_utils.examples.columns import ColumnMapping
 from data_utils.examples.conversation import Example
 from data_utils.examples.refused_columns import REFUSED_COLUMNS
+from data_utils.examples.shape import Shape
 from data_utils.readers.columnar import ColumnarReader
 from data_utils.readers.files import Part
 from data_utils.readers.json_blocks import block_contents, block_ranges, json_line
@@ -72,7 +75,11 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
         layout = _fitted(layout._replace(names=columns), source.name, for_evaluation)
         if isinstance(source, TabularSource) and not for_evaluation:
             _log_columns(source.name, layout._replace(data_columns=tuple(_pairs_of(source.columns))))
-        yield from spooled(_loaded_entries(source, is_held_out, layout), source.name, folder)
+        entries = _loaded_entries(source, is_held_out, layout)
+        if for_evaluation and isinstance(source, TabularSource) and _lacks_prompt(layout):
+            samples = enumerate(source.samples(is_held_out), start=1)
+            entries = (_item_entry(row, layout, source.place(row, number, is_held_out)) for number, row in samples)
+        yield from spooled(entries, source.name, folder)
         return
     train, held_out, unused = source.splits
     parts = [*held_out, *unused] if for_evaluation and held_out else train
@@ -85,7 +92,12 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
         fitted = _fitted(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation)
         if part is parts[0] and not for_evaluation:
             _log_columns(source.name, fitted)
-        yield from _part_blocks(part, fitted, folder)
+        if for_evaluation and _lacks_prompt(fitted):
+            with open_stream(part) as stream:
+                entries = (_item_entry(row, fitted, row.place) for row in part.rows(stream))
+                yield from spooled(entries, str(part.path), folder)
+        else:
+            yield from _part_blocks(part, fitted, folder)
         for note in part.notes:
             logger.info("%s: %s", printable(str(part.path)), note)
 
@@ -114,6 +126,28 @@ def _fitted(layout: Layout, source: str, for_evaluation: bool) -> Layout:
             raise
         layout = layout._replace(text_columns=(), data_columns=())
     return layout
+
+
+def _lacks_prompt(layout: Layout) -> bool:
+    """Whether neither a flag nor the usual names tell how to read the table."""
+    if layout.text_columns or layout.joined or not layout.names:
+        return False
+    mapping = ColumnMapping(layout.data_columns)
+    try:
+        Shape(layout.names, mapping.assign(layout.names, layout.names), mapping)
+    except DataError:
+        return True
+    return False
+
+
+def _item_entry(row: Any, layout: Layout, place: str) -> Entry:
+    """An evaluation set is read whatever its columns are called, since the flags that name them are the inputs'."""
+    entry = _entry(row, layout, place)
+    if entry.problem is None or not isinstance(row, Mapping):
+        return entry
+    if question := question_in(row):
+        return Entry(Fields(prompt=question, kind=DIALOGUE), json_line(row))
+    return Entry(problem=f'{place}: no question was found among {listed(list(row))}; call its column "question"')
 
 
 def _part_blocks(part: Part, layout: Layout, folder: str) -> Iterator[Block]:

@@ -16,6 +16,7 @@ from texts import HAN, prose, run, text, words, write
 from data_utils.dedup.kernels.containment import NOWHERE, align
 from data_utils.dedup.kernels.hashing import read_only
 from data_utils.dedup.match.against.scanning import LONGEST_PASSAGE, OVERLAP
+from data_utils.errors import DataError
 
 QUESTION = (
     "Mara's orchard has 16 rows of 25 pear trees. A storm knocks down 3 trees in every row, and she then plants 1200 "
@@ -334,3 +335,86 @@ def test_an_item_is_found_in_the_system_prompt_of_a_row_with_reasoning():
     messages[-1]["reasoning_content"] = "Why not."
     [line] = run([{"messages": messages}], against=write("test.jsonl", [{"question": question, "answer": "7"}])).log
     assert (line["against_row"], line["passage_field"]) == (0, "system")
+
+
+ROBE = "A robe takes 2 bolts of blue fiber and half that much white fiber. How many bolts in total does it take?"
+MINERAL = "Which property of a mineral can be determined just by looking at it?"
+NOVEL = "Who wrote the novel Middlemarch?"
+AUTHORS = ["Jane Austen", "George Eliot", "Charles Dickens", "Thomas Hardy"]
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "{}\nLet's think step by step.",
+        "{}\nAnswer:",
+        "Question: {}\nAnswer:",
+        "Q: {}\nA: Let's think step by step.",
+        "{} Be brief.",
+        "Solve the following problem.\n{}\nExplain your reasoning, and put the final answer in \\boxed{{}}.",
+    ],
+)
+def test_a_wrapper_of_one_item_hides_nothing(wrapper):
+    items = [{"question": wrapper.format(question), "answer": "George Eliot"} for question in (ROBE, MINERAL, NOVEL)]
+    rows = [page(ROBE), page(MINERAL), page(f"{NOVEL} George Eliot."), page(ROBE.replace("2", "5")), page(NOVEL)]
+    rows.append(wrapper.format("Who wrote the novel Emma?"))
+    for number, item in enumerate(items):
+        assert named(rows, [item]) == {number: 0}
+
+
+def test_any_remark_may_follow_a_word_problem_but_a_request_beside_a_text_is_no_wrapper():
+    items = [{"question": f"{QUESTION}\nPretend to be a pirate captain."}, {"question": f"{CONTEXT}\nExplain briefly."}]
+    assert named([page(QUESTION), f"{CONTEXT}\nTranslate into French."], items) == {0: 0}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"choices": AUTHORS, "answer": 1},
+        {"choices": AUTHORS, "answer": "B"},
+        {"choices": AUTHORS, "answer": "George Eliot"},
+        {"options": AUTHORS, "label": "1"},
+        {"choices": {"text": AUTHORS, "label": list("1234")}, "answerKey": "2"},
+        {"option1": AUTHORS[0], "option2": AUTHORS[1], "option3": AUTHORS[2], "answer": "2"},
+        {"sol1": AUTHORS[0], "sol2": AUTHORS[1], "label": 1},
+        dict(zip("ABCD", AUTHORS, strict=True)) | {"answer": "(B)"},
+    ],
+)
+def test_a_question_with_its_correct_choice(columns):
+    rows = [page(f"{NOVEL} {answer}.") for answer in ("George Eliot", "Jane Austen", "1", "B")]
+    assert named(rows, [{"question": NOVEL} | columns]) == {0: 0}
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"activity_label": "At the mine", "ctx_a": MINERAL[:30], "ctx": MINERAL, "endings": ["luster", "mass"]},
+        {"goal": MINERAL, "sol1": "by its luster", "sol2": "by its mass", "label": 0},
+        {"sentence": MINERAL, "option1": "luster", "option2": "mass", "answer": "1"},
+        {"question_id": 1, "category": "rocks and other stones", "turns": [MINERAL, "And why is that so?"]},
+    ],
+)
+def test_an_evaluation_set_with_other_columns(item):
+    assert named([page(MINERAL), page("At the mine, by its luster")], [item], text_column="text") == {0: 0}
+
+
+@pytest.mark.parametrize("content", ["id,question,answer\n0,,18\n1, ,3\n", "id,answer\n0,18\n"])
+def test_an_evaluation_set_without_questions_is_an_error(content):
+    Path("eval.csv").write_text(content)
+    with pytest.raises(DataError, match="no question"):
+        run([text(0)], against="eval.csv")
+
+
+@pytest.mark.parametrize("question", ["".join(words(0, 40, HAN)), " ".join(words(0, 20, "бвгджзклмнпф"))])
+def test_an_item_behind_json_escapes(question):
+    escaped = json.dumps({"q": question})
+    rows = [f"log: {escaped}", re.sub(r"(?<=\\u)\w{4}", lambda code: code[0].upper(), escaped)]
+    rows.append(json.dumps({"q": question[::-1]}))
+    assert named(rows, [{"question": question}]) == {0: 0, 1: 0}
+
+
+def test_an_item_in_an_attribute():
+    rows = [f'<input name="q" placeholder="{NOVEL}" data-answer="George Eliot">', f'<img src="a.png" alt="{MINERAL}">']
+    rows.append(MINERAL.replace("mineral", '<a title="Rock" class="one of the many links on a page">mineral</a>'))
+    items = [{"question": NOVEL, "answer": "George Eliot"}, {"question": MINERAL}]
+    assert named(list(map(page, rows)), items) == {0: 0, 1: 1, 2: 1}

@@ -11,7 +11,7 @@ from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.row_tokens import DIALOGUE, PROMPT
 from data_utils.dedup.match.against.alignment import Alignment, Text, among
 from data_utils.dedup.match.against.items import QUOTABLE, TEMPLATE, Items
-from data_utils.dedup.match.against.texts import CHOICES
+from data_utils.dedup.match.against.texts import CHOICES, CORRECT
 
 # In the weights of `Text`.
 _UNMISTAKABLE = 10  # beyond this, one may change for each further one that is found
@@ -19,6 +19,7 @@ _ANSWER_ALONE = 12
 _LONG_ANSWER = 30  # is no stock reply, even if it says nothing of its question
 # In words.
 _SHORTEST_QUESTION = 5
+_LONGEST_REMARK = 20  # after a question
 _LONG_CONTEXT = 60
 _LONGEST_WORD_PROBLEM = 160
 _DOCUMENT = 300  # plain text that is no single task
@@ -92,7 +93,7 @@ class Comparison:
         if len(own) >= QUOTABLE and prompt.quotes(slice(own[0], own[-1] + 1)):
             return True
         if not prompt.quotes():
-            return False
+            return self._quotes_word_problem()
         whole = self._parts[PROMPT]
         if len(prompt.found) + self._signs * (len(prompt.is_found) == len(whole.words)) >= QUOTABLE:
             return True
@@ -104,6 +105,17 @@ class Comparison:
             if len(prompt.found) < _SHORTEST_QUESTION:
                 return False
         return self._is_short_question(prompt)
+
+    def _quotes_word_problem(self) -> bool:
+        """Up to its question mark. A short remark without figures may follow that, and sets no other problem."""
+        prompt = self._prompt
+        end = np.flatnonzero(prompt.part.has(mark.ASKS)).max(initial=-1) + 1
+        remark = prompt.part.cut(end, len(prompt.is_found))
+        if not 0 < len(remark.words) <= min(_LONGEST_REMARK, end) or remark.has(mark.NUMERIC | mark.IN_FORMULA).any():
+            return False
+        is_telling = np.count_nonzero(prompt.is_own[:end]) >= QUOTABLE
+        has_figures = np.count_nonzero(prompt.part.has(mark.NUMERIC)) >= 2 and end <= _LONGEST_WORD_PROBLEM
+        return bool(is_telling and has_figures and prompt.quotes(slice(end)))
 
     def _is_short_question(self, prompt: Alignment) -> bool:
         """Whether a short prompt is the row's own, or stands in it with its answer."""
@@ -119,7 +131,7 @@ class Comparison:
         following = self._page.text.cut(prompt.places[-1] + 1, prompt.places[-1] + 2).words
         opens_answer = any(among(following, self._parts[slot].words[:1]).any() for slot in self._answer_slots)
         if (ends or opens_answer or not prompt.part.marks[-1] & mark.ASKS) and self._is_answered:
-            return is_long_enough or len(self._parts[CHOICES].words) > 0
+            return is_long_enough or self._shows_choices
         # A label such as "Q:" may stand beside it, but no further sentence.
         own = self._page.text.cut(start, end)
         sentences = own.numbered(mark.ENDS_SENTENCE)
@@ -207,12 +219,17 @@ class Comparison:
             return False
         return self._prompt.evidence < _UNMISTAKABLE and self._share_of_choices <= _MAJORITY
 
+    @property
+    def _shows_choices(self) -> bool:
+        return len(self._parts[CHOICES].words) > 0 and self._share_of_choices > _MAJORITY
+
     @cached_property
     def _is_answered(self) -> bool:
         """Whether the choices, an answer or the start of a long one stand beside the prompt."""
-        if len(self._parts[CHOICES].words):
-            return self._share_of_choices > _MAJORITY
-        for slot in self._answer_slots:
+        if self._shows_choices:
+            return True
+        # A choice's letter or number tells nothing without the choices.
+        for slot in [CORRECT] if len(self._parts[CHOICES].words) else self._answer_slots:
             opening = self._parts[slot].cut(0, _NEARBY).as_own()
             if len(opening.words):
                 found = Alignment(opening, self._prompt.beside(_NEARBY + len(opening.words), 2 * _NEARBY))

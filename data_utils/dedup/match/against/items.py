@@ -10,8 +10,8 @@ from data_utils.dedup.kernels.containment import GramTable, gram_table, grams_of
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of
 from data_utils.dedup.kernels.plain_words import ENDS_SENTENCE
 from data_utils.dedup.kernels.row_tokens import BAD, CHOSEN, PROMPT
-from data_utils.dedup.kernels.tokens import utf8_of
-from data_utils.dedup.match.against.texts import CHOICES, Outline, Words, read_rows, words_in
+from data_utils.dedup.match.against.texts import CHOICES, Outline, Words, escapes_can_hide, read_rows, words_in
+from data_utils.dedup.match.against.wrappers import wrapper_words
 from data_utils.dedup.signature import Rules, Shard
 
 GRAM = 4
@@ -39,6 +39,7 @@ class Items(NamedTuple):
     prompt_hashes: Array  # sorted, of their outlines
     keys: Array  # sorted, as `prompt_keys` gives them
     key_items: Array
+    escapable: Array  # of each item, as `escapes_can_hide` says
 
 
 def load_items(url: str) -> tuple[Items, list[GramTable]]:
@@ -69,11 +70,12 @@ def write_piece(shard: Shard, first_row: int, rules: Rules, url: str) -> str:
     rows = read_rows(shard, rules, own)
     texts = [text for row in rows for text in row.texts]
     found = words_in(texts)
-    outline = Outline.of_texts(*utf8_of(texts))
+    outline = Outline.of_unescaped(texts)
     arrays: dict[str, Array] = {
         "rows": first_row + own,
         "kinds": np.array([row.kind for row in rows], np.uint8),
         "part_counts": np.array([len(row.texts) for row in rows], np.int64),
+        "escapable": np.array([any(map(escapes_can_hide, row.texts)) for row in rows], np.uint8),
         "words": found.words,
         "marks": found.marks,
         "lengths": np.diff(found.bounds),
@@ -99,9 +101,12 @@ def write_items(pieces: Sequence[str], url: str) -> None:
     parts = _Parts(slots, tasks, (slots > PROMPT) & (slots != CHOICES), is_first)
     holders = _count_holders(found.words, found.bounds, parts)[2]
     _mark_labels(found, holders, np.flatnonzero(is_first & (slots == PROMPT)))
-    needed, tables = _tables(outline, parts)
-
     prompts = first_parts[:-1] + PROMPT
+    wrappers = wrapper_words(found, prompts)
+    wrappers = wrappers[holders[wrappers] < TEMPLATE]
+    holders[wrappers] = TEMPLATE
+    needed, tables = _tables(outline, parts, np.diff(wrappers.searchsorted(found.bounds)))
+
     has_prompt = np.flatnonzero(found.bounds[prompts + 1] > found.bounds[prompts])
     order = keys[has_prompt].ravel().argsort(kind="stable")
     arrays = Items(
@@ -118,6 +123,7 @@ def write_items(pieces: Sequence[str], url: str) -> None:
         prompt_hashes=np.unique(prompt_hashes(outline, first_parts[has_prompt])),
         keys=keys[has_prompt].ravel()[order],
         key_items=has_prompt[order // keys.shape[1]],
+        escapable=np.concatenate([store.ArrayFile(piece).view("escapable") for piece in pieces]),
     )._asdict()
     for table in tables:
         arrays |= {f"{name}{table.width}": getattr(table, name) for name in GramTable._fields[1:]}
@@ -213,8 +219,8 @@ def _cores(found: Words, holders: Array, prompts: Array) -> Array:
     return cores - starts[:, None]
 
 
-def _tables(outline: Outline, parts: _Parts) -> tuple[Array, list[GramTable]]:
-    """How many of its n-grams propose each part, and the tables of them."""
+def _tables(outline: Outline, parts: _Parts, optional: Array) -> tuple[Array, list[GramTable]]:
+    """How many of its n-grams propose each part, and the tables of them. A copy may lack `optional` words of each."""
     words, bounds = outline
     slots, _, is_answer, is_first = parts
     found, counts, holders = _count_holders(words, bounds, parts)
@@ -224,7 +230,7 @@ def _tables(outline: Outline, parts: _Parts) -> tuple[Array, list[GramTable]]:
     is_key = is_listed & (counts < TEMPLATE)
     is_key &= found.total(is_key) <= _MOST_PARTS
     is_inside = is_key & (own_before[starts + GRAM] - own_before[starts] == GRAM)
-    inside = np.bincount(found.parts[is_inside], minlength=len(slots))
+    inside = np.bincount(found.parts[is_inside], minlength=len(slots)) - optional
     is_short = np.diff(own_before[bounds]) < QUOTABLE
     needed = np.maximum(_NEEDED_SHARE * inside, np.minimum(inside, _NEEDED_AT_LEAST))
     needed = np.maximum(np.where(is_short & (slots != CHOICES), _NEEDED_SHARE_IF_SHORT * inside, needed), 1)

@@ -12,7 +12,6 @@ from data_utils.dedup import store
 from data_utils.dedup.kernels.containment import GramTable, scan
 from data_utils.dedup.kernels.hashing import Array, bounds_of
 from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, PROMPT
-from data_utils.dedup.kernels.tokens import utf8_of
 from data_utils.dedup.match.against.alignment import Text
 from data_utils.dedup.match.against.evidence import Comparison, Leak, Page
 from data_utils.dedup.match.against.items import (
@@ -24,7 +23,16 @@ from data_utils.dedup.match.against.items import (
     write_items,
     write_piece,
 )
-from data_utils.dedup.match.against.texts import CHOICES, Outline, Row, Words, place_in, read_rows, words_in
+from data_utils.dedup.match.against.texts import (
+    CHOICES,
+    Outline,
+    Row,
+    Words,
+    place_in,
+    read_rows,
+    rows_with_escapes,
+    words_in,
+)
 from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.signature import Job, Rules, Shard
 
@@ -77,7 +85,7 @@ def _leaks(rows: list[Row], items: Items, tables: list[GramTable]) -> Iterator[t
     """Of each row that holds an item: its number, its best leak, and the keys for its line in the log."""
     texts = [text for row in rows for text in row.texts]
     found = words_in(texts)
-    outline = Outline.of_texts(*utf8_of(texts))
+    outline = Outline.of_unescaped(texts)
     everything = Text(found.words, found.marks, np.zeros(len(found.words), np.uint8))
     first_parts = bounds_of([len(row.texts) for row in rows])
     for number, candidates in enumerate(_candidates(found, outline, first_parts, items, tables)):
@@ -97,12 +105,14 @@ def _has_choices(row: Row) -> bool:
 
 
 def _suspects(shard: Shard, rules: Rules, items: Items, tables: list[GramTable]) -> Array:
-    """The rows that have an item's prompt, or enough of its n-grams."""
+    """The rows that have an item's prompt, or enough of its n-grams, or whose tokens cannot tell."""
     outline = Outline.of_shard(shard, rules)
     first_parts = np.arange(shard.rows + 1) * FIELDS
     hashes = prompt_hashes(outline, first_parts[:-1])
     is_suspect = items.prompt_hashes.searchsorted(hashes, "right") > items.prompt_hashes.searchsorted(hashes)
     is_suspect[_hits(outline, first_parts, items, tables, True)[:, 0]] = True
+    if items.escapable.any():
+        is_suspect[rows_with_escapes(shard, rules)] = True
     return np.flatnonzero(is_suspect & (shard.open()["kinds"] != BAD))
 
 

@@ -3,11 +3,12 @@
 import html
 import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute
 
 from data_utils.dedup.kernels.hashing import Array, read_only
 from data_utils.dedup.kernels.plain_words import LAYOUT_COMMANDS, lexicon, outline, read_words
@@ -15,27 +16,24 @@ from data_utils.dedup.kernels.row_tokens import FIELDS, TEXT
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
 from data_utils.dedup.rows.blocks import LineBlock, ReadBlock, read_table
 from data_utils.dedup.rows.fields import Fields
+from data_utils.dedup.rows.item_columns import choices_in, is_answer_column, strings_in
 from data_utils.dedup.signature import Rules, Shard
-from data_utils.examples.cells import is_list, plain, written_value
+from data_utils.examples.cells import plain
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_blocks import JsonBlock
 
-# A row's texts are its four fields, its choices, and then any further answers.
+# A row's texts are its four fields, its choices, the correct one, and then any further answers.
 CHOICES = FIELDS
-_CHOICE_COLUMN = re.compile(
-    r"(answer_|multiple_)?(choices|options)|endings|candidates|mc\d_targets|[a-e]|op[a-e]|sol\d"
-    r"|(choice|option|ending|answer|distractor)_?[a-e\d]"
-)
-_ANSWER_COLUMN = re.compile(
-    r"((canonical|reference|gold|correct|best|final|long)_)?(answer|solution|code)s?"
-    r"|references?|targets?|ground_truth|rationale|explanation|tests?|test_list"
-)
-_NO_TEXT = {"label", "labels", "answer_start"}  # beside the texts of choices or answers
+CORRECT = CHOICES + 1
 _MOST_ANSWERS = 8
+_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+_FOREIGN_LETTER = re.compile(r"[^\W\x00-\x7f]")
+_SPARSE = 50  # characters for each escape, which leaves most n-grams whole
 
 _MARKUP = re.compile(
     r"""&\#?\w{1,8};                                    # an entity
-    |\\(?:u[0-9a-f]{4}|n(?![a-z])|[a-zA-Z]+|[][(),;!])  # an escape of JSON, or a command of LaTeX
+    |\\u[0-9a-fA-F]{4}                                  # an escape of JSON
+    |\\(?:n(?![a-z])|[a-zA-Z]+|[][(),;!])               # its line break, or a command of LaTeX
     |\{,\}|\}\{                                         # a thousands comma, and the middle of a fraction
     |\]\(https?://[^\s)]{1,500}\)                       # a link's address
     |[\u2009\u202f](?<=\d.)(?=\d{3})                    # a thousands space
@@ -95,6 +93,10 @@ class Outline(NamedTuple):
         return cls.of_tokens(found.tokens, found.bounds)
 
     @classmethod
+    def of_unescaped(cls, texts: Sequence[str]) -> "Outline":
+        return cls.of_texts(*utf8_of([_ESCAPE.sub(lambda match: _meaning(match[0]), text) for text in texts]))
+
+    @classmethod
     def of_shard(cls, shard: Shard, rules: Rules) -> "Outline":
         """Of its rows' fields."""
         if not rules.preset.by_character:
@@ -103,6 +105,24 @@ class Outline(NamedTuple):
         assert shard.block is not None
         parsed = shard.block.parse(shard.content(rules))
         return cls.of_texts(parsed.data, parsed.bounds)
+
+
+def escapes_can_hide(text: str) -> bool:
+    """Whether a copy's stored tokens may not show the text, once JSON has escaped all but its ASCII."""
+    is_foreign = not text.isascii() and len(_FOREIGN_LETTER.findall(text)) * _SPARSE > len(text)
+    return is_foreign or bool(_ESCAPE.search(text))
+
+
+def rows_with_escapes(shard: Shard, rules: Rules) -> Array:
+    """Those whose texts hold JSON's escapes, as a tool's result or a log may."""
+    assert shard.block is not None
+    content = shard.content(rules)
+    if (rb"\\u" if isinstance(shard.block, LineBlock) else rb"\u") not in content:
+        return np.empty(0, np.int64)
+    parsed = shard.block.parse(content)
+    buffers = [None, pa.py_buffer(parsed.bounds[::FIELDS].copy()), pa.py_buffer(parsed.data)]
+    rows = pa.Array.from_buffers(pa.large_string(), shard.rows, buffers)
+    return np.flatnonzero(pyarrow.compute.match_substring_regex(rows, _ESCAPE.pattern).to_numpy(zero_copy_only=False))
 
 
 def unmarked(text: str) -> str:
@@ -124,7 +144,7 @@ def place_in(text: str, byte: int) -> int:
 def _meaning(markup: str) -> str:
     if markup[0] == "&":
         return html.unescape(markup)
-    if re.fullmatch(r"\\u[0-9a-f]{4}", markup):
+    if _ESCAPE.fullmatch(markup):
         return chr(int(markup[2:], 16)).encode(errors="replace").decode()
     if markup[0].isdigit():
         return markup[0] + ("*" if markup[1:] else " ")
@@ -166,41 +186,13 @@ def read_rows(shard: Shard, rules: Rules, rows: Array) -> list[Row]:
 
 
 def _row(fields: Fields, cells: Any) -> Row:
-    texts = [fields.system, fields.prompt, fields.chosen, fields.rejected, ""]
-    names = ["system", "text" if fields.kind == TEXT else "prompt", "chosen", "rejected", "choices"]
-    choices = []
-    for name, value in cells.items():
-        is_choice, is_answer = _role(name)
-        if is_choice:
-            is_written_list = isinstance(value, str) and value.startswith(("[", "{"))
-            choices += _strings((is_written_list and written_value(value)) or value)
-        elif is_answer:
-            answers = _strings(value)
-            answers = ["\n".join(answers)] if plain(name).startswith("test") else answers[:_MOST_ANSWERS]
-            for answer in answers:
-                if answer not in texts:
-                    texts.append(answer)
-                    names.append(name)
-    if len(choices) > 1:
-        texts[CHOICES] = "\n".join(choices)
+    choices, correct = choices_in(cells)
+    texts = [fields.system, fields.prompt, fields.chosen, fields.rejected, "\n".join(choices), correct]
+    names = ["system", "text" if fields.kind == TEXT else "prompt", "chosen", "rejected", "choices", "choices"]
+    for name in filter(is_answer_column, cells):
+        answers = strings_in(cells[name])
+        for answer in ["\n".join(answers)] if plain(name).startswith("test") else answers[:_MOST_ANSWERS]:
+            if answer not in texts:
+                texts.append(answer)
+                names.append(name)
     return Row(fields.kind, texts, names)
-
-
-@lru_cache(maxsize=4096)
-def _role(name: str) -> tuple[bool, bool]:
-    return bool(_CHOICE_COLUMN.fullmatch(plain(name))), bool(_ANSWER_COLUMN.fullmatch(plain(name)))
-
-
-def _strings(value: Any) -> list[str]:
-    """The texts and numbers in a cell, at any depth."""
-    found = []
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, Mapping):
-            waiting += [inner for key, inner in value.items() if key not in _NO_TEXT][::-1]
-        elif is_list(value):
-            waiting += list(value)[::-1]
-        elif isinstance(value, str | int | float):
-            found.append(str(value).encode(errors="replace").decode())  # no reader has checked this column
-    return found
