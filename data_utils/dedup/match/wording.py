@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from data_utils.dedup.kernels import word_lists
 from data_utils.dedup.match.alignment import Block, align, reorderings
+from data_utils.dedup.match.contrasts import CONTRASTS
 
 CONTENT, NAME, NUMBER, NEGATION, FUNCTION, COORDINATOR = range(6)
 _UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
@@ -70,6 +71,19 @@ _ONE = _word("one")
 _LINKS = {_word(word): _word(group[0]) for group in word_lists.PREPOSITIONS for word in group}
 _SUBORDINATORS = {_word(word) >> 3 for word in word_lists.SUBORDINATORS}
 _INTERROGATIVES = {_word(word) >> 3: group[0] for group in word_lists.INTERROGATIVES for word in group}
+
+
+def _sides_by_stem() -> dict[int, set[tuple[int, int]]]:
+    """For each stem, the contrasts that it is in, with its side of each."""
+    found: dict[int, set[tuple[int, int]]] = {}
+    for contrast, sides in enumerate(CONTRASTS):
+        for side, words in enumerate(sides):
+            for word in words:
+                found.setdefault(_word(word) >> 3, set()).add((contrast, side))
+    return found
+
+
+_SIDES = _sides_by_stem()
 
 
 def _is_key(word: int) -> bool:
@@ -154,7 +168,14 @@ def _contradicts(first: Words, second: Words) -> bool:
         all(has_own_name)
         or any(one in own and other in rest for one, other in _OPPOSITES for own, rest in (only, only[::-1]))
         or any(stem ^ _NEGATED in only[1] for stem in only[0])
+        or _take_other_sides(first, second)
     )
+
+
+def _take_other_sides(first: Words, second: Words) -> bool:
+    """Whether each is on a side of one contrast that the other is not on, in whichever of that side's words."""
+    own, other = ({side for stem in _stems(words) for side in _SIDES.get(stem, ())} for words in (first, second))
+    return not {contrast for contrast, _ in own - other}.isdisjoint(contrast for contrast, _ in other - own)
 
 
 class _Side(NamedTuple):

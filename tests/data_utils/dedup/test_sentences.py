@@ -396,3 +396,29 @@ def test_topic_keeps_paraphrases_of_different_topics_apart(semantic):
     assert set(run(rows, methods="none", **semantic).gone) == {1, 2, 3}
     gone = run(rows, methods="topic", **semantic).gone
     assert (set(gone), gone[2]) == ({2, 3}, 1)
+
+
+@pytest.mark.parametrize(
+    ("frame", "word", "synonym", "contrary"),
+    [
+        ("Write a {} poem about the sea.", "short", "brief", "long"),
+        ("Make this tune {}.", "faster", "quicker", "slower"),
+        ("Which is the {} lake in Africa?", "largest", "biggest", "deepest"),
+        ("Give me the {} recipe.", "easiest", "simplest", "hardest"),
+        ("What are the {} of remote work?", "advantages", "benefits", "drawbacks"),
+        ("Workers {} wear a helmet.", "may", "can", "must"),
+        ("It {} rain.", "might", "could", "will"),
+        ("{} of the passengers survived.", "Some", "Several", "All"),
+    ],
+)
+def test_a_contrary_word_changes_the_meaning_and_a_synonym_does_not(frame, word, synonym, contrary):
+    own, same, other = (words_of(frame.format(each)) for each in (word, synonym, contrary))
+    assert may_mean_the_same(own, same, True)
+    assert not may_mean_the_same(own, other, True)
+    assert not may_mean_the_same(other, same, True)
+
+
+def test_both_sides_of_a_contrast_may_be_reworded():
+    assert may_mean_the_same(
+        words_of("A big house has a little door."), words_of("A large house has a small door."), True
+    )
