@@ -1,6 +1,7 @@
 """Which field of a record each column is, by its name in BibTeX, RIS, EndNote, PubMed and other exports."""
 
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -42,6 +43,10 @@ _EXPORT_WORDS = word_set(
     attachments place country email series library catalog archive eprint provider terms record extra author
     authors journal article publication num"""
 )
+_ACCENTS = re.compile("(?<=[A-Za-z])[\u0300-\u036f]+")  # of Latin letters, which are often typed without them
+_SURNAME_FIRST = re.compile(
+    r"((?:\w+ ){0,2}[\w'-]+), ?(?!(?i:jr|sr|i+|iv|md|phd)\b)([^\W\d][\w.-]*(?: [^\W\d][\w.]*)?)"
+)
 _TAG = re.compile(r"%.|[A-Za-z][A-Za-z0-9]|[A-Z]{3,4}")
 
 
@@ -66,6 +71,14 @@ def field_code(name: str, is_citation: bool) -> int:
     return FIRST_OTHER + zlib.crc32(ascii(_key(name)).encode()) % (FIELD_CODES - FIRST_OTHER)
 
 
+def _codes(names: str) -> set[int]:
+    return {field_code(name, is_citation=False) for name in names.split()}
+
+
+_PERSONS = _codes("name fullname customer customername contact contactname person client clientname patient employee")
+_CONTACTS = _codes("address address1 street streetaddress email emailaddress phone phonenumber telephone dob birthdate")
+
+
 def record_columns(names: Sequence[str], is_citation: bool) -> list[str]:
     """Those that describe the thing itself, in an order that does not depend on the file's."""
     names = [name for name in names if not KNOWN_TASK.fullmatch(name)]
@@ -80,8 +93,13 @@ def record_texts(values: Sequence[Any], codes: Sequence[int]) -> list[str]:
     """Of the columns that `record_columns` gives. Of two for one field the first counts, but for venues and pages."""
     texts = []
     filled = set()
+    is_person = not _CONTACTS.isdisjoint(codes)  # a product's name may have a comma too
     for value, code in zip(values, codes, strict=True):
         texts.append("" if code in filled else "\n".join(_leaves(canonical(value))))
+        if code >= FIRST_OTHER and not texts[-1].isascii():
+            texts[-1] = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", texts[-1])))
+        if is_person and code in _PERSONS and (name := _SURNAME_FIRST.fullmatch(texts[-1])):
+            texts[-1] = f"{name[2]} {name[1]}"
         if texts[-1] and code < FIRST_OTHER and code not in (VENUE, PAGES):
             filled.add(code)
     return texts

@@ -225,3 +225,18 @@ def test_odd_fields_are_read_in_time():
     odd = ["[" * 50_000, "a [b] " * 20_000, "A. " * 50_000, "9" * 50_000, "\u0301", "?", "\ufdfa x", {"a": ["b", 1]}]
     rows = [dict.fromkeys([*FOUR, *PLACE, "doi", "shelf"], value) | {"id": copy} for value in odd for copy in (0, 1)]
     assert run(rows, preset="records").gone == {row + 1: row for row in range(0, len(rows), 2)}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "merged"),
+    [
+        ("Jos\u00e9 Garc\u00eda", "Jose Garcia", True),
+        ("John Smith", "Smith, John", True),
+        ("Ann van Dyke", "van Dyke, Ann", True),
+        ("John Smith Jr", "John Smith, Jr", True),
+        ("John Smith", "Smith, Mary", False),
+    ],
+)
+def test_a_name_may_lack_its_accents_or_have_the_surname_first(first, second, merged):
+    rows = [{"name": name, "address": "12 Main St", "city": "Reno"} for name in (first, second)]
+    assert run(rows, preset="records").gone == ({1: 0} if merged else {})
