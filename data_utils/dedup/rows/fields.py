@@ -143,6 +143,7 @@ class Plan:
         others = [name for name in names if KNOWN_TASK.fullmatch(name)] if self.is_record else names
         self._tasks = TaskColumns(() if layout.text_columns else others, {} if layout.text_columns else roles)
         self.equal = [name for name in self._tasks.names if name not in self.compared]
+        self.doubtful = [] if self._columns else self._tasks.doubtful
 
     def read(self, row: Mapping[str, Any]) -> Fields:
         if not self._columns:

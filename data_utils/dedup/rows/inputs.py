@@ -104,11 +104,15 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
 
 def _log_columns(source: str, layout: Layout) -> None:
     plan = plan_of(layout, layout.names)
-    ignored = [name for name in layout.names if name not in plan.compared and name not in plan.equal]
-    if plan.compared and (plan.equal or ignored):
+    ignored = [name for name in layout.names if name not in (*plan.compared, *plan.equal, *plan.doubtful)]
+    if plan.compared and (plan.equal or ignored or plan.doubtful):
         text = f"compares {listed(plan.compared)}"
         text += f" as text, requires equal {listed(plan.equal)}" if plan.equal else ""
         text += f"{',' * bool(plan.equal)} and ignores {listed(ignored)}" if ignored else ""
+        if plan.doubtful:
+            text += (
+                f". A passage in {listed(plan.doubtful)} counts, as does a topic or the like in a row with no answer"
+            )
         logger.info("%s: %s. --text_column names others.", printable(source), text)
 
 

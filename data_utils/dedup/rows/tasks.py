@@ -7,11 +7,22 @@ import base64
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
-from data_utils.dedup.rows.column_names import MEDIA_SUFFIX, TASK_KEY, Use, use_beside_text, use_of, words_in
+from data_utils.dedup.rows.column_names import (
+    MEDIA_SUFFIX,
+    TASK_KEY,
+    Use,
+    may_be_asked,
+    may_hold_a_passage,
+    use_beside_text,
+    use_of,
+    words_in,
+)
 from data_utils.examples.cells import flag_of, is_list, is_missing, plain, written_value
 from data_utils.examples.columns import USUAL_PROMPT_NAMES, Column
 from data_utils.examples.conversation import Example
@@ -27,6 +38,23 @@ _REFERENCES = frozenset({"answer", "solution"})
 _RENDERINGS = frozenset({*USUAL_PROMPT_NAMES, "text", "raw_prompt"}) - _REFERENCES
 _LOADER_ROLES = {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected", "tools": "tools", "kto_tag": "weight"}
 _NO_CHANCE_MATCH = 20  # characters
+_ANSWER_KEY = re.compile(
+    r"ground.?truths?|(\w+_)?(answer|solution)s?|reward.?(model|spec)|tests|test.?(list|cases)", re.I
+)
+_LOWER_CASE_WORD = re.compile(r"(?<!\S)[^\W\d_A-Z]+[,;:.!?]?(?!\S)")
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+_LONGEST_NAME = 4  # words in lower case
+_LONGEST_UNSPACED_NAME = 11  # characters
+_BLANK_LINES = re.compile(r"\A\s*\n")
+_CODE = re.compile(r"[\n=(){}\[\];#]|^(\t|  )\s*[a-z_@]")
+
+
+class Beside(Enum):
+    """What a cell stands beside. The less that shows of the task, the more of the cells count."""
+
+    TEXT = auto()
+    ANSWER = auto()
+    PROMPT = auto()  # with no answer to show that two tasks are the same
 
 
 class TaskColumns:
@@ -43,6 +71,10 @@ class TaskColumns:
         use = use_beside_text if "text" in roles else use_of
         self._others = [name for name in names if name not in self._whole and use(name) != Use.BOOKKEEPING]
         self.names = [name for name in self._others if use_of(name) not in HINTS]  # those that always count
+        self._answers = [name for name in names if _ANSWER_KEY.fullmatch(name)]
+        ignored = [name for name in names if name not in self._whole and use(name) == Use.BOOKKEEPING]
+        ignored = [name for name in ignored if "text" not in roles and all(name != path.name for path in self._paths)]
+        self.doubtful = [name for name in ignored if may_be_asked(name) or may_hold_a_passage(name)]
         self._is_kto = self._by_getters or plain(str(roles.get("chosen"))) == "completion"
 
     def read(self, row: Mapping[str, Any], example: Example | None = None) -> list[str]:
@@ -56,11 +88,16 @@ class TaskColumns:
         if example is None or example.text is not None:
             return [cell_digest(name, value) for name, value in cells.items()]
         cells |= {name: row.get(name) for name, role in self._whole.items() if self._is_left_out(role, row, example)}
+        has_answer = (example.chosen and example.chosen.text.strip()) or any(
+            canonical(row[name]) for name in self._answers
+        )
+        beside = Beside.ANSWER if has_answer else Beside.PROMPT
+        cells |= {name: row[name] for name in self.doubtful if _holds_a_task(name, row[name], beside)}
         turns = (*example.prompt, example.chosen, example.rejected)
         texts = [text for turn in turns if turn and (text := turn.content.strip())] if cells else []
         if self._by_getters:
             cells = {name: value for name, value in cells.items() if not _was_read(name, value, texts)}
-        return [cell_digest(name, value, texts) for name, value in cells.items()]
+        return [cell_digest(name, value, texts, beside) for name, value in cells.items()]
 
     def _is_left_out(self, role: str, row: Mapping[str, Any], example: Example) -> bool:
         """Whether a column has a role, and yet the example does not show it: a list of references, or a class."""
@@ -91,10 +128,10 @@ def task_of(digests: Iterable[str], media: Sequence[Any] = ()) -> str | None:
     return "".join(sorted(digests)) + (cell_digest("media", media) if media else "") or None
 
 
-def cell_digest(name: str, value: Any, texts: Sequence[str] = ()) -> str:
+def cell_digest(name: str, value: Any, texts: Sequence[str] = (), beside: Beside = Beside.TEXT) -> str:
     """Empty for a cell that holds nothing of the task. `texts` are the row's turns."""
     try:
-        counted = _counted(name, value, texts)
+        counted = _counted(name, value, texts, beside)
         written = "" if counted is None else json.dumps(counted, sort_keys=True)
     except RecursionError:  # text may spell a value that is nested without end
         written = ascii(value) if isinstance(value, str) else "nested"
@@ -106,19 +143,21 @@ def _key(name: str) -> str:
     return ascii("".join(words_in(name)) or name)
 
 
-def _counted(name: str, value: Any, texts: Sequence[str]) -> Any:
+def _counted(name: str, value: Any, texts: Sequence[str], beside: Beside) -> Any:
     """The part of a cell that counts, in its canonical form."""
     use = use_of(name)
     if use == Use.BOOKKEEPING:
-        return None
+        return canonical(_parsed(value)) if beside != Beside.TEXT and _holds_a_task(name, value, beside) else None
     if use == Use.LOCATION:
         places = _parsed(value)
         return canonical(places) if any(_MEDIA.search(str(each)) for each in _as_list(places)) else None
-    if use == Use.METADATA:
-        return None if isinstance(value, str) and not _METADATA_HINT.search(value) else _task_keys(_parsed(value))
+    if use == Use.METADATA and beside == Beside.TEXT and isinstance(value, str) and not _METADATA_HINT.search(value):
+        return None
     value = _parsed(value)
-    if use == Use.MIXED and isinstance(value, Mapping):
-        return _filled((key, _counted(str(key), item, texts)) for key, item in value.items())
+    if use == Use.METADATA and not (beside == Beside.PROMPT and isinstance(value, Mapping)):
+        return _task_keys(value, texts, beside)
+    if use != Use.TASK and isinstance(value, Mapping):
+        return _filled((key, _counted(str(key), item, texts, beside)) for key, item in value.items())
     if texts and isinstance(value, str) and plain(name) in _RENDERINGS:
         for text in texts:  # of a prompt that is given twice, only its template is left
             for paragraph in [text] if text in value else text.split("\n\n"):
@@ -127,12 +166,41 @@ def _counted(name: str, value: Any, texts: Sequence[str]) -> Any:
     return canonical(value)
 
 
-def _task_keys(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return None
-    return _filled(
-        (key, canonical(item) if KNOWN_TASK.fullmatch(str(key)) else _task_keys(item)) for key, item in value.items()
+def _holds_a_task(name: str, value: Any, beside: Beside) -> bool:
+    """Of a cell beside a prompt, in spite of its bookkeeping name."""
+    if may_be_asked(name) and beside == Beside.PROMPT:
+        return True
+    is_one_word = isinstance(value, str) and value.isascii() and " " not in value and "\n" not in value
+    return not is_one_word and may_hold_a_passage(name) and _is_passage(_parsed(value))
+
+
+def _task_keys(value: Any, texts: Sequence[str], beside: Beside) -> Any:
+    """Of metadata, what is known to hold a task, and beside a prompt any passage."""
+
+    def counted(key: str, item: Any) -> Any:
+        if KNOWN_TASK.fullmatch(key):
+            return canonical(item)
+        if beside != Beside.TEXT and not isinstance(item, Mapping) and _is_passage(item):
+            return _counted(key, item, texts, beside)
+        return _task_keys(item, texts, beside)
+
+    return (
+        _filled((key, counted(str(key), item)) for key, item in value.items()) if isinstance(value, Mapping) else None
     )
+
+
+def _is_passage(value: Any) -> bool:
+    """Whether it is running text or lines of code, or holds some. A name has few words, or capitalises them."""
+    if isinstance(value, Mapping):
+        return any(map(_is_passage, value.values()))
+    if not isinstance(value, str):
+        return is_list(value) and any(map(_is_passage, value))
+    text = value.strip()
+    if "\n" in text or len(_UNSPACED.findall(text)) > _LONGEST_UNSPACED_NAME:
+        return True
+    words = len(_LOWER_CASE_WORD.findall(text))
+    is_sentence = words > 0 and text.rstrip("\"')").endswith((".", "!", "?")) and not text.endswith(" et al.")
+    return is_sentence or words > _LONGEST_NAME or len(text.split()) > 3 * _LONGEST_NAME
 
 
 def _parsed(value: Any) -> Any:
@@ -150,9 +218,10 @@ def _as_list(value: Any) -> Any:
 def canonical(value: Any) -> Any:
     """Text, or lists and objects of it. None for all that is empty."""
     if isinstance(value, str):
+        value = _unpadded(unicodedata.normalize("NFC", value))
         if whole := _WHOLE_NUMBER.fullmatch(value):  # pandas makes floats of a column that has a gap
             return whole[1]
-        return _FLAGS.get(value, value) if value.strip() else None
+        return _FLAGS.get(value, value) or None
     if isinstance(value, Mapping):
         return _filled((key, canonical(item)) for key, item in value.items())
     if isinstance(value, bytes):
@@ -164,6 +233,15 @@ def canonical(value: Any) -> Any:
     if hasattr(value, "tobytes") and getattr(value, "ndim", None) != 0:  # a decoded image, whose text is an address
         return [str(getattr(value, "shape", value.size)), hashlib.blake2b(value.tobytes()).hexdigest()]
     return canonical(value.tolist() if hasattr(value, "tolist") else str(value))
+
+
+def _unpadded(text: str) -> str:
+    """Code keeps its indentation."""
+    text = text.rstrip()
+    if not text[:1].isspace():
+        return text
+    text = _BLANK_LINES.sub("", text)
+    return text if _CODE.search(text) else text.lstrip()
 
 
 def _filled(items: Iterable[tuple[Any, Any]]) -> dict[str, Any] | None:

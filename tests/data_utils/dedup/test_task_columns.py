@@ -276,3 +276,92 @@ def test_the_first_line_says_what_is_done_with_each_column(caplog):
     assert (
         'compares "question", "answer" as text, requires equal "choices", and ignores "id", "url"' in caplog.messages[0]
     )
+
+
+CRAWLS = {
+    "HTTP": "fetch_time offset status content_type mime charset ip http_status Content-Length user_agent server etag",
+    "WARC": "warc_offset warc_record_offset WARC-Target-URI warc_headers content_mime_type snapshot_type crawl_depth",
+    "The Stack": """hexsha max_stars_repo_name max_issues_repo_head_hexsha max_forks_repo_licenses avg_line_length
+        alphanum_fraction branch_name license_type src_encoding is_vendor is_generated length_bytes copies line_max""",
+    "filters": "language_id_whole_page_fasttext bff_contained_ngram_count_before_dedupe symbol_ratio pii collection",
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("crawl", CRAWLS)
+def test_the_columns_of_a_crawl_keep_no_pages_apart(name, crawl):
+    rows = [BASES["text"] | dict.fromkeys(CRAWLS[crawl].split(), value) for value in "12"]
+    assert tasks(save(name, rows)) == [None, None]
+
+
+def test_the_columns_of_a_chat_log_keep_no_dialogues_apart():
+    names = "embedding prompt_embeddings lang_conf reviewed_by writtenBy hashed_ip status used_in_training fetch_time"
+    rows = [BASES["dialogue"] | dict.fromkeys(names.split(), value) for value in "12"]
+    assert tasks(save("in.jsonl", rows)) == [None, None]
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize(
+    "column", ["sort_by", "divided_by", "answer_offset", "start_time", "sentiment", "git_diff", "toxic"]
+)
+def test_names_that_only_look_like_those_of_a_crawl_count(base, column):
+    assert firsts(save("in.jsonl", [BASES[base] | {column: value} for value in "121"])) == [0, 1, 0]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("column", "first", "second"),
+    [
+        ("note", "54M, chest pain, 30 pack-years, smokes daily.", "61F, smokes ten a day since 1990."),
+        ("source", "The council met on Tuesday and approved the budget", "A storm closed the ferry line for two days"),
+        ("sources", ["It rained."], ["It snowed."]),
+        ("src", "a = 1\nb = 2", "a = 1\nb = 3"),
+        ("source", "\u96e8" * 20, "\u96ea" * 20),
+        ("metadata", {"story": "It rained."}, {"story": "It snowed."}),
+    ],
+)
+def test_a_passage_counts_beside_a_prompt_whatever_its_column_is_called(name, column, first, second):
+    for base, expected in (("answered", [0, 1, 0]), ("dialogue", [0, 1, 0]), ("text", [0, 0, 0])):
+        assert firsts(save(name, [BASES[base] | {column: value} for value in (first, second, first)])) == expected
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("column", ["language", "topic", "count", "word_count", "num_words", "repo", "metadata"])
+def test_a_description_counts_only_where_no_answer_shows_the_task(name, column):
+    values = [{"grid": each} if column == "metadata" else each for each in "373"]
+    for answer, expected in (({}, [0, 1, 0]), ({"response": "Yes"}, [0, 0, 0]), ({"ground_truth": "4"}, [0, 0, 0])):
+        assert firsts(save(name, [{"prompt": text(0), **answer, column: value} for value in values])) == expected
+
+
+def test_ids_dates_and_the_names_of_sources_keep_no_prompts_apart():
+    sources = ["Acme Data Inc.", "grade school math", "Cobbe et al.", "https://a.org/it-is-a-long-way-to-go.", "a/b_c"]
+    rows = [
+        {"prompt": text(0), "source": source, "license": f"It is free for {at} days.", "metadata": {"id": at}}
+        | dict.fromkeys(["id", "date", "url", "n_tokens", "view_count", "lang_conf"], at)
+        for at, source in enumerate(sources)
+    ]
+    assert tasks(save("in.jsonl", rows)) == [None] * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_equal"),
+    [
+        ("Mars", "Mars ", True),
+        ("Mars", "  Mars\u00a0\n", True),
+        ("4", " 4.0 ", True),
+        ("caf\u00e9", "cafe\u0301", True),
+        ("if a:\n    b", "\nif a:\n    b\n", True),
+        ("x2", "x\u00b2", False),
+        ("return x", "    return x", False),
+        ("X = 1", " X = 1", False),
+        ("A\nB", "  A\nB", False),
+    ],
+)
+def test_padding_and_normal_form_do_not_count_but_indentation_does(first, second, are_equal):
+    assert (cell_digest("choices", [first]) == cell_digest("choices", [second])) == are_equal
+
+
+def test_the_first_line_does_not_call_a_column_ignored_that_may_count(caplog):
+    caplog.set_level(logging.INFO, "data_utils")
+    run([{"id": 1, "prompt": "Why?", "note": "a"}])
+    assert 'ignores "id". A passage in "note" counts' in caplog.messages[0]
