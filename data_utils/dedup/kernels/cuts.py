@@ -160,7 +160,7 @@ def _can_stand_alone(own: Side, holders: Array, taken: Array, judge: Judge) -> b
                 beside += step
             if 0 <= beside < own.size and not taken[beside] and own.forms[beside] & ASKS:
                 return False
-    if not own.traits & form.TASK:
-        return True
-    # The passage may be the instruction, or the context of one.
-    return not np.any(own.forms[taken] & ASKS) and not (size < taken.sum() and flags_in(rest.forms, 0, size) & ASKS)
+    is_task = own.traits & form.TASK != 0
+    is_instruction = (is_task or taken[0]) and np.any(own.forms[taken] & ASKS)
+    is_context = is_task and size < taken.sum() and flags_in(rest.forms, 0, size) & ASKS != 0
+    return not is_instruction and not is_context

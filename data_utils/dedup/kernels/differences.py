@@ -9,20 +9,19 @@ from data_utils.dedup.kernels.edit_kinds import (
     DECISIVE,
     DOUBTFUL,
     FEW_WORDS,
-    FILLER,
     NOISE,
     SLIP,
     edit_at,
     has_content,
-    is_one_unknown,
+    is_idle,
     is_watched,
     kind_of,
 )
 from data_utils.dedup.kernels.hashing import U64, Array, equal, find_slot, kernel
-from data_utils.dedup.kernels.sides import ANSWER, PLAIN, Judge, Side, chosen_of, is_related, vocabulary_of
+from data_utils.dedup.kernels.sides import PLAIN, Judge, Side, chosen_of, is_related, vocabulary_of
 from data_utils.dedup.kernels.writing import differ_in_code, differ_in_writing
 
-# How much two texts share. An EXCERPT may lack the other's start and end. LOOSE ones may differ in typing alone.
+# How much two texts share. An EXCERPT may lack the other's start and end. LOOSE ones may differ in idle edits alone.
 COPY, CLOSE, EXCERPT, LOOSE = range(4)
 _REMEMBERED = 64  # edits
 
@@ -45,8 +44,7 @@ def differ(own: Side, other: Side, role: int, likeness: int, judge: Judge) -> bo
         if likeness == EXCERPT and not len(edit.new.tokens) and not (edit.start and edit.to_the_end):
             continue
         kind = kind_of(edit, own, judge)
-        is_certain = (kind == FILLER and role <= ANSWER) or (kind == SLIP and is_one_unknown(edit.new, edit.old, judge))
-        if kind == DECISIVE or (likeness == LOOSE and not is_certain):
+        if kind == DECISIVE or (likeness == LOOSE and not is_idle(edit, kind, judge)):
             return True
         if kind == NOISE and edit.added and edit.dropped:
             if role == PLAIN and max(edit.added, edit.dropped) > FEW_WORDS:

@@ -61,12 +61,13 @@ def edit_at(own: Side, other: Side, place: Array, role: int) -> Edit:
     if role in (WITNESSED, PROMPT) and start and own.forms[start - 1] & form.ANSWERS:
         role = ANSWER
     is_task = (own.traits | other.traits) & form.TASK != 0 and role != ANSWER
-    if is_whole and end - start == 1 and len(old.tokens) > FEW_WORDS and _is_broken_off(own, start, role):
+    if is_whole and end - start == 1 and len(old.tokens) >= _SHORTEST_PASSAGE and _is_broken_off(own, start, role):
         new = part_of(own, start, start)
     asks = flags_in(new.forms, 0, len(new.forms))
-    if len(new.tokens) or end < len(own.tokens):  # a request that is merely lost with the end leaves no other task
+    if len(new.tokens) or (end < len(own.tokens) and (start or own.traits & form.TASK)):  # else it is merely truncated
         asks |= flags_in(old.forms, 0, len(old.forms))
-    if not len(new.tokens) and start and not old.forms[0] & OPENS and (is_task or end < len(own.tokens)):
+    is_a_clause = not len(new.tokens) and len(old.tokens) <= _SHORT_SENTENCE
+    if is_a_clause and start and not flags_in(old.forms, 0, len(old.forms)) & OPENS:
         asks |= own.forms[start - 1]
     added, dropped, _ = surplus(new.tokens, old.tokens, WORD, False)
     before = start if is_whole else own.size
@@ -78,8 +79,9 @@ def edit_at(own: Side, other: Side, place: Array, role: int) -> Edit:
 @kernel
 def _is_broken_off(own: Side, token: int, role: int) -> bool:
     """Whether it may be half a word at the start or the end of a truncated text."""
-    is_plain_word = own.tokens[token] & 3 == WORD and not own.forms[token] & (LITERAL | (form.CASE if role else 0))
-    return role <= ANSWER and token in (0, own.size - 1) and is_plain_word and not own.traits & form.TASK
+    may_be_a_slot = ASKS | LITERAL | (form.CASE if role == ANSWER or own.traits & form.TASK else 0)
+    is_plain_word = own.tokens[token] & 3 == WORD and not own.forms[token] & may_be_a_slot
+    return role <= ANSWER and token in (0, own.size - 1) and is_plain_word and not own.traits & form.LABELLED
 
 
 @kernel
@@ -110,7 +112,7 @@ def kind_of(edit: Edit, own: Side, judge: Judge) -> int:
         return FILLER
     if doubt == FILLER and _is_misspelt(new, old, judge):
         is_slot = edit.role == PROMPT or (edit.role == PLAIN and edit.asks and _has_name(new))
-        return DOUBTFUL if (is_slot or not flags & form.LONG_WORD) and not is_one_unknown(new, old, judge) else SLIP
+        return DOUBTFUL if (is_slot or not flags & form.LONG_WORD) and not _is_one_unknown(new, old, judge) else SLIP
     if edit.role == PROMPT:
         return DECISIVE
     is_large = max(edit.added, edit.dropped) > FEW_WORDS
@@ -126,6 +128,19 @@ def kind_of(edit: Edit, own: Side, judge: Judge) -> int:
         return PASSAGE
     is_instruction = doubt == FILLER and _is_in_a_short_outer_sentence(edit, own, judge)
     return DOUBTFUL if is_instruction or _may_fill_a_slot(edit, judge) else max(doubt, NOISE)
+
+
+@kernel
+def is_idle(edit: Edit, kind: int, judge: Judge) -> bool:
+    """Whether it is so surely harmless that the texts need have less in common."""
+    if kind == SLIP:
+        return _is_one_unknown(edit.new, edit.old, judge)
+    if kind != NOISE or max(edit.added, edit.dropped) != 1 or edit.asks:
+        return kind == FILLER and edit.role <= ANSWER
+    if edit.role == ANSWER:
+        return edit.size >= _SHORTEST_EXCERPT
+    has_any_content = has_content(edit.new, judge) or has_content(edit.old, judge)
+    return edit.role == PLAIN and edit.size > ONE_SENTENCE and not has_any_content
 
 
 @kernel
@@ -160,12 +175,13 @@ def _may_fill_a_slot(edit: Edit, judge: Judge) -> bool:
     """Whether a few plain words may be what a template was filled with."""
     new = edit.new
     old = edit.old
+    is_statement = edit.role == PLAIN and edit.size <= ONE_SENTENCE
     is_known = old.traits & form.KNOWN != 0
     is_at_an_edge = edit.to_the_end < _SHORT_TEXT or (edit.is_task and edit.start < _SHORT_TEXT)
     if not edit.added + edit.dropped:  # the same words in another order
         return edit.asks or edit.is_task or edit.role != PLAIN
     if not edit.added or not edit.dropped:
-        is_telling = (edit.asks and is_at_an_edge) or (edit.size <= _SHORT_TEXT and (_has_name(new) or _has_name(old)))
+        is_telling = (edit.asks and is_at_an_edge) or (is_statement and (_has_name(new) or _has_name(old)))
         return is_telling and (has_content(new, judge) or has_content(old, judge))
     if _has_opposites(new, old, judge) and (edit.asks or is_watched(edit)):
         return True
@@ -175,7 +191,7 @@ def _may_fill_a_slot(edit: Edit, judge: Judge) -> bool:
         return True
     if _has_name(new) and (_has_name(old) or not is_known) and is_watched(edit):
         return True
-    if edit.role == PLAIN and edit.size <= ONE_SENTENCE:
+    if is_statement:
         return True
     return edit.to_the_end < (FEW_WORDS if edit.role == ANSWER else _ENDING) and (edit.is_task or edit.role != PLAIN)
 
@@ -243,7 +259,7 @@ def _is_misspelt(new: Side, old: Side, judge: Judge) -> bool:
 
 
 @kernel
-def is_one_unknown(new: Side, old: Side, judge: Judge) -> bool:
+def _is_one_unknown(new: Side, old: Side, judge: Judge) -> bool:
     """Whether the corpus has just one of two words elsewhere. "Trail" is no misspelling of "trial"."""
     first = judge.weights[slot_of(new.tokens[0])]
     second = judge.weights[slot_of(old.tokens[0])]

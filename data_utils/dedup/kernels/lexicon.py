@@ -11,9 +11,8 @@ from data_utils.dedup.kernels.hashing import U64, Array, find_slot, inner
 # Long lists of words are easier to read as text.
 # ruff: noqa: SIM905
 
-FUNCTION, FILLER, ABBREVIATION, INTERROGATIVE, IMPERATIVE, POINTER, QUESTION_LABEL, ANSWER_LABEL, ANAPHOR, OPPOSITE = (
-    range(10)
-)
+FUNCTION, FILLER, ABBREVIATION, ANAPHOR, OPPOSITE = range(5)
+INTERROGATIVE, IMPERATIVE, POINTER, LEAD_IN, QUESTION_LABEL, ANSWER_LABEL = range(5, 11)
 # These open more footers and statements than instructions.
 _EVERYDAY = "add check given let print read return say take think use".split()
 _WORDS = {
@@ -23,6 +22,7 @@ _WORDS = {
     ABBREVIATION: "vs etc cf approx no fig al pp vol eg ie ca est dept calif messrs lieut comdr assoc figs".split(),
     INTERROGATIVE: "what which who whom whose when where why how".split(),
     IMPERATIVE: [*(word for word in word_lists.COMMANDS if word not in _EVERYDAY), "请"],
+    LEAD_IN: "according based considering from given now using 根".split(),  # a request may follow its comma
     POINTER: ["above", "below"],
     ANAPHOR: "he she they his her their then but however therefore also 他 她".split(),
     QUESTION_LABEL: "question q instruction input task prompt query problem user human 题 问".split(),

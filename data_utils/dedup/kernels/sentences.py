@@ -117,6 +117,9 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array) -> 
                 lexicon, words.FUNCTION, tokens[token - 1]
             )
         ends_paragraph |= breaks > 0 and is_indented and not is_lower and stop != 0
+        ends_paragraph |= (
+            breaks > 0 and token > 0 and (forms[token - 1] | forms[min(token, text.size - 1)]) & form.CODE != 0
+        )
         if stop == ord("?"):  # whether or not a sentence can be shown to open here
             add_flags(forms, max(opening, asked), token, ASKS)
             asked = token
@@ -132,13 +135,14 @@ def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array) -> 
                 in_quotes = False
             if not is_end:
                 forms[token] |= OPENS | form.INTRODUCED * has_colon
-        if not is_end and (token == opening or has_pause or stop or breaks):
+        if not is_end and not forms[token] & form.LITERAL and (token == opening or has_pause or stop or breaks):
             verb = token + (token + 1 < text.size and is_listed(lexicon, words.FILLER, tokens[token]))
             is_polite = verb > token and forms[token] & form.LONG_WORD != 0
-            is_opening = token == opening or has_pause or not is_lower
+            is_led_in = has_colon or not opening or is_listed(lexicon, words.LEAD_IN, tokens[opening])
+            is_opening = token == opening or (is_led_in if has_pause else not is_lower)
             commands |= is_opening and is_listed(lexicon, words.IMPERATIVE, tokens[verb if is_polite else token])
             commands |= class_at(folded, end) == char.UNSPACED and is_listed(lexicon, words.IMPERATIVE, tokens[token])
-            is_main_clause = token == opening or has_colon or (breaks > 0 and stop != 0) or (has_pause and not opening)
+            is_main_clause = token == opening or has_colon or (breaks > 0 and stop != 0) or (has_pause and is_led_in)
             commands |= not token and text.size > 1 and _opens_a_role(folded)
             wonders |= is_main_clause and is_listed(lexicon, words.INTERROGATIVE, tokens[token])
     add_flags(forms, answer, text.size, form.ANSWERS)
@@ -168,7 +172,8 @@ def _mark_at(folded: Array, at: int) -> int:
     before = class_at(folded, at - 1)
     if code in (ord(","), ord("."), ord("?"), ord("!"), ord(":"), ord(";")):
         after = at + 1
-        while after < at + 4 and char.BRACKET <= class_at(folded, after) <= char.PUNCTUATION:
+        lowest = char.STOP if code == ord(",") else char.BRACKET
+        while after < at + 4 and lowest <= class_at(folded, after) <= char.PUNCTUATION:
             after += 1
         ends = class_at(folded, after) >= char.NEWLINE or char.UNSPACED in (before, class_at(folded, after))
         return 0 if ends and (before < char.NEWLINE or code != ord(".")) else code

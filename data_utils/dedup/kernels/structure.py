@@ -15,6 +15,7 @@ _TOKENS_PER_SIGN = 6
 _TOKENS_PER_CELL = 3
 _STRUCTURED_SHARE = 0.3
 _FEWEST_LINES = 2  # that directly follow another
+_LINES_PER_STOP = 12  # wrapped prose has more lines that end a sentence
 _LONGEST_FIELD = 30
 _NOTHING, _SIGN, _SEPARATOR = range(3)
 
@@ -56,6 +57,7 @@ def mark_structure(text: Text, forms: Array) -> int:
         is_code |= in_block or line.blocks > 0
         if line.blocks and not in_block:
             has_fence = code_at(folded, first) == ord("`")
+        is_item = _is_bullet(folded, first) or (line.after > line.token and _is_numbered(text, line))
         if line.after > line.token:
             forms[line.token] |= OPENS_LINE
             if _is_numbered(text, line):
@@ -72,7 +74,7 @@ def mark_structure(text: Text, forms: Array) -> int:
             prose_tokens += line.after - line.token
         has_literal |= is_code or line.signs > 0
         has_markup |= is_code or line.has_markup or _opens_other_comment(folded, first)
-        adjacent_lines += after_line
+        adjacent_lines += after_line and not is_item
         stops += _ends_a_sentence(folded, line.last)
         in_block ^= line.blocks % 2 == 1
         after_code = is_code and not (line.blocks > 0 and has_fence)
@@ -91,7 +93,7 @@ def mark_structure(text: Text, forms: Array) -> int:
     if code_tokens >= _STRUCTURED_SHARE * text.size:  # beside a fenced block, there is prose
         add_flags(forms, 0, text.size, CODE)
         traits = form.STRUCTURED
-    elif adjacent_lines >= _FEWEST_LINES and not has_fence and not (is_wordy and stops):
+    elif adjacent_lines >= _FEWEST_LINES and not has_fence and stops * _LINES_PER_STOP < adjacent_lines:
         traits = form.TERSE
     elif is_wordy and not has_markup and not has_fields:
         traits = form.PROSE

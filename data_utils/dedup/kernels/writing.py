@@ -41,7 +41,7 @@ def differ_in_writing(own: Side, other: Side, found: Array, role: int, is_copy: 
     """
     marks_tell = not len(found) and _marks_tell(own, other, role)
     if not other.traits & form.KNOWN:
-        may_have_marks = own.traits >> form.MARKS_SHIFT != 0 or role in (PLAIN, PROMPT)
+        may_have_marks = own.traits >> form.MARKS_SHIFT != 0 or (role in (PLAIN, PROMPT) and own.size > 0)
         return (marks_tell and may_have_marks and not is_copy) or depends_on_writing(own, role, judge)
     if marks_tell and (own.traits ^ other.traits) >> form.MARKS_SHIFT:
         return True

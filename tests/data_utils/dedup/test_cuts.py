@@ -75,6 +75,28 @@ def test_a_passage_that_the_rest_depends_on_stays():
     drawn = " ".join(random.Random(0).sample(context.lower().replace(".", "").split(), 40)).capitalize() + "."
     rows = [f"{context} {prose(1, 9)}", f"{context} {drawn}", f"{context}\nWhy is that? {prose(2, 9)}"]
     rows += [f"Summarise this.\n{context}\n{prose(3, 9)}", f"{context}\nInput: {prose(4, 9)}"]
+    rows += [f"{prose(5, 9)} He began so:\n\n{context}", f"{prose(6, 9)} {context} She left. {prose(7, 9)}"]
+    assert run(rows).texts == rows
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "You are a translator. {shared}\n{own}",
+        "{shared} Translate the text below.\n\n{own}",
+        "Review: {shared}\nSentiment: good\n\nReview: {own}\nSentiment:",
+        "Customer: {own}\nAgent: {shared}",
+        "1. {shared}\n2. {own}",
+        "/*\n * {own}\n *\n * {shared}\n */\npackage mill;",
+        "-- {own}\n-- {shared}\nmodule Mill where",
+        "summary: {own}\nbody: {shared}",
+        "17\t{own}\t{shared}",
+        "17,{own},{shared}",
+        "{own}\n<p>{shared}</p> More follows here.",
+    ],
+)
+def test_what_a_template_or_a_format_holds_is_not_cut(template):
+    rows = [template.format(shared=prose("shared", 7), own=prose(row, 9)) for row in range(3)]
     assert run(rows).texts == rows
 
 

@@ -92,6 +92,52 @@ def test_a_template_with_other_fillings_stays(slots, template, shape):
     assert run(rows).rows == rows
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("Count the verbs.", "Count the nouns."),
+        ("Shorten the text above.", "Lengthen the text above."),
+        ("Fasse den Absatz zusammen.", "Fasse den Titel zusammen."),
+        ("Label: spam", "Label: ham"),
+        ("Hypothesis: It is old.\nLabel: neutral", "Hypothesis: It is wet.\nLabel: neutral"),
+        ("Summary:", "Keywords:"),
+    ],
+)
+def test_a_text_with_another_instruction_or_label_at_its_end_stays(first, second):
+    rows = [f"{CONTEXT}\n{each}" for each in (first, second)]
+    assert run(rows).texts == rows
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("( [ ] )", "( [ ) ]"),
+        ("[]", "{}"),
+        ("(1,)", "(1)"),
+        ("~5", "5"),
+        ("!x", "!!x"),
+        ("6'", '6"'),
+        ("a..b", "a...b"),
+    ],
+)
+@pytest.mark.parametrize("answer", [{}, {"response": ANSWER}])
+def test_marks_that_a_prompt_asks_about_keep_it_apart(first, second, answer):
+    rows = [{"prompt": f"What can you say of {each} here?"} | answer for each in (first, second)]
+    restyled = {"prompt": rows[0]["prompt"].replace("here?", "here") + " "} | answer
+    assert run([*rows, restyled]).gone == {2: 0}
+
+
+@pytest.mark.parametrize("shape", ["text", "answer"])
+def test_scripts_without_operators_that_differ_in_one_word_stay(shape):
+    script = "\n".join(
+        [*(text(line, 4) for line in range(12)), "ufw allow ssh", "chmod -R go www", "ls -l", text(13, 4)]
+    )
+    rows = [script, script.replace("allow", "deny"), script.replace("-R", "-r"), script.replace("-l", "-a")]
+    rows += ["x=5\necho $x", "x = 5\necho $x", ".nav .item { top: 0 }", ".nav.item { top: 0 }"]
+    rows = list(map(SHAPES[shape], rows))
+    assert run([*rows, rows[1]]).gone == {8: 1}
+
+
 def test_a_slot_anywhere_in_a_prompt_keeps_it_apart():
     rows = [{"prompt": f"{prose(0, 20)} It is about {slot} today. {prose(1, 20)}"} for slot in TOPICS]
     assert run(rows).rows == rows
@@ -118,6 +164,8 @@ def test_other_questions_on_one_context_stay_whole(template, answer_sentences):
         "From the passage, extract the names.",
         "How much is 5 + 3?",
         "How much is 5 + 4?",
+        "Make this text shorter.",
+        "Make this text funnier.",
     ]
     rows = [
         template.format(context=CONTEXT, question=question, answer=prose(question, answer_sentences))
@@ -165,8 +213,17 @@ def test_pages_with_another_footer_or_a_lost_end_go():
         f"{CONTEXT}\nPosted in our news section today.",
         f"{CONTEXT}\nShare this story with friends.",
         CONTEXT[:-99],
+        CONTEXT[99:],
+        f"{CONTEXT}\nHome | About | Contact",
     ]
-    assert run(pages).gone == {1: 0, 2: 0}
+    assert run(pages[:3]).gone == {1: 0, 2: 0}
+    assert run([CONTEXT, *pages]).gone == dict.fromkeys(range(1, 6), 0)
+
+
+def test_a_short_answer_with_one_idle_word_changed_is_a_copy():
+    answer = text("answer", 24).split()
+    changed = [[*answer[:12], word, *answer[13:]] for word in ("rather", "not", "7")]
+    assert run([{"prompt": "Tell me", "response": " ".join(each)} for each in (answer, *changed)]).gone == {1: 0}
 
 
 def test_a_slip_in_a_prompt_is_known_by_the_corpus():
