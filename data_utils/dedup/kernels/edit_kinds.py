@@ -243,10 +243,12 @@ def _is_filler(new: Side, old: Side, judge: Judge) -> bool:
 
 @kernel
 def has_content(side: Side, judge: Judge) -> bool:
-    at = 0
-    while at < len(side.tokens) and is_function_word(side, at, judge):
-        at += 1
-    return at < len(side.tokens)
+    for at in range(len(side.tokens)):
+        if not is_function_word(side, at, judge):
+            return True
+        if side.forms[at] & ASKS and is_listed(judge.lexicon, words.INTERROGATIVE, side.tokens[at]):
+            return True
+    return False
 
 
 @kernel

@@ -11,8 +11,8 @@ from data_utils.dedup.kernels.hashing import U64, Array, find_slot, inner
 # Long lists of words are easier to read as text.
 # ruff: noqa: SIM905
 
-FUNCTION, FILLER, ABBREVIATION, ANAPHOR, OPPOSITE = range(5)
-INTERROGATIVE, IMPERATIVE, POINTER, LEAD_IN, QUESTION_LABEL, ANSWER_LABEL = range(5, 11)
+FUNCTION, FILLER, ABBREVIATION, ANAPHOR, UNIT, OPPOSITE = range(6)
+INTERROGATIVE, IMPERATIVE, POINTER, LEAD_IN, QUESTION_LABEL, ANSWER_LABEL = range(6, 12)
 # These open more footers and statements than instructions.
 _EVERYDAY = "add check given let print read return say take think use".split()
 _WORDS = {
@@ -24,6 +24,8 @@ _WORDS = {
     IMPERATIVE: [*(word for word in word_lists.COMMANDS if word not in _EVERYDAY), "请"],
     LEAD_IN: "according based considering from given now using 根".split(),  # a request may follow its comma
     POINTER: ["above", "below"],
+    # In another case, each is another unit.
+    UNIT: "kb mb gb tb pb kbps mbps gbps mw mwh mv ma mah mj mhz mpa mn mm mg ml ms nm pa".split(),
     ANAPHOR: "he she they his her their then but however therefore also 他 她".split(),
     QUESTION_LABEL: "question q instruction input task prompt query problem user human 题 问".split(),
     ANSWER_LABEL: "answer response output assistant inst solution".split(),

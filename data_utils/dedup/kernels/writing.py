@@ -5,6 +5,7 @@ import numpy as np
 from data_utils.dedup.kernels import forms as form
 from data_utils.dedup.kernels.forms import ASKS, CODE, LITERAL, flags_in
 from data_utils.dedup.kernels.hashing import Array, kernel
+from data_utils.dedup.kernels.lexicon import UNIT, is_listed
 from data_utils.dedup.kernels.sides import (
     CONTRASTED,
     ONE_SENTENCE,
@@ -120,19 +121,22 @@ def _is_request(side: Side, role: int) -> bool:
 @kernel
 def depends_on_writing(side: Side, role: int, judge: Judge) -> bool:
     """Whether it could differ from a text with the same tokens, of which nothing else is known."""
-    is_short = side.size <= ONE_SENTENCE
-    is_strict = role >= PROMPT or (is_short and role != WITNESSED)
+    is_short = side.size <= ONE_SENTENCE and role != WITNESSED
     for token in range(len(side.tokens)):
         flags = side.forms[token]
+        if not flags & (form.CASE | form.LOWER):
+            continue
         if flags & CODE and flags & LITERAL:
             return True
         if role == WITNESSED:
             continue
-        is_symbol = flags & LITERAL != 0 or _is_unit(side, token, judge)
-        if is_symbol and (is_strict or flags & form.INNER_CAPITAL or (flags & LITERAL and flags & form.CASE)):
-            return True
-        is_short_name = flags & form.CASE != 0 and flags & (form.OPENS | form.OPENS_LINE | form.LONG_WORD) == 0
+        is_letter = np.any(judge.letters == flags >> form.DETAIL_SHIFT)
+        is_variable = flags & LITERAL != 0 and (is_short or is_letter)
+        is_unit = _is_unit(side, token, judge) and (
+            is_listed(judge.lexicon, UNIT, side.tokens[token]) or (is_short and is_letter)
+        )
+        is_symbol = not flags & (form.OPENS | form.LONG_WORD) and (is_letter or flags & form.INNER_CAPITAL != 0)
         is_asked = role >= PROMPT or (flags & ASKS != 0 and _is_request(side, role))
-        if is_asked and is_short_name and not is_function_word(side, token, judge):
+        if is_variable or is_unit or (is_symbol and is_asked and not is_function_word(side, token, judge)):
             return True
     return False

@@ -221,7 +221,7 @@ def test_pages_with_another_footer_or_a_lost_end_go():
 
 
 def test_a_short_answer_with_one_idle_word_changed_is_a_copy():
-    answer = text("answer", 24).split()
+    answer = text("answer", 40).split()
     changed = [[*answer[:12], word, *answer[13:]] for word in ("rather", "not", "7")]
     assert run([{"prompt": "Tell me", "response": " ".join(each)} for each in (answer, *changed)]).gone == {1: 0}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from texts import prose, read, run
 
+from data_utils.dedup.store import ArrayFile
 from data_utils.errors import DataError
 
 FAULTS = sorted(Path(__file__).with_name("faults").iterdir())
@@ -38,6 +39,16 @@ def test_prose_and_dialogues_are_still_found():
         ("removed", "rows.jsonl"),
         ("cut", "later.jsonl"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "goes"), [("In 2019 NASA came.", True), ("It gave 5 MW.", False), ("x_n = 2", False)]
+)
+def test_a_copy_of_a_long_page_goes_unless_its_case_could_matter(ending, goes, monkeypatch):
+    page = f"{prose('long', 12)} {ending}"
+    run([page], index="own", output="first.jsonl")
+    monkeypatch.setattr(ArrayFile, "__contains__", lambda file, name: "/own/" not in file._url)  # as 0.1.0 stored it
+    assert bool(run([prose("other", 9), page], index="own").gone) == goes
 
 
 def test_repeating_a_run_brings_back_its_rows_and_completes_the_index():
