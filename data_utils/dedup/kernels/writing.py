@@ -131,7 +131,8 @@ def depends_on_writing(side: Side, role: int, judge: Judge) -> bool:
         if role == WITNESSED:
             continue
         is_letter = np.any(judge.letters == flags >> form.DETAIL_SHIFT)
-        is_variable = flags & LITERAL != 0 and (is_short or is_letter)
+        is_operand = flags & LITERAL != 0 and np.any(side.tokens[max(token - 1, 0) : token + 2] & 3 == NUMBER)
+        is_variable = flags & LITERAL != 0 and (is_short or (is_operand and not flags & form.LONG_WORD))
         is_unit = _is_unit(side, token, judge) and (
             is_listed(judge.lexicon, UNIT, side.tokens[token]) or (is_short and is_letter)
         )

@@ -266,8 +266,7 @@ def test_a_registered_data_set_is_judged_by_what_its_getters_leave_out():
 def test_training_sees_the_same_tasks(base, column, values):
     name = save("in.jsonl", [BASES[base] | {column: value} for value in values])
     found = [entry.fields.task for entry in inputs.example_entries(find_source(name, SourceOptions()), False)]
-    assert found == tasks(name)
-    assert list(map(found.index, found)) == ([0, 0, 0] if column == "id" else [0, 1, 0])
+    assert list(map(found.index, found)) == firsts(name) == ([0, 0, 0] if column == "id" else [0, 1, 0])
 
 
 def test_the_first_line_says_what_is_done_with_each_column(caplog):
