@@ -1,9 +1,7 @@
 """Hashes and tables that the other kernels share. Stored indexes depend on every constant in this package."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,14 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 U64 = np.uint64
 GOLDEN = U64(0x9E3779B97F4A7C15)
 _MIXERS = U64(0xBF58476D1CE4E5B9), U64(0x94D049BB133111EB)
-
-
-@cache
-def _stamp(module: str) -> str:
-    """A hash of a module of this package, and of those that it imports from here."""
-    source = Path(__file__).with_name(f"{module}.py").read_text("utf-8")
-    imported = re.findall(rf"(?m)^from {__package__}(?:\.| import )(\w+)", source)
-    return hashlib.sha256("".join([source, *map(_stamp, imported)]).encode()).hexdigest()
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
 
 def kernel(function: Function, **options: bool) -> Function:
@@ -33,7 +24,7 @@ def kernel(function: Function, **options: bool) -> Function:
     njit: Any = numba.njit  # its stubs lack these options
     compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     # numba watches only the kernel's own file, so after an upgrade it would run old code of those that it calls.
-    compiled._cache._cache_file._source_stamp = _stamp(function.__module__.rpartition(".")[2])
+    compiled._cache._cache_file._source_stamp = _SOURCES
     # numba would compile it again for every constant that another kernel passes.
     template = compiled.get_call_template
     compiled.get_call_template = lambda types, named: template(tuple(map(numba.types.unliteral, types)), named)
