@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dedup_corpus import read_texts
+from dedup_corpus import paws_rows, read_texts
 
 from data_utils.dedup import DedupConfig, config, deduplicate, pipeline, runners, signature
 from data_utils.dedup.kernels.token_sets import jaccard
@@ -54,11 +54,6 @@ def job_of(texts: Iterable[str], folder: str) -> Job:
 def rates(found: set[Any], true: set[Any]) -> str:
     precision, recall = len(found & true) / len(found), len(found & true) / len(true)
     return f"precision {precision:.4f}, recall {recall:.4f}, F1 {2 / (1 / precision + 1 / recall):.4f}"
-
-
-def paws_rows(folder: Path, language: str) -> list[list[str]]:
-    rows = [line.split("\t") for line in (folder / f"{language}.tsv").read_text().splitlines()[1:]]
-    return [row for row in rows if "NS" not in row[1:3]]
 
 
 def brute_force(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,6 @@ release on the PYTHONPATH: it uses only the public API.
 """
 
 import argparse
-import gzip
 import html
 import json
 import random
@@ -16,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dedup_corpus import read_texts, write_corpus
+from dedup_corpus import read_rows, read_texts, write_corpus
 
 from data_utils.dedup import DedupConfig, deduplicate
 
@@ -44,11 +43,6 @@ def main() -> None:
     arguments = parser.parse_args()
     for part in arguments.parts:
         globals()[part](arguments)
-
-
-def read_rows(path: str) -> list[Row]:
-    with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
-        return [json.loads(line) for line in file]
 
 
 def write_rows(path: Path, rows: list[Row]) -> Path:

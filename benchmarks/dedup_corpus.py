@@ -11,13 +11,18 @@ import numpy as np
 _REMEMBERED = 20_000
 
 
-def read_rows(path: str) -> list[dict[str, Any]]:
-    with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
+def read_rows(path: str | Path) -> list[dict[str, Any]]:
+    with (gzip.open if str(path).endswith(".gz") else open)(path, "rt") as file:
         return list(map(json.loads, file))
 
 
 def read_texts(path: str, column: str = "text") -> list[str]:
     return [row[column] for row in read_rows(path)]
+
+
+def paws_rows(folder: Path, language: str) -> list[list[str]]:
+    rows = [line.split("\t") for line in (folder / f"{language}.tsv").read_text().splitlines()[1:]]
+    return [row for row in rows if "NS" not in row[1:3]]
 
 
 def documents(sample: list[str], seed: int) -> Iterator[str]:

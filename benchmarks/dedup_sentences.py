@@ -7,7 +7,6 @@ The templates and the restated answers are labelled by the way they are made.
 """
 
 import argparse
-import gzip
 import json
 import re
 import tempfile
@@ -15,6 +14,8 @@ from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from dedup_corpus import paws_rows, read_rows
 
 from data_utils.dedup import DedupConfig, config, deduplicate
 
@@ -91,18 +92,8 @@ def labelled_sets(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Pai
         yield "PAWS-X, English to Chinese", list(translations(arguments.paws))
 
 
-def read_rows(path: Path) -> list[Row]:
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
-        return list(map(json.loads, file))
-
-
 def labelled(rows: list[Row], labels: dict[str, list[list[int]]]) -> list[Pair]:
     return [Pair(rows[one], rows[other], label == "same") for label, pairs in labels.items() for one, other in pairs]
-
-
-def paws_rows(folder: Path, language: str) -> list[list[str]]:
-    rows = [line.split("\t") for line in (folder / f"{language}.tsv").read_text().splitlines()[1:]]
-    return [row for row in rows if "NS" not in row[1:3]]
 
 
 def templates() -> Iterator[Pair]:

@@ -1,6 +1,6 @@
 """Finds where a text's sentences open, and which of them ask for something."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,96 +57,140 @@ def _mark_words(folded: Array, sums: Array, starts: Array, ends: Array, skips: A
         is_word_next = is_word
 
 
+class _Nesting(NamedTuple):
+    """Within brackets or quotation marks, no sentence opens."""
+
+    depth: int
+    in_quotes: bool
+
+
+class _Gap(NamedTuple):
+    """What stands between a token and the one before."""
+
+    start: int
+    end: int
+    stop: int  # its question mark, or else its last stop; 0 for none
+    breaks: int
+    may_end: bool  # a sentence, by its stop
+    has_pause: bool
+    has_colon: bool
+    is_indented: bool
+
+
 @inner
 def _mark_sentences(text: Text, tokens: Array, lexicon: Array, forms: Array) -> tuple[Any, bool]:
     """Also returns a hash of the marks that are no punctuation, and whether a question has a label."""
-    folded = text.folded
     forms[0] |= OPENS
     marks = U64(0)
-    is_labelled = False
+    nesting = _Nesting(0, False)
     opening = asked = 0
-    depth = 0  # of brackets and quotation marks, within which no sentence opens
-    in_quotes = False
-    commands = wonders = in_question = False
+    is_labelled = in_question = commands = wonders = False
     answer = text.size
     token = -1
     while token < text.size:
         token = text.skips[U64(token)] + 1 if token >= 0 else 0
         start = text.ends[U64(token - 1)] if token else 0
         end = text.starts[U64(token)]
-        if end - start <= 1 and 0 < token < text.size and (end == start or folded[U64(start)] >> 28 == char.SPACE):
+        is_blank = end == start or (end == start + 1 and text.folded[U64(start)] >> 28 == char.SPACE)
+        if is_blank and 0 < token < text.size:
             continue
-        stop = breaks = 0
-        has_stop = has_pause = has_colon = is_indented = False
-        for at in range(start, end):
-            kind = folded[at] >> 28
-            code = code_at(folded, at)
-            if kind == char.NEWLINE:
-                breaks += code != ord("\r") or code_at(folded, at + 1) != ord("\n")
-                is_indented = class_at(folded, at + 1) == char.SPACE and class_at(folded, at + 2) == char.SPACE
-            elif kind == char.STOP:
-                stop = code if stop != ord("?") else stop
-                has_stop |= not depth and not in_quotes and code > 127
-            elif code in (ord('"'), 0x201C, 0x201D, 0x201E, 0xAB, 0xBB):  # languages differ in which one opens
-                in_quotes = not in_quotes
-            elif code in (ord("("), ord("["), 0x300C):
-                depth += 1
-            elif code in (ord(")"), ord("]"), 0x300D):
-                depth = max(depth - 1, 0)
-            mark = _mark_at(folded, at) if kind < char.NEWLINE else 0
-            if mark:
-                marks = mix(marks + U64(mark) + (U64(token) << U64(32)))
-            has_pause |= code in (ord(","), ord(":"), ord(";"))
-            has_colon |= code == ord(":")
-            is_blank = kind >= char.NEWLINE or class_at(folded, at + 1) == char.UNSPACED
-            has_stop |= stop != 0 and is_blank and not depth and not in_quotes and not has_pause
-        if token and (has_colon or breaks or code_at(folded, start) == ord("]")) and _stands_apart(text, forms, token):
-            if has_colon and is_listed(lexicon, words.QUESTION_LABEL, tokens[token - 1]):
-                is_labelled = True
-                in_question = True
+        gap, nesting = _read_gap(text.folded, start, end, nesting)
+        marks = _with_marks(marks, text.folded, gap, token)
+        if token and _may_follow_a_label(text, forms, gap, token):
+            if gap.has_colon and is_listed(lexicon, words.QUESTION_LABEL, tokens[token - 1]):
+                is_labelled = in_question = True
                 answer = text.size
                 continue
             answer = token if is_listed(lexicon, words.ANSWER_LABEL, tokens[token - 1]) else answer
-        is_end = token == text.size
-        is_lower = not is_end and forms[token] & form.LOWER != 0
-        ends_paragraph = (
-            is_end or breaks > 1 or (breaks > 0 and (stop != 0 or not is_lower) and _is_unwrapped(text, start, end))
-        )
-        if ends_paragraph and token and breaks == 1 and not (is_end or stop or has_colon):
-            ends_paragraph = forms[token - 1] & form.LOWER == 0 or not is_listed(
-                lexicon, words.FUNCTION, tokens[token - 1]
-            )
-        ends_paragraph |= breaks > 0 and is_indented and not is_lower and stop != 0
-        ends_paragraph |= (
-            breaks > 0 and token > 0 and (forms[token - 1] | forms[min(token, text.size - 1)]) & form.CODE != 0
-        )
-        if stop == ord("?"):  # whether or not a sentence can be shown to open here
+        if gap.stop == ord("?"):  # whether or not a sentence can be shown to open here
             add_flags(forms, max(opening, asked), token, ASKS)
             asked = token
-        if token and (ends_paragraph or (has_stop and not is_lower and _is_end(text, tokens, lexicon, forms, token))):
-            points = is_listed(lexicon, words.POINTER, tokens[token - 1]) or (is_end and has_colon)
-            if commands or in_question or points or (wonders and not stop):
+        ends_paragraph = token > 0 and _ends_a_paragraph(text, tokens, lexicon, forms, gap, token)
+        if ends_paragraph or (token and gap.may_end and _ends_a_sentence(text, tokens, lexicon, forms, token)):
+            points = is_listed(lexicon, words.POINTER, tokens[token - 1]) or (token == text.size and gap.has_colon)
+            if commands or in_question or points or (wonders and not gap.stop):
                 add_flags(forms, opening, token, ASKS)
             opening = token
             commands = wonders = False
-            in_question &= not breaks
-            if ends_paragraph:
-                depth = 0
-                in_quotes = False
-            if not is_end:
-                forms[token] |= OPENS | form.INTRODUCED * has_colon
-        if not is_end and not forms[token] & form.LITERAL and (token == opening or has_pause or stop or breaks):
-            verb = token + (token + 1 < text.size and is_listed(lexicon, words.FILLER, tokens[token]))
-            is_polite = verb > token and forms[token] & form.LONG_WORD != 0
-            is_led_in = has_colon or not opening or is_listed(lexicon, words.LEAD_IN, tokens[opening])
-            is_opening = token == opening or (is_led_in if has_pause else not is_lower)
-            commands |= is_opening and is_listed(lexicon, words.IMPERATIVE, tokens[verb if is_polite else token])
-            commands |= class_at(folded, end) == char.UNSPACED and is_listed(lexicon, words.IMPERATIVE, tokens[token])
-            is_main_clause = token == opening or has_colon or (breaks > 0 and stop != 0) or (has_pause and is_led_in)
-            commands |= not token and text.size > 1 and _opens_a_role(folded)
-            wonders |= is_main_clause and is_listed(lexicon, words.INTERROGATIVE, tokens[token])
+            in_question &= not gap.breaks
+            nesting = _Nesting(0, False) if ends_paragraph else nesting
+            if token < text.size:
+                forms[token] |= OPENS | form.INTRODUCED * gap.has_colon
+        if token < text.size and (token == opening or gap.has_pause or gap.stop or gap.breaks):
+            is_command, is_question = _opens_a_request(text, tokens, lexicon, forms, gap, token, opening)
+            commands |= is_command
+            wonders |= is_question
     add_flags(forms, answer, text.size, form.ANSWERS)
     return marks, is_labelled
+
+
+@inner
+def _read_gap(folded: Array, start: int, end: int, nesting: _Nesting) -> tuple[_Gap, _Nesting]:
+    depth, in_quotes = nesting
+    stop = breaks = 0
+    may_end = has_pause = has_colon = is_indented = False
+    for at in range(start, end):
+        kind = folded[at] >> 28
+        code = code_at(folded, at)
+        if kind == char.NEWLINE:
+            breaks += code != ord("\r") or code_at(folded, at + 1) != ord("\n")
+            is_indented = class_at(folded, at + 1) == char.SPACE and class_at(folded, at + 2) == char.SPACE
+        elif kind == char.STOP:
+            stop = code if stop != ord("?") else stop
+            may_end |= not depth and not in_quotes and code > 127
+        elif code in (ord('"'), 0x201C, 0x201D, 0x201E, 0xAB, 0xBB):  # languages differ in which one opens
+            in_quotes = not in_quotes
+        elif code in (ord("("), ord("["), 0x300C):
+            depth += 1
+        elif code in (ord(")"), ord("]"), 0x300D):
+            depth = max(depth - 1, 0)
+        has_pause |= code in (ord(","), ord(":"), ord(";"))
+        has_colon |= code == ord(":")
+        is_blank = kind >= char.NEWLINE or class_at(folded, at + 1) == char.UNSPACED
+        may_end |= stop != 0 and is_blank and not depth and not in_quotes and not has_pause
+    return _Gap(start, end, stop, breaks, may_end, has_pause, has_colon, is_indented), _Nesting(depth, in_quotes)
+
+
+@inner
+def _with_marks(marks: Any, folded: Array, gap: _Gap, token: int) -> Any:
+    for at in range(gap.start, gap.end):
+        mark = _mark_at(folded, at) if folded[at] >> 28 < char.NEWLINE else 0
+        if mark:
+            marks = mix(marks + U64(mark) + (U64(token) << U64(32)))
+    return marks
+
+
+@inner
+def _ends_a_paragraph(text: Text, tokens: Array, lexicon: Array, forms: Array, gap: _Gap, token: int) -> bool:
+    if token == text.size or gap.breaks != 1:
+        return token == text.size or gap.breaks > 1
+    is_lower = forms[token] & form.LOWER != 0
+    if (forms[token - 1] | forms[token]) & form.CODE or (gap.stop and gap.is_indented and not is_lower):
+        return True
+    if not gap.stop:
+        goes_on = forms[token - 1] & form.LOWER != 0 and is_listed(lexicon, words.FUNCTION, tokens[token - 1])
+        if is_lower or (goes_on and not gap.has_colon):
+            return False
+    return _is_unwrapped(text, gap.start, gap.end)
+
+
+@inner
+def _opens_a_request(
+    text: Text, tokens: Array, lexicon: Array, forms: Array, gap: _Gap, token: int, opening: int
+) -> tuple[bool, bool]:
+    """Whether the clause opens with a command, and whether with a question's word. `opening` is its sentence's."""
+    if forms[token] & form.LITERAL:
+        return False, False
+    is_led_in = gap.has_colon or not opening or is_listed(lexicon, words.LEAD_IN, tokens[opening])
+    is_main_clause = token == opening or (gap.has_pause and is_led_in)
+    is_polite = forms[token] & form.LONG_WORD != 0 and is_listed(lexicon, words.FILLER, tokens[token])
+    verb = token + (is_polite and token + 1 < text.size)
+    may_command = is_main_clause or not (gap.has_pause or forms[token] & form.LOWER)
+    commands = may_command and is_listed(lexicon, words.IMPERATIVE, tokens[verb])
+    commands |= class_at(text.folded, gap.end) == char.UNSPACED and is_listed(lexicon, words.IMPERATIVE, tokens[token])
+    commands |= not token and text.size > 1 and _opens_a_role(text.folded)
+    may_wonder = is_main_clause or (gap.breaks > 0 and gap.stop != 0)
+    return commands, may_wonder and is_listed(lexicon, words.INTERROGATIVE, tokens[token])
 
 
 @inner
@@ -195,15 +239,19 @@ def _opens_a_role(folded: Array) -> bool:
 
 
 @inner
-def _stands_apart(text: Text, forms: Array, token: int) -> bool:
-    """Whether the word before `token` could be a label: it opens a line or a sentence, or follows markup."""
+def _may_follow_a_label(text: Text, forms: Array, gap: _Gap, token: int) -> bool:
+    """A label opens a line or a sentence, or follows markup, and ends with a colon, a bracket or its line."""
+    if not (gap.has_colon or gap.breaks or code_at(text.folded, gap.start) == ord("]")):
+        return False
     before = class_at(text.folded, text.starts[token - 1] - 1)
     return forms[token - 1] & (OPENS | OPENS_LINE) != 0 or char.UNSPACED <= before <= char.BRACKET
 
 
 @inner
-def _is_end(text: Text, tokens: Array, lexicon: Array, forms: Array, token: int) -> bool:
+def _ends_a_sentence(text: Text, tokens: Array, lexicon: Array, forms: Array, token: int) -> bool:
     """Whether the stop before `token` is not that of an abbreviation, an initial or an item's number."""
+    if forms[token] & form.LOWER:
+        return False
     last = token - 1
     if code_at(text.folded, text.ends[last]) != ord("."):
         return True
