@@ -22,12 +22,14 @@ from data_utils.dedup.kernels.row_tokens import (
 )
 from data_utils.dedup.kernels.sides import Judge, side
 from data_utils.dedup.kernels.signatures import LONG, SHORT, WIDTH
-from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard
+from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard, of_classes, surplus
+from data_utils.dedup.kernels.tokens import NUMBER, TERM, WORD
 from data_utils.dedup.kernels.writing import depends_on_writing, differ_in_code
 
-# COMPATIBLE is all that tokens can say of a paraphrase. ALIKE asks nothing of the differences, and removes no row.
+# COMPATIBLE is all that tokens can say of a paraphrase. ALIKE only ties prompts together, and removes no row.
 EXACT, NEAR, RECORD, CONTAINED, COMPATIBLE, ALIKE = range(6)
 _CONTAINED_SHARE = 0.9
+_FEW_MORE = 3
 _CONTRASTED_FROM = 0.5
 _LOOSEST = 0.3  # Jaccard, of a short text with a slip or two
 
@@ -72,6 +74,8 @@ def _score(check: int, rows: RowTokens, later: int, earlier: int, judge: Judge) 
                 continue
         if differ_in_terms(own, other):
             return 0.0
+        if check == ALIKE and _asks_otherwise(own, other, has_prompt):
+            return 0.0
         if score < judge.threshold:
             if check == ALIKE or score < _LOOSEST or abs(len(own) - len(other)) > 1 or len(own) < SHORT:
                 return 0.0
@@ -86,6 +90,31 @@ def _score(check: int, rows: RowTokens, later: int, earlier: int, judge: Judge) 
             if differ(own_side, other_side, role, likeness[slot], judge):
                 return 0.0
     return lowest
+
+
+@kernel
+def _asks_otherwise(own: Array, other: Array, is_prompt: bool) -> bool:
+    """Whether two similar prompts may land on different sides of a split. Checkpoints depend on this."""
+    has_other_figures = not equal(of_classes(own, NUMBER, TERM), of_classes(other, NUMBER, TERM))
+    return has_other_figures or (is_prompt and _fills_a_template(own, other))
+
+
+@kernel
+def _fills_a_template(own: Array, other: Array) -> bool:
+    """Whether two prompts have different inputs between a shared start and end."""
+    start = 0
+    end = 0
+    shortest = min(len(own), len(other))
+    while start < shortest and own[start] == other[start]:
+        start += 1
+    while start + end < shortest and own[len(own) - 1 - end] == other[len(other) - 1 - end]:
+        end += 1
+    first = own[start : len(own) - end]
+    second = other[start : len(other) - end]
+    if max(len(first), len(second)) <= 1 or (start + end == shortest and len(first) + len(second) <= _FEW_MORE):
+        return False
+    own_extra, other_extra, _ = surplus(first, second, WORD, False)
+    return 3 * (own_extra + other_extra) > len(first) + len(second)
 
 
 @kernel
