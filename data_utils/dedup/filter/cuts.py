@@ -17,10 +17,10 @@ from data_utils.dedup import store
 from data_utils.dedup.cluster import Decisions
 from data_utils.dedup.kernels import passages, signatures
 from data_utils.dedup.kernels.cuts import decide
-from data_utils.dedup.kernels.differences import Judge
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.passages import END, MATCHED, ROW, SOURCE, START
 from data_utils.dedup.kernels.row_tokens import TEXT
+from data_utils.dedup.kernels.sides import Judge
 from data_utils.dedup.match import shuffle
 from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
 from data_utils.dedup.match.lexical import judge_of, piece_keys

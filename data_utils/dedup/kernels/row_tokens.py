@@ -50,11 +50,6 @@ def hash_forms(rows: RowTokens) -> Array:
 
 
 @kernel
-def whole(rows: RowTokens, row: int) -> Array:
-    return rows.tokens[rows.bounds[row * FIELDS] : rows.bounds[(row + 1) * FIELDS]]
-
-
-@kernel
 def body(rows: RowTokens, row: int) -> Array:
     """All but the system prompt, which many rows may share."""
     return rows.tokens[rows.bounds[row * FIELDS + PROMPT] : rows.bounds[(row + 1) * FIELDS]]

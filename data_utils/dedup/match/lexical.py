@@ -9,10 +9,10 @@ import numpy as np
 
 from data_utils.dedup.kernels import forms, signatures, similarity
 from data_utils.dedup.kernels.characters import letter_code
-from data_utils.dedup.kernels.differences import Judge
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.records import record_scores
 from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
+from data_utils.dedup.kernels.sides import Judge
 from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.kernels.tokens import lexicon
 from data_utils.dedup.match import shuffle
