@@ -72,6 +72,8 @@ class _Request:
     with_entropy: bool
     chunk_rows: int
     into: Tensor | None  # the weight's gradient, if it is added to in place
+    cap: float | None
+    tokens: Tensor | None  # those whose logits are shifted
 
 
 class SharedLinear(nn.Module):
@@ -93,24 +95,52 @@ class LogProbHead(SharedLinear):
     """Holds no more logits than a chunk and the size of its own gradient."""
 
     accumulates_in_place = False
+    lora_rows: nn.Parameter  # `token_rows` sets these two: what is added to the weight's rows of some tokens
+    lora_tokens: Tensor | None = None
+
+    def __init__(self, linear: nn.Linear, config: object = None) -> None:
+        """Some families scale or cap their logits, as their text `config` says. The self-check sees any other way."""
+        super().__init__(linear)
+        self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.cap = getattr(config, "final_logit_softcapping", None)
 
     def forward(
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None = None
     ) -> HeadOutput:
         """`hidden` is [positions, width], and `targets` is [positions]."""
         into = self.weight.grad if self.accumulates_in_place else None
-        request = _Request(targets, temperature, with_entropy, rows_per_chunk(self.weight), into)
+        chunk_rows = rows_per_chunk(self.weight)
+        request = _Request(targets, temperature, with_entropy, chunk_rows, into, self.cap, self.lora_tokens)
+        hidden = self._scaled(hidden)
+        shifts = self._shifts(hidden)
         # Fusing holds a gradient of a trained weight's size, so for few positions it is less to keep their logits.
         room = request.chunk_rows + (self.weight.shape[1] if self.weight.requires_grad else 0)
         keeps_logits = torch.is_grad_enabled() and len(hidden) <= room
         if loss and torch.is_grad_enabled() and not keeps_logits:
-            return HeadOutput(*_FusedLoss.apply(hidden, self.weight, self.bias, request, loss))
-        log_probs, entropy = _LogProbs.apply(hidden, self.weight, self.bias, request, keeps_logits)
+            return HeadOutput(*_FusedLoss.apply(hidden, self.weight, self.bias, shifts, request, loss))
+        log_probs, entropy = _LogProbs.apply(hidden, self.weight, self.bias, shifts, request, keeps_logits)
         return HeadOutput.of(log_probs, entropy, loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[positions, width] -> [positions, vocabulary] in fp32, for sampling."""
+        hidden = self._scaled(hidden)
+        logits = self.product(hidden)
+        if self.lora_tokens is not None:
+            logits = logits.index_add(1, self.lora_tokens, self._shifts(hidden))
+        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+
+    def product(self, hidden: Tensor) -> Tensor:
+        """The linear layer alone."""
         return _logits(hidden, self.weight, self.bias)
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden if self.scale == 1 else hidden * self.scale
+
+    def _shifts(self, hidden: Tensor) -> Tensor:
+        """[positions, shifted tokens]."""
+        if self.lora_tokens is None:
+            return hidden.new_empty(len(hidden), 0)
+        return functional.linear(hidden.float(), self.lora_rows.float())
 
 
 def plain_head(
@@ -123,15 +153,30 @@ def plain_head(
     return HeadOutput.of(picked, entropy, loss)
 
 
+class _Inputs(NamedTuple):
+    """Of the head. Each may need a gradient."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    shifts: Tensor
+
+
 class _Softmax:
     """Of one chunk. It works in place, as every copy of the logits is a trip through main memory."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, rows: slice) -> None:
+    def __init__(self, inputs: _Inputs, request: _Request, rows: slice) -> None:
         self.rows = rows
         self._targets = request.targets[rows, None]
         self._temperature = request.temperature
-        self._dtype = hidden.dtype
-        shifted = _logits(hidden[rows], weight, bias)
+        self._dtype = inputs.hidden.dtype
+        shifted = _logits(inputs.hidden[rows], inputs.weight, inputs.bias)
+        if request.tokens is not None:
+            shifted.index_add_(1, request.tokens, inputs.shifts[rows])
+        self._tanh = None
+        if request.cap:
+            self._tanh = shifted.div_(request.cap).tanh_()
+            shifted = self._tanh * request.cap
         shifted.sub_(shifted.amax(dim=1, keepdim=True))
         if request.temperature != 1:
             shifted.div_(request.temperature)
@@ -147,11 +192,13 @@ class _Softmax:
         """d log p(target) / d logits = (one-hot - p) / temperature. It uses the chunk up."""
         slopes = slopes[:, None] / self._temperature
         gradient = self._weights.mul_(-slopes / self._total[:, None]).scatter_add_(1, self._targets, slopes)
+        if self._tanh is not None:
+            gradient.mul_(self._tanh.square_().neg_().add_(1))
         self.release()
         return gradient.to(self._dtype)
 
     def release(self) -> None:
-        del self._weights
+        del self._weights, self._tanh
 
 
 def _chunks(start: int, stop: int, most: int) -> list[slice]:
@@ -178,12 +225,14 @@ def _spans(loss: SequenceLoss, most: int) -> list[list[slice]]:
 class _Gradients:
     """Of the head's inputs. Those of the parameters are summed in fp32, or the chunks' rounding would add up."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, needed: tuple[bool, ...], into: Tensor | None = None) -> None:
-        self._hidden = hidden
-        self._weight = weight
+    def __init__(self, inputs: _Inputs, request: _Request, needed: tuple[bool, ...]) -> None:
+        self._hidden = inputs.hidden
+        self._weight = inputs.weight
+        self._tokens = request.tokens
         _, self._needs_weight, self._needs_bias, *_ = needed
-        self.hidden = torch.empty_like(hidden)
-        self.weight = into
+        self.hidden = torch.empty_like(inputs.hidden)
+        self.shifts = torch.empty_like(inputs.shifts)
+        self.weight = request.into
         self.bias: Tensor | None = None
 
     def add(self, softmax: _Softmax, slopes: Tensor) -> None:
@@ -191,6 +240,8 @@ class _Gradients:
         rows = softmax.rows
         logits_gradient = softmax.logits_gradient(slopes[rows])
         torch.mm(logits_gradient, self._weight, out=self.hidden[rows])
+        if self._tokens is not None:
+            self.shifts[rows] = logits_gradient[:, self._tokens]
         if self._needs_weight:
             self.weight = _product(logits_gradient.T, self._hidden[rows], self.weight)
         if self._needs_bias:
@@ -202,30 +253,32 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, keeps: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, shifts: Tensor, request: _Request, keeps: bool
     ) -> tuple[Tensor, Tensor]:
+        inputs = _Inputs(hidden, weight, bias, shifts)
         softmaxes = []
         for rows in _chunks(0, len(hidden), request.chunk_rows):
-            softmaxes.append(_Softmax(hidden, weight, bias, request, rows))
+            softmaxes.append(_Softmax(inputs, request, rows))
             if not keeps:
                 softmaxes[-1].release()
         log_probs = torch.cat([softmax.log_probs for softmax in softmaxes])
         entropy = torch.cat([softmax.entropy for softmax in softmaxes])
         ctx.request = replace(request, with_entropy=False)
         ctx.kept = softmaxes if keeps else None
-        ctx.save_for_backward(hidden, weight, bias)
+        ctx.save_for_backward(*inputs)
         ctx.mark_non_differentiable(entropy)
         return log_probs, entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias = ctx.saved_tensors
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad, ctx.request.into)
-        chunks = _chunks(0, len(hidden), ctx.request.chunk_rows)
-        for softmax in ctx.kept or (_Softmax(hidden, weight, bias, ctx.request, rows) for rows in chunks):
+        inputs = _Inputs(*ctx.saved_tensors)
+        gradients = _Gradients(inputs, ctx.request, ctx.needs_input_grad)
+        chunks = _chunks(0, len(inputs.hidden), ctx.request.chunk_rows)
+        for softmax in ctx.kept or (_Softmax(inputs, ctx.request, rows) for rows in chunks):
             gradients.add(softmax, upstream)
-        return gradients.hidden, gradients.weight if ctx.request.into is None else None, gradients.bias, None, None
+        weight = gradients.weight if ctx.request.into is None else None
+        return gradients.hidden, weight, gradients.bias, gradients.shifts, None, None
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -237,15 +290,22 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request, loss: SequenceLoss
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shifts: Tensor,
+        request: _Request,
+        loss: SequenceLoss,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        inputs = _Inputs(hidden, weight, bias, shifts)
+        gradients = _Gradients(inputs, replace(request, into=None), ctx.needs_input_grad)
         log_probs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         entropy = torch.empty_like(log_probs)
         used_slopes = []
         for span in _spans(loss, request.chunk_rows):
             for rows in span:
-                softmax = _Softmax(hidden, weight, bias, request, rows)
+                softmax = _Softmax(inputs, request, rows)
                 log_probs[rows] = softmax.log_probs
                 entropy[rows] = softmax.entropy
                 if rows != span[-1]:
@@ -257,12 +317,12 @@ class _FusedLoss(torch.autograd.Function):
             used_slopes.append(slopes[span[0].start : span[-1].stop].clone())
             gradients.add(softmax, slopes)
             for rows in span[:-1]:
-                gradients.add(_Softmax(hidden, weight, bias, replace(request, with_entropy=False), rows), slopes)
+                gradients.add(_Softmax(inputs, replace(request, with_entropy=False), rows), slopes)
         if loss.per_token:
             # The last call had every log-prob, so it shows a false claim. This check does not wait for the device.
             differs = (torch.cat(used_slopes) - slopes).abs() > 1e-3 * slopes.abs().max()
             torch._assert_async(~differs.any(), "The loss is marked per_token, but it couples a sequence's tokens.")
-        ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
+        ctx.gradients = gradients.hidden, gradients.weight, gradients.bias, gradients.shifts
         ctx.mark_non_differentiable(log_probs, entropy)
         return log_probs, entropy, total.detach()
 

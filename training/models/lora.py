@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from training.config.roles import Lora
 from training.errors import UserError
 from training.models.blocks import blocks_of
+from training.models.libraries import load_peft
 from training.models.wrappers import ScalarModel, WrappedModel
 
 _ADAPTER = "default"
@@ -41,15 +42,14 @@ def lora_targets(transformer: Any, module_name: str | None, flag: str) -> dict[s
 
 def add_lora(model: WrappedModel, lora: Lora, flag: str, seed: int) -> None:
     """As in DeepSpeed-Chat, an adapted matrix is frozen, and the rest trains unless LoRA is to train alone."""
-    import peft  # slow to import
-
+    peft = load_peft()
     transformer = model.transformer
     targets = lora_targets(transformer, lora.module_name, flag)
     others = {parameter for parameter in model.parameters() if parameter.requires_grad}
     others -= {module.weight for module in targets.values()}
     config = peft.LoraConfig(
         r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_alpha=lora.alpha,
         target_modules=list(targets),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
     )

@@ -78,7 +78,7 @@ class WrappedModel(nn.Module):
 class LanguageModel(WrappedModel):
     def __init__(self, transformer: Any) -> None:
         super().__init__(transformer)
-        self.head = LogProbHead(transformer.get_output_embeddings())
+        self.head = LogProbHead(transformer.get_output_embeddings(), transformer.config.get_text_config())
 
     @property
     def generation_config(self) -> Any:

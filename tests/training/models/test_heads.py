@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
@@ -39,6 +41,26 @@ def test_a_loss_on_sequences_equals_plain_autograd_at_any_chunk_size(chunk, comp
     assert max(sizes) <= chunk
     # Only a sequence longer than a chunk has logits computed again, and not those of its last chunk.
     assert sum(sizes) == POSITIONS + computed_twice
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("chunk", [4, 99])
+def test_scaled_capped_and_shifted_logits_equal_plain_autograd(chunk, fused, monkeypatch):
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", chunk * 30)
+    linear, hidden, targets = head_inputs()
+    linear.bias = None
+    head = heads.LogProbHead(linear, SimpleNamespace(logits_scaling=0.5, final_logit_softcapping=2.0))
+    head.lora_tokens, head.lora_rows = (
+        targets[:9].unique(),
+        torch.nn.Parameter(torch.randn(len(targets[:9].unique()), 8)),
+    )
+    logits = 2 * torch.tanh(hidden @ linear.weight.index_add(0, head.lora_tokens, head.lora_rows).T)
+    assert_close(head.logits(hidden), logits)
+    found = head(hidden, targets, 0.7, False, heads.SequenceLoss(gspo, LENGTHS) if fused else None)
+    expected = gspo(torch.distributions.Categorical(logits=logits / 0.7).log_prob(targets))
+    inputs = [hidden, linear.weight, head.lora_rows]
+    loss = found.loss if fused else gspo(found.log_probs)
+    assert_close(torch.autograd.grad(0.3 * loss, inputs), torch.autograd.grad(0.3 * expected, inputs))
 
 
 def test_a_loss_that_is_wrongly_marked_per_token_is_refused(monkeypatch):

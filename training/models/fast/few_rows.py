@@ -34,7 +34,7 @@ def with_few_rows(model: nn.Module) -> Iterator[None]:
             if type(module) is nn.Linear and _is_for_mkl(module.weight):
                 stack.enter_context(overriding(module, "forward", partial(_forward, module)))
             elif isinstance(module, LogProbHead) and _is_for_mkl(module.weight):
-                stack.enter_context(overriding(module, "logits", partial(_logits, module)))
+                stack.enter_context(overriding(module, "product", partial(_logits, module)))
         yield
 
 
