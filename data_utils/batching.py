@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_PADDED_SHARE = 0.1
+
 
 class TokenRow(NamedTuple):
     """One sequence for the model."""
@@ -62,6 +64,21 @@ def pack(groups: Sequence[Sequence[TokenRow]]) -> PackedBatch:
             end += len(row.ids) - shared
     rows = [row for group in groups for row in group]
     return PackedBatch(torch.cat(pieces), torch.cat(positions), segments, torch.cat(wanted), rows)
+
+
+def like_lengths(longest_first: Sequence[int], call_cost: float, most_rows: float, most_tokens: float) -> list[slice]:
+    """Cut falling lengths into batches to pad. A batch's padding is a tenth of it at most, or `call_cost` tokens."""
+    batches = []
+    start = padding = 0
+    for end, length in enumerate(longest_first):
+        padding += longest_first[start] - length
+        size = longest_first[start] * (end + 1 - start)
+        fits = end - start < most_rows and size <= most_tokens and padding <= max(call_cost, _PADDED_SHARE * size)
+        if end > start and not fits:
+            batches.append(slice(start, end))
+            start = end
+            padding = 0
+    return [*batches, slice(start, len(longest_first))] if longest_first else []
 
 
 def last_token(ids: Tensor) -> TokenRow:

@@ -1,5 +1,6 @@
 """What only CUDA has, in this process: each against the plain computation."""
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -8,6 +9,8 @@ from torch.testing import assert_close
 from data_utils.batching import Segment, TokenRow, pack
 from training.models import heads
 from training.models.attention import PackedAttention
+from training.models.reach import Reach
+from training.models.row_attention import AttentionRule
 from training.rollout import cuda_graphs
 from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
@@ -24,15 +27,40 @@ def error(found, expected):
     return float((found.double().cpu() - expected.double().cpu()).norm() / expected.double().norm())
 
 
-def test_the_flash_kernel_equals_per_segment_attention():
+@pytest.mark.parametrize("window", [0, 1, 4, 13, 100])
+def test_the_flash_kernel_equals_per_segment_attention(window):
     segments = [Segment(5), Segment(7), Segment(3, 1, 7), Segment(9, 1, 4), Segment(1)]
     plan = PackedAttention(segments, torch.device("cuda"))
     generator = torch.Generator().manual_seed(0)
     states = [torch.randn(25, count, 16, generator=generator).cuda().bfloat16().requires_grad_() for count in (4, 2, 2)]
-    fused = plan.variable_length(*states, 0.3)
-    separate = plan.per_segment(*states, 0.3)
+    fused = plan.variable_length(*states, AttentionRule(0.3, Reach(window)))
+    separate = plan.per_segment(*states, AttentionRule(0.3, Reach(window)))
     assert_close(fused, separate, atol=2e-2, rtol=2e-2)
     assert_close(*(torch.autograd.grad(output.sum(), states) for output in (fused, separate)), atol=5e-2, rtol=5e-2)
+
+
+@pytest.mark.parametrize("reach", [Reach(), Reach(128), Reach(200, chunked=True)])
+@pytest.mark.parametrize(("softcap", "has_sinks"), [(None, False), (None, True), (2.0, False)])
+def test_windows_sinks_and_capped_scores_have_the_gradient_of_a_cpu(reach, softcap, has_sinks):
+    torch.manual_seed(0)
+    inputs = [*(torch.randn(1000, count, 64).half() for count in (4, 2, 2)), 3 + torch.randn(4).half()]
+    upstream = torch.randn(1000, 4, 64)
+    results = []
+    for device, dtype in (("cuda", torch.float16), ("cpu", torch.float32)):
+        *states, sinks = (each.to(device, dtype).requires_grad_() for each in inputs)
+        plan = PackedAttention([Segment(600), Segment(399, 0, 301), Segment(1)], torch.device(device))
+        output = plan(*states, AttentionRule(0.125, reach, softcap, sinks if has_sinks else None))
+        leaves = [*states, sinks] if has_sinks else states
+        results.append([output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output))])
+    assert all(error(*pair) < 1e-2 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_each_family_packs_and_decodes_as_on_a_cpu(name, tmp_path):
+    folder = architectures.save_model(name, tmp_path)
+    assert tiny.load_language_model(folder, torch.bfloat16, "cuda").packed
+    decoders = (Decoder(tiny.load_language_model(folder, device=device)) for device in ("cuda", "cpu"))
+    assert_close(*(decoder.generate(REQUESTS, SAMPLING, 3) for decoder in decoders), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", HALF_PRECISIONS)

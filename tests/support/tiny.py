@@ -28,7 +28,7 @@ INSTRUCT = (
     "{% else %}{{ '[INST] ' + message['content'] | trim + ' [/INST]' }}{% endif %}{% endfor %}"
 )
 PACKED_LAYOUTS = ("gpt2", "llama", "qwen2", "opt")
-PADDED_LAYOUTS = ("bloom", "mistral_window", "granite", "rwkv")
+PADDED_LAYOUTS = ("bloom", "rwkv")
 
 
 def sentence(generator, shortest=1, longest=6):

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedConfig
 
+from data_utils.batching import like_lengths
 from training.models.wrappers import WrappedModel
 
 Row = TypeVar("Row")
@@ -15,6 +16,9 @@ Row = TypeVar("Row")
 # A CPU's matmuls gain next to nothing beyond this many tokens times width, or this many tokens of a wide model.
 _CPU_PASS_NUMBERS = 400_000
 _CPU_PASS_TOKENS = 512
+# The tokens of padding that are worth one more pass: where passes cost next to nothing, and elsewhere.
+_CHEAP_PASS_COST = 32
+_DEAR_PASS_COST = 256
 
 
 def tokens_per_pass(config: PreTrainedConfig, device: torch.device, fetches_or_reduces: bool = False) -> float:
@@ -33,12 +37,13 @@ def share_out(
     Packed passes get equal tokens, and so `batch_size` rows only on average. Padded ones get rows of like length.
     """
     longest_first = sorted(range(len(tokens)), key=lambda place: -tokens[place])
-    if not packed and tokens:
-        batch_size = max(1, int(min(batch_size, token_limit / max(tokens))))
-    count = math.ceil(len(tokens) / replicas / batch_size)
     if not packed:
-        shares = (longest_first[replica::replicas] for replica in range(replicas))
-        return [[own[turn * batch_size : (turn + 1) * batch_size] for turn in range(count)] for own in shares]
+        shares = [longest_first[replica::replicas] for replica in range(replicas)]
+        cost = _DEAR_PASS_COST if math.isinf(token_limit) else _CHEAP_PASS_COST
+        # The first replica has the longest rows, and the others' are next to them in length.
+        cuts = like_lengths([tokens[place] for place in shares[0]], cost, batch_size, token_limit)
+        return [[own[cut] for cut in cuts] for own in shares]
+    count = math.ceil(len(tokens) / replicas / batch_size)
     count = max(count, min(math.ceil(sum(tokens) / replicas / token_limit), len(tokens) // replicas))
     passes: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(count * replicas)]
     for place in longest_first:
@@ -54,5 +59,5 @@ def passes_alone(
     rows: Sequence[Row], tokens: Callable[[Row], int], batch_size: int, model: WrappedModel
 ) -> list[list[Row]]:
     """For rows that are all one replica's."""
-    (passes,) = share_out(list(map(tokens, rows)), batch_size, 1, model.tokens_per_pass, model.packed)
+    (passes,) = share_out(list(map(tokens, rows)), batch_size, 1, model.tokens_per_pass, not model.pads)
     return [[rows[place] for place in places] for places in passes]

@@ -2,15 +2,23 @@
 
 import inspect
 import logging
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from data_utils.batching import PackedBatch, TokenRow, pack
 from training.errors import UserError, first_line
 from training.models.attention import IMPLEMENTATION
+from training.models.blocks import blocks_of
 from training.models.fast.layers import add_fast_layers, remove_fast_layers
+from training.models.mixers import keep_rows_apart, mixers_of
+from training.models.reach import SURVEY, reach_of, set_reach
 from training.models.wrappers import LanguageModel, WrappedModel
 
 logger = logging.getLogger(__name__)
@@ -18,27 +26,41 @@ logger = logging.getLogger(__name__)
 # Relative to the size of the outputs. Rounding alone stays well below these.
 _FULL_PRECISION_TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 5e-2
-_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "index_topk")
+_WINDOW_SETTING = re.compile(r"(window(_size|_len|_length)?|attention_chunk_size|index_topk)$")
+_BLOCKS_WITHOUT_MIXING = ("mlp", "moe")
 
 
 def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = False) -> None:
     """Switch `model` to the packed path if that is exact for sequences of up to `longest` tokens."""
-    reason = _window_within(model, longest) or _switch_and_compare(model)
-    model.packed = reason is None
+    with model.plain_attention(), _steady_routing(model):
+        reason = _obstacle(model, longest)
+        model.packed = reason is None
+        model.carries_state = model.packed and bool(mixers_of(model.transformer))
+        model.has_window = any(size < longest for size in _window_sizes(model))
+        model.has_usual_head = model.packed or _has_usual_head(model)
+        if not model.decodes_packed:
+            _check_plain_pass(model, name)
     if model.packed:
-        _try_fast_layers(model, name, quiet)
-        return
-    _check_plain_pass(model, name)
-    if not quiet:
+        model.set_attention(IMPLEMENTATION)
+        with _steady_routing(model):
+            _try_fast_layers(model, name, quiet)
+    elif not quiet:
         logger.warning("%s runs on the slower padded path, not the packed one: %s.", name, reason)
 
 
 def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
     """Give `model` the path that `choose_path` has found for its copy `checked`."""
     model.packed = checked.packed
+    model.carries_state = checked.carries_state
+    model.has_window = checked.has_window
+    model.has_usual_head = checked.has_usual_head
     model.masks_left_padding = checked.masks_left_padding
     if model.packed:
-        model.transformer.set_attn_implementation(IMPLEMENTATION)
+        model.set_attention(IMPLEMENTATION)
+        for name, module in checked.named_modules():
+            if reach := reach_of(module):
+                set_reach(model.get_submodule(name), reach)
+        keep_rows_apart(model.transformer)
     model.has_fast_layers = checked.has_fast_layers
     if model.has_fast_layers:
         add_fast_layers(model.transformer)
@@ -47,44 +69,96 @@ def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
 def same_outputs(model: WrappedModel, expected: WrappedModel) -> bool:
     """Whether their hidden states on a few rows differ only by rounding."""
     batch = _probe(expected)
-    return _agree(model.wanted_hidden(batch), expected.wanted_hidden(batch), expected.transformer.dtype)
+    with _steady_routing(expected):
+        return _agree(model.wanted_hidden(batch), expected.wanted_hidden(batch), expected.transformer.dtype)
 
 
-def _window_within(model: WrappedModel, longest: int) -> str | None:
-    """A window shows only in long sequences, so it is read from the config and not measured."""
-    config = model.transformer.config.get_text_config()
-    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
-        return None
-    for name in _WINDOW_SETTINGS:
-        if (window := getattr(config, name, None)) and window < longest:
-            return f"its {name} of {window} tokens is shorter than the longest sequence"
-    return None
+class _FirstExperts(TorchFunctionMode):
+    """Makes `topk` take the first k, so that every router sends every token to the same experts."""
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, inputs: Any = (), options: Any = None) -> Any:
+        return (self._first if function in (torch.topk, Tensor.topk) else function)(*inputs, **options or {})
+
+    @staticmethod
+    def _first(input: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any:
+        values = input.narrow(dim, 0, k).clone()
+        indices = torch.ones_like(values, dtype=torch.long).cumsum(dim) - 1
+        return torch.return_types.topk((values, indices))
+
+
+def _steady_routing(model: WrappedModel) -> AbstractContextManager[Any]:
+    """In half precision, rounding alone sends a token to another expert, and two right passes then differ widely."""
+    return nullcontext() if model.transformer.dtype == torch.float32 else _FirstExperts()
 
 
 @torch.no_grad()
-def _switch_and_compare(model: WrappedModel) -> str | None:
+def _obstacle(model: WrappedModel, longest: int) -> str | None:
+    """Why the model cannot take the packed path, if it cannot."""
     transformer = model.transformer
     batch = _probe(model)
-    plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else transformer.base_model)
-    original = transformer.config._attn_implementation
-    plan = model.plan(batch)
+    plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else model.body)
     try:
-        transformer.set_attn_implementation(IMPLEMENTATION)
-        packed = model.wanted_packed(batch, plan)
+        with model.attending(SURVEY):
+            model.body(input_ids=batch.input_ids[None, :4].to(model.device), use_cache=False)
+        if reason := _unknown_block(model) or _unseen_setting(model, longest):
+            return reason
+        keep_rows_apart(transformer)
+        plan = model.plan(batch)
+        with model.attending(IMPLEMENTATION):
+            packed = model.wanted_packed(batch, plan)
         if isinstance(model, LanguageModel):
             packed = model.head.logits(packed)
-        if plan.calls != transformer.config.get_text_config().num_hidden_layers:
-            reason = "not all its layers use Transformers' attention interface"
-        elif not _agree(packed, plain, transformer.dtype):
-            reason = "its packed outputs differ from the plain ones"
-        else:
-            return None
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unknown architecture can fail in any way, and the plain pass has just worked
-        reason = f"the packed pass fails ({first_line(error)})"
-    transformer.set_attn_implementation(original)
-    return reason
+        return f"the packed pass fails ({first_line(error)})"
+    if plan.visited != set(mixers_of(transformer)):
+        return "its layers that carry a state cannot be told where rows end"
+    return None if _agree(packed, plain, transformer.dtype) else "its packed outputs differ from the plain ones"
+
+
+def _unknown_block(model: WrappedModel) -> str | None:
+    """A block that mixes positions in a way that we do not know could do so too slightly to be measured."""
+    mixers = set(mixers_of(model.transformer))
+    blocks = blocks_of(model.transformer)
+    known = (
+        getattr(block, "block_type", None) in _BLOCKS_WITHOUT_MIXING
+        or any(reach_of(each) or each in mixers for each in block.modules())
+        for block in blocks
+    )
+    return None if blocks and all(known) else "not all its layers use Transformers' attention interface"
+
+
+def _unseen_setting(model: WrappedModel, longest: int) -> str | None:
+    """One that takes effect only in long sequences, and that none of the model's masks accounts for."""
+    settings = vars(model.config.get_text_config())
+    if settings.get("attn_temperature_tuning"):
+        return "its attention's temperature follows a token's place in the batch"
+    if set(settings.get("layer_types") or ()) == {"full_attention"} and not settings.get("index_topk"):
+        return None
+    seen = _window_sizes(model)
+    for name, size in settings.items():
+        if _WINDOW_SETTING.search(name) and type(size) is int and 0 < size < longest and size not in seen:
+            return f"its {name} of {size} tokens is shorter than the longest sequence, and is in none of its masks"
+    return None
+
+
+def _window_sizes(model: WrappedModel) -> set[int]:
+    return {reach.size for reach in map(reach_of, model.modules()) if reach and reach.size}
+
+
+@torch.no_grad()
+def _has_usual_head(model: WrappedModel) -> bool:
+    """Whether a padded pass can leave the logits to our head, which computes only those that are wanted."""
+    if not isinstance(model, LanguageModel):
+        return False
+    batch = _probe(model)
+    hidden = model.wanted_padded(batch, model.body)
+    if hidden.shape[1] != model.head.weight.shape[1] or hidden.dtype != model.head.weight.dtype:
+        return False
+    logits = model.head.logits(hidden)
+    plain = model.wanted_padded(batch, model.transformer)
+    return logits.shape == plain.shape and _agree(logits, plain, model.transformer.dtype)
 
 
 @torch.no_grad()
@@ -109,7 +183,7 @@ def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
 @torch.no_grad()
 def _check_plain_pass(model: WrappedModel, name: str) -> None:
     """The padded path trusts the model's own masking, so see what that hides."""
-    base = model.transformer.base_model
+    base = model.body
     dtype = model.transformer.dtype
     ids = _probe(model).input_ids[None, :12].to(model.device)
 

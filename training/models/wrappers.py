@@ -12,6 +12,7 @@ from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
 from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss, plain_head
+from training.models.mixers import is_called_once, mixers_of
 from training.models.overriding import overriding
 
 
@@ -22,8 +23,11 @@ class WrappedModel(nn.Module):
         super().__init__()
         self.transformer = transformer
         self.packed = self.has_fast_layers = self.masks_left_padding = False
+        self.carries_state = False  # whether it is packed, but has layers whose state our KV cache cannot hold
+        self.has_window = False  # whether a layer sees less than the longest sequence
+        self.has_usual_head = False  # whether our head gives its logits
         self.tokens_per_pass = math.inf  # fewer where a larger pass would only take more memory
-        self._own_attention = transformer.config._attn_implementation
+        self._own_attention = transformer.config.get_text_config()._attn_implementation
 
     @property
     def config(self) -> Any:
@@ -34,19 +38,43 @@ class WrappedModel(nn.Module):
     def device(self) -> torch.device:
         return self.transformer.device
 
+    @property
+    def body(self) -> Any:
+        """All but the head. Llama 4 gives itself as its base model."""
+        base = self.transformer.base_model
+        return getattr(base, "model", base) if base is self.transformer else base
+
+    @property
+    def decodes_packed(self) -> bool:
+        """Otherwise its own `generate` runs, on left-padded prompts."""
+        return self.packed and not self.carries_state
+
+    @property
+    def pads(self) -> bool:
+        """Whether some layers get all rows of a pass at the longest one's length."""
+        return not self.packed or (self.carries_state and any(map(is_called_once, mixers_of(self.transformer))))
+
+    def set_attention(self, implementation: str) -> None:
+        """Of the text's layers. Those for images and sound never run."""
+        self.config.get_text_config()._attn_implementation = implementation
+
     @contextmanager
-    def plain_attention(self) -> Iterator[None]:
-        """For code that calls the Transformers model itself, with padded batches."""
-        chosen = self.config._attn_implementation
-        self.config._attn_implementation = self._own_attention
+    def attending(self, implementation: str) -> Iterator[None]:
+        """Another implementation of attention, for a while."""
+        chosen = self.config.get_text_config()._attn_implementation
+        self.set_attention(implementation)
         try:
             yield
         finally:
-            self.config._attn_implementation = chosen
+            self.set_attention(chosen)
+
+    def plain_attention(self) -> AbstractContextManager[None]:
+        """For code that calls the Transformers model itself, with padded batches."""
+        return self.attending(self._own_attention)
 
     def run_packed(self, input_ids: Tensor, positions: Tensor, plan: AttentionPlan) -> Tensor:
         """The last hidden states of a flat run of tokens, [tokens, width]."""
-        output = self.transformer.base_model(
+        output = self.body(
             input_ids=input_ids[None].to(self.device),
             position_ids=positions[None].to(self.device),
             use_cache=False,
@@ -64,15 +92,16 @@ class WrappedModel(nn.Module):
         return hidden[batch.wanted.to(self.device)]
 
     def wanted_padded(self, batch: PackedBatch, module: nn.Module) -> Tensor:
-        """The wanted rows of `module`'s first output. Padding is on the right, where no real token can see it."""
+        """The wanted rows of `module`'s logits or hidden states. Padding is on the right, where no token sees it."""
         input_ids, mask = pad_rows([row.ids for row in batch.rows], fill=0)
-        output = module(input_ids=input_ids.to(self.device), attention_mask=mask.to(self.device), use_cache=False)[0]
+        output = module(input_ids=input_ids.to(self.device), attention_mask=mask.to(self.device), use_cache=False)
+        states = output["logits"] if "logits" in output else output[0]  # a router's loss may come first
         wanted = torch.cat([index * mask.shape[1] + row.wanted for index, row in enumerate(batch.rows)])
-        return output.flatten(0, 1)[wanted.to(self.device)]
+        return states.flatten(0, 1)[wanted.to(self.device)]
 
     def wanted_hidden(self, batch: PackedBatch) -> Tensor:
         """[positions, width], by whichever path the model takes."""
-        return self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.transformer.base_model)
+        return self.wanted_packed(batch) if self.packed else self.wanted_padded(batch, self.body)
 
 
 class LanguageModel(WrappedModel):
@@ -102,8 +131,8 @@ class LanguageModel(WrappedModel):
     ) -> HeadOutput:
         """`targets` has the token that follows each wanted position, [positions]."""
         targets = targets.to(self.device)
-        if self.packed:
-            return self.head(self.wanted_packed(batch), targets, temperature, with_entropy, loss)
+        if self.has_usual_head:
+            return self.head(self.wanted_hidden(batch), targets, temperature, with_entropy, loss)
         logits = self.wanted_padded(batch, self.transformer)
         return plain_head(logits, targets, temperature, with_entropy, loss)
 

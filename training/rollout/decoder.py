@@ -37,7 +37,7 @@ class Decoder:
         """An answer depends on its own prompt and seed alone."""
         answers = [Answer(request, sampling) for request in requests]
         if answers:
-            decode = self._decode_packed if self._model.packed else self._decode_padded
+            decode = self._decode_packed if self._model.decodes_packed else self._decode_padded
             with without_kernels_per_shape(self._model.device, self._model.transformer.dtype):
                 decode(answers, sampling, batch_size)
         return [answer.completion() for answer in answers]
@@ -69,7 +69,7 @@ class Decoder:
         return _new_multi_step(self._model, slots, longest, temperature, self._communicates)
 
     def _decode_padded(self, answers: Sequence[Answer], sampling: Sampling, batch_size: int) -> None:
-        """For a model that failed the self-check: its own `generate` and cache, with our sampler."""
+        """For a model that is not packed, or carries a state: its own `generate` and cache, with our sampler."""
         model = self._model
         by_length = sorted(answers, key=lambda answer: len(answer.prompt))
         batch_size = batch_size if model.masks_left_padding else 1
@@ -77,7 +77,7 @@ class Decoder:
         config = GenerationConfig(
             max_new_tokens=sampling.max_new_tokens, do_sample=False, eos_token_id=stops or None, pad_token_id=0
         )
-        with model.generating_with(config):
+        with model.plain_attention(), model.generating_with(config):
             for start in range(0, len(by_length), batch_size):
                 batch = by_length[start : start + batch_size]
                 input_ids, mask = pad_rows([answer.prompt for answer in batch], fill=0, left=True)

@@ -81,7 +81,7 @@ class ExperienceMaker:
             self.rollout.set_weights(actor)
             completions = self.rollout.generate(requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
-            trusted = actor.packed and actor.transformer.dtype == torch.float32
+            trusted = actor.decodes_packed and actor.transformer.dtype == torch.float32
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
             lacking = [group for group in in_groups(episodes, size) if not all(len(each.log_probs) for each in group)]
             self._set_log_probs(lacking, "log_probs", actor)

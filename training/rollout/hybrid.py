@@ -62,7 +62,7 @@ class HybridRollout:
         """DeepSpeed returns no log-probs."""
         model = self._model
         order = sorted(range(len(requests)), key=lambda row: len(requests[row].prompt))
-        size = batch_size if model.packed or model.masks_left_padding else 1
+        size = batch_size if model.decodes_packed or model.masks_left_padding else 1
         answers: dict[int, Tensor] = {}
         with self._generating(model, sampling, self.path):
             for start in range(0, len(order), size):
@@ -80,8 +80,8 @@ class HybridRollout:
             return f"DeepSpeed cannot build them for this {actor.ranks.device.type}"
         if path == _GRAPH and actor.ranks.device.type != "cuda":
             return "that needs CUDA"
-        if not actor.model.packed:
-            return "the model's attention is not the usual one"  # a window, say, which a short trial would not reach
+        if actor.model.has_window or not actor.model.decodes_packed:  # a short trial would not reach a window's end
+            return "the model's attention is not the usual one"
         if actor.config.stage == 3 or actor.ranks.tensor_size > 1:
             return "the weights are sharded"
         return "LoRA's layers would be left out" if path == _KERNELS and actor.role.lora else None

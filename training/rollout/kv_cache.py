@@ -11,6 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from data_utils.batching import Segment
 from training.models.attention import PackedAttention
+from training.models.reach import Reach
+from training.models.row_attention import AttentionRule, additive, explicit_attention
 
 _CALL_COST = 400  # what one more attention call costs on a CPU, in cached positions that it could have read
 
@@ -47,6 +49,7 @@ class Span(NamedTuple):
 
     slots: slice
     width: int
+    earliest: int = 0  # no new token of theirs has a lower position
 
 
 @dataclass
@@ -60,7 +63,7 @@ class CachedAttention:
     prefill: PackedAttention | None = None
     wanted: Tensor | None = None
     _layer: int = 0
-    _masks: list[Tensor] = field(default_factory=list)
+    _masks: dict[Reach, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -77,28 +80,36 @@ class CachedAttention:
         last_tokens = tokens_per_slot.cumsum(0) - 1
         return cls(cache, slots.to(device), positions.to(device), spans, prefill, last_tokens.to(device))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         keys, values = self.cache.layer(self._layer, key, value)
         self._layer += 1
-        self._masks = self._masks or [self._mask(span, query.dtype) for span in self.spans]
+        if rule.reach not in self._masks:
+            self._masks[rule.reach] = [self._mask(span, rule.reach, query.dtype) for span in self.spans]
         keys[self.slots, :, self.positions] = key
         values[self.slots, :, self.positions] = value
-        # The query heads that share a key head act as its queries, so the cache is read once and never copied.
-        grouped = query.unflatten(1, (key.shape[1], -1))
         outputs = []
         rows = 0
-        for (slots, width), mask in zip(self.spans, self._masks, strict=True):
-            seen = keys[slots, :, :width], values[slots, :, :width]
-            outputs.append(scaled_dot_product_attention(grouped[slots], *seen, mask, scale=scale).flatten(1, 2))
+        for (slots, width, _), mask in zip(self.spans, self._masks[rule.reach], strict=True):
+            seen = slice(width - mask.shape[3], width)
+            outputs.append(_one_token_each(query[slots], keys[slots, :, seen], values[slots, :, seen], mask, rule))
             rows = slots.stop
         if self.prefill:
-            outputs.append(self.prefill(query[rows:], key[rows:], value[rows:], scale))
+            outputs.append(self.prefill(query[rows:], key[rows:], value[rows:], rule))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _mask(self, span: Span, dtype: torch.dtype) -> Tensor:
-        """Additive, or every layer would convert it."""
-        unseen = torch.arange(span.width, device=self.slots.device) > self.positions[span.slots, None, None, None]
-        return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+    def _mask(self, span: Span, reach: Reach, dtype: torch.dtype) -> Tensor:
+        """[slots, 1, 1, positions], from the first position that any of the slots sees."""
+        keys = torch.arange(max(0, reach.first_seen(span.earliest)), span.width, device=self.slots.device)
+        return additive(reach.sees(self.positions[span.slots, None, None, None], keys), dtype)
+
+
+def _one_token_each(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+    """[slots, heads, dim] in and out."""
+    if rule.softcap or rule.sinks is not None:
+        return explicit_attention(query[:, :, None], keys, values, mask, rule._replace(dropout=0.0))[:, :, 0]
+    # The query heads that share a key head act as its queries, so the cache is read once and never copied.
+    grouped = query.unflatten(1, (keys.shape[1], -1))
+    return scaled_dot_product_attention(grouped, keys, values, mask, scale=rule.scale).flatten(1, 2)
 
 
 def _spans(widths: Sequence[int], call_cost: float) -> list[Span]:
@@ -112,7 +123,7 @@ def _spans(widths: Sequence[int], call_cost: float) -> list[Span]:
         wasted = width * (end - start) - needed
         saved = (width - later) * (len(widths) - end)
         if end == len(widths) or min(wasted, saved) > call_cost:
-            spans.append(Span(slice(start, end), width))
+            spans.append(Span(slice(start, end), width, min(widths[start:end]) - 1))
             start = end
             width = needed = 0
     return spans

@@ -81,7 +81,7 @@ def _passes(
 ) -> Iterator[tuple[Sequence[Row], int]]:
     """This rank's batches, with their weights."""
     tokens = list(map(objective.tokens, rows))
-    shares = share_out(tokens, batch_size, model.ranks.replicas, model.model.tokens_per_pass, model.model.packed)
+    shares = share_out(tokens, batch_size, model.ranks.replicas, model.model.tokens_per_pass, not model.model.pads)
     for places in shares[model.ranks.replica]:
         # ZeRO needs every rank in every pass, so a rank without rows runs the shortest one at weight 0.
         yield ([rows[place] for place in places], 1) if places else ([rows[tokens.index(min(tokens))]], 0)

@@ -4,12 +4,11 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from data_utils.batching import Segment, TokenRow, last_token, pack, predicting
-from training.models import attention, heads
-from training.models.attention import PackedAttention
+from data_utils.batching import TokenRow, last_token, pack, predicting
+from training.models import heads
 from training.objectives.preference import RewardObjective
 
-every_layout = pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS + tiny.PADDED_LAYOUTS)
+every_layout = pytest.mark.parametrize("layout", [*tiny.PACKED_LAYOUTS, "granite", *tiny.PADDED_LAYOUTS])
 PROMPT = tiny.random_ids(12, 0)
 GROUPS = [
     [tiny.random_ids(2, 1)],
@@ -27,7 +26,7 @@ def assert_same_gradients(ours, plain):
 
 @every_layout
 def test_the_self_check_picks_the_path_and_says_so(layout, model_folder, caplog):
-    assert tiny.load_language_model(model_folder(layout)).packed == (layout in tiny.PACKED_LAYOUTS)
+    assert tiny.load_language_model(model_folder(layout)).packed == (layout not in tiny.PADDED_LAYOUTS)
     assert ("slower padded path" in caplog.text) == (layout in tiny.PADDED_LAYOUTS)
 
 
@@ -76,25 +75,11 @@ def test_a_pair_computes_its_prompt_once_and_no_padding(model_folder):
     assert seen == [(1, 12 + 3 + 40)]
 
 
-def attention_inputs(dtype=torch.float32, device="cpu"):
-    segments = [Segment(5), Segment(7), Segment(3, 1, 7), Segment(9, 1, 4), Segment(1)]
-    generator = torch.Generator().manual_seed(0)
-    states = [torch.randn(25, heads, 16, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
-    return PackedAttention(segments, torch.device(device)), states
-
-
-def test_the_layout_given_to_the_cuda_kernel_describes_the_same_attention(monkeypatch):
-    def kernel(query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size):
-        """Flash attention's documented behaviour: causal, aligned to each sequence's last key."""
-        query_lengths, key_lengths = query_offsets.diff().tolist(), key_offsets.diff().tolist()
-        assert (longest_query, longest_key, window_size) == (max(query_lengths), max(key_lengths), (-1, 0))
-        outputs = []
-        for q, k, v in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
-            hidden = torch.ones(len(q), len(k)).triu(len(k) - len(q) + 1).bool()
-            weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-        return torch.cat(outputs)
-
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
-    plan, states = attention_inputs()
-    assert_close(plan.variable_length(*states, 0.3), plan.per_segment(*states, 0.3))
+def test_a_padded_pass_computes_no_logits_where_none_are_wanted(model_folder):
+    model = tiny.load_language_model(model_folder("bloom"))
+    batch = pack([[last_token(ids) for ids in group] for group in GROUPS])
+    with torch.no_grad(), tiny.counting_flops() as body:
+        model.wanted_hidden(batch)
+    with torch.no_grad(), tiny.counting_flops() as whole:
+        model(batch, tiny.random_ids(len(SEQUENCES), 0))
+    assert whole.get_total_flops() - body.get_total_flops() == 2 * len(SEQUENCES) * model.head.weight.numel()

@@ -42,7 +42,15 @@ def test_replicas_get_equal_tokens_rather_than_equal_rows():
 
 
 def test_a_padded_pass_keeps_to_the_limit_too():
-    assert share_out([100, 300, 200, 50], 4, 1, 700, packed=False) == [[[1, 2], [0, 3]]]
+    assert share_out([100, 300, 200, 50], 4, 1, 700, packed=False) == [[[1], [2], [0], [3]]]
+    assert share_out([290, 300, 280, 270], 4, 1, 700, packed=False) == [[[1, 0], [2, 3]]]
+
+
+@pytest.mark.parametrize("token_limit", [100_000, math.inf])
+def test_padded_passes_have_rows_of_like_length_however_large_the_batch(token_limit):
+    tokens = [50, 900, 52, 400, 880, 48, 410, 51]
+    assert share_out(tokens, 8, 1, token_limit, packed=False) == [[[1, 4], [6, 3], [2, 7, 0, 5]]]
+    assert share_out(tokens, 8, 2, token_limit, packed=False) == [[[1], [6], [2, 0]], [[4], [3], [7, 5]]]
 
 
 def test_only_a_cpu_whose_passes_move_nothing_has_a_limit():

@@ -147,7 +147,7 @@ def test_a_graph_that_does_not_work_is_left_out(capture, reason, model_folder, m
 
 
 def test_a_cpu_reads_short_slots_only_as_far_as_they_go(model_folder, monkeypatch):
-    assert kv_cache._spans([300, 290, 100, 90, 80, 80], 100) == [(slice(0, 3), 300), (slice(3, 6), 90)]
+    assert kv_cache._spans([300, 290, 100, 90, 80, 80], 100) == [(slice(0, 3), 300, 99), (slice(3, 6), 90, 79)]
     model = tiny.load_language_model(model_folder("llama"))
     expected = Decoder(model).generate(REQUESTS, SAMPLING, 16)
     monkeypatch.setattr(kv_cache, "_CALL_COST", 0)

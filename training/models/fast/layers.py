@@ -18,6 +18,8 @@ from transformers import PreTrainedModel
 from training.models.attention import AttentionPlan
 from training.models.blocks import blocks_of
 from training.models.overriding import overriding
+from training.models.reach import reach_of
+from training.models.row_attention import AttentionRule
 
 _LLAMA_LAYOUTS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 # What follows attention in a block, under the usual names. Each treats every position by itself.
@@ -30,7 +32,9 @@ def add_fast_layers(transformer: PreTrainedModel) -> None:
         if forward := _FORWARDS.get(type(module).__name__):
             module.forward = partial(forward, module)
     for block in blocks_of(transformer)[-1:]:
-        block.forward = partial(_last_block, block)
+        # The router's loss needs every position, and a router may read what the shortcut leaves out.
+        if not any("expert" in name for name, _ in block.named_modules()):
+            block.forward = partial(_last_block, block)
 
 
 def remove_fast_layers(transformer: PreTrainedModel) -> None:
@@ -56,7 +60,8 @@ def _gelu(_: nn.Module, hidden: Tensor) -> Tensor:
 
 def _attention(attention: Any, hidden_states: Tensor, **options: Any) -> tuple[Tensor, None]:
     plan = options.get("attention_plan")
-    if plan is None or (attention.training and attention.attention_dropout):
+    reach = reach_of(attention)
+    if plan is None or reach is None or (attention.training and attention.attention_dropout):
         return type(attention).forward(attention, hidden_states, **options)
     query, key, value = (
         projection(hidden_states).view(hidden_states.shape[1], -1, attention.head_dim)
@@ -66,7 +71,7 @@ def _attention(attention: Any, hidden_states: Tensor, **options: Any) -> tuple[T
         query = attention.q_norm(query)
         key = attention.k_norm(key)
     cos, sin = (angles.transpose(0, 1) for angles in options["position_embeddings"])
-    output = plan(rotated(query, cos, sin), rotated(key, cos, sin), value, attention.scaling)
+    output = plan(rotated(query, cos, sin), rotated(key, cos, sin), value, AttentionRule(attention.scaling, reach))
     return attention.o_proj(output.reshape(1, len(output), -1)), None
 
 
