@@ -1,5 +1,6 @@
 """Which models AutoTP can split, and a check that it has split one rightly."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
 from training.engine.weights import Weights
 from training.errors import UserError
+from training.models.blocks import layer_configs
 from training.models.self_check import same_outputs
 
 _WAY_OUT = "ZeRO-3 shards any model."
@@ -23,7 +25,8 @@ def check_splittable(config: Any, name: str, size: int) -> None:
             f"--tensor_parallel_size cannot split {name}: Transformers has no plan for {config.model_type} models "
             f"that AutoTP can follow. {_WAY_OUT}"
         )
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    layers = layer_configs(config, 1)
+    heads = math.gcd(*(getattr(each, "num_key_value_heads", None) or each.num_attention_heads for each in layers))
     if heads % size:
         raise UserError(f"--tensor_parallel_size {size} must divide the {heads} key-value heads of {name}. {_WAY_OUT}")
 

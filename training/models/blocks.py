@@ -1,4 +1,4 @@
-"""A model's stack of repeated blocks, whatever its layout calls it."""
+"""A model's text part and its stack of repeated blocks, whatever its layout calls them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,34 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
+def is_multimodal(config: Any) -> bool:
+    """Whether the text model is only one part of the whole."""
+    return not config.is_encoder_decoder and config.get_text_config() is not config
+
+
+def text_part(transformer: Any) -> Any:
+    """The model without its head, and without the towers and projectors that read images or sound."""
+    return transformer.get_decoder() if is_multimodal(transformer.config) else transformer.base_model
+
+
+def tower_parameters(transformer: Any) -> list[nn.Parameter]:
+    """Those of a multimodal model that no text passes through."""
+    if not is_multimodal(transformer.config):
+        return []
+    parts = (text_part(transformer), transformer.get_output_embeddings(), getattr(transformer, "score", None))
+    used = {parameter for part in parts if part is not None for parameter in part.parameters()}
+    return [parameter for parameter in transformer.parameters() if parameter not in used]
+
+
 def blocks_of(transformer: Any) -> list[nn.Module]:
-    """The list of modules that holds the most parameter tensors; empty if there is none."""
-    stacks = [module for module in transformer.base_model.modules() if isinstance(module, nn.ModuleList)]
+    """The text part's list of modules that holds the most parameter tensors; empty if there is none."""
+    stacks = [module for module in text_part(transformer).modules() if isinstance(module, nn.ModuleList)]
     return list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
+
+
+def layer_configs(config: Any, count: int) -> list[Any]:
+    """A text config for each of `count` blocks. Where blocks differ, as in Gemma 4, only these may be read."""
+    return list(config.per_layer_config) if config.is_heterogeneous else [config] * count
 
 
 def recompute_in_backward(transformer: Any) -> None:

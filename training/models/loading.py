@@ -13,13 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoTokenizer
 
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.templates import TemplateOptions
@@ -28,6 +22,10 @@ from training.config.files import full_path
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError, first_line
 from training.folders.swap import finish_swaps
+from training.models.blocks import is_multimodal, tower_parameters
+from training.models.dequantising import load_dequantised, take_quantization
+from training.models.extras import keep_extras, processor_template
+from training.models.families import build, classifier_class, language_class
 from training.models.passes import tokens_per_pass
 from training.models.saving import stored_settings, without_progress_bars
 from training.models.self_check import choose_path
@@ -51,10 +49,13 @@ class ModelSource:
         with self._explaining("cannot be found or opened"):
             self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self._location, trust_remote_code=False)
+            if is_multimodal(self.config) and not self.tokenizer.chat_template:
+                self.tokenizer.chat_template = processor_template(self._location)
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):
             raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
-        if getattr(self.config, "quantization_config", None):
-            raise UserError(f"{name} is quantised, which cannot be trained. Give {flag} the unquantised model.")
+        self._quantization = take_quantization(self.config, name, flag)
+        self._has_dequantised = False
+        self._own_template = self.tokenizer.chat_template
         self._stored = stored_settings(self.config, name)
 
     @property
@@ -129,7 +130,7 @@ class ModelSource:
         """On the host or sharded by ZeRO-3, and yet to go through the self-check."""
         if self._classifies or self._is_from_chat:
             raise UserError(f"{self.name} is a reward model. Give {self.flag} a causal language model.")
-        transformer, missing = self._weights(AutoModelForCausalLM, dtype, dropout)
+        transformer, missing = self._weights(language_class(self.config), self._config_with(dropout), dtype)
         self._refuse_missing(missing, "a causal language model")
         return LanguageModel(transformer).eval()
 
@@ -157,9 +158,8 @@ class ModelSource:
         """The model's modules and shapes, with no weights."""
         if scalar:
             self.check_scalar_head()
-        auto_class: Any = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
-        with self._explaining("cannot be loaded"), torch.device("meta"):
-            return auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+        with self._explaining("cannot be loaded"):
+            return build((classifier_class if scalar else language_class)(self.config), self.config)
 
     def fingerprint(self) -> str:
         """Of the weights and the config files, wherever the model lies."""
@@ -168,10 +168,10 @@ class ModelSource:
 
     def check_scalar_head(self) -> None:
         """Refuse a family of models that cannot be given a score head."""
-        if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        if classifier_class(self.config) is None:
             raise UserError(
-                f"Transformers has no sequence classifier for {self.config.model_type} models, so {self.name} "
-                f"cannot become a reward model. Give {self.flag} a model of another family."
+                f"Transformers runs {self.config.model_type} models neither as language models nor as classifiers, so "
+                f"{self.name} cannot become a reward model. Give {self.flag} a model of another family."
             )
 
     def check_classifier(self) -> None:
@@ -192,32 +192,44 @@ class ModelSource:
             return is_chat_reward_model(weight_files(self._location, self._allow_pickle))
 
     def _classifier(self, dtype: torch.dtype, dropout: float, labels: int) -> tuple[Any, list[str]]:
-        options: dict[str, Any] = {"num_labels": 1} if labels == 1 else {}
+        config = self._config_with(dropout)
+        config.num_labels = labels
+        options = {}
         if self._is_from_chat:
-            classifier: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
-            options["key_mapping"] = chat_key_mapping(classifier.base_model_prefix)
-        transformer, missing = self._weights(AutoModelForSequenceClassification, dtype, dropout, **options)
+            options["key_mapping"] = chat_key_mapping(build(classifier_class(config), config).base_model_prefix)
+        transformer, missing = self._weights(classifier_class(config), config, dtype, **options)
         if self._is_from_chat:
             transformer._weight_conversions = []  # or Transformers would save it under the old names again
         return transformer, missing
 
-    def _weights(self, auto_class: Any, dtype: torch.dtype, dropout: float, **options: Any) -> tuple[Any, list[str]]:
-        """The model, and the names of the weights that its files lack."""
-        rates = [
-            name for name, rate in vars(self.config).items() if _DROPOUT.search(name) and type(rate) in (int, float)
-        ]
+    def _config_with(self, dropout: float) -> Any:
+        config = copy.deepcopy(self.config)
+        text = config.get_text_config() if is_multimodal(config) else config
+        rates = [name for name, rate in vars(text).items() if _DROPOUT.search(name) and type(rate) in (int, float)]
         if dropout and not rates:
             raise UserError(f"{self.name} has no dropout to set. Leave the dropout flag out.")
+        text.update(dict.fromkeys(rates if dropout else (), dropout))
+        return config
+
+    def _weights(self, model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:
+        """The model, and the names of the weights that its files lack."""
+        reading = {
+            "dtype": dtype,
+            "trust_remote_code": False,
+            "use_kernels": False,  # or Transformers fetches code from the Hub, and puts it in place of our layers
+            "use_safetensors": None if self._allow_pickle else True,
+            "output_loading_info": True,
+        }
         with self._explaining("cannot be loaded"), without_progress_bars():
-            transformer, report = auto_class.from_pretrained(
-                self._location,
-                dtype=dtype,
-                trust_remote_code=False,
-                use_kernels=False,  # or Transformers fetches code from the Hub, and puts it in place of our layers
-                use_safetensors=None if self._allow_pickle else True,
-                output_loading_info=True,
-                **options | dict.fromkeys(rates if dropout else (), dropout),
-            )
+            if self._quantization:
+                transformer, report = self._dequantised(model_class, config, reading, options)
+            else:
+                transformer, report = model_class.from_pretrained(self._location, config=config, **reading, **options)
+            if not self._is_from_chat:
+                files = weight_files(self._location, self._allow_pickle)
+                keep_extras(transformer, self._location, files, self._own_template)
+        for parameter in tower_parameters(transformer):
+            parameter.requires_grad_(False)
         rows = transformer.get_input_embeddings().num_embeddings
         # Other added tokens without an embedding do harm only in a row that has one, and that is refused.
         named = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.pad_token_id)
@@ -227,6 +239,16 @@ class ModelSource:
                 "Call resize_token_embeddings on the model and save it again."
             )
         return transformer, sorted(report["missing_keys"])
+
+    def _dequantised(self, model_class: Any, config: Any, reading: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Loaded a second time from its plain weights, so that it is sharded or cast as any other model is."""
+        assert self._quantization
+        if not self._has_dequantised:
+            method = self._quantization["quant_method"]
+            logger.info("  %s is dequantised from %s to %s", self.name, method, str(reading["dtype"]).split(".")[1])
+            self._has_dequantised = True
+        stored_class = (classifier_class if self._classifies else language_class)(self.config)
+        return load_dequantised(stored_class, model_class, self._location, config, self._quantization, reading, options)
 
     def _refuse_missing(self, missing: list[str], wanted: str = "a whole model") -> None:
         if missing:

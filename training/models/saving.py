@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,12 @@ from transformers.utils import logging as transformers_logging
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.errors import other_format
+from training.models.extras import settled_extras
+from training.models.families import as_auto_classifier
 from training.models.lora import merge_lora, save_lora
 from training.models.wrappers import ScalarModel, WrappedModel
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _CONFIG_KEY = "d3rlhf"
@@ -41,15 +46,21 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
     merge_lora(model)
     transformer = model.transformer
     tokenizer = _with_template(chat_format)
+    extras = settled_extras(transformer)
     if isinstance(model, ScalarModel):
+        transformer = as_auto_classifier(transformer)
+        if transformer is not model.transformer:
+            logger.info("  the text part is saved alone, as a %s", type(transformer).__name__)
         _pad_apart_from_stop(transformer, tokenizer, chat_format.stop_ids)
     else:
         tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token
         _set_generation_config(transformer, stop_ids(model, chat_format), tokenizer.pad_token_id)
     setattr(transformer.config, _CONFIG_KEY, _stored(model))
-    with without_progress_bars():
+    with without_progress_bars(), extras.among_saved_weights():
         transformer.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if transformer is model.transformer:
+        extras.write_processor(folder, tokenizer.chat_template)
 
 
 def save_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Path, base: str) -> None:

@@ -49,15 +49,19 @@ def fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()[:24]
 
 
+def tensor_names(path: Path) -> list[str]:
+    """Of one file of weights."""
+    if path.suffix != ".safetensors":
+        return list(torch.load(path, map_location="meta", weights_only=True))
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
 def is_chat_reward_model(files: list[Path]) -> bool:
     """Whether DeepSpeed-Chat saved these as a reward model. Its config.json is that of the language model."""
     if len(files) != 1:
         return False
-    if files[0].suffix == ".safetensors":
-        with safe_open(files[0], "pt") as file:
-            names = list(file.keys())
-    else:
-        names = list(torch.load(files[0], map_location="meta", weights_only=True))
+    names = tensor_names(files[0])
     return _CHAT_HEAD in names and any(re.match(_CHAT_BODY, name) for name in names)
 
 

@@ -147,7 +147,7 @@ def test_a_model_that_would_train_wrongly_is_refused(layout, message, sft, model
     ("file", "changes", "message"),
     [
         ("config.json", {"n_layer": "two"}, "cannot be found or opened"),
-        ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "is quantised"),
+        ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "is quantised with gptq"),
         ("tokenizer.json", {"added_tokens": [{}]}, "cannot be found or opened"),
     ],
 )

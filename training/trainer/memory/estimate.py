@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from training.models.blocks import blocks_of
+from training.models.blocks import blocks_of, tower_parameters
 from training.models.heads import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from training.models.lora import lora_targets
 from training.rollout.cuda_graphs import graph_width
+from training.trainer.memory.widths import cached_width, inner_width
 
 _FP32 = 4
 # What a block keeps of each token for the backward pass, in multiples of its two widths.
@@ -21,10 +22,11 @@ class Outline:
 
     parameters: int
     in_blocks: int
+    in_towers: int  # of a multimodal model, and never trained
     blocks: int
     width: int
-    inner_width: int  # of a block's widest layer
-    cached_width: int  # of a token's keys and values in one block
+    inner_width: int  # of the MLPs and experts that a token goes through in a block
+    cached_width: int  # of a token's keys and values in all blocks
     vocabulary: int  # 0 for a score head
     adapted: int  # the parameters that LoRA goes on
     per_lora_rank: int
@@ -36,17 +38,16 @@ class Outline:
         blocks = blocks_of(transformer)
         vocabulary, embedded = transformer.get_input_embeddings().weight.shape
         width = getattr(config, "hidden_size", embedded)
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_width = getattr(config, "head_dim", None) or width // heads
         in_blocks = [parameter for block in blocks for parameter in block.parameters()]
         targets = [module.weight for module in lora_targets(transformer, module_name, flag).values()]
         return cls(
             parameters=sum(parameter.numel() for parameter in transformer.parameters()),
             in_blocks=sum(parameter.numel() for parameter in in_blocks),
+            in_towers=sum(parameter.numel() for parameter in tower_parameters(transformer)),
             blocks=max(len(blocks), 1),
             width=width,
-            inner_width=getattr(config, "intermediate_size", None) or 4 * width,
-            cached_width=2 * head_width * (getattr(config, "num_key_value_heads", None) or heads),
+            inner_width=inner_width(config, blocks, width),
+            cached_width=cached_width(config, len(blocks), width),
             vocabulary=0 if scalar else vocabulary,
             adapted=sum(weight.numel() for weight in targets),
             per_lora_rank=sum(sum(weight.shape) for weight in targets),
@@ -73,9 +74,10 @@ class ModelPlan:
     @property
     def trained(self) -> int:
         adapters = self.lora_rank * self.outline.per_lora_rank
+        for_text = self.outline.parameters - self.outline.in_towers
         if not self.lora_rank:
-            return self.outline.parameters
-        return adapters if self.lora_alone else adapters + self.outline.parameters - self.outline.adapted
+            return for_text
+        return adapters if self.lora_alone else adapters + for_text - self.outline.adapted
 
 
 @dataclass(frozen=True)
@@ -175,8 +177,9 @@ def _training(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     if model.zero_stage == 2:
         buffers += min(model.bucket, model.trained) * plan.element_bytes
     if model.zero_stage == 3:
-        in_use = outline.parameters - outline.in_blocks + 2 * outline.in_blocks // outline.blocks
-        buffers += min(outline.parameters, in_use + model.live_limit) * plan.element_bytes
+        for_text = outline.parameters - outline.in_towers
+        in_use = for_text - outline.in_blocks + 2 * outline.in_blocks // outline.blocks
+        buffers += min(for_text, in_use + model.live_limit) * plan.element_bytes
     return Counter({"activations": _activations(model, plan, outline.blocks), "buffers": buffers})
 
 
@@ -208,5 +211,5 @@ def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
         held["activations"] = _activations(model, plan, 1)
     if outline.vocabulary:
         tokens = plan.cache_slots * (graph_width(plan.cache_length) if plan.on_gpu else plan.cache_length)
-        held["KV cache"] = tokens * outline.blocks * outline.cached_width * plan.element_bytes // plan.tensor_size
+        held["KV cache"] = tokens * outline.cached_width * plan.element_bytes // plan.tensor_size
     return +held

@@ -1,0 +1,74 @@
+"""Which of Transformers' classes holds a checkpoint, as a language model and as a sequence classifier."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from training.models.blocks import is_multimodal, text_part
+
+
+def language_class(config: PreTrainedConfig) -> Any:
+    """The checkpoint's own. For some multimodal ones, `AutoModelForCausalLM` would keep only the text part."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    whole = MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
+    if whole is None or config.is_encoder_decoder or (causal and causal.__name__ in (config.architectures or ())):
+        return AutoModelForCausalLM
+    return AutoModelForMultimodalLM
+
+
+def classifier_class(config: PreTrainedConfig) -> Any:
+    """The family's own, or else one made as Transformers makes its own. None if it is no language model either."""
+    if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return AutoModelForSequenceClassification
+    language_model = language_class(config)._model_mapping.get(type(config), None)
+    return language_model and _generic_classifier(language_model, type(config))
+
+
+def build(model_class: Any, config: PreTrainedConfig) -> Any:
+    """A model of one of those classes on the meta device: its modules and shapes, with no weights."""
+    with torch.device("meta"):
+        if issubclass(model_class, PreTrainedModel):
+            return model_class._from_config(copy.deepcopy(config))
+        return model_class.from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
+def as_auto_classifier(classifier: Any) -> Any:
+    """Where only the text part has a classifier in Transformers, that one, so that its Auto class opens the result."""
+    config = classifier.config
+    text_config = config.get_text_config()
+    known = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if type(config) in known or not is_multimodal(config) or type(text_config) not in known:
+        return classifier
+    text_classifier = build(AutoModelForSequenceClassification, text_config)
+    if type(text_classifier.base_model) is not type(text_part(classifier)):
+        return classifier
+    setattr(text_classifier, text_classifier.base_model_prefix, text_part(classifier))
+    text_classifier.score = classifier.score
+    text_classifier.config.num_labels = config.num_labels
+    return text_classifier
+
+
+@functools.cache
+def _generic_classifier(language_model: Any, config_class: type) -> type:
+    family = next(base for base in language_model.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    attributes = {
+        "config_class": config_class,
+        "base_model_prefix": language_model.base_model_prefix,
+        # Transformers looks there for what the family supports, and renames old weights only for its own classes.
+        "__module__": language_model.__module__,
+    }
+    name = config_class.__name__.removesuffix("Config") + "ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, family), attributes)
