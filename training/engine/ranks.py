@@ -49,11 +49,16 @@ class Ranks:
 
     def sum(self, values: dict[str, Tensor]) -> dict[str, float]:
         """Each scalar, summed over the replicas. All ranks must give the same names in the same order."""
-        totals = torch.stack([value.double() for value in values.values()]).to(self.device)
-        if self.rank % self.tensor_size:
-            totals.zero_()
-        distributed.all_reduce(totals)
+        totals = self.total(torch.stack([value.double() for value in values.values()]))
         return dict(zip(values, totals.tolist(), strict=True))
+
+    def total(self, own: Tensor) -> Tensor:
+        """The sum of the replicas' tensors, on the device."""
+        total = own.to(self.device, copy=True)
+        if self.rank % self.tensor_size:
+            total.zero_()
+        distributed.all_reduce(total)
+        return total
 
     def max(self, value: int) -> int:
         if self.size == 1:

@@ -24,6 +24,7 @@ from training.engine.weights import Model, Weights
 from training.errors import UserError, see
 from training.models.fast.in_place import accumulate_in_place
 from training.models.overriding import overriding
+from training.models.router import Routers
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class TrainedModel(Generic[Model]):
         self.ranks = ranks
         self.role = role
         self.config = config
+        self.routers = Routers.of(self.model.transformer)
         self._seed = settings.seed
         self._dtype = DTYPE_NAMES[self.model.transformer.dtype]
         self._adam = ScheduledAdamW(self.model, role, settings, total_steps)
@@ -82,13 +84,18 @@ class TrainedModel(Generic[Model]):
         return self._adam.learning_rate
 
     @contextmanager
-    def training_pass(self) -> Iterator[None]:
-        """Around a forward pass and its backward pass. Dropout's masks follow from the step, so they resume too."""
+    def training_pass(self, ahead: int = 0) -> Iterator[None]:
+        """Around a forward pass and its backward pass. Dropout's masks follow from the step, so they resume too.
+
+        With `ahead`, it is a preview, with the masks of the pass that comes so many after the next.
+        """
         if not self.role.dropout:
             yield
             return
-        self._passes += 1
-        with seeded([self._seed, len(self.role.prefix), self._steps, self._passes, self.ranks.replica], self.ranks):
+        number = self._passes + 1 + ahead
+        if not ahead:
+            self._passes = number
+        with seeded([self._seed, len(self.role.prefix), self._steps, number, self.ranks.replica], self.ranks):
             self.model.train()
             try:
                 yield
@@ -192,7 +199,6 @@ class TrainedModel(Generic[Model]):
             yield f"each layer split over {ranks.tensor_size}"
         if self.config.offloads("optimizer"):
             yield "optimizer and weights offloaded" if self.config.offloads("param") else "optimizer offloaded"
-        if self.role.lora:
-            lora = self.role.lora
-            alone = " alone" if lora.alone else ""
-            yield f"LoRA of rank {lora.rank}{alone} at --{self.role.prefix}lora_learning_rate {lora.learning_rate:g}"
+        if self.routers:
+            coefficient = self.routers.coefficient
+            yield f"router_aux_loss_coef {coefficient:g}" if coefficient else "no load-balancing loss"

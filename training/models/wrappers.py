@@ -14,6 +14,7 @@ from training.models.attention import AttentionPlan, PackedAttention
 from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss, plain_head
 from training.models.mixers import is_called_once, mixers_of
 from training.models.overriding import overriding
+from training.models.router import without_router_outputs
 
 
 class WrappedModel(nn.Module):
@@ -22,6 +23,7 @@ class WrappedModel(nn.Module):
     def __init__(self, transformer: Any) -> None:
         super().__init__()
         self.transformer = transformer
+        without_router_outputs(transformer)
         self.packed = self.has_fast_layers = self.masks_left_padding = False
         self.carries_state = False  # whether it is packed, but has layers whose state our KV cache cannot hold
         self.has_window = False  # whether a layer sees less than the longest sequence

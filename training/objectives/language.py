@@ -22,6 +22,9 @@ class SFTObjective:
     def count(self, row: Row) -> int:
         return sum(len(_labelled(each)) for each in _sequences(row))
 
+    def sequences(self, row: Row) -> list[Tensor]:
+        return [each["input_ids"] for each in _sequences(row)]
+
     def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Row]) -> dict[str, Tensor]:
         batch = pack([[predicting(each["input_ids"], _labelled(each)) for each in _sequences(row)] for row in rows])
         targets = torch.cat([each["labels"][_labelled(each)] for row in rows for each in _sequences(row)])

@@ -29,6 +29,9 @@ class _PerAction:
     def count(self, row: Group) -> int:
         return sum(int(episode.action_mask.sum()) for episode in row)
 
+    def sequences(self, row: Group) -> list[Tensor]:
+        return [torch.cat([episode.prompt, episode.answer]) for episode in row]
+
 
 @dataclass(frozen=True)
 class PolicyObjective(_PerAction):

@@ -21,6 +21,9 @@ class _PerPair:
     def count(self, row: Pair) -> int:
         return 1
 
+    def sequences(self, row: Pair) -> list[Tensor]:
+        return _sides(row)
+
 
 class RewardObjective(_PerPair):
     """The pairwise loss on the score at each answer's stop token."""

@@ -18,6 +18,7 @@ from training.config.run import RunSettings
 from training.engine.ranks import Ranks
 from training.reporting.progress import Progress, duration
 from training.reporting.stopwatch import Stopwatch
+from training.trainer.expert_log import ExpertLog
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Loop:
     ranks: Ranks
     checkpoints: Checkpointer
     stopwatch: Stopwatch
+    experts: ExpertLog
 
     def __post_init__(self) -> None:
         self.step = self._tokens = self._evaluated = 0
@@ -110,6 +112,7 @@ class Loop:
                 self.step += 1
                 self._tokens += int(metrics["tokens"])
                 progress.advance(log(metrics | {"seconds": time.perf_counter() - step_started}))
+                self.experts.reached(self.step, total)
                 evaluation_if_due()
                 with self.stopwatch.timing("saving"):
                     self.checkpoints.reached(self.step)
@@ -122,7 +125,7 @@ class Loop:
     def save_state(self, folder: Path) -> dict[str, Any]:
         seconds = time.perf_counter() - self._started
         counts = {"step": self.step, "tokens": self._tokens, "evaluated": self._evaluated}
-        return counts | {"seconds": seconds, "before": self._before}
+        return counts | {"seconds": seconds, "before": self._before, "experts": self.experts.state()}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         self.step = state["step"]
@@ -130,3 +133,5 @@ class Loop:
         self._before = state["before"]
         self._evaluated = state["evaluated"]
         self._started -= state["seconds"]
+        if "experts" in state:  # release 0.1.0 kept none
+            self.experts.restore(state["experts"])

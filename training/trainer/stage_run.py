@@ -36,6 +36,7 @@ from training.reporting.report import write_report
 from training.reporting.stopwatch import Stopwatch
 from training.reporting.trackers import open_trackers
 from training.trainer.disk_space import DiskBudget, DiskNeeds
+from training.trainer.expert_log import ExpertLog
 from training.trainer.loop import Loop, Metrics
 from training.trainer.memory.budget import settle_memory, tokens_that_fit
 from training.trainer.memory.estimate import RunPlan
@@ -121,7 +122,8 @@ class StageRun:
             self.checkpoints.include("run", self.folder)
             for name, model in models.items():
                 self.checkpoints.include(name, model)
-            self._loop = Loop(self._label, config, self.ranks, self.checkpoints, self.stopwatch)
+            experts = ExpertLog(models, self.folder)
+            self._loop = Loop(self._label, config, self.ranks, self.checkpoints, self.stopwatch, experts)
             self.checkpoints.include("times", self.stopwatch)
             self._sinks: list[Callable[[Metrics], None]] = [self.folder.log, lambda _: self._record_times()]
             self._trackers = stack.enter_context(ExitStack())

@@ -7,10 +7,15 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from data_utils.batching import PackedBatch, TokenRow, pack
 from training.engine.trained_model import TrainedModel
 from training.models.passes import share_out
+from training.models.router import Routers, Routes
 
 Row = TypeVar("Row", contravariant=True)
+
+# What `accumulate` reports of a mixture of experts.
+ROUTER_METRICS = ("expert_imbalance", "router_aux_loss")
 
 
 class Objective(Protocol[Row]):
@@ -21,6 +26,9 @@ class Objective(Protocol[Row]):
 
     def count(self, row: Row) -> int:
         """What the row adds to the loss's denominator: its labelled tokens, or 1 for a pair."""
+
+    def sequences(self, row: Row) -> list[Tensor]:
+        """The whole token ids of each sequence that `sums` gives the model for this row."""
 
     def sums(self, model: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Tensor]:
         """The "loss" and any other figures, each summed over the rows."""
@@ -35,9 +43,18 @@ def optimizer_step(
 
 
 def accumulate(
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
+) -> dict[str, float]:
+    """Add the gradient of the objective's mean loss, and of the routers' loss, to the step's. Returns the means."""
+    if model.routers:
+        return _accumulate_with_routers(model, model.routers, objective, rows, batch_size)
+    return accumulate_alone(model, objective, rows, batch_size)
+
+
+def accumulate_alone(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float = 1
 ) -> dict[str, float]:
-    """Add the gradient of the objective's mean loss, times `coefficient`, to the step's. Returns its means."""
+    """Add the gradient of the objective's mean loss, times `coefficient`, and nothing else. Returns its means."""
     count = sum(map(objective.count, rows))
     totals: dict[str, Tensor] = {}
     for batch, weight in _passes(model, objective, rows, batch_size):
@@ -74,6 +91,59 @@ def step_together(actor: TrainedModel[Any], loss: float, critic: TrainedModel[An
     if not was_asked:
         critic.step(value_loss, lambda: False)
     return applied
+
+
+def _accumulate_with_routers(
+    model: TrainedModel[Any], routers: Routers, objective: Objective[Row], rows: Sequence[Row], batch_size: int
+) -> dict[str, float]:
+    """The load-balancing loss needs the experts' shares of the whole step before the first backward pass."""
+
+    def forward(batch: Sequence[Row], weight: int) -> tuple[dict[str, Tensor], Tensor]:
+        with routers.recording():
+            sums = objective.sums(_on_whole_rows(model, list(map(objective.sequences, batch))), batch)
+        return sums, weight * routers.take_routes()
+
+    passes = list(_passes(model, objective, rows, batch_size))
+    foreseen = []
+    # The first pass shows its own routes in time, so only the others are run twice.
+    for ahead, (batch, weight) in enumerate(passes[1:] if routers.coefficient else (), start=1):
+        with torch.no_grad(), model.training_pass(ahead):
+            foreseen.append(forward(batch, weight)[1])
+    count = sum(map(objective.count, rows))
+    totals: dict[str, Tensor] = {}
+    taken = []
+    step = None
+    for batch, weight in passes:
+        with model.training_pass():
+            sums, routes = forward(batch, weight)
+            taken.append(routes.detach())
+            loss = sums["loss"] * (weight / count)
+            if routers.coefficient:
+                step = step or _over_all_ranks(model, taken + foreseen)
+                loss = loss + routers.coefficient * Routes(*routes).balancing_loss(step).float()
+            model.backward(loss)
+        totals = _added(totals, sums, weight)
+    step = _over_all_ranks(model, taken)
+    routers.add_load(step.load)
+    means = {name: total / count for name, total in model.ranks.sum(totals).items()}
+    means["expert_imbalance"] = float(step.imbalance())
+    if routers.coefficient is not None:
+        means["router_aux_loss"] = float(step.balancing_loss(step))
+    return means
+
+
+def _on_whole_rows(model: TrainedModel[Any], groups: list[list[Tensor]]) -> Callable[..., Any]:
+    """An objective leaves out the last tokens, which predict nothing. The routers' loss counts them."""
+
+    def forward(batch: PackedBatch, *inputs: Any, **options: Any) -> Any:
+        wanted = (row.wanted for row in batch.rows)
+        return model(pack([[TokenRow(ids, next(wanted)) for ids in group] for group in groups]), *inputs, **options)
+
+    return forward
+
+
+def _over_all_ranks(model: TrainedModel[Any], routes: list[Tensor]) -> Routes:
+    return Routes(*model.ranks.total(torch.stack(routes).sum(dim=0)))
 
 
 def _passes(

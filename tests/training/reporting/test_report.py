@@ -64,6 +64,11 @@ def window(start, order, advantage):
     return {"start": start, "order": order, "advantage": advantage, **figures}
 
 
+def expert_load(load, steps=(1, 1), model="model"):
+    layers = list(range(3, 3 + len(load)))
+    return {"model": model, "first_step": steps[0], "last_step": steps[1], "layers": layers, "load": load}
+
+
 def every_file(text):
     cluster = {"rows": 2, "kept": text, "removed": text, "layer": text}
     dedup = {"rows": 100, "layers": {text: {"removed": 1, "cut_passages": 0}}, "largest_clusters": [cluster]}
@@ -86,13 +91,14 @@ def every_file(text):
         "samples": [{"step": 0, "row": 0, "prompt": text, "answer": text, "reward": None, "tokens": 3}],
         "warnings": [{"step": 1, "kind": text, "message": f"{text}."}],
         "d3_windows": [window(0, [1, 0], [[0, -1], [1, 0]])],
+        "expert_load": [expert_load([[1, 3]], model=text)],
     }
 
 
 def test_text_from_any_file_stays_text():
     harmless, marked = (page_of(write(f"{text[:3]}/run", **every_file(text))) for text in ("PLAIN", MARKUP))
     assert re.findall(r"<\w+", marked) == re.findall(r"<\w+", harmless)
-    assert marked.count("&lt;i title=&#34;x&#34;&gt;{{ 7 * 7 }}&lt;/i&gt;") == harmless.count("PLAIN") == 18
+    assert marked.count("&lt;i title=&#34;x&#34;&gt;{{ 7 * 7 }}&lt;/i&gt;") == harmless.count("PLAIN") == 19
 
 
 def test_text_that_cannot_be_seen_or_encoded_is_spelled_out_and_a_long_one_is_shortened():
@@ -215,6 +221,8 @@ def test_the_heat_map_after_ordering_is_the_matrix_in_the_new_order():
         ("metrics.jsonl", b'{"step": 1, "loss": "low"}\n', "damaged at line 1"),
         ("d3_windows.jsonl", json.dumps(window(0, [0, 2], [[0, 1], [1, 0]])).encode(), "d3_windows.jsonl is damaged"),
         ("d3_windows.jsonl", json.dumps(window(0, [0, 1], [[0, 1], [1]])).encode(), "d3_windows.jsonl is damaged"),
+        ("expert_load.jsonl", json.dumps(expert_load([[1, 2], [3]])).encode(), "expert_load.jsonl is damaged"),
+        ("expert_load.jsonl", json.dumps(expert_load([[2, -1]])).encode(), "expert_load.jsonl is damaged"),
         ("notes.txt", b"", "holds no run"),
     ],
 )
@@ -223,6 +231,25 @@ def test_what_cannot_be_read_is_refused_by_name(name, content, message):
     with pytest.raises(UserError, match=message):
         write_report(Path())
     assert not Path("report.html").exists()
+
+
+def test_the_experts_load_is_a_pixel_for_each_expert_of_each_layer_at_the_start_and_the_end():
+    even = np.full((48, 128), 10)
+    uneven = even.copy()
+    uneven[2, 5:10] = [50, 0, 0, 0, 0]
+    lines = [expert_load(load.tolist(), (9 * at + 1, 9 * at + 9)) for at, load in enumerate([even, even, uneven])]
+    metrics = [{"step": step, "expert_imbalance": step} for step in (1, 2)]
+    page = page_of(write("run", expert_load=lines, metrics=metrics))
+    images = re.findall(r'src="data:image/png;base64,([^"]*)"', page)
+    first, last = (np.array(Image.open(io.BytesIO(base64.b64decode(image))), int) for image in images)
+    assert first.shape == (48, 128, 3)
+    assert np.argwhere((first != last).any(axis=2)).tolist() == [[2, expert] for expert in range(5, 10)]
+    red, _, blue = last[2, 5:7].T
+    assert (red > blue).tolist() == [True, False]
+    assert "Steps 19 to 27" in page
+    assert "Busiest: expert 5 of layer 5, at 5 times the mean. With no token: 4 of 6,144." in words(page)
+    assert len(lines_of(page, "Imbalance of each layer")["training"]) == 48
+    assert len(lines_of(page, "Imbalance of each step")["training"]) == 2
 
 
 def test_the_report_goes_where_it_is_asked_to_or_says_why_not():

@@ -16,7 +16,7 @@ from training.errors import UserError
 from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
 from training.folders.ownership import is_a_report
 from training.folders.swap import is_under_way
-from training.reporting.report import curves, findings
+from training.reporting.report import curves, experts, findings
 from training.reporting.report.records import read_run
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -68,5 +68,6 @@ def _template() -> jinja2.Template:
         "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "findings": findings,
         "curves": curves,
+        "experts": experts,
     }
     return environment.get_template("report.html")

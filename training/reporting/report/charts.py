@@ -112,6 +112,15 @@ def _tick_label(value: float) -> str:
 def heat_map(matrix: NDArray[np.float64], limit: float) -> str:
     """A PNG with a pixel to a cell, as a data URL. Below the diagonal, which only mirrors the rest, it is pale."""
     strength = (matrix / (limit or 1)).clip(-1, 1) * np.where(np.tri(len(matrix)), 0.2, 1)
+    return _picture(strength)
+
+
+def load_map(relative: NDArray[np.float64]) -> str:
+    """The same for loads over their mean: blue below it and orange above, full at a factor of four."""
+    return _picture(-np.log2(relative.clip(1 / 4, 4)) / 2)
+
+
+def _picture(strength: NDArray[np.float64]) -> str:
     channels = [np.interp(strength, (-1, 0, 1), ends) for ends in zip(*_HEAT_COLOURS, strict=True)]
     file = io.BytesIO()
     Image.fromarray(np.stack(channels, axis=-1).round().astype(np.uint8)).save(file, "PNG")

@@ -23,6 +23,8 @@ _TITLES = {
     "rejected_reward": "Implicit reward of rejected",
     "value_loss": "Value loss",
     "unsupervised_loss": "Loss on the pre-training text",
+    "router_aux_loss": "Load-balancing loss",
+    "critic_router_aux_loss": "Load-balancing loss of the critic",
     "clip_fraction": "Share of tokens clipped",
     "kl_coef": "KL coefficient",
     "skipped": "Updates skipped as not finite",

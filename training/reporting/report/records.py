@@ -73,6 +73,7 @@ _SHAPES: dict[str, Any] = {
     "metrics.jsonl": {"step": int, str: _NUMBER},
     "samples.jsonl": {"step": int, "row": int, "prompt": str, "answer": str, "reward": _NUMBER, "tokens": int},
     "warnings.jsonl": {"step?": int, "kind": str, "message": str},
+    "expert_load.jsonl": {"model": str, "first_step": int, "last_step": int, "layers": [int], "load": [[int]]},
     "d3_windows.jsonl": {
         "start": int,
         "order": [int],
@@ -106,6 +107,7 @@ class Stage:
                 values.append(value)
         self.seconds: dict[str, float] = _record(folder / layout.TIMES).get("seconds", {})
         self.windows = list(_windows(folder / layout.WINDOWS))
+        self.expert_loads = list(_expert_loads(folder / layout.EXPERT_LOAD))
         self.samples = list(_log(folder / layout.SAMPLES))
         self.warnings = list(_log(folder / layout.WARNINGS))
         self.audit = _record(folder / layout.AUDIT)
@@ -164,6 +166,17 @@ def _windows(path: Path) -> Iterator[Record]:
         if not size or sorted(window["order"]) != list(range(size)):
             raise _damaged(path)
         yield window | {"advantage": np.nan_to_num(advantage, posinf=0, neginf=0)}
+
+
+def _expert_loads(path: Path) -> Iterator[Record]:
+    for line in _log(path):
+        try:
+            load = np.array(line["load"], float)
+        except (ValueError, OverflowError):
+            raise _damaged(path) from None
+        if not load.size or len(load) != len(line["layers"]) or load.min() < 0:
+            raise _damaged(path)
+        yield line | {"load": load}
 
 
 def _record(path: Path) -> Record:

@@ -27,7 +27,7 @@ from training.trainer.rl.health import AnswerStats, HealthMonitor, answer_metric
 from training.trainer.rl.held_out import HeldOut
 from training.trainer.rl.pretraining import text_rows
 from training.trainer.rl.setup import PPOSetup
-from training.trainer.step import accumulate, measure, step_together
+from training.trainer.step import ROUTER_METRICS, accumulate, accumulate_alone, measure, step_together
 
 logger = logging.getLogger(__name__)
 
@@ -69,18 +69,18 @@ class PPOLearner:
                 self._print_answers(step)
         groups = in_groups(self.episodes, config.group_size)
         baseline = self._start_baseline(groups) if self._reward_baseline is None else self._reward_baseline
-        value_loss = None
+        critic_means = None
         if self.critic and not len(self.episodes[0].values):
             # If the pool is one update, the pass that gives the values can give the critic's gradient too.
             learns = config.ppo_epochs == 1 and len(groups) <= self.setup.update_size and not config.critic_dropout
             if learns:
                 self.run.checkpoints.reached(step - 1, 0)  # here, as a checkpoint holds no gradient
-            value_loss = self._set_values(self.critic, groups, baseline, learns=learns)
+            critic_means = self._set_values(self.critic, groups, baseline, learns=learns)
         set_advantages(groups, config, baseline, self._kl.coefficient)
         for batch in self._mini_batches(groups, step)[len(self._updates) :]:
-            if value_loss is None:
+            if critic_means is None:
                 self.run.checkpoints.reached(step - 1, len(self._updates))
-            self._updates.append(self._update(batch, baseline, value_loss))
+            self._updates.append(self._update(batch, baseline, critic_means))
         return self._finish_step(step, groups, baseline)
 
     def save_state(self, folder: Path) -> dict[str, Any]:
@@ -143,20 +143,20 @@ class PPOLearner:
 
     def _set_values(
         self, critic: TrainedModel[ScalarModel], groups: Sequence[Group], baseline: float, learns: bool
-    ) -> float | None:
-        """Give every rank's episodes their values. With `learns`, also keep the gradient and return the loss."""
+    ) -> Metrics | None:
+        """Give every rank's episodes their values. With `learns`, also keep the gradient and return the means."""
         objective = ValueObjective(self.config, baseline, self._kl.coefficient)
         size = self.config.per_device_training_batch_size
-        loss = None
+        means = None
         if learns:
-            loss = accumulate(critic, objective, groups, size)["loss"]
+            means = accumulate(critic, objective, groups, size)
         else:
             with self.run.stopwatch.timing("scoring"):
                 measure(critic, objective, groups, size, gather_once=True)
         values = critic.ranks.merge({str(at): each.values for at, each in enumerate(self.episodes) if len(each.values)})
         for at, episode in enumerate(self.episodes):
             episode.values = values[str(at)]
-        return loss
+        return means
 
     def _mini_batches(self, groups: Sequence[Group], step: int) -> list[list[Group]]:
         """The rows of each update, through all the epochs."""
@@ -164,8 +164,8 @@ class PPOLearner:
         seeds = [(self.config.seed, step, epoch) for epoch in range(self.config.ppo_epochs)]
         return [batch for seed in seeds for batch in pool.reshuffle([groups], seed)]
 
-    def _update(self, rows: Sequence[Group], baseline: float, value_loss: float | None) -> Metrics:
-        """One optimizer step of the actor and the critic. With `value_loss`, the critic has its gradient already."""
+    def _update(self, rows: Sequence[Group], baseline: float, critic_means: Metrics | None) -> Metrics:
+        """One optimizer step of the actor and the critic. With `critic_means`, the critic has its gradient already."""
         config = self.config
         actor = self.maker.actor
         size = config.per_device_training_batch_size
@@ -173,14 +173,15 @@ class PPOLearner:
         if self.setup.text:
             text = text_rows(self.setup.text, config.seed, self._text_blocks_taken, len(rows))
             self._text_blocks_taken += len(rows)
-            means["unsupervised_loss"] = accumulate(actor, SFTObjective(), text, size, config.unsup_coef)["loss"]
+            means["unsupervised_loss"] = accumulate_alone(actor, SFTObjective(), text, size, config.unsup_coef)["loss"]
         loss = means["loss"] + means.get("unsupervised_loss", 0)
         if self.critic:
-            if value_loss is None:
+            if critic_means is None:
                 objective = ValueObjective(config, baseline, self._kl.coefficient)
-                value_loss = accumulate(self.critic, objective, rows, size)["loss"]
-            means["value_loss"] = value_loss
-            applied = step_together(actor, loss, self.critic, value_loss)
+                critic_means = accumulate(self.critic, objective, rows, size)
+            means["value_loss"] = critic_means["loss"]
+            means |= {f"critic_{name}": critic_means[name] for name in ROUTER_METRICS if name in critic_means}
+            applied = step_together(actor, loss, self.critic, means["value_loss"])
         else:
             applied = actor.step(loss)
         if applied and self.average:
