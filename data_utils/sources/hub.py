@@ -17,11 +17,11 @@ from data_utils.readers.trees import is_tree_row, tree_rows
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.local import TabularSource
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
+from data_utils.sources.parquet_copy import has_script, parquet_folder
 
 logger = logging.getLogger(__name__)
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.]+)(?:,([\w.]+))?)?")
-_PARQUET_COPY = "refs/convert/parquet"  # the Hub's own export of a data set that has only a loading script
 
 
 class HubSource(TabularSource):
@@ -67,12 +67,11 @@ class HubSource(TabularSource):
         import datasets  # slow to import, and files do not need it
 
         try:
-            try:
-                return datasets.load_dataset(self._hub_name, self._config)
-            except RuntimeError as error:
-                if "scripts are no longer supported" not in str(error):
-                    raise
-                return datasets.load_dataset(self._hub_name, revision=_PARQUET_COPY, data_dir=self._config)
+            if not Path(self._hub_name).exists() and has_script(self._hub_name):
+                return datasets.load_dataset("parquet", data_dir=str(parquet_folder(self._hub_name, self._config)))
+            return datasets.load_dataset(self._hub_name, self._config)
+        except DataError:
+            raise
         except Exception as error:  # the network, the Hub and each format have errors of their own
             logger.debug("Loading %s failed", self.name, exc_info=True)
             advice = "Name one as OWNER/NAME:CONFIG." if "Config name is missing" in str(error) else self._advice
