@@ -33,6 +33,7 @@ from training.config.commands import (
 )
 from training.config.deepspeed_files import bundled_folder
 from training.config.evaluation import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ReportConfig, ScoreConfig
+from training.config.export import ExportConfig
 from training.config.files import full_path
 from training.config.run import RunSettings
 from training.errors import UserError, first_line, see
@@ -119,6 +120,15 @@ def _chat(call: Call) -> None:
         run_chat(config)
 
 
+def _export(call: Call) -> None:
+    with _evaluating(call):
+        config = ExportConfig(**call.given)
+        config.model_name_or_path = model_folder(config.model_name_or_path)
+        from training.export.run import run_export
+
+        say(f"Wrote {run_export(config)}")
+
+
 def _report(call: Call) -> None:
     config = ReportConfig(**call.given)
     refuse_urls(vars(config), {"run": "RUN"})
@@ -184,6 +194,7 @@ COMMANDS = {
     "eval": Command(EvalConfig, _eval, _MODEL, has_json=True),
     "score": Command(ScoreConfig, _score, _DATA, has_json=True, prints_results=_prints_rows),
     "chat": Command(ChatConfig, _chat, _MODEL, prints_results=lambda call: True),
+    "export": Command(ExportConfig, _export, _MODEL),
     "report": Command(ReportConfig, _report, Positional("run", "RUN")),
     "dedup": Command(DedupConfig, _dedup, Positional("inputs", "INPUT", "*"), has_json=True),
     "init": Command(InitConfig, _init, Positional("folder", "DIR")),
@@ -192,7 +203,7 @@ COMMANDS = {
 
 @contextmanager
 def _evaluating(call: Call) -> Iterator[None]:
-    """What eval, score and chat share."""
+    """What eval, score, chat and export share."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError(f"d3rlhf {call.name} runs in one process. Start it without the launcher.")
     refuse_urls(call.given)

@@ -98,7 +98,7 @@ def test_every_setting_is_a_flag_in_help_and_in_the_docs(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     text = capsys.readouterr().out
-    docs = (ROOT / "docs" / ("dedup.md" if command == "dedup" else "commands.md")).read_text()
+    docs = (ROOT / "docs" / (f"{command}.md" if command in ("dedup", "export") else "commands.md")).read_text()
     names = {each.name for each in fields(COMMANDS[command].config)} - {"inputs", "run", "folder"}  # positional
     assert [name for name in names if f"--{name}" not in text or not re.search(f"`--{name}[` ]", docs)] == []
 

@@ -1,0 +1,1 @@
+"""GGUF files for llama.cpp. Only this package needs the extra `gguf`."""
