@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
 
-from training.config.evaluation import DEFAULT_ACTOR, InferenceSettings
-from training.config.fields import setting
+from training.config.evaluation import DEFAULT_ACTOR
+from training.config.fields import Settings, setting
 from training.errors import UserError
 
 
 @dataclass(kw_only=True)
-class ExportConfig(InferenceSettings):
+class ExportConfig(Settings):
     """Write a model for a server, with its chat template, stop tokens and a model card."""
 
     model_name_or_path: str = setting(DEFAULT_ACTOR, "a model, an adapter, a run's folder or a Hub name")
@@ -18,6 +18,7 @@ class ExportConfig(InferenceSettings):
     output: str | None = setting(None, "the folder, or the .gguf file, to write")
     overwrite: bool = setting(False, "replace an earlier export at --output")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is the precision that it was trained in")
+    allow_pickle: bool = setting(False, "load a model that has only pytorch_model.bin weights")
 
     def __post_init__(self) -> None:
         super().__post_init__()

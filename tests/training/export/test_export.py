@@ -104,6 +104,14 @@ def test_the_chain_goes_through_an_export_and_ends_at_a_replaced_model(stage_set
     assert "replaced since" in card_of()[1]
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "mistral3"])
+def test_a_multimodal_checkpoint_stays_whole(name):
+    architectures.save_model(name, "model")
+    export("model")
+    torch.testing.assert_close(weights("out"), weights("model"), atol=0, rtol=0)
+    assert all(Path("out", file).is_file() for file in architectures.ARCHITECTURES[name].processor_files)
+
+
 def test_hub_names_go_into_the_front_matter():
     release.unpack()
     path = Path("finished/lora/config.yaml")
