@@ -11,8 +11,10 @@ import torch
 import transformers
 import yaml
 from release import MADE_IN, command_of, contents, lines, unpack
+from runs import weights
 
 from training.cli import main
+from training.models import self_check
 
 STOPPED = (
     "sft", "sft_without_rejected", "sft_d3_zero_dedup", "reward", "dpo", "ppo", "ppo_inside_a_step", "grpo", "train",
@@ -68,6 +70,31 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
         assert_has(summary["data"], {side: wanted["data"][side] for side in ("train", "eval", "tokens")})
         for key in wanted.keys() & {"before", "after", "best"}:
             assert_has(summary[key], wanted[key])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["towers", "towers_zero2", "towers_bf16", "text_class", "text_class_zero3"])
+def test_a_stopped_run_of_a_multimodal_model_resumes_to_the_same_losses_and_is_saved_whole(name, capsys, monkeypatch):
+    if name.endswith("bf16"):  # the packed path rounds otherwise than the padded one, which that release took
+        monkeypatch.setattr(self_check, "_obstacle", lambda *_: "it is kept off it")
+    unpack(archive="release-1-multimodal")
+    folder = Path("stopped", name)
+    command = command_of(str(folder))
+    assert main([*command, "--resume"]) == 0
+    assert "resuming from" in capsys.readouterr().out
+    for line, expected in zip(lines(folder / "metrics.jsonl"), lines(f"expected/{name}/metrics.jsonl"), strict=True):
+        assert_has(line, expected)
+    saved = weights(folder / "actor_ema" if command[0] == "ppo" else folder)
+    source = weights("gemma3" if "gemma3" in command else "qwen3_5")
+    assert source.keys() <= saved.keys()
+    assert all(torch.equal(source[key].to(saved[key]), saved[key]) for key in source if "vis" in key)
+
+
+@pytest.mark.slow
+def test_a_multimodal_model_that_was_saved_as_its_text_class_trains_on():
+    unpack(archive="release-1-multimodal")
+    assert main(["sft", "--model_name_or_path", "expected/text_class", "--data_path", "pairs.jsonl"]) == 0
+    assert weights("output/sft").keys() == weights("expected/text_class").keys()
 
 
 @pytest.mark.slow

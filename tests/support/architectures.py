@@ -315,7 +315,9 @@ def make_model(name, **text_settings):
     for key, tensor in model.state_dict().items():
         if key.endswith("sinks"):
             tensor.normal_()
-        elif tensor.is_floating_point() and tensor.isfinite().all() and tensor.min() == tensor.max():
+        elif tensor.isinf().any():
+            tensor.clamp_(-10, 10)  # the bounds of Gemma 4's clipped layers
+        elif tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model.eval()
 

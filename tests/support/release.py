@@ -9,9 +9,9 @@ FORMATS = Path(__file__).parents[1] / "formats"
 MADE_IN = "/tmp/d3rlhf-release"
 
 
-def unpack(moved=False):
+def unpack(moved=False, archive="release-1"):
     """Into the working folder. Unless `moved`, the runs' config.yaml then read as if they had been made there."""
-    shutil.unpack_archive(FORMATS / "release-1.tar.xz", ".", filter="data")
+    shutil.unpack_archive(FORMATS / f"{archive}.tar.xz", ".", filter="data")
     for path in () if moved else Path().rglob("config.yaml"):
         path.write_text(path.read_text().replace(MADE_IN, str(Path.cwd())))
 

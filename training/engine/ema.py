@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from training.engine.migration import stored_name
 from training.engine.trained_model import TrainedModel
 from training.engine.weights import is_sharded
 
@@ -57,8 +58,9 @@ class MovingAverage:
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         files = [safe_open(self._file(folder, replica), "pt") for replica in range(state["replicas"])]
+        stored = set(files[0].keys())
         for name, average in self._slices.items():
-            whole = torch.cat([file.get_tensor(name) for file in files])
+            whole = torch.cat([file.get_tensor(stored_name(name, stored)) for file in files])
             parameter = self._parameters[name]
             average.copy_(self._cut(whole[: parameter.ds_numel if is_sharded(parameter) else parameter.numel()]))
 

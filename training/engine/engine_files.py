@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from training.engine.migration import Migration
 from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed, without_prints
 from training.errors import UserError, first_line
@@ -46,10 +47,19 @@ def load(engine: Any, folder: Path, ranks: Ranks, reshards: bool) -> None:
     """With `reshards`, the state was cut for another number of ranks and goes through a universal checkpoint."""
     scratch = folder.parent.with_name(".universal")
     with _only_tensors_and_plain_values(folder), without_prints():
+        migration = Migration(engine.module, folder)
+        if migration and not migration.has_updates:
+            return
+        reshards = reshards or bool(migration and engine.zero_optimization())
         if reshards:
             logger.info("  cutting the state in %s anew for %d ranks", folder, ranks.size)
             ranks.on_main(lambda: _make_universal(folder, scratch / folder.name))
-        with overriding(engine._config, "load_universal_checkpoint", reshards):
+            ranks.on_main(lambda: migration.of_universal(scratch / folder.name))
+        read = torch.load
+        with (
+            overriding(engine._config, "load_universal_checkpoint", reshards),
+            overriding(torch, "load", lambda *file, **options: migration.of_file(read(*file, **options))),
+        ):
             root = scratch if reshards else folder.parent
             engine.load_checkpoint(str(root), folder.name, load_module_strict=False)
     if reshards:

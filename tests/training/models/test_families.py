@@ -3,23 +3,30 @@
 import functools
 import json
 import logging
+import re
+import shutil
 from pathlib import Path
 
 import architectures
+import huggingface_hub
 import pytest
 import quantised
 import tiny
 import torch
 import transformers
 from architectures import ARCHITECTURES, TOWERS, load_plain
-from runs import weights
+from runs import ROOT, assert_equal_but_for_rounding, flags, launch, weights
+from safetensors.torch import load_file, save_file
 from troubles import start
 
 from data_utils.batching import TokenRow, pack
+from training.cli import main
+from training.models.libraries import load_peft
 from training.trainer.stage_run import StageRun
 
 pytestmark = pytest.mark.slow
 
+MODELS_PAGE = ROOT / "docs/models.md"
 IDS = tiny.random_ids(3 * architectures.WINDOW, seed=0).clamp(min=20)  # no special token
 
 
@@ -88,36 +95,36 @@ def assert_whole(name, source, folder):
 
 
 @torch.no_grad()
-def plain_log_probs(name, folder):
-    model, report = load_plain(name, folder, output_loading_info=True)
-    assert_nothing_amiss(report)
+def log_probs(model):
     return model(input_ids=IDS[None]).logits[0, :-1].log_softmax(-1).gather(1, IDS[1:, None])[:, 0]
 
 
+def plain_log_probs(name, folder):
+    model, report = load_plain(name, folder, output_loading_info=True)
+    assert_nothing_amiss(report)
+    return log_probs(model)
+
+
 def open_classifier(folder):
-    """As docs/models.md says."""
-    config = transformers.AutoConfig.from_pretrained(folder)
+    """By the Auto class, or else by the class that docs/models.md gives."""
     classifier = transformers.AutoModelForSequenceClassification
-    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        family = transformers.MODEL_MAPPING[type(config)].__base__
-
-        class Classifier(transformers.modeling_layers.GenericForSequenceClassification, family):
-            config_class = type(config)
-
-        classifier = Classifier
+    if not hasattr(transformers, stored_config(folder)["architectures"][0]):
+        names = {"folder": folder}
+        exec(re.search(r"```python\n(.*?)```", MODELS_PAGE.read_text(), re.DOTALL)[1], names)
+        classifier = names["Classifier"]
     model, report = classifier.from_pretrained(folder, output_loading_info=True)
     assert_nothing_amiss(report)
     return model
 
 
 @torch.no_grad()
-def plain_score(folder):
+def plain_score(folder, ids=IDS):
     model = open_classifier(folder)
-    return model(input_ids=IDS[None]).logits[0] - model.config.d3rlhf["score_offset"]
+    return model(input_ids=ids[None]).logits[0] - model.config.d3rlhf["score_offset"]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_family_goes_through_sft_reward_dpo_and_grpo(name, published, settings, as_trained):
+def test_a_family_goes_through_sft_reward_dpo_and_grpo(name, published, settings, as_trained, caplog):
     source = published(name)
     start(**settings("sft", source, weight_decay=0.1))
     start(**settings("reward", "sft"))
@@ -129,6 +136,110 @@ def test_a_family_goes_through_sft_reward_dpo_and_grpo(name, published, settings
         torch.testing.assert_close(plain_log_probs(name, folder), as_trained[folder], atol=1e-4, rtol=0)
     assert as_trained["reward"].abs() > 1e-3
     torch.testing.assert_close(plain_score("reward"), as_trained["reward"], atol=1e-4, rtol=0)
+
+    classifier = stored_config("reward")["architectures"][0]
+    cells = [
+        ARCHITECTURES[name].title,
+        f"`{stored_config('sft')['architectures'][0]}`",
+        f"`{classifier}`" if hasattr(transformers, classifier) else "[generic](#reward-models-and-critics)",
+        "no" if "padded path" in caplog.text else "yes",
+    ]
+    assert f"| {' | '.join(cells)} |" in MODELS_PAGE.read_text().splitlines()
+
+
+def test_the_docs_list_no_other_family():
+    (table,) = re.findall(r"^\| Family \|.*?\n\n", MODELS_PAGE.read_text(), re.DOTALL | re.MULTILINE)
+    assert re.findall(r"^\| (.+?) \|", table, re.MULTILINE)[1:] == [each.title for each in ARCHITECTURES.values()]
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "mistral3"])
+def test_a_classifier_that_transformers_lacks_is_a_critic_and_a_judge(name, published, settings, as_trained):
+    start(**settings("reward", published(name)))
+    start(**settings("ppo", published(name), critic_model_name_or_path="reward", critic_learning_rate=1e-2))
+    torch.testing.assert_close(plain_score("ppo/critic"), as_trained["ppo/critic"], atol=1e-4, rtol=0)
+    assert as_trained["ppo/critic"] != as_trained["reward"]
+
+    rows = tiny.write_rows(Path("rows.jsonl"), [{"prompt": "red cat", "response": "blue dog"}])
+    assert main(["score", rows, "--reward_model_name_or_path", "reward", "--output", "scored.jsonl"]) == 0
+    turns = [{"role": "user", "content": "red cat"}, {"role": "assistant", "content": "blue dog"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("reward")
+    ids = torch.tensor(tokenizer(tokenizer.apply_chat_template(turns, tokenize=False).rstrip()).input_ids)
+    assert json.loads(Path("scored.jsonl").read_text())["reward"] == pytest.approx(plain_score("reward", ids), abs=1e-4)
+
+    models = flags(baseline_model_name_or_path=published(name), reward_model_name_or_path="reward")
+    assert main(["eval", "ppo/actor", *models, *flags(data_path=rows, max_answer_seq_len=4), "--all_rows"]) == 0
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "mistral3"])
+def test_lora_and_dropout_reach_the_text_part_alone(name, published, settings, as_trained):
+    start(**settings("sft", published(name), lora_dim=2, only_optimize_lora=True, dropout=0.25))
+    assert_whole(name, published(name), "sft")
+    config = stored_config("sft")
+    assert config["text_config"]["attention_dropout"] == 0.25
+    assert not config["vision_config"].get("attention_dropout")
+
+    assert all(".language_model." in key for key in load_file("sft/adapter/adapter_model.safetensors"))
+    adapted = load_peft().PeftModel.from_pretrained(load_plain(name, published(name)), "sft/adapter")
+    torch.testing.assert_close(log_probs(adapted), as_trained["sft"], atol=1e-4, rtol=0)
+
+
+def test_a_sharded_checkpoint_of_the_hub_is_saved_whole(published, settings, monkeypatch):
+    repository = Path("hub/models--someone--tiny").absolute()
+    snapshot = shutil.copytree(published("qwen3_5"), repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    tensors = weights(published("qwen3_5"))
+    (snapshot / "model.safetensors").unlink()
+    shard_of = {key: f"{'extra' if key.startswith('mtp') else 'main'}.safetensors" for key in tensors}
+    for shard in set(shard_of.values()):
+        save_file({key: tensors[key] for key in tensors if shard_of[key] == shard}, snapshot / shard)
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    start(**settings("sft", "someone/tiny"))
+    assert_whole("qwen3_5", published("qwen3_5"), "sft")
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_template_that_only_the_processor_has_is_used_and_never_left_outdated(is_replaced, published, settings):
+    source = shutil.copytree(published("gemma3"), Path("source"))
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHATML}))
+    Path("other.jinja").write_text(tiny.INSTRUCT)
+    start(**settings("sft", "source", chat_template="other.jinja" if is_replaced else None))
+    of_processor = transformers.ProcessorMixin.get_processor_dict("sft")[0]["chat_template"]
+    of_tokenizer = transformers.AutoTokenizer.from_pretrained("sft").chat_template
+    assert of_processor == of_tokenizer == (tiny.INSTRUCT if is_replaced else tiny.CHATML)
+
+
+def test_tensors_that_cannot_be_kept_are_named(settings, caplog):
+    source = Path(architectures.save_model("qwen3_5", "source"))
+    quantised.fp8("qwen3_5", source)
+    start(**settings("sft", "source"))
+    assert re.search(r"saved without the 3 tensors .* such as mtp\.fc\.weight", caplog.text)
+    assert not [key for key in weights("sft") if key.startswith("mtp") or "scale" in key]
+
+
+def test_two_ranks_with_zero_give_what_one_rank_gives(published, settings, tmp_path):
+    quantised.mxfp4("gpt_oss", mxfp4 := architectures.save_model("gpt_oss", tmp_path / "mxfp4"))
+    critic = {"critic_model_name_or_path": str(tmp_path / "reward-alone"), "critic_learning_rate": 1e-2}
+    cases = {
+        "sft": ("sft", published("gemma3"), {"weight_decay": 0.1}, {"zero_stage": 2}),
+        "dpo": ("dpo", published("qwen3_5_moe"), {}, {"zero_stage": 3}),
+        "text_classifier": ("reward", published("mistral3"), {}, {"zero_stage": 3}),
+        "dequantised": ("dpo", mxfp4, {}, {"zero_stage": 3, "troubles": {"watching_weights": []}}),
+        "reward": ("reward", published("gemma4"), {}, {"zero_stage": 3}),
+        "ppo": ("ppo", published("gemma4"), critic, {"actor_zero_stage": 3, "critic_zero_stage": 3}),
+    }
+    runs = []
+    for name, (stage, model, what, how) in cases.items():
+        start(**settings(stage, model, output_dir=f"{name}-alone", **what))
+        runs.append(settings(stage, model, rows=1, output_dir=name, **what, **how))
+    launch(tmp_path, {"runs": runs})
+    for name in cases:
+        assert_equal_but_for_rounding(name, f"{name}-alone")
+    for name, folder in (("gemma3", "sft"), ("qwen3_5_moe", "dpo"), ("gemma4", "ppo/actor")):
+        assert_whole(name, published(name), folder)
+    assert json.loads(Path("dequantised.weights.json").read_text())["loaded"] == pytest.approx([0.5], abs=0.01)
 
 
 QUANTISED = [

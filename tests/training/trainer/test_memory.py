@@ -3,16 +3,18 @@
 import re
 from types import SimpleNamespace
 
+import architectures
 import pytest
 import torch
 import transformers
 from runs import ROOT
 from troubles import start
 
-from training import TrainConfig
+from training import SFTConfig, TrainConfig
 from training.cli.settings import resolve
 from training.config.commands import stage_configs
 from training.engine.trained_model import TrainedModel
+from training.models.loading import ModelSource
 from training.trainer.memory import budget
 from training.trainer.memory.estimate import RunPlan, estimate
 from training.trainer.trainee import Trainee
@@ -69,7 +71,7 @@ def test_a_recipe_loads_quotes_its_estimate_and_leaves_room(name):
 @pytest.mark.parametrize(
     "changes", [{}, {"lora_dim": 3}, {"lora_dim": 3, "only_optimize_lora": True, "lora_module_name": "mlp"}]
 )
-@pytest.mark.parametrize("layout", ["gpt2", "llama"])
+@pytest.mark.parametrize("layout", ["gpt2", "llama", "gemma4_moe"])
 def test_weights_gradients_and_adams_state_are_counted_as_they_are_held(layout, changes, stage_settings, monkeypatch):
     estimates, held, step = [], {}, TrainedModel.step
     monkeypatch.setattr(budget, "estimate", lambda plan: estimates.append(estimate(plan)) or estimates[-1])
@@ -82,8 +84,27 @@ def test_weights_gradients_and_adams_state_are_counted_as_they_are_held(layout, 
         return applied
 
     monkeypatch.setattr(TrainedModel, "step", measuring)
-    start(**stage_settings("sft", layout), **changes, max_steps=1, output_dir="run")
+    if layout in architectures.ARCHITECTURES:
+        settings = stage_settings("sft") | {"model_name_or_path": architectures.save_model(layout, "model")}
+    else:
+        settings = stage_settings("sft", layout)
+    start(**settings, **changes, max_steps=1, output_dir="run")
     assert {name: estimates[0].device[name] for name in held} == held
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "cached", "inner"),
+    [
+        ("gemma4", 4, 2 * 2 * (8 + 16), (48 + 96) // 2),  # two blocks reuse keys, and have MLPs twice as wide
+        ("gemma4_moe", 2, 2 * (2 * 8 + 16), 48 + 2 * (16 + 32)),
+        ("qwen3_5_moe", 2, 2 * 2 * 16, 16 + 2 * (16 + 32)),
+        ("mistral3", 2, 2 * 2 * 2 * 16, 48),
+    ],
+)
+def test_blocks_that_differ_are_each_counted_and_towers_are_not(name, blocks, cached, inner):
+    source = ModelSource(architectures.save_model(name, "model"), "--model")
+    outline = Trainee(SFTConfig(data_path=["pairs.jsonl"])).plan(source).outline
+    assert (outline.blocks, outline.cached_width, outline.inner_width) == (blocks, cached, inner)
 
 
 def test_a_run_that_will_not_fit_is_told_which_flags_help(stage_settings, caplog, monkeypatch):
