@@ -41,7 +41,7 @@ def set_reach(attention: nn.Module, reach: Reach) -> None:
     vars(attention)["packed_reach"] = reach
 
 
-def _describe_mask(mask_function: Callable[..., Tensor], device: torch.device, **arguments: Any) -> Tensor:
+def _describe_mask(mask_function: Callable[..., Tensor], device: torch.device, **arguments: Any) -> Tensor | None:
     """In place of the mask, the `Reach` that has the same pattern. It is 4-D, which models pass on as it is."""
     size = arguments.get("local_size") or 0
     span = max(2 * size + 2, _SURVEYED_POSITIONS)
@@ -52,14 +52,14 @@ def _describe_mask(mask_function: Callable[..., Tensor], device: torch.device, *
     for reach in (Reach(size), Reach(size, chunked=True)):
         if torch.equal(seen, reach.sees(queries, keys)):
             return torch.tensor(reach, device=device).view(1, 1, 1, 2)
-    raise NotImplementedError("its mask is not causal attention over a row, a window or a chunk")
+    return None  # no fault yet, as some models make masks that no layer gets
 
 
 def _note_reach(
     module: nn.Module, query: Tensor, _: Tensor, value: Tensor, attention_mask: Tensor | None, **__: Any
 ) -> tuple[Tensor, None]:
     if attention_mask is None or attention_mask.shape != (1, 1, 1, 2) or attention_mask.dtype != torch.long:
-        raise NotImplementedError("its attention builds a mask of its own")
+        raise NotImplementedError("its mask is not that of causal attention over a row, a window or a chunk")
     size, chunked = attention_mask.flatten().tolist()
     reach = Reach(size, bool(chunked))
     if reach_of(module) not in (None, reach):

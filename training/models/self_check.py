@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from data_utils.batching import PackedBatch, TokenRow, pack
@@ -28,6 +28,7 @@ _FULL_PRECISION_TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 5e-2
 _WINDOW_SETTING = re.compile(r"(window(_size|_len|_length)?|attention_chunk_size|index_topk)$")
 _BLOCKS_WITHOUT_MIXING = ("mlp", "moe")
+_HEAD_GAIN = 16  # makes logits so large that any cap on them shows
 
 
 def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = False) -> None:
@@ -98,35 +99,44 @@ def _obstacle(model: WrappedModel, longest: int) -> str | None:
     batch = _probe(model)
     plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else model.body)
     try:
-        with model.attending(SURVEY):
-            model.body(input_ids=batch.input_ids[None, :4].to(model.device), use_cache=False)
-        if reason := _unknown_block(model) or _unseen_setting(model, longest):
+        if reason := _survey(model) or _unseen_setting(model, longest):
             return reason
         keep_rows_apart(transformer)
         plan = model.plan(batch)
         with model.attending(IMPLEMENTATION):
             packed = model.wanted_packed(batch, plan)
+        if plan.visited != set(mixers_of(transformer)):
+            return "its layers that carry a state cannot be told where rows end"
         if isinstance(model, LanguageModel):
+            if not _same_logits(model, batch, model.wanted_padded(batch, model.body), _HEAD_GAIN):
+                return "it changes its logits in a way that our head does not know"
             packed = model.head.logits(packed)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unknown architecture can fail in any way, and the plain pass has just worked
         return f"the packed pass fails ({first_line(error)})"
-    if plan.visited != set(mixers_of(transformer)):
-        return "its layers that carry a state cannot be told where rows end"
     return None if _agree(packed, plain, transformer.dtype) else "its packed outputs differ from the plain ones"
 
 
-def _unknown_block(model: WrappedModel) -> str | None:
-    """A block that mixes positions in a way that we do not know could do so too slightly to be measured."""
-    mixers = set(mixers_of(model.transformer))
+def _survey(model: WrappedModel) -> str | None:
+    """Note each layer's reach. A block that mixes positions in an unknown way may do so too slightly to be measured."""
+    unknown = "not all its layers use Transformers' attention interface"
+    try:
+        with model.attending(SURVEY):
+            model.body(input_ids=_probe(model).input_ids[None, :4].to(model.device), use_cache=False)
+    except (torch.OutOfMemoryError, NotImplementedError):
+        raise
+    except (RuntimeError, ValueError):  # they took the survey's stand-in for a real mask
+        return unknown
+    mixing = {module for mixer in mixers_of(model.transformer) for module in mixer.modules()}
     blocks = blocks_of(model.transformer)
-    known = (
-        getattr(block, "block_type", None) in _BLOCKS_WITHOUT_MIXING
-        or any(reach_of(each) or each in mixers for each in block.modules())
-        for block in blocks
-    )
-    return None if blocks and all(known) else "not all its layers use Transformers' attention interface"
+    for block in blocks:
+        is_known = any(reach_of(each) or each in mixing for each in block.modules())
+        if not (is_known or getattr(block, "block_type", None) in _BLOCKS_WITHOUT_MIXING):
+            return unknown
+        if any(isinstance(each, nn.Conv1d) and each not in mixing for each in block.modules()):
+            return "its attention has a convolution"
+    return None if blocks else unknown
 
 
 def _unseen_setting(model: WrappedModel, longest: int) -> str | None:
@@ -156,8 +166,14 @@ def _has_usual_head(model: WrappedModel) -> bool:
     hidden = model.wanted_padded(batch, model.body)
     if hidden.shape[1] != model.head.weight.shape[1] or hidden.dtype != model.head.weight.dtype:
         return False
-    logits = model.head.logits(hidden)
-    plain = model.wanted_padded(batch, model.transformer)
+    return all(_same_logits(model, batch, hidden, gain) for gain in (1, _HEAD_GAIN))
+
+
+def _same_logits(model: LanguageModel, batch: PackedBatch, hidden: Tensor, gain: int) -> bool:
+    """Of our head on `hidden` and of the plain pass, if the inputs of both heads are multiplied by `gain`."""
+    with model.transformer.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0] * gain):
+        plain = model.wanted_padded(batch, model.transformer)
+    logits = model.head.logits(hidden * gain)
     return logits.shape == plain.shape and _agree(logits, plain, model.transformer.dtype)
 
 

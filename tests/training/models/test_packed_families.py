@@ -81,6 +81,8 @@ def gradients(log_probs, transformer):
 def test_the_packed_loss_and_gradient_equal_the_plain_pass(name, monkeypatch, caplog):
     monkeypatch.setattr(row_attention, "_BLOCK", 16)
     plain = plain_model(name)
+    if name == "gemma4":  # in fp32, the plain pass's own rounding is beyond the tolerance
+        plain.double()
     model = checked(plain)
     assert model.packed, caplog.text
     expected = plain_log_probs(plain)
@@ -89,7 +91,7 @@ def test_the_packed_loss_and_gradient_equal_the_plain_pass(name, monkeypatch, ca
         if recomputes:
             recompute_in_backward(model.transformer)
         log_probs = our_log_probs(model, groups)
-        assert_close(log_probs, expected, atol=1e-5, rtol=0)
+        assert_close(log_probs, expected.float(), atol=1e-5, rtol=0)
         assert_close(gradients(log_probs, model.transformer), expected_gradients, atol=1e-5, rtol=1e-4)
     probed, _ = Probe(model.transformer, lambda _: our_log_probs(model).mean()).gradient(None)
     assert_close(probed, list(expected_gradients.values()), atol=1e-5, rtol=1e-4)
@@ -99,7 +101,9 @@ def test_the_packed_loss_and_gradient_equal_the_plain_pass(name, monkeypatch, ca
 @every_family
 def test_the_decoder_gives_the_tokens_of_generate_and_the_log_probs_of_the_plain_pass(name):
     plain = plain_model(name)
-    decoder = Decoder(checked(plain))
+    model = checked(plain)
+    assert model.decodes_packed or model.masks_left_padding  # or answers would be decoded one at a time
+    decoder = Decoder(model)
     greedy = decoder.generate(REQUESTS, Sampling(8, [], temperature=0), 3)
     sampled = decoder.generate(REQUESTS, Sampling(12, range(0, 400, 8), temperature=0.7), 3)
     plain.generation_config.eos_token_id = None
@@ -108,6 +112,12 @@ def test_the_decoder_gives_the_tokens_of_generate_and_the_log_probs_of_the_plain
         assert best.tokens.tolist() == expected[0, len(prompt) :].tolist()
         logits = plain(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
         assert_close(log_probs, (logits / 0.7).log_softmax(1).gather(1, answer[:, None])[:, 0], atol=2e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_each_family_is_packed_in_bf16_too(name, tmp_path, caplog):
+    assert tiny.load_language_model(architectures.save_model(name, tmp_path), torch.bfloat16).packed, caplog.text
 
 
 def test_only_linear_attention_sees_whole_rows_and_little_padding(monkeypatch):
@@ -148,6 +158,13 @@ def test_in_bf16_a_mixture_of_experts_is_judged_by_its_attention_and_not_by_near
     assert checked(plain).packed
     monkeypatch.setattr(attention, "AttentionRule", lambda scale, reach, *_: row_attention.AttentionRule(scale, reach))
     assert not checked(plain).packed
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [("llama", {}), ("mamba", {"state_size": 4})])
+def test_a_slight_cap_on_the_logits_that_no_setting_names_is_kept(model_type, settings):
+    plain = of_type(model_type, **settings)
+    plain.lm_head.register_forward_hook(lambda _, __, logits: 30 * torch.tanh(logits / 30))
+    assert_close(our_log_probs(checked(plain)), plain_log_probs(plain), atol=1e-5, rtol=0)
 
 
 def test_a_window_beyond_the_self_checks_rows_is_found_in_the_mask():

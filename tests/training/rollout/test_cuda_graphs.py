@@ -4,6 +4,7 @@ import gc
 import weakref
 from dataclasses import replace
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -34,7 +35,8 @@ class Graph(TorchDispatchMode):
             step()
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        assert not any(name in str(operation) for name in NEED_THE_HOST)
+        if any(name in str(operation) for name in NEED_THE_HOST):
+            raise RuntimeError(f"{operation} waits for the device")
         outputs = operation(*arguments, **options or {})
         inputs = {
             each.untyped_storage().data_ptr() for each in tree_leaves((arguments, options)) if torch.is_tensor(each)
@@ -67,6 +69,19 @@ def test_multi_steps_give_the_answers_of_single_steps(layout, slots, capture, mo
     on_graphs(monkeypatch, capture)
     assert_close(Decoder(model).generate(REQUESTS, SAMPLING, slots), expected, atol=1e-5, rtol=0)
     assert "captured graph" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "ministral3", "gpt_oss"])
+def test_graphs_follow_windows_and_sinks_and_leave_out_experts_that_the_host_picks(name, tmp_path, monkeypatch, caplog):
+    model = tiny.load_language_model(architectures.save_model(name, tmp_path))
+    if name in architectures.MIXTURES:
+        model.transformer.set_experts_implementation("eager")
+    expected = Decoder(model).generate(REQUESTS[:3], SAMPLING, 2)
+    on_graphs(monkeypatch, Graph)
+    assert_close(Decoder(model).generate(REQUESTS[:3], SAMPLING, 2), expected, atol=1e-5, rtol=0)
+    assert ("capture fails" in caplog.text) == (name in architectures.MIXTURES), caplog.text
+    assert "replay differs" not in caplog.text
 
 
 def test_a_graph_replaces_the_models_python_and_the_host_reads_once_for_several_steps(model_folder, monkeypatch):

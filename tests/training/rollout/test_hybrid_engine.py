@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -41,6 +42,20 @@ def make_rollout(model_folder):
         return maker.actor, answers
 
     return make
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "gpt_oss"])
+def test_the_hybrid_engine_generates_with_windows_sinks_and_linear_attention(name, tmp_path):
+    folder = architectures.save_model(name, tmp_path / name)
+    (tmp_path / "rewards.py").write_text("def f(prompts):\n    return [0.0] * len(prompts)")
+    grpo = {"advantage": "grpo", "samples_per_prompt": 2, "reward_function": "rewards.py:f"}
+    config = PPOConfig(actor_model_name_or_path=folder, enable_hybrid_engine=True, **grpo)
+    maker, _ = PPOModels(config).load(config, Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
+    plain = architectures.load_plain(name, folder)
+    answers = maker.rollout.generate(REQUESTS, Sampling(8, [], temperature=0), 3)
+    for (prompt, _), (answer, *_) in zip(REQUESTS, answers, strict=True):
+        logits = plain(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
+        assert answer.tolist() == logits.argmax(dim=1).tolist()
 
 
 @pytest.mark.parametrize("hybrid", [False, True], ids=["decoder", "hybrid"])
