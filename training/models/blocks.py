@@ -16,7 +16,8 @@ def is_multimodal(config: Any) -> bool:
 
 def text_part(transformer: Any) -> Any:
     """The model without its head, and without the towers and projectors that read images or sound."""
-    return transformer.get_decoder() if is_multimodal(transformer.config) else transformer.base_model
+    part = transformer.get_decoder() if is_multimodal(transformer.config) else transformer.base_model
+    return getattr(part, "model", part) if hasattr(part, "lm_head") else part  # Llama 4 gives itself, head and all
 
 
 def tower_parameters(transformer: Any) -> list[nn.Parameter]:
@@ -31,6 +32,9 @@ def tower_parameters(transformer: Any) -> list[nn.Parameter]:
 def blocks_of(transformer: Any) -> list[nn.Module]:
     """The text part's list of modules that holds the most parameter tensors; empty if there is none."""
     stacks = [module for module in text_part(transformer).modules() if isinstance(module, nn.ModuleList)]
+    if transformer.config.sub_configs:  # Phi-4 keeps its towers inside the text part
+        depth = getattr(transformer.config.get_text_config(), "num_hidden_layers", None)
+        stacks = [stack for stack in stacks if len(stack) == depth] or stacks
     return list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
 
 

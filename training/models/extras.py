@@ -15,7 +15,6 @@ from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from training.models.blocks import is_multimodal
 from training.models.overriding import overriding
 from training.models.weight_files import find_file, tensor_names
 
@@ -73,7 +72,7 @@ def keep_extras(transformer: Any, location: str, files: list[Path], chat_templat
         if wanted := unloaded.intersection(names[path]):
             in_file = modeling_utils.load_state_dict(path)
             tensors |= {name: in_file[name] for name in wanted}
-    paths = {name: find_file(location, name) for name in _PROCESSOR_FILES if is_multimodal(transformer.config)}
+    paths = {name: find_file(location, name) for name in _PROCESSOR_FILES if transformer.config.sub_configs}
     processor_files = {name: Path(path).read_bytes() for name, path in paths.items() if path}
     transformer.checkpoint_extras = Extras(processor_files, tensors, chat_template)
 

@@ -5,10 +5,12 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
     AutoModelForSequenceClassification,
@@ -16,6 +18,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from training.models.blocks import is_multimodal, text_part
 
@@ -50,9 +53,11 @@ def as_auto_classifier(classifier: Any) -> Any:
     config = classifier.config
     text_config = config.get_text_config()
     known = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-    if type(config) in known or not is_multimodal(config) or type(text_config) not in known:
+    if type(config) in known or not is_multimodal(config):
         return classifier
-    text_classifier = build(AutoModelForSequenceClassification, text_config)
+    if type(text_config) not in known and not classifier.base_model.can_generate():  # as Llama 4's only base does
+        return classifier
+    text_classifier = build(classifier_class(text_config), text_config)
     if type(text_classifier.base_model) is not type(text_part(classifier)):
         return classifier
     setattr(text_classifier, text_classifier.base_model_prefix, text_part(classifier))
@@ -61,14 +66,24 @@ def as_auto_classifier(classifier: Any) -> Any:
     return text_classifier
 
 
+class _GenericClassifier(GenericForSequenceClassification):
+    """The pass that it replaces asks the base model for attention weights, which state-space models lack."""
+
+    def forward(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:  # type: ignore[override]
+        """`logits` are those of each row's last token, [rows, labels]. Padding is on the right."""
+        hidden = text_part(self)(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)[0]
+        last = -1 if attention_mask is None else attention_mask.sum(dim=1) - 1
+        return SequenceClassifierOutput(logits=self.score(hidden[torch.arange(len(hidden)), last]))
+
+
 @functools.cache
 def _generic_classifier(language_model: Any, config_class: type) -> type:
     family = next(base for base in language_model.__mro__ if base.__name__.endswith("PreTrainedModel"))
     attributes = {
         "config_class": config_class,
-        "base_model_prefix": language_model.base_model_prefix,
+        "base_model_prefix": MODEL_MAPPING.get(config_class, language_model).base_model_prefix,
         # Transformers looks there for what the family supports, and renames old weights only for its own classes.
         "__module__": language_model.__module__,
     }
     name = config_class.__name__.removesuffix("Config") + "ForSequenceClassification"
-    return type(name, (GenericForSequenceClassification, family), attributes)
+    return type(name, (_GenericClassifier, family), attributes)

@@ -95,7 +95,7 @@ def test_weights_gradients_and_adams_state_are_counted_as_they_are_held(layout, 
 @pytest.mark.parametrize(
     ("name", "blocks", "cached", "inner"),
     [
-        ("gemma4", 4, 2 * 2 * (8 + 16), (48 + 96) // 2),  # two blocks reuse keys, and have MLPs twice as wide
+        ("gemma4", 4, 2 * 2 * 2 * (8 + 16), (48 + 96) // 2),  # two blocks have MLPs twice as wide
         ("gemma4_moe", 2, 2 * (2 * 8 + 16), 48 + 2 * (16 + 32)),
         ("qwen3_5_moe", 2, 2 * 2 * 16, 16 + 2 * (16 + 32)),
         ("mistral3", 2, 2 * 2 * 2 * 16, 48),

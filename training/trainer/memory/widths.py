@@ -17,11 +17,12 @@ def inner_width(config: Any, blocks: list[nn.Module], width: int) -> int:
 
 
 def cached_width(config: Any, blocks: int, width: int) -> int:
-    """Of a token's keys and values in all blocks."""
+    """Of a token's keys and values in all blocks. Our decoder keeps them even for a block that reuses another's."""
     layers = layer_configs(config, max(blocks, 1))
-    own = len(layers) - (getattr(config, "num_kv_shared_layers", None) or 0)  # the last ones reuse earlier keys
     kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
-    return sum(_cached_width(layers[index], width) for index in range(own) if kinds.get(index) not in _WITHOUT_CACHE)
+    return sum(
+        _cached_width(each, width) for index, each in enumerate(layers) if kinds.get(index) not in _WITHOUT_CACHE
+    )
 
 
 def _inner_width(layer: Any, block: nn.Module, width: int) -> int:
