@@ -69,7 +69,8 @@ def watching():
     with_routers = step._accumulate_with_routers
 
     def gradient(model):
-        return {name: each.grad.clone() for name, each in model.model.transformer.named_parameters()}
+        parameters = model.model.transformer.named_parameters()
+        return {name: each.grad.clone() for name, each in parameters if each.requires_grad}
 
     def both_ways(model, routers, objective, rows, size):
         means = with_routers(model, routers, objective, rows, size)
