@@ -34,7 +34,7 @@ def assert_trained(folder):
         (1, {"dtype": "fp16", "zero_stage": 2}),
         (1, {"zero_stage": 2, "offload": True, "enable_ema": True} | FROZEN_AWAY),
         (1, {"zero_stage": 3, "offload": True, "enable_ema": True, "data_order": "d3"}),
-        (1, {"lora_dim": 4, "only_optimize_lora": True, "gradient_checkpointing": True, "lora_learning_rate": 1e-2}),
+        (1, {"lora_dim": 4, "only_optimize_lora": True, "gradient_checkpointing": True, "learning_rate": 1e-2}),
         pytest.param(2, {"zero_stage": 3, "unpin_actor_parameters": True}, marks=two_gpus),
         pytest.param(2, {"zero_stage": 3, "enable_hybrid_engine": True}, marks=two_gpus),
         pytest.param(2, {"zero_stage": 1, "tensor_parallel_size": 2}, marks=two_gpus),

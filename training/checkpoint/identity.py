@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from training.checkpoint.store import Checkpoint, CheckpointStore
 from training.config.fields import default_of
+from training.config.roles import LORA_REVISION
 from training.config.run import RunSettings
 from training.engine.ranks import Ranks
 from training.errors import ChangedRunError, UserError
@@ -107,6 +108,11 @@ def resumed_identity(config: RunSettings, folder: RunFolder) -> Identity:
     if not config.resume or (config.overwrite and folder.finished_summary()):
         return {}
     return folder.identity() or {}
+
+
+def lora_revision(resumed: Identity) -> int:
+    """That of the run which is resumed, or today's."""
+    return resumed.get("lora_revision", 1) if resumed else LORA_REVISION
 
 
 def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:

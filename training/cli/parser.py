@@ -111,7 +111,7 @@ class _Parser(argparse.ArgumentParser):
         if (default := default_of(declared)) is not None:
             text += f" (default: {' '.join(default) if is_list else default})"
         metavar = "|".join(choices_of(declared)) or _METAVARS.get(kind, "TEXT")
-        if is_list:
+        if is_list or declared.metadata.get("is_words"):
             # A list flag that is given twice adds to itself: keeping only the last would lose a source in silence.
             self.add_argument(flag, metavar=metavar, help=text, nargs="+", action="extend")
         else:

@@ -15,7 +15,7 @@ from data_utils.errors import declare_url, is_url
 from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.data import DataSettings, is_example
 from training.config.deepspeed_files import implied_settings
-from training.config.fields import Settings, Values
+from training.config.fields import Default, Settings, Values
 from training.config.files import MODEL_SETTINGS, read_settings
 from training.errors import UserError
 from training.folders.saved_runs import earlier_data, inherited_data, warn_of_other_splits
@@ -27,12 +27,12 @@ Config = TypeVar("Config", bound=DataSettings)
 # Sized so that the example takes minutes on two CPU cores.
 _EXAMPLE_SPLIT = {"data_split": "2,6,2"}
 _EXAMPLE_MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
-_EXAMPLE_SUPERVISED = {"learning_rate": 1e-4, "per_device_train_batch_size": 8}
-_EXAMPLE_PPO = {"max_answer_seq_len": 24, "actor_learning_rate": 2e-5, "critic_learning_rate": 2e-5}
+_EXAMPLE_SUPERVISED = {"learning_rate": Default(1e-4), "per_device_train_batch_size": 8}
+_EXAMPLE_PPO = {"max_answer_seq_len": 24, "actor_learning_rate": Default(2e-5), "critic_learning_rate": Default(2e-5)}
 _EXAMPLE_SETTINGS: dict[type[Settings], Values] = {
     SFTConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED},
     RewardConfig: _EXAMPLE_SUPERVISED,
-    DPOConfig: _EXAMPLE_SUPERVISED | {"learning_rate": 1e-5},
+    DPOConfig: _EXAMPLE_SUPERVISED | {"learning_rate": Default(1e-5)},
     PPOConfig: {**_EXAMPLE_PPO, "per_device_generation_batch_size": 8, "per_device_training_batch_size": 8},
     TrainConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED, **_EXAMPLE_PPO},
     PrepareConfig: _EXAMPLE_MODEL,

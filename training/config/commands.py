@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from training.algorithms.tables import PREFERENCE_LOSSES
 from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, is_example
-from training.config.fields import Settings, Values, no_effect, setting
+from training.config.fields import Default, Settings, Values, no_effect, setting
 from training.config.ppo import PPOSettings
 from training.config.rewards import RewardModelSettings
 from training.config.roles import ModelSettings, Role, check_roles
@@ -42,7 +42,7 @@ class DPOConfig(_OneModel):
 
     model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "the model to start from, and its reference")
     output_dir: str = setting(f"{DEFAULT_OUTPUT}/dpo", "where the results go")
-    learning_rate: float = setting(1e-6, "peak learning rate", at_least=0)
+    learning_rate: float = setting(Default(1e-6), "peak learning rate", at_least=0)
     beta: float = setting(0.1, "how closely the model is held to its reference", above=0)
     loss_type: str = setting("sigmoid", "the preference loss", choices=PREFERENCE_LOSSES)
 
@@ -84,6 +84,8 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
             raise UserError("--tensor_parallel_size and ZeRO-3 both split the reward model. Lower --critic_zero_stage.")
         if self.unpin_actor_parameters and self.actor_zero_stage != 3:
             raise no_effect("unpin_actor_parameters", "--actor_zero_stage 3")
+        if self.offload_reward_model and self.load_in_4bit:
+            raise UserError("Weights in four bits stay on the device. Leave --offload_reward_model out.")
         if self.offload_reference_model and self.actor_is_own_reference:
             raise UserError(
                 "With --only_optimize_lora the actor is its own reference. Leave --offload_reference_model out."
@@ -179,5 +181,7 @@ def stage_configs(config: TrainConfig) -> StageConfigs:
         idle = [values for values in stages if not any(values[name] for name in values if name.endswith(needed))]
         for values in idle if len(idle) < len(stages) else ():
             values.pop(flag, None)
-    sft["save_adapter_only"] = reward["save_adapter_only"] = False  # the next stage starts from the merged model
+    if config.lora_learning_rate is not None and config.sft_learning_rate is None and config.only_optimize_lora:
+        sft["learning_rate"] = Default(config.learning_rate)  # it is for the reward model's head
+    sft["save_adapter_only"] = reward["save_adapter_only"] = False  # unless in four bits, they keep merged models
     return StageConfigs(SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo))

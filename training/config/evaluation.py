@@ -25,6 +25,7 @@ class InferenceSettings(Settings):
 
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = _as_in_training("dtype")
     allow_pickle: bool = _as_in_training("allow_pickle")
+    load_in_4bit: bool = setting(False, "hold the models' blocks in 4 bits, as QLoRA does")
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,10 @@ Values = dict[str, Any]  # settings by name
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
+class Default(float):
+    """A number that nobody gave. A learning rate that was given, even the same, means more."""
+
+
 def setting(
     default: Any,
     description: str,
@@ -27,14 +31,16 @@ def setting(
     choices: Collection[str] = (),
     needs: str | None = None,
     is_free_text: bool = False,
+    is_words: bool = False,
 ) -> Any:
     """Declares a field of a config: its default, its line in --help and the bounds of a number or a table of names.
 
     `needs` names the setting without which this one has no effect, and must keep its default.
-    Free text may be empty, and a mapping stands for its JSON.
+    Free text may be empty, and a mapping stands for its JSON. Words may come as a list, and are joined by commas.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {"help": description, "choices": choices, "needs": needs, "is_free_text": is_free_text, **bounds}
+    metadata["is_words"] = is_words
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -108,6 +114,14 @@ def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
         return value
     if declared.metadata.get("is_free_text") and isinstance(value, str | Mapping):
         return value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
+    if declared.metadata.get("is_words"):
+        items = value if isinstance(value, list | tuple) else [value]
+        words = " ".join(items).replace(",", " ").split() if all(isinstance(item, str) for item in items) else []
+        if not words:
+            raise refuse("text")
+        return ",".join(words)
+    if isinstance(value, Default):
+        return value
     if kind not in (int, float):
         if not (isinstance(value, str | os.PathLike) and str(value)):
             raise refuse("text")

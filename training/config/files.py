@@ -11,13 +11,14 @@ from typing import Any
 import yaml
 
 from data_utils.readers.records import MAX_NESTING
-from training.config.fields import Settings, Values
+from training.config.fields import Default, Settings, Values
 from training.config.rewards import split_function
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
 MODEL_SETTINGS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path", "chat_template")
+_RATES = tuple(f"{prefix}learning_rate" for prefix in ("", "actor_", "critic_", "sft_", "reward_"))
 _MAX_EXPANDED_CHARACTERS = 1_000_000
 TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
 _EXPECTED = "must hold one `name: value` per line, with the flags' names"
@@ -33,6 +34,9 @@ def read_settings(path: Path) -> Values:
     refuses_clip = values.get("advantage") in ("grpo", "rloo")
     if "format_version" in values and refuses_clip and values.get("cliprange_reward") == 5:
         del values["cliprange_reward"]
+    if "format_version" in values and "load_in_4bit" not in values:
+        # Release 0.1.0 wrote the rates whether they were given or not, and none of them was for LoRA.
+        values |= {name: Default(rate) for name, rate in values.items() if name in _RATES and isinstance(rate, float)}
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)
     if isinstance(values.get("data_split"), list):
@@ -48,6 +52,10 @@ def settings_as_yaml(config: Settings) -> str:
 
     values = asdict(config)
     del values["overwrite"], values["resume"]  # meant for one run, not for its repeats
+    for name in [name for name, value in values.items() if isinstance(value, Default)]:
+        values[name] = float(values[name])
+        if values["only_optimize_lora"]:
+            del values[name]  # or a repeat would take it for LoRA's
     if text := values.get("unsupervised_dataset_name"):
         values["unsupervised_dataset_name"] = from_any_folder(text)
     for name in ("data_path", "sft_only_data_path"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
 from training.config.data import PromptSettings
-from training.config.fields import Settings, setting
+from training.config.fields import Default, Settings, setting
 from training.config.rewards import RewardSettings
 from training.config.roles import ActorCriticSettings
 from training.errors import UserError
@@ -39,8 +39,8 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
     samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
     ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
-    actor_learning_rate: float = setting(9.65e-6, "the actor's peak learning rate", at_least=0)
-    critic_learning_rate: float = setting(5e-6, "the critic's peak learning rate", at_least=0)
+    actor_learning_rate: float = setting(Default(9.65e-6), "the actor's peak learning rate", at_least=0)
+    critic_learning_rate: float = setting(Default(5e-6), "the critic's peak learning rate", at_least=0)
     actor_weight_decay: float = setting(0.0, "the actor's weight decay", at_least=0)
     critic_weight_decay: float = setting(0.0, "the critic's weight decay", at_least=0)
     temperature: float = setting(1.0, "sampling temperature", above=0)

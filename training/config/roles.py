@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from training.config.fields import Settings, no_effect, setting
+from training.config.fields import Default, Settings, no_effect, setting
 from training.errors import UserError
 
+# A run resumes with the revision that it began with. In 1, LoRA went on linear layers alone, and only at its own rate.
+LORA_REVISION = 2
 _LORA_LEARNING_RATE = 5e-4
 _LORA_ALPHA = 16.0
 
@@ -16,15 +18,17 @@ def _dropout(whose: str) -> Any:
 
 
 def _lora_dim(whose: str) -> Any:
-    return setting(None, f"{whose} LoRA rank (default: no LoRA)", at_least=0)
+    return setting(None, f"{whose} LoRA rank; the other weights train too, unless --only_optimize_lora", at_least=0)
 
 
 def _lora_module_name(whose: str) -> Any:
-    return setting(None, f"{whose} LoRA goes on the linear layers with this in their name (default: all in the blocks)")
+    text = f"{whose} LoRA goes on the layers and experts with one of these in their name (default: all in the blocks)"
+    return setting(None, text, is_words=True)
 
 
 def _lora_learning_rate(whose: str) -> Any:
-    return setting(None, f"peak learning rate of {whose} LoRA weights (default: 5e-4)", at_least=0)
+    default = "with --only_optimize_lora the ordinary rate, if that is given; else 5e-4"
+    return setting(None, f"peak learning rate of {whose} LoRA weights (default: {default})", at_least=0)
 
 
 @dataclass(kw_only=True)
@@ -38,9 +42,15 @@ class EngineSettings(Settings):
     deepspeed_config: str | None = setting(None, "a DeepSpeed JSON file of your own, in place of zeroN.json")
     offload: bool = setting(False, "keep the optimizer's state, and under ZeRO-3 the weights too, in host memory")
     tensor_parallel_size: int = setting(1, "ranks that split each layer between them", at_least=1)
-    only_optimize_lora: bool = setting(False, "freeze all but the LoRA weights and a score head")
+    only_optimize_lora: bool = setting(False, "train as PEFT does: LoRA and a score head alone. Saves adapter/ too")
     lora_alpha: float | None = setting(None, "LoRA's update is scaled by this over its rank (default: 16)", above=0)
     save_adapter_only: bool = setting(False, "with --only_optimize_lora, save the adapter and no merged model")
+    load_in_4bit: bool = setting(False, "QLoRA: hold the frozen blocks in 4 bits, train only LoRA, save only adapters")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.load_in_4bit:
+            self.only_optimize_lora = self.save_adapter_only = True
 
 
 @dataclass(kw_only=True)
@@ -77,9 +87,14 @@ class ActorCriticSettings(Settings):
 class Lora:
     rank: int
     alpha: float
-    module_name: str | None
+    targets: tuple[str, ...]  # parts of names; none for all
     learning_rate: float
     alone: bool  # nothing else trains, but for a score head
+    linear_only: bool  # it leaves experts and the rows of tokens out
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,7 @@ class Role:
     lora: Lora | None
 
     @classmethod
-    def of(cls, settings: EngineSettings, prefix: str = "") -> "Role":
+    def of(cls, settings: EngineSettings, prefix: str = "", lora_revision: int = LORA_REVISION) -> "Role":
         """Of the model whose flags start with `prefix`."""
 
         def own(name: str) -> Any:
@@ -101,16 +116,20 @@ class Role:
 
         lora = None
         if own("lora_dim"):
-            rate = _LORA_LEARNING_RATE if own("lora_learning_rate") is None else own("lora_learning_rate")
-            alpha = settings.lora_alpha or _LORA_ALPHA
-            lora = Lora(own("lora_dim"), alpha, own("lora_module_name"), rate, settings.only_optimize_lora)
+            alone = settings.only_optimize_lora
+            rate = own("lora_learning_rate")
+            if rate is None:
+                follows = alone and lora_revision > 1 and not isinstance(own("learning_rate"), Default)
+                rate = own("learning_rate") if follows else _LORA_LEARNING_RATE
+            targets = tuple(own("lora_module_name").split(",")) if own("lora_module_name") else ()
+            lora = Lora(own("lora_dim"), settings.lora_alpha or _LORA_ALPHA, targets, rate, alone, lora_revision == 1)
         for name in ("lora_module_name", "lora_learning_rate"):
             if lora is None and own(name) is not None:
                 raise no_effect(prefix + name, f"--{prefix}lora_dim")
         return cls(
             prefix,
             own("zero_stage"),
-            own("learning_rate"),
+            float(own("learning_rate")),
             own("weight_decay"),
             own("gradient_checkpointing"),
             own("dropout") or 0.0,
@@ -124,6 +143,9 @@ def check_roles(settings: EngineSettings, roles: Sequence[Role]) -> None:
     def flags(name: str) -> str:
         return " or ".join(f"--{role.prefix}{name}" for role in roles)
 
+    for role in roles if settings.load_in_4bit else ():
+        if not role.lora:
+            raise UserError(f"With --load_in_4bit only LoRA can train. Add --{role.prefix}lora_dim, such as 16.")
     for name in ("only_optimize_lora", "lora_alpha", "save_adapter_only"):
         if getattr(settings, name) and not any(role.lora for role in roles):
             raise no_effect(name, flags("lora_dim"))

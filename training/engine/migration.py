@@ -12,7 +12,7 @@ import torch
 
 from training.errors import UserError
 from training.models.blocks import is_multimodal, tower_parameters
-from training.models.lora import is_lora
+from training.models.lora.layers import is_lora
 
 
 def stored_name(name: str, stored: Container[str]) -> str:

@@ -12,7 +12,7 @@ from transformers import get_scheduler
 from training.config.roles import Role
 from training.config.run import RunSettings
 from training.errors import UserError
-from training.models.lora import is_lora
+from training.models.lora.layers import is_lora
 
 logger = logging.getLogger(__name__)
 

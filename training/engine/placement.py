@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from data_utils.tokenization.chat_format import ChatFormat
 from training.config.roles import Role
 from training.engine.ds_config import EngineConfig, tensor_parallel_section
 from training.engine.ranks import Ranks
@@ -16,9 +17,11 @@ from training.engine.runtime import DTYPE_NAMES, initialize, without_prints
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights, is_sharded
 from training.models.blocks import recompute_in_backward
-from training.models.lora import add_lora
+from training.models.lora.layers import add_lora
+from training.models.lora.token_rows import add_token_rows, tokens_to_train
 from training.models.passes import tokens_per_pass
 from training.models.self_check import adopt_path, choose_path
+from training.models.wrappers import LanguageModel
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +36,21 @@ class Placement:
     pass_limit: float = math.inf  # the tokens that memory holds
 
     def trainable(
-        self, load: Callable[[], Model], name: str, role: Role, config: EngineConfig, unpinned: bool = False
+        self,
+        load: Callable[[], Model],
+        name: str,
+        role: Role,
+        config: EngineConfig,
+        chat_format: ChatFormat,
+        unpinned: bool = False,
     ) -> Weights[Model]:
         """Ready for an engine, which splits it for tensor parallelism and shards the adapters."""
         with self._sharding(config, config.offloads("param")):
             model = load()
-        if role.lora:
-            add_lora(model, role.lora, f"--{role.prefix}lora_module_name", self.seed)
+        if lora := role.lora:
+            if lora.alone and not lora.linear_only and isinstance(model, LanguageModel):
+                self._add_token_rows(model, chat_format, config.stage < 3, unpinned)
+            add_lora(model, lora, f"--{role.prefix}lora_module_name", self.seed)
         weights = self._checked(model, name, config.stage < 3, unpinned)
         self._limit_passes(weights, config.communicates_each_pass)
         if role.gradient_checkpointing:
@@ -59,14 +70,23 @@ class Placement:
             check_split(weights, name, self.ranks)
         return weights
 
-    def _checked(self, model: Model, name: str, in_place: bool, unpinned: bool, quiet: bool = False) -> Weights[Model]:
+    def _add_token_rows(self, model: LanguageModel, chat_format: ChatFormat, in_place: bool, unpinned: bool) -> None:
+        with torch.no_grad(), self._placed(model, in_place, unpinned).gathered() as unsharded:
+            found = tokens_to_train(unsharded, chat_format)
+        if tokens := self.ranks.on_main(lambda: found):
+            add_token_rows(model, tokens)
+
+    def _placed(self, model: Model, in_place: bool, unpinned: bool) -> Weights[Model]:
         whole_here = in_place and self.ranks.tensor_size == 1
         for module in model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(self.ranks.device))
         if whole_here:
             model.to(self.ranks.device)
-        weights = Weights(model, self.ranks, in_place, not whole_here and (unpinned or not self.gathers_whole))
+        return Weights(model, self.ranks, in_place, not whole_here and (unpinned or not self.gathers_whole))
+
+    def _checked(self, model: Model, name: str, in_place: bool, unpinned: bool, quiet: bool = False) -> Weights[Model]:
+        weights = self._placed(model, in_place, unpinned)
         with torch.no_grad(), weights.gathered() as unsharded:
             choose_path(unsharded, self.longest, name, quiet)
         adopt_path(model, unsharded)

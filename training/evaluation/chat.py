@@ -32,7 +32,7 @@ class Conversation:
 
     def __init__(self, config: ChatConfig) -> None:
         self._config = config
-        self._source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
+        self._source = source = ModelSource.of(config, "model_name_or_path")
         self._format = source.chat_format(config)
         self._render = PromptRenderer(self._format)
         self._encoder = Encoder(self._format)

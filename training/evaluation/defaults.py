@@ -13,6 +13,7 @@ from training.config.files import MODEL_SETTINGS, full_path
 from training.config.rewards import RewardModelSettings, split_function
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
+from training.folders.adapters import holds_model
 from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, saved_run
 from training.folders.swap import finish_swaps
 
@@ -40,7 +41,7 @@ def model_folder(name: str) -> str:
     """The folder of a `train` or PPO run stands for its actor."""
     path = Path(os.path.expanduser(name))
     finish_swaps(path)
-    inner = next((each for each in (".", "actor", "ppo/actor") if (path / each / "config.json").is_file()), ".")
+    inner = next((each for each in (".", "actor", "ppo/actor") if holds_model(path / each)), ".")
     return name if inner == "." else str(Path(name, inner))
 
 

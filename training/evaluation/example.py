@@ -41,7 +41,7 @@ def judge_example(config: PPOConfig, ranks: Ranks) -> dict[str, Any]:
 
 
 def _answers(folder: str, prompts: list[str], config: PPOConfig, ranks: Ranks) -> list[str]:
-    source = ModelSource(folder, "--output_dir")
+    source = ModelSource(folder, "--output_dir", in_4bit=config.load_in_4bit)
     chat_format = source.chat_format()
     render = PromptRenderer(chat_format)
     encoded = Encoder(chat_format).ids([render(Example((Turn("user", prompt),))).text for prompt in prompts])

@@ -33,8 +33,8 @@ class Judge:
         self._settings = settings
         self._is_loaded = False
         self.model = None
-        if name := settings.reward_model_name_or_path:
-            source = ModelSource(name, "--reward_model_name_or_path", settings.allow_pickle)
+        if settings.reward_model_name_or_path:
+            source = ModelSource.of(settings, "reward_model_name_or_path")
             self.model = TextRewardModel(source, settings.reward_label, settings.reward_model_input == "answer")
         elif settings.reward_model_weight not in (0, 1):
             raise UserError("--reward_model_weight has no effect without --reward_model_name_or_path. Leave it out.")

@@ -25,7 +25,7 @@ class Policy:
     """It has weights only within `loaded`, so that two need no more memory than one."""
 
     def __init__(self, name: str, flag: str, config: EvalConfig, template: str | dict[str, str] | None = None) -> None:
-        self.source = ModelSource(name, flag, config.allow_pickle)
+        self.source = ModelSource(name, flag, config.allow_pickle, config.load_in_4bit)
         self._config = config
         if self.source.score_count:
             raise UserError(f"{name} is a reward model. Give {flag} a causal language model.")

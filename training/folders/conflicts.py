@@ -14,6 +14,7 @@ from training.config.rewards import split_function
 from training.config.run import RunSettings
 from training.errors import UserError
 from training.folders import layout
+from training.folders.adapters import with_bases
 from training.folders.files import in_the_way
 from training.folders.ownership import holds_work, model_folders
 from training.folders.swap import is_under_way
@@ -31,7 +32,8 @@ _DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name")
 
 def input_paths(config: RunSettings) -> list[str]:
     """The models, data, code and settings that a run reads. Some may be names, and not paths."""
-    names = _given(config, *MODEL_SETTINGS, "dedup_encoder", "dataset_module", "deepspeed_config")
+    names = [name for model in _given(config, *MODEL_SETTINGS) for name in with_bases(model)]
+    names += _given(config, "dedup_encoder", "dataset_module", "deepspeed_config")
     names += [str(split_function(function)[0]) for function in _given(config, "reward_function")]
     return names + list(map(str, data_files(config)))
 

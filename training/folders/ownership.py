@@ -17,7 +17,7 @@ _MODEL_FILES = (
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", layout.SEEN_PROMPTS, layout.KEPT_ANSWERS,
 )  # fmt: skip
 _ADAPTER_FILES = (
-    "adapter_config.json", "adapter_model.safetensors", "d3rlhf.json",
+    "adapter_config.json", "adapter_model.safetensors", layout.ADAPTER_SETTINGS, "generation_config.json",
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", layout.SEEN_PROMPTS,
 )  # fmt: skip
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -171,7 +171,7 @@ def _saved_model(folder: Path) -> Iterator[str]:
         if not (folder / "model.safetensors").exists():
             shards = json_object(folder / _SHARD_INDEX).get("weight_map", {}).values()
             yield from (_SHARD_INDEX, *filter(layout.is_plain_name, shards))
-    if _is_versioned(folder / layout.ADAPTER / "d3rlhf.json"):
+    if _is_versioned(folder / layout.ADAPTER / layout.ADAPTER_SETTINGS):
         yield from (layout.SEEN_PROMPTS, layout.KEPT_ANSWERS)
         yield from (f"{layout.ADAPTER}/{name}" for name in _with_vocabulary(folder / layout.ADAPTER, _ADAPTER_FILES))
 

@@ -14,8 +14,9 @@ from training.config.data import DataSettings, DedupSettings, SourceSettings, Sp
 from training.config.fields import Values
 from training.config.files import full_path, read_settings
 from training.errors import UserError
+from training.folders.adapters import holds_model
 from training.folders.files import damaged
-from training.folders.layout import IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
+from training.folders.layout import ADAPTER, IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
@@ -31,12 +32,16 @@ class SavedRun(NamedTuple):
     settings: Values
 
     def model(self, setting: str) -> str | None:
-        """One of `MODEL_SETTINGS`. A model that lay beside the run's folder has been moved or copied with it."""
-        name: str | None = self.settings.get(setting)
+        """One of `MODEL_SETTINGS`."""
+        name = self.settings.get(setting)
+        return name and self.relocated(name)
+
+    def relocated(self, name: str) -> str:
+        """A model that lay beside the run's folder has been moved or copied with it."""
         then = Path(self.settings.get("output_dir", ".")).parent
-        if name and Path(name).is_absolute() and Path(name).is_relative_to(then):
+        if Path(name).is_absolute() and Path(name).is_relative_to(then):
             now = self.folder.parent / Path(name).relative_to(then)
-            return str(now) if (now / "config.json").is_file() else name
+            return str(now) if holds_model(now) else name
         return name
 
     def data(self) -> dict[str, Any]:
@@ -61,6 +66,8 @@ def saved_run(model_name: str) -> SavedRun | None:
     """The finished run that the model in this folder came from, if there is one."""
     folder = Path(os.path.expanduser(model_name))
     finish_swaps(folder)
+    if folder.name == ADAPTER:
+        folder = folder.parent
     if folder.name in PPO_MODELS:
         folder = folder.parent
     if not ((folder / RUN_CONFIG).is_file() and (folder / SUMMARY).is_file()):

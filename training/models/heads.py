@@ -96,13 +96,14 @@ class LogProbHead(SharedLinear):
 
     accumulates_in_place = False
     lora_rows: nn.Parameter  # `token_rows` sets these two: what is added to the weight's rows of some tokens
-    lora_tokens: Tensor | None = None
+    lora_tokens: Tensor | None
 
     def __init__(self, linear: nn.Linear, config: object = None) -> None:
         """Some families scale or cap their logits, as their text `config` says. The self-check sees any other way."""
         super().__init__(linear)
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
+        self.register_buffer("lora_tokens", None, persistent=False)
 
     def forward(
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None = None

@@ -1,38 +1,31 @@
-"""Opens a model by name or folder. No remote code runs, and no pickle is read unasked."""
+"""Opens a model by name or folder, as a language model or with a score head."""
 
 import copy
-import logging
 import math
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.templates import TemplateOptions
 from training.config.data import TemplateSettings
-from training.config.files import full_path
-from training.config.run import DEFAULT_OUTPUT
-from training.errors import UserError, first_line
-from training.folders.swap import finish_swaps
+from training.config.evaluation import InferenceSettings
+from training.config.run import RunSettings
+from training.errors import UserError
 from training.models.blocks import is_multimodal, tower_parameters
-from training.models.dequantising import load_dequantised, take_quantization
-from training.models.extras import keep_extras, processor_template
+from training.models.extras import processor_template
 from training.models.families import build, classifier_class, language_class
+from training.models.model_files import ModelFiles, Start
 from training.models.passes import tokens_per_pass
-from training.models.saving import stored_settings, without_progress_bars
+from training.models.saving import CONFIG_KEY, checked_settings
 from training.models.self_check import choose_path
-from training.models.weight_files import chat_key_mapping, config_files, fingerprint, is_chat_reward_model, weight_files
-from training.models.wrappers import LanguageModel, ScalarModel
-
-logger = logging.getLogger(__name__)
+from training.models.weight_files import chat_key_mapping, is_chat_reward_model
+from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
 
 _DROPOUT = re.compile("dropout|pdrop")
 _CONTEXT_WITHOUT_POSITIONS = 2048
@@ -41,27 +34,31 @@ _CONTEXT_WITHOUT_POSITIONS = 2048
 class ModelSource:
     """A model's config and tokenizer, which are quick to read. Weights are loaded on request."""
 
-    def __init__(self, name: str, flag: str, allow_pickle: bool = False) -> None:
+    def __init__(self, name: str, flag: str, allow_pickle: bool = False, in_4bit: bool = False) -> None:
         self.name = name
         self.flag = flag
-        self._allow_pickle = allow_pickle
-        self._location = _locate(name, flag)
-        with self._explaining("cannot be found or opened"):
-            self.config = AutoConfig.from_pretrained(self._location, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self._location, trust_remote_code=False)
+        self.in_4bit = in_4bit
+        self._files = files = ModelFiles(name, flag, allow_pickle)
+        self._starts: dict[bool, Start] = {}
+        self.adapter = files.adapters[-1] if files.adapters else None
+        self.config = copy.deepcopy(files.config)
+        if embedded := max((adapter.embedded for adapter in files.adapters), default=0):
+            self.config.get_text_config().vocab_size = embedded
+        with files.explaining("cannot be found or opened"):
+            location = next((each.location for each in files.adapters[::-1] if each.has_tokenizer), files.location)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(location, config=self.config, trust_remote_code=False)
             if is_multimodal(self.config) and not self.tokenizer.chat_template:
-                self.tokenizer.chat_template = processor_template(self._location)
+                self.tokenizer.chat_template = processor_template(files.location)
+            stored = self.adapter.stored if self.adapter else getattr(self.config, CONFIG_KEY, {})
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):
             raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
-        self._quantization = take_quantization(self.config, name, flag)
-        self._has_dequantised = False
         self._own_template = self.tokenizer.chat_template
-        self._stored = stored_settings(self.config, name)
+        self._stored = checked_settings(stored, name)
 
-    @property
-    def name_from_anywhere(self) -> str:
-        """A name that does not depend on the working directory."""
-        return full_path(self._location) if Path(self._location).is_dir() else self.name
+    @classmethod
+    def of(cls, settings: RunSettings | InferenceSettings, setting: str) -> "ModelSource":
+        """The model that one of a command's settings names."""
+        return cls(getattr(settings, setting), f"--{setting}", settings.allow_pickle, settings.load_in_4bit)
 
     @property
     def position_limit(self) -> float:
@@ -83,7 +80,8 @@ class ModelSource:
     @property
     def score_count(self) -> int:
         """Of its trained head; 0 for a plain language model."""
-        return self.config.num_labels if self._classifies else int(self._is_from_chat)
+        own = self.config.num_labels if self._files.classifies else int(self._is_from_chat)
+        return next((each.score_count for each in self._files.adapters[::-1] if each.score_count), own)
 
     @property
     def knows_dialogues(self) -> bool:
@@ -128,10 +126,13 @@ class ModelSource:
 
     def load_language_model(self, dtype: torch.dtype, dropout: float = 0.0) -> LanguageModel:
         """On the host or sharded by ZeRO-3, and yet to go through the self-check."""
-        if self._classifies or self._is_from_chat:
+        if self.score_count:
             raise UserError(f"{self.name} is a reward model. Give {self.flag} a causal language model.")
         transformer, missing = self._weights(language_class(self.config), self._config_with(dropout), dtype)
         self._refuse_missing(missing, "a causal language model")
+        with self._files.explaining("cannot be loaded"):
+            for adapter in self._files.adapters:
+                transformer.generation_config = adapter.generation_config or transformer.generation_config
         return LanguageModel(transformer).eval()
 
     def load_scalar_model(self, dtype: torch.dtype, trained: bool, dropout: float = 0.0) -> ScalarModel:
@@ -158,13 +159,16 @@ class ModelSource:
         """The model's modules and shapes, with no weights."""
         if scalar:
             self.check_scalar_head()
-        with self._explaining("cannot be loaded"):
+        with self._files.explaining("cannot be loaded"):
             return build((classifier_class if scalar else language_class)(self.config), self.config)
 
     def fingerprint(self) -> str:
         """Of the weights and the config files, wherever the model lies."""
-        with self._explaining("cannot be loaded"):
-            return fingerprint([*weight_files(self._location, self._allow_pickle), *config_files(self._location)])
+        return self._files.fingerprint()
+
+    def start_of(self, model: WrappedModel) -> Start:
+        """What an adapter goes on that was trained on `model`, which was loaded from here."""
+        return self._starts[isinstance(model, LanguageModel)]
 
     def check_scalar_head(self) -> None:
         """Refuse a family of models that cannot be given a score head."""
@@ -178,18 +182,14 @@ class ModelSource:
         """Refuse a model that has no trained head."""
         if not self.score_count:
             advice = f"Train one with `d3rlhf reward`, and give its folder to {self.flag}."
-            if not self._allow_pickle and Path(self._location, "pytorch_model.bin").is_file():
+            if not self._files.allow_pickle and Path(self._files.location, "pytorch_model.bin").is_file():
                 advice = "If DeepSpeed-Chat saved it as one and you trust it, pass --allow_pickle."
             raise UserError(f"{self.name} has no trained head, so it cannot be a reward model. {advice}")
 
-    @property
-    def _classifies(self) -> bool:
-        return any("SequenceClassification" in name for name in self.config.architectures or ())
-
     @cached_property
     def _is_from_chat(self) -> bool:
-        with self._explaining("cannot be loaded"):
-            return is_chat_reward_model(weight_files(self._location, self._allow_pickle))
+        with self._files.explaining("cannot be loaded"):
+            return is_chat_reward_model(self._files.weights)
 
     def _classifier(self, dtype: torch.dtype, dropout: float, labels: int) -> tuple[Any, list[str]]:
         config = self._config_with(dropout)
@@ -203,7 +203,7 @@ class ModelSource:
         return transformer, missing
 
     def _config_with(self, dropout: float) -> Any:
-        config = copy.deepcopy(self.config)
+        config = copy.deepcopy(self._files.config)
         text = config.get_text_config() if is_multimodal(config) else config
         rates = [name for name, rate in vars(text).items() if _DROPOUT.search(name) and type(rate) in (int, float)]
         if dropout and not rates:
@@ -213,21 +213,9 @@ class ModelSource:
 
     def _weights(self, model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the weights that its files lack."""
-        reading = {
-            "dtype": dtype,
-            "trust_remote_code": False,
-            "use_kernels": False,  # or Transformers fetches code from the Hub, and puts it in place of our layers
-            "use_safetensors": None if self._allow_pickle else True,
-            "output_loading_info": True,
-        }
-        with self._explaining("cannot be loaded"), without_progress_bars():
-            if self._quantization:
-                transformer, report = self._dequantised(model_class, config, reading, options)
-            else:
-                transformer, report = model_class.from_pretrained(self._location, config=config, **reading, **options)
-            if not self._is_from_chat:
-                files = weight_files(self._location, self._allow_pickle)
-                keep_extras(transformer, self._location, files, self._own_template)
+        read = self._files.read
+        transformer, missing, start = read(model_class, config, dtype, self.in_4bit, self._own_template, **options)
+        self._starts[transformer.can_generate()] = start
         for parameter in tower_parameters(transformer):
             parameter.requires_grad_(False)
         rows = transformer.get_input_embeddings().num_embeddings
@@ -238,50 +226,8 @@ class ModelSource:
                 f"The tokenizer of {self.name} has {len(self.tokenizer)} tokens, but the model embeds only {rows}. "
                 "Call resize_token_embeddings on the model and save it again."
             )
-        return transformer, sorted(report["missing_keys"])
-
-    def _dequantised(self, model_class: Any, config: Any, reading: dict[str, Any], options: dict[str, Any]) -> Any:
-        """Loaded a second time from its plain weights, so that it is sharded or cast as any other model is."""
-        assert self._quantization
-        if not self._has_dequantised:
-            method = self._quantization["quant_method"]
-            logger.info("  %s is dequantised from %s to %s", self.name, method, str(reading["dtype"]).split(".")[1])
-            self._has_dequantised = True
-        stored_class = (classifier_class if self._classifies else language_class)(self.config)
-        return load_dequantised(stored_class, model_class, self._location, config, self._quantization, reading, options)
+        return transformer, missing
 
     def _refuse_missing(self, missing: list[str], wanted: str = "a whole model") -> None:
         if missing:
             raise UserError(f"{self.name} lacks weights such as {missing[0]}. Give {self.flag} {wanted}.")
-
-    @contextmanager
-    def _explaining(self, problem: str) -> Iterator[None]:
-        try:
-            yield
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # a damaged file surfaces as whatever its parser trips over
-            logger.debug("Loading %s failed", self.name, exc_info=True)
-            advice = f"Give {self.flag} a Hub name or the folder of a saved model."
-            if isinstance(error, OSError) and "safetensors" in str(error) and not self._allow_pickle:
-                advice = "If its weights are in pytorch_model.bin and you trust it, pass --allow_pickle."
-            elif "custom code" in str(error):
-                advice = "Code that comes with a model is never run; use a model that Transformers supports."
-            raise UserError(f"The model {self.name} {problem}: {first_line(error).rstrip('.')}. {advice}") from None
-
-
-def _locate(name: str, flag: str) -> str:
-    path = Path(os.path.expanduser(name))
-    finish_swaps(path)
-    if (path / "config.json").is_file():
-        return str(path)
-    if (path / "adapter").is_dir() or (path / "adapter_config.json").is_file():
-        raise UserError(f"{name} holds only a LoRA adapter. Merge it with PEFT, and give {flag} the merged model.")
-    # A stage's missing output must not be looked up on the Hub, where anyone could own that name.
-    if path.exists() or name.startswith(("/", ".", "~", f"{DEFAULT_OUTPUT}/")) or name.count("/") > 1:
-        problem = "is not a folder with a config.json" if path.exists() else "does not exist"
-        raise UserError(
-            f"The model {name} cannot be found: it {problem}. Run the stage that writes it first, "
-            f"or give {flag} a Hub name or the folder of a saved model."
-        )
-    return name

@@ -17,3 +17,18 @@ def overriding(target: Any, name: str, value: Any) -> Iterator[None]:
             delattr(target, name)
         else:
             setattr(target, name, original)
+
+
+@contextmanager
+def shadowing(module: Any, name: str, value: Any) -> Iterator[None]:
+    """The same for a module's parameter or buffer, which stays registered as it is."""
+    attributes = vars(module)
+    original = attributes.get(name, _UNSET)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if original is _UNSET:
+            del attributes[name]
+        else:
+            attributes[name] = original

@@ -14,21 +14,20 @@ from transformers.utils import logging as transformers_logging
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.errors import other_format
+from training.folders.layout import ADAPTER_SETTINGS
 from training.models.extras import settled_extras
 from training.models.families import as_auto_classifier
-from training.models.lora import merge_lora, save_lora
 from training.models.wrappers import ScalarModel, WrappedModel
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_CONFIG_KEY = "d3rlhf"
+CONFIG_KEY = "d3rlhf"
 _ADDED_PAD_TOKEN = "<|pad|>"
 
 
-def stored_settings(config: Any, name: str) -> dict[str, Any]:
-    """What `save_model` put in a model's config; nothing for a model from elsewhere."""
-    stored = getattr(config, _CONFIG_KEY, {})
+def checked_settings(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    """`stored` is what we saved in a model's config or beside an adapter, and empty for one from elsewhere."""
     if (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise other_format(name, version, FORMAT_VERSION)
     return stored
@@ -42,8 +41,7 @@ def stop_ids(model: WrappedModel, chat_format: ChatFormat) -> list[int]:
 
 
 def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> None:
-    """Write `model`, a whole copy that is of no further use afterwards. LoRA's weights are merged into it."""
-    merge_lora(model)
+    """Write `model`, a whole copy that is of no further use afterwards."""
     transformer = model.transformer
     tokenizer = _with_template(chat_format)
     extras = settled_extras(transformer)
@@ -55,7 +53,7 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
     else:
         tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token
         _set_generation_config(transformer, stop_ids(model, chat_format), tokenizer.pad_token_id)
-    setattr(transformer.config, _CONFIG_KEY, _stored(model))
+    setattr(transformer.config, CONFIG_KEY, _stored(model))
     with without_progress_bars(), extras.among_saved_weights():
         transformer.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -63,11 +61,15 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
         extras.write_processor(folder, tokenizer.chat_template)
 
 
-def save_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Path, base: str) -> None:
-    """Write LoRA's weights alone, with the tokenizer and our settings. `base` names the model that they go on."""
-    save_lora(model, folder, base)
-    _with_template(chat_format).save_pretrained(folder)
-    (folder / f"{_CONFIG_KEY}.json").write_text(json.dumps(_stored(model)) + "\n")
+def save_beside_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> None:
+    """What makes an adapter's folder a model: the tokenizer, the stop tokens and our settings."""
+    tokenizer = _with_template(chat_format)
+    if not isinstance(model, ScalarModel):
+        tokenizer.pad_token = tokenizer.pad_token or chat_format.stop_token
+        _set_generation_config(model.transformer, stop_ids(model, chat_format), tokenizer.pad_token_id)
+        model.transformer.generation_config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / ADAPTER_SETTINGS).write_text(json.dumps(_stored(model)) + "\n")
 
 
 def _with_template(chat_format: ChatFormat) -> Any:

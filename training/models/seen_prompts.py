@@ -18,6 +18,7 @@ from data_utils.examples.conversation import Dialogue
 from data_utils.phases.scan import prompt_hashes
 from data_utils.phases.splits import SplitPlan
 from training.errors import UserError, other_format
+from training.folders.adapters import adapter_folder
 from training.folders.layout import SEEN_PROMPTS
 from training.models.weight_files import find_file
 
@@ -46,7 +47,8 @@ class SeenPrompts:
     @classmethod
     def of(cls, model: str) -> "SeenPrompts | None":
         """The record of a model's folder or Hub name, if it has one."""
-        path = Path(os.path.expanduser(model), SEEN_PROMPTS)
+        folder = Path(os.path.expanduser(model))
+        path = (adapter_folder(folder) or folder) / SEEN_PROMPTS
         if not (path.parent.exists() or path.is_absolute()):
             with suppress(OSError):  # the model itself may have come from the Hub's cache, with no connection
                 path = Path(find_file(model, SEEN_PROMPTS) or path)

@@ -100,7 +100,7 @@ def _run_stages(stages: Stages, replicas: int, ranks: Ranks) -> dict[str, Any]:
         gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
     ppo = stages[Phase.PPO]
     assert isinstance(ppo, PPOConfig)
-    if is_example(ppo.data_path) and ranks.is_main and not ppo.save_adapter_only:
+    if is_example(ppo.data_path) and ranks.is_main:
         answer_limit = summary["ppo"]["data"].get("max_answer_length", ppo.max_answer_seq_len)
         summary["rule"] = judge_example(ppo.changed(max_answer_seq_len=answer_limit), ranks)
     return summary

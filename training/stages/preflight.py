@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import Batches
+from training.checkpoint.identity import Batches, lora_revision, resumed_identity
 from training.config.commands import StageConfigs, TrainConfig
 from training.folders.conflicts import input_paths
 from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
-from training.models.lora import lora_targets
+from training.models.lora.targets import lora_targets
 from training.rewards.mixture import RewardMixture
 from training.trainer.data.phase_data import open_all_phases, open_corpus
 from training.trainer.disk_space import DiskNeeds, check_space
@@ -23,22 +23,20 @@ class Preflight:
 
     def __init__(self, config: TrainConfig, stages: StageConfigs) -> None:
         self._stages = stages
-        sft = Trainee(stages.sft)
-        actor = Trainee(stages.ppo, "actor_")
-        critic = Trainee(stages.ppo, "critic_")
-        self._trainees = [sft, actor, critic]
         corpus = open_corpus(config, Phase.SFT)
         self.folder = RunFolder(config)
         inputs = input_paths(config)
-        for stage in stages:
-            RunFolder(stage, inputs)
+        revisions = [lora_revision(resumed_identity(stage, RunFolder(stage, inputs))) for stage in stages]
+        sft = Trainee(stages.sft, revision=revisions[0])
+        actor, critic = (Trainee(stages.ppo, prefix, revisions[2]) for prefix in ("actor_", "critic_"))
+        self._trainees = [sft, actor, critic]
         RewardMixture(config, has_model=True)
 
-        self._source = source = ModelSource(config.model_name_or_path, "--model_name_or_path")
+        self._source = source = ModelSource.of(config, "model_name_or_path")
         source.check_scalar_head()
         for role in (each.role for each in self._trainees):
             if role.lora:
-                lora_targets(source.outline(scalar=False), role.lora.module_name, f"--{role.prefix}lora_module_name")
+                lora_targets(source.outline(scalar=False), role.lora.targets, f"--{role.prefix}lora_module_name")
 
         chat_format = source.chat_format(config)
         data, answer_limit = open_all_phases(config, corpus, chat_format, source.context)

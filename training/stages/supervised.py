@@ -8,7 +8,7 @@ from typing import Any
 
 from data_utils.phases.dedup_schedule import DedupSchedule
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import resumed_identity, with_earlier_values
+from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values
 from training.config.data import LabelSettings
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
@@ -47,8 +47,8 @@ class SupervisedStage:
         folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
-        self._trainee = Trainee(config)
-        self.source = source = ModelSource(config.model_name_or_path, "--model_name_or_path", config.allow_pickle)
+        self._trainee = Trainee(config, revision=lora_revision(resumed))
+        self.source = source = ModelSource.of(config, "model_name_or_path")
         self.chat_format = source.chat_format(config)
         history = History([source.name], config, corpus)
         rows_within = history.rows_for(label, phase, self.chat_format, resumed)
@@ -86,7 +86,7 @@ class SupervisedStage:
         tokens = largest_pass(self.data.train.row_tokens(), self.plan, size, run.ranks.replicas, run.tokens_per_pass)
         memory = replace(self._memory, pass_tokens=tokens)
         placement = run.placement(memory, self.data.longest, "--per_device_train_batch_size")
-        return self._trainee.load(name, self.source, placement, self.plan.steps)
+        return self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
 
     def fit(
         self,

@@ -125,7 +125,7 @@ def _saved_bytes(model: ModelPlan, config: RunSettings, element_bytes: int, voca
     merged = model.outline.parameters * element_bytes + tokenizer
     if not model.lora_alone:
         return merged
-    return model.trained * element_bytes + tokenizer + (0 if config.save_adapter_only else merged)
+    return model.trained * _FP32 + tokenizer + (0 if config.save_adapter_only else merged)
 
 
 def _checkpoint_bytes(model: ModelPlan, element_bytes: int) -> int:

@@ -36,6 +36,7 @@ def reference_log_probs(
 ) -> Tensor:
     """[count, 2], from the cache or from `model`, which is still as `source` has it. All ranks call it together."""
     made_of = [_REVISION, source.fingerprint(), model.model.transformer.dtype, objective.max_length]
+    made_of += ["nf4"] * source.in_4bit
     digest = hashlib.sha256(str(made_of).encode())
     lengths = np.zeros(count, np.int64)
     for place in range(count):

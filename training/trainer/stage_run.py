@@ -13,7 +13,15 @@ from safetensors import SafetensorError
 from data_utils.common.allocator import release_freed_memory
 from data_utils.tokenization.chat_format import ChatFormat
 from training.checkpoint.checkpointer import Checkpointer
-from training.checkpoint.identity import Batches, Identity, find_start, identity_of, log_start
+from training.checkpoint.identity import (
+    Batches,
+    Identity,
+    find_start,
+    identity_of,
+    log_start,
+    lora_revision,
+    resumed_identity,
+)
 from training.checkpoint.shared_folder import check_shared, sharing_probe
 from training.checkpoint.store import CheckpointStore
 from training.config.run import RunSettings
@@ -29,8 +37,10 @@ from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, 
 from training.folders.run_folder import RunFolder
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
+from training.models.lora.layers import take_lora
+from training.models.lora.peft_files import write_update
 from training.models.passes import tokens_per_pass
-from training.models.saving import save_adapter, save_model
+from training.models.saving import save_beside_adapter, save_model
 from training.models.seen_prompts import SeenPrompts
 from training.reporting.report import write_report
 from training.reporting.stopwatch import Stopwatch
@@ -76,9 +86,11 @@ class StageRun:
             tokens_per_pass(source.config, ranks.device, engine.communicates_each_pass) for source, engine in models
         )
 
+        revision = {"lora_revision": ranks.on_main(lambda: lora_revision(resumed_identity(config, folder)))}
+
         def identify(earlier: Identity | None) -> Identity:
             batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])
-            return identity_of(config, DTYPE_NAMES[self.dtype], contents, zero, batches)
+            return identity_of(config, DTYPE_NAMES[self.dtype], contents, zero, batches) | revision
 
         self._start = find_start(config, folder, ranks, identify)
         self.finished = self._start.finished
@@ -195,7 +207,8 @@ class StageRun:
         release_freed_memory()  # a whole copy is about to be made
         model = trained.weights.on_host()
         target = self.folder.model_folder(subfolder)
-        has_adapter = trained.role.lora is not None and trained.role.lora.alone
+        lora = trained.role.lora
+        has_adapter = lora is not None and lora.alone
 
         def is_finite() -> bool:
             assert model is not None
@@ -203,10 +216,17 @@ class StageRun:
 
         def write() -> None:
             assert model is not None
-            if has_adapter:
-                save_adapter(model, chat_format, target / ADAPTER, self.folder.final_path(source.name_from_anywhere))
+            update = take_lora(model) if lora else None
+            if update and lora and has_adapter:
+                start = source.start_of(model)
+                whole = start.update.then(update)
+                base = self.folder.final_path(start.base)
+                write_update(whole, model.transformer, lora.scale, target / ADAPTER, base, start.fingerprint)
+                save_beside_adapter(model, chat_format, target / ADAPTER)
                 self._seen.write(target / ADAPTER)
             if not (has_adapter and self._config.save_adapter_only):
+                if update:
+                    update.merge_into(model.transformer)
                 save_model(model, chat_format, target)
                 self._seen.write(target)
 

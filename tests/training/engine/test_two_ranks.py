@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 Z2, Z3 = ({"actor_zero_stage": stage, "critic_zero_stage": stage} for stage in (2, 3))
 HYBRID, SPLIT = {"enable_hybrid_engine": True}, {"tensor_parallel_size": 2}
-LORA = {"lora_dim": 2, "lora_learning_rate": 1e-2, "only_optimize_lora": True}
+LORA = {"lora_dim": 2, "learning_rate": 1e-2, "only_optimize_lora": True}
 FROZEN_AWAY = {"offload_reference_model": True, "offload_reward_model": True}
 D3 = {"data_order": "d3", "d3_window": 3}
 GRPO = {"advantage": "grpo", "samples_per_prompt": 2, "critic_learning_rate": PPOConfig.critic_learning_rate}

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from training.config.roles import Lora
-from training.models.lora import add_lora, without_lora
+from training.models.lora.layers import add_lora, without_lora
 from training.rollout import cuda_graphs, decoder, kv_cache
 from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
@@ -99,7 +99,9 @@ def test_a_graph_replaces_the_models_python_and_the_host_reads_once_for_several_
 @pytest.mark.parametrize("layout", ["llama", "gpt2"])
 def test_graphs_are_kept_for_as_long_as_they_compute_the_model_as_it_is(layout, model_folder, monkeypatch):
     model = tiny.load_language_model(model_folder(layout))
-    add_lora(model, Lora(rank=2, alpha=2, module_name=None, alone=False, learning_rate=1), "--lora_module_name", 0)
+    add_lora(
+        model, Lora(2, alpha=2, targets=(), learning_rate=1, alone=False, linear_only=False), "--lora_module_name", 0
+    )
     captures = []
     kept = Decoder(model)
 

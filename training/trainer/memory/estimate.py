@@ -1,12 +1,15 @@
 """A rank's peak memory, from shapes alone. `benchmarks/memory.py` measures how close it comes."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from training.models.blocks import blocks_of, tower_parameters
 from training.models.heads import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
-from training.models.lora import lora_targets
+from training.models.lora.four_bit import BYTES_PER_NUMBER, quantisable
+from training.models.lora.targets import lora_targets
 from training.rollout.cuda_graphs import graph_width
 from training.trainer.memory.widths import cached_width, inner_width
 
@@ -30,16 +33,17 @@ class Outline:
     vocabulary: int  # 0 for a score head
     adapted: int  # the parameters that LoRA goes on
     per_lora_rank: int
+    quantisable: int
 
     @classmethod
-    def of(cls, transformer: Any, scalar: bool, module_name: str | None, flag: str) -> "Outline":
+    def of(cls, transformer: Any, scalar: bool, lora_parts: Sequence[str], flag: str) -> "Outline":
         """`transformer` may be on the meta device."""
         config = transformer.config.get_text_config()
         blocks = blocks_of(transformer)
         vocabulary, embedded = transformer.get_input_embeddings().weight.shape
         width = getattr(config, "hidden_size", embedded)
         in_blocks = [parameter for block in blocks for parameter in block.parameters()]
-        targets = [module.weight for module in lora_targets(transformer, module_name, flag).values()]
+        targets = [matrix.shape for matrix in lora_targets(transformer, lora_parts, flag).values()]
         return cls(
             parameters=sum(parameter.numel() for parameter in transformer.parameters()),
             in_blocks=sum(parameter.numel() for parameter in in_blocks),
@@ -49,8 +53,9 @@ class Outline:
             inner_width=inner_width(config, blocks, width),
             cached_width=cached_width(config, len(blocks), width),
             vocabulary=0 if scalar else vocabulary,
-            adapted=sum(weight.numel() for weight in targets),
-            per_lora_rank=sum(sum(weight.shape) for weight in targets),
+            adapted=sum(map(math.prod, targets)),
+            per_lora_rank=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in targets),
+            quantisable=sum(math.prod(matrix.shape) for matrix in quantisable(transformer).values()),
         )
 
 
@@ -66,6 +71,7 @@ class ModelPlan:
     checkpointing: bool
     lora_rank: int
     lora_alone: bool
+    in_4bit: bool
     bucket: int  # gradients that ZeRO reduces at once
     live_limit: int  # weights that ZeRO-3 keeps gathered for the backward pass
     has_frozen_copy: bool
@@ -143,7 +149,9 @@ def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
     size = plan.element_bytes
     stage = model.zero_stage
     trained = _local(model.trained, model, plan)
-    base = _local(model.outline.parameters, model, plan) * size / (plan.replicas if stage == 3 else 1)
+    quantised = model.outline.quantisable * model.in_4bit  # whole on every rank's device
+    result.device["weights"] += int(quantised * BYTES_PER_NUMBER * (1 + model.has_frozen_copy))
+    base = _local(model.outline.parameters - quantised, model, plan) * size / (plan.replicas if stage == 3 else 1)
     adapters = model.lora_rank * model.outline.per_lora_rank * size / (plan.replicas if stage == 3 else 1)
     (result.host if model.offloads_weights else result.device)["weights"] += int(base + adapters)
     if model.has_frozen_copy:
@@ -179,7 +187,7 @@ def _training(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     if model.zero_stage == 3:
         for_text = outline.parameters - outline.in_towers
         in_use = for_text - outline.in_blocks + 2 * outline.in_blocks // outline.blocks
-        buffers += min(for_text, in_use + model.live_limit) * plan.element_bytes
+        buffers += min(for_text - outline.quantisable * model.in_4bit, in_use + model.live_limit) * plan.element_bytes
     return Counter({"activations": _activations(model, plan, outline.blocks), "buffers": buffers})
 
 
@@ -200,7 +208,8 @@ def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     if model.zero_stage == 3 or model.offloads_frozen_copy or (plan.probes and plan.tensor_size > 1):
         is_whole = plan.gathers_whole or plan.probes == "d3_paper"
         streamed = 0 if is_whole else outline.in_blocks * (1 - 3 / outline.blocks)
-        held["gathered weights"] = int((outline.parameters - max(streamed, 0)) * plan.element_bytes)
+        left_out = max(streamed, outline.quantisable * model.in_4bit)
+        held["gathered weights"] = int((outline.parameters - left_out) * plan.element_bytes)
     if plan.probes == "d3_paper":
         held["activations"] = _activations(model, plan, outline.blocks)
         held["D3"] = 5 * model.trained * _FP32

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.templates import split_defaults
 from training.config.commands import PPOConfig
+from training.config.roles import LORA_REVISION
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError
 from training.models.loading import ModelSource
-from training.models.lora import without_lora
+from training.models.lora.four_bit import BYTES_PER_NUMBER
+from training.models.lora.layers import share_frozen, without_lora
 from training.models.saving import stop_ids
 from training.models.wrappers import LanguageModel, ScalarModel
 from training.reporting.stopwatch import Stopwatch
@@ -25,7 +27,7 @@ from training.rewards.scorer import Scorer
 from training.rollout.decoder import Decoder
 from training.rollout.experience import ExperienceMaker
 from training.rollout.hybrid import HybridRollout
-from training.trainer.memory.estimate import RunPlan, ScorerPlan
+from training.trainer.memory.estimate import Outline, RunPlan, ScorerPlan
 from training.trainer.memory.plans import run_plan
 from training.trainer.trainee import Trainee
 
@@ -40,10 +42,10 @@ class LoadedModels(NamedTuple):
 class PPOModels:
     """Constructing one loads no weights. A reward model is either `reward`, on the actor's ids, or `text_model`."""
 
-    def __init__(self, config: PPOConfig) -> None:
+    def __init__(self, config: PPOConfig, lora_revision: int = LORA_REVISION) -> None:
         self._config = config
-        self.actor_trainee = Trainee(config, "actor_")
-        self._critic_trainee = Trainee(config, "critic_")  # its engine config places a reward model too
+        self.actor_trainee = Trainee(config, "actor_", lora_revision)
+        self._critic_trainee = Trainee(config, "critic_", lora_revision)  # its engine places a reward model too
         self.mixture = RewardMixture(config, has_model=config.has_reward_model)
         self.actor = self._open("actor_model_name_or_path")
         self.actor_format = self.actor.chat_format(config)
@@ -86,7 +88,9 @@ class PPOModels:
         source = self.text_model.source if self.text_model else self.reward
         if source and source is not critic:
             is_sharded = source is self.reward and self._critic_trainee.engine.stage == 3
-            scorer = ScorerPlan(source.outline(True).num_parameters(), is_sharded, config.offload_reward_model)
+            outline = Outline.of(source.outline(True), True, (), "") if source.in_4bit else None
+            saved = int(outline.quantisable * (1 - BYTES_PER_NUMBER / 2)) if outline else 0  # against half precision
+            scorer = ScorerPlan(source.outline(True).num_parameters() - saved, is_sharded, config.offload_reward_model)
         slots = config.per_device_generation_batch_size * config.group_size
         return replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
 
@@ -95,15 +99,23 @@ class PPOModels:
         ranks = placement.ranks
         engine = self.actor_trainee.engine
         unpinned = config.unpin_actor_parameters or not (engine.hybrid or {}).get("pin_parameters", True)
-        actor = self.actor_trainee.load("actor", self.actor, placement, updates, unpinned)
-        critic = self._critic_trainee.load("critic", self.critic, placement, updates) if self.critic else None
+        actor = self.actor_trainee.load("actor", self.actor, self.actor_format, placement, updates, unpinned)
+        critic = None
+        if self.critic:
+            critic = self._critic_trainee.load("critic", self.critic, self.critic_format, placement, updates)
         if self.critic and not self.critic.score_count:
             logger.info("  the critic starts from %s, with a head of zeros", self.critic.name)
         if config.actor_is_own_reference:
             logger.info("  reference: the actor without its LoRA")
             reference: Any = partial(_base_of, actor)
         else:
-            load_policy = partial(self.actor.load_language_model, placement.dtype)
+
+            def load_policy() -> LanguageModel:
+                model = self.actor.load_language_model(placement.dtype)
+                if actor.role.lora and engine.stage < 3 and not config.offload_reference_model:
+                    share_frozen(model, actor.model)
+                return model
+
             reference = placement.frozen(load_policy, self.actor.name, engine, config.offload_reference_model).reading
         reward_model = None
         if self.reward:
@@ -125,7 +137,9 @@ class PPOModels:
         return LoadedModels(maker, critic)
 
     def _open(self, setting: str, otherwise: str = "") -> ModelSource:
-        return ModelSource(getattr(self._config, setting) or otherwise, f"--{setting}", self._config.allow_pickle)
+        config = self._config
+        name = getattr(config, setting) or otherwise
+        return ModelSource(name, f"--{setting}", config.allow_pickle, config.load_in_4bit)
 
     def _settle_reward_model(self, source: ModelSource) -> None:
         """It reads the actor's token ids if they mean the same to it, and text otherwise."""

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import resumed_identity, with_earlier_values
+from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values
 from training.config.commands import PPOConfig
 from training.folders.run_folder import RunFolder
 from training.trainer.data.history import History
@@ -44,7 +44,7 @@ class PPOSetup:
         folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
-        self.models = models = PPOModels(config)
+        self.models = models = PPOModels(config, lora_revision(resumed))
         history = History(starts, config, corpus)
         prompts_within = history.rows_for(Phase.PPO.label, Phase.PPO, models.actor_format, resumed)
 
