@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
-from transformers.integrations import deepspeed as zero3
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from training.errors import UserError
-from training.models.families import build
+from training.models.families import build, without_zero3
 from training.models.libraries import load_bitsandbytes
-from training.models.overriding import overriding
 from training.models.weight_files import find_file
 
 _BITSANDBYTES = "bitsandbytes"
@@ -52,8 +51,8 @@ def load_dequantised(
 ) -> Any:
     """Loads twice: the files with `reading`, then their plain weights with `options` too, as any other model's."""
     # ZeRO-3 fills its shards from rank 0, so the other ranks need only the names.
-    reads = not zero3.is_deepspeed_zero3_enabled() or torch.distributed.get_rank() == 0
-    with overriding(zero3, "_hf_deepspeed_config_weak_ref", None):
+    reads = not is_deepspeed_zero3_enabled() or torch.distributed.get_rank() == 0
+    with without_zero3():
         stored = build(stored_class, config)
         wanted = build(wanted_class, config)
         weights = {name: each for name, each in stored.state_dict().items() if name not in stored.all_tied_weights_keys}

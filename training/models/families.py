@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,15 +18,17 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.integrations import deepspeed as zero3
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from training.models.blocks import is_multimodal, text_part
+from training.models.overriding import overriding
 
 
 def language_class(config: PreTrainedConfig) -> Any:
     """The checkpoint's own. For some multimodal ones, `AutoModelForCausalLM` would keep only the text part."""
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
     if whole is None or config.is_encoder_decoder or (causal and causal.__name__ in (config.architectures or ())):
         return AutoModelForCausalLM
@@ -36,13 +39,19 @@ def classifier_class(config: PreTrainedConfig) -> Any:
     """The family's own, or else one made as Transformers makes its own. None if it is no language model either."""
     if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return AutoModelForSequenceClassification
-    language_model = language_class(config)._model_mapping.get(type(config), None)
-    return language_model and _generic_classifier(language_model, type(config))
+    config_class: Any = type(config)
+    language_model = language_class(config)._model_mapping.get(config_class, None)
+    return language_model and _generic_classifier(language_model, config_class)
+
+
+def without_zero3() -> AbstractContextManager[None]:
+    """Transformers builds whole models for a while, even if it was told to shard them."""
+    return overriding(zero3, "_hf_deepspeed_config_weak_ref", None)
 
 
 def build(model_class: Any, config: PreTrainedConfig) -> Any:
     """A model of one of those classes on the meta device: its modules and shapes, with no weights."""
-    with torch.device("meta"):
+    with torch.device("meta"), without_zero3():
         if issubclass(model_class, PreTrainedModel):
             return model_class._from_config(copy.deepcopy(config))
         return model_class.from_config(copy.deepcopy(config), trust_remote_code=False)
@@ -69,7 +78,7 @@ def as_auto_classifier(classifier: Any) -> Any:
 class _GenericClassifier(GenericForSequenceClassification):
     """The pass that it replaces asks the base model for attention weights, which state-space models lack."""
 
-    def forward(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:  # type: ignore[override]
+    def forward(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
         """`logits` are those of each row's last token, [rows, labels]. Padding is on the right."""
         hidden = text_part(self)(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)[0]
         last = -1 if attention_mask is None else attention_mask.sum(dim=1) - 1
@@ -79,9 +88,10 @@ class _GenericClassifier(GenericForSequenceClassification):
 @functools.cache
 def _generic_classifier(language_model: Any, config_class: type) -> type:
     family = next(base for base in language_model.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    base_model: Any = MODEL_MAPPING.get(config_class, language_model)
     attributes = {
         "config_class": config_class,
-        "base_model_prefix": MODEL_MAPPING.get(config_class, language_model).base_model_prefix,
+        "base_model_prefix": base_model.base_model_prefix,
         # Transformers looks there for what the family supports, and renames old weights only for its own classes.
         "__module__": language_model.__module__,
     }
