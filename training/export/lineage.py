@@ -3,13 +3,16 @@
 import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from data_utils.errors import is_url, safe_line
 from data_utils.sources.hub import HUB_NAME
 from data_utils.sources.named import NAMED_DATASETS
 from training.config.commands import TrainConfig
+from training.config.fields import Default
 from training.config.files import full_path
+from training.config.roles import Role
 from training.errors import UserError
 from training.export.destination import RECORD
 from training.folders.files import damaged, json_object, read_record
@@ -26,6 +29,7 @@ _UNLISTED = re.compile(
 _OF_THE_CRITIC = re.compile("critic_.*|cliprange_(value|reward)|gamma|lam")
 _IN_THE_TEMPLATE = ("system_prompt", "chat_template_kwargs")
 _NEEDS = {declared.name: declared.metadata.get("needs") for declared in fields(TrainConfig)}
+_HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$")
 
 
@@ -60,7 +64,7 @@ class Tracer:
     def trace(self, name: str, fingerprint: str | None = None) -> Lineage:
         """`fingerprint` is the model's as a later run found it."""
         folder = Path(full_path(name))
-        if not folder.exists() and HUB_NAME.fullmatch(name):
+        if not folder.exists() and _HUB_MODEL.fullmatch(name):
             return Lineage(name, base_is_on_hub=True)
         if cached := _HUB_CACHE.search(str(folder)):
             return Lineage("/".join(cached.groups()), base_is_on_hub=True)
@@ -71,10 +75,9 @@ class Tracer:
             return Lineage(public_name(name), gap="It has been replaced since")
         if exported := _exported(folder):
             return exported
-        saved = folder.parent if folder.name == ADAPTER else folder
-        if run := saved_run(str(saved)):
-            return self._trace_run(run, saved.name)
-        if source and getattr(source, "adapter", None):
+        if run := saved_run(str(folder)):
+            return self._trace_run(run, (folder.parent if folder.name == ADAPTER else folder).name)
+        if source and source.adapter:
             lineage = self.trace(source.adapter.base)
             lineage.stages.append(Stage("A LoRA adapter, whose run's folder was not found"))
             return lineage
@@ -97,8 +100,7 @@ class Tracer:
 
 def trained_precision(name: str) -> str | None:
     """The --dtype in effect in the run that made this adapter."""
-    folder = Path(full_path(name))
-    run = saved_run(str(folder.parent if folder.name == ADAPTER else folder))
+    run = saved_run(full_path(name))
     return _settings_in_effect(run).get("dtype") if run else None
 
 
@@ -120,7 +122,7 @@ def _opened(folder: Path) -> ModelSource | None:
 
 
 def _has_changed(source: ModelSource, fingerprint: str) -> bool:
-    has_weights = any(Path(source.name).glob("*.safetensors"))
+    has_weights = bool(source.adapter) or any(Path(source.name).glob("*.safetensors"))
     try:
         return has_weights and source.fingerprint() != fingerprint
     except UserError:
@@ -165,8 +167,26 @@ def _stage(run: SavedRun, kept: str) -> Stage:
 
 def _settings_in_effect(run: SavedRun) -> dict[str, Any]:
     """config.yaml leaves open what the run derived, such as its precision and its length limits."""
-    derived = json_object(run.folder / IDENTITY).get("settings", {})
-    return run.settings | {name: value for name, value in derived.items() if value is not None}
+    identity = json_object(run.folder / IDENTITY)
+    derived = identity.get("settings", {})
+    settings = run.settings | {name: value for name, value in derived.items() if value is not None}
+    return settings | _lora_settings(settings, run, identity.get("lora_revision", 1))
+
+
+def _lora_settings(settings: dict[str, Any], run: SavedRun, revision: int) -> dict[str, Any]:
+    """LoRA's own rate and scale. A language model that trains nothing else has no other rate."""
+    found: dict[str, Any] = {}
+    for prefix in ("", "actor_", "critic_"):
+        if settings.get(f"{prefix}lora_dim"):
+            rate = f"{prefix}learning_rate"
+            given: Any = SimpleNamespace(**settings | {rate: run.settings.get(rate, Default(0))})
+            lora = Role.of(given, prefix, revision).lora
+            assert lora
+            found |= {f"{prefix}lora_learning_rate": lora.learning_rate, "lora_alpha": lora.alpha}
+            has_head = prefix == "critic_" or json_object(run.folder / SUMMARY).get("stage") == "reward"
+            if lora.alone and not has_head:
+                found[rate] = None
+    return found
 
 
 def _hub_datasets(settings: dict[str, Any]) -> list[str]:

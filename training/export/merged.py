@@ -20,7 +20,7 @@ def load_language_model(source: ModelSource, dtype: torch.dtype) -> LanguageMode
 def save_reward_model(source: ModelSource, dtype: torch.dtype, folder: Path) -> None:
     """With its offset. A classifier from elsewhere stays as it is, since our template would change its scores."""
     is_from_deepspeed_chat = source.knows_dialogues and not source.tokenizer.chat_template
-    if source.was_saved_here or getattr(source, "adapter", None) or is_from_deepspeed_chat:
+    if source.was_saved_here or is_from_deepspeed_chat:
         model = source.load_scalar_model(dtype, trained=True)
         _check_finite(model, source.name, dtype)
         save_model(model, source.chat_format(), folder)

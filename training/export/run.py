@@ -11,6 +11,7 @@ from training.export.card import Card
 from training.export.destination import CARD, RECORD, FileDestination, FolderDestination
 from training.export.lineage import Tracer, trained_precision
 from training.export.merged import load_language_model, save_reward_model
+from training.folders.adapters import with_bases
 from training.folders.files import files_below, write_record
 from training.models.loading import ModelSource
 from training.models.saving import save_model, stop_ids
@@ -31,7 +32,7 @@ def run_export(config: ExportConfig) -> Path:
 
 def _precision(source: ModelSource) -> str:
     """Rounding to fewer bits can undo most of a small update, such as DPO's, so it is never done unasked."""
-    if getattr(source, "adapter", None) and (trained := trained_precision(source.name)) in _DTYPES:
+    if source.adapter and (trained := trained_precision(source.name)) in _DTYPES:
         return str(trained)
     stored = source.config.dtype or source.config.get_text_config().dtype
     return next((name for name, dtype in _DTYPES.items() if dtype == stored), "fp32")
@@ -41,9 +42,7 @@ def _export_merged(source: ModelSource, precision: str, config: ExportConfig) ->
     destination = FolderDestination(str(config.output), config.overwrite)
     tracer = Tracer()
     card = Card(destination.path.name, tracer.trace(source.name), precision, stop_tokens=[])
-    destination.check(
-        [source.name, *tracer.visited, *([source.adapter.base] if getattr(source, "adapter", None) else [])]
-    )
+    destination.check([*with_bases(source.name), *tracer.visited])
     seen_prompts = SeenPrompts.of(source.name)
     logger.info("Exporting %s in %s", source.name, precision)
     with destination.writing() as folder:

@@ -112,12 +112,38 @@ def test_a_multimodal_checkpoint_stays_whole(name):
     assert all(Path("out", file).is_file() for file in architectures.ARCHITECTURES[name].processor_files)
 
 
+@pytest.mark.slow
+def test_an_adapter_is_merged_in_the_precision_of_its_run(stage_settings, model_folder):
+    export(model_folder("qwen2"), "base", "--dtype", "bf16")
+    lora = {"max_steps": 2, "lora_dim": 2, "only_optimize_lora": True}
+    start(**stage_settings("sft") | lora | {"model_name_or_path": "base"}, output_dir="sft", save_adapter_only=True)
+    start(**stage_settings("dpo") | lora | {"model_name_or_path": "sft"}, output_dir="dpo")
+    export("dpo/adapter")
+    torch.testing.assert_close(weights("out"), weights("dpo"), atol=1e-6, rtol=0)
+    assert stages_of() == ["Supervised fine-tuning", "DPO"]
+    assert "    lora_learning_rate: 0.001\n" in card_of()[1]
+    assert_publishable()
+    export("sft", "out.gguf", "--format", "gguf")
+    shutil.copytree("sft/adapter", "copy")
+    export("copy", "base", "--overwrite", status=2)
+    export("copy", "copied")
+    assert stages_of("copied") == ["A LoRA adapter, whose run's folder was not found"]
+
+    start(**stage_settings("reward") | lora | {"model_name_or_path": "sft"}, output_dir="reward")
+    export("reward/adapter", "scorer")
+    ours, theirs = (tiny.load_scalar_model(folder) for folder in ("scorer", "reward"))
+    assert float(ours.offset) == float(theirs.offset) != 0
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)
+
+
 def test_hub_names_go_into_the_front_matter():
     release.unpack()
     path = Path("finished/lora/config.yaml")
     named = {"model_name_or_path": "some/base", "data_path": ["some/rows:en@train", "/data/rows.jsonl", "mkqa-Chinese"]}
     path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | named))
     export("finished/lora")
+    rates = [line.strip() for line in card_of()[1].splitlines() if "learning_rate" in line]
+    assert rates == ["lora_learning_rate: 0.01"]  # its learning_rate trained nothing
     assert card_of()[0]["base_model"] == "some/base"
     assert card_of()[0]["datasets"] == ["some/rows", "apple/mkqa"]
 
