@@ -131,7 +131,7 @@ class Role:
             own("zero_stage"),
             float(own("learning_rate")),
             own("weight_decay"),
-            own("gradient_checkpointing"),
+            own("gradient_checkpointing") or settings.load_in_4bit,  # or activations would outweigh the weights
             own("dropout") or 0.0,
             lora,
         )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
+from training.models.blocks import text_part
 from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss, plain_head
 from training.models.mixers import is_called_once, mixers_of
 from training.models.overriding import overriding
@@ -44,7 +45,7 @@ class WrappedModel(nn.Module):
     def body(self) -> Any:
         """All but the head. Llama 4 gives itself as its base model."""
         base = self.transformer.base_model
-        return getattr(base, "model", base) if base is self.transformer else base
+        return text_part(self.transformer) if base.can_generate() else base
 
     @property
     def decodes_packed(self) -> bool:

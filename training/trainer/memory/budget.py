@@ -138,5 +138,5 @@ def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
     if plan.tensor_size == 1:
         yield flags("zero_stage 3"), changing(lambda _: {"zero_stage": 3})
         yield f"{flags(f'lora_dim {_USUAL_LORA_RANK}')} --only_optimize_lora", changing(lora_alone)
-        qlora = changing(lambda model: lora_alone(model) | {"in_4bit": True})
+        qlora = changing(lambda model: lora_alone(model) | {"in_4bit": True, "checkpointing": True})
         yield f"{flags(f'lora_dim {_USUAL_LORA_RANK}')} --load_in_4bit", qlora
