@@ -20,8 +20,10 @@ from safetensors.torch import load_file, save_file
 from troubles import start
 
 from data_utils.batching import TokenRow, pack
+from data_utils.collators import pad_rows
 from training.cli import main
 from training.models.libraries import load_peft
+from training.models.loading import ModelSource
 from training.trainer.stage_run import StageRun
 
 pytestmark = pytest.mark.slow
@@ -168,6 +170,33 @@ def test_a_classifier_that_transformers_lacks_is_a_critic_and_a_judge(name, publ
 
     models = flags(baseline_model_name_or_path=published(name), reward_model_name_or_path="reward")
     assert main(["eval", "ppo/actor", *models, *flags(data_path=rows, max_answer_seq_len=4), "--all_rows"]) == 0
+
+
+def mamba(sizes):
+    return transformers.MambaForCausalLM(transformers.MambaConfig(**sizes, state_size=4))
+
+
+def llama4(sizes):
+    """Its text part is a whole language model, head and all."""
+    text = sizes | {"head_dim": 8, "intermediate_size": 16, "intermediate_size_mlp": 16, "num_local_experts": 2}
+    vision = sizes | {"intermediate_size": 16, "image_size": 8, "patch_size": 4, "vision_output_dim": 16}
+    vision |= {"projector_input_dim": 16, "projector_output_dim": 16}
+    config = transformers.Llama4Config(text_config=text, vision_config=vision)
+    return transformers.Llama4ForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("make", [mamba, llama4])
+def test_a_family_of_unusual_build_becomes_a_reward_model(make, settings, as_trained):
+    tokenizer = architectures.make_tokenizer()
+    tokenizer.save_pretrained("source")
+    torch.manual_seed(0)
+    make({"vocab_size": len(tokenizer), "hidden_size": 32, "num_hidden_layers": 2}).save_pretrained("source")
+    start(**settings("reward", "source"))
+    ours, plain = ModelSource("reward", "--model").load_classifier(torch.float32), open_classifier("reward")
+    input_ids, mask = pad_rows([IDS, IDS.repeat(2)], fill=tokenizer.pad_token_id)
+    expected = as_trained["reward"] + plain.config.d3rlhf["score_offset"]
+    torch.testing.assert_close(ours(input_ids=input_ids, attention_mask=mask).logits[0], expected)
+    torch.testing.assert_close(plain.score(plain.base_model(IDS[None])[0][0, -1]), expected)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "mistral3"])
