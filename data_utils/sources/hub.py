@@ -17,7 +17,7 @@ from data_utils.readers.trees import is_tree_row, tree_rows
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.local import TabularSource
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
-from data_utils.sources.parquet_copy import has_script, parquet_folder
+from data_utils.sources.parquet_copy import has_script, load_parquet_copy
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class HubSource(TabularSource):
 
         try:
             if not Path(self._hub_name).exists() and has_script(self._hub_name):
-                return datasets.load_dataset("parquet", data_dir=str(parquet_folder(self._hub_name, self._config)))
+                return load_parquet_copy(self._hub_name, self._config)
             return datasets.load_dataset(self._hub_name, self._config)
         except DataError:
             raise

@@ -4,15 +4,20 @@
 that cannot be reached. The Hub's own client keeps files by revision, and serves them offline too.
 """
 
-from collections.abc import Iterable
+import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import dataset_info, file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from data_utils.errors import DataError, listed
 
+logger = logging.getLogger(__name__)
+
 _REVISION = "refs/convert/parquet"  # it has CONFIG/SPLIT/*.parquet
+_ADVICE = "Name one as OWNER/NAME:CONFIG."
 
 
 def has_script(name: str) -> bool:
@@ -27,22 +32,44 @@ def has_script(name: str) -> bool:
     return False
 
 
-def parquet_folder(name: str, config: str | None) -> Path:
-    """The local folder of a config's splits, which are fetched if need be."""
-    files = []
-    with suppress(Exception):  # offline, the cache's files must do
-        files = [file.rfilename for file in dataset_info(name, revision=_REVISION).siblings or ()]
-    chosen = _chosen(name, config, files) if files else config
-    patterns = f"{chosen or '*'}/*.parquet"
-    root = Path(snapshot_download(name, repo_type="dataset", revision=_REVISION, allow_patterns=patterns))
-    return root / _chosen(name, chosen, (file.relative_to(root).as_posix() for file in root.rglob("*.parquet")))
+def load_parquet_copy(name: str, config: str | None) -> Any:
+    """The splits of a config. With none named, those of `default`, or else of all configs together."""
+    import datasets  # slow to import, and files do not need it
+
+    try:
+        configs = _configs(name, config)
+        chosen = config or ("default" if "default" in configs else None)
+        root = _snapshot(name, f"{chosen or '*'}/*.parquet")
+    except LocalEntryNotFoundError:
+        if config is None:
+            with suppress(Exception):  # offline, release 0.1.0 has left its rows only in the cache of `datasets`
+                return datasets.load_dataset(name)
+        raise
+    if chosen or len(configs) == 1:
+        return datasets.load_dataset("parquet", data_dir=str(root / (chosen or configs[0])))
+    try:
+        splits = datasets.load_dataset("parquet", data_dir=str(root))
+    except datasets.exceptions.DatasetGenerationError:
+        raise DataError(f"The configs of {name}, {listed(configs)}, cannot be read together. {_ADVICE}") from None
+    logger.warning("The configs of %s, %s, are read together, and may overlap. %s", name, listed(configs), _ADVICE)
+    return splits
 
 
-def _chosen(name: str, config: str | None, files: Iterable[str]) -> str:
-    """Configs often overlap, so they are never read together."""
-    configs = sorted({file.partition("/")[0] for file in files if file.endswith(".parquet")})
-    wanted = config or (configs[0] if len(configs) == 1 else "default")
-    if wanted not in configs:
-        problem = f"has no config named {config}, only" if config else "has the configs"
-        raise DataError(f"{name} {problem} {listed(configs)}. Name one as OWNER/NAME:CONFIG.")
-    return wanted
+def _configs(name: str, wanted: str | None) -> list[str]:
+    """Offline, those that are cached. `wanted` must be among them."""
+    try:
+        files = [Path(file.rfilename) for file in dataset_info(name, revision=_REVISION).siblings or ()]
+        problem = "has no config"
+    except Exception:  # if the cache cannot serve either, its error says why
+        root = _snapshot(name, patterns=[])
+        files = [file.relative_to(root) for file in root.rglob("*")]
+        problem = "cannot be reached on the Hub, and the cache has no config"
+    configs = sorted({file.parts[0] for file in files if file.suffix == ".parquet"})
+    if wanted and wanted not in configs:
+        raise DataError(f"{name} {problem} named {wanted}, only {listed(configs)}. {_ADVICE}")
+    return configs
+
+
+def _snapshot(name: str, patterns: str | list[str]) -> Path:
+    """The copy's local folder. The files that match are fetched if need be."""
+    return Path(snapshot_download(name, repo_type="dataset", revision=_REVISION, allow_patterns=patterns))

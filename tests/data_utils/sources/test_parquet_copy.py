@@ -12,9 +12,10 @@ import datasets
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from reading import WRITERS, asked, read
+from reading import WRITERS, asked, read, source_of
 
 from data_utils.errors import DataError
+from data_utils.sources.hub import HubSource
 from data_utils.sources.named import NAMED_DATASETS
 
 NAME = "Hello-SimpleAI/HC3-Chinese"
@@ -40,8 +41,12 @@ class Hub(BaseHTTPRequestHandler):
         files = next(files for name, files in branches.items() if revision in (name, sha(files)))
         commit = {"X-Repo-Commit": sha(files)}
         if kind == "tree":
+            folders = {str(folder): None for name in files for folder in Path(name).parents[:-1]}
+            is_deep = "recursive=true" in self.path.lower()
             listed = [
-                {"type": "file", "path": name, "size": len(file), "oid": sha(file)} for name, file in files.items()
+                {"type": "file" if file else "directory", "path": name, "size": len(file or ""), "oid": sha(file)}
+                for name, file in (folders | files).items()
+                if Path(path) in Path(name).parents[: None if is_deep else 1]
             ]
             return self.reply(200, json.dumps(listed).encode())
         if kind != "resolve":
@@ -64,9 +69,9 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def publish(config, answer):
+def publish(config, answer, column="question"):
     (COPY / config / "train").mkdir(parents=True, exist_ok=True)
-    WRITERS["rows.parquet"](COPY / config / "train/0000.parquet", [{"question": "q", "human_answers": [answer]}])
+    WRITERS["rows.parquet"](COPY / config / "train/0000.parquet", [{column: "q", "human_answers": [answer]}])
 
 
 @pytest.fixture
@@ -107,15 +112,59 @@ def test_each_config_loads_every_time_and_follows_the_hub(server, monkeypatch, l
     server.server_close()
     assert read(NAME) == [asked("q", "newer")]
     assert read(f"{NAME}:baike") == [asked("q", "baike")]
-    with pytest.raises(DataError, match="law"):
+    with pytest.raises(DataError, match="cache has no config named law"):
         read(f"{NAME}:law")
 
 
-def test_a_config_may_be_left_out_only_if_there_is_no_choice(server, monkeypatch):
-    entry = NAMED_DATASETS[NAME]
-    monkeypatch.setitem(NAMED_DATASETS, NAME, entry._replace(config=None))
+@pytest.fixture
+def no_config(monkeypatch):
+    monkeypatch.setitem(NAMED_DATASETS, NAME, NAMED_DATASETS[NAME]._replace(config=None))
+
+
+def go_offline(monkeypatch):
+    for settings in (constants, datasets.config):
+        monkeypatch.setattr(settings, "HF_HUB_OFFLINE", True)
+
+
+def test_with_no_config_named_all_are_read_unless_one_is_the_default(server, no_config, monkeypatch, caplog):
     publish("baike", "baike")
     assert read(NAME) == read(NAME) == [asked("q", "baike")]
+    assert "together" not in caplog.text
     publish("law", "law")
-    with pytest.raises(DataError, match='has the configs "baike", "law"'):
+    assert read(NAME) == read(NAME) == [asked("q", "baike"), asked("q", "law")]
+    assert '"baike", "law", are read together' in caplog.text
+    publish("other", "other", column="title")
+    with pytest.raises(DataError, match=r"cannot be read together\. Name one"):
         read(NAME)
+    publish("default", "default")
+    assert read(NAME) == [asked("q", "default")]
+    go_offline(monkeypatch)
+    assert read(NAME) == [asked("q", "default")]
+
+
+def test_offline_one_cached_config_does_not_stand_for_all(server, no_config, monkeypatch):
+    for config in ("baike", "law"):
+        publish(config, config)
+    read(f"{NAME}:law")
+    go_offline(monkeypatch)
+    with pytest.raises(DataError, match="cannot be loaded from the Hub"):
+        read(NAME)
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_what_the_first_release_read_is_the_same_data(server, no_config, monkeypatch, offline):
+    """Or its runs would not resume."""
+
+    def as_released(_):
+        with pytest.raises(RuntimeError, match="scripts are no longer supported"):
+            datasets.load_dataset(NAME)
+        return datasets.load_dataset(NAME, revision="refs/convert/parquet")
+
+    for config in ("baike", "law"):
+        publish(config, config)
+    with monkeypatch.context() as patch:
+        patch.setattr(HubSource, "_load", as_released)
+        then = source_of(NAME).fingerprint()
+    if offline:
+        go_offline(monkeypatch)
+    assert source_of(NAME).fingerprint() == then
