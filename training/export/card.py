@@ -10,6 +10,22 @@ import yaml
 from data_utils.errors import safe_line
 from training.export.lineage import Lineage, Stage
 
+_GENERIC_CLASSIFIER = """Transformers has no sequence classifier for this family, so make one:
+
+```python
+from transformers import MODEL_MAPPING, AutoConfig
+from transformers.modeling_layers import GenericForSequenceClassification
+
+config = AutoConfig.from_pretrained("PATH")
+base = MODEL_MAPPING[type(config)]
+
+class Classifier(GenericForSequenceClassification, base.__base__):
+    config_class = type(config)
+    base_model_prefix = base.base_model_prefix
+
+model = Classifier.from_pretrained("PATH")
+```"""
+
 
 @dataclass
 class Card:
@@ -18,6 +34,7 @@ class Card:
     precision: str
     stop_tokens: list[str]  # none for a reward model
     score_offset: float | None = None  # of a reward model
+    has_auto_class: bool = True  # false for a reward model of a family that has no classifier in Transformers
     gguf_file: str | None = None
 
     @property
@@ -58,7 +75,7 @@ class Card:
 
     def _usage(self) -> Iterator[str]:
         if self.score_offset is not None:
-            yield "Load it with `AutoModelForSequenceClassification`."
+            yield "Load it with `AutoModelForSequenceClassification`." if self.has_auto_class else _GENERIC_CLASSIFIER
             if self.score_offset:
                 yield (
                     "Give it a dialogue in its chat template, with no space after the last stop token. The score is "

@@ -143,9 +143,7 @@ def _stage(run: SavedRun, kept: str) -> Stage:
     settings = _settings_in_effect(run)
     method = settings.get("advantage") or summary["stage"]
     stage = Stage(_TITLES.get(method, method.upper()), summary.get("steps"))
-    for source in run.data().get("sources", ()):
-        name = public_name(source["name"])
-        stage.data[name] = stage.data.get(name, 0) + int(source["train"])
+    stage.data = _rows_by_source(run)
     stage.hub_datasets = _hub_datasets(settings)
     stage.rewards = _rewards(run)
     stage.settings = _listed(settings)
@@ -163,6 +161,16 @@ def _stage(run: SavedRun, kept: str) -> Stage:
             stage.results[name] = [float(before[name]), float(after[name])]
     stage.results = dict(sorted(stage.results.items()))
     return stage
+
+
+def _rows_by_source(run: SavedRun) -> dict[str, int]:
+    """In the summary a relative path looks like a Hub name. Only the latter is the same in config.yaml."""
+    stored = [*run.settings.get("data_path", ()), *(run.settings.get("sft_only_data_path") or ())]
+    rows: dict[str, int] = {}
+    for source in run.data().get("sources", ()):
+        name = public_name(source["name"] if source["name"] in stored else Path(source["name"]).name or "a folder")
+        rows[name] = rows.get(name, 0) + int(source["train"])
+    return rows
 
 
 def _settings_in_effect(run: SavedRun) -> dict[str, Any]:
@@ -204,7 +212,7 @@ def _rewards(run: SavedRun) -> list[str]:
     model = run.model("reward_model_name_or_path") or run.model("critic_model_name_or_path")
     if model and run.settings.get("reward_model_weight") != 0:
         own_run = saved_run(model)
-        sources = [public_name(source["name"]) for source in own_run.data().get("sources", ())] if own_run else []
+        sources = _rows_by_source(own_run) if own_run else {}
         rewards.append(f"the model {public_name(model)}" + (f", trained on {', '.join(sources)}" if sources else ""))
     return rewards
 

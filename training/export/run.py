@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import torch
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig
 
 from training.config.export import ExportConfig
 from training.errors import UserError
@@ -49,6 +50,7 @@ def _export_merged(source: ModelSource, precision: str, config: ExportConfig) ->
         if source.score_count:
             save_reward_model(source, _DTYPES[precision], folder)
             card.score_offset = source.score_offset
+            card.has_auto_class = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         else:
             chat_format = source.chat_format()
             model = load_language_model(source, _DTYPES[precision])

@@ -1,4 +1,5 @@
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -72,6 +73,26 @@ def test_a_reward_model_keeps_its_scores():
     assert float(ours.offset) == float(theirs.offset) != 0
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
     assert card_of()[0]["pipeline_tag"] == "text-classification"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4_text", "mistral3"])
+def test_a_reward_models_card_says_how_to_load_it_and_names_no_folder(name, stage_settings, monkeypatch):
+    Path("client").mkdir()
+    tiny.write_rows(Path("client/rows.jsonl"), tiny.pairs(30))
+    given = {"model_name_or_path": architectures.save_model(name, "model"), "data_path": ["client/rows.jsonl"]}
+    start(**stage_settings("reward") | given, max_steps=1, output_dir="run")
+    monkeypatch.chdir("model")  # from here, the data's path could be a Hub name
+    export("../run", "PATH")
+    text = card_of("PATH")[1]
+    assert "Data: `rows.jsonl`" in text
+    assert "client" not in text + Path("PATH/d3rlhf_export.json").read_text()
+    if "`AutoModelForSequenceClassification`" in text:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained("PATH")
+    else:
+        Path("load.py").write_text(text.split("```")[1].removeprefix("python"))
+        model = runpy.run_path("load.py")["model"]
+    assert torch.equal(model.score.weight, weights("../run")["score.weight"])
 
 
 def test_a_classifier_from_elsewhere_gets_no_template(model_folder):
