@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from runs import flags, launch, metrics, run, steps
 from training import PPOConfig
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+with_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 FROZEN_AWAY = {"offload_reference_model": True, "offload_reward_model": True}
 
@@ -35,6 +37,7 @@ def assert_trained(folder):
         (1, {"zero_stage": 2, "offload": True, "enable_ema": True} | FROZEN_AWAY),
         (1, {"zero_stage": 3, "offload": True, "enable_ema": True, "data_order": "d3"}),
         (1, {"lora_dim": 4, "only_optimize_lora": True, "gradient_checkpointing": True, "learning_rate": 1e-2}),
+        pytest.param(1, {"lora_dim": 4, "load_in_4bit": True, "learning_rate": 1e-2}, marks=with_bitsandbytes),
         pytest.param(2, {"zero_stage": 3, "unpin_actor_parameters": True}, marks=two_gpus),
         pytest.param(2, {"zero_stage": 3, "enable_hybrid_engine": True}, marks=two_gpus),
         pytest.param(2, {"zero_stage": 1, "tensor_parallel_size": 2}, marks=two_gpus),

@@ -14,7 +14,8 @@ from training.config.roles import LORA_REVISION
 from training.config.run import RunSettings
 from training.engine.ranks import Ranks
 from training.errors import ChangedRunError, UserError
-from training.folders.layout import CHECKPOINTS, RUN_CONFIG
+from training.folders.files import json_object
+from training.folders.layout import CHECKPOINTS, IDENTITY, RUN_CONFIG, STAGES
 from training.folders.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -110,9 +111,13 @@ def resumed_identity(config: RunSettings, folder: RunFolder) -> Identity:
     return folder.identity() or {}
 
 
-def lora_revision(resumed: Identity) -> int:
-    """That of the run which is resumed, or today's."""
-    return resumed.get("lora_revision", 1) if resumed else LORA_REVISION
+def lora_revision(config: RunSettings, folder: RunFolder) -> int:
+    """That of the run which is resumed, or today's. A stage of `train` that has not begun has the whole run's."""
+    earlier = resumed_identity(config, folder)
+    if config.resume and not earlier and folder.home.name in STAGES:
+        pipeline = json_object(folder.home.parent / IDENTITY)
+        earlier = pipeline if "batches" in pipeline and "settings" not in pipeline else {}
+    return earlier.get("lora_revision", 1) if earlier else LORA_REVISION
 
 
 def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:

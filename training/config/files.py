@@ -34,8 +34,8 @@ def read_settings(path: Path) -> Values:
     refuses_clip = values.get("advantage") in ("grpo", "rloo")
     if "format_version" in values and refuses_clip and values.get("cliprange_reward") == 5:
         del values["cliprange_reward"]
-    if "format_version" in values and "load_in_4bit" not in values:
-        # Release 0.1.0 wrote the rates whether they were given or not, and none of them was for LoRA.
+    if "format_version" in values and values.pop("lora_revision", None if "load_in_4bit" in values else 1) == 1:
+        # A run that release 0.1.0 began has all its rates here, given or not, and none of them was for LoRA.
         values |= {name: Default(rate) for name, rate in values.items() if name in _RATES and isinstance(rate, float)}
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise other_format(path, version, FORMAT_VERSION)
@@ -46,7 +46,7 @@ def read_settings(path: Path) -> Values:
     return values
 
 
-def settings_as_yaml(config: Settings) -> str:
+def settings_as_yaml(config: Settings, lora_revision: int | None = None) -> str:
     """A run's config.yaml. Paths are stored in full, so that the file repeats the run from any folder."""
     from data_utils.sources.lookup import from_any_folder  # slow to import, and --help does not need it
 
@@ -54,8 +54,10 @@ def settings_as_yaml(config: Settings) -> str:
     del values["overwrite"], values["resume"]  # meant for one run, not for its repeats
     for name in [name for name, value in values.items() if isinstance(value, Default)]:
         values[name] = float(values[name])
-        if values["only_optimize_lora"]:
+        if values["only_optimize_lora"] and lora_revision != 1:
             del values[name]  # or a repeat would take it for LoRA's
+    if lora_revision == 1 and values["only_optimize_lora"]:
+        values["lora_revision"] = lora_revision
     if text := values.get("unsupervised_dataset_name"):
         values["unsupervised_dataset_name"] = from_any_folder(text)
     for name in ("data_path", "sft_only_data_path"):

@@ -12,8 +12,8 @@ from training.export.card import Card
 from training.export.destination import CARD, RECORD, FileDestination, FolderDestination
 from training.export.lineage import Tracer, trained_precision
 from training.export.merged import load_language_model, save_reward_model
-from training.folders.adapters import with_bases
 from training.folders.files import files_below, write_record
+from training.folders.saved_runs import with_bases
 from training.models.loading import ModelSource
 from training.models.saving import save_model, stop_ids
 from training.models.seen_prompts import SeenPrompts

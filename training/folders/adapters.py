@@ -1,9 +1,7 @@
-"""Where an adapter lies, and which model it goes on."""
+"""Where an adapter lies in a folder."""
 
-import os
 from pathlib import Path
 
-from training.folders.files import json_object
 from training.folders.layout import ADAPTER
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -20,15 +18,3 @@ def adapter_folder(folder: Path) -> Path | None:
 def holds_model(folder: Path) -> bool:
     """A whole one, or an adapter."""
     return (folder / "config.json").is_file() or adapter_folder(folder) is not None
-
-
-def with_bases(name: str) -> list[str]:
-    """The model and, if it is an adapter, all the folders that are read with it."""
-    names = [name]
-    while adapter := adapter_folder(Path(os.path.expanduser(names[-1]))):
-        base = json_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
-        names.append(str(adapter))
-        if not isinstance(base, str) or base in names:
-            break
-        names.append(base)
-    return names

@@ -14,9 +14,9 @@ from training.config.rewards import split_function
 from training.config.run import RunSettings
 from training.errors import UserError
 from training.folders import layout
-from training.folders.adapters import with_bases
 from training.folders.files import in_the_way
 from training.folders.ownership import holds_work, model_folders
+from training.folders.saved_runs import with_bases
 from training.folders.swap import is_under_way
 
 # What Transformers and PEFT read from a model's folder. One that is not the run's would mix into its model.

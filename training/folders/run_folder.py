@@ -115,7 +115,7 @@ class RunFolder:
                 earlier = {path: path.read_bytes() for path in records if path.exists()}
                 self._clear(is_resumed)
                 write_record(self.claimed(layout.IDENTITY), identity)  # first, since the list counts only beside it
-                settings = settings_as_yaml(layout.with_final_paths(self._config))
+                settings = settings_as_yaml(layout.with_final_paths(self._config), identity.get("lora_revision"))
                 write_atomically(self.claimed(RUN_CONFIG), settings.encode())
             try:
                 yield

@@ -14,8 +14,8 @@ from training.config.data import DataSettings, DedupSettings, SourceSettings, Sp
 from training.config.fields import Values
 from training.config.files import full_path, read_settings
 from training.errors import UserError
-from training.folders.adapters import holds_model
-from training.folders.files import damaged
+from training.folders.adapters import ADAPTER_CONFIG, adapter_folder, holds_model
+from training.folders.files import damaged, json_object
 from training.folders.layout import ADAPTER, IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
 from training.folders.swap import finish_swaps
 
@@ -73,6 +73,22 @@ def saved_run(model_name: str) -> SavedRun | None:
     if not ((folder / RUN_CONFIG).is_file() and (folder / SUMMARY).is_file()):
         return None
     return SavedRun(Path(full_path(folder)), read_settings(folder / RUN_CONFIG))
+
+
+def base_of(adapter: str, named: str) -> str:
+    """Where the model now is that an adapter's config has `named`."""
+    name = run.relocated(named) if (run := saved_run(adapter)) else named
+    beside = Path(adapter, name)
+    return str(beside) if holds_model(beside) and not Path(name).exists() else name
+
+
+def with_bases(name: str) -> list[str]:
+    """The model and, if it is an adapter, all the folders that are read with it."""
+    names = [name]
+    while (adapter := adapter_folder(Path(os.path.expanduser(names[-1])))) and full_path(adapter) not in names[1::2]:
+        named = json_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+        names += [full_path(adapter), base_of(str(adapter), named) if isinstance(named, str) else name]
+    return names
 
 
 def earlier_data(model_names: Sequence[str]) -> dict[str, Values]:

@@ -44,6 +44,8 @@ class ModelSource:
         self.config = copy.deepcopy(files.config)
         if embedded := max((adapter.embedded for adapter in files.adapters), default=0):
             self.config.get_text_config().vocab_size = embedded
+        if labels := max((adapter.score_count for adapter in files.adapters), default=0):
+            self.config.num_labels = labels
         with files.explaining("cannot be found or opened"):
             location = next((each.location for each in files.adapters[::-1] if each.has_tokenizer), files.location)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(location, config=self.config, trust_remote_code=False)

@@ -4,13 +4,12 @@ import copy
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig
-from transformers.integrations import deepspeed as zero3
 
 from training.config.files import full_path
 from training.config.run import DEFAULT_OUTPUT
@@ -19,12 +18,11 @@ from training.folders.adapters import holds_model
 from training.folders.swap import finish_swaps
 from training.models.dequantising import load_dequantised, take_quantization
 from training.models.extras import keep_extras
-from training.models.families import build, classifier_class, language_class
+from training.models.families import build, classifier_class, language_class, without_zero3
 from training.models.libraries import load_bitsandbytes
 from training.models.lora.adapter import Adapter
 from training.models.lora.four_bit import adopt_quantised, quantise
 from training.models.lora.update import Update
-from training.models.overriding import overriding
 from training.models.saving import without_progress_bars
 from training.models.weight_files import config_files, fingerprint, weight_files
 
@@ -87,25 +85,25 @@ class ModelFiles:
             load_bitsandbytes()
         with self.explaining("cannot be loaded"), without_progress_bars():
             self._check_bases()
-            with _unsharded():
-                outline = build(model_class, config) if self.adapters or in_4bit else None
+            outline = build(model_class, config) if self.adapters or in_4bit else None
             updates = [adapter.update(outline) for adapter in self.adapters]
-            is_plain = None not in updates
-            with _unsharded() if in_4bit or not is_plain else nullcontext():
-                transformer, missing = self._whole(model_class, config, dtype, in_4bit and is_plain, options)
+            # Those up to the last that only PEFT can merge go into whole, unrounded weights.
+            unrounded = max((depth + 1 for depth, update in enumerate(updates) if not update), default=0)
+            with without_zero3() if in_4bit or unrounded else nullcontext():  # an engine can still shard it
+                transformer, missing = self._whole(model_class, config, dtype, in_4bit and not unrounded, options)
                 if "key_mapping" not in options:
                     keep_extras(transformer, self.location, self.weights, template)
-                if in_4bit and is_plain:
-                    adopt_quantised(transformer, outline)
-                    quantise(transformer, dtype)
-                for adapter, update in zip(self.adapters, updates, strict=True):
+                for adapter, update in zip(self.adapters[:unrounded], updates, strict=False):
                     if update:
                         update.merge_into(transformer)
                     else:
                         transformer = adapter.merged_by_peft(transformer)
-                    missing = [name for name in missing if not adapter.has(name)]
-                if in_4bit and not is_plain:
+                if in_4bit:
+                    adopt_quantised(transformer, outline)
                     quantise(transformer, dtype)
+                for update in filter(None, updates[unrounded:]):
+                    update.merge_into(transformer)
+            missing = [name for name in missing if not any(adapter.has(name) for adapter in self.adapters)]
             # PEFT puts an adapter only on a whole model, so a new one takes in the last, if that is plain LoRA.
             last = updates[-1] if updates else None
             depth = len(self.adapters) - bool(last)
@@ -168,11 +166,6 @@ class ModelFiles:
                     f"The adapter {adapter.location} was trained on other weights than {self.locations[depth]} has. "
                     "Put them back, or name their new place as base_model_name_or_path in its adapter_config.json."
                 )
-
-
-def _unsharded() -> AbstractContextManager[None]:
-    """Under ZeRO-3 too. An engine shards a whole model's parameters when it starts."""
-    return overriding(zero3, "_hf_deepspeed_config_weak_ref", None)
 
 
 def _from_anywhere(location: str) -> str:

@@ -73,7 +73,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
         ranks.on_main(old_stage.refuse_foreign)
     ahead = [phase for phase in to_run if not (start.is_resumed and (folder.path / phase.label / IDENTITY).exists())]
     ranks.on_main(lambda: preflight.check_disk_space(ahead, batches, dtype.itemsize, start.is_resumed))
-    identity: Identity = {"batches": asdict(batches)}
+    identity: Identity = {"batches": asdict(batches), "lora_revision": preflight.lora_revision}
     if folder.is_aside:
         logger.info("The old run stays in place until this one, in %s, has finished.", folder.path)
         identity |= {"kept": start.kept, "stages": planned}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import Batches, lora_revision, resumed_identity
+from training.checkpoint.identity import Batches, lora_revision
 from training.config.commands import StageConfigs, TrainConfig
 from training.folders.conflicts import input_paths
 from training.folders.run_folder import RunFolder
@@ -26,9 +26,12 @@ class Preflight:
         corpus = open_corpus(config, Phase.SFT)
         self.folder = RunFolder(config)
         inputs = input_paths(config)
-        revisions = [lora_revision(resumed_identity(stage, RunFolder(stage, inputs))) for stage in stages]
-        sft = Trainee(stages.sft, revision=revisions[0])
-        actor, critic = (Trainee(stages.ppo, prefix, revisions[2]) for prefix in ("actor_", "critic_"))
+        for stage in stages:
+            RunFolder(stage, inputs)
+        self.lora_revision = revision = lora_revision(config, self.folder)
+        sft = Trainee(stages.sft, revision=revision)
+        actor = Trainee(stages.ppo, "actor_", revision)
+        critic = Trainee(stages.ppo, "critic_", revision)
         self._trainees = [sft, actor, critic]
         RewardMixture(config, has_model=True)
 
@@ -63,7 +66,8 @@ class Preflight:
             stage = self._stages[phase - 1]
             steps = StepPlan.of(self._rows[phase], pool if phase is Phase.PPO else supervised_batch, stage).steps
             prefixes = ("actor_", "critic_")[: 1 + self._stages.ppo.has_critic] if phase is Phase.PPO else ("",)
-            needs = DiskNeeds([Trainee(stage, prefix).plan(self._source) for prefix in prefixes], stage, itemsize)
+            plans = [Trainee(stage, prefix, self.lora_revision).plan(self._source) for prefix in prefixes]
+            needs = DiskNeeds(plans, stage, itemsize)
             needed = max(needed, kept + needs.peak(steps))
             kept += needs.kept(steps)
         check_space(self.folder, needed, self._stages.sft, is_resumed)

@@ -47,7 +47,7 @@ class SupervisedStage:
         folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
-        self._trainee = Trainee(config, revision=lora_revision(resumed))
+        self._trainee = Trainee(config, revision=lora_revision(config, folder))
         self.source = source = ModelSource.of(config, "model_name_or_path")
         self.chat_format = source.chat_format(config)
         history = History([source.name], config, corpus)

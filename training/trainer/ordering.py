@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from d3 import D3Config, D3Scheduler
 from d3.probe import Part
 from d3.scheduler import Window
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.errors import UserError
 from training.folders.layout import WINDOWS
 from training.models.blocks import blocks_of
 from training.models.passes import passes_alone
@@ -96,6 +98,10 @@ def reordered(
     trained = {unsharded.get_parameter(name) for name, own in model.model.named_parameters() if own.requires_grad}
     # LoRA may have been put on other blocks than the last.
     probed = trained if settings.data_order == "d3_paper" else trained.intersection(last_blocks(unsharded)) or trained
+    if config.estimator == "layer_fisher" and not any(
+        isinstance(layer, nn.Linear | Conv1D) and layer.weight in probed for layer in unsharded.modules()
+    ):
+        raise UserError("D3 probes linear layers, and only experts train. Add some, or use --data_order random.")
     for borrower in probed:
         borrower.requires_grad_(True)
     method = f"{config.estimator} estimate, {config.solver} solver"

@@ -20,7 +20,6 @@ from training.checkpoint.identity import (
     identity_of,
     log_start,
     lora_revision,
-    resumed_identity,
 )
 from training.checkpoint.shared_folder import check_shared, sharing_probe
 from training.checkpoint.store import CheckpointStore
@@ -86,7 +85,7 @@ class StageRun:
             tokens_per_pass(source.config, ranks.device, engine.communicates_each_pass) for source, engine in models
         )
 
-        revision = {"lora_revision": ranks.on_main(lambda: lora_revision(resumed_identity(config, folder)))}
+        revision = {"lora_revision": ranks.on_main(lambda: lora_revision(config, folder))}
 
         def identify(earlier: Identity | None) -> Identity:
             batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from training.folders.adapters import ADAPTER_CONFIG, adapter_folder, holds_model
+from training.folders.adapters import ADAPTER_CONFIG, adapter_folder
 from training.folders.layout import ADAPTER_SETTINGS, VOCABULARIES
-from training.folders.saved_runs import saved_run
+from training.folders.saved_runs import base_of
 from training.models.libraries import load_peft
 from training.models.lora.peft_files import BASE_NOTE, WEIGHTS, read_update
 from training.models.lora.update import Update
@@ -64,10 +64,7 @@ class Adapter:
         name = self._config.base_model_name_or_path
         if not name:
             raise ValueError(f"its {ADAPTER_CONFIG} has no base_model_name_or_path")
-        if run := saved_run(self.location):
-            name = run.relocated(name)
-        beside = Path(self.location, name)
-        return str(beside) if holds_model(beside) and not Path(name).exists() else name
+        return base_of(self.location, name)
 
     @property
     def config_file(self) -> Path:
@@ -108,7 +105,7 @@ class Adapter:
 
     def merged_by_peft(self, transformer: Any) -> Any:
         """For any other method that can be merged, such as DoRA, and for whole layers that came with it."""
-        if self.embedded > transformer.get_input_embeddings().num_embeddings:
+        if self.embedded not in (0, transformer.get_input_embeddings().num_embeddings):
             transformer.resize_token_embeddings(self.embedded, mean_resizing=False)
         with warnings.catch_warnings(action="ignore"):  # of tied weights, which are seen to here
             adapted = load_peft().PeftModel(transformer, copy.deepcopy(self._config))
@@ -117,6 +114,8 @@ class Adapter:
             lost = [name for name in report.unexpected_keys if head is not None or ".lm_head." not in name]
             if lost:
                 raise ValueError(f"its base has no place for {lost[0]}")
+            if lacking := [name for name in report.missing_keys if ".default" in name]:
+                raise ValueError(f"it lacks weights such as {lacking[0]}")
             if hasattr(head, "base_layer"):  # or what is merged into a tied head would change the embeddings too
                 head.base_layer.weight = nn.Parameter(head.base_layer.weight.detach().clone())
             merged = adapted.merge_and_unload().requires_grad_()

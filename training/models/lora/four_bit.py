@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from training.models.libraries import load_bitsandbytes
 from training.models.lora.experts import make_on_demand
-from training.models.lora.targets import Factors, Matrix, matrices_in_blocks, matrices_of
+from training.models.lora.targets import Factors, Matrix, matrices_in_blocks, matrices_of, read_by_owner
 
 _BLOCK = 64  # numbers that share a scale
 BYTES_PER_NUMBER = 0.5 + 4 / _BLOCK
@@ -83,8 +83,11 @@ class FourBitLinear(nn.Linear):
 def quantisable(transformer: Any) -> dict[str, Matrix]:
     """Not a router, where rounding would send tokens to other experts, nor a matrix that its owner reads itself."""
     matrices = matrices_in_blocks(transformer)
-    left_whole = ("gate", "router", "shared_expert_gate", "mixer", "mamba", "kv_b_proj")
-    return {name: matrix for name, matrix in matrices.items() if set(name.split(".")).isdisjoint(left_whole)}
+    left_whole = read_by_owner(transformer)
+    parts = {"gate", "router", "shared_expert_gate", "kv_b_proj"}
+    return {
+        name: each for name, each in matrices.items() if name not in left_whole and parts.isdisjoint(name.split("."))
+    }
 
 
 def adopt_quantised(transformer: Any, outline: Any) -> None:

@@ -11,7 +11,7 @@ from training.config.roles import Lora
 from training.errors import UserError
 from training.models.libraries import load_peft
 from training.models.lora import experts
-from training.models.lora.targets import Factors, lora_targets
+from training.models.lora.targets import Factors, lora_targets, read_by_owner
 from training.models.lora.token_rows import with_token_rows
 from training.models.lora.update import Update
 from training.models.overriding import shadowing
@@ -25,11 +25,11 @@ def add_lora(model: WrappedModel, lora: Lora, flag: str, seed: int) -> None:
     peft = load_peft()
     transformer = model.transformer
     targets = lora_targets(transformer, lora.targets, flag)
+    left_out = {name for name in targets if targets[name].is_stack} if lora.linear_only else read_by_owner(transformer)
+    targets = {name: matrix for name, matrix in targets.items() if name not in left_out}
     linear = {name: matrix for name, matrix in targets.items() if not matrix.is_stack}
-    if lora.linear_only:
-        targets = linear
     if not targets:
-        raise UserError(f"LoRA fits no layer of {transformer.config.model_type} models. Train this one without it.")
+        raise UserError(f"LoRA fits no such layer of {transformer.config.model_type} models. Name others with {flag}.")
     others = {parameter for parameter in model.parameters() if parameter.requires_grad}
     others -= {matrix.weight for matrix in targets.values()}
     with torch.random.fork_rng([]):  # the factors are drawn on the host

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from training.models.libraries import load_peft
-from training.models.lora.targets import Factors, Matrix, matrices_of
+from training.models.lora.targets import Factors, Matrix, matrices_in_blocks, matrices_of
 from training.models.lora.update import Update
 
 WEIGHTS = "adapter_model.safetensors"
@@ -62,7 +62,7 @@ def write_update(update: Update, transformer: Any, scale: float, folder: Path, b
 
 
 def read_update(config: Any, tensors: dict[str, Tensor], transformer: Any) -> Update | None:
-    """None unless the adapter is plain LoRA, and each of its tensors has a place in `transformer`."""
+    """None unless the adapter is plain LoRA, and its tensors are those that `transformer` needs."""
     if not _is_plain(config):
         return None
     left = {_bare(key.removeprefix(_PREFIX)): tensor.float() for key, tensor in tensors.items()}
@@ -73,10 +73,14 @@ def read_update(config: Any, tensors: dict[str, Tensor], transformer: Any) -> Up
         for name, matrix in matrices_of(transformer).items()
         if matrix.module is not head and (not matrix.is_stack or f".{_bare(name)}".endswith(tuple(stacks)))
     }
+    in_blocks = matrices_in_blocks(transformer)
     update = Update()
     for name, key in _keys(matrices).items():
         up, down = (left.pop(_bare(f"{key}.lora_{side}.weight"), None) for side in "BA")
         if up is None or down is None:
+            is_target = name in in_blocks and load_peft().tuners.tuners_utils.check_target_module_exists(config, name)
+            if up is not down or (is_target and not matrices[name].is_stack):
+                return None
             continue
         *count, outputs, inputs = matrices[name].shape
         if (len(up), down.shape[1]) != (outputs, inputs):

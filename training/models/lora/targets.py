@@ -75,6 +75,12 @@ def matrices_in_blocks(transformer: Any) -> dict[str, Matrix]:
     return {name: matrix for name, matrix in matrices_of(transformer).items() if matrix.module in in_blocks}
 
 
+def read_by_owner(transformer: Any) -> set[str]:
+    """The linear layers that a state-space layer's kernels never call: they take the weight itself."""
+    mixers = (name for name, module in transformer.named_modules() if hasattr(module, "A_log") and hasattr(module, "D"))
+    return {f"{name}.{layer}" for name in mixers for layer in ("x_proj", "dt_proj", "out_proj")}
+
+
 def lora_targets(transformer: Any, parts: Sequence[str], flag: str) -> dict[str, Matrix]:
     """The blocks' matrices that have one of `parts` in their name, or all of them."""
     matrices = matrices_in_blocks(transformer)

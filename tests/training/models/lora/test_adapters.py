@@ -12,6 +12,7 @@ import tiny
 import torch
 import transformers
 from runs import assert_equal_but_for_rounding, flags
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from troubles import start
 
@@ -160,6 +161,11 @@ def test_the_base_of_an_adapter_is_not_replaced_and_a_changed_one_is_refused(sta
     for folder in ("first", "second"):
         with pytest.raises(UserError, match="would replace"):
             start(**settings | {"model_name_or_path": "second"}, overwrite=True, output_dir=folder)
+    Path("elsewhere").mkdir()
+    for name in ("first", "second"):
+        shutil.copytree(name, f"elsewhere/{name}")
+    with pytest.raises(UserError, match="would replace"):
+        start(**settings | {"model_name_or_path": "elsewhere/second"}, overwrite=True, output_dir="elsewhere/first")
     start(**settings, seed=1, overwrite=True, output_dir="first")
     with pytest.raises(UserError, match="was trained on other weights than"):
         ModelSource("second", "--model").load_language_model(torch.float32)
@@ -183,6 +189,33 @@ def test_an_adapter_without_its_base_is_explained(base, message, model_folder):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": base}))
     with pytest.raises(UserError, match=message):
         logits("adapter")
+
+
+@pytest.mark.parametrize("lost", ["lora_", "layers.1.", "layers.0.mlp.up_proj.lora_B"])
+def test_an_adapter_that_lacks_tensors_is_refused(lost):
+    by_peft(architectures.save_model("llama", "base"))
+    path = "adapter/adapter_model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(path).items() if lost not in name}, path)
+    with pytest.raises(UserError, match="lacks weights such as"):
+        logits("adapter")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_may_have_cut_a_padded_vocabulary():
+    size = len(architectures.make_tokenizer())
+    model = architectures.load_plain("llama", architectures.save_model("llama", "base", vocab_size=size + 9))
+    model.resize_token_embeddings(size)
+    adapted = by_peft("base", model=model)
+    assert_close(logits("adapter"), adapted(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_classifiers_adapter_has_all_its_labels():
+    base = architectures.save_model("llama", "base")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    adapted = by_peft(base, model=model, task_type="SEQ_CLS")
+    source = ModelSource("adapter", "--model")
+    assert list(source.config.id2label) == [0, 1, 2]
+    assert_close(source.load_classifier(torch.float32)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)
 
 
 def test_a_pickled_adapter_is_read_only_on_request():

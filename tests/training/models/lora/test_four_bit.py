@@ -110,6 +110,29 @@ def test_three_stages_go_from_adapter_to_adapter_and_resume(stage_settings, caps
     assert_identical("stopped", "run")
 
 
+@pytest.mark.slow
+def test_an_adapter_on_one_that_only_peft_can_merge_reloads_as_it_was_trained(stage_settings):
+    model = architectures.load_plain("llama", architectures.save_model("llama", "base"))
+    config = load_peft().LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    load_peft().get_peft_model(model, config).save_pretrained("theirs")
+    first, second = (
+        start(**stage_settings("sft") | QLORA | {"model_name_or_path": name}, output_dir=f"{name}+")
+        for name in ("theirs", "theirs+")
+    )
+    assert second["before"]["eval_loss"] == pytest.approx(first["after"]["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_state_space_model_is_quantised_and_adapted_where_its_layers_are_called(stage_settings):
+    tokenizer = architectures.make_tokenizer()
+    config = transformers.MambaConfig(vocab_size=len(tokenizer), hidden_size=32, num_hidden_layers=1, state_size=4)
+    transformers.MambaForCausalLM(config).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    assert list(quantisable(in_four_bits("base"))) == ["backbone.layers.0.mixer.in_proj"]
+    start(**stage_settings("sft") | QLORA | {"model_name_or_path": "base"}, output_dir="run")
+    assert [bool(each.any()) for name, each in all_weights("run").items() if "lora_B" in name] == [True]
+
+
 def test_every_trained_model_needs_lora():
     with pytest.raises(UserError, match="Add --lora_dim"):
         SFTConfig(load_in_4bit=True)
@@ -120,6 +143,8 @@ def test_every_trained_model_needs_lora():
 @pytest.mark.slow
 def test_importing_bitsandbytes_fetches_no_kernel():
     Path("kernels.py").write_text("open('imported', 'w')")
-    program = "from training.models.libraries import load_bitsandbytes; load_bitsandbytes()"
-    run([sys.executable, "-c", program], ".")
+    # A stand-in, as the real one does this only on some CPUs.
+    Path("bitsandbytes.py").write_text("try:\n    import kernels\nexcept ImportError:\n    open('refused', 'w')")
+    run([sys.executable, "-c", "from training.models.libraries import load_bitsandbytes; load_bitsandbytes()"], ".")
+    assert Path("refused").exists()
     assert not Path("imported").exists()

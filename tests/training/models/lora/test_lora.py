@@ -174,6 +174,33 @@ def test_targets_are_separated_by_commas_or_spaces(given, stage_settings, capsys
     assert {name.split(".")[-2] for name in names} == {"q_proj", "v_proj"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("own_rate", [{}, {"lora_learning_rate": 2e-3}])
+def test_a_pipeline_that_the_first_release_began_keeps_its_rates_and_layers(own_rate, stage_settings, monkeypatch):
+    """Its identities are today's without the revision."""
+    settings = stage_settings("train") | {"lora_dim": 2, "only_optimize_lora": True, "max_steps": 2} | own_rate
+    settings |= {"model_name_or_path": architectures.save_model("qwen3_moe", "base"), "output_dir": "run"}
+    with monkeypatch.context() as then:
+        then.setattr("training.checkpoint.identity.LORA_REVISION", 1)
+        start(**settings, troubles={"signalled": ["SIGTERM", "pause", 1]}, may_stop=True)
+    assert not Path("run/reward").exists()
+    for path in (Path("run/identity.json"), Path("run/sft/identity.json")):
+        path.write_text(
+            json.dumps({key: each for key, each in json.loads(path.read_text()).items() if key != "lora_revision"})
+        )
+    start(**settings, resume=True)
+    assert main(["sft", "--config", "run/sft/config.yaml", "--output_dir", "again"]) == 0
+    rates = {steps(folder)[0]["learning_rate"] for folder in ("run/sft", "run/reward", "again")}
+    assert rates == {own_rate.get("lora_learning_rate", 5e-4)}
+    assert not [name for name in load_file("run/ppo/actor/adapter/adapter_model.safetensors") if "experts" in name]
+
+
+def test_d3_with_lora_on_experts_alone_is_explained(stage_settings):
+    settings = stage_settings("sft") | ALONE | {"model_name_or_path": architectures.save_model("qwen3_moe", "base")}
+    with pytest.raises(UserError, match="only experts train"):
+        start(**settings, lora_module_name="experts", data_order="d3", output_dir="run")
+
+
 def test_each_target_must_match(stage_settings):
     with pytest.raises(UserError, match="k_poj is in the name of no"):
         start(**stage_settings("sft"), lora_dim=2, lora_module_name="q_proj k_poj", output_dir="run")
