@@ -12,7 +12,7 @@ from data_utils.sources.named import NAMED_DATASETS
 from training.config.commands import TrainConfig
 from training.config.fields import Default
 from training.config.files import full_path
-from training.config.roles import Role
+from training.config.roles import EngineSettings, Role
 from training.errors import UserError
 from training.export.destination import RECORD
 from training.folders.files import damaged, json_object, read_record
@@ -29,6 +29,7 @@ _UNLISTED = re.compile(
 _OF_THE_CRITIC = re.compile("critic_.*|cliprange_(value|reward)|gamma|lam")
 _IN_THE_TEMPLATE = ("system_prompt", "chat_template_kwargs")
 _NEEDS = {declared.name: declared.metadata.get("needs") for declared in fields(TrainConfig)}
+_DEFAULTS = {declared.name: declared.default for declared in fields(EngineSettings)}  # an older run lacks some
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$")
 
@@ -187,7 +188,7 @@ def _lora_settings(settings: dict[str, Any], run: SavedRun, revision: int) -> di
     for prefix in ("", "actor_", "critic_"):
         if settings.get(f"{prefix}lora_dim"):
             rate = f"{prefix}learning_rate"
-            given: Any = SimpleNamespace(**settings | {rate: run.settings.get(rate, Default(0))})
+            given: Any = SimpleNamespace(**_DEFAULTS | settings | {rate: run.settings.get(rate, Default(0))})
             lora = Role.of(given, prefix, revision).lora
             assert lora
             found |= {f"{prefix}lora_learning_rate": lora.learning_rate, "lora_alpha": lora.alpha}
