@@ -35,7 +35,7 @@ from training.config.deepspeed_files import bundled_folder
 from training.config.evaluation import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ReportConfig, ScoreConfig
 from training.config.export import ExportConfig
 from training.config.files import full_path
-from training.config.run import RunSettings
+from training.config.run import RunSettings, SupervisedSettings
 from training.errors import UserError, first_line, see
 from training.evaluation.defaults import eval_settings, model_folder
 from training.evaluation.output_file import check_output
@@ -54,8 +54,7 @@ def _train(call: Call) -> None:
         run = getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")
         with frozen_imports():
             run(config)
-    if not config.save_adapter_only:
-        logger.info("Next: %s", shlex.join(_next_command(call, config)))
+    logger.info("Next: %s", shlex.join(_next_command(call, config)))
 
 
 def _with_script_as_module(config: RunSettings, script: Path | None) -> RunSettings:
@@ -239,8 +238,9 @@ def _next_command(call: Call, config: RunSettings) -> list[str]:
     final_models = {"dpo": ".", "ppo": "actor", "train": "ppo/actor"}
     if (run := saved_run(config.output_dir)) and run.data().get("left_to_other_stages") == 0:
         final_models["sft"] = "."
+    in_4bit = ["--load_in_4bit"] if config.load_in_4bit else []
     if call.name in final_models:
-        return ["d3rlhf", "chat", "--model_name_or_path", str(output / final_models[call.name])]
+        return ["d3rlhf", "chat", "--model_name_or_path", str(output / final_models[call.name]), *in_4bit]
 
     place = STAGES.index(call.name) + 1
     stage = STAGES[place]
@@ -254,4 +254,8 @@ def _next_command(call: Call, config: RunSettings) -> list[str]:
     for name, value in values.items():
         if value != getattr(defaults, name):
             words += [f"--{name}", value]
+    if isinstance(config, SupervisedSettings) and config.only_optimize_lora:  # or the next stage would train in full
+        for prefix in ("actor_", "critic_") if stage == "ppo" else ("",):
+            words += [f"--{prefix}lora_dim", str(config.lora_dim)]
+        words += in_4bit or ["--only_optimize_lora"]
     return words

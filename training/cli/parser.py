@@ -14,6 +14,13 @@ from training.cli.settings import given_settings, nearest
 from training.config.fields import Values, checked, choices_of, default_of, value_type
 from training.errors import UserError
 
+_AS_PEFT = "--lora_dim N --only_optimize_lora trains as PEFT does."
+_FROM_TRL = {
+    "--use_peft": _AS_PEFT,
+    "--lora_r": _AS_PEFT,
+    "--lora_target_modules": "Here that is --lora_module_name.",
+    "--lora_dropout": "LoRA has no dropout here.",
+}
 _METAVARS = {int: "N", float: "X", list[float]: "X"}
 
 
@@ -122,7 +129,8 @@ class _Parser(argparse.ArgumentParser):
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
             known = [option[2:] for option in self._option_string_actions if option.startswith("--")]
-            raise UserError(f"{self.prog} has no flag {flag}. {nearest(flag.lstrip('-'), known, '--')}")
+            advice = _FROM_TRL.get(flag) or nearest(flag.lstrip("-"), known, "--")
+            raise UserError(f"{self.prog} has no flag {flag}. {advice}")
         if unknown:
             self.error(f"{unknown[0]!r} belongs to no flag")
         flags = vars(parsed)

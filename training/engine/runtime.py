@@ -31,7 +31,7 @@ _SECONDS_BEFORE_COMPILE_NOTICE = 5
 _SECONDS_FOR_GLOO_TO_LET_GO = 0.1
 _COMPILE_NOTICE = (
     "  DeepSpeed is compiling an op, which takes about a minute the first time. "
-    "(If it never ends, a killed build left its lock: delete ~/.cache/torch_extensions.)"
+    "(If it never ends, a killed build left its lock: delete $TORCH_EXTENSIONS_DIR or ~/.cache/torch_extensions.)"
 )
 _COMPILER_ADVICE = "Install one (Debian, Ubuntu: apt install g++), or point CXX at it."
 

@@ -185,6 +185,8 @@ def _locate(name: str, flag: str, adapter: str | None = None) -> str:
                 f"The adapter {adapter} goes on {name}, which {problem}. "
                 "Name that model's place as base_model_name_or_path in its adapter_config.json."
             )
+        if path.is_file() and holds_model(path.parent):
+            raise UserError(f"{name} is one file of a model. Give {flag} its folder, {path.parent}.")
         raise UserError(
             f"The model {name} cannot be found: it {problem}. Run the stage that writes it first, "
             f"or give {flag} a Hub name or the folder of a saved model."

@@ -68,7 +68,7 @@ class Trainee:
         load = partial(load, placement.dtype, dropout=self.role.dropout)
         weights = placement.trainable(load, source.name, self.role, self.engine, chat_format, unpinned)
         trained = TrainedModel(name, weights, placement.ranks, self._config, self.role, self.engine, steps)
-        self._say_what_trains(trained, chat_format)
+        self._say_what_trains(trained, source, chat_format)
         return trained
 
     def _refuse_idle_rate(self) -> None:
@@ -81,8 +81,11 @@ class Trainee:
                 f"--{prefix}learning_rate {rate:g} would have no effect. Give one of the two."
             )
 
-    def _say_what_trains(self, trained: TrainedModel[Any], chat_format: ChatFormat) -> None:
+    def _say_what_trains(self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat) -> None:
         if not (lora := self.role.lora):
+            if source.adapter:
+                flags = f"--{self.role.prefix}lora_dim with --only_optimize_lora or --load_in_4bit"
+                logger.info("    the adapter is merged, and all weights train. %s would go on with LoRA", flags)
             return
         adapted, others = describe(trained.model, lora)
         logger.info("    trains %s at a learning rate of %g", adapted, lora.learning_rate)
@@ -95,3 +98,9 @@ class Trainee:
             logger.info("    so there is no adapter to save. --only_optimize_lora freezes those, as PEFT does")
         else:
             logger.info("    the rest is frozen%s", ", with the blocks in 4 bits" * self._config.load_in_4bit)
+            if source.adapter and not source.start_of(trained.model).update.factors:
+                logger.warning(
+                    "%s is more than plain LoRA, so the new adapter goes on it and not on its base. PEFT would "
+                    "leave it out: serve what `d3rlhf export` makes.",
+                    source.name,
+                )

@@ -23,7 +23,7 @@ _PLAIN_SETTINGS = {
     "r", "lora_alpha", "use_rslora", "lora_dropout", "fan_in_fan_out", "inference_mode", "task_type", "peft_version",
     "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern",
     "modules_to_save", "trainable_token_indices", "base_model_name_or_path", "revision", "auto_mapping",
-    "init_lora_weights", "runtime_config",
+    "init_lora_weights", "runtime_config", "alpha_pattern",
 }  # fmt: skip
 
 
@@ -47,8 +47,8 @@ def write_update(update: Update, transformer: Any, scale: float, folder: Path, b
     config = load_peft().LoraConfig(
         r=rank,
         lora_alpha=round(alpha) if math.isclose(alpha, round(alpha)) else alpha,
-        target_modules=[name for name, matrix in matrices.items() if not matrix.is_stack],
-        target_parameters=[name for name, matrix in matrices.items() if matrix.is_stack] or None,
+        target_modules=[name for name, matrix in matrices.items() if matrix.is_layer],
+        target_parameters=[name for name, matrix in matrices.items() if not matrix.is_layer] or None,
         fan_in_fan_out=any(_is_conv1d(matrix) for matrix in matrices.values()),
         trainable_token_indices={name: list(update.rows[name]) for name in untied} or None,
         modules_to_save=["score"] if update.score else None,
@@ -67,11 +67,11 @@ def read_update(config: Any, tensors: dict[str, Tensor], transformer: Any) -> Up
         return None
     left = {_bare(key.removeprefix(_PREFIX)): tensor.float() for key, tensor in tensors.items()}
     head = transformer.get_output_embeddings()
-    stacks = [f".{_bare(name)}" for name in config.target_parameters or ()]
+    parameters = [f".{_bare(name)}" for name in config.target_parameters or ()]
     matrices = {
         name: matrix
         for name, matrix in matrices_of(transformer).items()
-        if matrix.module is not head and (not matrix.is_stack or f".{_bare(name)}".endswith(tuple(stacks)))
+        if matrix.module is not head and (matrix.is_layer or f".{_bare(name)}".endswith(tuple(parameters)))
     }
     in_blocks = matrices_in_blocks(transformer)
     update = Update()
@@ -89,7 +89,11 @@ def read_update(config: Any, tensors: dict[str, Tensor], transformer: Any) -> Up
             up = up.view(outputs, -1, *count).permute(2, 0, 1)
             down = down.view(*count, -1, inputs)
         rank = down.shape[-2]
-        update.factors[name] = Factors(up * config.lora_alpha / (math.sqrt(rank) if config.use_rslora else rank), down)
+        pattern = load_peft().utils.other.get_pattern_key(config.alpha_pattern, name)
+        if config.alpha_pattern and f"{_PREFIX}{key}.lora_A.weight" not in tensors:
+            return None  # its patterns are for another class's names
+        alpha = config.alpha_pattern.get(pattern, config.lora_alpha)
+        update.factors[name] = Factors(up * alpha / (math.sqrt(rank) if config.use_rslora else rank), down)
     indices = config.trainable_token_indices
     for name, _ in transformer.named_modules() if indices else ():
         if (rows := left.pop(_bare(name + _ROWS), None)) is not None:
@@ -114,7 +118,7 @@ def _keys(matrices: dict[str, Matrix]) -> dict[str, str]:
     keys = {}
     depths: dict[str, int] = defaultdict(int)
     for name, matrix in reversed(matrices.items()):
-        owner = name.rpartition(".")[0] if matrix.is_stack else name
+        owner = name if matrix.is_layer else name.rpartition(".")[0]
         keys[name] = owner + ".base_layer" * depths[owner]
         depths[owner] += 1
     return keys

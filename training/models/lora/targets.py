@@ -31,6 +31,11 @@ class Matrix(NamedTuple):
         return self.attribute != "weight"
 
     @property
+    def is_layer(self) -> bool:
+        """PEFT names a layer, and otherwise a parameter."""
+        return isinstance(self.module, nn.Linear | Conv1D)
+
+    @property
     def weight(self) -> Any:
         return getattr(self.module, self.attribute)
 
@@ -56,11 +61,13 @@ class Matrix(NamedTuple):
 
 
 def matrices_of(transformer: Any) -> dict[str, Matrix]:
-    """All linear layers and stacks, by the names that PEFT takes: a layer's, and a stack's parameter's."""
+    """All linear layers, stacks and routers, by the names that PEFT takes."""
     found = {}
     for name, module in transformer.named_modules():
         if type(module) in (nn.Linear, Conv1D) or hasattr(module, "weight_in_four_bits"):
             found[name] = Matrix(module, "weight")
+        elif "router" in type(module).__name__.lower() and _dimensions(module._parameters.get("weight")) == 2:
+            found[name if isinstance(module, nn.Linear) else f"{name}.weight"] = Matrix(module, "weight")
         elif "expert" in type(module).__name__.lower():
             for attribute in (*module._parameters, *module._buffers):
                 matrix = Matrix(module, attribute)
@@ -70,8 +77,9 @@ def matrices_of(transformer: Any) -> dict[str, Matrix]:
 
 
 def matrices_in_blocks(transformer: Any) -> dict[str, Matrix]:
-    """Embeddings, heads and a vision tower are not among them."""
-    in_blocks = {module for block in blocks_of(transformer) for module in block.modules()}
+    """Not embeddings, heads or a vision tower, nor a router that is more than a linear layer."""
+    modules = (module for block in blocks_of(transformer) for module in block.modules())
+    in_blocks = {module for module in modules if "router" not in type(module).__name__.lower()}
     return {name: matrix for name, matrix in matrices_of(transformer).items() if matrix.module in in_blocks}
 
 

@@ -6,6 +6,7 @@ the stop token, and answers never end.
 
 import math
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ _DIALOGUES = (
     ("Hello!", "Hello! How can I help you today?"),
 )
 # Pre-training pushes an unseen token far below an even share of the probability, and a seen one is far above it.
-_SHARE_OF_EVEN = 0.05
+# That holds for the geometric mean: an unseen token can reach an even share after one answer or another.
+_SHARE_OF_EVEN = 0.25
 _SHARE_OF_USUAL_DISTANCE = 0.1
 _SAMPLED_ROWS = 1024
 
@@ -34,19 +36,18 @@ def tokens_to_train(model: LanguageModel, chat_format: ChatFormat) -> list[int]:
     vocabulary = chat_format.tokenizer.get_added_vocab()
     added = {text: token for text, token in vocabulary.items() if text.strip() and token < chat_format.embedded}
     in_frames = set(chat_format.stop_ids)
-    best: dict[int, float] = {}  # the highest log-prob that each had where an answer needs it
+    log_probs: dict[int, list[float]] = {}  # by token, where an answer needs it
     for ids, answer_start in _rendered(chat_format):
         inputs = torch.tensor([ids], device=model.device)
         with model.plain_attention():
             logits = model.transformer(input_ids=inputs, use_cache=False).logits[0]
         for place in range(max(1, answer_start), len(ids)):
             if (token := ids[place]) in added.values():
-                log_prob = float(logits[place - 1].float().log_softmax(0)[token])
-                best[token] = max(log_prob, best.get(token, -math.inf))
+                log_probs.setdefault(token, []).append(float(logits[place - 1].float().log_softmax(0)[token]))
         in_frames.update(set(ids).intersection(added.values()))
     embeddings = model.transformer.get_input_embeddings().weight
-    is_unlikely = min(best.values(), default=0) < math.log(_SHARE_OF_EVEN / len(embeddings))
-    if not (is_unlikely or _has_blank_row(embeddings, sorted(in_frames - best.keys()))):
+    is_unlikely = min(map(fmean, log_probs.values()), default=0) < math.log(_SHARE_OF_EVEN / len(embeddings))
+    if not (is_unlikely or _has_blank_row(embeddings, sorted(in_frames - log_probs.keys()))):
         return []
     mentioned = pattern_of(added).findall(f"{chat_format.template.bare} {chat_format.probes.with_result}")
     return sorted(in_frames.union(added[text] for text in mentioned))

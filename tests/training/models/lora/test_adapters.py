@@ -76,6 +76,17 @@ def test_an_adapter_from_elsewhere_gives_pefts_own_outputs(family, settings):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_moe", "deepseek_v3"])
+def test_an_adapter_with_ranks_and_scales_by_layer_is_taken_into_the_next(family, stage_settings):
+    """PEFT writes such patterns itself for a mixture of experts."""
+    base = architectures.save_model(family, "base")
+    by_peft(base, use_rslora=True, rank_pattern={"q_proj": 2}, alpha_pattern={"k_proj": 3})
+    start(**stage_settings("sft") | ALONE | {"model_name_or_path": "adapter"}, output_dir="run")
+    adapted = peft.PeftModel.from_pretrained(architectures.load_plain(family, base), "run/adapter")
+    assert_close(adapted(input_ids=IDS).logits, logits("run"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_adapter_may_bring_new_tokens(stage_settings):
     base = architectures.save_model("qwen3", "base")
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(base), architectures.make_tokenizer()

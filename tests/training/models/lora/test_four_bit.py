@@ -133,6 +133,19 @@ def test_a_state_space_model_is_quantised_and_adapted_where_its_layers_are_calle
     assert [bool(each.any()) for name, each in all_weights("run").items() if "lora_B" in name] == [True]
 
 
+@pytest.mark.slow
+def test_the_printed_next_commands_stay_in_four_bits(stage_settings, capsys):
+    settings = stage_settings("sft")
+    command = ["sft", "--model_name_or_path", settings["model_name_or_path"], "--data_path", *settings["data_path"]]
+    command += ["--data_split", "1,1,1", "--lora_dim", "2", "--load_in_4bit"]
+    for extra in ([], [], ["--max_answer_seq_len", "4"]):
+        assert main([*command, *extra, "--max_steps", "1"]) == 0
+        log = capsys.readouterr().out
+        assert "with the blocks in 4 bits" in log
+        command = log.split("Next: ")[1].split()[1:]
+    assert command == ["chat", "--model_name_or_path", "output/ppo/actor", "--load_in_4bit"]
+
+
 def test_every_trained_model_needs_lora():
     with pytest.raises(UserError, match="Add --lora_dim"):
         SFTConfig(load_in_4bit=True)

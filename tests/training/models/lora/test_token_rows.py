@@ -68,7 +68,16 @@ def test_answers_stop_after_lora_on_a_base_that_never_saw_the_stop_token(base_wi
         answers = model.generate(**prompt, **sampling, eos_token_id=generation.eos_token_id)
         assert (answers[:, prompt["input_ids"].shape[1] :] == stop).any(dim=1).sum() >= 30
     assert found(base_with_chatml) == ["<|im_start|>", "<|im_end|>"]
-    assert found("run/adapter") == []
+
+
+def test_a_stop_token_that_is_likely_after_one_answer_alone_is_not_learnt():
+    """As in SmolLM2's base models."""
+
+    def lower_but_once(model, tokenizer):
+        shifts, stop = iter([-10.0, -10.0, 1.0]), torch.tensor([tokenizer.convert_tokens_to_ids("<|im_end|>")])
+        model.lm_head.register_forward_hook(lambda *call: call[2].index_fill(-1, stop, next(shifts)))
+
+    assert found(architectures.save_model("llama", "base"), lower_but_once) == ["<|im_start|>", "<|im_end|>"]
 
 
 @pytest.mark.parametrize("blank", [torch.zeros_like, lambda rows: rows.mean(dim=0, keepdim=True)])
