@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from data_utils.common.allocator import release_freed_memory
 from training.models.libraries import load_bitsandbytes
 from training.models.lora.experts import make_on_demand
 from training.models.lora.targets import Factors, Matrix, matrices_in_blocks, matrices_of, read_by_owner
@@ -113,22 +114,31 @@ def quantise(transformer: Any, dtype: torch.dtype) -> None:
     """One matrix at a time, from the precision of its file. The other weights become `dtype`."""
     stored = transformer.dtype
     matrices = {name: matrix for name, matrix in quantisable(transformer).items() if not matrix.four_bit}
-    while matrices:
-        name = next(iter(matrices))  # in order, which decides PEFT's names for the stacks
-        matrix = matrices.pop(name)
-        weight = matrix.weight.data
-        if matrix.is_stack:
-            delattr(matrix.module, matrix.attribute)
-            matrix.module.register_buffer(matrix.attribute, _stand_in(stored), persistent=False)
-            matrix.module.add_module(f"{matrix.attribute}_in_four_bits", FourBit.of(weight))
-            make_on_demand(matrix)
-        else:
-            four_bit = FourBit.of(weight.T if matrix.is_transposed else weight)
-            transformer.set_submodule(name, FourBitLinear(four_bit, matrix.module.bias, matrix.is_transposed, stored))
-    for tensor in (*transformer.parameters(), *transformer.buffers()):
-        if tensor.dtype == stored and (isinstance(tensor, nn.Parameter) or not tensor.numel() or stored.itemsize == 2):
-            tensor.data = tensor.data.to(dtype, copy=True)  # a copy lets go of the mapped file
+    for name in list(matrices):  # in order, which decides PEFT's names for the stacks
+        _replace(transformer, name, matrices.pop(name))
+        release_freed_memory()  # the small results would pin the heap around each matrix's large temporaries
+    others = [
+        tensor
+        for tensor in (*transformer.parameters(), *transformer.buffers())
+        if tensor.dtype == stored and (isinstance(tensor, nn.Parameter) or not tensor.numel() or stored.itemsize == 2)
+    ]
+    for tensor in others:  # with the last copy the mapped file is let go, before any of them grows
+        tensor.data = tensor.data.clone()
+    for tensor in others:
+        tensor.data = tensor.data.to(dtype)
     transformer.config.dtype = dtype
+
+
+def _replace(transformer: Any, name: str, matrix: Matrix) -> None:
+    weight = matrix.weight.data
+    if matrix.is_stack:
+        delattr(matrix.module, matrix.attribute)
+        matrix.module.register_buffer(matrix.attribute, _stand_in(weight.dtype), persistent=False)
+        matrix.module.add_module(f"{matrix.attribute}_in_four_bits", FourBit.of(weight))
+        make_on_demand(matrix)
+    else:
+        four_bit = FourBit.of(weight.T if matrix.is_transposed else weight)
+        transformer.set_submodule(name, FourBitLinear(four_bit, matrix.module.bias, matrix.is_transposed, weight.dtype))
 
 
 def _stand_in(dtype: torch.dtype) -> Tensor:
