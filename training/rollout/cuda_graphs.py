@@ -168,7 +168,7 @@ def graph_width(width: int) -> int:
 def _what_a_graph_records(model: LanguageModel) -> list[int]:
     """Where the weights lie, and whether LoRA's adapters are on."""
     addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
-    return addresses + [vars(module).get("_disable_adapters", False) for module in model.modules()]
+    return [*addresses, model.lora_is_off]
 
 
 @functools.cache

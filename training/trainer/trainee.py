@@ -44,7 +44,7 @@ class Trainee:
             offloads_weights=self.engine.offloads("param"),
             checkpointing=self.role.gradient_checkpointing,
             lora_rank=lora.rank if lora else 0,
-            in_4bit=source.in_4bit,
+            in_4bit=self._config.load_in_4bit,
             lora_alone=bool(lora and lora.alone),
             bucket=int(float(zero.get("reduce_bucket_size", 5e8))),  # DeepSpeed's defaults
             live_limit=int(float(zero.get("stage3_max_live_parameters", 1e9))),

@@ -31,8 +31,12 @@ class Adapter:
 
     def __init__(self, location: str, allow_pickle: bool) -> None:
         self.location = location
-        with warnings.catch_warnings(action="ignore"):  # of keys that another version of PEFT has written
-            self._config = load_peft().PeftConfig.from_pretrained(location)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of keys that another version of PEFT has written
+                self._config = load_peft().PeftConfig.from_pretrained(location)
+        except (ValueError, KeyError, TypeError) as error:
+            problem = f"PEFT does not know the value {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"its {ADAPTER_CONFIG} is not valid ({problem})") from None
         if self._config.is_prompt_learning:
             raise ValueError("it is a learnt prompt, which cannot be merged into weights")
         found = find_file(location, WEIGHTS) or (allow_pickle and find_file(location, "adapter_model.bin"))

@@ -59,6 +59,7 @@ def is_lora(parameter_name: str) -> bool:
 def without_lora(model: WrappedModel) -> Iterator[None]:
     """The frozen base: the model as it was loaded, if LoRA trains alone."""
     with ExitStack() as stack:
+        stack.enter_context(shadowing(model, "lora_is_off", True))
         for layer in _lora_layers(model).values():
             stack.enter_context(shadowing(layer, "forward", layer.base_layer.__call__))
         for module in model.modules():

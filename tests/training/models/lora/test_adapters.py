@@ -229,6 +229,14 @@ def test_a_classifiers_adapter_has_all_its_labels():
     assert_close(source.load_classifier(torch.float32)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("text", ['{"peft_type": "LORA",}', '{"peft_type": "lora"}'])
+def test_a_slip_in_an_edited_config_names_the_file(text):
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text(text)
+    with pytest.raises(UserError, match=r"its adapter_config\.json is not valid"):
+        logits("adapter")
+
+
 def test_a_pickled_adapter_is_read_only_on_request():
     adapted = by_peft(architectures.save_model("llama", "base"))
     adapted.save_pretrained("pickled", safe_serialization=False)
