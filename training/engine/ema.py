@@ -11,7 +11,7 @@ from torch import Tensor
 
 from training.engine.migration import stored_name
 from training.engine.trained_model import TrainedModel
-from training.engine.weights import is_sharded
+from training.models.shards import is_sharded
 
 
 class MovingAverage:

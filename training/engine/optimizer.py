@@ -13,6 +13,7 @@ from training.config.roles import Role
 from training.config.run import RunSettings
 from training.errors import UserError
 from training.models.lora.layers import is_lora
+from training.models.shards import whole_shape
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class ScheduledAdamW:
         groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+                is_matrix = len(whole_shape(parameter)) > 1
                 groups.setdefault((is_lora(name), is_matrix), []).append(parameter)
         kinds = sorted(groups, reverse=True)  # LoRA's rate is the one that is reported
         self._peaks = [role.lora.learning_rate if lora and role.lora else role.learning_rate for lora, _ in kinds]

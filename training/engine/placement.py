@@ -15,12 +15,13 @@ from training.engine.ds_config import EngineConfig, tensor_parallel_section
 from training.engine.ranks import Ranks
 from training.engine.runtime import DTYPE_NAMES, initialize, without_prints
 from training.engine.tensor_parallel import check_split
-from training.engine.weights import Model, Weights, is_sharded
+from training.engine.weights import Model, Weights
 from training.models.blocks import recompute_in_backward
 from training.models.lora.layers import add_lora
 from training.models.lora.token_rows import add_token_rows, tokens_to_train
 from training.models.passes import tokens_per_pass
 from training.models.self_check import adopt_path, choose_path
+from training.models.shards import is_sharded
 from training.models.wrappers import LanguageModel
 
 logger = logging.getLogger(__name__)

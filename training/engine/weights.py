@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
 from training.models.blocks import blocks_of
+from training.models.shards import is_sharded
 from training.models.wrappers import WrappedModel
 
 Model = TypeVar("Model", bound=WrappedModel)
@@ -110,10 +111,6 @@ class Weights(Generic[Model]):
             block.register_forward_hook(lambda *_: filled.close(), always_call=True),
         ):
             yield
-
-
-def is_sharded(parameter: nn.Parameter) -> bool:
-    return hasattr(parameter, "ds_id")
 
 
 @contextmanager

@@ -13,12 +13,12 @@ from data_utils.errors import summary_of
 from training.config.files import full_path
 from training.errors import SaveError, UserError
 from training.folders.files import check_writable, files_below, json_object, remove_files
-from training.folders.layout import FILE_LIST, IDENTITY, is_plain_name
+from training.folders.layout import ADAPTER_CONFIG, FILE_LIST, IDENTITY, is_plain_name
 
 CARD = "README.md"
 RECORD = "d3rlhf_export.json"  # of a merged export: its files and its lineage
 _CONFIG = "config.json"
-_NEVER_BESIDE = (CARD, _CONFIG, "adapter_config.json", "*.safetensors", "pytorch_model*.bin", FILE_LIST, IDENTITY)
+_NEVER_BESIDE = (CARD, _CONFIG, ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin", FILE_LIST, IDENTITY)
 
 
 class FolderDestination:

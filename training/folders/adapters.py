@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from training.folders.layout import ADAPTER
-
-ADAPTER_CONFIG = "adapter_config.json"
+from training.folders.layout import ADAPTER, ADAPTER_CONFIG
 
 
 def adapter_folder(folder: Path) -> Path | None:

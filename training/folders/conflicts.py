@@ -21,7 +21,8 @@ from training.folders.swap import is_under_way
 
 # What Transformers and PEFT read from a model's folder. One that is not the run's would mix into its model.
 _MODEL_PATTERNS = (
-    "config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors", "d3rlhf.json",
+    "config.json", "generation_config.json",
+    layout.ADAPTER_CONFIG, "adapter_model.safetensors", layout.ADAPTER_SETTINGS,
     "model.safetensors", "model.safetensors.index.json", "model-[0-9]*-of-*[0-9].safetensors",
     "tokenizer.json", "tokenizer_config.json", *layout.VOCABULARIES,
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",

@@ -29,6 +29,7 @@ STAGES = ("sft", "reward", "ppo")
 BEST = "actor_best"
 BEST_RECORD = "best.json"
 ADAPTER = "adapter"
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_SETTINGS = "d3rlhf.json"
 PPO_MODELS = ("actor", BEST, "actor_ema", "critic")
 SEEN_PROMPTS = "seen_prompts.arrow"

@@ -17,7 +17,7 @@ _MODEL_FILES = (
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", layout.SEEN_PROMPTS, layout.KEPT_ANSWERS,
 )  # fmt: skip
 _ADAPTER_FILES = (
-    "adapter_config.json", "adapter_model.safetensors", layout.ADAPTER_SETTINGS, "generation_config.json",
+    layout.ADAPTER_CONFIG, "adapter_model.safetensors", layout.ADAPTER_SETTINGS, "generation_config.json",
     "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", layout.SEEN_PROMPTS,
 )  # fmt: skip
 _SHARD_INDEX = "model.safetensors.index.json"

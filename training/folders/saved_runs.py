@@ -14,9 +14,9 @@ from training.config.data import DataSettings, DedupSettings, SourceSettings, Sp
 from training.config.fields import Values
 from training.config.files import full_path, read_settings
 from training.errors import UserError
-from training.folders.adapters import ADAPTER_CONFIG, adapter_folder, holds_model
+from training.folders.adapters import adapter_folder, holds_model
 from training.folders.files import damaged, json_object
-from training.folders.layout import ADAPTER, IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
+from training.folders.layout import ADAPTER, ADAPTER_CONFIG, IDENTITY, PPO_MODELS, RUN_CONFIG, SUMMARY
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)

@@ -106,7 +106,7 @@ def _marks(name: str) -> int:
     """How much a file vouches for: a model, a stage, or the whole run."""
     if name == layout.SUMMARY:
         return 3
-    return {"config.json": 1, "adapter_config.json": 1, layout.SUMMARY: 2}.get(Path(name).name, 0)
+    return {"config.json": 1, layout.ADAPTER_CONFIG: 1, layout.SUMMARY: 2}.get(Path(name).name, 0)
 
 
 def is_under_way(home: Path) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from training.models.attention import PackedAttention
 from training.models.blocks import blocks_of
 from training.models.reach import reach_of
+from training.models.shards import is_sharded
 
 
 def mixers_of(transformer: Any) -> list[nn.Module]:
@@ -33,7 +34,7 @@ def keep_rows_apart(transformer: Any) -> None:
 
 def is_called_once(mixer: nn.Module) -> bool:
     """Under ZeRO-3 each call gathers weights, so no rank may make more calls than another."""
-    return any(hasattr(parameter, "ds_id") for parameter in mixer.parameters())
+    return any(map(is_sharded, mixer.parameters()))
 
 
 def _row_by_row(mixer: Any, *inputs: Any, attention_plan: PackedAttention | None = None, **options: Any) -> Any:

@@ -161,7 +161,7 @@ class ModelFiles:
 
     def _check_bases(self) -> None:
         for depth, adapter in enumerate(self.adapters):
-            if adapter.base_fingerprint not in (None, self._weights_fingerprint(depth)):
+            if adapter.base_fingerprint and adapter.base_fingerprint != self._weights_fingerprint(depth):
                 raise UserError(
                     f"The adapter {adapter.location} was trained on other weights than {self.locations[depth]} has. "
                     "Put them back, or name their new place as base_model_name_or_path in its adapter_config.json."

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from training.folders.adapters import ADAPTER_CONFIG, adapter_folder
-from training.folders.layout import ADAPTER_SETTINGS, VOCABULARIES
+from training.folders.adapters import adapter_folder
+from training.folders.layout import ADAPTER_CONFIG, ADAPTER_SETTINGS, VOCABULARIES
 from training.folders.saved_runs import base_of
 from training.models.libraries import load_peft
 from training.models.lora.peft_files import BASE_NOTE, WEIGHTS, read_update

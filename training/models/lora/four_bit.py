@@ -4,6 +4,7 @@ They are integer buffers and not bitsandbytes' own parameters. So DeepSpeed does
 every copy of the model shares them. On a CPU its layer would also repack them for a kernel with no backward pass.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class FourBit(nn.Module):
 
     def add(self, factors: Factors) -> None:
         if self.up is not None and self.down is not None:
-            factors = Factors(torch.cat([self.up, factors.up], -1), torch.cat([self.down, factors.down], -2))
+            factors = Factors(self.up, self.down).plus(factors)
         self.up, self.down = factors
 
     def whole(self, dtype: torch.dtype) -> Tensor:
@@ -89,6 +90,11 @@ def quantisable(transformer: Any) -> dict[str, Matrix]:
     return {
         name: each for name, each in matrices.items() if name not in left_whole and parts.isdisjoint(name.split("."))
     }
+
+
+def count_quantisable(transformer: Any) -> int:
+    """The numbers in those matrices."""
+    return sum(math.prod(matrix.shape) for matrix in quantisable(transformer).values())
 
 
 def adopt_quantised(transformer: Any, outline: Any) -> None:

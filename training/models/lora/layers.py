@@ -1,5 +1,6 @@
 """Puts LoRA into a model's own modules, so that the rest of the code sees no other class. Linear layers get PEFT's."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from training.models.lora.targets import Factors, lora_targets, read_by_owner
 from training.models.lora.token_rows import with_token_rows
 from training.models.lora.update import Update
 from training.models.overriding import shadowing
+from training.models.shards import whole_shape
 from training.models.wrappers import ScalarModel, WrappedModel
 
 _ADAPTER = "default"
@@ -119,7 +121,7 @@ def describe(model: WrappedModel, lora: Lora) -> tuple[str, str]:
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
+    return sum(math.prod(whole_shape(parameter)) for parameter in parameters)
 
 
 def _lora_layers(model: WrappedModel) -> dict[str, Any]:

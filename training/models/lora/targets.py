@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from training.errors import UserError
 from training.models.blocks import blocks_of
+from training.models.shards import whole_shape
 
 _EVERYTHING = "all-linear"  # PEFT's word
 # Checkpoints, and so people, name the parts of a matrix that Transformers holds as one.
@@ -20,6 +22,10 @@ class Factors(NamedTuple):
 
     up: Tensor  # [outputs, rank]
     down: Tensor  # [rank, inputs]
+
+    def plus(self, other: "Factors") -> "Factors":
+        """The sum of both changes, exactly. The ranks add up."""
+        return Factors(torch.cat([self.up, other.up], dim=-1), torch.cat([self.down, other.down], dim=-2))
 
 
 class Matrix(NamedTuple):
@@ -52,7 +58,7 @@ class Matrix(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """[outputs, inputs], after the experts if it has them."""
-        stored = self.four_bit.shape if self.four_bit else getattr(self.weight, "ds_shape", self.weight.shape)
+        stored = self.four_bit.shape if self.four_bit else whole_shape(self.weight)
         return (*stored[:-2], stored[-1], stored[-2]) if self.is_transposed else tuple(stored)
 
     def as_stored(self, factors: Factors) -> Factors:
@@ -109,4 +115,4 @@ def _matches(name: str, part: str) -> bool:
 
 
 def _dimensions(weight: Tensor | None) -> int:
-    return 0 if weight is None else len(getattr(weight, "ds_shape", weight.shape))
+    return 0 if weight is None else len(whole_shape(weight))

@@ -16,6 +16,7 @@ from torch.nn import functional
 from data_utils.examples.conversation import Turn
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.control_tokens import pattern_of
+from training.models.shards import whole_shape
 from training.models.wrappers import LanguageModel
 
 _DIALOGUES = (
@@ -80,7 +81,7 @@ def add_token_rows(model: LanguageModel, tokens: list[int]) -> None:
     rows: dict[Tensor, nn.Parameter] = {}  # tied matrices share theirs
     for module in (embeddings, head, model.head):
         weight = module.weight
-        width = getattr(weight, "ds_shape", weight.shape)[1]
+        width = whole_shape(weight)[1]
         module.lora_rows = rows.setdefault(weight, nn.Parameter(weight.new_zeros(len(tokens), width)))
         module.register_buffer("lora_tokens", torch.tensor(tokens), persistent=False)
     embeddings.register_forward_hook(_shift_embeddings)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from training.models.libraries import load_peft
 from training.models.lora.targets import Factors, matrices_of
+from training.models.shards import is_sharded
 
 
 @dataclass
@@ -24,8 +25,7 @@ class Update:
         """Both as one, exactly. Their ranks add up."""
         factors = self.factors | later.factors
         for name in self.factors.keys() & later.factors.keys():
-            ups, downs = zip(self.factors[name], later.factors[name], strict=True)
-            factors[name] = Factors(torch.cat(ups, dim=-1), torch.cat(downs, dim=-2))
+            factors[name] = self.factors[name].plus(later.factors[name])
         rows = {name: self.rows.get(name, {}) | later.rows.get(name, {}) for name in self.rows | later.rows}
         return Update(factors, rows, self.score | later.score)
 
@@ -51,7 +51,7 @@ class Update:
 
 @contextmanager
 def _editing(parameter: nn.Parameter) -> Iterator[Tensor]:
-    if hasattr(parameter, "ds_id"):  # it is being loaded under ZeRO-3
+    if is_sharded(parameter):  # it is being loaded under ZeRO-3
         with load_peft().utils.integrations.gather_params_ctx(parameter):
             yield parameter.data
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from training.models.blocks import blocks_of, tower_parameters
 from training.models.heads import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
-from training.models.lora.four_bit import BYTES_PER_NUMBER, quantisable
+from training.models.lora.four_bit import BYTES_PER_NUMBER, count_quantisable
 from training.models.lora.targets import lora_targets
 from training.rollout.cuda_graphs import graph_width
 from training.trainer.memory.widths import cached_width, inner_width
@@ -55,7 +55,7 @@ class Outline:
             vocabulary=0 if scalar else vocabulary,
             adapted=sum(map(math.prod, targets)),
             per_lora_rank=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in targets),
-            quantisable=sum(math.prod(matrix.shape) for matrix in quantisable(transformer).values()),
+            quantisable=count_quantisable(transformer),
         )
 
 

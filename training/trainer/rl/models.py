@@ -16,7 +16,7 @@ from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError
 from training.models.loading import ModelSource
-from training.models.lora.four_bit import BYTES_PER_NUMBER
+from training.models.lora.four_bit import BYTES_PER_NUMBER, count_quantisable
 from training.models.lora.layers import share_frozen, without_lora
 from training.models.saving import stop_ids
 from training.models.wrappers import LanguageModel, ScalarModel
@@ -27,7 +27,7 @@ from training.rewards.scorer import Scorer
 from training.rollout.decoder import Decoder
 from training.rollout.experience import ExperienceMaker
 from training.rollout.hybrid import HybridRollout
-from training.trainer.memory.estimate import Outline, RunPlan, ScorerPlan
+from training.trainer.memory.estimate import RunPlan, ScorerPlan
 from training.trainer.memory.plans import run_plan
 from training.trainer.trainee import Trainee
 
@@ -88,9 +88,10 @@ class PPOModels:
         source = self.text_model.source if self.text_model else self.reward
         if source and source is not critic:
             is_sharded = source is self.reward and self._critic_trainee.engine.stage == 3
-            outline = Outline.of(source.outline(True), True, (), "") if source.in_4bit else None
-            saved = int(outline.quantisable * (1 - BYTES_PER_NUMBER / 2)) if outline else 0  # against half precision
-            scorer = ScorerPlan(source.outline(True).num_parameters() - saved, is_sharded, config.offload_reward_model)
+            outline = source.outline(True)
+            quantised = count_quantisable(outline) if source.in_4bit else 0
+            saved = int(quantised * (1 - BYTES_PER_NUMBER / 2))  # against half precision
+            scorer = ScorerPlan(outline.num_parameters() - saved, is_sharded, config.offload_reward_model)
         slots = config.per_device_generation_batch_size * config.group_size
         return replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
 
