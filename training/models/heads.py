@@ -6,12 +6,15 @@ many chunks a rank has.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
+
+from training.models.fast.products import add_product, fp32_product
 
 LOGITS_PER_CHUNK = 2**24
 # Each chunk reads the weights and adds to their gradient. A GPU needs about a thousand rows to hide that.
@@ -20,24 +23,11 @@ GPU_CHUNK_FACTOR = 8
 
 def rows_per_chunk(weight: Tensor) -> int:
     """How many positions' logits a head with this weight, [vocabulary, width], computes at a time."""
-    return max(1, LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if weight.is_cuda else 1) // len(weight))
-
-
-def _product(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
-    """`left @ right` in fp32, added to `into`. CUDA sums half-precision products in fp32, and need not round them."""
-    if left.dtype == torch.float32:
-        return left @ right if into is None else into.addmm_(left, right)
-    if not left.is_cuda:
-        return (left @ right).float() if into is None else into.add_(left @ right)
-    if into is None:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.addmm(into, left, right, out_dtype=torch.float32, out=into)
+    return max(1, LOGITS_PER_CHUNK * (1 if weight.is_cpu else GPU_CHUNK_FACTOR) // len(weight))
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not hidden.is_cuda:
-        return functional.linear(hidden, weight, bias).float()
-    logits = _product(hidden, weight.T)
+    logits = fp32_product(hidden, weight.T)
     return logits if bias is None else logits.add_(bias)
 
 
@@ -92,7 +82,7 @@ class ScalarHead(SharedLinear):
 
 
 class LogProbHead(SharedLinear):
-    """Holds no more logits than a chunk and the size of its own gradient."""
+    """Holds no more logits than two chunks, or one and the size of its own gradient."""
 
     accumulates_in_place = False
     lora_rows: nn.Parameter  # `token_rows` sets these two: what is added to the weight's rows of some tokens
@@ -168,6 +158,7 @@ class _Softmax:
 
     def __init__(self, inputs: _Inputs, request: _Request, rows: slice) -> None:
         self.rows = rows
+        self.is_released = False
         self._targets = request.targets[rows, None]
         self._temperature = request.temperature
         self._dtype = inputs.hidden.dtype
@@ -200,27 +191,13 @@ class _Softmax:
 
     def release(self) -> None:
         del self._weights, self._tanh
+        self.is_released = True
 
 
-def _chunks(start: int, stop: int, most: int) -> list[slice]:
+def _chunks(size: int, most: int) -> list[slice]:
     """They are of even size: a short last one would still cost a whole read of the weights."""
-    size = stop - start
     count = -(-size // most)
-    return [slice(start + size * index // count, start + size * (index + 1) // count) for index in range(count)]
-
-
-def _spans(loss: SequenceLoss, most: int) -> list[list[slice]]:
-    """The chunks, in runs whose gradient needs no later log-prob. Only a sequence beyond `most` needs several."""
-    if loss.per_token:
-        return [[chunk] for chunk in _chunks(0, sum(loss.lengths), most)]
-    spans = []
-    start = stop = 0
-    for length in loss.lengths:
-        if stop > start and stop + length - start > most:
-            spans.append(_chunks(start, stop, most))
-            start = stop
-        stop += length
-    return [*spans, _chunks(start, stop, most)] if stop > start else spans
+    return [slice(size * index // count, size * (index + 1) // count) for index in range(count)]
 
 
 class _Gradients:
@@ -244,7 +221,7 @@ class _Gradients:
         if self._tokens is not None:
             self.shifts[rows] = logits_gradient[:, self._tokens]
         if self._needs_weight:
-            self.weight = _product(logits_gradient.T, self._hidden[rows], self.weight)
+            self.weight = add_product(self.weight, logits_gradient.T, self._hidden[rows])
         if self._needs_bias:
             self.bias = logits_gradient.sum(dim=0, dtype=torch.float32) + (0 if self.bias is None else self.bias)
 
@@ -258,7 +235,7 @@ class _LogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         inputs = _Inputs(hidden, weight, bias, shifts)
         softmaxes = []
-        for rows in _chunks(0, len(hidden), request.chunk_rows):
+        for rows in _chunks(len(hidden), request.chunk_rows):
             softmaxes.append(_Softmax(inputs, request, rows))
             if not keeps:
                 softmaxes[-1].release()
@@ -275,7 +252,7 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         inputs = _Inputs(*ctx.saved_tensors)
         gradients = _Gradients(inputs, ctx.request, ctx.needs_input_grad)
-        chunks = _chunks(0, len(inputs.hidden), ctx.request.chunk_rows)
+        chunks = _chunks(len(inputs.hidden), ctx.request.chunk_rows)
         for softmax in ctx.kept or (_Softmax(inputs, ctx.request, rows) for rows in chunks):
             gradients.add(softmax, upstream)
         weight = gradients.weight if ctx.request.into is None else None
@@ -285,8 +262,9 @@ class _LogProbs(torch.autograd.Function):
 class _FusedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand: three matmuls in place of four.
 
-    The loss is never given a part of a sequence. After each span it gets the log-probs of the whole pass, with 0 for
-    those still to come, and only that span's gradient is used, which does not depend on them.
+    The loss is never given a part of a sequence. It gets the log-probs of the whole pass, with 0 for those still to
+    come, and a chunk waits for its gradient until none of those is in its sequences. The chunks are those of a pass
+    without gradients, as a product of another shape may round differently.
     """
 
     @staticmethod
@@ -304,21 +282,25 @@ class _FusedLoss(torch.autograd.Function):
         log_probs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         entropy = torch.empty_like(log_probs)
         used_slopes = []
-        for span in _spans(loss, request.chunk_rows):
-            for rows in span:
-                softmax = _Softmax(inputs, request, rows)
-                log_probs[rows] = softmax.log_probs
-                entropy[rows] = softmax.entropy
-                if rows != span[-1]:
-                    softmax.release()
+        ends = list(accumulate(loss.lengths))
+        waiting: list[_Softmax] = []
+        for rows in _chunks(len(hidden), request.chunk_rows):
+            if len(waiting) > 1:
+                waiting[-2].release()
+            waiting.append(_Softmax(inputs, request, rows))
+            log_probs[rows] = waiting[-1].log_probs
+            entropy[rows] = waiting[-1].entropy
+            complete = rows.stop if loss.per_token else max((end for end in ends if end <= rows.stop), default=0)
+            if waiting[0].rows.stop > complete:
+                continue
             with torch.enable_grad():
                 leaf = log_probs.detach().requires_grad_()
                 total = loss.total(leaf)
                 (slopes,) = torch.autograd.grad(total, leaf)
-            used_slopes.append(slopes[span[0].start : span[-1].stop].clone())
-            gradients.add(softmax, slopes)
-            for rows in span[:-1]:
-                gradients.add(_Softmax(inputs, replace(request, with_entropy=False), rows), slopes)
+            while waiting and waiting[0].rows.stop <= complete:
+                softmax = waiting.pop(0)
+                used_slopes.append(slopes[softmax.rows].clone())
+                gradients.add(_Softmax(inputs, request, softmax.rows) if softmax.is_released else softmax, slopes)
         if loss.per_token:
             # The last call had every log-prob, so it shows a false claim. This check does not wait for the device.
             differs = (torch.cat(used_slopes) - slopes).abs() > 1e-3 * slopes.abs().max()

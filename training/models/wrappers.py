@@ -12,6 +12,7 @@ from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
 from training.models.attention import AttentionPlan, PackedAttention
 from training.models.blocks import text_part
+from training.models.fp32_outputs import with_fp32_logits
 from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss, plain_head
 from training.models.mixers import is_called_once, mixers_of
 from training.models.overriding import overriding
@@ -118,9 +119,11 @@ class LanguageModel(WrappedModel):
     def generation_config(self) -> Any:
         return self.transformer.generation_config
 
-    def generating_with(self, config: Any) -> AbstractContextManager[None]:
+    @contextmanager
+    def generating_with(self, config: Any) -> Iterator[None]:
         """Replaced, not passed: `generate` fills unset values from the checkpoint's, such as a repetition penalty."""
-        return overriding(self.transformer, "generation_config", config)
+        with overriding(self.transformer, "generation_config", config), with_fp32_logits(self.transformer):
+            yield
 
     def generate(self, *inputs: Any, **options: Any) -> Any:
         """What a Hybrid Engine with kernels calls."""
@@ -138,7 +141,8 @@ class LanguageModel(WrappedModel):
         targets = targets.to(self.device)
         if self.has_usual_head:
             return self.head(self.wanted_hidden(batch), targets, temperature, with_entropy, loss)
-        logits = self.wanted_padded(batch, self.transformer)
+        with with_fp32_logits(self.transformer):
+            logits = self.wanted_padded(batch, self.transformer)
         return plain_head(logits, targets, temperature, with_entropy, loss)
 
 

@@ -23,9 +23,7 @@ def head_inputs():
     return torch.nn.Linear(8, 30), torch.randn(POSITIONS, 8, requires_grad=True), torch.randint(30, (POSITIONS,))
 
 
-@pytest.mark.parametrize(
-    ("chunk", "computed_twice"), [(1, POSITIONS - len(LENGTHS)), (4, 13 + 2 + 2), (8, 11), (17, 0), (25, 0), (99, 0)]
-)
+@pytest.mark.parametrize(("chunk", "computed_twice"), [(1, 24), (4, 11), (8, 7), (17, 12), (25, 0), (99, 0)])
 def test_a_loss_on_sequences_equals_plain_autograd_at_any_chunk_size(chunk, computed_twice, monkeypatch):
     monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", chunk * 30)
     linear, hidden, targets = head_inputs()
@@ -33,13 +31,13 @@ def test_a_loss_on_sequences_equals_plain_autograd_at_any_chunk_size(chunk, comp
     plain = torch.distributions.Categorical(logits=linear(hidden) / 0.7)
     expected = gspo(plain.log_prob(targets))
 
-    sizes, product = [], torch.nn.functional.linear
-    monkeypatch.setattr(heads.functional, "linear", lambda rows, *rest: sizes.append(len(rows)) or product(rows, *rest))
+    sizes, product = [], heads.fp32_product
+    monkeypatch.setattr(heads, "fp32_product", lambda rows, weight: sizes.append(len(rows)) or product(rows, weight))
     found = heads.LogProbHead(linear)(hidden, targets, 0.7, True, heads.SequenceLoss(gspo, LENGTHS))
     assert_close(tuple(found), (plain.log_prob(targets), plain.entropy(), expected))
     assert_close(torch.autograd.grad(0.3 * found.loss, inputs), torch.autograd.grad(0.3 * expected, inputs))
     assert max(sizes) <= chunk
-    # Only a sequence longer than a chunk has logits computed again, and not those of its last chunk.
+    # Only a sequence in more than two chunks has logits computed again, and not those of the last two.
     assert sum(sizes) == POSITIONS + computed_twice
 
 

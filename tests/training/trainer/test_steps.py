@@ -138,7 +138,7 @@ def test_the_size_of_the_heads_chunks_changes_nothing(zero_stage, stage_settings
     settings = stage_settings("sft") | {"zero_stage": zero_stage, "max_steps": 2, "per_device_train_batch_size": 16}
     start(**settings, output_dir="whole")
     monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", 5 * 400)
-    with mock.patch.object(heads, "_spans", wraps=heads._spans) as fused:
+    with mock.patch.object(heads._FusedLoss, "apply", wraps=heads._FusedLoss.apply) as fused:
         start(**settings, output_dir="chunked")
     assert fused.called
     assert_equal_but_for_rounding("chunked", "whole")

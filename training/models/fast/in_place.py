@@ -13,14 +13,17 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from training.models.fast.products import add_product
 from training.models.heads import LogProbHead
 
 
 def accumulate_in_place(model: nn.Module) -> None:
-    """The caller must zero the gradients rather than drop them."""
+    """The gradients are fp32, also of half-precision weights. The caller must zero them rather than drop them."""
     for parameter in model.parameters():
-        if parameter.requires_grad:  # from the first pass on, or a resumed run would round differently
-            parameter.grad = torch.zeros_like(parameter)
+        # From the first pass on, or a resumed run would round differently.
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad_dtype = torch.float32
+            parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
     module: Any
     for module in model.modules():
         if isinstance(module, LogProbHead):
@@ -60,8 +63,9 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        ctx.gradient.addmm_(upstream.T, hidden)
-        return upstream @ weight if needed[0] else None, None, upstream.sum(dim=0) if needed[2] else None, None
+        add_product(ctx.gradient, upstream.T, hidden)
+        bias_gradient = upstream.sum(dim=0, dtype=torch.float32) if needed[2] else None
+        return upstream @ weight if needed[0] else None, None, bias_gradient, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -79,5 +83,5 @@ class _Embedding(torch.autograd.Function):
         if (padding := ctx.layer.padding_idx) is not None:
             rows = rows[ids != padding]
             ids = ids[ids != padding]
-        ctx.layer.weight.grad.index_add_(0, ids, rows)
+        ctx.layer.weight.grad.index_add_(0, ids, rows.float())
         return None, None, None

@@ -103,4 +103,5 @@ def _shift_embeddings(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -
 def _shift_logits(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     if module.lora_tokens is None:
         return output
-    return output.index_add(-1, module.lora_tokens, functional.linear(inputs[0], module.lora_rows))
+    shifts = functional.linear(inputs[0].to(output.dtype), module.lora_rows.to(output.dtype))
+    return output.index_add(-1, module.lora_tokens, shifts)
