@@ -1,7 +1,6 @@
 """One optimizer step, for every stage. Its result does not depend on how its rows are cut up."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -67,15 +66,29 @@ def accumulate_alone(
 
 @torch.no_grad()
 def measure(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, gather_once: bool = False
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
 ) -> dict[str, float]:
-    """The objective's means, without a gradient. `gather_once` runs a sharded model as a rollout does."""
+    """The objective's means, without a gradient."""
     count = sum(map(objective.count, rows))
     totals: dict[str, Tensor] = {}
-    with model.weights.reading() if gather_once else nullcontext(model) as forward:
-        for batch, weight in _passes(model, objective, rows, batch_size):
-            totals = _added(totals, objective.sums(forward, batch), weight)
+    for batch, weight in _passes(model, objective, rows, batch_size):
+        totals = _added(totals, objective.sums(model, batch), weight)
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
+
+
+def own_passes(
+    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
+) -> list[Sequence[Row]]:
+    """The batches of `accumulate` that count on this rank."""
+    return [batch for batch, weight in _passes(model, objective, rows, batch_size) if weight]
+
+
+@torch.no_grad()
+def rehearse(
+    model: TrainedModel[Any], forward: Callable[..., Any], objective: Objective[Row], batch: Sequence[Row]
+) -> None:
+    """Give `forward` the very pass that `accumulate` gives `model`. In half precision no other has the same numbers."""
+    objective.sums(_on_whole_rows(forward, list(map(objective.sequences, batch))) if model.routers else forward, batch)
 
 
 def step_together(actor: TrainedModel[Any], loss: float, critic: TrainedModel[Any], value_loss: float) -> bool:
@@ -132,7 +145,7 @@ def _accumulate_with_routers(
     return means
 
 
-def _on_whole_rows(model: TrainedModel[Any], groups: list[list[Tensor]]) -> Callable[..., Any]:
+def _on_whole_rows(model: Callable[..., Any], groups: list[list[Tensor]]) -> Callable[..., Any]:
     """An objective leaves out the last tokens, which predict nothing. The routers' loss counts them."""
 
     def forward(batch: PackedBatch, *inputs: Any, **options: Any) -> Any:
