@@ -80,6 +80,10 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
         return ADVANTAGE_ESTIMATORS[self.advantage].has_critic
 
     @property
+    def has_kl_in_rewards(self) -> bool:
+        return bool(self.kl_coef) and not ADVANTAGE_ESTIMATORS[self.advantage].kl_in_loss
+
+    @property
     def answer_limit(self) -> int:
         """Once the stage has derived it, if no flag gave it."""
         assert self.max_answer_seq_len

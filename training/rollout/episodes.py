@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from data_utils.batching import PackedBatch, TokenRow, pack, predicting
 
-PerToken = Literal["log_probs", "reference_log_probs", "values", "advantages"]
+PerToken = Literal["log_probs", "reference_log_probs", "sampling_log_probs", "values", "advantages"]
 
 
 def _unknown() -> Tensor:
@@ -30,6 +30,7 @@ class Episode:
     advantages: Tensor = field(default_factory=_unknown)
     score: Tensor = field(default_factory=_unknown)  # one number; a reward model's part is less its saved offset
     parts: Tensor = field(default_factory=_unknown)  # of the score, before their weights
+    sampling_log_probs: Tensor = field(default_factory=_unknown)  # the sampler's, where `log_probs` are not those
 
     def __post_init__(self) -> None:
         if not len(self.action_mask):
@@ -101,6 +102,10 @@ class EpisodeBatch:
     def spread(self, per_action: Tensor) -> Tensor:
         """[actions] -> [episodes, tokens], with 0 where the mask is off. It keeps the gradient."""
         return per_action.new_zeros(self.mask.numel()).index_copy(0, self._places, per_action).view_as(self.mask)
+
+    def has(self, name: PerToken) -> bool:
+        """Whether that field of every episode is known."""
+        return all(len(getattr(episode, name)) for episode in self.episodes)
 
     def padded(self, name: PerToken) -> Tensor:
         """That field of every episode, [episodes, tokens], with 0 where the mask is off."""

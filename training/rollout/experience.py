@@ -46,19 +46,29 @@ class ExperienceMaker:
         is_sharded = self.config.actor_zero_stage == 3 or self.actor.ranks.tensor_size > 1
         return not (is_sharded or isinstance(self.rollout, HybridRollout))
 
+    @property
+    def passes_must_match(self) -> bool:
+        """In half precision a number depends on the shape of its pass, by as much as a small update changes it."""
+        return self.actor.model.transformer.dtype != torch.float32
+
     @torch.no_grad()
     def collect(self, rows: Prompts, step: int, to_learn: bool = True, by_reference: bool = False) -> list[Episode]:
-        """The episodes of one prompt follow each other. An evaluation has one for each."""
+        """The episodes of one prompt follow each other. An evaluation has one for each.
+
+        Where passes must match, episodes to learn from have no log-probs yet: only the learner knows their passes.
+        """
+        with_log_probs = not (to_learn and self.passes_must_match)
         ranks = self.actor.ranks
         size = self.config.group_size if to_learn else 1
         own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
         requests = [Request(rows[place // size]["prompt"], (self.config.seed, step, place)) for place in own]
         with self.stopwatch.timing("generating"):
-            episodes = self._sample(requests, size, by_reference)
+            episodes = self._sample(requests, size, by_reference, with_log_probs)
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
-            with self.reference() as reference:
-                self._set_log_probs(groups, "reference_log_probs", reference)
+            if with_log_probs:
+                with self.reference() as reference:
+                    self._set_log_probs(groups, "reference_log_probs", reference)
             self._set_scores(groups, [rows[place // size] for place in own])
         return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
 
@@ -73,7 +83,9 @@ class ExperienceMaker:
         """Whether it ended by itself, before the limit."""
         return int(episode.answer[-1]) in self.stop_ids
 
-    def _sample(self, requests: Sequence[Request], size: int, by_reference: bool) -> list[Episode]:
+    def _sample(
+        self, requests: Sequence[Request], size: int, by_reference: bool, with_log_probs: bool
+    ) -> list[Episode]:
         config = self.config
         sampling = Sampling(config.answer_limit, self.stop_ids, config.temperature)
         with self.reference() if by_reference else self.actor.weights.reading() as actor:
@@ -81,14 +93,15 @@ class ExperienceMaker:
             self.rollout.set_weights(actor)
             completions = self.rollout.generate(requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
-            trusted = actor.decodes_packed and actor.transformer.dtype == torch.float32
+            trusted = actor.decodes_packed and not self.passes_must_match
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
             lacking = [group for group in in_groups(episodes, size) if not all(len(each.log_probs) for each in group)]
-            self._set_log_probs(lacking, "log_probs", actor)
+            self._set_log_probs(lacking if with_log_probs else [], "log_probs", actor)
         return episodes
 
     def _set_log_probs(self, groups: Sequence[Group], name: PerToken, model: LanguageModel) -> None:
-        for batch in map(EpisodeBatch, self._passes(groups, model)):
+        """The reference gets the actor's passes, so that equal weights give equal numbers."""
+        for batch in map(EpisodeBatch, self._passes(groups, self.actor.model if self.passes_must_match else model)):
             log_probs = model(batch.packed(), batch.actions(), self.config.temperature).log_probs
             batch.store(name, batch.spread(log_probs.cpu()))
 
@@ -124,5 +137,7 @@ class ExperienceMaker:
 
 def _episode(request: Request, completion: Completion, trusted: bool) -> Episode:
     mask = torch.empty(0) if completion.action_mask is None else completion.action_mask
-    log_probs = completion.log_probs if trusted and completion.log_probs is not None else torch.empty(0)
-    return Episode(request.prompt, completion.tokens, mask, log_probs)
+    log_probs = torch.empty(0) if completion.log_probs is None else completion.log_probs
+    if trusted:
+        return Episode(request.prompt, completion.tokens, mask, log_probs)
+    return Episode(request.prompt, completion.tokens, mask, sampling_log_probs=log_probs)

@@ -39,32 +39,41 @@ def groups_with_holes(plain):
             now = torch.full(mask.shape, torch.nan).masked_scatter(mask, plain_log_probs(plain, episode, 0.8).detach())
             episode.log_probs, episode.reference_log_probs = now + 0.3 * torch.randn(2, len(mask))
             episode.score = torch.randn(())
+            episode.sampling_log_probs = episode.log_probs + torch.linspace(-2, 2, len(mask))  # some are truncated
             groups[-1].append(episode)
     return groups
 
 
+@pytest.mark.parametrize("unknown", [None, "sampling_log_probs", "log_probs"])
 @pytest.mark.parametrize("loss_type", ["dapo", "gspo"])
 @pytest.mark.parametrize(
     ("layout", "chunk", "groups_per_pass"), [("llama", 3, 3), ("llama", 8, 1), ("llama", 999, 2), ("bloom", 3, 2)]
 )
 def test_the_loss_and_its_gradient_are_the_plain_ones_however_they_are_cut(
-    loss_type, layout, chunk, groups_per_pass, model_folder, monkeypatch
+    unknown, loss_type, layout, chunk, groups_per_pass, model_folder, monkeypatch
 ):
     monkeypatch.setitem(POLICY_LOSSES, "gspo", PolicyLoss(f"{__name__}:gspo_loss", mean_over="episodes"))
     monkeypatch.setattr(heads, "rows_per_chunk", lambda _: chunk)
     config = PPOConfig(advantage="grpo", samples_per_prompt=2, temperature=0.8, loss_type=loss_type)
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
     groups = groups_with_holes(plain)
-    terms = []
+    terms, weights = [], []
     for group in groups:
         scores = torch.stack([episode.score for episode in group])
         for episode, advantage in zip(group, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
             log_probs = plain_log_probs(plain, episode, 0.8)
-            log_ratio = log_probs - episode.log_probs[episode.action_mask]
+            old = log_probs.detach() if unknown == "log_probs" else episode.log_probs[episode.action_mask]
+            sampled = old if unknown == "sampling_log_probs" else episode.sampling_log_probs[episode.action_mask]
+            weights.append(torch.minimum(old.exp() / sampled.exp(), torch.tensor(3)))
+            if unknown:
+                setattr(episode, unknown, torch.empty(0))
+            log_ratio = log_probs - old
             ratio = (log_ratio.mean() if loss_type == "gspo" else log_ratio).exp()
             to_reference = episode.reference_log_probs[episode.action_mask] - log_probs
             kl = log_ratio.exp() * (to_reference.exp() - 1 - to_reference)
-            terms.append(0.25 * kl - torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+            terms.append(
+                weights[-1] * (0.25 * kl - torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+            )
     expected = torch.stack([each.mean() for each in terms]).mean() if loss_type == "gspo" else torch.cat(terms).mean()
     expected.backward()
 
@@ -77,7 +86,9 @@ def test_the_loss_and_its_gradient_are_the_plain_ones_however_they_are_cut(
     assert_close(found, expected)
     gradients = ([each.grad for each in side.parameters()] for side in (model.transformer, plain))
     assert_close(*gradients, atol=1e-5, rtol=1e-4)
-    assert 0 < sum(sums["clip_fraction"] for sums in passes) < sum(map(objective.count, groups))
+    clipped = sum(sums["clip_fraction"] for sums in passes)
+    assert clipped == 0 if unknown == "log_probs" else 0 < clipped < sum(map(objective.count, groups))
+    assert (torch.cat(weights) == 3).any() == (unknown != "sampling_log_probs")
 
 
 def test_only_the_positions_before_actions_are_computed():

@@ -26,6 +26,8 @@ _TITLES = {
     "router_aux_loss": "Load-balancing loss",
     "critic_router_aux_loss": "Load-balancing loss of the critic",
     "clip_fraction": "Share of tokens clipped",
+    "sampling/sampling_logp_difference/mean": "Sampler's distance from the trainer, in log-prob per token",
+    "sampling/frac_modified_importance_sampling_ratio": "Share of importance weights truncated",
     "kl_coef": "KL coefficient",
     "skipped": "Updates skipped as not finite",
     "learning_rate": "Learning rate",

@@ -1,7 +1,8 @@
 """One step of PPO, GRPO or RLOO: fill the pool with episodes, then learn from it for some epochs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -12,22 +13,40 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_utils import MiniDataset
+from training.algorithms.importance import mismatch_metrics
 from training.algorithms.kl import KLController
 from training.engine.ema import MovingAverage
 from training.engine.trained_model import TrainedModel
 from training.models.wrappers import ScalarModel
 from training.objectives.language import SFTObjective
-from training.objectives.policy import PolicyObjective, ValueObjective, set_advantages
+from training.objectives.policy import LogProbReader, PolicyObjective, ValueObjective, set_advantages
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
 from training.rewards.scorer import ScoredAnswer, read_answers, write_answers
-from training.rollout.episodes import Episode, Group, as_episodes, as_tensors, group_tokens, in_groups
+from training.rollout.episodes import (
+    Episode,
+    EpisodeBatch,
+    Group,
+    PerToken,
+    as_episodes,
+    as_tensors,
+    group_tokens,
+    in_groups,
+)
 from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
 from training.trainer.rl.health import AnswerStats, HealthMonitor, answer_metrics
 from training.trainer.rl.held_out import HeldOut
 from training.trainer.rl.pretraining import text_rows
 from training.trainer.rl.setup import PPOSetup
-from training.trainer.step import ROUTER_METRICS, accumulate, accumulate_alone, measure, step_together
+from training.trainer.step import (
+    ROUTER_METRICS,
+    Objective,
+    accumulate,
+    accumulate_alone,
+    own_passes,
+    rehearse,
+    step_together,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -68,16 +87,21 @@ class PPOLearner:
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
         groups = in_groups(self.episodes, config.group_size)
-        baseline = self._start_baseline(groups) if self._reward_baseline is None else self._reward_baseline
+        batches = self._mini_batches(groups, step)
+        # Old numbers come from the passes that the updates will make, where any others would round differently.
+        parts = batches[: len(batches) // config.ppo_epochs] if self.maker.passes_must_match else [groups]
+        if not len(self.episodes[0].reference_log_probs):
+            self._set_log_probs(parts, is_on_policy=len(batches) == 1)
+        baseline = self._start_baseline(parts) if self._reward_baseline is None else self._reward_baseline
         critic_means = None
         if self.critic and not len(self.episodes[0].values):
             # If the pool is one update, the pass that gives the values can give the critic's gradient too.
-            learns = config.ppo_epochs == 1 and len(groups) <= self.setup.update_size and not config.critic_dropout
+            learns = len(batches) == 1 and not config.critic_dropout
             if learns:
                 self.run.checkpoints.reached(step - 1, 0)  # here, as a checkpoint holds no gradient
-            critic_means = self._set_values(self.critic, groups, baseline, learns=learns)
+            critic_means = self._set_values(self.critic, parts, baseline, learns=learns)
         set_advantages(groups, config, baseline, self._kl.coefficient)
-        for batch in self._mini_batches(groups, step)[len(self._updates) :]:
+        for batch in batches[len(self._updates) :]:
             if critic_means is None:
                 self.run.checkpoints.reached(step - 1, len(self._updates))
             self._updates.append(self._update(batch, baseline, critic_means))
@@ -122,12 +146,12 @@ class PPOLearner:
             episode.parts = torch.tensor(answer.parts)
         self.monitor.forget_rewards()
 
-    def _start_baseline(self, groups: Sequence[Group]) -> float:
+    def _start_baseline(self, parts: Sequence[Sequence[Group]]) -> float:
         """Take it from the first pool, and move the critic to the same level before it learns."""
         self.first_pool = self.maker.scored_answers(self.episodes)
         self._reward_baseline = baseline = fmean(answer.score for answer in self.first_pool)
         if self.critic:
-            self._set_values(self.critic, groups, baseline, learns=False)
+            self._set_values(self.critic, parts, baseline, learns=False)
             # A reward model, which the critic may start as, is read on the last token.
             is_reward = self.maker.scorer.mixture.weights == {MODEL: 1} and not self.config.reward_model_name_or_path
             last_values = (float(episode.values[episode.action_mask][-1]) for episode in self.episodes)
@@ -141,27 +165,61 @@ class PPOLearner:
         for episode in self.episodes:
             episode.values = episode.values - shift
 
+    def _set_log_probs(self, parts: Sequence[Sequence[Group]], is_on_policy: bool) -> None:
+        """The reference's, and the actor's unless its one training pass will give them in time."""
+        config = self.config
+        actor = self.maker.actor
+        readings: dict[PerToken, Callable[[], AbstractContextManager[Any]]] = {
+            "reference_log_probs": self.maker.reference
+        }
+        if not is_on_policy or config.has_kl_in_rewards or config.actor_dropout:
+            readings["log_probs"] = actor.weights.reading
+        for name, reading in readings.items():
+            self._read(name, actor, reading(), LogProbReader(name, config.temperature), parts)
+
     def _set_values(
-        self, critic: TrainedModel[ScalarModel], groups: Sequence[Group], baseline: float, learns: bool
+        self, critic: TrainedModel[ScalarModel], parts: Sequence[Sequence[Group]], baseline: float, learns: bool
     ) -> Metrics | None:
         """Give every rank's episodes their values. With `learns`, also keep the gradient and return the means."""
         objective = ValueObjective(self.config, baseline, self._kl.coefficient)
+        if not learns:
+            self._read("values", critic, critic.weights.reading(), objective, parts)
+            return None
+        (rows,) = parts
         size = self.config.per_device_training_batch_size
-        means = None
-        if learns:
-            means = accumulate(critic, objective, groups, size)
-        else:
-            with self.run.stopwatch.timing("scoring"):
-                measure(critic, objective, groups, size, gather_once=True)
-        values = critic.ranks.merge({str(at): each.values for at, each in enumerate(self.episodes) if len(each.values)})
-        for at, episode in enumerate(self.episodes):
-            episode.values = values[str(at)]
+        means = accumulate(critic, objective, rows, size)
+        self._share("values", own_passes(critic, objective, rows, size))
         return means
 
+    def _read(
+        self,
+        name: PerToken,
+        trained: TrainedModel[Any],
+        reading: AbstractContextManager[Any],
+        objective: Objective[Group],
+        parts: Sequence[Sequence[Group]],
+    ) -> None:
+        """Have `objective` set a field of every episode, in the passes in which `trained` would learn from `parts`."""
+        size = self.config.per_device_training_batch_size
+        passes = [batch for rows in parts for batch in own_passes(trained, objective, rows, size)]
+        with self.run.stopwatch.timing("scoring"), reading as model:
+            for batch in passes:
+                rehearse(trained, model, objective, batch)
+        self._share(name, passes)
+
+    def _share(self, name: PerToken, passes: Sequence[Sequence[Group]]) -> None:
+        """Every episode takes that field from the rank that had it in one of its `passes`."""
+        own = {id(episode) for batch in passes for group in batch for episode in group}
+        found = {str(at): getattr(episode, name) for at, episode in enumerate(self.episodes) if id(episode) in own}
+        merged = self.run.ranks.merge(found)
+        for at, episode in enumerate(self.episodes):
+            setattr(episode, name, merged[str(at)])
+
     def _mini_batches(self, groups: Sequence[Group], step: int) -> list[list[Group]]:
-        """The rows of each update, through all the epochs."""
+        """The rows of each update, through all the epochs. Where passes must match, the first epoch's come again."""
         pool = MiniDataset(1, self.setup.update_size)  # the rollout gives all its generation batches at once
-        seeds = [(self.config.seed, step, epoch) for epoch in range(self.config.ppo_epochs)]
+        epochs = [0] * self.config.ppo_epochs if self.maker.passes_must_match else range(self.config.ppo_epochs)
+        seeds = [(self.config.seed, step, epoch) for epoch in epochs]
         return [batch for seed in seeds for batch in pool.reshuffle([groups], seed)]
 
     def _update(self, rows: Sequence[Group], baseline: float, critic_means: Metrics | None) -> Metrics:
@@ -169,7 +227,11 @@ class PPOLearner:
         config = self.config
         actor = self.maker.actor
         size = config.per_device_training_batch_size
-        means = accumulate(actor, PolicyObjective(config, self._kl.coefficient, actor.ranks.device), rows, size)
+        policy = PolicyObjective(config, self._kl.coefficient, actor.ranks.device)
+        lacks_log_probs = not len(self.episodes[0].log_probs)
+        means = accumulate(actor, policy, rows, size)
+        if lacks_log_probs:
+            self._share("log_probs", own_passes(actor, policy, rows, size))
         if self.setup.text:
             text = text_rows(self.setup.text, config.seed, self._text_blocks_taken, len(rows))
             self._text_blocks_taken += len(rows)
@@ -195,6 +257,7 @@ class PPOLearner:
             **{name: fmean(update[name] for update in self._updates) for name in self._updates[0]},
             **self.maker.scorer.means(self.maker.scored_answers(self.episodes)),
             **answer_metrics(stats),
+            **_mismatch(EpisodeBatch(groups)),
             "reward_spread": self._spread([episode.score for episode in self.episodes]),
             "kl_coef": self._kl.coefficient,
             "learning_rate": self._learning_rate,
@@ -232,3 +295,9 @@ class PPOLearner:
         for each in self.episodes:
             # As literals, so that no control character in the text reaches the terminal.
             logger.info("  step %d, score %.3f: %r -> %r", step, each.score, decode(each.prompt), decode(each.answer))
+
+
+def _mismatch(pool: EpisodeBatch) -> Metrics:
+    if not pool.has("sampling_log_probs"):
+        return {}
+    return mismatch_metrics(pool.padded("log_probs")[pool.mask], pool.padded("sampling_log_probs")[pool.mask])
