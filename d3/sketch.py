@@ -1,11 +1,13 @@
 """A seeded sparse Johnson-Lindenstrauss projection: each coordinate goes, with a sign, to one of k buckets."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 _CHUNK = 2**20
+_SUMS_PER_COPY = 2**23
 
 
 class Sketch:
@@ -24,16 +26,19 @@ class Sketch:
 
     def __call__(self, tensors: Iterable[Tensor]) -> Tensor:
         """[k] in float64, on the CPU. Vectors are comparable if their tensors have the same shapes and order."""
-        total = self._signs.new_zeros(self._dim, dtype=torch.float64)
+        total = torch.zeros(self._dim, dtype=torch.float64)
         generator = torch.Generator().manual_seed(self._seed + 1)
-        for tensor in tensors:
-            for chunk in tensor.reshape(-1).split(_CHUNK):
-                values = chunk.to(self._signs.device) * self._signs[: len(chunk)]
-                sums = values.new_zeros(self._dim).index_add_(0, self._buckets[: len(chunk)], values)
+        chunks = (self._bucket_sums(chunk) for tensor in tensors for chunk in tensor.reshape(-1).split(_CHUNK))
+        # The shuffles are drawn on the host, and each copy waits for the device. So many chunks' sums go in one copy.
+        while batch := list(islice(chunks, max(1, _SUMS_PER_COPY // self._dim))):
+            for sums in torch.stack(batch).cpu():
                 shuffle = torch.randperm(self._dim, generator=generator)
-                flips = signs((self._dim,), generator)
-                total += sums[shuffle.to(sums.device)] * flips.to(sums.device)
-        return total.cpu()
+                total += sums[shuffle] * signs((self._dim,), generator)
+        return total
+
+    def _bucket_sums(self, chunk: Tensor) -> Tensor:
+        values = chunk.to(self._signs.device) * self._signs[: len(chunk)]
+        return values.new_zeros(self._dim).index_add_(0, self._buckets[: len(chunk)], values)
 
 
 def signs(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
