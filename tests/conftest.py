@@ -11,6 +11,7 @@ import overheads
 import pytest
 import tiny
 import transformers
+from optional_packages import SkippingModule
 
 from data_utils import create_prompt_dataset
 from data_utils.sources import registry
@@ -18,6 +19,10 @@ from data_utils.sources import registry
 # A shell's background job starts with Ctrl-C ignored, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 overheads.cache_entry_points()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippingModule.from_parent(parent, path=module_path)
 
 
 def pytest_collection_modifyitems(items):

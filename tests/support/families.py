@@ -10,7 +10,9 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer
 
-TEMPLATES = Path(importlib.util.find_spec("trl").submodule_search_locations[0], "chat_templates")
+if not (_TRL := importlib.util.find_spec("trl")):  # its import is slow, and only its files are needed
+    raise ModuleNotFoundError(name="trl")
+TEMPLATES = Path(_TRL.submodule_search_locations[0], "chat_templates")
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 WEATHER = {
     "type": "function",
