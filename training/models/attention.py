@@ -71,7 +71,7 @@ class PackedAttention:
             if segment.trunk is not None:
                 seen = [torch.cat([each[segment.trunk][: segment.shared], each[index]]) for each in (keys, values)]
             q, k, v = (states.transpose(0, 1)[None] for states in (queries[index], *seen))
-            outputs.append(self._row_attention(q, k, v, rule)[0].transpose(0, 1))
+            outputs.append(self._row_attention(q, k, v, rule).squeeze(0).transpose(0, 1))
         return torch.cat(outputs)
 
     def variable_length(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
@@ -173,7 +173,7 @@ def _attend(
     reach = reach_of(module)
     if attention_mask is not None or reach is None:
         raise NotImplementedError("its attention builds a mask of its own")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     rule = AttentionRule(query.shape[2] ** -0.5 if scaling is None else scaling, reach, softcap, s_aux, dropout)
     return attention_plan(query, key, value, rule)[None], None
 

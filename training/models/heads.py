@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from training.models.fast.products import add_product, fp32_product
+from training.models.fast.products import add_product, fp32_product, product
 
 LOGITS_PER_CHUNK = 2**24
 # Each chunk reads the weights and adds to their gradient. A GPU needs about a thousand rows to hide that.
@@ -217,7 +217,7 @@ class _Gradients:
         """`slopes` is the loss's gradient in the log-probs of the whole pass, [positions]."""
         rows = softmax.rows
         logits_gradient = softmax.logits_gradient(slopes[rows])
-        torch.mm(logits_gradient, self._weight, out=self.hidden[rows])
+        self.hidden[rows] = product(logits_gradient, self._weight)
         if self._tokens is not None:
             self.shifts[rows] = logits_gradient[:, self._tokens]
         if self._needs_weight:

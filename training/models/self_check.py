@@ -17,6 +17,7 @@ from training.errors import UserError, first_line
 from training.models.attention import IMPLEMENTATION
 from training.models.blocks import blocks_of
 from training.models.fast.layers import add_fast_layers, remove_fast_layers
+from training.models.fast.linear import use_faster_library
 from training.models.mixers import keep_rows_apart, mixers_of
 from training.models.reach import SURVEY, reach_of, set_reach
 from training.models.wrappers import LanguageModel, WrappedModel
@@ -41,6 +42,7 @@ def choose_path(model: WrappedModel, longest: int, name: str, quiet: bool = Fals
         model.has_usual_head = model.packed or _has_usual_head(model)
         if not model.decodes_packed:
             _check_plain_pass(model, name)
+    use_faster_library(model.transformer)
     if model.packed:
         model.set_attention(IMPLEMENTATION)
         with _steady_routing(model):
@@ -56,6 +58,7 @@ def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
     model.has_window = checked.has_window
     model.has_usual_head = checked.has_usual_head
     model.masks_left_padding = checked.masks_left_padding
+    use_faster_library(model.transformer)
     if model.packed:
         model.set_attention(IMPLEMENTATION)
         for name, module in checked.named_modules():

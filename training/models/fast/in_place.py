@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
-from transformers.pytorch_utils import Conv1D
 
-from training.models.fast.products import add_product
+from training.models.fast.linear import linear, linear_layers
 from training.models.heads import LogProbHead
 
 
@@ -24,48 +23,20 @@ def accumulate_in_place(model: nn.Module) -> None:
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad_dtype = torch.float32
             parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+    for layer in linear_layers(model):
+        layer.forward = partial(linear, layer, in_place=True)
     module: Any
     for module in model.modules():
         if isinstance(module, LogProbHead):
             module.accumulates_in_place = True
-        elif (kind := type(module)) in (nn.Linear, Conv1D):
-            module.forward = partial(_linear, module)
-        elif kind is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq):
+        elif type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq):
             module.forward = partial(_embedding, module)
-
-
-def _linear(layer: Any, hidden: Tensor) -> Tensor:
-    if not torch.is_grad_enabled() or layer.weight.grad is None:
-        return type(layer).forward(layer, hidden)
-    weight = layer.weight
-    gradient = layer.weight.grad
-    if isinstance(layer, Conv1D):
-        weight = weight.T
-        gradient = gradient.T
-    return _Linear.apply(hidden.flatten(0, -2), weight, layer.bias, gradient).unflatten(0, hidden.shape[:-1])
 
 
 def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or layer.weight.grad is None:
         return nn.Embedding.forward(layer, ids)
     return _Embedding.apply(layer.weight, ids, layer)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        ctx.gradient = gradient
-        return functional.linear(hidden, weight, bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
-        needed = ctx.needs_input_grad
-        add_product(ctx.gradient, upstream.T, hidden)
-        bias_gradient = upstream.sum(dim=0, dtype=torch.float32) if needed[2] else None
-        return upstream @ weight if needed[0] else None, None, bias_gradient, None
 
 
 class _Embedding(torch.autograd.Function):

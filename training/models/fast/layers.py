@@ -93,11 +93,9 @@ def _only_at(wanted: Tensor, forward: Callable[[Tensor], Tensor], hidden: Tensor
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Over the last dimension of `hidden`, [..., width]."""
-    if hidden.dtype != torch.float32 or hidden.is_cuda:  # CUDA has a fused kernel
+    if not hidden.is_cpu:  # CUDA has a fused kernel
         return functional.rms_norm(hidden, hidden.shape[-1:], weight, epsilon)
-    if torch.is_grad_enabled():
-        return _RMSNorm.apply(hidden, weight, epsilon)
-    return (hidden * _inverse_rms(hidden, epsilon)).mul_(weight)
+    return _RMSNorm.apply(hidden, weight, epsilon) if torch.is_grad_enabled() else _normed(hidden, weight, epsilon)[0]
 
 
 def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -110,9 +108,12 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
     return _Gate.apply(gate, up) if torch.is_grad_enabled() else functional.silu(gate).mul_(up)
 
 
-def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
-    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
-    return squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """And the inverse RMS. Both are computed in fp32."""
+    wide = hidden.float()
+    squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+    scale = squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+    return (wide * scale).mul_(weight).to(hidden.dtype), scale
 
 
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -129,14 +130,14 @@ def _rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _inverse_rms(hidden, epsilon)
+        output, scale = _normed(hidden, weight, epsilon)
         ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden, weight, scale = ctx.saved_tensors
+        hidden, weight, scale, upstream = (each.float() for each in (*ctx.saved_tensors, upstream))
         products = (upstream * hidden).flatten(0, -2)
         weight_gradient = scale.flatten() @ products
         along = (products @ weight).view_as(scale)

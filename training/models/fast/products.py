@@ -1,16 +1,28 @@
-"""Matrix products with an fp32 result, whatever the precision of their factors."""
+"""Matrix products: through a CPU's faster library, and with an fp32 result from half-precision factors."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 
 import torch
 from torch import Tensor
 
 # A CPU converts between precisions in blocks of this many numbers, which stay in its cache.
 _BLOCK = 2**20
+# With fewer multiplications, oneDNN does not win back the millisecond in which it builds a kernel for the shape.
+_LEAST_FOR_ONE_DNN = 2**22
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` of two matrices, in their precision."""
+    with faster_library(left, right):
+        return left @ right
 
 
 def fp32_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, which is never rounded to half precision."""
     if left.dtype == torch.float32:
-        return left @ right
+        return product(left, right)
     if not left.is_cpu:
         return torch.mm(left, right, out_dtype=torch.float32)
     result = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
@@ -23,7 +35,7 @@ def fp32_product(left: Tensor, right: Tensor) -> Tensor:
             rounded = left @ block
             part.copy_(rounded).add_(rounded.addmm_(left, block, beta=-1))
         else:
-            part.copy_(left @ block.float())
+            part.copy_(product(left, block.float()))
     return result
 
 
@@ -34,7 +46,8 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
             return fp32_product(left, right)
         total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
     if left.dtype == torch.float32:
-        return total.addmm_(left, right)
+        with faster_library(left, right):
+            return total.addmm_(left, right)
     if not left.is_cpu:
         return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     rows = _lines_per_block(right.shape[1])
@@ -43,10 +56,42 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total
 
 
+@cache
+def mkl_is_slow() -> bool:
+    """MKL, which multiplies PyTorch's fp32 matrices, leaves AVX-512 unused on AMD's CPUs. Only they have SSE4a."""
+    capabilities = torch.cpu.get_capabilities()
+    if not (capabilities.get("sse4a") and torch.backends.mkl.is_available()) or capabilities.get("amx_bf16"):
+        return False
+    # Of 1 + 2**-20 any lower precision leaves 1.
+    factor = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    with through_one_dnn():
+        return _has_bf16_instructions() and bool((factor @ torch.ones_like(factor).triu())[:, 0].eq(factor[0]).all())
+
+
+@contextmanager
+def through_one_dnn() -> Iterator[None]:
+    """Only where `mkl_is_slow`. PyTorch gives oneDNN the fp32 products that it may round, which it does only on AMX."""
+    backend = torch.backends.mkldnn
+    before = backend.enabled, backend.matmul.fp32_precision
+    backend.enabled = True  # type: ignore[assignment]
+    backend.matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        backend.enabled, backend.matmul.fp32_precision = before
+
+
+def faster_library(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
+    """Around the product of these two, [..., inputs] and [inputs, outputs]."""
+    is_large = left.numel() * right.shape[1] >= _LEAST_FOR_ONE_DNN
+    suits = is_large and left.is_cpu and left.dtype == torch.float32 and mkl_is_slow()
+    return through_one_dnn() if suits else nullcontext()
+
+
 def _lines_per_block(length: int) -> int:
     return max(1, _BLOCK // max(1, length) // 256) * 256
 
 
+@cache
 def _has_bf16_instructions() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -1,0 +1,90 @@
+"""Causal attention from plain products, a block of queries at a time, for the CPUs on which MKL is slow.
+
+PyTorch's fused kernel multiplies through MKL, and skips none of the masked scores within 512 keys.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from training.models.fast.products import mkl_is_slow, through_one_dnn
+
+_BLOCK = 64
+# The weights of later queries are computed again for the backward pass, or memory would grow with a row's square.
+_KEPT_KEYS = 512
+_LEAST_MULTIPLICATIONS = 2**21
+
+
+def suits_blockwise(query: Tensor, key: Tensor) -> bool:
+    """Whether `blockwise_attention` is faster than the fused kernel."""
+    is_large = query.numel() * key.shape[2] >= _LEAST_MULTIPLICATIONS
+    return is_large and query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and mkl_is_slow()
+
+
+def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """[1, heads, tokens, dim] in and out. The queries are those of the row's end, and may have more heads."""
+    query, key, value = (states.squeeze(0) for states in (query, key, value))
+    grouped = query.unflatten(0, (len(key), -1)).transpose(1, 2)
+    output = _Attention.apply(grouped, key, value, scale, torch.is_grad_enabled())
+    return output.flatten(1, 2).transpose(0, 1)[None]
+
+
+def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, int]]:
+    """Each block's queries, and how many keys it sees. Most counts are multiples of the block, so shapes recur."""
+    keys = key.shape[1]
+    shared = keys - query.shape[1]
+    for start, stop in pairwise([shared, *range(shared + _BLOCK - shared % _BLOCK, keys, _BLOCK), keys]):
+        yield slice(start - shared, stop - shared), stop
+
+
+@cache
+def _mask(size: int) -> Tensor:
+    return torch.full((size, size), -torch.inf, device="cpu").triu(1)[:, None]
+
+
+def _weights(query: Tensor, scaled_key: Tensor) -> Tensor:
+    """[key heads, queries * group, keys]. The scores are fp32, as in the fused kernel."""
+    count = query.shape[1]
+    scores = torch.bmm(query.float().flatten(1, 2), scaled_key.mT)
+    scores.unflatten(1, (count, -1))[..., -count:].add_(_mask(count))
+    return scores.softmax(dim=2).to(query.dtype)
+
+
+class _Attention(torch.autograd.Function):
+    """Queries are [key heads, tokens, group, dim], keys and values [key heads, tokens, dim]."""
+
+    @staticmethod
+    @through_one_dnn()
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, keeps: bool) -> Tensor:
+        heads, tokens, group, _ = query.shape
+        output = query.new_empty(tokens, heads, group, value.shape[2])
+        scaled_key = key.float() * scale
+        kept = []
+        for rows, seen in _blocks(query, key):
+            weights = _weights(query[:, rows], scaled_key[:, :seen])
+            output[rows] = torch.bmm(weights, value[:, :seen]).unflatten(1, (-1, group)).transpose(0, 1)
+            kept.append(weights if keeps and seen <= _KEPT_KEYS else None)
+        ctx.save_for_backward(query, key, value, *kept)
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    @once_differentiable
+    @through_one_dnn()
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *kept = ctx.saved_tensors
+        query_gradient = torch.empty_like(query)
+        key_gradient, value_gradient = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
+        for (rows, seen), saved in zip(_blocks(query, key), kept, strict=True):
+            weights = _weights(query[:, rows], key[:, :seen].float() * ctx.scale) if saved is None else saved
+            slopes = upstream[rows].transpose(0, 1).flatten(1, 2)
+            value_gradient[:, :seen].add_(torch.bmm(weights.mT, slopes))
+            slopes = torch._softmax_backward_data(torch.bmm(slopes, value[:, :seen].mT), weights, 2, weights.dtype)
+            query_gradient[:, rows] = torch.bmm(slopes, key[:, :seen]).unflatten(1, (-1, query.shape[2]))
+            key_gradient[:, :seen].add_(torch.bmm(slopes.mT, query[:, rows].flatten(1, 2)))
+        return query_gradient.mul_(ctx.scale), key_gradient.mul_(ctx.scale), value_gradient, None, None
