@@ -173,13 +173,17 @@ def recording_the_actor(folder):
     """Saves the actor's whole weights as they are at the start and at each update of its average."""
     history, create, update = [], MovingAverage.__init__, MovingAverage.update
 
-    def record(average):
-        if (model := average._trained.weights.on_host()) is not None:
+    trained = []
+
+    def record():
+        if (model := trained[0].weights.on_host()) is not None:
             history.append({name: value.clone() for name, value in model.transformer.named_parameters()})
 
     with (
-        mock.patch.object(MovingAverage, "__init__", lambda self, *given: create(self, *given) or record(self)),
-        mock.patch.object(MovingAverage, "update", lambda self: update(self) or record(self)),
+        mock.patch.object(
+            MovingAverage, "__init__", lambda *given: create(*given) or trained.append(given[1]) or record()
+        ),
+        mock.patch.object(MovingAverage, "update", lambda self: update(self) or record()),
     ):
         yield
     if history:

@@ -125,6 +125,8 @@ def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:
     names = [name for name in _DERIVED if getattr(config, name, 0) is None and earlier.get(name) is not None]
     if not getattr(config, "has_critic", True):
         names = [name for name in names if name != "cliprange_reward"]
+    if getattr(config, "dtype", None) == "auto" and "dtype" in earlier:
+        names.append("dtype")
     return replace(config, **{name: earlier[name] for name in names})
 
 

@@ -35,7 +35,7 @@ def _lora_learning_rate(whose: str) -> Any:
 class EngineSettings(Settings):
     """What holds for all of a stage's models."""
 
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 where that is faster, else fp32")
     ds_config_dir: str | None = setting(
         None, "folder of zero0.json to zero3.json and hybrid_engine.json (default: ./ds_configs, else the shipped ones)"
     )

@@ -95,6 +95,10 @@ class EngineConfig:
         # DeepSpeed's default of 1000 steps is longer than many runs here, in which the scale would never recover.
         values["fp16"] = {"loss_scale_window": 100} | values.get("fp16", {}) | {"enabled": dtype == "fp16"}
         values["bf16"] = values.get("bf16", {}) | {"enabled": dtype == "bf16", "check_grad_overflow": True}
+        if dtype != "fp32":  # gradients are summed in fp32, over passes and over ranks
+            values.setdefault("communication_data_type", "fp32")
+            if self.stage:
+                values["data_types"] = {"grad_accum_dtype": "fp32"} | values.get("data_types", {})
         return values
 
     def settle_output_limit(self, longest: int) -> None:
@@ -127,9 +131,11 @@ def engine_config(settings: RunSettings, role: Role) -> EngineConfig:
     for key in _NOT_OFFERED:
         if lookup(given, key) and (key, lookup(given, key)) != ("sequence_parallel_size", 1):
             raise UserError(f'{path} sets "{key}", which d3-rlhf does not offer. Remove it from the file.')
-    if lookup(given, "data_types.grad_accum_dtype") and role.zero_stage < 2:
-        raise UserError(f'"grad_accum_dtype" in {path} needs ZeRO-2 or ZeRO-3. Remove it from the file.')
     values = {key: value for key, value in given.items() if key not in _SET_BY_FLAGS}
+    if role.zero_stage < 2 and (summed_in := lookup(given, "data_types.grad_accum_dtype")):
+        if summed_in != "fp32":
+            raise UserError(f'"grad_accum_dtype" in {path} needs ZeRO-2 or ZeRO-3. Remove it from the file.')
+        values["data_types"] = {key: value for key, value in given["data_types"].items() if key != "grad_accum_dtype"}
     values |= {"fp16": given.get("fp16", {}), "bf16": given.get("bf16", given.get("bfloat16", {}))}
     values["zero_optimization"] = _zero_section(path, given.get("zero_optimization", {}), role, settings.offload)
     values |= {

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from training.engine.migration import stored_name
 from training.engine.trained_model import TrainedModel
-from training.models.shards import is_sharded
+from training.models.shards import is_sharded, whole_shape
 
 
 class MovingAverage:
     def __init__(self, trained: TrainedModel[Any], decay: float) -> None:
-        self._trained = trained
         self._ranks = trained.ranks
         self._decay = decay
         self._parameters: dict[str, Any] = {
             name: parameter for name, parameter in trained.model.named_parameters() if parameter.requires_grad
         }
+        self._names = {parameter: name for name, parameter in self._parameters.items()}
         device = "cpu" if trained.config.offloads("optimizer") else self._ranks.device
         # In fp32: bf16 would round away the small share that each update adds.
         self._slices = {
@@ -33,24 +33,11 @@ class MovingAverage:
         for name, average in self._slices.items():
             average.lerp_(self._own_slice(self._parameters[name]).to(average), 1 - self._decay)
 
-    def overwrite_model(self) -> None:
-        """Make the average the model's weights, for saving. All ranks call it together."""
-        self._exchange()
-        self._trained.restore_weights = self._exchange
-
-    def _exchange(self) -> None:
-        """The slices take the model's weights in turn, so a second call puts those back."""
-        ranks = self._ranks
-        self._trained.engine.empty_partition_cache()  # ZeRO-3 keeps small weights gathered
-        for name, average in self._slices.items():
-            parameter = self._parameters[name]
-            weights = self._own_slice(parameter).clone()
-            if is_sharded(parameter):
-                parameter.ds_tensor.data.copy_(average)
-            else:
-                whole = torch.cat(ranks.gather_over_replicas(average))
-                parameter.data.copy_(whole[: parameter.numel()].view_as(parameter))
-            average.copy_(weights)
+    def of(self, parameter: Any) -> Tensor:
+        """Its average, unsharded. All ranks call it together."""
+        shape = whole_shape(parameter)
+        whole = torch.cat(self._ranks.gather_over_replicas(self._slices[self._names[parameter]]))
+        return whole[: math.prod(shape)].view(shape)
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         save_file(self._slices, self._file(folder, self._ranks.replica))
@@ -62,7 +49,7 @@ class MovingAverage:
         for name, average in self._slices.items():
             whole = torch.cat([file.get_tensor(stored_name(name, stored)) for file in files])
             parameter = self._parameters[name]
-            average.copy_(self._cut(whole[: parameter.ds_numel if is_sharded(parameter) else parameter.numel()]))
+            average.copy_(self._cut(whole[: math.prod(whole_shape(parameter))]))
 
     def _file(self, folder: Path, replica: int) -> Path:
         return folder / f"replica-{replica}-part-{self._ranks.rank % self._ranks.tensor_size}.safetensors"

@@ -1,9 +1,7 @@
 """AdamW and its learning-rate schedule."""
 
 import logging
-import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -59,32 +57,6 @@ class ScheduledAdamW:
         for state in self.optimizer.state.values():
             if "step" in state:  # that loader also gives them one counter, which each would advance
                 state["step"] = state["step"].clone()
-
-
-@torch.no_grad()
-def multi_tensor_step(wrapper: Any) -> None:
-    """The step of DeepSpeed's `FP16_UnfusedOptimizer`, which ZeRO-0 uses in half precision.
-
-    Its own launches twenty kernels for each weight, and waits for the device once for each.
-    """
-    weights = [weight for group in wrapper.fp16_groups for weight in group]
-    masters = [master for group in wrapper.fp32_groups for master in group]
-    norms = torch._foreach_norm([each.grad for each in weights if each.grad is not None], 2, dtype=torch.float32)
-    norm = float(torch.stack(norms).norm())
-    wrapper.overflow = not math.isfinite(norm)
-    if not wrapper.overflow:
-        gradients = [torch.empty_like(master) for master in masters]
-        torch._foreach_copy_(
-            gradients, [torch.zeros_like(each) if each.grad is None else each.grad for each in weights]
-        )
-        if (scale := wrapper.unscale_and_clip_grads(norm, apply_scale=False)) != 1:
-            torch._foreach_mul_(gradients, 1 / scale)
-        for master, gradient in zip(masters, gradients, strict=True):
-            master.grad = gradient
-        wrapper.optimizer.step()
-        wrapper.optimizer.zero_grad()
-        torch._foreach_copy_(weights, masters)
-    wrapper._update_scale(wrapper.overflow)
 
 
 def _schedule(peak: float, settings: RunSettings, total_steps: int) -> Callable[[int], float]:

@@ -12,8 +12,9 @@ import torch
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.roles import Role
 from training.engine.ds_config import EngineConfig, tensor_parallel_section
+from training.engine.precision import DTYPE_NAMES
 from training.engine.ranks import Ranks
-from training.engine.runtime import DTYPE_NAMES, initialize, without_prints
+from training.engine.runtime import initialize, without_prints
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
 from training.models.blocks import recompute_in_backward

@@ -60,6 +60,13 @@ class Ranks:
         distributed.all_reduce(total)
         return total
 
+    def total_over_parts(self, own: Tensor) -> float:
+        """The sum of a replica's scalars, which are the same in every replica. All ranks get the very same number."""
+        total = own.double() / self.replicas
+        if self.size > 1:
+            distributed.all_reduce(total)
+        return float(total)
+
     def max(self, value: int) -> int:
         if self.size == 1:
             return value

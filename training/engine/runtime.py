@@ -23,10 +23,10 @@ import torch.distributed as distributed
 from training.engine.ranks import Ranks, wait_at
 from training.engine.rendezvous import meet, rank_environment
 from training.errors import UserError, first_line
+from training.models.overriding import overriding
 
 logger = logging.getLogger(__name__)
 
-DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SECONDS_BEFORE_COMPILE_NOTICE = 5
 _SECONDS_FOR_GLOO_TO_LET_GO = 0.1
 _COMPILE_NOTICE = (
@@ -54,6 +54,14 @@ def without_prints() -> Iterator[None]:
     """DeepSpeed prints past its logger while it starts."""
     with contextlib.redirect_stdout(sys.stdout if logger.isEnabledFor(logging.DEBUG) else io.StringIO()):
         yield
+
+
+def with_zero_optimizer(stage: int) -> contextlib.AbstractContextManager[None]:
+    """For ZeRO-1 with fp32 sums of bf16 gradients DeepSpeed would take another, whose checkpoints differ."""
+    library = load_deepspeed().runtime.engine
+    if stage != 1:
+        return contextlib.nullcontext()
+    return overriding(library.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: library.ZERO_OPTIMIZATION)
 
 
 def rollout_library() -> Any:
@@ -124,18 +132,6 @@ def _start_group() -> Ranks:
         # shutting down, they abort the process. Destroying the group does not end them while DeepSpeed refers to it.
         atexit.register(time.sleep, _SECONDS_FOR_GLOO_TO_LET_GO)
     return ranks
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """What `--dtype` means on this device."""
-    native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    if name == "bf16" and not native:
-        raise UserError("This GPU has no bf16. Use --dtype fp16 or fp32.")
-    if name == "fp16" and not load_deepspeed().get_accelerator().is_fp16_supported():
-        raise UserError(f"DeepSpeed finds no fp16 arithmetic on this {device.type}. Use --dtype fp32 or bf16.")
-    if name == "auto":
-        name = "bf16" if device.type == "cuda" and native else "fp32"
-    return next(dtype for dtype, short in DTYPE_NAMES.items() if short == name)
 
 
 def _start_backend(deepspeed: Any) -> None:

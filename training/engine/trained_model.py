@@ -4,26 +4,27 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Generic
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from training.config.roles import Role
 from training.config.run import RunSettings
 from training.engine import engine_files
 from training.engine.ds_config import EngineConfig
 from training.engine.kernels import without_kernels
-from training.engine.optimizer import ScheduledAdamW, multi_tensor_step
+from training.engine.optimizer import ScheduledAdamW
+from training.engine.precision import DTYPE_NAMES
 from training.engine.ranks import Ranks
-from training.engine.runtime import DTYPE_NAMES, initialize, seeded
+from training.engine.runtime import initialize, load_deepspeed, seeded, with_zero_optimizer
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
+from training.engine.zero0 import Zero0
 from training.errors import UserError, see
-from training.models.fast.in_place import accumulate_in_place
 from training.models.overriding import overriding
+from training.models.rounding import UnbiasedCopies
 from training.models.router import Routers
 
 logger = logging.getLogger(__name__)
@@ -55,22 +56,11 @@ class TrainedModel(Generic[Model]):
         self._dtype = DTYPE_NAMES[self.model.transformer.dtype]
         self._adam = ScheduledAdamW(self.model, role, settings, total_steps)
         self._steps = self._passes = self._faults = 0  # steps count the skipped ones too
-        self.restore_weights: Callable[[], None] | None = None  # set while other weights stand in, to be saved
-        with without_kernels() if config.hybrid else nullcontext():
+        with without_kernels() if config.hybrid else nullcontext(), with_zero_optimizer(config.stage):
             self.engine = initialize(self.model, config.in_precision(self._dtype), self._adam.optimizer)
         self._adam.forget_trial_step()
         self.model.eval()
-        if config.stage == 0 and ranks.replicas == 1:
-            # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
-            self.engine.enable_backward_allreduce = False
-        if config.stage == 0 and self._dtype != "fp32" and ranks.tensor_size == 1:
-            self.engine.optimizer.step = functools.partial(multi_tensor_step, self.engine.optimizer)
-        self._owns_gradient = config.stage == 0 and self._dtype == "fp32" and ranks.tensor_size == 1
-        if self._owns_gradient:
-            self.engine.clip_fp32_gradients = lambda: None  # one norm serves both the clip and our check
-        if self._owns_gradient and ranks.device.type == "cpu":
-            accumulate_in_place(self.model)
-            self.engine.zero_grad = functools.partial(self.model.zero_grad, set_to_none=False)
+        self._zero0 = None if config.stage else Zero0(self.engine, ranks)
         if ranks.tensor_size > 1:
             self.engine.first_dataloader_check.remove()  # it sends pickles, and our rows follow from the seed
             check_split(weights, f"the {name}", ranks)
@@ -119,7 +109,8 @@ class TrainedModel(Generic[Model]):
         @functools.cache
         def applies() -> bool:
             nonlocal gradient_is_finite
-            gradient_is_finite = self._check_and_clip()
+            # In any other case the gradient has been checked and clipped before Adam is reached.
+            gradient_is_finite = self._zero0.clip() if self._zero0 and self._dtype == "fp32" else True
             return gradient_is_finite and math.isfinite(loss) and others_agree()
 
         def gated(update: Callable[[], Any] = optimizer.step) -> None:
@@ -127,9 +118,11 @@ class TrainedModel(Generic[Model]):
                 update()
 
         self._adam.set_rates()
+        if self._zero0:
+            self._zero0.fill_gradients()
         try:
             # DeepSpeed reduces and checks the gradient inside its step, and reaches Adam only if all is well.
-            with overriding(optimizer, "step", gated):
+            with overriding(optimizer, "step", gated), self._refreshing_weights():
                 self.engine.step()
         except Exception as error:
             if "loss scale already at minimum" not in str(error):
@@ -142,11 +135,16 @@ class TrainedModel(Generic[Model]):
         self._count_faults(loss, gradient_is_finite)
         return applied
 
+    def master(self, parameter: nn.Parameter) -> Tensor | None:
+        """The unsharded fp32 copy of a trained half-precision weight. All ranks call it together."""
+        if self._dtype == "fp32":
+            return None
+        if self._zero0:
+            return self._zero0.masters[parameter].data
+        return load_deepspeed().utils.safe_get_full_fp32_param(parameter)
+
     def save_state(self, folder: Path) -> dict[str, Any]:
         """Write weights and optimizer state. Returns the counters that `load_state` needs."""
-        if self.restore_weights:
-            self.restore_weights()
-            self.restore_weights = None
         engine_files.save(self.engine, folder)
         counts = {"steps": self._steps, "updates": self._adam.updates, "faults": self._faults}
         return counts | {"replicas": self.ranks.replicas}
@@ -155,7 +153,8 @@ class TrainedModel(Generic[Model]):
         """Resume, also from a checkpoint of another number of ranks."""
         reshards = self.config.stage > 0 and state["replicas"] != self.ranks.replicas
         if state["updates"] or not reshards:  # before the first update there is no state that could be cut
-            engine_files.load(self.engine, folder, self.ranks, reshards)
+            with self._refreshing_weights():
+                engine_files.load(self.engine, folder, self.ranks, reshards)
         self._adam.resume(state["updates"])
         self._steps = state["steps"]
         self._faults = state["faults"]
@@ -163,16 +162,9 @@ class TrainedModel(Generic[Model]):
     def close(self) -> None:
         self.engine.destroy()
 
-    def _check_and_clip(self) -> bool:
-        """Whether the gradient is finite."""
-        if self.config.stage > 0 or self._dtype != "fp32":
-            return True  # DeepSpeed has looked
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-        # A dot product is twice as fast as PyTorch's norm on a CPU, and rounds less.
-        norm = math.sqrt(sum(each.flatten().dot(each.flatten()) for each in gradients))
-        if self._owns_gradient and 0 < (limit := self.config.values["gradient_clipping"]) < norm:
-            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
-        return not self.ranks.any(not math.isfinite(norm))
+    def _refreshing_weights(self) -> AbstractContextManager[Any]:
+        """Around whatever makes ZeRO copy the master weights into the model."""
+        return UnbiasedCopies() if self.config.stage and self._dtype != "fp32" else nullcontext()
 
     def _count_faults(self, loss: float, gradient_is_finite: bool) -> None:
         # In fp16 an overflow is how the loss scale finds its level.

@@ -1,7 +1,7 @@
 """Reads a model whose weights are sharded or offloaded, without the engine that trains it."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
 from training.models.blocks import blocks_of
+from training.models.lora.layers import is_lora
 from training.models.shards import is_sharded
+from training.models.stored_weights import stored_weights
 from training.models.wrappers import WrappedModel
 
 Model = TypeVar("Model", bound=WrappedModel)
+# For a trained parameter, fp32 values to save in its place, if there are any. All ranks call it together.
+Finer = Callable[[nn.Parameter], Tensor | None]
 
 
 class _Pair(NamedTuple):
@@ -63,16 +67,29 @@ class Weights(Generic[Model]):
                 with _whole([own[name] for name in names]):
                     pass
 
-    def on_host(self) -> Model | None:
-        """A whole copy for rank 0 to save. No more than a block is gathered on a device at a time."""
+    def on_host(self, finer: Finer = lambda _: None) -> Model | None:
+        """A whole copy for rank 0 to save, no coarser than the files that the model came from.
+
+        No more than a block is gathered on a device at a time.
+        """
         copied = _weightless_copy(self.unsharded, torch.device("cpu"))
+        stored = stored_weights(copied.transformer)
         pairs = self._pairs(copied)
         groups = _names_by_block(copied, blocks_of(copied.transformer))
         in_blocks = {name for names in groups for name in names}
         for names in [*groups, *([name] for name in pairs if name not in in_blocks)]:
             with _whole([pairs[name].own for name in names]) as tensors:
-                for name, tensor in zip(names if self._ranks.is_main else (), tensors, strict=False):
-                    pairs[name].copy.data = tensor.cpu()
+                for name, tensor in zip(names, tensors, strict=True):
+                    own, target = pairs[name]
+                    exact = finer(own) if own.requires_grad else None
+                    value = tensor if exact is None else _joined(own, exact)
+                    if not self._ranks.is_main:
+                        continue
+                    if is_lora(name) or (own.dtype == torch.float32 and not stored.tensors):
+                        target.data = value.cpu()
+                    else:
+                        target.data = stored.restored(name.removeprefix("transformer."), value, own.dtype)
+        stored.restore_the_rest(copied.transformer)
         return copied if self._ranks.is_main else None
 
     def _pairs(self, target: Model) -> dict[str, _Pair]:
@@ -117,14 +134,14 @@ class Weights(Generic[Model]):
 def _whole(parameters: Sequence[nn.Parameter]) -> Iterator[Iterable[Tensor]]:
     sharded = list(filter(is_sharded, parameters))
     with load_deepspeed().zero.GatheredParameters(sharded, enabled=bool(sharded)):
-        yield [_joined(parameter) for parameter in parameters]
+        yield [_joined(parameter, parameter.data) for parameter in parameters]
 
 
-def _joined(parameter: Any) -> Tensor:
-    """All of a matrix that tensor parallelism has split."""
+def _joined(parameter: Any, values: Tensor) -> Tensor:
+    """All of a matrix that tensor parallelism has split, from this rank's `values` of it."""
     if not hasattr(parameter, "gather_params"):
-        return parameter.data
-    holder = nn.Parameter(parameter.data, requires_grad=False)  # AutoTP gathers in place
+        return values
+    holder = nn.Parameter(values, requires_grad=False)  # AutoTP gathers in place
     parameter.gather_params([holder])
     return holder.data
 

@@ -11,8 +11,8 @@ from data_utils.sources.synthetic import RULE, follows_rule, unseen_prompts
 from data_utils.tokenization.encoder import Encoder
 from data_utils.tokenization.prompts import PromptRenderer
 from training.config.commands import PPOConfig
+from training.engine.precision import choose_dtype
 from training.engine.ranks import Ranks
-from training.engine.runtime import choose_dtype
 from training.models.loading import ModelSource
 from training.models.saving import stop_ids
 from training.rollout.decoder import Decoder

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from training.config.evaluation import InferenceSettings, JudgingSettings
-from training.engine.runtime import choose_dtype
+from training.engine.precision import choose_dtype
 from training.errors import UserError
 from training.models.loading import ModelSource
 from training.rewards.classifier import TextRewardModel

@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig
 
 from training.config.export import ExportConfig
+from training.engine.precision import DTYPE_NAMES, DTYPES
 from training.errors import UserError
 from training.export.card import Card
 from training.export.destination import CARD, RECORD, FileDestination, FolderDestination
@@ -20,8 +20,6 @@ from training.models.seen_prompts import SeenPrompts
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def run_export(config: ExportConfig) -> Path:
     """Returns the folder or the file that it wrote."""
@@ -32,11 +30,11 @@ def run_export(config: ExportConfig) -> Path:
 
 
 def _precision(source: ModelSource) -> str:
-    """Rounding to fewer bits can undo most of a small update, such as DPO's, so it is never done unasked."""
-    if source.adapter and (trained := trained_precision(source.name)) in _DTYPES:
-        return str(trained)
+    """Nothing is rounded unasked."""
+    if source.adapter and (trained := trained_precision(source.name)) in DTYPES:
+        return DTYPE_NAMES[source.saved_dtype(DTYPES[str(trained)])]
     stored = source.config.dtype or source.config.get_text_config().dtype
-    return next((name for name, dtype in _DTYPES.items() if dtype == stored), "fp32")
+    return DTYPE_NAMES.get(stored, "fp32")
 
 
 def _export_merged(source: ModelSource, precision: str, config: ExportConfig) -> Path:
@@ -48,12 +46,12 @@ def _export_merged(source: ModelSource, precision: str, config: ExportConfig) ->
     logger.info("Exporting %s in %s", source.name, precision)
     with destination.writing() as folder:
         if source.score_count:
-            save_reward_model(source, _DTYPES[precision], folder)
+            save_reward_model(source, DTYPES[precision], folder)
             card.score_offset = source.score_offset
             card.has_auto_class = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         else:
             chat_format = source.chat_format()
-            model = load_language_model(source, _DTYPES[precision])
+            model = load_language_model(source, DTYPES[precision])
             card.stop_tokens = _names(source, stop_ids(model, chat_format))
             save_model(model, chat_format, folder)
         if seen_prompts:
@@ -75,7 +73,7 @@ def _export_gguf(source: ModelSource, precision: str, config: ExportConfig) -> P
     lineage = Tracer().trace(source.name)
     logger.info("Exporting %s in %s", source.name, precision)
     with destination.writing() as folder:
-        model = load_language_model(source, _DTYPES[precision])
+        model = load_language_model(source, DTYPES[precision])
         stop_tokens = _names(source, stop_ids(model, chat_format))
         card = Card(destination.path.stem, lineage, precision, stop_tokens, gguf_file=destination.path.name)
         conversion.write(model, card, folder / destination.path.name)

@@ -168,6 +168,10 @@ class ModelSource:
         """Of the weights and the config files, wherever the model lies."""
         return self._files.fingerprint()
 
+    def saved_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What a model that runs in `dtype` is saved in."""
+        return self._files.saved_dtype(dtype)
+
     def start_of(self, model: WrappedModel) -> Start:
         """What an adapter goes on that was trained on `model`, which was loaded from here."""
         return self._starts[isinstance(model, LanguageModel)]

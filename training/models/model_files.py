@@ -23,8 +23,10 @@ from training.models.libraries import load_bitsandbytes
 from training.models.lora.adapter import Adapter
 from training.models.lora.four_bit import adopt_quantised, quantise
 from training.models.lora.update import Update
+from training.models.rounding import is_finer
 from training.models.saving import without_progress_bars
-from training.models.weight_files import config_files, fingerprint, weight_files
+from training.models.stored_weights import keep_stored_weights
+from training.models.weight_files import config_files, fingerprint, stored_dtype, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,12 @@ class ModelFiles:
         """The whole model's. Those of a Hub model are fetched."""
         return weight_files(self.location, self.allow_pickle)
 
+    def saved_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What a model that runs in `dtype` is saved in: that, or the precision of these files if it is finer."""
+        with self.explaining("cannot be loaded"):
+            stored = None if self._quantization or dtype == torch.float32 else stored_dtype(self.weights)
+        return stored if stored in (torch.float32, torch.float16) and is_finer(stored, dtype) else dtype
+
     def fingerprint(self) -> str:
         """Of the weights and the config files, wherever the model lies."""
         with self.explaining("cannot be loaded"):
@@ -93,6 +101,10 @@ class ModelFiles:
                 transformer, missing = self._whole(model_class, config, dtype, in_4bit and not unrounded, options)
                 if "key_mapping" not in options:
                     keep_extras(transformer, self.location, self.weights, template)
+                if not in_4bit and (finer := self.saved_dtype(dtype)) != dtype:
+                    with without_zero3():
+                        as_stored, _ = self._whole(model_class, copy.deepcopy(config), finer, False, options)
+                    keep_stored_weights(transformer, as_stored, missing)
                 for adapter, update in zip(self.adapters[:unrounded], updates, strict=False):
                     if update:
                         update.merge_into(transformer)

@@ -1,6 +1,11 @@
 """What ZeRO-3 notes on a parameter when it empties it."""
 
-from torch import Tensor
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from training.models.libraries import load_peft
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -10,3 +15,14 @@ def is_sharded(parameter: Tensor) -> bool:
 def whole_shape(parameter: Tensor) -> tuple[int, ...]:
     """Whether it is sharded or not."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+@contextmanager
+def editing(parameter: nn.Parameter) -> Iterator[Tensor]:
+    """Its whole values, to change in place."""
+    if is_sharded(parameter):  # it is being loaded under ZeRO-3
+        with load_peft().utils.integrations.gather_params_ctx(parameter):
+            yield parameter.data
+    else:
+        parameter.data = parameter.data.clone()  # it may be a trainer's own tensor
+        yield parameter.data

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 _SAMPLES = 256
@@ -55,6 +57,14 @@ def tensor_names(path: Path) -> list[str]:
         return list(torch.load(path, map_location="meta", weights_only=True))
     with safe_open(path, "pt") as file:
         return list(file.keys())
+
+
+def stored_dtype(files: list[Path]) -> torch.dtype | None:
+    """That of most of the first file's numbers. A config may name another."""
+    sizes = Counter[torch.dtype]()
+    for tensor in load_state_dict(files[0], map_location="meta").values() if files else ():
+        sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def is_chat_reward_model(files: list[Path]) -> bool:

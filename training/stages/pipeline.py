@@ -17,9 +17,10 @@ from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, TrainConfig, stage_configs
 from training.config.data import is_example
 from training.config.run import RunSettings
+from training.engine.precision import DTYPE_NAMES, agree_on_dtype
 from training.engine.ranks import Ranks
 from training.engine.rendezvous import all_ranks_or_none
-from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
+from training.engine.runtime import start_ranks
 from training.errors import ChangedRunError
 from training.evaluation.example import judge_example
 from training.folders.layout import IDENTITY, is_stage_path
@@ -47,12 +48,14 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     """Run SFT, the reward stage and PPO, and return their summaries under "sft", "reward" and "ppo"."""
     if config.resume and not config.overwrite:
         config = with_earlier_values(config, RunFolder(config).settings() or {})
+    if config.resume and config.dtype == "auto":
+        config = config.changed(dtype=_first_precision(config))
     configs = stage_configs(config)
     stages: Stages = dict(zip(Phase, configs, strict=True))
     preflight = Preflight(config, configs)
     folder = preflight.folder
     ranks = start_ranks(config.tensor_parallel_size)
-    dtype = choose_dtype(config.dtype, ranks.device)
+    dtype = agree_on_dtype(config, ranks)
 
     # The stages that have not begun keep the first start's global batches too.
     earlier = (ranks.on_main(folder.identity) if config.resume else None) or {}
@@ -90,6 +93,13 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     if replaced:
         logger.info("The new run has taken the old one's place in %s.", folder.home)
     return summary
+
+
+def _first_precision(config: TrainConfig) -> str:
+    """That of the run's first start, which the stages that have not begun keep too."""
+    planned = (RunFolder(config).identity() or {}).get("stages", {})
+    first = planned.get(Phase.SFT.label) or RunFolder(stage_configs(config).sft).identity()
+    return first["settings"]["dtype"] if first else config.dtype
 
 
 def _run_stages(stages: Stages, replicas: int, ranks: Ranks) -> dict[str, Any]:

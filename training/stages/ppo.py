@@ -47,7 +47,6 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
         if critic and models.critic:
             run.save(critic, models.critic, models.critic_format, "critic")
         if average:
-            average.overwrite_model()
-            save_actor("actor_ema")
+            save_actor("actor_ema", average.of)
         run.finish(summary)
     return summary

@@ -122,7 +122,7 @@ def _size(count: float) -> str:
 
 def _saved_bytes(model: ModelPlan, config: RunSettings, element_bytes: int, vocabulary: int) -> int:
     tokenizer = vocabulary * _BYTES_PER_TOKEN
-    merged = model.outline.parameters * element_bytes + tokenizer
+    merged = model.outline.parameters * max(element_bytes, model.stored_bytes) + tokenizer
     if not model.lora_alone:
         return merged
     return model.trained * _FP32 + tokenizer + (0 if config.save_adapter_only else merged)

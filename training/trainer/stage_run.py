@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from safetensors import SafetensorError
@@ -26,10 +27,12 @@ from training.checkpoint.store import CheckpointStore
 from training.config.run import RunSettings
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
+from training.engine.precision import DTYPE_NAMES, agree_on_dtype, choose_dtype
 from training.engine.ranks import Ranks
-from training.engine.runtime import DTYPE_NAMES, choose_dtype, start_ranks
+from training.engine.runtime import start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
+from training.engine.weights import Finer
 from training.errors import RewardError, SaveError, UserError, first_line, see
 from training.folders.files import read_record
 from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
@@ -80,7 +83,7 @@ class StageRun:
             f'"{key}" for {source.flag}': value for source, engine in models for key, value in engine.layout.items()
         }
         self.ranks = ranks = start_ranks(config.tensor_parallel_size)
-        self.dtype = choose_dtype(config.dtype, ranks.device)
+        dtype = DTYPE_NAMES[agree_on_dtype(config, ranks)]
         self.tokens_per_pass = max(
             tokens_per_pass(source.config, ranks.device, engine.communicates_each_pass) for source, engine in models
         )
@@ -89,9 +92,11 @@ class StageRun:
 
         def identify(earlier: Identity | None) -> Identity:
             batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])
-            return identity_of(config, DTYPE_NAMES[self.dtype], contents, zero, batches) | revision
+            kept = earlier["settings"]["dtype"] if earlier and config.dtype == "auto" else dtype
+            return identity_of(config, kept, contents, zero, batches) | revision
 
         self._start = find_start(config, folder, ranks, identify)
+        self.dtype = choose_dtype(self._start.identity["settings"]["dtype"], ranks.device)
         self.finished = self._start.finished
         self.batches = Batches(**self._start.identity["batches"])
         self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks, folder.data_files)
@@ -190,21 +195,32 @@ class StageRun:
         self.folder.add_line(WARNINGS, {"step": step or self.steps_done, "kind": kind, "message": message})
 
     def save(
-        self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str = ""
+        self,
+        trained: TrainedModel[Any],
+        source: ModelSource,
+        chat_format: ChatFormat,
+        subfolder: str = "",
+        values: Finer | None = None,
     ) -> None:
-        """Saves a model that started from `source`. It takes its place when the run finishes."""
+        """Saves a model that started from `source`. It takes its place when the run finishes.
+
+        `values` stand in for its trained weights.
+        """
+        save = partial(self._save, trained, source, chat_format, subfolder, values or trained.master)
         with self.stopwatch.timing("saving"):
             try:
-                self._save(trained, source, chat_format, subfolder)
+                save()
             except SaveError:
                 if not self._store.remove_temporary(spare_newest=True):
                     raise
-                self._save(trained, source, chat_format, subfolder)  # in the room that this has made
+                save()  # in the room that this has made
 
-    def _save(self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str) -> None:
+    def _save(
+        self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str, values: Finer
+    ) -> None:
         """Writes the whole model, and its adapter if nothing else was trained."""
         release_freed_memory()  # a whole copy is about to be made
-        model = trained.weights.on_host()
+        model = trained.weights.on_host(values)
         target = self.folder.model_folder(subfolder)
         lora = trained.role.lora
         has_adapter = lora is not None and lora.alone

@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from typing import Any
 
+import torch
+
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import RewardConfig
 from training.config.fields import Default
@@ -50,6 +52,7 @@ class Trainee:
             live_limit=int(float(zero.get("stage3_max_live_parameters", 1e9))),
             has_frozen_copy=frozen_copy,
             offloads_frozen_copy=frozen_copy and offloaded,
+            stored_bytes=source.saved_dtype(torch.bfloat16).itemsize,
         )
 
     def load(

@@ -78,8 +78,7 @@ def test_in_fp16_an_overflow_in_one_model_makes_both_skip(model, zero_stage, sta
     start(**settings, output_dir="run", troubles=troubles)
     assert steps("run")[0]["skipped"] == 4
     for name in ("actor", "critic"):
-        before = {key: value.half() for key, value in weights(settings[f"{name}_model_name_or_path"]).items()}
-        assert_close(weights(f"run/{name}"), before, atol=0, rtol=0)
+        assert_close(weights(f"run/{name}"), weights(settings[f"{name}_model_name_or_path"]), atol=0, rtol=0)
 
 
 @pytest.mark.slow

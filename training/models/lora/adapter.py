@@ -20,6 +20,7 @@ from training.folders.saved_runs import base_of
 from training.models.libraries import load_peft
 from training.models.lora.peft_files import BASE_NOTE, WEIGHTS, read_update
 from training.models.lora.update import Update
+from training.models.rounding import rounded
 from training.models.weight_files import find_file
 
 _HEAD = re.compile(r"^base_model\.model\.(score|classifier|classifier\.out_proj)\.weight$")
@@ -111,6 +112,10 @@ class Adapter:
         """For any other method that can be merged, such as DoRA, and for whole layers that came with it."""
         if self.embedded not in (0, transformer.get_input_embeddings().num_embeddings):
             transformer.resize_token_embeddings(self.embedded, mean_resizing=False)
+        dtype = transformer.dtype
+        dtypes = {parameter: parameter.dtype for parameter in transformer.parameters()}
+        for parameter in dtypes:  # PEFT would round to the nearest
+            parameter.data = parameter.data.float()
         with warnings.catch_warnings(action="ignore"):  # of tied weights, which are seen to here
             adapted = load_peft().PeftModel(transformer, copy.deepcopy(self._config))
             report = load_peft().set_peft_model_state_dict(adapted, self._tensors())
@@ -123,6 +128,8 @@ class Adapter:
             if hasattr(head, "base_layer"):  # or what is merged into a tied head would change the embeddings too
                 head.base_layer.weight = nn.Parameter(head.base_layer.weight.detach().clone())
             merged = adapted.merge_and_unload().requires_grad_()
+        for parameter in merged.parameters():
+            parameter.data = rounded(parameter.data, dtypes.get(parameter, dtype))
         vars(merged).pop("peft_config", None)
         if head is not None and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
             merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False

@@ -1,16 +1,14 @@
 """What an adapter changes in a model, apart from any layers or files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from training.models.libraries import load_peft
 from training.models.lora.targets import Factors, matrices_of
-from training.models.shards import is_sharded
+from training.models.rounding import round_into, rounded
+from training.models.shards import editing
 
 
 @dataclass
@@ -39,21 +37,11 @@ class Update:
             if matrix.four_bit:
                 matrix.four_bit.add(Factors(up.to(matrix.weight.dtype), down.to(matrix.weight.dtype)))
             else:
-                with _editing(matrix.weight) as weight:
-                    weight.copy_(weight + up.to(weight.device) @ down.to(weight.device))
+                with editing(matrix.weight) as weight:
+                    round_into(weight, weight + up.to(weight.device) @ down.to(weight.device))
         for name, rows in self.rows.items():
-            with _editing(transformer.get_submodule(name).weight) as weight:
-                weight[list(rows)] = torch.stack(list(rows.values())).to(weight)
+            with editing(transformer.get_submodule(name).weight) as weight:
+                weight[list(rows)] = rounded(torch.stack(list(rows.values())), weight.dtype).to(weight.device)
         for name, values in self.score.items():
-            with _editing(transformer.get_parameter(name)) as weight:
+            with editing(transformer.get_parameter(name)) as weight:
                 weight.copy_(values)
-
-
-@contextmanager
-def _editing(parameter: nn.Parameter) -> Iterator[Tensor]:
-    if is_sharded(parameter):  # it is being loaded under ZeRO-3
-        with load_peft().utils.integrations.gather_params_ctx(parameter):
-            yield parameter.data
-    else:
-        parameter.data = parameter.data.clone()  # it may be a trainer's own tensor
-        yield parameter.data

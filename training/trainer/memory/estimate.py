@@ -76,6 +76,7 @@ class ModelPlan:
     live_limit: int  # weights that ZeRO-3 keeps gathered for the backward pass
     has_frozen_copy: bool
     offloads_frozen_copy: bool
+    stored_bytes: int = 2  # of a number in its files; it is saved no coarser
 
     @property
     def trained(self) -> int:
@@ -162,11 +163,11 @@ def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
     copies = 2 if stage == 0 and size == _FP32 else 3
     state["optimizer"] += int(trained * _FP32 * copies / (plan.replicas if stage else 1))
     if model.offloads_optimizer:
-        result.host["gradients"] += int(trained * (_FP32 + size) / plan.replicas)
+        result.host["gradients"] += int(trained * 2 * _FP32 / plan.replicas)
     if stage == 3:
         result.device["buffers"] += model.bucket * size
     if stage < 2 or not model.offloads_optimizer:
-        result.device["gradients"] += int(trained * size / (plan.replicas if stage >= 2 else 1))
+        result.device["gradients"] += int(trained * _FP32 / (plan.replicas if stage >= 2 else 1))
 
 
 def _activations(model: ModelPlan, plan: RunPlan, blocks: int) -> int:
@@ -192,11 +193,10 @@ def _training(model: ModelPlan, plan: RunPlan) -> Counter[str]:
 
 
 def _updating(model: ModelPlan, plan: RunPlan) -> Counter[str]:
-    """DeepSpeed gives Adam a flat fp32 copy of the gradient."""
-    if model.offloads_optimizer or (model.zero_stage == 0 and plan.element_bytes == _FP32):
+    """ZeRO gives Adam a flat copy of the gradient."""
+    if model.offloads_optimizer or model.zero_stage == 0:
         return Counter()
-    shares = plan.replicas if model.zero_stage else 1
-    return Counter(buffers=int(_local(model.trained, model, plan) * _FP32 / shares))
+    return Counter(buffers=int(_local(model.trained, model, plan) * _FP32 / plan.replicas))
 
 
 def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from training.config.run import RunSettings
-from training.engine.runtime import choose_dtype, start_ranks
+from training.engine.precision import agree_on_dtype
+from training.engine.runtime import start_ranks
 from training.models.passes import share_out
 from training.trainer.memory.estimate import ModelPlan, RunPlan
 
@@ -18,7 +19,7 @@ _ROWS_LOOKED_AT = 100_000
 def run_plan(config: RunSettings, models: Iterable[ModelPlan]) -> RunPlan:
     """For the run's precision and ranks, which it joins. The caller fills in the work."""
     ranks = start_ranks(config.tensor_parallel_size)
-    element_bytes = choose_dtype(config.dtype, ranks.device).itemsize
+    element_bytes = agree_on_dtype(config, ranks).itemsize
     return RunPlan(tuple(models), element_bytes, ranks.replicas, ranks.tensor_size, pass_tokens=0)
 
 
