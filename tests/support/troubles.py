@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from runs import recording_gradients  # noqa: F401, as a trouble
 
 import training
 from training.checkpoint import shared_folder, store
@@ -179,10 +180,13 @@ def recording_the_actor(folder):
         if (model := trained[0].weights.on_host()) is not None:
             history.append({name: value.clone() for name, value in model.transformer.named_parameters()})
 
+    def created(average, actor, decay):
+        create(average, actor, decay)
+        trained.append(actor)
+        record()
+
     with (
-        mock.patch.object(
-            MovingAverage, "__init__", lambda *given: create(*given) or trained.append(given[1]) or record()
-        ),
+        mock.patch.object(MovingAverage, "__init__", created),
         mock.patch.object(MovingAverage, "update", lambda self: update(self) or record()),
     ):
         yield

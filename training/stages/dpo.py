@@ -13,7 +13,7 @@ from training.engine.trained_model import TrainedModel
 from training.models.wrappers import LanguageModel
 from training.objectives.preference import DPOObjective, Pair
 from training.stages.supervised import SupervisedStage
-from training.trainer.reference_cache import reference_log_probs
+from training.trainer.reference_cache import Batch, reference_log_probs
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,11 @@ def _read_reference(stage: SupervisedStage, model: TrainedModel[LanguageModel], 
     def row_at(place: int) -> Pair:
         return stage.data.train[used[place]] if place < len(used) else stage.eval_rows[place - len(used)]
 
-    values = reference_log_probs(len(used) + len(stage.eval_rows), row_at, objective, model, stage.source, stage.config)
+    places = {index: place for place, index in enumerate(used)}
+    batches = [Batch([places[index] for index in rows], is_trained=True) for rows in stage.plan]
+    if stage.eval_rows:
+        batches.append(Batch(list(range(len(used), len(used) + len(stage.eval_rows))), is_trained=False))
+    values = reference_log_probs(batches, row_at, objective, model, stage.source, stage.config)
     for row, value in zip(stage.eval_rows, values[len(used) :], strict=True):
         row["reference"] = value
     reference = torch.full((len(stage.data.train), 2), torch.nan)

@@ -1,9 +1,14 @@
-"""DPO's reference log-probs. They are computed once, before training, so no second model is ever in memory."""
+"""DPO's reference log-probs. They are computed once, before training, so no second model is ever in memory.
+
+In half precision a result depends on the shape of its pass, so each pair's comes from the very pass that first trains
+or evaluates it. Otherwise rounding would read as a margin.
+"""
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +20,9 @@ from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
-from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel
 from training.objectives.preference import DPOObjective, Pair
+from training.trainer.step import as_in_training, passes_by_replica
 
 logger = logging.getLogger(__name__)
 
@@ -26,55 +31,91 @@ _SIDES = ("chosen", "rejected")
 _FILE = "log_probs"
 
 
+class Batch(NamedTuple):
+    """A step's pairs, or the held-out ones."""
+
+    places: list[int]
+    is_trained: bool
+
+
+class _Pass(NamedTuple):
+    replica: int
+    places: list[int]
+    is_new: list[bool]  # by pair, whether no earlier pass has it
+    is_trained: bool
+
+
 def reference_log_probs(
-    count: int,
+    batches: Sequence[Batch],
     row_at: Callable[[int], Pair],
     objective: DPOObjective,
     model: TrainedModel[LanguageModel],
     source: ModelSource,
     settings: SupervisedSettings,
 ) -> Tensor:
-    """[count, 2], from the cache or from `model`, which is still as `source` has it. All ranks call it together."""
-    made_of = [_REVISION, source.fingerprint(), model.model.transformer.dtype, objective.max_length]
-    made_of += ["nf4"] * source.in_4bit
+    """[pairs, 2], from the cache or from `model`, which is still as `source` has it. All ranks call it together."""
+    dtype = model.model.transformer.dtype
+    made_of = [_REVISION, source.fingerprint(), dtype, objective.max_length, *["nf4"] * source.in_4bit]
     digest = hashlib.sha256(str(made_of).encode())
-    lengths = np.zeros(count, np.int64)
-    for place in range(count):
-        row = row_at(place)
+    tokens = []
+    for row in map(row_at, range(1 + max(max(batch.places) for batch in batches))):
+        tokens.append(objective.tokens(row))
         for ids in (row[side] for side in _SIDES):
             digest.update(len(ids).to_bytes(8) + ids.numpy().tobytes())
-            lengths[place] += len(ids)
+    passes = list(_passes(batches, tokens, model, settings))
+    if dtype != torch.float32:
+        digest.update(str([passes, model.ranks.tensor_size, model.ranks.each(lambda: _kernels(model))]).encode())
     folder = cache.cache_folder(settings.data_output_path) / f"reference-{digest.hexdigest()[:24]}"
     # With caches of their own, one node may have it and another not.
     is_missing = model.ranks.any(cache.read_manifest(folder) is None)
-    logger.info("  reference log-probs of %s pairs: %s", f"{count:,}", "computing" if is_missing else "cache hit")
+    logger.info("  reference log-probs of %s pairs: %s", f"{len(tokens):,}", "computing" if is_missing else "cache hit")
     if is_missing:
-        values = _computed(lengths.tolist(), row_at, objective, model, settings.per_device_eval_batch_size)
+        values = _computed(len(tokens), passes, row_at, objective, model)
 
         def build(fresh: Path) -> cache.Manifest:
             cache.write_columns(fresh, _FILE, dict(zip(_SIDES, values.T.contiguous().numpy(), strict=True)))
-            return {"sources": [{"name": source.name}], "rows": count}
+            return {"sources": [{"name": source.name}], "rows": len(tokens)}
 
         cache.open_or_build(folder, build, rebuild=False)
     columns = cache.read_columns(folder, _FILE)
     return torch.from_numpy(np.stack([columns[side] for side in _SIDES], axis=1))
 
 
+def _passes(
+    batches: Sequence[Batch], tokens: list[int], model: TrainedModel[LanguageModel], settings: SupervisedSettings
+) -> Iterator[_Pass]:
+    """Those of all replicas that have a new pair."""
+    is_seen = np.zeros(len(tokens), bool)
+    for places, is_trained in batches:
+        size = settings.per_device_train_batch_size if is_trained else settings.per_device_eval_batch_size
+        for replica, cuts in enumerate(passes_by_replica(model, [tokens[place] for place in places], size)):
+            for in_pass in ([places[at] for at in cut] for cut in cuts):
+                if not is_seen[in_pass].all():
+                    yield _Pass(replica, in_pass, (~is_seen[in_pass]).tolist(), is_trained)
+                    is_seen[in_pass] = True
+
+
+def _kernels(model: TrainedModel[LanguageModel]) -> str:
+    """What else decides how a pass rounds."""
+    device = model.ranks.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
+    return f"{torch.__version__} {hardware} {torch.get_num_threads()}"
+
+
 @torch.no_grad()
 def _computed(
-    lengths: list[int],
+    count: int,
+    passes: list[_Pass],
     row_at: Callable[[int], Pair],
     objective: DPOObjective,
     model: TrainedModel[LanguageModel],
-    size: int,
 ) -> Tensor:
     ranks = model.ranks
-    longest_first = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-    own = longest_first[ranks.replica :: ranks.replicas]
-    values = torch.zeros(len(lengths), 2)
+    own = [each for each in passes if each.replica == ranks.replica]
+    values = torch.zeros(count, 2)
     with without_kernels_per_shape(ranks.device, model.model.transformer.dtype), model.weights.reading() as reference:
-        for at, _ in enumerate(with_progress(iter(own), "reference log-probs", len(own))):
-            if at % size == 0:
-                for places in passes_alone(own[at : at + size], lengths.__getitem__, size, reference):
-                    values[places] = objective.log_probs(reference, [row_at(place) for place in places]).cpu()
+        for _, places, is_new, is_trained in with_progress(iter(own), "reference log-probs", len(own)):
+            rows = list(map(row_at, places))
+            forward = as_in_training(model, reference, objective, rows) if is_trained else reference
+            values[torch.tensor(places)[is_new]] = objective.log_probs(forward, rows).cpu()[is_new]
     return torch.stack(ranks.gather_over_replicas(values.flatten())).sum(dim=0).view(-1, 2).cpu()

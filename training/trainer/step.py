@@ -88,7 +88,19 @@ def rehearse(
     model: TrainedModel[Any], forward: Callable[..., Any], objective: Objective[Row], batch: Sequence[Row]
 ) -> None:
     """Give `forward` the very pass that `accumulate` gives `model`. In half precision no other has the same numbers."""
-    objective.sums(_on_whole_rows(forward, list(map(objective.sequences, batch))) if model.routers else forward, batch)
+    objective.sums(as_in_training(model, forward, objective, batch), batch)
+
+
+def as_in_training(
+    model: TrainedModel[Any], forward: Callable[..., Any], objective: Objective[Row], batch: Sequence[Row]
+) -> Callable[..., Any]:
+    """`forward`, with the tokens that a training pass of `model` adds to the objective's."""
+    return _on_whole_rows(forward, list(map(objective.sequences, batch))) if model.routers else forward
+
+
+def passes_by_replica(model: TrainedModel[Any], tokens: Sequence[int], batch_size: int) -> list[list[list[int]]]:
+    """How a step or a measurement is cut up, as places in `tokens`."""
+    return share_out(tokens, batch_size, model.ranks.replicas, model.model.tokens_per_pass, not model.model.pads)
 
 
 def step_together(actor: TrainedModel[Any], loss: float, critic: TrainedModel[Any], value_loss: float) -> bool:
@@ -113,7 +125,7 @@ def _accumulate_with_routers(
 
     def forward(batch: Sequence[Row], weight: int) -> tuple[dict[str, Tensor], Tensor]:
         with routers.recording():
-            sums = objective.sums(_on_whole_rows(model, list(map(objective.sequences, batch))), batch)
+            sums = objective.sums(as_in_training(model, model, objective, batch), batch)
         return sums, weight * routers.take_routes()
 
     passes = list(_passes(model, objective, rows, batch_size))
@@ -164,8 +176,7 @@ def _passes(
 ) -> Iterator[tuple[Sequence[Row], int]]:
     """This rank's batches, with their weights."""
     tokens = list(map(objective.tokens, rows))
-    shares = share_out(tokens, batch_size, model.ranks.replicas, model.model.tokens_per_pass, not model.model.pads)
-    for places in shares[model.ranks.replica]:
+    for places in passes_by_replica(model, tokens, batch_size)[model.ranks.replica]:
         # ZeRO needs every rank in every pass, so a rank without rows runs the shortest one at weight 0.
         yield ([rows[place] for place in places], 1) if places else ([rows[tokens.index(min(tokens))]], 0)
 
