@@ -77,7 +77,6 @@ def test_a_pass_reads_nothing_and_uploads_no_more_for_more_rows_chunks_or_layers
     assert large.uploads == small.uploads <= 10
 
 
-@pytest.mark.xfail(strict=True, reason="they are still repeated")
 def test_the_flash_kernel_gets_keys_and_values_unrepeated(on_cuda):
     calls = counted_pass("dpo", rows=2, layers=2).named("varlen_attn")
     assert len(calls) == 2 * 2  # all rows at once, forward and backward

@@ -97,7 +97,8 @@ class Placement:
         return weights
 
     def _limit_passes(self, weights: Weights[Model], fetches_or_reduces: bool) -> None:
-        limit = min(self.pass_limit, tokens_per_pass(weights.model.config, self.ranks.device, fetches_or_reduces))
+        useful = tokens_per_pass(weights.model.config, self.ranks.device, self.dtype, fetches_or_reduces)
+        limit = min(self.pass_limit, useful)
         weights.model.tokens_per_pass = weights.unsharded.tokens_per_pass = limit
 
     def _base_config(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 The model's forward pass is given an `attention_plan`, which reaches every layer among its keyword arguments.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,6 +22,7 @@ from training.models.row_attention import AttentionRule, RowAttention
 
 IMPLEMENTATION = "d3rlhf_packed"
 _MIXER_CALL_COST = 64  # in tokens; linear attention works in chunks of this many anyway
+_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not
 
 
 class AttentionPlan(Protocol):
@@ -80,12 +82,13 @@ class PackedAttention:
         if layout.key_index is not None:
             key = key.index_select(0, layout.key_index)
             value = value.index_select(0, layout.key_index)
-        if (group := query.shape[1] // key.shape[1]) > 1:  # torch 2.11's kernel wants equal head counts
+        options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_TAKES_GROUPS else {}
+        if not _VARLEN_TAKES_GROUPS and (group := query.shape[1] // key.shape[1]) > 1:
             key = key.repeat_interleave(group, dim=1)
             value = value.repeat_interleave(group, dim=1)
         bounds = (layout.query_offsets, layout.key_offsets, max(self._lengths), layout.longest_key)
         earlier = rule.reach.size - 1 if 0 < rule.reach.size < layout.longest_key else -1  # -1 is all of them
-        output = varlen_attn(query, key, value, *bounds, scale=rule.scale, window_size=(earlier, 0))
+        output = varlen_attn(query, key, value, *bounds, scale=rule.scale, window_size=(earlier, 0), **options)
         assert isinstance(output, Tensor)
         return output
 

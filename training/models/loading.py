@@ -123,7 +123,7 @@ class ModelSource:
         """Whole on `device`, and checked."""
         model = self.load_language_model(dtype).to(device)
         choose_path(model, longest, self.name)
-        model.tokens_per_pass = tokens_per_pass(self.config, device)
+        model.tokens_per_pass = tokens_per_pass(self.config, device, dtype)
         return model
 
     def load_language_model(self, dtype: torch.dtype, dropout: float = 0.0) -> LanguageModel:

@@ -13,20 +13,23 @@ from training.models.wrappers import WrappedModel
 
 Row = TypeVar("Row")
 
-# A CPU's matmuls gain next to nothing beyond this many tokens times width, or this many tokens of a wide model.
-_CPU_PASS_NUMBERS = 400_000
-_CPU_PASS_TOKENS = 512
+# A CPU's matmuls gain next to nothing beyond this many bytes of hidden states, or so many of each feature in a wide
+# model. Half precision needs twice the tokens: it multiplies faster, but adds to the same fp32 gradients in each pass.
+_CPU_PASS_BYTES = 1_600_000
+_CPU_PASS_BYTES_PER_FEATURE = 2048
 # The tokens of padding that are worth one more pass: where passes cost next to nothing, and elsewhere.
 _CHEAP_PASS_COST = 32
 _DEAR_PASS_COST = 256
 
 
-def tokens_per_pass(config: PreTrainedConfig, device: torch.device, fetches_or_reduces: bool = False) -> float:
+def tokens_per_pass(
+    config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, fetches_or_reduces: bool = False
+) -> float:
     """A limit only where more passes cost nothing: not on a GPU, nor if each pass moves weights or gradients."""
     width = getattr(config.get_text_config(), "hidden_size", None)
     if device.type != "cpu" or fetches_or_reduces or not width:
         return math.inf
-    return max(_CPU_PASS_TOKENS, _CPU_PASS_NUMBERS // width)
+    return max(_CPU_PASS_BYTES_PER_FEATURE, _CPU_PASS_BYTES // width) // dtype.itemsize
 
 
 def share_out(

@@ -84,9 +84,6 @@ class StageRun:
         }
         self.ranks = ranks = start_ranks(config.tensor_parallel_size)
         dtype = DTYPE_NAMES[agree_on_dtype(config, ranks)]
-        self.tokens_per_pass = max(
-            tokens_per_pass(source.config, ranks.device, engine.communicates_each_pass) for source, engine in models
-        )
 
         revision = {"lora_revision": ranks.on_main(lambda: lora_revision(config, folder))}
 
@@ -97,6 +94,10 @@ class StageRun:
 
         self._start = find_start(config, folder, ranks, identify)
         self.dtype = choose_dtype(self._start.identity["settings"]["dtype"], ranks.device)
+        self.tokens_per_pass = max(
+            tokens_per_pass(source.config, ranks.device, self.dtype, engine.communicates_each_pass)
+            for source, engine in models
+        )
         self.finished = self._start.finished
         self.batches = Batches(**self._start.identity["batches"])
         self._store = CheckpointStore(folder.path / CHECKPOINTS, ranks, folder.data_files)

@@ -68,11 +68,15 @@ def test_what_is_kept_for_the_backward_pass_grows_only_with_the_rows_length(opti
 
 
 @pytest.mark.parametrize("window", [0, 1, 4, 19, 20])
-def test_the_layout_given_to_the_cuda_kernel_describes_the_same_attention(window, monkeypatch):
-    def kernel(query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size):
+@pytest.mark.parametrize("takes_groups", [True, False])
+def test_the_layout_given_to_the_cuda_kernel_describes_the_same_attention(window, takes_groups, monkeypatch):
+    def kernel(query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size, **gqa):
         """Flash attention's documented behaviour: so many keys before and after, aligned to each sequence's last."""
         query_lengths, key_lengths = query_offsets.diff().tolist(), key_offsets.diff().tolist()
         assert (longest_query, longest_key) == (max(query_lengths), max(key_lengths))
+        assert gqa == ({"enable_gqa": True} if takes_groups else {})
+        if takes_groups:
+            key, value = (states.repeat_interleave(2, dim=1) for states in (key, value))
         before, after = window_size
         outputs = []
         for q, k, v in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
@@ -83,5 +87,6 @@ def test_the_layout_given_to_the_cuda_kernel_describes_the_same_attention(window
         return torch.cat(outputs)
 
     monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "_VARLEN_TAKES_GROUPS", takes_groups)
     inputs = *random_states(35), AttentionRule(0.3, Reach(window))
     assert_close(PackedAttention(SEGMENTS, CPU).variable_length(*inputs), token_by_token(*inputs))

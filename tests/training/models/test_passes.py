@@ -55,9 +55,11 @@ def test_padded_passes_have_rows_of_like_length_however_large_the_batch(token_li
 
 def test_only_a_cpu_whose_passes_move_nothing_has_a_limit():
     config, cpu = transformers.LlamaConfig(hidden_size=576, num_attention_heads=9), torch.device("cpu")
-    assert 512 < tokens_per_pass(config, cpu) < 1024
-    assert tokens_per_pass(config, cpu, fetches_or_reduces=True) == tokens_per_pass(config, torch.device("cuda"))
-    assert tokens_per_pass(config, torch.device("cuda")) == math.inf
+    assert (
+        512 < tokens_per_pass(config, cpu, torch.float32) < 1024 < tokens_per_pass(config, cpu, torch.bfloat16) < 2048
+    )
+    assert tokens_per_pass(config, cpu, torch.float32, fetches_or_reduces=True) == math.inf
+    assert tokens_per_pass(config, torch.device("cuda"), torch.float32) == math.inf
 
 
 @pytest.mark.slow

@@ -14,10 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from training.models.fast.products import mkl_is_slow, through_one_dnn
 
-_BLOCK = 64
+_BLOCK = 128
 # The weights of later queries are computed again for the backward pass, or memory would grow with a row's square.
 _KEPT_KEYS = 512
-_LEAST_MULTIPLICATIONS = 2**21
+_LEAST_MULTIPLICATIONS = 2**18
 
 
 def suits_blockwise(query: Tensor, key: Tensor) -> bool:
