@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from training.models.fast.products import mkl_is_slow, through_one_dnn
 
 _BLOCK = 128
+_STEP = 32  # rows are padded to a multiple of it, as oneDNN builds a kernel for each shape
 # The weights of later queries are computed again for the backward pass, or memory would grow with a row's square.
 _KEPT_KEYS = 512
 _LEAST_MULTIPLICATIONS = 2**18
@@ -29,9 +31,13 @@ def suits_blockwise(query: Tensor, key: Tensor) -> bool:
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """[1, heads, tokens, dim] in and out. The queries are those of the row's end, and may have more heads."""
     query, key, value = (states.squeeze(0) for states in (query, key, value))
-    grouped = query.unflatten(0, (len(key), -1)).transpose(1, 2)
-    output = _Attention.apply(grouped, key, value, scale, torch.is_grad_enabled())
-    return output.flatten(1, 2).transpose(0, 1)[None]
+    tokens = query.shape[1]
+    before = (key.shape[1] - tokens) % _STEP
+    after = -key.shape[1] % _STEP
+    query = functional.pad(query.unflatten(0, (len(key), -1)).transpose(1, 2), (0, 0, 0, 0, before, after))
+    key, value = (functional.pad(states, (0, 0, 0, after)) for states in (key, value))
+    output = _Attention.apply(query, key, value, scale, torch.is_grad_enabled())
+    return output[before : before + tokens].flatten(1, 2).transpose(0, 1)[None]
 
 
 def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, int]]:

@@ -30,6 +30,7 @@ def test_large_products_keep_fp32s_precision_and_change_no_setting():
 @pytest.mark.parametrize("key_heads", [2, 6])
 def test_blockwise_attention_equals_the_fused_kernel(dtype, tolerance, queries, keys, key_heads, monkeypatch):
     monkeypatch.setattr(blockwise, "_BLOCK", 8)
+    monkeypatch.setattr(blockwise, "_STEP", 4)
     monkeypatch.setattr(blockwise, "_KEPT_KEYS", 16)
     torch.manual_seed(0)
     shapes = (6, queries, 16), (key_heads, keys, 16), (key_heads, keys, 24)
