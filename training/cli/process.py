@@ -57,6 +57,9 @@ def set_up_training(zero_stage: int) -> None:
         return
     if local_ranks() > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
+    # oneDNN keeps half a megabyte for each of the last 1,024 shapes, and few of ours return after their pass.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
     # glibc hands large tensors back to the kernel, so each step would fault all their pages in again. The buffers of
     # gradient reduction and ZeRO-3's gathered weights must go back, or their holes would double the heap.
     mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
