@@ -1,6 +1,7 @@
 """The machine's matmul rate, and the FLOPs that a step cannot do without."""
 
 import functools
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -12,8 +13,8 @@ from data_utils.batching import shared_prefix_length
 from data_utils.phases.phase_dataset import IGNORED_LABEL
 from training.models.blocks import blocks_of
 
-FULL_RATE_ROWS, SQUARE = (16384, 8192) if ON_GPU else (1024, 2048)
-_SECONDS_PER_RATE = 1.0
+_ROWS = 16384 if ON_GPU else 1024
+_SECONDS_PER_RATE = 0.25
 
 
 @functools.cache
@@ -28,32 +29,28 @@ def _outline(model: str) -> tuple[Any, list[tuple[int, int]]]:
     return transformer.config, [(outputs, inputs) for outputs, inputs in shapes]
 
 
-def matmul_rate(model: str, dtype: torch.dtype, rows: int = FULL_RATE_ROWS) -> float:
-    """FLOP/s in the products of one block, over and over with nothing between them."""
-    return _rate(_outline(model)[1], dtype, rows)
-
-
-def square_rate(dtype: torch.dtype) -> float:
-    return _rate([(SQUARE, SQUARE)], dtype, SQUARE)
-
-
-def _rate(shapes: list[tuple[int, int]], dtype: torch.dtype, rows: int) -> float:
-    products = [
-        [
-            torch.ones(shape, dtype=dtype, device=DEVICE)
-            for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
-        ]
+def matmul_rate(model: str, dtype: torch.dtype) -> float:
+    """FLOP/s in the products of one block, over and over with nothing between them, by torch's fastest library."""
+    shapes = _outline(model)[1]
+    operands = [
+        [torch.randn(shape, dtype=dtype, device=DEVICE) for shape in ((_ROWS, inputs), (outputs, inputs))]
         for outputs, inputs in shapes
     ]
-    for left, right, _ in products:
-        left.normal_(), right.normal_()
+    products = [torch.nn.functional.linear]  # MKL's in fp32, which on AMD's CPUs has half the rate of oneDNN's
+    if not ON_GPU and torch.backends.mkldnn.is_available():
+        products.append(lambda rows, weight: torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], ""))
+    seconds = min(_seconds(product, operands) for product in products)
+    return 2 * _ROWS * sum(outputs * inputs for outputs, inputs in shapes) / seconds
+
+
+def _seconds(product: Callable[..., torch.Tensor], operands: list[list[torch.Tensor]]) -> float:
     times: list[float] = []
-    while sum(times) < _SECONDS_PER_RATE:
+    while len(times) < 3 or sum(times) < _SECONDS_PER_RATE:
         started = now()
-        for left, right, result in products:
-            torch.mm(left, right.T, out=result)
+        for pair in operands:
+            product(*pair)
         times.append(now() - started)
-    return 2 * rows * sum(outputs * inputs for outputs, inputs in shapes) / median(times)
+    return median(times)
 
 
 def needed_flops(model: str, work: str, rows: list[dict[str, list[int]]]) -> int:

@@ -1,160 +1,149 @@
-"""Times d3-rlhf and its peers in turn, each in a process of its own, on the same models and rows.
+"""Times d3-rlhf and its peers in turn, on the same models and rows, and writes the table.
 
-No ratio is printed unless both sides computed the same thing. In PPO and GRPO that is checked with the same flags only,
-as each tuning samples answers of its own. Every step's figures are kept in --folder.
+Each side's result is saved in --folder as soon as it is there, with every step's figures and every tuning's trial.
 """
 
 import argparse
+import functools
 import json
-import math
-import platform
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from logging import getLogger
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-import torch
-from arithmetic import FULL_RATE_ROWS, SQUARE, matmul_rate, square_rate
-from jobs import OUR_ALLOCATOR, ROWS_PER_STEP, Job, make_job, run, tunings_for
-from meter import DTYPES, ON_GPU
+import machine
+import table
+from jobs import ROWS_PER_STEP, SUPERVISED, Job, make_job, run
+from meter import ON_GPU
+from mistakes import time_mistakes
+from peers import peers_of
 from transformers import logging
 
+from data_utils.common.output_files import write_atomically
 from training.config.data import DEFAULT_MODEL
 
 Result = dict[str, Any]
-_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
-_CLEARLY_SLOWER = 1.15
-_COLUMNS = (
-    "Work", "Peer", "Ours", "Same flags", "Ratio", "Tuned", "Ratio", "Best tuning", "Also with our allocator", "Ratio",
-    "Share of matmul rate", "Memory, GB: ours, same flags, tuned", "Tokens sampled: ours, same flags, tuned",
-)  # fmt: skip
+ROWS = [*ROWS_PER_STEP, "mistakes"]
+
+
+class Results:
+    """A file for each side of each row. Those from other hardware or settings are not read."""
+
+    def __init__(self, folder: Path, setup: dict[str, Any]) -> None:
+        self.setup = setup
+        self.failed = False
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def of(self, row: str) -> dict[str, Result]:
+        """By side."""
+        found = (json.loads(path.read_text()) for path in sorted(self._folder.glob(f"{row}-*.json")))
+        return {result["side"]: result for result in found if result["setup"] == self.setup}
+
+    def forget(self, row: str, sides: str = "*") -> None:
+        for path in self._folder.glob(f"{row}-{sides}.json"):
+            path.unlink()
+
+    def ensure(self, row: str, side: str, measure: Callable[[], Result]) -> Result:
+        """Measures it, unless it is there. A side that is missing or fails leaves its reason, and the run goes on."""
+        if (kept := self.of(row).get(side)) and "reason" not in kept:
+            return kept
+        started = time.perf_counter()
+        try:
+            result = measure()
+            if side not in table.OURS.values():
+                self.forget(row, "ours-*")  # ours follows its peers, whose answers it may replay
+        except ChildProcessError as error:
+            is_missing = side not in table.OURS.values() and str(error).splitlines()[-1].startswith("ModuleNotFound")
+            result = {"reason": "skipped, as it is not installed" if is_missing else "it failed"}
+            if not is_missing:
+                self.failed = True
+                print(f"{row}, {side} failed with {error}", file=sys.stderr)
+        outcome = result.get("reason", "done")
+        print(f"{row}, {side}: {outcome} ({time.perf_counter() - started:.0f} s)", result.get("trials", ""), flush=True)
+        result |= {"side": side, "setup": self.setup}
+        _write(self._folder / f"{row}-{re.sub(r'[^A-Za-z0-9]+', '-', side)}.json", json.dumps(result))
+        return result
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_path", help="preference pairs")
-    parser.add_argument("--models", nargs="+", default=[DEFAULT_MODEL, "distilbert/distilgpt2"])
-    parser.add_argument("--rows", nargs="+", choices=ROWS_PER_STEP, default=list(ROWS_PER_STEP), help="of the table")
-    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after one to warm up")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies every global batch")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16" if ON_GPU else "fp32")
-    parser.add_argument("--folder", type=Path, default=Path("output/speed"))
-    parser.add_argument("--peer_python", default=".venv-trl/bin/python")
-    parser.add_argument("--ppo_peer_python", default=".venv-trl-ppo/bin/python")
-    arguments = parser.parse_args()
-    if arguments.repeats < 3:
-        parser.error("A median needs at least three --repeats.")
-    if not Path(arguments.data_path).exists():
-        parser.error(f"{arguments.data_path} does not exist.")
+    arguments = _parse()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     getLogger("DeepSpeed").disabled = True  # saving a model imports it, and it would log into the table
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    print(f"{_hardware()}, {torch.get_num_threads()} threads, {arguments.dtype}")
-    print(f"{square_rate(DTYPES[arguments.dtype]) / 1e9:.0f} GFLOP/s in a product of two squares of {SQUARE}")
-    for model in arguments.models:
-        rates = {rows: matmul_rate(model, DTYPES[arguments.dtype], rows) for rows in (8, 64, FULL_RATE_ROWS)}
-        print(f"\n{model}; GFLOP/s:", ", ".join(f"{rate / 1e9:.0f} at {rows} rows" for rows, rate in rates.items()))
-        print("\n| " + " | ".join(_COLUMNS) + " |\n" + "|---" * len(_COLUMNS) + "|", flush=True)
-        for work in arguments.rows:
-            job = make_job(work, model, arguments.data_path, arguments.repeats + 1, arguments.scale, arguments.folder)
-            for cells in _compare(job | {"dtype": arguments.dtype}, arguments):
-                print("| " + " | ".join(cells) + " |", flush=True)
+    setup = {"hardware": machine.description(), "on_gpu": ON_GPU, "dtype": "bf16" if machine.has_bf16() else "fp32"}
+    setup |= {name: getattr(arguments, name) for name in ("model", "repeats", "scale")}
+    results = Results(arguments.folder / "results", setup | {"data": Path(arguments.data_path).name})
+    print(setup["hardware"], flush=True)
+    for row in () if arguments.resume else arguments.rows:
+        results.forget(row)
+    for row in arguments.rows:
+        _measure_row(row, results, arguments)
+        _write(arguments.folder / "table.md", table.render(setup, {row: results.of(row) for row in ROWS}))
+    text = (arguments.folder / "table.md").read_text()
+    print(f"\n{text}")
+    if arguments.docs:
+        _write(arguments.docs, table.placed(text, arguments.docs.read_text()))
+    if results.failed:
+        sys.exit("Some sides failed. --resume tries those again.")
 
 
-def _compare(job: Job, arguments: argparse.Namespace) -> Iterator[list[str]]:
-    work, ours = job["work"], None
-    python = arguments.ppo_peer_python if work == "ppo" else arguments.peer_python
-    program = [python, "side_generate.py" if work == "generation" else "side_trl.py"]
-    for peer, tunings in tunings_for(work, arguments.scale).items():
-        same = _measure(program, job | {"peer": peer, "tuning": {}}, "same flags", arguments.folder)
-        replay = {"peer": "d3-rlhf", "first_answers": same["steps"][0]["answers"]}
-        ours = ours or _measure([sys.executable, "side_ours.py"], job | replay, "same flags", arguments.folder)
-        _check(job, ours, same)
-        best_name, best = "none helps", same
-        for name, tuning in tunings.items():
-            limit = {"give_up_above": _CLEARLY_SLOWER * best["steps"][1]["seconds"]}
-            tuned = _measure(program, job | {"peer": peer, "tuning": tuning} | limit, name, arguments.folder)
-            if work not in ("ppo", "grpo"):
-                _check(job, ours, tuned)
-            if len(tuned["steps"]) == len(job["steps"]) and median(_ratios(tuned, ours)) < median(_ratios(best, ours)):
-                best_name, best = name, tuned
-        allocated = ["", ""]
-        if not ON_GPU:
-            last = job | {"peer": peer, "tuning": tunings.get(best_name, {}), "environment": OUR_ALLOCATOR}
-            result = _measure(program, last, f"{best_name}, our allocator", arguments.folder)
-            allocated = [_seconds(result), _ratio(result, ours)]
-        sides = ours, same, best
-        yield [
-            *(work, peer, _seconds(ours), _seconds(same), _ratio(same, ours), _seconds(best), _ratio(best, ours)),
-            *(best_name, *allocated, _share_of_matmul_rate(job, ours)),
-            ", ".join(f"{side['bytes_above_state'] / 1e9:.2f}" for side in sides),
-            "" if "flops" in job else ", ".join(map(_tokens_sampled, sides)),
-        ]
+def _write(path: Path, text: str) -> None:
+    write_atomically(path, text.encode())
 
 
-def _measure(program: list[str], job: Job, name: str, folder: Path) -> Result:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        Path(scratch, "job.json").write_text(json.dumps(job))
-        try:
-            run([program[0], str(Path(__file__).with_name(program[1])), scratch], job.get("environment"))
-        except ChildProcessError as error:
-            sys.exit(f"{job['peer']} ({name}) failed on {job['work']} with {error}")
-        result = json.loads(Path(scratch, "result.json").read_text())
-    with (folder / "steps.jsonl").open("a") as record:
-        print(json.dumps({key: job[key] for key in ("model", "work", "peer")} | {"tuning": name} | result), file=record)
-    return result
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_path", help="preference pairs")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="measure these; the others are kept")
+    parser.add_argument("--resume", action="store_true", help="measure only what --folder lacks")
+    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies every global batch")
+    parser.add_argument("--folder", type=Path, default=Path("output/speed"))
+    parser.add_argument("--docs", type=Path, help="the page whose table is replaced")
+    arguments = parser.parse_args()
+    if arguments.repeats < 3:
+        parser.error("A median needs at least three --repeats.")
+    if arguments.scale < 1:
+        parser.error("--scale must be at least 1.")
+    if not Path(arguments.data_path).exists():
+        parser.error(f"{arguments.data_path} does not exist.")
+    if arguments.docs and not (arguments.docs.is_file() and table.PLACE.search(arguments.docs.read_text())):
+        parser.error(f"{arguments.docs} has no place for the table.")
+    return arguments
 
 
-def _check(job: Job, ours: Result, peer: Result) -> None:
-    """On given rows all steps must agree, which checks the updates too. Sampled answers are shared in the first."""
-    tolerance = _TOLERANCES[job["dtype"]]
-    for mine, theirs in list(zip(ours["steps"], peer["steps"], strict=False))[: None if "flops" in job else 1]:
-        if job["work"] == "generation":
-            equal = sum(one == other for one, other in zip(mine["answers"], theirs["answers"], strict=True))
-            # Half precision turns a near tie now and then.
-            if equal < len(mine["answers"]) * (1 if job["dtype"] == "fp32" else 0.5):
-                sys.exit(f"Only {equal} greedy answers are the same, so the two sides do not do the same work.")
-            continue
-        for name, value in theirs["check"].items():
-            if not math.isclose(mine["check"][name], value, rel_tol=tolerance, abs_tol=tolerance):
-                sys.exit(f"In {job['work']} our {name} is {mine['check'][name]} and the peer's {value}.")
+def _measure_row(row: str, results: Results, arguments: argparse.Namespace) -> None:
+    dtype = results.setup["dtype"]
+    inputs = arguments.model, arguments.data_path
+    if row == "mistakes":
+        results.ensure(row, table.OURS[dtype], functools.partial(time_mistakes, *inputs, arguments.repeats))
+        return
+    job = functools.cache(lambda: make_job(row, *inputs, arguments.repeats + 1, arguments.scale, arguments.folder))
 
+    def measured(side: str, python: str, program: str, more: Job, variables: dict[str, str] | None = None) -> Result:
+        def measure() -> Result:
+            with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+                Path(scratch, "job.json").write_text(json.dumps(job() | more | {"side": side}))
+                run([python, str(Path(__file__).with_name(program)), scratch], variables)
+                return json.loads(Path(scratch, "result.json").read_text())
 
-def _ratios(slow: Result, fast: Result) -> list[float]:
-    """Step by step, since the steps' rows differ in length."""
-    return [one["seconds"] / other["seconds"] for one, other in zip(slow["steps"], fast["steps"], strict=True)][1:]
+        return results.ensure(row, side, measure)
 
-
-def _ratio(slow: Result, fast: Result) -> str:
-    ratios = _ratios(slow, fast)
-    return f"{median(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
-
-
-def _seconds(result: Result) -> str:
-    return f"{median(step['seconds'] for step in result['steps'][1:]):.3g} s"
-
-
-def _tokens_sampled(result: Result) -> str:
-    return str(sum(len(answer) for step in result["steps"][1:] for answer in step["answers"]))
-
-
-def _share_of_matmul_rate(job: Job, ours: Result) -> str:
-    if "flops" not in job:
-        return ""
-    rate = median(step["matmul_rate"] for step in ours["steps"])
-    shares = [flops / step["seconds"] / rate for flops, step in zip(job["flops"], ours["steps"], strict=True)]
-    return f"{median(shares[1:]):.0%} of {rate / 1e9:.0f}"
-
-
-def _hardware() -> str:
-    if ON_GPU:
-        return torch.cuda.get_device_name()
-    return next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), platform.machine())
+    # On a CPU an iteration of RL is so long that its first one tells the tunings apart.
+    steps_to_compare = 1 if row in ("ppo", "grpo") and not ON_GPU else 2
+    first_answers = None
+    for peer in peers_of(row, dtype, arguments.scale):
+        more = {"axes": peer.axes, "steps_to_compare": steps_to_compare}
+        result = measured(peer.name, peer.python, peer.program, more, peer.variables)
+        first_answers = result["steps"][0]["answers"] if "steps" in result else None
+    for ours in dict.fromkeys([dtype, "fp32"] if row in SUPERVISED else [dtype]):
+        measured(table.OURS[ours], sys.executable, "side_ours.py", {"dtype": ours, "first_answers": first_answers})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The work of each row of the table: its models, its rows and the peers' tunings."""
+"""The work of each row of the table: its models and its rows."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from arithmetic import needed_flops
-from meter import ON_GPU
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from data_utils import create_prompt_dataset
@@ -19,58 +18,11 @@ from training.config.data import SplitSettings
 from training.trainer.loop import StepPlan
 
 Job = dict[str, Any]
-Tunings = dict[str, dict[str, dict[str, Job]]]
 SETTINGS = {"seed": 1234, "learning_rate": 1e-5, "kl_coef": 0.05}
 SETTINGS |= {"row_tokens": 512, "prompt_tokens": 256, "new_tokens": 64, "greedy_tokens": 8}
+SUPERVISED = ("sft", "reward", "dpo")
 ROWS_PER_STEP = {"sft": 8, "reward": 4, "dpo": 4, "generation": 64, "ppo": 8, "grpo": 4}
 _GREEDY_PROMPTS, _GRPO_SAMPLES = 8, 4
-# What `set_up_training` does for our side, a peer's user can do with these.
-OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-
-_ONE = {"batch 1": {"per_device_train_batch_size": 1}}
-_GROUPED = {"length groups of 2": {"per_device_train_batch_size": 2}}
-_ALIGNED = {"align_decode_fronts": True}  # DeepSpeed's adaptive prefill cannot sample
-# By work and peer. The likeliest winner comes first, as it decides which of the others are repeated.
-_CPU_TUNINGS: Tunings = {
-    "sft": {"TRL": _ONE | _GROUPED | {"packed in twos": {"per_device_train_batch_size": 2, "padding_free": True}}},
-    "reward": {"TRL": _ONE | _GROUPED},
-    "dpo": {"TRL": _ONE | _GROUPED},
-    "generation": {
-        "generate": {f"length groups of {size}": {"batch_size": size} for size in (16, 32)},
-        "DeepSpeed": {f"aligned, {size} slots": {"batch_size": size, **_ALIGNED} for size in (32, 16)},
-    },
-    "ppo": {
-        "TRL 1.12": {
-            "batch 2": {"per_device_train_batch_size": 2},
-            **_ONE,
-            "batch 2, rollouts of 4": {"per_device_train_batch_size": 2, "local_rollout_forward_batch_size": 4},
-        }
-    },
-    "grpo": {
-        "TRL": {
-            "a prompt at a time": {"per_device_train_batch_size": _GRPO_SAMPLES, "steps_per_generation": 1},
-            "batch 2": {"per_device_train_batch_size": 2},
-        }
-    },
-}
-
-
-def tunings_for(work: str, scale: int) -> dict[str, dict[str, Job]]:
-    """By peer. On a GPU all turn cuDNN's attention off, as we do: it builds a plan for every new length."""
-    if not ON_GPU:
-        return _CPU_TUNINGS[work]
-    whole = {"no cuDNN": {"cudnn": False}}
-    if work == "generation":
-        return {
-            "generate": whole,
-            "DeepSpeed": {"no cuDNN, graphs": {"cudnn": False, "use_graph_capture": True}} | whole,
-        }
-    if work in ("ppo", "grpo"):
-        return dict.fromkeys(_CPU_TUNINGS[work], whole)
-    size = ROWS_PER_STEP[work] * scale // 4
-    return {
-        "TRL": whole | {f"no cuDNN, length groups of {size}": {"cudnn": False, "per_device_train_batch_size": size}}
-    }
 
 
 def make_job(work: str, model: str, data_path: str, steps: int, scale: int, folder: Path) -> Job:
@@ -88,7 +40,7 @@ def make_job(work: str, model: str, data_path: str, steps: int, scale: int, fold
     job["steps"] = _rows_by_step(job, ROWS_PER_STEP[work] * scale, steps)
     if work == "generation":
         del job["steps"][0][_GREEDY_PROMPTS:]
-    if work in ("sft", "reward", "dpo"):
+    if work in SUPERVISED:
         job["flops"] = [needed_flops(model, work, rows) for rows in job["steps"]]
     return job
 
@@ -96,7 +48,8 @@ def make_job(work: str, model: str, data_path: str, steps: int, scale: int, fold
 def run(command: list[str], environment: dict[str, str] | None = None) -> None:
     # Given several GPUs, TRL would take a batch for each.
     first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | first_gpu | (environment or {}))
+    variables = os.environ | first_gpu | (environment or {})
+    result = subprocess.run(command, capture_output=True, text=True, env=variables)
     if result.returncode:
         raise ChildProcessError(f"status {result.returncode}\n{result.stdout}{result.stderr}")
 

@@ -1,5 +1,6 @@
 """Our side: the stages as `d3rlhf` runs them, with a meter around each step."""
 
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 from arithmetic import matmul_rate
-from meter import DEVICE, DTYPES, Meter, now
+from meter import DEVICE, DTYPES, Meter, now, time_generation
 
 from data_utils.phases.splits import PIPELINE_SPLIT
 from training.cli import main as d3rlhf
@@ -20,8 +21,9 @@ from training.rollout.protocol import Completion, Request, Sampling
 from training.trainer import reference_cache
 from training.trainer.loop import Loop
 
-meter = Meter()
-job = meter.job
+folder = Path(sys.argv[1])
+job = json.loads((folder / "job.json").read_text())
+meter = Meter(folder, job)
 found: dict[str, Any] = {}
 
 
@@ -47,7 +49,7 @@ def _(plain: Any, maker: ExperienceMaker, *inputs: Any, **options: Any) -> Any:
         generate(*request)
         return [Completion(torch.tensor(answer), None) for answer in job["first_answers"]]
 
-    maker.rollout.generate = generate if meter.steps else replayed
+    maker.rollout.generate = replayed if job["first_answers"] and not meter.steps else generate
     found["episodes"] = plain(maker, *inputs, **options)
     del maker.rollout.generate
     return found["episodes"]
@@ -61,9 +63,11 @@ def _(plain: Any, loop: Loop, total: int, upcoming: Any, train: Any, *rest: Any)
         meter.stop(check=metrics, answers=[episode.answer.tolist() for episode in found.get("episodes", ())])
         last = meter.steps[-1]
         if "episodes" in found:
-            last["check"] = metrics | {"log_prob": fmean(float(each.log_probs.sum()) for each in found["episodes"])}
+            log_prob = fmean(float(each.reference_log_probs.sum()) for each in found["episodes"])
+            last["check"] = metrics | {"log_prob": log_prob}
         if "flops" in job:
             last["seconds"] += found.get("reference_seconds", 0) * job["flops"][step - 1] / sum(job["flops"])
+            last["flops"] = job["flops"][step - 1]
             last["matmul_rate"] = matmul_rate(job["model"], DTYPES[job["dtype"]])  # now, as a machine's speed drifts
         meter.finish_if_done()
         return metrics
@@ -77,13 +81,14 @@ def generate() -> None:
     model = source.language_model(DTYPES[job["dtype"]], DEVICE, job["prompt_tokens"] + job["new_tokens"])
     stops = [source.tokenizer.eos_token_id]
     decoder = Decoder(model)
-    for index, step in enumerate(job["steps"]):
-        requests = [Request(torch.tensor(row["prompt"]), (index, place)) for place, row in enumerate(step)]
-        sampling = Sampling(job["new_tokens"], stops) if index else Sampling(job["greedy_tokens"], stops, 0)
-        meter.start()
-        completions = decoder.generate(requests, sampling, len(requests))
-        meter.stop(answers=[completion.tokens.tolist() for completion in completions])
-        meter.finish_if_done()
+
+    def decode(prompts: list[list[int]], new_tokens: int, greedy: bool) -> list[list[int]]:
+        requests = [Request(torch.tensor(ids), (len(meter.steps), place)) for place, ids in enumerate(prompts)]
+        decoder.set_weights(model)
+        completions = decoder.generate(requests, Sampling(new_tokens, stops, 0 if greedy else 1), len(requests))
+        return [completion.tokens.tolist() for completion in completions]
+
+    time_generation(meter, decode, stops[0])
 
 
 def train() -> None:

@@ -36,6 +36,9 @@ if "command" in job:
     sys.exit(main(job["command"]))
 for settings in job.get("runs", ()):
     start(**settings)
+for settings in job.get("recorded_runs", ()):
+    with recording_gradients(settings["output_dir"]):
+        start(**settings)
 for settings in job.get("pipelines", ()):
     with recording_gradients(settings["output_dir"]):
         run_pipeline(TrainConfig(**settings))
