@@ -19,6 +19,7 @@ from training.checkpoint.checkpointer import Checkpointer
 from training.engine import placement
 from training.engine.ema import MovingAverage
 from training.engine.runtime import load_deepspeed
+from training.engine.trained_model import TrainedModel
 from training.errors import Interrupted, UserError
 from training.folders.run_folder import RunFolder
 from training.objectives.language import SFTObjective
@@ -95,6 +96,11 @@ def slow(_, minutes):
         mock.patch.object(time, "monotonic", clock),
     ):
         yield
+
+
+def without_masters(_):
+    """A model is saved with the weights that its forward pass has."""
+    return mock.patch.object(TrainedModel, "master", lambda *_: None)
 
 
 def impatient(_):

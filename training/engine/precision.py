@@ -23,10 +23,14 @@ def bf16_is_faster(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return (
         device.type == "cpu"
-        and any(map(torch.cpu.get_capabilities().get, _BF16_INSTRUCTIONS))
+        and not _instructions().isdisjoint(_BF16_INSTRUCTIONS)
         and torch.backends.mkldnn.is_available()  # it has the products
         and bool(_LIMITS_WITH_BF16.search(os.environ.get("ONEDNN_MAX_CPU_ISA") or "DEFAULT"))
     )
+
+
+def _instructions() -> set[str]:
+    return {name for name, value in torch.cpu.get_capabilities().items() if value is True}
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
