@@ -77,6 +77,7 @@ def main() -> None:
     rows.write_text("".join(json.dumps(row) + "\n" for row in training_rows()))
     tuned = arguments.output_dir / "sft"
     settings = "--max_steps 18 --per_device_train_batch_size 4 --learning_rate 1e-4 --eval_fraction 0".split()  # noqa: SIM905
+    settings += ["--dtype", "fp32"]
     d3rlhf("sft", "--model_name_or_path", arguments.model, "--data_path", rows, "--output_dir", tuned, *settings)
     expected = transformers_answers(tuned)
 

@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch_size", type=int, default=2)
     parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
     arguments = parser.parse_args()
     print("| Run | Measured, GB | Estimate, GB | Off by |\n|---|---|---|---|")
@@ -53,6 +54,7 @@ def measure(command: list[str], arguments: argparse.Namespace, folder: Path) -> 
         "data_path": arguments.data,
         "data_split": "2,4,4",
         "max_steps": 2,
+        "dtype": arguments.dtype,
         "max_eval_rows": 2,
         "output_dir": output,
     }

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--only", nargs="+", default=["qlora", "full", "trl"], choices=["qlora", "full", "trl"])
+    parser.add_argument("--dtype", default="fp32", help="ours")
     arguments = parser.parse_args()
     print("| Run | Peak, GB |\n|---|---|")
     with tempfile.TemporaryDirectory() as name:
@@ -39,6 +40,7 @@ def main() -> None:
         def ours(title: str, stage: str, output: str, **flags: object) -> None:
             flags |= {"data_path": rows, "data_output_path": folder / "cache", "output_dir": folder / output}
             flags |= {"data_split": {"sft": "1,0,0", "reward": "0,1,0", "ppo": "0,0,1"}[stage], "eval_fraction": 0}
+            flags["dtype"] = arguments.dtype
             words = [word for key, value in flags.items() for word in (f"--{key}", value) if word is not True]
             report(title, stage, *words)
 

@@ -35,7 +35,7 @@ def main() -> None:
     tuned = str(arguments.output_dir / "sft")
     flags = ["--model_name_or_path", arguments.model, "--data_path", data, "--output_dir", tuned, "--resume"]
     flags += ["--chat_template", str(trl_template("qwen2_5")), "--system_prompt", SYSTEM_PROMPT]
-    flags += ["--per_device_train_batch_size", "8", "--eval_fraction", "0"]
+    flags += ["--per_device_train_batch_size", "8", "--eval_fraction", "0", "--dtype", "fp32"]
     subprocess.run([sys.executable, "-m", "training", "sft", *flags], check=True)
 
     print("| Model | Stops | Well-formed call, and stops | The right call |\n|---|---|---|---|")

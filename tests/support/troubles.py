@@ -100,7 +100,7 @@ def slow(_, minutes):
 
 def without_masters(_):
     """A model is saved with the weights that its forward pass has."""
-    return mock.patch.object(TrainedModel, "master", lambda *_: None)
+    return mock.patch.object(TrainedModel, "master", return_value=None)
 
 
 def impatient(_):
