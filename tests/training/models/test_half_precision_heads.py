@@ -43,11 +43,11 @@ def exact_log_probs(model, hidden, targets):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("has_instructions", [False, True])
+@pytest.mark.parametrize("has_amx", [False, True])
 @pytest.mark.parametrize("rows", [1, 40])
-def test_a_product_is_not_rounded(dtype, has_instructions, rows, monkeypatch):
+def test_a_product_is_not_rounded(dtype, has_amx, rows, monkeypatch):
     monkeypatch.setattr(products, "_BLOCK", 1)
-    monkeypatch.setattr(products, "_has_bf16_instructions", lambda: has_instructions)
+    monkeypatch.setattr(products, "_has_amx", lambda: has_amx)
     torch.manual_seed(0)
     left, right = torch.randn(rows, 64).to(dtype), torch.randn(600, 64).to(dtype).T
     assert_close(products.fp32_product(left, right), left.float() @ right.float(), rtol=2**-15, atol=1e-5)

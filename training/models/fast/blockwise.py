@@ -19,13 +19,14 @@ _BLOCK = 128
 _STEP = 32  # rows are padded to a multiple of it, as oneDNN builds a kernel for each shape
 # The weights of later queries are computed again for the backward pass, or memory would grow with a row's square.
 _KEPT_KEYS = 512
-_LEAST_MULTIPLICATIONS = 2**18
+# Below these counts of multiplications in the scores, the fused kernel wins by its single call.
+_LEAST_WORK = {torch.float32: 2**25, torch.bfloat16: 2**19}
 
 
 def suits_blockwise(query: Tensor, key: Tensor) -> bool:
     """Whether `blockwise_attention` is faster than the fused kernel."""
-    is_large = query.numel() * key.shape[2] >= _LEAST_MULTIPLICATIONS
-    return is_large and query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and mkl_is_slow()
+    is_large = query.numel() * key.shape[2] >= _LEAST_WORK.get(query.dtype, torch.inf)
+    return is_large and query.is_cpu and mkl_is_slow()
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -53,10 +54,15 @@ def _mask(size: int) -> Tensor:
     return torch.full((size, size), -torch.inf, device="cpu").triu(1)[:, None]
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """oneDNN loses more time on a second factor with other strides than its copy takes."""
+    return torch.bmm(left, right.contiguous())
+
+
 def _weights(query: Tensor, scaled_key: Tensor) -> Tensor:
     """[key heads, queries * group, keys]. The scores are fp32, as in the fused kernel."""
     count = query.shape[1]
-    scores = torch.bmm(query.float().flatten(1, 2), scaled_key.mT)
+    scores = _product(query.float().flatten(1, 2), scaled_key)
     scores.unflatten(1, (count, -1))[..., -count:].add_(_mask(count))
     return scores.softmax(dim=2).to(query.dtype)
 
@@ -69,11 +75,11 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, keeps: bool) -> Tensor:
         heads, tokens, group, _ = query.shape
         output = query.new_empty(tokens, heads, group, value.shape[2])
-        scaled_key = key.float() * scale
+        scaled_key = key.mT.contiguous().float() * scale
         kept = []
         for rows, seen in _blocks(query, key):
-            weights = _weights(query[:, rows], scaled_key[:, :seen])
-            output[rows] = torch.bmm(weights, value[:, :seen]).unflatten(1, (-1, group)).transpose(0, 1)
+            weights = _weights(query[:, rows], scaled_key[..., :seen])
+            output[rows] = _product(weights, value[:, :seen]).unflatten(1, (-1, group)).transpose(0, 1)
             kept.append(weights if keeps and seen <= _KEPT_KEYS else None)
         ctx.save_for_backward(query, key, value, *kept)
         ctx.scale = scale
@@ -85,12 +91,14 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
         query_gradient = torch.empty_like(query)
-        key_gradient, value_gradient = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
+        value = value.mT.contiguous()
+        # Transposed, so that their products transpose the smaller factor.
+        key_gradient, value_gradient = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key.mT, value))
         for (rows, seen), saved in zip(_blocks(query, key), kept, strict=True):
-            weights = _weights(query[:, rows], key[:, :seen].float() * ctx.scale) if saved is None else saved
+            weights = _weights(query[:, rows], key[:, :seen].mT.float() * ctx.scale) if saved is None else saved
             slopes = upstream[rows].transpose(0, 1).flatten(1, 2)
-            value_gradient[:, :seen].add_(torch.bmm(weights.mT, slopes))
-            slopes = torch._softmax_backward_data(torch.bmm(slopes, value[:, :seen].mT), weights, 2, weights.dtype)
-            query_gradient[:, rows] = torch.bmm(slopes, key[:, :seen]).unflatten(1, (-1, query.shape[2]))
-            key_gradient[:, :seen].add_(torch.bmm(slopes.mT, query[:, rows].flatten(1, 2)))
-        return query_gradient.mul_(ctx.scale), key_gradient.mul_(ctx.scale), value_gradient, None, None
+            value_gradient[..., :seen].add_(_product(slopes.mT, weights))
+            slopes = torch._softmax_backward_data(_product(slopes, value[..., :seen]), weights, 2, weights.dtype)
+            query_gradient[:, rows] = _product(slopes, key[:, :seen]).unflatten(1, (-1, query.shape[2]))
+            key_gradient[..., :seen].add_(_product(query[:, rows].flatten(1, 2).mT, slopes))
+        return query_gradient.mul_(ctx.scale), key_gradient.mul_(ctx.scale).mT, value_gradient.mT, None, None

@@ -27,7 +27,7 @@ def fp32_product(left: Tensor, right: Tensor) -> Tensor:
         return torch.mm(left, right, out_dtype=torch.float32)
     result = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
     columns = _lines_per_block(max(left.shape))
-    in_two_parts = left.dtype == torch.bfloat16 and _has_bf16_instructions()
+    in_two_parts = left.dtype == torch.bfloat16 and _has_amx()  # elsewhere one fp32 product is faster than two in bf16
     left = left if in_two_parts else left.float()
     for block, part in zip(right.split(columns, dim=1), result.split(columns, dim=1), strict=True):
         if in_two_parts:
@@ -35,7 +35,8 @@ def fp32_product(left: Tensor, right: Tensor) -> Tensor:
             rounded = left @ block
             part.copy_(rounded).add_(rounded.addmm_(left, block, beta=-1))
         else:
-            part.copy_(product(left, block.float()))
+            with faster_library(left, block):
+                torch.mm(left, block.float(), out=part)
     return result
 
 
@@ -60,12 +61,14 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 def mkl_is_slow() -> bool:
     """MKL, which multiplies PyTorch's fp32 matrices, leaves AVX-512 unused on AMD's CPUs. Only they have SSE4a."""
     capabilities = torch.cpu.get_capabilities()
-    if not (capabilities.get("sse4a") and torch.backends.mkl.is_available()) or capabilities.get("amx_bf16"):
+    if not (capabilities.get("sse4a") and capabilities.get("avx512_bf16") and torch.backends.mkl.is_available()):
+        return False
+    if _has_amx() or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return False
     # Of 1 + 2**-20 any lower precision leaves 1.
     factor = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
     with through_one_dnn():
-        return _has_bf16_instructions() and bool((factor @ torch.ones_like(factor).triu())[:, 0].eq(factor[0]).all())
+        return bool((factor @ torch.ones_like(factor).triu())[:, 0].eq(factor[0]).all())
 
 
 @contextmanager
@@ -93,5 +96,5 @@ def _lines_per_block(length: int) -> int:
 
 
 @cache
-def _has_bf16_instructions() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def _has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
