@@ -13,8 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from data_utils.dedup.kernels.buckets import keep_first
+from data_utils.dedup.kernels.codes import BAD
 from data_utils.dedup.kernels.hashing import Array
-from data_utils.dedup.kernels.row_tokens import BAD
 from data_utils.dedup.match.buckets import Check, Reason
 from data_utils.dedup.match.shuffle import decode, distinct, encode
 from data_utils.dedup.signature import Job

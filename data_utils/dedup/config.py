@@ -43,6 +43,17 @@ PRESETS = {
 }
 
 
+class Rules(NamedTuple):
+    """All that decides what is a duplicate."""
+
+    preset: Preset
+    layers: tuple[str, ...]
+    terms: tuple[str, ...] = ()
+    encoder: str | None = None
+    domain_cap: float | None = None
+    methods: tuple[str, ...] = DEFAULT_METHODS
+
+
 def _flag(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 

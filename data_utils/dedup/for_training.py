@@ -8,14 +8,14 @@ import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
-from data_utils.dedup.config import PRESETS, REASONS, DedupRequest
+from data_utils.dedup.config import PRESETS, REASONS, DedupRequest, Rules
 from data_utils.dedup.filter.characters import character_ranges
 from data_utils.dedup.filter.cuts import CUTTING_LAYERS, read_cuts
 from data_utils.dedup.filter.diversity import Diversity, survey_shard
 from data_utils.dedup.filter.finishing import Outcome
 from data_utils.dedup.kernels.buckets import components
+from data_utils.dedup.kernels.codes import BAD, DIALOGUE
 from data_utils.dedup.kernels.hashing import Array, joined
-from data_utils.dedup.kernels.row_tokens import BAD, DIALOGUE
 from data_utils.dedup.kernels.similarity import ALIKE
 from data_utils.dedup.match.lexical import near_copy_checks
 from data_utils.dedup.match.shuffle import distinct, encode
@@ -24,7 +24,7 @@ from data_utils.dedup.rows.blocks import read_table
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.rows.inputs import Entry, example_entries, spooled
 from data_utils.dedup.runners import Runner
-from data_utils.dedup.signature import Job, Rules, Shard, make_shards
+from data_utils.dedup.signature import Job, Shard, make_shards
 from data_utils.dedup.summary import cluster_figures, layer_figures
 from data_utils.sources.base import Source
 

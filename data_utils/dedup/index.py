@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
@@ -14,17 +13,17 @@ import numpy as np
 
 from data_utils.common.permissions import make_private
 from data_utils.dedup import store
+from data_utils.dedup.config import Rules
 from data_utils.dedup.filter.targets import Target
+from data_utils.dedup.kernels.codes import BAD
 from data_utils.dedup.kernels.hashing import Array, joined
-from data_utils.dedup.kernels.row_tokens import BAD
 from data_utils.dedup.match.buckets import key_file
-from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics, VectorFile
+from data_utils.dedup.signature import Job, Shard, ShardSet, Statistics, VectorFile
 from data_utils.errors import DataError, listed, safe_line, summary_of
 from data_utils.sources.base import file_hash, hash_of
 
 logger = logging.getLogger(__name__)
 
-_MANIFEST = "manifest.json"
 _NEXT_MANIFEST = ".manifest.next"  # it takes over once the output that it stands for is in place
 _FLAGS = {"preset": "--preset", "terms": "--domain_terms", "encoder": "encoder for the sentence layer"}
 _STORED_METHODS = ("attention",)  # they change the vectors that an index holds
@@ -37,11 +36,6 @@ class _Likeness(IntEnum):
     NAME = 1  # as the user gave it
     PLACE = 2
     BYTES = 3
-
-
-def is_index_file(name: str) -> bool:
-    """Of the names in an index's folder, which may be one of the user's."""
-    return name == _MANIFEST or bool(re.fullmatch(r"run-\d+-[0-9a-f]{12}", name))
 
 
 class Index:
@@ -57,7 +51,7 @@ class Index:
         self.settle()
         self._manifest = self._read_manifest()
         if self._folder:
-            for name in filter(is_index_file, store.names_in(url)):
+            for name in filter(store.is_index_file, store.names_in(url)):
                 make_private(self._folder / name)  # earlier releases left them as the umask had them
         self.runs: list[dict[str, Any]] = self._manifest["runs"]
         self._rewound: list[dict[str, Any]] = []
@@ -65,12 +59,12 @@ class Index:
         self._next: list[dict[str, Any]] | None = None  # the runs of the staged manifest
 
     def _read_manifest(self) -> dict[str, Any]:
-        if not store.exists(f"{self._url}/{_MANIFEST}"):
+        if not store.exists(f"{self._url}/{store.MANIFEST}"):
             if any(not name.startswith((".", "run-")) for name in store.names_in(self._url)):
                 raise DataError(f"--index {self._url} holds other files and no index. Name a new or empty folder.")
             return {"format_version": store.FORMAT_VERSION, "settings": self._settings, "runs": []}
         try:
-            manifest = json.loads(store.read_bytes(f"{self._url}/{_MANIFEST}"))
+            manifest = json.loads(store.read_bytes(f"{self._url}/{store.MANIFEST}"))
             if manifest["format_version"] != store.FORMAT_VERSION:
                 raise DataError(
                     f"The index {self._url} has format {manifest['format_version']}, and this release reads "
@@ -282,6 +276,6 @@ class Index:
             store.remove(waiting)
 
     def _take_over(self, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> None:
-        store.move(f"{self._url}/{_NEXT_MANIFEST}", f"{self._url}/{_MANIFEST}")
+        store.move(f"{self._url}/{_NEXT_MANIFEST}", f"{self._url}/{store.MANIFEST}")
         for replaced in {run["folder"] for run in old} - {run["folder"] for run in new}:
             store.remove(f"{self._url}/{replaced}")

@@ -7,19 +7,20 @@ import numpy as np
 
 from data_utils.dedup import cluster
 from data_utils.dedup.cluster import NOBODY, Decisions
+from data_utils.dedup.config import Rules
 from data_utils.dedup.filter import cuts
 from data_utils.dedup.filter.finishing import Outcome
 from data_utils.dedup.index import Index
 from data_utils.dedup.kernels import similarity
+from data_utils.dedup.kernels.codes import BAD, PAIR, TEXT
 from data_utils.dedup.kernels.hashing import Array
-from data_utils.dedup.kernels.row_tokens import BAD, PAIR, TEXT
 from data_utils.dedup.match import lexical
 from data_utils.dedup.match.against.scanning import OVERLAP, find_leaks
 from data_utils.dedup.match.buckets import Buckets, Check, Reason
 from data_utils.dedup.match.sentence import SentenceCheck
 from data_utils.dedup.match.shuffle import collect, decode, distinct
 from data_utils.dedup.runners import Runner
-from data_utils.dedup.signature import Job, Rules, Shard, ShardSet, Statistics
+from data_utils.dedup.signature import Job, Shard, ShardSet, Statistics
 from data_utils.errors import DataError
 from data_utils.sources.base import hash_of
 

@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from data_utils.dedup import store
-from data_utils.dedup.config import DEFAULT_METHODS, Preset
+from data_utils.dedup.config import Rules
+from data_utils.dedup.kernels.codes import PAIR
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of, joined
-from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PAIR, PROMPT, REJECTED, SYSTEM, RowTokens, hash_forms
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM, RowTokens, hash_forms
 from data_utils.dedup.kernels.statistics import TABLE_SIZE, count_rows, inverse_frequencies
 from data_utils.dedup.kernels.tokens import tokenise
 from data_utils.dedup.rows.blocks import Block
@@ -35,17 +36,6 @@ _TRACKING = re.compile(
 )
 _ESCAPE = re.compile(r"%([0-9a-fA-F]{2})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
-
-
-class Rules(NamedTuple):
-    """All that decides what is a duplicate."""
-
-    preset: Preset
-    layers: tuple[str, ...]
-    terms: tuple[str, ...] = ()
-    encoder: str | None = None
-    domain_cap: float | None = None
-    methods: tuple[str, ...] = DEFAULT_METHODS
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import mmap
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,13 +14,14 @@ from typing import IO, Any
 import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
+from numpy.typing import NDArray
 
 from data_utils.common.permissions import create_private_file, make_private_folder
-from data_utils.dedup.kernels.hashing import Array, joined_ranges
 from data_utils.errors import DataError, declare_url, summary_of
 
 # Of work files and indexes. Raise it when a stored hash would change, and migrate the indexes.
 FORMAT_VERSION = 1
+MANIFEST = "manifest.json"  # of an index
 _TYPES = {"U8": "u1", "U32": "<u4", "U64": "<u8", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}
 _TYPE_NAMES = {np.dtype(code): name for name, code in _TYPES.items()}
 _LOCAL = LocalFileSystem()
@@ -38,6 +40,11 @@ def _accessing(url: str, action: str, advice: str = "") -> Iterator[None]:
             raise
         declare_url(url)  # a worker has not met it before
         raise DataError(f"{url} cannot be {action} ({summary_of(error, url)}).{advice}") from None
+
+
+def is_index_file(name: str) -> bool:
+    """Of the names in an index's folder, which may be one of the user's."""
+    return name == MANIFEST or bool(re.fullmatch(r"run-\d+-[0-9a-f]{12}", name))
 
 
 def located(url: str) -> tuple[Any, str]:
@@ -136,7 +143,7 @@ def write_bytes(url: str, content: Any) -> None:
         file.write(content)
 
 
-def write_arrays(url: str, arrays: Mapping[str, Array], notes: Any = None) -> None:
+def write_arrays(url: str, arrays: Mapping[str, NDArray[Any]], notes: Any = None) -> None:
     """As safetensors. Its library would copy the arrays twice, holding the GIL, and cannot read remote ranges."""
     header: dict[str, Any] = {"__metadata__": {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}}
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)  # so that each is aligned
@@ -184,7 +191,7 @@ class ArrayFile:
     def notes(self) -> Any:
         return json.loads(self._header["__metadata__"]["notes"])
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> NDArray[Any]:
         """A copy. What `view` gives keeps the file open."""
         return np.array(self.view(name))
 
@@ -194,14 +201,16 @@ class ArrayFile:
     def length(self, name: str) -> int:
         return int(self._header[name]["shape"][0])
 
-    def view(self, name: str, start: int = 0, end: int | None = None) -> Array:
+    def view(self, name: str, start: int = 0, end: int | None = None) -> NDArray[Any]:
         offset, kind, shape = self._layout(name)
         end = shape[0] if end is None else end
         size = kind.itemsize * math.prod(shape[1:])
         return self._bytes(offset + start * size, offset + end * size).view(kind).reshape(end - start, *shape[1:])
 
-    def take(self, name: str, starts: Array, ends: Array) -> Array:
+    def take(self, name: str, starts: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:
         """Ascending slices along the first axis, end to end."""
+        from data_utils.dedup.kernels.hashing import joined_ranges  # numba takes a while to import
+
         offset, kind, shape = self._layout(name)
         size = kind.itemsize * math.prod(shape[1:])
         starts = offset + starts * size
@@ -225,7 +234,7 @@ class ArrayFile:
         entry = self._header[name]
         return self._start + entry["data_offsets"][0], np.dtype(_TYPES[entry["dtype"]]), entry["shape"]
 
-    def _bytes(self, start: int, end: int) -> Array:
+    def _bytes(self, start: int, end: int) -> NDArray[Any]:
         if self._mapped is not None:
             return self._mapped[start:end]
         return np.frombuffer(bytearray(read_bytes(self._url, start, end) if end > start else b""), np.uint8)

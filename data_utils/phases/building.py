@@ -24,7 +24,7 @@ from data_utils.dedup.config import without
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Example
 from data_utils.phases import cache, duplicates
-from data_utils.phases.corpus import Corpus
+from data_utils.phases.corpus import Corpus, EmptyPhaseError
 from data_utils.phases.phase_dataset import (
     HELD_OUT_OPENINGS,
     STANDINGS,
@@ -78,11 +78,6 @@ class PhaseRequest:
             raise DataError(f"max_seq_len must be at least {least}, not {self.max_length}.")
 
 
-class EmptyPhaseError(DataError):
-    def __init__(self, report: PhaseReport, phase: Phase) -> None:
-        super().__init__(f"The {phase.label} phase has no training rows: {_why_empty(report, phase)}")
-
-
 def open_phase(
     corpus: Corpus,
     request: PhaseRequest,
@@ -98,7 +93,7 @@ def open_phase(
     if among(train.report.hashes(HELD_OUT_OPENINGS), seen).any():
         train, held_out = _open(corpus, request, chat_format, seen)
     if not len(train) and not may_be_empty:
-        raise EmptyPhaseError(train.report, request.phase)
+        raise EmptyPhaseError(request.phase, why_empty(corpus, train.report, request.phase))
     return train, held_out
 
 
@@ -166,12 +161,11 @@ def _open(
     )
 
 
-def _why_empty(report: PhaseReport, phase: Phase) -> str:
+def why_empty(corpus: Corpus, report: PhaseReport, phase: Phase) -> str:
+    """For a phase that has got no training rows."""
     data_split = report.split.data_split
-    if not report.rows_read:
-        return "the data is empty. Check --data_path."
-    if report.dropped.get(BAD_ROW) == report.rows_read:
-        return f"every row is bad. The first is {next(report.bad_rows())}."
+    if reason := corpus.why_unusable(phase):
+        return reason
     if report.split.shares[phase - 1] == 0:
         return f"--data_split {data_split} gives it no share. Make share {phase.value} larger than 0."
     if report.dropped:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -109,10 +110,28 @@ def open_or_build(folder: Path, build: Callable[[Path], Manifest], rebuild: bool
                 logger.warning("The cache %s is damaged and will be built again.", folder)
             return _build_and_publish(folder, build), True
     except OSError as error:
-        raise UnwritableError(
-            f"The cache folder {folder.parent} cannot be written ({error.strerror or error}). "
-            "Fix that, or choose another with --data_output_path."
-        ) from None
+        raise _unwritable(folder.parent, error) from None
+
+
+def check_root(root: Path) -> None:
+    """Refuses a folder that neither holds a cache nor can take one."""
+    try:
+        if not (os.access(root, os.W_OK) and root.is_dir()) and not any(map(_is_cache, root.glob("*"))):
+            make_private_folder(root)
+            tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise _unwritable(root, error) from None
+
+
+def _is_cache(path: Path) -> bool:
+    return bool(CACHE_NAME.fullmatch(path.name))
+
+
+def _unwritable(root: Path, error: OSError) -> UnwritableError:
+    return UnwritableError(
+        f"The cache folder {root} cannot be written ({error.strerror or error}). "
+        "Fix that, or choose another with --data_output_path."
+    )
 
 
 def _make_all_private(root: Path) -> None:
@@ -146,7 +165,7 @@ def _build_and_publish(folder: Path, build: Callable[[Path], Manifest]) -> Manif
 
 def read_manifest(folder: Path) -> Manifest | None:
     """The manifest, if the cache is there and whole."""
-    if CACHE_NAME.fullmatch(folder.name):
+    if _is_cache(folder):
         make_private(folder)
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
@@ -168,7 +187,7 @@ def list_caches(root: Path) -> list[dict[str, Any]]:
     """Our folders under `root`, oldest first. One that is damaged or half built has no sources and no rows."""
     found = []
     for folder in root.glob("*"):
-        if CACHE_NAME.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+        if _is_cache(folder) and folder.is_dir() and not folder.is_symlink():
             with suppress(FileNotFoundError):  # a build has just ended
                 manifest = read_manifest(folder) or {"sources": [], "rows": None}
                 size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -4,14 +4,14 @@ import logging
 import math
 import os
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from data_utils.common.key_sets import Keys, union
 from data_utils.dedup.config import DedupRequest
-from data_utils.errors import DataError
+from data_utils.errors import DataError, printable
 from data_utils.phases.duplicates import Split, Verdicts, find_duplicates
-from data_utils.phases.scan import Member
+from data_utils.phases.scan import NEEDS, Member
 from data_utils.phases.splits import Phase
 from data_utils.readers.files import SPLIT_WORD, split_named_by
 from data_utils.readers.streams import check_encoding
@@ -19,6 +19,11 @@ from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import Given, from_any_folder
 
 logger = logging.getLogger(__name__)
+
+
+class EmptyPhaseError(DataError):
+    def __init__(self, phase: Phase, reason: str) -> None:
+        super().__init__(f"The {phase.label} phase has no training rows: {reason}")
 
 
 @dataclass(eq=False, repr=False)  # a path may be a URL with a password
@@ -52,6 +57,24 @@ class Corpus:
 
     def members(self, phase: Phase) -> list[Member]:
         return [member for member in self._members if phase is Phase.SFT or not member.sft_only]
+
+    def heads(self) -> "Corpus":
+        """The same with only the first rows of its files. Reading those may raise BeyondHeadError."""
+        return replace(self, options=replace(self.options, head_only=True))
+
+    def why_unusable(self, phase: Phase) -> str | None:
+        """None if any row has what the phase needs, whichever share that row falls to."""
+        members = self.members(phase)
+        most = {member: member.scan.most_held for member in members if member.scan.most_held is not None}
+        if any(holds >= NEEDS[phase] for holds in most.values()):
+            return None
+        if not most:
+            bad_row = next((row for member in members for row in member.scan.bad_rows), None)
+            return f"every row is bad. The first is {bad_row}." if bad_row else "the data is empty. Check --data_path."
+        first = next(iter(most))
+        role = "rejected" if phase is Phase.REWARD else "chosen"
+        reading = f" ({printable(first.source.name)}: {first.scan.notes[0]})" if first.scan.notes else ""
+        return f"its rows have no {role} answer{reading}. Name it with --data_columns {role}=COLUMN, or add other data."
 
     def share_members(self, known: dict[Hashable, Member]) -> None:
         """Corpora that are given the same `known` hash and scan a source once, where they read it in the same way."""

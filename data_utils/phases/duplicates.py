@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from data_utils.common.hub_names import check_encoder_folder
 from data_utils.common.key_sets import Keys
 from data_utils.dedup.config import DedupRequest
 from data_utils.phases import cache
@@ -91,6 +92,7 @@ def _judged(members: Sequence[Member], request: DedupRequest, root: str, reload:
     """The cache that holds the verdicts on these sources."""
 
     def build(folder: Path) -> cache.Manifest:
+        check_encoder_folder(request.encoder, "--dedup_encoder")
         from data_utils.dedup.for_training import judge_splits  # numba takes a while to import
 
         splits = [(member.source, held_out) for member, held_out in _in_order(members)]

@@ -28,7 +28,7 @@ from data_utils.readers.records import BadRow, refusal
 from data_utils.readers.streams import file_stamp
 from data_utils.sources.base import Source, SourceOptions
 from data_utils.sources.local import FileSource
-from data_utils.sources.lookup import Given, find_source
+from data_utils.sources.lookup import Given, find_source, names_a_class
 
 CHANGED_WHILE_READ = (
     "The data changed while it was being read. Run again once it stays the same. "
@@ -74,6 +74,9 @@ class Holds(IntEnum):
         return cls.ANSWER if example.text or example.has_answer else cls.PROMPT
 
 
+NEEDS = {Phase.SFT: Holds.ANSWER, Phase.REWARD: Holds.PAIR, Phase.PPO: Holds.PROMPT}
+
+
 class ScannedSplit(NamedTuple):
     """The rows of a source's train split or eval split, in order."""
 
@@ -100,6 +103,12 @@ class Scan(NamedTuple):
     def rows(self) -> int:
         return len(self.train.keys) + len(self.held_out.keys) + self.totals
 
+    @property
+    def most_held(self) -> Holds | None:
+        """By any of its rows. None if none can be read."""
+        holds = np.concatenate([split.holds[split.readable] for split in (self.train, self.held_out)])
+        return Holds(holds.max()) if len(holds) else None
+
     def dropped(self, phase: Phase) -> Counter[str]:
         """The rows that never reach the split. Only SFT counts them, so that the phases' counts can be added up."""
         return Counter({"the row is a table's total": self.totals if phase is Phase.SFT else 0})
@@ -124,6 +133,11 @@ class Member:
     def source(self) -> Source:
         return find_source(self.given, self.options)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether its rows are in files on this machine. Asking makes no loader and fetches nothing."""
+        return isinstance(self.given, str) and not names_a_class(self.given) and isinstance(self.source, FileSource)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the source's content, as it was when this was first asked."""
@@ -139,10 +153,19 @@ class Member:
     @cached_property
     def scan(self) -> Scan:
         # For a loader, the check that a cached scan needs would itself be a pass over the rows.
-        if isinstance(self.source, FileSource):
+        if isinstance(self.source, FileSource) and not self.options.head_only:
             with suppress(cache.UnwritableError):  # judging a model, or a hit in a read-only folder, must still work
                 return self._cached_scan(self.source)
         return self._new_scan()
+
+    def has_cached_scan(self) -> bool:
+        return isinstance(self.source, FileSource) and bool(cache.read_manifest(self._scan_folder(self.source)))
+
+    def _scan_folder(self, source: FileSource) -> Path:
+        # The notes and the list of bad rows name files, so they must not outlive a renaming.
+        names = [file.name for file in source.files]
+        identity = [self.fingerprint, self.options.seed, names, self.skip_bad_rows and source.name]
+        return cache.folder_for(self.options.output_path, "scan", identity)
 
     def _cached_scan(self, source: FileSource) -> Scan:
         def build(folder: Path) -> cache.Manifest:
@@ -155,10 +178,7 @@ class Member:
             cache.write_bad_rows(folder, scan.bad_rows)
             return {"sources": [{"name": source.name}], "rows": scan.rows, "notes": scan.notes, "totals": scan.totals}
 
-        # The notes and the list of bad rows name files, so they must not outlive a renaming.
-        names = [file.name for file in source.files]
-        identity = [self.fingerprint, self.options.seed, names, self.skip_bad_rows and source.name]
-        folder = cache.folder_for(self.options.output_path, "scan", identity)
+        folder = self._scan_folder(source)
         manifest, _ = cache.open_or_build(folder, build, self.reload)
         train, held_out = (
             ScannedSplit(**cache.read_columns(folder, side), **cache.read_columns(folder, f"{side}_hashes"))

@@ -11,14 +11,13 @@ from data_utils.common.key_sets import NO_KEYS, Keys, among, outside, union, wit
 from data_utils.dedup.config import REASONS
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.duplicates import Split, Verdicts
-from data_utils.phases.scan import Holds, Member, ScannedSplit
+from data_utils.phases.scan import NEEDS, Holds, Member, ScannedSplit
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
 
 BAD_ROW = "bad row (--skip_bad_rows)"
 IN_EVAL_SPLIT = "the prompt is also in an eval split"
 TRAINED_BEFORE = "it is in an eval split, but a model was trained on its prompt"
 _SIDES = {1: "train", 2: "eval"}
-_NEEDS = {Phase.SFT: Holds.ANSWER, Phase.REWARD: Holds.PAIR, Phase.PPO: Holds.PROMPT}
 _MOST_DIALOGUES = 16  # that may share an opening before it counts as stock
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -107,7 +106,7 @@ class PhaseSelection:
         """The hashes of the training rows' prompts, and of their earlier turns."""
         hashes = []
         for part in self._parts:
-            is_trained = part.having(self._train) & (part.scanned.holds >= _NEEDS[self._phase])
+            is_trained = part.having(self._train) & (part.scanned.holds >= NEEDS[self._phase])
             hashes.append(part.scanned.hashes[np.repeat(is_trained, part.scanned.counts)])
         return union(*hashes)
 

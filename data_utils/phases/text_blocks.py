@@ -1,17 +1,16 @@
 """Plain text as in pre-training: documents end to end, cut into blocks of equal length."""
 
-from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 from torch import Tensor
 
-from data_utils.errors import DataError, listed
+from data_utils.errors import DataError
 from data_utils.phases import cache
 from data_utils.phases.phase_dataset import as_tensor
-from data_utils.readers.records import BadRow
 from data_utils.sources.base import Source, hash_of
+from data_utils.sources.documents import Documents
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.encoder import Encoder
 
@@ -43,8 +42,9 @@ class TextBlocks:
         return as_tensor(self._blocks[index])
 
     def _build(self, folder: Path) -> cache.Manifest:
-        self.documents = self.bad_rows = blocks = 0
-        texts = self._texts()
+        blocks = 0
+        documents = Documents(self._source, self._skip_bad_rows)
+        texts = iter(documents)
         encoder = Encoder(self._format)
         waiting: list[int] = []
         with pa.ipc.new_file(str(cache.arrow_file(folder, "train")), _SCHEMA) as writer:
@@ -63,27 +63,5 @@ class TextBlocks:
                 blocks += 1
         if not blocks:
             raise DataError(f"{self._source.name} holds no text.")
-        counts = {"rows": blocks, "documents": self.documents, "bad_rows": self.bad_rows}
+        counts = {"rows": blocks, "documents": documents.count, "bad_rows": documents.bad_rows}
         return counts | {"sources": [{"name": self._source.name}]}
-
-    def _texts(self) -> Iterator[str]:
-        for number, sample in enumerate(self._source.samples(held_out=False), start=1):
-            text = sample if isinstance(sample, BadRow) else self._text_of(sample, number)
-            if isinstance(text, BadRow):
-                if not self._skip_bad_rows:
-                    raise DataError(f"{text}. Mend it, or pass --skip_bad_rows.")
-                self.bad_rows += 1
-            elif text.strip():
-                self.documents += 1
-                yield text
-
-    def _text_of(self, sample: object, number: int) -> str | BadRow:
-        columns = sample if isinstance(sample, Mapping) else {"text": sample}
-        names = [name for name in columns if len(columns) == 1 or str(name).strip().lower() == "text"]
-        if not names:
-            problem = f'the row has no column "text", only {listed(columns)}'
-        elif not isinstance(text := columns[names[0]], str | None):
-            problem = f'its "{names[0]}" {getattr(text, "problem", "is not text")}'
-        else:
-            return (text or "").encode(errors="replace").decode()  # a tokenizer refuses half a surrogate pair
-        return BadRow(self._source.place(sample, number, False), problem)

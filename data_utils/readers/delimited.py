@@ -13,6 +13,7 @@ from data_utils.readers.tables import HEADER_SEARCH_ROWS, Cells, Header, filled,
 
 Dialect = dict[str, Any]  # the arguments of `csv.reader`
 _NO_SEPARATOR = "\ud800"  # cannot come out of a decoder
+_ROWS_OF_A_HEAD = 200
 
 
 class PlainReader:
@@ -75,8 +76,9 @@ def _dialect(stream: Stream, header: Header, separator: str) -> Dialect:
     # Many TSV files have no quoting at all, and a quote in them is only text.
     literal = dialect | {"quoting": csv.QUOTE_NONE}
     lines = _fitting_rows(stream, literal, header)
-    rows = _fitting_rows(stream, dialect, header)
-    if lines and rows and lines != rows:
+    rows = lines and _fitting_rows(stream, dialect, header)
+    if rows and lines != rows:
+        stream.need_whole()
         raise DataError(
             f"{stream.origin.path} has {rows} rows if its quotes enclose cells, and {lines} if they are text. "
             "Save it as CSV or JSON Lines."
@@ -94,7 +96,8 @@ def _is_spaced(row: Cells | BadRow) -> bool:
 def _fitting_rows(stream: Stream, dialect: Dialect, header: Header) -> int:
     """The count of rows, if all have the header's width; else 0."""
     count = 0
-    for row in _cells(stream, dialect, below=header.number):
+    limit = _ROWS_OF_A_HEAD if stream.origin.options.head_only else None
+    for row in islice(_cells(stream, dialect, below=header.number), limit):
         if isinstance(row, BadRow) or len(row.values) != len(header.names):
             return 0
         count += 1

@@ -68,7 +68,10 @@ class Part(Origin):
         first = head[-1] if head else None
         is_mapped = self.options.is_mapped
         self.has_trees = isinstance(first, Record) and is_tree_row(first) and not (is_mapped and is_mapped(list(first)))
-        return tree_rows(chain(head, rows), self) if self.has_trees else chain(head, rows)
+        if not self.has_trees:
+            return chain(head, rows)
+        stream.need_whole()
+        return tree_rows(chain(head, rows), self)
 
     def select(self, wanted: Iterator[int]) -> Rows:
         """Takes one flag from `wanted` for each of its rows, and no more."""
@@ -104,6 +107,7 @@ def _is_workbook(stream: Stream) -> bool:
 
 
 def _sheets(stream: Stream) -> list[Part]:
+    stream.need_whole()  # a workbook keeps all its texts in one table
     from data_utils.readers.workbooks import find_tables  # openpyxl is slow to import
 
     book = stream.origin

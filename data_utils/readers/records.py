@@ -19,6 +19,11 @@ class ReadOptions:
     known_columns: Callable[[Sequence[str]], int] = len  # how many of these names have a use; it finds the header
     encoding: str | None = None  # of text files that are not Unicode
     is_mapped: Callable[[Sequence[str]], bool] | None = None  # whether the user has said how to read these columns
+    head_only: bool = False  # for a quick look at the first rows: what would take long raises BeyondHeadError
+
+
+class BeyondHeadError(Exception):
+    """The head of a file does not tell what was asked. That is no fault of the file's."""
 
 
 @dataclass(eq=False)

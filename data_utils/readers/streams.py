@@ -19,7 +19,7 @@ from typing import IO, Any, TextIO
 import pyarrow as pa
 
 from data_utils.errors import DataError, quoted, summary_of
-from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Fault, Origin, Record
+from data_utils.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, BeyondHeadError, Fault, Origin, Record
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 BYTE_ORDER_MARK = "\ufeff"
@@ -32,6 +32,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\xfd7zXZ": lzma.open,
 }
 _CHUNK = 2**20
+_HEAD_BYTES = 8 * _CHUNK
 _SAMPLE_BYTES = 2**15
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # What spreadsheets and editors save. Each rarer candidate would only make more short files be misread.
@@ -49,16 +50,50 @@ _LEAD_OVER_WESTERN = 1.5
 # No encoding has a byte below 0x30 inside a character, so text may be cut after one.
 _INSIDE_A_WORD = bytes(range(0x30, 0x100))
 _PASSAGE = re.compile(rb"[^\n]{0,300}[\x30-\xff]*[\x00-\x2f]?")
+_MOST_KEPT_OPEN = 32
+_kept_open: dict[object, io.FileIO] = {}  # by `file_stamp`
 
 
 @contextmanager
 def open_stream(origin: Origin) -> Iterator["Stream"]:
     """The only place where a data file is opened. Any failure to read it becomes one message."""
     try:
-        with origin.path.open("rb", buffering=0) as file:
+        with _opened(origin.path, keep=origin.options.head_only) as file:
             yield Stream(origin, file.fileno())
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise unreadable(origin.path, error) from None
+
+
+@contextmanager
+def _opened(path: Path, keep: bool) -> Iterator[io.FileIO]:
+    """With `keep` the file stays open for the next pass, unless it changes. So a look at its head adds no open."""
+    stamp = file_stamp(path)
+    file = _kept_open.pop(stamp, None) or path.open("rb", buffering=0)
+    try:
+        yield file
+    finally:
+        if not (keep and stamp and _kept_open.setdefault(stamp, file) is file):
+            file.close()
+        if len(_kept_open) > _MOST_KEPT_OPEN:
+            _kept_open.pop(next(iter(_kept_open))).close()
+
+
+class _Head(io.RawIOBase):
+    """The start of a file's content. It never seems to end where the file goes on."""
+
+    def __init__(self, content: io.BufferedReader) -> None:
+        self._content = content
+        self._left = _HEAD_BYTES
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._left:
+            raise BeyondHeadError
+        count = self._content.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
 
 
 class Stream:
@@ -78,7 +113,13 @@ class Stream:
 
     def content(self) -> io.BufferedReader:
         """The bytes, decompressed."""
-        return self._decompress(self.stored()) if self._decompress else self.stored()
+        content = self._decompress(self.stored()) if self._decompress else self.stored()
+        return io.BufferedReader(_Head(content)) if self.origin.options.head_only else content
+
+    def need_whole(self) -> None:
+        """For a reader that must pass over all of the file before it can go on."""
+        if self.origin.options.head_only:
+            raise BeyondHeadError
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
@@ -115,12 +156,16 @@ class Stream:
         if _is_wide(head := self.content().read(4096)):
             return head
         sample = bytearray()
-        for chunk in islice(_whole_words(self.content()), chunks):
-            if not chunk.isascii():
-                for passage in filterfalse(bytes.isascii, _PASSAGE.findall(chunk)):
+        try:
+            for chunk in islice(_whole_words(self.content()), chunks):
+                for passage in () if chunk.isascii() else filterfalse(bytes.isascii, _PASSAGE.findall(chunk)):
                     sample += passage
                     if len(sample) >= _SAMPLE_BYTES:
                         return bytes(sample)
+        except BeyondHeadError:
+            # A head that is UTF-8 can be read as that. Any other encoding is a guess, which the rest may change.
+            if undecoded_position(sample.decode(errors="surrogateescape")) is not None:
+                raise
         return bytes(sample)
 
     @contextmanager

@@ -28,6 +28,7 @@ class SourceOptions:
     columns: ColumnMapping = field(default_factory=ColumnMapping)
     encoding: str | None = None
     outputs: tuple[Path, ...] = ()  # what this command wrote before, which a folder or a glob leaves out
+    head_only: bool = False  # a source of files has only the first rows of its first files
 
 
 class Source(ABC):

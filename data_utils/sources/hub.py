@@ -17,7 +17,6 @@ from data_utils.readers.trees import is_tree_row, tree_rows
 from data_utils.sources.base import SourceOptions, file_hash, hash_of
 from data_utils.sources.local import TabularSource
 from data_utils.sources.named import NAMED_DATASETS, NamedDataset
-from data_utils.sources.parquet_copy import has_script, load_parquet_copy
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +64,8 @@ class HubSource(TabularSource):
 
     def _load(self) -> Any:
         import datasets  # slow to import, and files do not need it
+
+        from data_utils.sources.parquet_copy import has_script, load_parquet_copy  # so is the Hub's client
 
         try:
             if not Path(self._hub_name).exists() and has_script(self._hub_name):

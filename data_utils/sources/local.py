@@ -17,6 +17,8 @@ from data_utils.sources.base import Source, SourceOptions, hash_of
 Names = tuple[str, ...]
 _REMEMBERED_SHAPES = 1000
 _ROWS_THAT_SHOW_THE_COLUMNS = 1000
+_PARTS_OF_A_HEAD = 4
+ROWS_OF_A_HEAD = 100
 
 
 class TabularSource(Source):
@@ -66,16 +68,20 @@ class FileSource(TabularSource):
         self.files = files
         self._others = others
         self._encoding = options.encoding
+        columns = options.columns
+        self.read_options = ReadOptions(columns.known_columns, options.encoding, columns.settles, options.head_only)
         self._first_shapes: dict[Part, Shape] = {}
         self._names: dict[Part, Names] = {}
 
     @cached_property
     def splits(self) -> Splits:
-        options = ReadOptions(self.columns.known_columns, self._encoding, self.columns.settles)
-        return open_splits(self.files, options)
+        return open_splits(self.files, self.read_options)
 
     def samples(self, held_out: bool) -> Iterator[Any]:
-        return chain.from_iterable(self.splits.held_out if held_out else self.splits.train)
+        parts = self.splits.held_out if held_out else self.splits.train
+        if self.read_options.head_only:
+            return chain.from_iterable(islice(part, ROWS_OF_A_HEAD) for part in parts[:_PARTS_OF_A_HEAD])
+        return chain.from_iterable(parts)
 
     def select(self, held_out: bool, wanted: Iterator[int]) -> Iterator[Any]:
         parts = self.splits.held_out if held_out else self.splits.train

@@ -61,10 +61,17 @@ def find_source(given: Given, options: SourceOptions) -> Source:
     path = Path(os.path.expanduser(name))
     if _is_hub_name(name):
         return HubSource(name, options, "Check the network." if name in NAMED_DATASETS else _known_names(name))
-    if _means_a_path(name) or "/" in name:
-        beside = [str(each) for each in path.parent.glob("*")] if path.parent.is_dir() else []
-        raise DataError(f"The data file {name} does not exist.{did_you_mean(name, beside)}")
+    beside = list(path.parent.glob("*")) if path.parent.is_dir() else []
+    is_misspelt_suffix = path.suffix and any(each.stem == path.stem and _means_a_path(each.name) for each in beside)
+    if _means_a_path(name) or "/" in name or is_misspelt_suffix:
+        raise DataError(f"The data file {name} does not exist.{did_you_mean(name, map(str, beside))}")
     raise DataError(f"{name} is no file and no known data set. {_known_names(name)}")
+
+
+def names_a_class(name: str) -> bool:
+    """Whether `find_source` would make a loader, which may take any time."""
+    is_undecorated = any(name in names for names in undecorated_classes().values())
+    return name in registered_names() or (is_undecorated and not _is_file_or_hub_name(name))
 
 
 def from_any_folder(name: str) -> str:

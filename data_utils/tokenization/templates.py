@@ -10,13 +10,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from data_utils.errors import DataError, did_you_mean, quoted, summary_of
+from data_utils.tokenization.template_file import read_template
 
 Message = dict[str, Any]
 
@@ -40,7 +40,6 @@ _SYSTEM_DEFAULT = (
     "{%- set messages = [{'role': 'system', 'content': d3rlhf_defaults['system_prompt']}] + messages %}{%- endif %}\n"
 )
 _NO_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
-_MAX_TEMPLATE_BYTES = 1_000_000
 
 
 class UnrenderableError(Exception):
@@ -164,7 +163,7 @@ def _chosen_source(tokenizer: Any, own: str | None, options: TemplateOptions, st
     if options.chat_template:
         if prompt_format == "human_assistant":
             raise DataError("--chat_template has no effect with --prompt_format human_assistant. Leave one out.")
-        return _read_template(options.chat_template)
+        return read_template(options.chat_template)
     if prompt_format != "human_assistant" and own:
         return own
     if prompt_format == "chat_template":
@@ -173,26 +172,6 @@ def _chosen_source(tokenizer: Any, own: str | None, options: TemplateOptions, st
         raise DataError(f"{stop_token} is not a special token of this tokenizer, so it cannot end an answer.")
     stop = "eos_token" if stop_token in (None, tokenizer.eos_token) else json.dumps(stop_token)
     return (_BOS if adds_bos(tokenizer) else "") + _MARKER_TEMPLATE.replace("STOP", stop)
-
-
-def _read_template(name: str | os.PathLike[str]) -> str:
-    """A Jinja file, or the JSON in which a model's folder may keep one."""
-    path = Path(os.path.expanduser(name))
-    flag = f"--chat_template {quoted(name, 200)}"
-    try:
-        if path.stat().st_size > _MAX_TEMPLATE_BYTES and path.suffix != ".json":
-            raise DataError(f"{flag} is over the limit of {_MAX_TEMPLATE_BYTES:,} bytes. Name a Jinja file.")
-        text = path.read_text(encoding="utf-8-sig")
-        source = json.loads(text)["chat_template"] if path.suffix == ".json" else text
-    except OSError as error:
-        raise DataError(f"{flag} cannot be read ({error.strerror}). It takes the path of a Jinja file.") from None
-    except UnicodeError:
-        raise DataError(f"{flag} is not UTF-8 text. Save it so.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        source = None
-    if not isinstance(source, str):
-        raise DataError(f'{flag} is no JSON object with a text under "chat_template". Name a Jinja file.')
-    return source
 
 
 def _merged_defaults(saved: Defaults, options: TemplateOptions, bare: str) -> Defaults:

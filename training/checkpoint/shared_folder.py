@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from training.engine.environment import local_ranks
 from training.engine.ranks import Ranks
-from training.engine.runtime import local_ranks
 from training.errors import UserError
 from training.folders.layout import PROBE
 

@@ -1,6 +1,6 @@
 """The table of commands, and how each gets from its settings to the library.
 
-Each imports its library only once its arguments are known to be good, because torch takes seconds to import.
+Each imports its library only once its arguments and inputs are known to be good: torch takes seconds to import.
 """
 
 import logging
@@ -20,7 +20,7 @@ from data_utils.errors import DataError
 from training.cli.chat_flags import with_chat_flags
 from training.cli.console import say
 from training.cli.parser import Call, Command, Positional
-from training.cli.process import ending_quietly_on_a_closed_pipe, frozen_imports, set_up_training
+from training.cli.process import ending_quietly_on_a_closed_pipe, frozen_imports, logging_ahead, set_up_training
 from training.cli.settings import refuse_urls, resolve
 from training.config.commands import (
     DPOConfig,
@@ -48,9 +48,13 @@ logger = logging.getLogger(__name__)
 def _train(call: Call) -> None:
     config = with_chat_flags(resolve(call.config, call.yaml_files, call.flags), call.chat_flags)
     refuse_urls(vars(config))
-    set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
     with _pointing_to_help():
         config = _with_script_as_module(config, call.script)
+        from training.stages.inputs import check_run
+
+        with logging_ahead():
+            check_run(config)
+        set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
         run = getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")
         with frozen_imports():
             run(config)
@@ -72,9 +76,15 @@ def _with_script_as_module(config: RunSettings, script: Path | None) -> RunSetti
 def _prepare(call: Call) -> object:
     config = resolve(PrepareConfig, call.yaml_files, call.flags)
     refuse_urls(vars(config))
+    manages_caches = config.list_caches or config.clear_caches
+    if not manages_caches:
+        from training.stages.inputs import check_prepare
+
+        with logging_ahead():
+            check_prepare(config)
     from training.stages.prepare import FORMAT_VERSION, manage_caches, run_prepare
 
-    if config.list_caches or config.clear_caches:
+    if manages_caches:
         return {"format_version": FORMAT_VERSION, **manage_caches(config)}
     with frozen_imports():
         return {"format_version": FORMAT_VERSION, **run_prepare(config, call.colour)}
@@ -84,6 +94,10 @@ def _eval(call: Call) -> object:
     with _evaluating(call):
         config, provenance = eval_settings(call.given)
         check_output(config, config.data_path, (".json",))
+        from training.stages.inputs import check_eval
+
+        with logging_ahead(), redirect_stdout(sys.stderr):
+            check_eval(config)
         from training.evaluation.evaluate import run_eval
 
         with redirect_stdout(sys.stderr):  # what a reward function prints must not land before the JSON
@@ -101,6 +115,10 @@ def _score(call: Call) -> object:
             given.setdefault("reward_model_name_or_path", DEFAULT_REWARD_MODEL)
         config = ScoreConfig(**given)
         check_output(config, config.data_path or (), (".jsonl", ".ndjson", ".jsonl.gz", ".jsonl.zst"))
+        from training.stages.inputs import check_score
+
+        with logging_ahead(), redirect_stdout(sys.stderr):
+            check_score(config)
         from training.evaluation.score import run_score
 
         return run_score(config)
@@ -114,6 +132,10 @@ def _chat(call: Call) -> None:
     with _evaluating(call):
         config = ChatConfig(**call.given)
         config.model_name_or_path = model_folder(config.model_name_or_path)
+        from training.stages.inputs import check_chat
+
+        with logging_ahead():
+            check_chat(config)
         from training.evaluation.chat import run_chat
 
         run_chat(config)
@@ -123,6 +145,10 @@ def _export(call: Call) -> None:
     with _evaluating(call):
         config = ExportConfig(**call.given)
         config.model_name_or_path = model_folder(config.model_name_or_path)
+        from training.stages.inputs import check_export
+
+        with logging_ahead():
+            check_export(config)
         from training.export.run import run_export
 
         say(f"Wrote {run_export(config)}")

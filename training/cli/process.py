@@ -12,6 +12,7 @@ from typing import TextIO
 
 from data_utils.common.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
 from training.cli.console import LogHandler, print_traceback
+from training.engine.environment import local_ranks
 
 # The libraries read these when they are imported, which is after this set-up.
 _QUIET_ENVIRONMENT = {
@@ -47,11 +48,27 @@ def _is_an_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
+@contextmanager
+def logging_ahead() -> Iterator[None]:
+    """Around work that the command will repeat: what is logged within is not logged again when it does."""
+    logged: set[str] = set()
+    is_ahead = True
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        was_logged = message in logged
+        (logged.add if is_ahead else logged.discard)(message)
+        return not was_logged
+
+    for handler in logging.getLogger("training").handlers:
+        handler.addFilter(is_new)
+    yield
+    is_ahead = False
+
+
 def set_up_training(zero_stage: int) -> None:
     """For training on a CPU: share the cores among this machine's ranks, and keep freed memory."""
     import torch
-
-    from training.engine.runtime import local_ranks
 
     if torch.accelerator.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
         return

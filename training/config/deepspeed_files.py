@@ -22,6 +22,7 @@ _SAME_AS = {
     "hybrid_engine.enabled": ("enable_hybrid_engine",),
 }
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+SHIPPED = "`d3rlhf init DIR` writes these files."
 NO_INFERENCE_TP = (
     "DeepSpeed's rollout cannot split generation alone: it shares out the prompts but not their masks. "
     "--tensor_parallel_size splits both training and generation."
@@ -50,6 +51,14 @@ def read_own_file(name: str) -> tuple[Path, dict[str, Any]]:
     """The path and the content of --deepspeed_config."""
     path = Path(os.path.expanduser(name))
     return path, read_json(path, "Check --deepspeed_config.")
+
+
+def read_shipped_or_edited(name: str, folder: str | None) -> tuple[Path, dict[str, Any]]:
+    """The path and the content of a file of `folder`, which is --ds_config_dir."""
+    path = Path(os.path.expanduser(folder or "ds_configs")) / name
+    if folder is None and not path.is_file():
+        path = bundled_folder("ds_configs") / name
+    return path, read_json(path, SHIPPED)
 
 
 def lookup(values: dict[str, Any], dotted_key: str) -> Any:

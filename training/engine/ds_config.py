@@ -3,7 +3,6 @@
 import copy
 import difflib
 import logging
-import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import Any
 
 from training.config.deepspeed_files import (
     NO_INFERENCE_TP,
-    bundled_folder,
+    SHIPPED,
     implied_settings,
     lookup,
-    read_json,
     read_own_file,
+    read_shipped_or_edited,
 )
 from training.config.ppo import RolloutSettings
 from training.config.roles import Role
@@ -57,7 +56,6 @@ _HYBRID_KEYS = (
     "enabled", "max_out_tokens", "inference_tp_size", "tp_gather_partition_size", "release_inference_cache",
     "pin_parameters", "enable_graph_capture",
 )  # fmt: skip
-_SHIPPED = "`d3rlhf init DIR` writes these files."
 
 
 @dataclass(frozen=True)
@@ -157,8 +155,7 @@ def tensor_parallel_section(size: int) -> dict[str, Any]:
 
 
 def _stage_file(settings: RunSettings, stage: int) -> tuple[Path, dict[str, Any]]:
-    path = _shipped_or_edited(f"zero{stage}.json", settings.ds_config_dir)
-    values = read_json(path, _SHIPPED)
+    path, values = read_shipped_or_edited(f"zero{stage}.json", settings.ds_config_dir)
     if lookup(values, "zero_optimization.stage") != stage:
         raise UserError(f'{path} must have "zero_optimization": {{"stage": {stage}}}.')
     _refuse_keys(path, [*values])
@@ -211,10 +208,10 @@ def _zero_section(path: Path, given: dict[str, Any], role: Role, offload: bool) 
 
 def _hybrid_section(settings: Any, path: Path, section: Any) -> dict[str, Any]:
     if section is None:
-        path = _shipped_or_edited("hybrid_engine.json", settings.ds_config_dir)
-        section = read_json(path, _SHIPPED).get("hybrid_engine")
+        path, values = read_shipped_or_edited("hybrid_engine.json", settings.ds_config_dir)
+        section = values.get("hybrid_engine")
     if not isinstance(section, dict):
-        raise UserError(f'{path} must have a "hybrid_engine" object. {_SHIPPED}')
+        raise UserError(f'{path} must have a "hybrid_engine" object. {SHIPPED}')
     if unknown := section.keys() - set(_HYBRID_KEYS):
         raise UserError(f'{path} has the unknown key "{min(unknown)}". Known are {", ".join(_HYBRID_KEYS[1:])}.')
     if section.get("inference_tp_size", 1) != 1:
@@ -224,8 +221,3 @@ def _hybrid_section(settings: Any, path: Path, section: Any) -> dict[str, Any]:
         "release_inference_cache": settings.release_inference_cache or section.get("release_inference_cache", False),
         "pin_parameters": section.get("pin_parameters", True) and not settings.unpin_actor_parameters,
     }
-
-
-def _shipped_or_edited(name: str, folder: str | None) -> Path:
-    path = Path(os.path.expanduser(folder or "ds_configs")) / name
-    return bundled_folder("ds_configs") / name if folder is None and not path.is_file() else path

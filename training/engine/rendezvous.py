@@ -3,14 +3,13 @@
 import functools
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-import ninja
 import torch.distributed as distributed
 
+from training.engine.environment import is_on_loopback, rank_environment
 from training.engine.watchdog import TIME_TO_START, Watchdog
 from training.errors import UserError, first_line
 
@@ -22,36 +21,13 @@ class Meeting(NamedTuple):
     watchdog: Watchdog | None
 
 
-@contextmanager
-def rank_environment() -> Iterator[None]:
-    """The variables that DeepSpeed, Gloo and NCCL read. The caller's own are put back afterwards."""
-    defaults = {"LOCAL_RANK": "0"}
-    if _is_on_loopback() and sys.platform == "linux":
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    path = os.environ.get("PATH")
-    # Always our own ninja, activated environment or not: another version of it would compile DeepSpeed's ops anew.
-    os.environ.update(added, PATH=os.pathsep.join(filter(None, [ninja.BIN_DIR, path or os.defpath])))
-    try:
-        yield
-    finally:
-        for name in (*added, "PATH"):
-            os.environ.pop(name, None)
-        if path is not None:
-            os.environ["PATH"] = path
-
-
-def _is_on_loopback() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
-
-
 @functools.cache
 def meet() -> Meeting:
     """Find the other ranks. A run on one machine listens on loopback only."""
     rank = int(os.environ.get("RANK", "0"))
     size = int(os.environ.get("WORLD_SIZE", "1"))
     host = os.environ.get("MASTER_ADDR", "")
-    on_loopback = _is_on_loopback()
+    on_loopback = is_on_loopback()
     if size == 1:
         return Meeting(0, 1, distributed.HashStore(), None)
     try:

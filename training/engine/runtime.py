@@ -20,8 +20,9 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
+from training.engine.environment import rank_environment
 from training.engine.ranks import Ranks, wait_at
-from training.engine.rendezvous import meet, rank_environment
+from training.engine.rendezvous import meet
 from training.errors import UserError, first_line
 from training.models.overriding import overriding
 
@@ -94,11 +95,6 @@ def start_ranks(tensor_size: int = 1) -> Ranks:
             f"This process is bound to --tensor_parallel_size {kept}. Start a new process for size {tensor_size}."
         )
     return replace(_start_group(), tensor_size=tensor_size)
-
-
-def local_ranks() -> int:
-    """How many ranks share this machine."""
-    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 @functools.cache

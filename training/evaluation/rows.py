@@ -2,21 +2,22 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.common.key_sets import Keys
 from data_utils.common.progress import with_progress
-from data_utils.errors import DataError, printable
+from data_utils.errors import DataError, listed, printable
 from data_utils.examples.conversation import Example, Turn
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW, TRAINED_BEFORE, PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
 from data_utils.readers.files import open_file
-from data_utils.readers.records import BadRow, ReadOptions, refusal
+from data_utils.readers.records import BadRow, refusal
 from data_utils.sources.base import Source
 from data_utils.sources.local import FileSource, TabularSource
+from training.errors import UserError
 from training.rewards.sample import Sample
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,17 @@ class Row(NamedTuple):
         return [] if first is None else [first]
 
 
+def score_names(column: str, answers: int) -> list[str]:
+    """The columns that the scores of a row with so many answers go into."""
+    return [f"chosen_{column}", f"rejected_{column}"] if answers == 2 else [column]
+
+
+def refuse_taken(added: Iterable[str], own: Mapping[str, Any]) -> None:
+    """A score never replaces a row's own column."""
+    if taken := [name for name in added if name in own]:
+        raise UserError(f"The data has a column {listed(taken)} already. Choose another name with --score_column.")
+
+
 def files_of(corpus: Corpus) -> list[Path]:
     """With folders and globs resolved."""
     sources = (member.source for member in corpus.members(Phase.PPO))
@@ -57,7 +69,7 @@ def all_rows(corpus: Corpus) -> Iterator[Row]:
     corpus.check_columns()
     for member in corpus.members(Phase.PPO):
         source = member.source
-        for number, raw in enumerate(with_progress(_in_order(source, corpus), "reading"), start=1):
+        for number, raw in enumerate(with_progress(_in_order(source), "reading"), start=1):
             problem = raw if isinstance(raw, BadRow) else None
             example = Example(())
             try:
@@ -72,17 +84,28 @@ def all_rows(corpus: Corpus) -> Iterator[Row]:
             yield Row(source, raw, example, problem)
 
 
-def _in_order(source: Source, corpus: Corpus) -> Iterator[Mapping[str, Any] | BadRow]:
+def _in_order(source: Source) -> Iterator[Mapping[str, Any] | BadRow]:
     if not isinstance(source, FileSource):
         yield from source.samples(held_out=False)
         yield from source.samples(held_out=True)
         return
     # File by file and not split by split, which would pass over a test file beside a validation file.
-    options = ReadOptions(source.columns.known_columns, corpus.options.encoding, source.columns.settles)
-    for part in (part for file in source.files for part in open_file(file.path, options)):
+    for part in (part for file in source.files for part in open_file(file.path, source.read_options)):
         yield from part
         for note in part.notes:
             logger.info("%s: %s", printable(str(part.path)), note)
+
+
+def check_prompts(corpus: Corpus) -> None:
+    """Refuses data without a row that can be read."""
+    if reason := corpus.why_unusable(Phase.PPO):
+        raise DataError(f"There is no prompt to judge on: {reason}")
+
+
+def without_answers(has_rows: bool) -> UserError:
+    """The refusal of data in which there is nothing to score."""
+    problem = "No row has an answer that can be read" if has_rows else "The data is empty"
+    return UserError(f"{problem}. Check the input, or name its answers with --data_columns chosen=COLUMN.")
 
 
 def held_out_rows(
@@ -91,6 +114,7 @@ def held_out_rows(
     """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once."""
     phase = max(each for each in Phase if split.shares[each - 1])
     corpus.check_columns()
+    check_prompts(corpus)
     selection = PhaseSelection(corpus, split, phase, eval_fraction, seen=seen)
     rows: dict[object, Row] = {}
     for member in corpus.members(phase):

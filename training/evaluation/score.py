@@ -8,7 +8,7 @@ from contextlib import nullcontext, redirect_stdout
 from itertools import islice
 from typing import Any
 
-from data_utils.errors import CONTROLS, DataError, listed, printable, quoted
+from data_utils.errors import CONTROLS, DataError, printable, quoted
 from data_utils.examples.conversation import with_markers
 from data_utils.phases.splits import Phase
 from data_utils.readers.json_blocks import json_line
@@ -18,7 +18,7 @@ from training.errors import UserError, see
 from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit, probe_answers, probed
 from training.evaluation.judge import Judge, Judged
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
-from training.evaluation.rows import Row, all_rows, files_of
+from training.evaluation.rows import Row, all_rows, files_of, refuse_taken, score_names, without_answers
 from training.models.loading import ModelSource
 from training.models.seen_prompts import SeenPrompts
 from training.rewards.sample import Sample
@@ -79,8 +79,7 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
                     better, worse = (ScoredAnswer(own.completion, own.length, reward) for own, reward, _ in scored)
                     pairs.append((row.sample(), ScoredPair(scored[0].sample.prompt, better, worse)))
             if not counts["answers"]:
-                problem = "No row has an answer that can be read" if counts["rows"] else "The data is empty"
-                raise UserError(f"{problem}. Check the input, or name its answers with --data_columns chosen=COLUMN.")
+                raise without_answers(counts["rows"] > 0)
             summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **counts}
             summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
             _log_counts(summary, str(scorer.judge))
@@ -99,7 +98,7 @@ def _scored_rows(rows: Iterator[Row], scorer: _Scorer) -> Iterator[tuple[Row, li
 
 
 def _line(row: Row, scored: Sequence[Judged], column: str) -> str:
-    names = [f"chosen_{column}", f"rejected_{column}"] if len(scored) == 2 else [column]
+    names = score_names(column, len(scored))
     added: dict[str, Any] = dict.fromkeys(names)
     for name, (_, reward, parts) in zip(names, scored, strict=False):
         added |= {name: reward} | ({f"{name}_parts": parts} if len(parts) > 1 else {})
@@ -110,8 +109,7 @@ def _line(row: Row, scored: Sequence[Judged], column: str) -> str:
         example = row.example
         prompt = with_markers(example.prompt, example.closed)
         own = {"prompt": prompt, "chosen": example.chosen_text, "rejected": example.rejected_text}
-    if taken := [name for name in added if name in own]:
-        raise UserError(f"The data has a column {listed(taken)} already. Choose another name with --score_column.")
+    refuse_taken(added, own)
     try:
         # JSON lets some control characters stand.
         return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_line({**own, **added})) + "\n"

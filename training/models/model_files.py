@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,10 +11,8 @@ import torch
 from transformers import AutoConfig
 
 from training.config.files import full_path
-from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError, first_line
-from training.folders.adapters import holds_model
-from training.folders.swap import finish_swaps
+from training.folders.model_names import locate_model
 from training.models.dequantising import load_dequantised, take_quantization
 from training.models.extras import keep_extras
 from training.models.families import build, classifier_class, language_class, without_zero3
@@ -47,14 +44,14 @@ class ModelFiles:
         self.flag = flag
         self.allow_pickle = allow_pickle
         self.adapters: list[Adapter] = []
-        self.location = _locate(name, flag)
+        self.location = locate_model(name, flag)
         self._has_dequantised = False
         with self.explaining("cannot be found or opened"):
             while adapter := Adapter.at(self.location, allow_pickle):
                 if _from_anywhere(adapter.location) in [_from_anywhere(each.location) for each in self.adapters]:
                     raise UserError(f"The adapter {name} goes on itself. Mend base_model_name_or_path in its config.")
                 self.adapters.insert(0, adapter)
-                self.location = _locate(adapter.base, flag, adapter=name)
+                self.location = locate_model(adapter.base, flag, adapter=name)
             self.config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
         self._quantization = take_quantization(self.config, name, flag)
 
@@ -182,25 +179,3 @@ class ModelFiles:
 
 def _from_anywhere(location: str) -> str:
     return full_path(location) if Path(location).is_dir() else location
-
-
-def _locate(name: str, flag: str, adapter: str | None = None) -> str:
-    path = Path(os.path.expanduser(name))
-    finish_swaps(path)
-    if holds_model(path):
-        return str(path)
-    # A stage's missing output must not be looked up on the Hub, where anyone could own that name.
-    if path.exists() or name.startswith(("/", ".", "~", f"{DEFAULT_OUTPUT}/")) or name.count("/") > 1:
-        problem = "is not a folder with a config.json" if path.exists() else "does not exist"
-        if adapter:
-            raise UserError(
-                f"The adapter {adapter} goes on {name}, which {problem}. "
-                "Name that model's place as base_model_name_or_path in its adapter_config.json."
-            )
-        if path.is_file() and holds_model(path.parent):
-            raise UserError(f"{name} is one file of a model. Give {flag} its folder, {path.parent}.")
-        raise UserError(
-            f"The model {name} cannot be found: it {problem}. Run the stage that writes it first, "
-            f"or give {flag} a Hub name or the folder of a saved model."
-        )
-    return name

@@ -1,11 +1,13 @@
 """An answer to be scored, as text."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from data_utils.errors import quoted
 from data_utils.examples.conversation import Dialogue, Example, Tools, Turn, with_markers
-from data_utils.tokenization.chat_format import ChatFormat
+
+if TYPE_CHECKING:  # it imports Transformers, and reward functions are checked before that
+    from data_utils.tokenization.chat_format import ChatFormat
 
 _SHOWN = 300
 
@@ -23,7 +25,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(
-        cls, row: Mapping[str, Any], ids: Sequence[int], chat_format: ChatFormat, stop_ids: Collection[int]
+        cls, row: Mapping[str, Any], ids: Sequence[int], chat_format: "ChatFormat", stop_ids: Collection[int]
     ) -> "Sample":
         """`row` is of a PPO cache, which has the turns only where a reward reads them."""
         stopped = ids[-1] in stop_ids

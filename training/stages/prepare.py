@@ -8,8 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 from data_utils.errors import listed
-from data_utils.phases.building import EmptyPhaseError
+from data_utils.phases.building import why_empty
 from data_utils.phases.cache import cache_folder, list_caches, remove_cache
+from data_utils.phases.corpus import EmptyPhaseError
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase
 from training.config.commands import PrepareConfig
@@ -40,7 +41,7 @@ def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
             data_report.log_details(*data)
             data_report.log_rows(data.train, chat_format.tokenizer, config.show_rows, colour)
         elif data.train.report.split.shares[phase - 1]:
-            problems.append(EmptyPhaseError(data.train.report, phase))
+            problems.append(EmptyPhaseError(phase, why_empty(corpus, data.train.report, phase)))
     if not any(len(data.train) for data in loaded.values()):
         raise problems[0]
     for problem in problems:

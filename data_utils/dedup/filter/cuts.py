@@ -15,17 +15,18 @@ import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.cluster import Decisions
+from data_utils.dedup.config import Rules
 from data_utils.dedup.kernels import passages, signatures
+from data_utils.dedup.kernels.codes import TEXT
 from data_utils.dedup.kernels.cuts import decide
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.passages import END, MATCHED, ROW, SOURCE, START
-from data_utils.dedup.kernels.row_tokens import TEXT
 from data_utils.dedup.kernels.sides import Judge
 from data_utils.dedup.match import shuffle
 from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
 from data_utils.dedup.match.lexical import judge_of, piece_keys
 from data_utils.dedup.match.shuffle import decode, distinct
-from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens
+from data_utils.dedup.signature import Job, ShardSet, Statistics, row_tokens
 from data_utils.dedup.store import ArrayFile
 
 CUTTING_LAYERS = ("paragraph", "span")

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_utils.dedup.kernels.codes import BAD
 from data_utils.dedup.kernels.hashing import Array
-from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, PROMPT
+from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT
 from data_utils.dedup.kernels.statistics import distinct_count, new_registers, survey
 from data_utils.dedup.signature import row_tokens
 from data_utils.dedup.store import ArrayFile

@@ -10,14 +10,14 @@ import numpy as np
 
 from data_utils.dedup import store
 from data_utils.dedup.cluster import NOBODY, Decisions
-from data_utils.dedup.config import without
+from data_utils.dedup.config import Rules, without
 from data_utils.dedup.filter.characters import Range, character_ranges
 from data_utils.dedup.filter.cuts import CUTTING_LAYERS, Cuts, read_cuts
 from data_utils.dedup.filter.diversity import Survey, survey_shard
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.match.buckets import Reason
 from data_utils.dedup.match.sentence import SentenceCheck
-from data_utils.dedup.signature import Job, Rules, Shard, Statistics
+from data_utils.dedup.signature import Job, Shard, Statistics
 
 REPORT_VERSION = 1  # of the log and the summary
 

@@ -11,34 +11,21 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from data_utils.dedup import store
+from data_utils.dedup.filter.targets import TABLE_FORMATS
 from data_utils.dedup.rows.blocks import read_table
 from data_utils.errors import DataError, listed, summary_of
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_blocks import json_line
 from data_utils.readers.json_files import DECODER, WrittenFloat
 from data_utils.readers.records import Fault
-from data_utils.readers.streams import BLANK, COMPRESSION_SUFFIXES, format_suffix
+from data_utils.readers.streams import BLANK, format_suffix
 from data_utils.readers.tables import as_text_cell
-
-_TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-_TABLE_FORMATS = (".parquet", ".pq", ".arrow")
-
-
-def check_format(path: Path) -> None:
-    """Refuses a name that asks for no format that can be written."""
-    is_compressed = path.suffix.lower() in COMPRESSION_SUFFIXES
-    known = _TEXT_FORMATS if is_compressed else _TEXT_FORMATS + _TABLE_FORMATS
-    if format_suffix(path) not in known or (is_compressed and path.suffix.lower() not in (".gz", ".zst")):
-        raise DataError(
-            f"--output {path} must end in .jsonl, .json, .csv, .tsv or .txt, which .gz or .zst may follow, "
-            "or in .parquet or .arrow."
-        )
 
 
 def write_output(file: IO[bytes], path: Path, parts: Sequence[str], names: Sequence[str]) -> None:
     """In the format of `path`. `names` are columns to write even if no row is left."""
     suffix = format_suffix(path)
-    if suffix in _TABLE_FORMATS:
+    if suffix in TABLE_FORMATS:
         _write_table(file, parts, names, as_parquet=suffix in (".parquet", ".pq"))
     elif suffix in (".csv", ".tsv"):
         _write_delimited(file, parts, names, "," if suffix == ".csv" else "\t")

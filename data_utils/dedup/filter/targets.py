@@ -15,12 +15,25 @@ from typing import Any, NamedTuple
 from data_utils.common.output_files import beside, publish, staged, staging
 from data_utils.errors import DataError, safe_line
 from data_utils.readers.artifacts import REMOVAL_LOG, starts_like
-from data_utils.readers.streams import file_stamp
+from data_utils.readers.streams import COMPRESSION_SUFFIXES, file_stamp, format_suffix
 from data_utils.sources.base import file_hash, hash_of
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+TABLE_FORMATS = (".parquet", ".pq", ".arrow")
+
+
+def check_format(path: Path) -> None:
+    """Refuses a name that asks for no format that can be written."""
+    is_compressed = path.suffix.lower() in COMPRESSION_SUFFIXES
+    known = _TEXT_FORMATS if is_compressed else _TEXT_FORMATS + TABLE_FORMATS
+    if format_suffix(path) not in known or (is_compressed and path.suffix.lower() not in (".gz", ".zst")):
+        raise DataError(
+            f"--output {path} must end in .jsonl, .json, .csv, .tsv or .txt, which .gz or .zst may follow, "
+            "or in .parquet or .arrow."
+        )
 
 
 class Written(NamedTuple):

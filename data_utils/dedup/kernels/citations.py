@@ -7,24 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_utils.dedup.kernels.codes import AUTHORS, DOI, ISSUE, PAGES, TITLE, VENUE, VOLUME, YEAR
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, equal, kernel, shingles
 from data_utils.dedup.kernels.record_fields import (
     AGREE,
-    AUTHORS,
     CLAUSE,
     CONFLICT,
-    DOI,
-    ISSUE,
     LONGEST,
     NOTICE,
-    PAGES,
-    TITLE,
     TRANSLATED,
     UNKNOWN,
     VALUE_SHIFT,
-    VENUE,
-    VOLUME,
-    YEAR,
     Words,
     abbreviates,
     any_valued,

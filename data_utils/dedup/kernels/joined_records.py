@@ -6,15 +6,12 @@ That text shows no ends of words or fields. So what cannot be placed counts agai
 import numpy as np
 
 from data_utils.dedup.kernels.citations import Record, clause_end
+from data_utils.dedup.kernels.codes import AUTHORS, FIELD_CODES, TITLE, VENUE
 from data_utils.dedup.kernels.hashing import Array, kernel, signed
 from data_utils.dedup.kernels.record_fields import (
-    AUTHORS,
-    FIELD_CODES,
     FILLER,
     LONGEST,
     START,
-    TITLE,
-    VENUE,
     Words,
     abbreviates,
     code_of,

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_utils.dedup.kernels.codes import (
+    FIELD_CODES,
+)
 from data_utils.dedup.kernels.hashing import Array, kernel, shingles, signed, tally
 from data_utils.dedup.kernels.tokens import NUMBER
 
 # A form is a value << 16 | a field << 5 | flags. Indexes hold them.
-TITLE, AUTHORS, YEAR, VENUE, VOLUME, ISSUE, PAGES, DOI, REMARK, FIRST_OTHER = range(1, 11)
-FIELD_CODES = 2**11
 FIELD_SHIFT = 5
 VALUE_SHIFT = 16
 START = 1  # of a word

@@ -3,11 +3,10 @@
 import numpy as np
 
 from data_utils.dedup.kernels.citations import Limits, Record, both, citation_score
+from data_utils.dedup.kernels.codes import DOI, FIRST_OTHER
 from data_utils.dedup.kernels.hashing import Array, equal, kernel, shingles, signed, tally
 from data_utils.dedup.kernels.joined_records import has_fields
 from data_utils.dedup.kernels.record_fields import (
-    DOI,
-    FIRST_OTHER,
     LONGEST,
     VALUED,
     Words,

@@ -8,8 +8,6 @@ from data_utils.dedup.kernels.hashing import U64, Array, kernel, mix
 
 SYSTEM, PROMPT, CHOSEN, REJECTED = range(4)
 FIELDS = 4
-# Only TEXT is ever cut. COLUMNS are several that the user named, with no prompt among them.
-TEXT, COLUMNS, DIALOGUE, PAIR, BAD = range(5)
 
 
 class RowTokens(NamedTuple):

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from data_utils.dedup.kernels.codes import DIALOGUE
 from data_utils.dedup.kernels.hashing import GOLDEN, U64, Array, inner, kernel, mix, shingles, signed
-from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, RowTokens, body, field
+from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT, RowTokens, body, field
 from data_utils.dedup.kernels.statistics import CHARACTER_GRAM, slot_of
 from data_utils.dedup.kernels.tokens import TERM, WORD
 

@@ -7,19 +7,10 @@ import numpy as np
 
 from data_utils.dedup.kernels import differences, sides
 from data_utils.dedup.kernels import forms as form
+from data_utils.dedup.kernels.codes import DIALOGUE, PAIR
 from data_utils.dedup.kernels.differences import differ
 from data_utils.dedup.kernels.hashing import Array, equal, find_slot, kernel, shingles, tally
-from data_utils.dedup.kernels.row_tokens import (
-    CHOSEN,
-    DIALOGUE,
-    FIELDS,
-    PAIR,
-    PROMPT,
-    REJECTED,
-    RowTokens,
-    field,
-    field_forms,
-)
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, RowTokens, field, field_forms
 from data_utils.dedup.kernels.sides import Judge, side
 from data_utils.dedup.kernels.signatures import LONG, SHORT, WIDTH
 from data_utils.dedup.kernels.token_sets import adds_terms, differ_in_terms, is_flipped, jaccard, of_classes, surplus

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from data_utils.dedup.kernels.codes import PAIR
 from data_utils.dedup.kernels.hashing import U64, Array, equal, kernel, shingles, tally
-from data_utils.dedup.kernels.row_tokens import CHOSEN, PAIR, REJECTED, RowTokens, field
+from data_utils.dedup.kernels.row_tokens import CHOSEN, REJECTED, RowTokens, field
 from data_utils.dedup.kernels.signatures import SHORT, SHORT_WIDTH, WIDTH
 from data_utils.dedup.kernels.tokens import TERM
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from data_utils.dedup import store
+from data_utils.dedup.config import Rules
 from data_utils.dedup.kernels.buckets import SLOT_BITS, by_slot, maybe_repeated, pair_members
 from data_utils.dedup.kernels.hashing import U64, Array
 from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.match.shuffle import Spill, decode, distinct, encode, spill
-from data_utils.dedup.signature import Job, Rules, Shard, Statistics
+from data_utils.dedup.signature import Job, Shard, Statistics
 
 _KEYS_PER_TASK = 2**20
 _PARTITIONS = 20

@@ -7,11 +7,13 @@ from string import ascii_lowercase
 
 import numpy as np
 
+from data_utils.dedup.config import Rules
 from data_utils.dedup.kernels import forms, signatures, similarity
 from data_utils.dedup.kernels.characters import letter_code
+from data_utils.dedup.kernels.codes import TEXT
 from data_utils.dedup.kernels.hashing import Array, joined
 from data_utils.dedup.kernels.records import record_scores
-from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, TEXT
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT
 from data_utils.dedup.kernels.sides import Judge
 from data_utils.dedup.kernels.signatures import Keys
 from data_utils.dedup.kernels.tokens import lexicon
@@ -20,7 +22,7 @@ from data_utils.dedup.match.buckets import Buckets, KeyTable, Reason
 from data_utils.dedup.match.shuffle import Spill, decode, distinct
 from data_utils.dedup.match.titles import TITLES
 from data_utils.dedup.match.word_vectors import word_vector_table
-from data_utils.dedup.signature import Job, Rules, ShardSet, Statistics, row_tokens, tasks_in
+from data_utils.dedup.signature import Job, ShardSet, Statistics, row_tokens, tasks_in
 from data_utils.dedup.store import ArrayFile
 
 _COMMON_SHARE = 0.01

@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from data_utils.dedup import store
+from data_utils.dedup.config import Rules
 from data_utils.dedup.kernels.characters import SCRIPTS
+from data_utils.dedup.kernels.codes import TEXT
 from data_utils.dedup.kernels.hashing import Array, bounds_of
-from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM, TEXT
+from data_utils.dedup.kernels.row_tokens import CHOSEN, FIELDS, PROMPT, REJECTED, SYSTEM
 from data_utils.dedup.match import wording
 from data_utils.dedup.match.wording import is_statement, words_of
-from data_utils.dedup.signature import Rules, Shard
+from data_utils.dedup.signature import Shard
 
 OVERVIEW = "overview"
 DETAILS = "details"

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_utils.dedup.config import Rules
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, joined
 from data_utils.dedup.match.meanings import Located, read_overviews
 from data_utils.dedup.match.shuffle import distinct
-from data_utils.dedup.signature import Job, Rules, ShardSet
+from data_utils.dedup.signature import Job, ShardSet
 
 _NEVER = 2.0
 _SMALLEST_GROUP = 32

@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 
 from data_utils.dedup import store
+from data_utils.dedup.config import Rules
 from data_utils.dedup.kernels import signatures
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.statistics import TABLE_SIZE
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
 from data_utils.dedup.kernels.word_vectors import UNIT, hyperplanes, vector_hashes, word_table
 from data_utils.dedup.match.buckets import KeyTable
-from data_utils.dedup.signature import Job, Rules, Statistics, row_tokens
+from data_utils.dedup.signature import Job, Statistics, row_tokens
 from data_utils.errors import DataError
 
 _LEAST_COUNT = 0.1  # or the mean of a few rows would cancel their own words

@@ -11,8 +11,9 @@ import pyarrow.compute
 import pyarrow.json
 
 from data_utils.dedup import store
+from data_utils.dedup.kernels.codes import DIALOGUE, TEXT
 from data_utils.dedup.kernels.hashing import Array, joined_ranges
-from data_utils.dedup.kernels.row_tokens import DIALOGUE, FIELDS, PROMPT, TEXT
+from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT
 from data_utils.dedup.kernels.tokens import spread_bounds, utf8_of
 from data_utils.dedup.rows.fields import Fields, Layout, plan_of
 from data_utils.dedup.rows.plain_tasks import line_tasks, table_tasks

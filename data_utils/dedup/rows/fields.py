@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from data_utils.dedup.kernels.row_tokens import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
+from data_utils.dedup.kernels.codes import BAD, COLUMNS, DIALOGUE, PAIR, TEXT
 from data_utils.dedup.rows.media import without_media
 from data_utils.dedup.rows.record_columns import are_citations, field_code, record_columns, record_texts
 from data_utils.dedup.rows.tasks import KNOWN_TASK, TaskColumns, task_of

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from data_utils.common.progress import with_progress
 from data_utils.dedup import store
-from data_utils.dedup.kernels.row_tokens import DIALOGUE
+from data_utils.dedup.kernels.codes import DIALOGUE
 from data_utils.dedup.rows.blocks import Block, LineBlock, OverlongLine, ReadBlock, TableBlock, table_bytes
 from data_utils.dedup.rows.fields import Fields, Layout, fields_of, plan_of
 from data_utils.dedup.rows.item_columns import question_in
+from data_utils.dedup.rows.layouts import fitted_layout
 from data_utils.dedup.rows.media import without_media
-from data_utils.dedup.rows.record_columns import are_citations, is_citation_name
 from data_utils.dedup.rows.tasks import task_columns, task_of
 from data_utils.errors import DataError, listed, printable, quoted
 from data_utils.examples.cells import plain
@@ -48,31 +48,13 @@ class Entry(NamedTuple):
     problem: str | None = None
 
 
-class KnownColumns(ColumnMapping):
-    """Lets the columns that are named for deduplication mark a table's header too."""
-
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.data_columns)
-        named = [*layout.text_columns, layout.url_column, layout.topic_column]
-        self._known = self._known | {plain(name) for name in named if name}
-        self._has_text_columns = bool(layout.text_columns)
-        self._of_records = layout.joined
-
-    def known_columns(self, names: Sequence[str]) -> int:
-        fields = [name for name in names if is_citation_name(name)] if self._of_records else []
-        return max(super().known_columns(names), len(fields) if are_citations(fields) else 0)
-
-    def settles(self, names: Sequence[str]) -> bool:
-        return self._has_text_columns or super().settles(names)
-
-
 def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: bool) -> Iterator[Block]:
     """Of the split that training would use, or evaluation. Such rows need not have the columns that are named."""
     if not isinstance(source, FileSource):
         is_held_out = for_evaluation and any(True for _ in source.samples(True))
         first = next(iter(source.samples(is_held_out)), None)
         columns = tuple(name for name in first if isinstance(name, str)) if isinstance(first, Mapping) else ()
-        layout = _fitted(layout._replace(names=columns), source.name, for_evaluation)
+        layout = fitted_layout(layout._replace(names=columns), source.name, for_evaluation)
         if isinstance(source, TabularSource) and not for_evaluation:
             _log_columns(source.name, layout._replace(data_columns=tuple(_pairs_of(source.columns))))
         entries = _loaded_entries(source, is_held_out, layout)
@@ -89,7 +71,7 @@ def source_blocks(source: Source, layout: Layout, folder: str, for_evaluation: b
             "%s: %s is another split, and is passed over. Name a file to include it.", printable(source.name), names
         )
     for part in parts:
-        fitted = _fitted(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation)
+        fitted = fitted_layout(layout._replace(names=source.names_in(part)), str(part.path), for_evaluation)
         if part is parts[0] and not for_evaluation:
             _log_columns(source.name, fitted)
         if for_evaluation and _lacks_prompt(fitted):
@@ -118,18 +100,6 @@ def _log_columns(source: str, layout: Layout) -> None:
 
 def _pairs_of(mapping: ColumnMapping) -> Iterator[str]:
     return (f"{role}={path}" for role, paths in mapping.paths.items() for path in paths)
-
-
-def _fitted(layout: Layout, source: str, for_evaluation: bool) -> Layout:
-    if for_evaluation:
-        layout = layout._replace(url_column=None, topic_column=None)
-    try:
-        layout.check(source)
-    except DataError:
-        if not for_evaluation:
-            raise
-        layout = layout._replace(text_columns=(), data_columns=())
-    return layout
 
 
 def _lacks_prompt(layout: Layout) -> bool:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from data_utils.dedup.kernels.record_fields import (
+from data_utils.dedup.kernels.codes import (
     AUTHORS,
     DOI,
     FIELD_CODES,

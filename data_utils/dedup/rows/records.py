@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from data_utils.dedup.kernels import codes
 from data_utils.dedup.kernels import record_fields as fields
 from data_utils.dedup.kernels.hashing import Array
 from data_utils.dedup.kernels.record_fields import CLAUSE, FILLER, NOTICE, START, TRANSLATED, VALUE_SHIFT, VALUED
@@ -36,19 +37,19 @@ _NOT_ENGLISH = re.compile(  # words for a journal
 )
 _SPREADSHEET_DATE = re.compile(r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\b")
 _SINGLE_VALUES = {
-    fields.YEAR: re.compile(r"(?<!\d)(1[5-9]|20)\d\d|^\d{4}$"),
-    fields.VOLUME: re.compile(r"\d+"),
-    fields.ISSUE: re.compile(r"\d+"),
-    fields.DOI: re.compile(r"10\.\d+/\S*[^\s.]"),
+    codes.YEAR: re.compile(r"(?<!\d)(1[5-9]|20)\d\d|^\d{4}$"),
+    codes.VOLUME: re.compile(r"\d+"),
+    codes.ISSUE: re.compile(r"\d+"),
+    codes.DOI: re.compile(r"10\.\d+/\S*[^\s.]"),
 }
 _ABSENT = frozenset({"na", "n/a", "nan", "null", "none", "unknown", "anonymous", "anon", "[no authors listed]"})
 _FILLERS = word_set(
     """a an the of and in on for to de la le les du des der die das und fur et d l s y e di del da do"""
 )
 _FILLERS_BY_FIELD = {
-    fields.TITLE: word_set("a an the of and s"),
-    fields.AUTHORS: _FILLERS | {"al", "others", "van", "von", "jr", "md", "phd"},
-    fields.VENUE: _FILLERS | {"proceedings", "proc", "part", "th", "st", "nd", "rd"},
+    codes.TITLE: word_set("a an the of and s"),
+    codes.AUTHORS: _FILLERS | {"al", "others", "van", "von", "jr", "md", "phd"},
+    codes.VENUE: _FILLERS | {"proceedings", "proc", "part", "th", "st", "nd", "rd"},
 }
 _OTHER_FILLERS = word_set("the of and inc ltd llc co corp gmbh")
 _NOTICES = word_set(
@@ -104,20 +105,20 @@ def _marks(text: str, code: int) -> list[Mark]:
     if code in _SINGLE_VALUES:
         value = _SINGLE_VALUES[code].search(text)
         return [(0, field | _valued(value[0].lower()))] if value else marks
-    if code == fields.PAGES:  # a spreadsheet makes "01-Sep" of 1-9
+    if code == codes.PAGES:  # a spreadsheet makes "01-Sep" of 1-9
         numbers = () if _SPREADSHEET_DATE.search(text) else re.finditer(r"\d+", text)
         return marks + [(number.start(), field | _valued(number[0])) for number in numbers]
-    if code >= fields.FIRST_OTHER and (digits := _digits(text)):
+    if code >= codes.FIRST_OTHER and (digits := _digits(text)):
         return [(0, field | _valued(digits))]
     remarks = []
-    if code == fields.TITLE:
+    if code == codes.TITLE:
         while (remark := _REMARK.search(text, max(len(text) - fields.LONGEST, 0))) and not _PART_OR_NOTICE.match(
             remark[1]
         ):
-            remarks = [(remark.start(), fields.REMARK << fields.FIELD_SHIFT | FILLER)]
+            remarks = [(remark.start(), codes.REMARK << fields.FIELD_SHIFT | FILLER)]
             text = text[: remark.start()]
         field |= TRANSLATED if text.lstrip('" ').startswith("[") else 0
-    if code == fields.VENUE and _NOT_ENGLISH.search(text):
+    if code == codes.VENUE and _NOT_ENGLISH.search(text):
         field |= TRANSLATED
     return [*marks, *((at, field | flags) for at, flags in _words(text, code)), *remarks]
 
@@ -131,8 +132,8 @@ def _digits(text: str) -> str:
 
 
 def _words(text: str, code: int) -> Iterator[Mark]:
-    gaps = _VENUE_GAP if code == fields.VENUE else _CLAUSE_GAP
-    first_name = _SECOND_NAME.search(text) if code == fields.VENUE else None
+    gaps = _VENUE_GAP if code == codes.VENUE else _CLAUSE_GAP
+    first_name = _SECOND_NAME.search(text) if code == codes.VENUE else None
     has_case = not text.isupper()
     end = 0
     for found in _WORD.finditer(text):
@@ -144,7 +145,7 @@ def _words(text: str, code: int) -> Iterator[Mark]:
             flags |= CLAUSE
         end = found.end()
         is_aside = text[start - 1 : start] == "(" and text[end : end + 1] == ")"
-        if code == fields.TITLE and is_aside and not flags & VALUED and found[0][:2].isupper() and len(found[0]) > 1:
+        if code == codes.TITLE and is_aside and not flags & VALUED and found[0][:2].isupper() and len(found[0]) > 1:
             flags = FILLER  # an abbreviation that is introduced
         yield start, flags
 
@@ -155,16 +156,16 @@ def _flags(written: str, code: int, has_case: bool) -> int:
     if word in _FILLERS_BY_FIELD.get(code, _OTHER_FILLERS):
         return FILLER
     is_number = word[0].isdecimal()
-    if code == fields.AUTHORS:
+    if code == codes.AUTHORS:
         is_initial = written.isupper() and len(word) <= (3 if has_case else 1)
         return FILLER if is_number or is_initial else 0
-    if code == fields.VENUE:
+    if code == codes.VENUE:
         return FILLER if is_number else 0
     if is_number:
         return _valued(word.replace(",", ""))
-    if word in _NUMERALS and (code == fields.TITLE or len(word) > 1):
+    if word in _NUMERALS and (code == codes.TITLE or len(word) > 1):
         return _valued(str(_NUMERALS[word]))
-    return VALUED | NOTICE << VALUE_SHIFT if code == fields.TITLE and word in _NOTICES else 0
+    return VALUED | NOTICE << VALUE_SHIFT if code == codes.TITLE and word in _NOTICES else 0
 
 
 def _valued(text: str) -> int:

@@ -6,7 +6,7 @@ import pytest
 from reading import asked, said
 from texts import run, text
 
-from data_utils.dedup.kernels.row_tokens import PAIR
+from data_utils.dedup.kernels.codes import PAIR
 from data_utils.dedup.rows.fields import Fields, fields_of
 
 

@@ -9,8 +9,9 @@ import pytest
 from texts import edited, jaccard, words
 
 from data_utils.dedup import pipeline, signature
-from data_utils.dedup.config import PRESETS
-from data_utils.dedup.kernels.row_tokens import TEXT, body
+from data_utils.dedup.config import PRESETS, Rules
+from data_utils.dedup.kernels.codes import TEXT
+from data_utils.dedup.kernels.row_tokens import body
 from data_utils.dedup.kernels.signatures import sim_hash
 from data_utils.dedup.match import lexical
 from data_utils.dedup.match.buckets import Buckets, KeyTable
@@ -18,7 +19,6 @@ from data_utils.dedup.match.shuffle import collect, decode
 from data_utils.dedup.rows import inputs
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.runners import Runner
-from data_utils.dedup.signature import Rules
 
 
 @pytest.fixture

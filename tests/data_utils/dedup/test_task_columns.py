@@ -17,6 +17,7 @@ from texts import prose, run, text, write
 from data_utils.dedup.rows import blocks, inputs
 from data_utils.dedup.rows.column_names import Use, use_of
 from data_utils.dedup.rows.fields import Layout
+from data_utils.dedup.rows.layouts import KnownColumns
 from data_utils.dedup.rows.tasks import cell_digest
 from data_utils.sources.base import SourceOptions
 from data_utils.sources.loaders import LoaderSource
@@ -77,7 +78,7 @@ def loader(rows, **getters):
 
 def parsed(source, layout=Layout()):  # noqa: B008
     if isinstance(source, str):
-        source = find_source(source, SourceOptions(columns=inputs.KnownColumns(layout)))
+        source = find_source(source, SourceOptions(columns=KnownColumns(layout)))
     found = [block.parse(block.read()) for block in inputs.source_blocks(source, layout, str(Path.cwd()), False)]
     assert not [problem for each in found for problem in each.problems]
     return found

@@ -15,7 +15,7 @@ from texts import WORDS, run, words
 
 from data_utils.dedup import pipeline, signature
 from data_utils.dedup.config import PRESETS
-from data_utils.dedup.kernels.row_tokens import TEXT
+from data_utils.dedup.kernels.codes import TEXT
 from data_utils.dedup.match import lexical
 from data_utils.dedup.match.encoder import load_encoder
 from data_utils.dedup.match.word_vectors import word_vector_table

@@ -35,6 +35,7 @@ def parsed(monkeypatch):
     def parse(command, line):
         configs = []
         monkeypatch.setattr(training, f"run_{command}", configs.append, raising=False)
+        monkeypatch.setattr("training.stages.inputs.check_run", lambda config: None)  # the paths are made up
         assert main([command, *line.split()]) == 0
         return configs[0]
 

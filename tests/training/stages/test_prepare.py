@@ -82,7 +82,7 @@ def test_it_marks_the_trained_tokens_and_users_text_stays_text(prepare):
     assert "\x1b" not in out
     assert 'read as prompt=question chosen=answer; not trained on: "id"' in out
     assert "left to other stages" not in out
-    assert "warning: The reward phase has no training rows: its rows were dropped (10: no rejected answer)" in out
+    assert "warning: The reward phase has no training rows: its rows have no rejected answer (rows.jsonl: read" in out
     shared = prepare(data_path="rows.jsonl", data_split="2,4,4")
     assert "8 rows are left to other stages by the split 2,4,4; --data_split 1,0,0 gives this one all" in shared
 

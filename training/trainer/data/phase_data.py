@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -11,21 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_utils.common.key_sets import NO_KEYS, Keys
-from data_utils.common.user_code import load_module
-from data_utils.examples.columns import ColumnMapping
 from data_utils.phases.building import PhaseRequest, fingerprint_of, open_phase
-from data_utils.phases.cache import cache_folder
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.phase_dataset import PhaseDataset
-from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
-from data_utils.sources.base import SourceOptions
+from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig, TrainConfig
 from training.config.data import DataSettings, LabelSettings, PromptSettings
 from training.config.run import RunSettings
-from training.folders.saved_runs import trust_dataset_module
 from training.reporting import data_report
 from training.trainer.data.lengths import answer_limit, divide
+from training.trainer.data.sources import corpus_of
 
 logger = logging.getLogger(__name__)
 
@@ -77,26 +72,7 @@ class PhaseData(NamedTuple):
 
 def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
     """Finds the sources, so that a wrong name is refused before a tokenizer is fetched."""
-    if settings.data_split:
-        parse_split(settings.data_split)
-    for name in settings.dataset_module or ():
-        load_module(name, "--dataset_module")
-        trust_dataset_module(name)
-    options = SourceOptions(
-        str(cache_folder(settings.data_output_path)),
-        settings.data_seed,
-        int(os.environ.get("LOCAL_RANK", -1)),
-        ColumnMapping(settings.data_columns or ()),
-        settings.data_encoding,
-    )
-    corpus = Corpus(
-        settings.data_path,
-        settings.sft_only_data_path,
-        options,
-        settings.data_weights,
-        settings.skip_bad_rows,
-        settings.dedup_request(),
-    )
+    corpus = corpus_of(settings)
     logger.debug("Sources: %s", [member.source.name for member in corpus.members(first_phase)])
     return corpus
 

@@ -13,8 +13,9 @@ import psutil
 import torch
 
 from training.config.run import RunSettings
+from training.engine.environment import local_ranks
 from training.engine.ranks import Ranks
-from training.engine.runtime import local_ranks, start_ranks
+from training.engine.runtime import start_ranks
 from training.errors import see
 from training.trainer.memory.estimate import ModelPlan, RunPlan, estimate
 

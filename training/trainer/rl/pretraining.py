@@ -7,37 +7,29 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data_utils.errors import DataError
 from data_utils.phases.cache import cache_folder
 from data_utils.phases.phase_dataset import IGNORED_LABEL
 from data_utils.phases.text_blocks import TextBlocks
-from data_utils.sources.base import SourceOptions
 from data_utils.sources.lookup import find_source
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PPOConfig
+from training.trainer.data.sources import naming_the_text_flag, text_source
 
 logger = logging.getLogger(__name__)
 
-_FLAG = "--unsupervised_dataset_name"
 _DEFAULT_PROMPT_LENGTH = 256
-_MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
 
 
 def open_text(
     config: PPOConfig, chat_format: ChatFormat, answer_limit: int, position_limit: float
 ) -> TextBlocks | None:
     """The text, if any is given, in blocks as long as a prompt and an answer."""
-    if (name := config.unsupervised_dataset_name) is None:
+    if config.unsupervised_dataset_name is None:
         return None
-    if subset := config.unsupervised_dataset_config_name:
-        name = f"{_MOVED.get(name, name)}:{subset}"
     length = int(min((config.max_prompt_seq_len or _DEFAULT_PROMPT_LENGTH) + answer_limit, position_limit))
-    root = cache_folder(config.data_output_path)
-    try:
-        source = find_source(name, SourceOptions(str(root), config.data_seed, encoding=config.data_encoding))
-        blocks = TextBlocks(source, chat_format, length, root, config.skip_bad_rows)
-    except DataError as error:
-        raise DataError(f"{_FLAG}: {str(error).replace('--data_path', _FLAG)}") from None
+    with naming_the_text_flag():
+        source = find_source(*text_source(config))
+        blocks = TextBlocks(source, chat_format, length, cache_folder(config.data_output_path), config.skip_bad_rows)
     skipped = f", {blocks.bad_rows:,} bad rows skipped" if blocks.bad_rows else ""
     logger.info(
         f"  pre-training text: {blocks.documents:,} documents in {len(blocks):,} blocks of {length} tokens{skipped}"

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from data_utils.dedup.kernels import plain_words as mark
+from data_utils.dedup.kernels.codes import DIALOGUE
 from data_utils.dedup.kernels.hashing import Array
-from data_utils.dedup.kernels.row_tokens import DIALOGUE, PROMPT
+from data_utils.dedup.kernels.row_tokens import PROMPT
 from data_utils.dedup.match.against.alignment import Alignment, Text, among
 from data_utils.dedup.match.against.items import QUOTABLE, TEMPLATE, Items
 from data_utils.dedup.match.against.texts import CHOICES, CORRECT

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from data_utils.dedup import store
+from data_utils.dedup.config import Rules
+from data_utils.dedup.kernels.codes import BAD
 from data_utils.dedup.kernels.containment import GramTable, gram_table, grams_of, spread_over_words, text_hashes
 from data_utils.dedup.kernels.hashing import GOLDEN, Array, bounds_of
 from data_utils.dedup.kernels.plain_words import ENDS_SENTENCE
-from data_utils.dedup.kernels.row_tokens import BAD, CHOSEN, PROMPT
+from data_utils.dedup.kernels.row_tokens import CHOSEN, PROMPT
 from data_utils.dedup.match.against.texts import CHOICES, Outline, Words, escapes_can_hide, read_rows, words_in
 from data_utils.dedup.match.against.wrappers import wrapper_words
-from data_utils.dedup.signature import Rules, Shard
+from data_utils.dedup.signature import Shard
 
 GRAM = 4
 TEMPLATE = 3  # words that this many items share are a template or a stock phrase

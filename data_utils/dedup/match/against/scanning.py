@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from data_utils.dedup import store
+from data_utils.dedup.config import Rules
+from data_utils.dedup.kernels.codes import BAD
 from data_utils.dedup.kernels.containment import GramTable, scan
 from data_utils.dedup.kernels.hashing import Array, bounds_of
-from data_utils.dedup.kernels.row_tokens import BAD, FIELDS, PROMPT
+from data_utils.dedup.kernels.row_tokens import FIELDS, PROMPT
 from data_utils.dedup.match.against.alignment import Text
 from data_utils.dedup.match.against.evidence import Comparison, Leak, Page
 from data_utils.dedup.match.against.items import (
@@ -34,7 +36,7 @@ from data_utils.dedup.match.against.texts import (
     words_in,
 )
 from data_utils.dedup.match.buckets import Reason
-from data_utils.dedup.signature import Job, Rules, Shard
+from data_utils.dedup.signature import Job, Shard
 
 OVERLAP = Reason("against", "overlaps an evaluation row")
 LONGEST_PASSAGE = 500  # characters, in the log

@@ -10,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 
+from data_utils.dedup.config import Rules
+from data_utils.dedup.kernels.codes import TEXT
 from data_utils.dedup.kernels.hashing import Array, read_only
 from data_utils.dedup.kernels.plain_words import LAYOUT_COMMANDS, lexicon, outline, read_words
-from data_utils.dedup.kernels.row_tokens import FIELDS, TEXT
+from data_utils.dedup.kernels.row_tokens import FIELDS
 from data_utils.dedup.kernels.tokens import tokenise, utf8_of
 from data_utils.dedup.rows.blocks import LineBlock, ReadBlock, read_table
 from data_utils.dedup.rows.fields import Fields
 from data_utils.dedup.rows.item_columns import choices_in, is_answer_column, strings_in
-from data_utils.dedup.signature import Rules, Shard
+from data_utils.dedup.signature import Shard
 from data_utils.examples.cells import plain
 from data_utils.readers.columnar import python_rows
 from data_utils.readers.json_blocks import JsonBlock

@@ -1,0 +1,61 @@
+"""The sources that a command's settings name. Nothing here reads a row or needs torch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from data_utils.common.user_code import load_module
+from data_utils.errors import DataError
+from data_utils.examples.columns import ColumnMapping
+from data_utils.phases.cache import cache_folder
+from data_utils.phases.corpus import Corpus
+from data_utils.phases.splits import parse_split
+from data_utils.sources.base import SourceOptions
+from training.config.commands import PPOConfig
+from training.config.data import DataSettings
+from training.folders.saved_runs import trust_dataset_module
+
+_TEXT_FLAG = "--unsupervised_dataset_name"
+_MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
+
+
+def corpus_of(settings: DataSettings) -> Corpus:
+    """Runs the files of --dataset_module."""
+    if settings.data_split:
+        parse_split(settings.data_split)
+    for name in settings.dataset_module or ():
+        load_module(name, "--dataset_module")
+        trust_dataset_module(name)
+    options = SourceOptions(
+        str(cache_folder(settings.data_output_path)),
+        settings.data_seed,
+        int(os.environ.get("LOCAL_RANK", -1)),
+        ColumnMapping(settings.data_columns or ()),
+        settings.data_encoding,
+    )
+    return Corpus(
+        settings.data_path,
+        settings.sft_only_data_path,
+        options,
+        settings.data_weights,
+        settings.skip_bad_rows,
+        settings.dedup_request(),
+    )
+
+
+def text_source(config: PPOConfig) -> tuple[str, SourceOptions]:
+    """The name of PPO's pre-training text, and how it is read."""
+    name = str(config.unsupervised_dataset_name)
+    if subset := config.unsupervised_dataset_config_name:
+        name = f"{_MOVED.get(name, name)}:{subset}"
+    root = cache_folder(config.data_output_path)
+    return name, SourceOptions(str(root), config.data_seed, encoding=config.data_encoding)
+
+
+@contextmanager
+def naming_the_text_flag() -> Iterator[None]:
+    """Around the reading of that text, whose errors would point to --data_path."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{_TEXT_FLAG}: {str(error).replace('--data_path', _TEXT_FLAG)}") from None
