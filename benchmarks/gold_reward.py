@@ -1,6 +1,7 @@
 """Trains on a model-labelled set of pairs, and judges unseen prompts with the labelling classifier itself.
 
 What is finished in --folder is not run again, so --methods and --seeds can be spread over several processes.
+With --precisions it compares only PPO in fp32, in bf16, and in bf16 with int8 rollouts, on half the answers.
 """
 
 import argparse
@@ -30,7 +31,13 @@ WITH_CRITIC = {
     "reuse_wide": RATES | {"generation_batches": 4, "ppo_epochs": 4, "cliprange": 0.9},
 }
 ONLINE = WITH_CRITIC | {"grpo": {"actor_learning_rate": LEARNING_RATE, "advantage": "grpo", "samples_per_prompt": 4}}
+PRECISIONS = {
+    "fp32": RATES | {"dtype": "fp32"},
+    "bf16": RATES | {"dtype": "bf16"},
+    "int8": RATES | {"dtype": "bf16", "rollout_dtype": "int8"},
+}
 METHODS = [*ONLINE, "dpo", "trl"]
+HEADER = "| Method | Seed | Win rate | 95% interval | Gold reward | KL | Distinct 2-grams | Tokens |"
 SMOOTHED_OVER = 256  # answers
 OPENINGS = ("The hotel near the station", "After reading the first chapter", "Our team spent the week")
 _ENVIRONMENT = dict(os.environ)  # before DeepSpeed sets LOCAL_RANK, which TRL would take for a launcher's
@@ -41,23 +48,26 @@ def main() -> None:
     parser.add_argument("text", help="English documents in the column text of a .jsonl.gz")
     parser.add_argument("--folder", type=Path, default=Path("output/gold"))
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--samples", type=int, default=2304, help="answers that each method learns from")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the later ones run only ppo")
+    parser.add_argument("--samples", type=int, help="answers that each method learns from (default: 2304)")
+    parser.add_argument("--precisions", action="store_true", help="compare those, and not the methods")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="the later ones run only ppo (default: 1 2 3; --precisions: 1)"
+    )
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--peer_python", default=".venv-trl-ppo/bin/python", help="an environment with TRL 1.12")
     arguments = parser.parse_args()
     if not (arguments.folder / "unseen.jsonl").exists():
         build(arguments.text, arguments.model, arguments.folder)
-    trials = [Trial(arguments, seed) for seed in arguments.seeds]
+    arguments.samples = arguments.samples or (1152 if arguments.precisions else 2304)
+    if arguments.precisions:
+        for seed in arguments.seeds or [1]:
+            Trial(arguments, seed).compare_precisions()
+        return
+    trials = [Trial(arguments, seed) for seed in arguments.seeds or [1, 2, 3]]
     runs = [(trials[0], method) for method in arguments.methods]
     runs += [(trial, "ppo") for trial in trials[1:] if "ppo" in arguments.methods]
     rows = [trial.row(method) for trial, method in runs]
-    print(
-        "| Method | Seed | Win rate | 95% interval | Gold reward | KL | Distinct 2-grams | Tokens |",
-        "|---" * 8 + "|",
-        *rows,
-        sep="\n",
-    )
+    print(HEADER, "|---" * 8 + "|", *rows, sep="\n")
     for trial in trials:
         accuracy = json.loads((trial.folder / "reward/summary.json").read_text())["after"]["eval_accuracy"]
         print(
@@ -91,6 +101,14 @@ class Trial:
         cells += [" → ".join(f"{side['distinct_2']:.2f}" for side in sides), f"{sides[1]['answer_length']:.1f}"]
         return f"| {' | '.join(cells)} |"
 
+    def compare_precisions(self) -> None:
+        rows = []
+        for method in PRECISIONS:
+            row, steps = self.row(method), self._steps_of(method)
+            mismatch = fmean(line.get("sampling/sampling_logp_difference/mean", 0) for line in steps)
+            rows.append(f"{row} {fmean(line['reward'] for line in steps[-8:]):.2f} | {mismatch:.3f} |")
+        print(f"{HEADER} Reward of the last 8 steps | Mismatch |", "|---" * 10 + "|", *rows, sep="\n")
+
     def compare_reuse(self) -> None:
         curves = {method: self._rewards_by_samples(method) for method in WITH_CRITIC}
         start, highest = curves["ppo"][SMOOTHED_OVER], min(max(curve.values()) for curve in curves.values())
@@ -118,7 +136,7 @@ class Trial:
             print(f"| {' | '.join(' '.join(cell.split()) for cell in cells)} |")
 
     def _into(self, name: str) -> dict[str, Any]:
-        return {"output_dir": self.folder / name, "seed": self.seed, "resume": True}
+        return {"output_dir": self.folder / name, "seed": self.seed, "resume": True, "dtype": "fp32"}
 
     def _trained(self, method: str) -> Path:
         if method == "trl":
@@ -127,7 +145,7 @@ class Trial:
             steps = {"max_steps": self._steps, "lr_scheduler_type": "constant"}
             run_dpo(DPOConfig(learning_rate=LEARNING_RATE, **steps, **self._pairs, **self._into(method)))
             return self.folder / method
-        own = ONLINE[method]
+        own = (ONLINE | PRECISIONS)[method]
         steps, prompts = self._steps // own.get("generation_batches", 1), BATCH // own.get("samples_per_prompt", 1)
         config = PPOConfig(
             actor_model_name_or_path=self.folder / "sft",
@@ -141,9 +159,8 @@ class Trial:
             lr_scheduler_type="constant",
             kl_coef=KL_COEF,
             max_steps=steps,
-            eval_interval=steps // SNAPSHOTS,
-            **own,
-            **self._into(method),
+            eval_interval=steps if method in PRECISIONS else steps // SNAPSHOTS,
+            **self._into(method) | own,
         )
 
         def with_snapshot(held_out: HeldOut, evaluate: Any = HeldOut.evaluate) -> dict[str, float]:
@@ -177,15 +194,18 @@ class Trial:
         flags = {"model_name_or_path": model, "baseline_model_name_or_path": self.folder / "sft", "output": output}
         flags |= {"reward_model_name_or_path": GOLD, "reward_label": GOLD_LABEL, "reward_model_input": "answer"}
         flags |= {"data_path": self.root / f"{prompts}.jsonl", "max_answer_seq_len": NEW_TOKENS, "seed": self.seed}
-        flags |= {"per_device_eval_batch_size": 64}
+        flags |= {"per_device_eval_batch_size": 64, "dtype": "fp32"}
         command = ["eval", "--all_rows", *(part for name, value in flags.items() for part in (f"--{name}", str(value)))]
         if not output.exists() and d3rlhf(command):
             raise SystemExit(f"{model} could not be judged.")
         return json.loads(output.read_text())
 
-    def _rewards_by_samples(self, method: str) -> dict[int, float]:
+    def _steps_of(self, method: str) -> list[dict[str, Any]]:
         lines = map(json.loads, (self.folder / method / "metrics.jsonl").read_text().splitlines())
-        rewards = [line["reward"] for line in lines if "loss" in line for _ in range(line["answers"])]
+        return [line for line in lines if "loss" in line]
+
+    def _rewards_by_samples(self, method: str) -> dict[int, float]:
+        rewards = [line["reward"] for line in self._steps_of(method) for _ in range(line["answers"])]
         ends = range(SMOOTHED_OVER, len(rewards) + 1, SMOOTHED_OVER // 2)
         return {end: fmean(rewards[end - SMOOTHED_OVER : end]) for end in ends}
 
