@@ -1,6 +1,7 @@
 """The settings of PPO, GRPO and RLOO."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
 from training.config.data import PromptSettings
@@ -13,10 +14,20 @@ _FOR_THE_CRITIC = (
     "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
     "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
 )  # fmt: skip
+# Each setting's value when it is left out, and why.
+_AGAINST_A_ROUNDED_COPY = {
+    "enable_hybrid_engine": (False, "DeepSpeed decodes with the actor's own weights"),
+    "load_in_4bit": (False, "a copy would be larger than the weights"),
+    "tensor_parallel_size": (1, "the split layers are DeepSpeed's"),
+    "unpin_actor_parameters": (False, "a copy would hold the whole actor"),
+}
 
 
 @dataclass(kw_only=True)
 class RolloutSettings(Settings):
+    rollout_dtype: Literal["auto", "bf16", "int8"] = setting(
+        "auto", "the precision of the matrices that sample the answers to learn from; auto is the actor's own"
+    )
     enable_hybrid_engine: bool = setting(False, "generate with DeepSpeed's Hybrid Engine, not with our decoder")
     release_inference_cache: bool = setting(
         False, "the Hybrid Engine frees its cache after each rollout", needs="enable_hybrid_engine"
@@ -68,6 +79,9 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, (unset, reason) in _AGAINST_A_ROUNDED_COPY.items():
+            if self.rollout_dtype != "auto" and getattr(self, name) != unset:
+                raise UserError(f"--rollout_dtype does not work with --{name}: {reason}. Leave one of them out.")
         if not self.has_critic:
             if self.samples_per_prompt == 1:
                 raise UserError(f"--advantage {self.advantage} compares answers. Raise --samples_per_prompt above 1.")

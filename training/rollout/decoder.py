@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from data_utils.collators import pad_rows
 from training.models.fast.backends import without_kernels_per_shape
-from training.models.fast.few_rows import with_few_rows
+from training.models.fast.decoding import is_worth_kernels, set_up_to_decode
 from training.models.wrappers import LanguageModel
 from training.rollout.cuda_graphs import CudaGraphs, MultiStep
 from training.rollout.kv_cache import CachedAttention, KVCache
@@ -29,7 +29,7 @@ class Decoder:
         self._kept: MultiStep | None = None
 
     def set_weights(self, model: LanguageModel) -> None:
-        """Nothing is copied: the decoder runs `model` itself."""
+        """The decoder runs `model` itself, and any copy of a matrix lasts for one rollout."""
         self._model = model
 
     @torch.no_grad()
@@ -37,29 +37,37 @@ class Decoder:
         """An answer depends on its own prompt and seed alone."""
         answers = [Answer(request, sampling) for request in requests]
         if answers:
-            decode = self._decode_packed if self._model.decodes_packed else self._decode_padded
-            with without_kernels_per_shape(self._model.device, self._model.transformer.dtype):
+            model = self._model
+            decode = self._decode_packed if model.decodes_packed else self._decode_padded
+            with (
+                without_kernels_per_shape(model.device, model.transformer.dtype),
+                set_up_to_decode(model, sampling.dtype, may_copy=not self._communicates),
+            ):
                 decode(answers, sampling, batch_size)
         return [answer.completion() for answer in answers]
 
     def _decode_packed(self, answers: Sequence[Answer], sampling: Sampling, batch_size: int) -> None:
         model = self._model
         # Longest first, so that neighbouring slots are of a length.
-        waiting = deque(sorted(_by_prompt(answers, batch_size), key=lambda group: -len(group[0].prompt)))
+        waiting = deque(sorted(_by_prompt(answers), key=lambda group: -len(group[0].prompt)))
         slots = min(batch_size, len(answers))
         longest = len(waiting[0][0].prompt) + sampling.max_new_tokens
+        if sampling.dtype:  # a graph must read this rollout's copies, and end with them
+            self._kept = None
         multi_step = self._multi_step(slots, longest, sampling.temperature)
-        cache = multi_step.cache if multi_step else KVCache(slots, longest)
+        cache = multi_step.cache if multi_step else KVCache(slots, longest, is_worth_kernels(model))
         live: list[Answer] = []  # an answer's index here is its slot
-        with with_few_rows(model):
-            while live or waiting:
-                admitted = _admit(waiting, batch_size - len(live), model.tokens_per_pass)
-                if multi_step and not admitted:
-                    multi_step.extend(live, sampling.max_new_tokens, longest)
-                else:
-                    _one_pass(model, cache, live, admitted, sampling.temperature)
-                _retire_finished(live, cache)
-        self._kept = multi_step if cache.nbytes <= _room_to_keep(model.device) else None
+        begun: list[Answer] = []  # those of the last group that found no slot; each has its first token
+        while live or waiting:
+            admitted = _admit(waiting, slots - len(live), model.tokens_per_pass)
+            if multi_step and not admitted:
+                multi_step.extend(live, sampling.max_new_tokens, longest)
+            else:
+                _one_pass(model, cache, live, admitted, sampling.temperature)
+                begun += [answer for answer in live[slots:] if not answer.finished]
+                del live[slots:]
+            _retire_finished(live, begun, cache)
+        self._kept = multi_step if cache.nbytes <= _room_to_keep(model.device) and not sampling.dtype else None
 
     def _multi_step(self, slots: int, longest: int, temperature: float) -> MultiStep | None:
         """The last rollout's, with its graphs, if they still fit."""
@@ -114,16 +122,15 @@ def _room_to_keep(device: torch.device) -> float:
     return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
-def _by_prompt(answers: Sequence[Answer], most: int) -> Iterator[list[Answer]]:
+def _by_prompt(answers: Sequence[Answer]) -> Iterator[list[Answer]]:
     """Neighbours that were given the very same prompt, which is then computed once."""
-    for _, same in groupby(answers, key=lambda answer: id(answer.prompt)):
-        group = list(same)
-        yield from (group[start : start + most] for start in range(0, len(group), most))
+    return (list(same) for _, same in groupby(answers, key=lambda answer: id(answer.prompt)))
 
 
 def _admit(waiting: deque[list[Answer]], free_slots: int, tokens: float) -> list[list[Answer]]:
+    """The last group may have more answers than there are slots left."""
     admitted = []
-    while waiting and len(waiting[0]) <= free_slots and tokens > 0:
+    while waiting and free_slots > 0 and tokens > 0:
         free_slots -= len(waiting[0])
         tokens -= len(waiting[0][0].prompt)
         admitted.append(waiting.popleft())
@@ -133,7 +140,7 @@ def _admit(waiting: deque[list[Answer]], free_slots: int, tokens: float) -> list
 def _one_pass(
     model: LanguageModel, cache: KVCache, live: list[Answer], admitted: Sequence[list[Answer]], temperature: float
 ) -> None:
-    """A token for each live answer, and the first for the admitted ones, which join them."""
+    """A token for each live answer, and the first for the admitted ones, which join them even beyond the last slot."""
     prompts = [group[0].prompt for group in admitted]
     plan = CachedAttention.of(cache, [each.cached_length for each in live], list(map(len, prompts)), model.device)
     newest = torch.tensor([answer.tokens[-1] for answer in live], dtype=torch.long)
@@ -143,16 +150,23 @@ def _one_pass(
     sources = list(range(len(live)))
     for slot, group in enumerate(admitted, start=first_new):
         for answer in group[1:]:
-            cache.move(slot, len(live), len(answer.prompt))
+            if len(live) < cache.slots:
+                cache.move(slot, len(live), len(answer.prompt))
             live.append(answer)
             sources.append(slot)
     extend(live, model.head.logits(hidden if plan.wanted is None else hidden[plan.wanted[sources]]), temperature)
 
 
-def _retire_finished(live: list[Answer], cache: KVCache) -> None:
-    """Fill each gap with the last live answer, so that the slots in use stay one slice of the cache."""
+def _retire_finished(live: list[Answer], begun: list[Answer], cache: KVCache) -> None:
+    """Fill each gap with a begun answer or the last live one, so that the slots in use stay one slice of the cache."""
     for slot in reversed(range(len(live))):
-        if live[slot].finished:
+        if live[slot].finished and begun:
+            answer = begun.pop()
+            # Some slot still has its prompt, as none is given to another while one of its group waits.
+            source = next(at for at, other in enumerate(live) if other.prompt is answer.prompt)
+            cache.move(source, slot, len(answer.prompt))
+            live[slot] = answer
+        elif live[slot].finished:
             last = live.pop()
             if slot < len(live):
                 cache.move(len(live), slot, last.cached_length)

@@ -27,6 +27,8 @@ from training.rollout.episodes import (
 from training.rollout.hybrid import HybridRollout
 from training.rollout.protocol import Completion, Request, Rollout, Sampling
 
+ROLLOUT_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8}
+
 
 @dataclass
 class ExperienceMaker:
@@ -51,22 +53,27 @@ class ExperienceMaker:
         """In half precision a number depends on the shape of its pass, by as much as a small update changes it."""
         return self.actor.model.transformer.dtype != torch.float32
 
+    @property
+    def rollout_dtype(self) -> torch.dtype | None:
+        """None if it is the actor's own."""
+        dtype = ROLLOUT_DTYPES.get(self.config.rollout_dtype)
+        return None if dtype == self.actor.model.transformer.dtype else dtype
+
     @torch.no_grad()
     def collect(self, rows: Prompts, step: int, to_learn: bool = True, by_reference: bool = False) -> list[Episode]:
-        """The episodes of one prompt follow each other. An evaluation has one for each.
+        """The episodes of one prompt follow each other. An evaluation has one for each, by the unrounded weights.
 
         Where passes must match, episodes to learn from have no log-probs yet: only the learner knows their passes.
         """
-        with_log_probs = not (to_learn and self.passes_must_match)
         ranks = self.actor.ranks
         size = self.config.group_size if to_learn else 1
         own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
         requests = [Request(rows[place // size]["prompt"], (self.config.seed, step, place)) for place in own]
         with self.stopwatch.timing("generating"):
-            episodes = self._sample(requests, size, by_reference, with_log_probs)
+            episodes = self._sample(requests, size, to_learn, by_reference)
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
-            if with_log_probs:
+            if not (to_learn and self.passes_must_match):
                 with self.reference() as reference:
                     self._set_log_probs(groups, "reference_log_probs", reference)
             self._set_scores(groups, [rows[place // size] for place in own])
@@ -83,20 +90,21 @@ class ExperienceMaker:
         """Whether it ended by itself, before the limit."""
         return int(episode.answer[-1]) in self.stop_ids
 
-    def _sample(
-        self, requests: Sequence[Request], size: int, by_reference: bool, with_log_probs: bool
-    ) -> list[Episode]:
+    def _sample(self, requests: Sequence[Request], size: int, to_learn: bool, by_reference: bool) -> list[Episode]:
         config = self.config
-        sampling = Sampling(config.answer_limit, self.stop_ids, config.temperature)
+        sampling = Sampling(
+            config.answer_limit, self.stop_ids, config.temperature, self.rollout_dtype if to_learn else None
+        )
         with self.reference() if by_reference else self.actor.weights.reading() as actor:
             slots = config.per_device_generation_batch_size * config.group_size
             self.rollout.set_weights(actor)
             completions = self.rollout.generate(requests, sampling, slots)
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
-            trusted = actor.decodes_packed and not self.passes_must_match
+            trusted = actor.decodes_packed and not (self.passes_must_match or sampling.dtype)
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
             lacking = [group for group in in_groups(episodes, size) if not all(len(each.log_probs) for each in group)]
-            self._set_log_probs(lacking if with_log_probs else [], "log_probs", actor)
+            if not (to_learn and self.passes_must_match):
+                self._set_log_probs(lacking, "log_probs", actor)
         return episodes
 
     def _set_log_probs(self, groups: Sequence[Group], name: PerToken, model: LanguageModel) -> None:

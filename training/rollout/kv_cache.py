@@ -1,6 +1,6 @@
 """The decoder's keys and values: one slot per answer in progress, allocated once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from data_utils.batching import Segment
 from training.models.attention import PackedAttention
+from training.models.fast import native
 from training.models.reach import Reach
 from training.models.row_attention import AttentionRule, additive, explicit_attention
 
@@ -18,7 +19,10 @@ _CALL_COST = 400  # what one more attention call costs on a CPU, in cached posit
 
 
 class KVCache:
-    def __init__(self, slots: int, capacity: int) -> None:
+    """With `is_native`, our CPU kernel reads it: each slot as far as it goes, and no further."""
+
+    def __init__(self, slots: int, capacity: int, is_native: bool = False) -> None:
+        self.is_native = is_native
         self.slots = slots
         self.capacity = capacity
         self._layers: list[tuple[Tensor, Tensor]] = []
@@ -64,6 +68,7 @@ class CachedAttention:
     wanted: Tensor | None = None
     _layer: int = 0
     _masks: dict[Reach, list[Tensor]] = field(default_factory=dict)
+    _seen: dict[Reach, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -83,19 +88,37 @@ class CachedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         keys, values = self.cache.layer(self._layer, key, value)
         self._layer += 1
-        if rule.reach not in self._masks:
-            self._masks[rule.reach] = [self._mask(span, rule.reach, query.dtype) for span in self.spans]
+        rows = self.spans[-1].slots.stop if self.spans else 0
+        is_plain = keys.dtype == values.dtype and not rule.softcap and rule.sinks is None
+        if self.cache.is_native and is_plain and native.has_kernels(keys):
+            return self._natively((query, key, value), (keys, values), rows, rule)
         keys[self.slots, :, self.positions] = key
         values[self.slots, :, self.positions] = value
-        outputs = []
-        rows = 0
-        for (slots, width, _), mask in zip(self.spans, self._masks[rule.reach], strict=True):
-            seen = slice(width - mask.shape[3], width)
-            outputs.append(_one_token_each(query[slots], keys[slots, :, seen], values[slots, :, seen], mask, rule))
-            rows = slots.stop
+        outputs = list(self._by_span(query, keys, values, rule))
         if self.prefill:
             outputs.append(self.prefill(query[rows:], key[rows:], value[rows:], rule))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _by_span(self, query: Tensor, keys: Tensor, values: Tensor, rule: AttentionRule) -> Iterator[Tensor]:
+        if rule.reach not in self._masks:
+            self._masks[rule.reach] = [self._mask(span, rule.reach, query.dtype) for span in self.spans]
+        for (slots, width, _), mask in zip(self.spans, self._masks[rule.reach], strict=True):
+            seen = slice(width - mask.shape[3], width)
+            yield _one_token_each(query[slots], keys[slots, :, seen], values[slots, :, seen], mask, rule)
+
+    def _natively(self, new: Sequence[Tensor], cached: tuple[Tensor, Tensor], rows: int, rule: AttentionRule) -> Tensor:
+        """The first `rows` tokens are those of answers."""
+        if rule.reach not in self._seen:
+            self._seen[rule.reach] = torch.stack([rule.reach.first_seen(self.positions).clamp(min=0), self.positions])
+        seen = self._seen[rule.reach]
+        if not self.prefill:
+            return native.attend(new, cached, seen, rule.scale)
+        of_prompts = [states[rows:] for states in new]
+        for stored, states in zip(cached, of_prompts[1:], strict=True):
+            stored[self.slots[rows:], :, self.positions[rows:]] = states
+        bounds = torch.tensor([0, *accumulate(segment.length for segment in self.prefill.segments)])
+        of_answers = native.attend([states[:rows] for states in new], cached, seen[:, :rows], rule.scale)
+        return torch.cat([of_answers, native.attend_prompts(of_prompts, bounds, seen[0, rows:], rule.scale)])
 
     def _mask(self, span: Span, reach: Reach, dtype: torch.dtype) -> Tensor:
         """[slots, 1, 1, positions], from the first position that any of the slots sees."""

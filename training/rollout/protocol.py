@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from training.errors import see
@@ -30,6 +31,7 @@ class Sampling:
     max_new_tokens: int
     stop_ids: Collection[int]
     temperature: float = 1.0  # 0 is greedy
+    dtype: torch.dtype | None = None  # bf16 or int8, to decode with a rounded copy of the matrices
 
 
 class Rollout(Protocol):

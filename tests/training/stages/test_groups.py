@@ -11,6 +11,7 @@ from troubles import start
 from training import PPOConfig
 from training.errors import UserError
 from training.models.wrappers import WrappedModel
+from training.rollout import decoder
 from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 
@@ -36,7 +37,7 @@ def computed(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("slots", [2, 3, 4, 12])
+@pytest.mark.parametrize("slots", [1, 2, 3, 4, 12])
 def test_the_decoder_computes_a_shared_prompt_once_and_gives_the_same_answers(slots, model_folder, computed):
     model, sampling = tiny.load_language_model(model_folder("llama")), Sampling(9, range(0, 380, 5))
     prompts = [tiny.random_ids(length, length) for length in (20, 7, 31, 12)]
@@ -44,7 +45,18 @@ def test_the_decoder_computes_a_shared_prompt_once_and_gives_the_same_answers(sl
     alone = [Decoder(model).generate([request], sampling, 1)[0] for request in requests]
     computed.clear()
     torch.testing.assert_close(Decoder(model).generate(requests, sampling, slots), alone, atol=1e-4, rtol=0)
-    assert sum(computed) == 70 * (1 if slots >= 3 else 2) + sum(len(tokens) - 1 for tokens, *_ in alone)
+    assert sum(computed) == 70 + sum(len(tokens) - 1 for tokens, *_ in alone)
+
+
+def test_a_group_takes_slots_one_by_one_as_they_come_free(model_folder, monkeypatch):
+    model, filled, one_pass = tiny.load_language_model(model_folder("llama")), [], decoder._one_pass
+    monkeypatch.setattr(decoder, "_one_pass", lambda *given: one_pass(*given) or filled.append(min(len(given[2]), 6)))
+    prompts = [tiny.random_ids(5, row) for row in range(5)]
+    requests = [Request(prompt, (row, each)) for row, prompt in enumerate(prompts) for each in range(4)]
+    completions = Decoder(model).generate(requests, Sampling(20, range(0, 380, 8)), 6)
+    assert len({len(tokens) for tokens, *_ in completions}) > 5
+    assert filled[0] == 6
+    assert filled == sorted(filled, reverse=True)
 
 
 def test_every_pass_of_a_step_has_the_prompt_once(grouped, computed, tmp_path):

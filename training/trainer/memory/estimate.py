@@ -105,6 +105,7 @@ class RunPlan:
     pass_tokens: int  # of the largest forward pass
     cache_slots: int = 0  # of the decoder
     cache_length: int = 0
+    copied_bytes: int = 0  # of the decoder's own copy of the actor's matrices
     has_average: bool = False  # of the first model
     probes: str | None = None  # the --data_order, if it is one of D3's
     scorer: ScorerPlan | None = None
@@ -221,4 +222,5 @@ def _reading(model: ModelPlan, plan: RunPlan) -> Counter[str]:
     if outline.vocabulary:
         tokens = plan.cache_slots * (graph_width(plan.cache_length) if plan.on_gpu else plan.cache_length)
         held["KV cache"] = tokens * outline.cached_width * plan.element_bytes // plan.tensor_size
+        held["decoder's weights"] = plan.copied_bytes
     return +held

@@ -15,6 +15,7 @@ from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
 from training.errors import UserError
+from training.models.fast.decoding import LARGEST_COPY
 from training.models.loading import ModelSource
 from training.models.lora.four_bit import BYTES_PER_NUMBER, count_quantisable
 from training.models.lora.layers import share_frozen, without_lora
@@ -25,7 +26,7 @@ from training.rewards.classifier import TextRewardModel
 from training.rewards.mixture import RewardMixture
 from training.rewards.scorer import Scorer
 from training.rollout.decoder import Decoder
-from training.rollout.experience import ExperienceMaker
+from training.rollout.experience import ROLLOUT_DTYPES, ExperienceMaker
 from training.rollout.hybrid import HybridRollout
 from training.trainer.memory.estimate import RunPlan, ScorerPlan
 from training.trainer.memory.plans import run_plan
@@ -93,7 +94,18 @@ class PPOModels:
             saved = int(quantised * (1 - BYTES_PER_NUMBER / 2))  # against half precision
             scorer = ScorerPlan(outline.num_parameters() - saved, is_sharded, config.offload_reward_model)
         slots = config.per_device_generation_batch_size * config.group_size
-        return replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
+        plan = replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
+        return replace(plan, copied_bytes=self._copied_bytes(plan))
+
+    def _copied_bytes(self, plan: RunPlan) -> int:
+        """At most."""
+        config = self._config
+        outline = plan.models[0].outline
+        if config.rollout_dtype != "auto":
+            return outline.parameters * ROLLOUT_DTYPES[config.rollout_dtype].itemsize
+        never = plan.on_gpu or plan.tensor_size > 1 or config.load_in_4bit or config.enable_hybrid_engine
+        is_copied = not never and outline.parameters * plan.element_bytes <= LARGEST_COPY
+        return outline.in_blocks * plan.element_bytes if is_copied else 0
 
     def load(self, config: PPOConfig, placement: Placement, updates: int, stopwatch: Stopwatch) -> LoadedModels:
         """`config` has the limit of an answer by now."""
@@ -101,6 +113,10 @@ class PPOModels:
         engine = self.actor_trainee.engine
         unpinned = config.unpin_actor_parameters or not (engine.hybrid or {}).get("pin_parameters", True)
         actor = self.actor_trainee.load("actor", self.actor, self.actor_format, placement, updates, unpinned)
+        if config.rollout_dtype != "auto" and actor.weights.by_block:
+            raise UserError(
+                "--rollout_dtype needs the whole actor on each rank, and it fits only block by block. Leave it out."
+            )
         critic = None
         if self.critic:
             critic = self._critic_trainee.load("critic", self.critic, self.critic_format, placement, updates)

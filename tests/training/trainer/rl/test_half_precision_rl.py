@@ -9,6 +9,7 @@ from runs import assert_identical, launch, metrics, steps
 from troubles import start
 
 from training import PPOConfig
+from training.errors import UserError
 from training.models.wrappers import LanguageModel, ScalarModel
 from training.objectives import policy
 from training.rollout.experience import ExperienceMaker
@@ -17,6 +18,7 @@ GRPO = {"advantage": "grpo", "samples_per_prompt": 3, "critic_learning_rate": PP
 ONE_UPDATE = {"ppo_epochs": 1, "per_device_training_batch_size": 2, "gradient_accumulation_steps": 4}
 UNEVEN = {"ppo_epochs": 3, "per_device_training_batch_size": 3, "per_device_generation_batch_size": 5}
 LORA = {"actor_lora_dim": 2, "actor_lora_learning_rate": 0}
+INT8 = {"rollout_dtype": "int8"}
 STILL = {"dtype": "bf16", "actor_learning_rate": 0, "critic_learning_rate": 0, "max_steps": 2, "temperature": 0.9}
 DIFFERENCE = "sampling/sampling_logp_difference/mean"
 
@@ -49,7 +51,7 @@ def shapes_matter(monkeypatch):
         ("qwen2", GRPO | UNEVEN),
         ("gpt2", GRPO | ONE_UPDATE),
         ("llama", GRPO | ONE_UPDATE | LORA | {"only_optimize_lora": True}),
-        ("opt", UNEVEN | LORA),
+        ("opt", UNEVEN | LORA | INT8),
         ("bloom", GRPO | UNEVEN | {"advantage": "rloo"}),
     ],
 )
@@ -82,7 +84,7 @@ def test_nor_in_a_mixture_of_experts(stage_settings, shapes_matter, tmp_path):
 def test_nor_on_two_ranks(stage_settings, tmp_path):
     small = {"per_device_generation_batch_size": 1, "generation_batches": 1}
     cases = {
-        "sharded": UNEVEN | {"actor_zero_stage": 3, "critic_zero_stage": 2},
+        "sharded": UNEVEN | {"actor_zero_stage": 3, "critic_zero_stage": 2} | INT8,
         "on_policy": GRPO | ONE_UPDATE | small | {"actor_zero_stage": 2},
         "split": GRPO | {"tensor_parallel_size": 2},
     }
@@ -111,7 +113,7 @@ def test_on_policy_grpo_runs_the_actor_once_and_logs_the_mismatch(stage_settings
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("settings", "pause"), [({}, 8), (GRPO | ONE_UPDATE, 4)])
+@pytest.mark.parametrize(("settings", "pause"), [(INT8, 8), (GRPO | ONE_UPDATE, 4)])
 def test_a_run_resumes_within_a_pool_to_the_bit(settings, pause, stage_settings):
     settings = stage_settings("ppo") | {"dtype": "bf16", "max_steps": 2, "eval_fraction": 0} | settings
     start(**settings, output_dir="unbroken")
@@ -119,3 +121,26 @@ def test_a_run_resumes_within_a_pool_to_the_bit(settings, pause, stage_settings)
     assert list(Path("run/checkpoints").rglob("pool.safetensors"))
     start(**settings, output_dir="run", resume=True)
     assert_identical("run", "unbroken")
+
+
+@pytest.mark.parametrize("rollout_dtype", ["auto", "bf16", "int8"])
+def test_in_fp32_only_a_rounded_copy_has_a_mismatch_and_evaluations_do_without_it(rollout_dtype, stage_settings):
+    settings = stage_settings("ppo") | STILL | ONE_UPDATE | {"dtype": "fp32", "max_steps": 1}
+    summary = start(**settings, rollout_dtype=rollout_dtype, output_dir="run")
+    (line,) = steps("run")
+    assert (line.get(DIFFERENCE, 0) > 1e-4) == (rollout_dtype != "auto")
+    assert (line["ratio"], line["kl"], summary["after"]["eval_kl"]) == pytest.approx((1, 0, 0), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"enable_hybrid_engine": True},
+        {"tensor_parallel_size": 2},
+        {"unpin_actor_parameters": True, "actor_zero_stage": 3},
+        {"load_in_4bit": True, "actor_lora_dim": 2, "critic_lora_dim": 2, "only_optimize_lora": True},
+    ],
+)
+def test_a_rounded_copy_is_refused_where_it_cannot_be_made(settings):
+    with pytest.raises(UserError, match=f"--rollout_dtype does not work with --{next(iter(settings))}"):
+        PPOConfig(**INT8, **settings)
