@@ -25,10 +25,11 @@ def with_fp32_logits(transformer: PreTrainedModel) -> AbstractContextManager[Non
 
 def score_in_fp32(classifier: PreTrainedModel) -> None:
     """Convert all that follows the body of a frozen classifier. Families give those layers many names."""
-    body = set(classifier.base_model.modules())
+    body = {module for name, module in classifier.base_model.named_modules() if not name.startswith("pooler")}
     for module in classifier.modules():
         is_leaf = next(module.children(), None) is None
-        if is_leaf and module not in body and any(each.dtype in _HALF for each in module.parameters()):
+        weight = next(module.parameters(), None)
+        if is_leaf and module not in body and weight is not None and weight.dtype in _HALF:
             module.float().register_forward_pre_hook(_to_fp32)
 
 
