@@ -14,7 +14,7 @@ from release import MADE_IN, command_of, contents, lines, unpack
 from runs import weights
 
 from training.cli import main
-from training.engine import zero0
+from training.engine import trained_model
 from training.models import self_check
 
 STOPPED = (
@@ -76,8 +76,8 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["towers", "towers_zero2", "towers_bf16", "text_class", "text_class_zero3"])
 def test_a_stopped_run_of_a_multimodal_model_resumes_to_the_same_losses_and_is_saved_whole(name, capsys, monkeypatch):
-    if name.endswith("bf16"):  # that release took the padded path and rounded weights to the nearest
-        monkeypatch.setattr(zero0, "round_into", lambda weight, master: weight.data.copy_(master.data))
+    if name.endswith("bf16"):  # that release took the padded path and DeepSpeed's own step, which round otherwise
+        monkeypatch.setattr(trained_model, "Zero0", lambda *_: None)
         monkeypatch.setattr(self_check, "_obstacle", lambda *_: "it is kept off it")
     unpack(archive="release-1-multimodal")
     folder = Path("stopped", name)
