@@ -257,6 +257,27 @@ extern "C" void logits(const Number* hidden, const Number* weight, float* output
     }
 }
 
+// Each row as whole numbers from -`largest` to `largest`, with `offset` added, and its scale.
+extern "C" void quantise(const Number* matrix, unsigned char* levels, float* scales, Int rows, Int width, Int largest,
+                         Int offset) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Int row = 0; row < rows; row++) {
+        const Number* own = matrix + row * width;
+        unsigned char* result = levels + row * width;
+        unsigned top = 0;  // magnitudes are ordered as their bits are, and NaN comes last
+        for (Int i = 0; i < width; i++) {
+            unsigned bits = __builtin_bit_cast(unsigned, widened(own[i])) & 0x7fffffff;
+            top = bits > top ? bits : top;
+        }
+        float highest = __builtin_bit_cast(float, top);
+        float scale = scales[row] = (highest < 1e-30f ? 1e-30f : highest) / largest;
+        // After this addition a float's last bits are the nearest whole number.
+        float shift = 0x1.8p23f + offset;
+#pragma omp simd
+        for (Int i = 0; i < width; i++) result[i] = __builtin_bit_cast(unsigned, widened(own[i]) / scale + shift);
+    }
+}
+
 // SwiGLU. Each row of `both` has the gate and then what it gates.
 extern "C" void gate(const Number* both, Number* output, Int rows, Int width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)

@@ -54,6 +54,14 @@ def gated(both: Tensor) -> Tensor:
     return output
 
 
+def quantised(matrix: Tensor, largest: int, offset: int) -> tuple[Tensor, Tensor]:
+    """Bytes of whole numbers within `largest`, plus `offset`, and each row's scale, [rows, 1]."""
+    levels = matrix.new_empty(matrix.shape, dtype=torch.uint8)
+    scales = matrix.new_empty(len(matrix), 1, dtype=torch.float32)
+    _call(_library(matrix.dtype).quantise, matrix.contiguous(), levels, scales, *matrix.shape, largest, offset)
+    return levels, scales
+
+
 def attend(new: Sequence[Tensor], cached: tuple[Tensor, Tensor], seen: Tensor, scale: float) -> Tensor:
     """Attention of one token for each of a cache's first slots, which also stores that token's key and value.
 

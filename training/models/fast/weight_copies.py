@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from training.models.fast import native
+
 Product = Callable[[Tensor], Tensor]  # [..., inputs] -> [..., outputs], in the precision of what it is given
 
 _TYPICAL_ROWS = 16
@@ -40,45 +42,54 @@ def copied(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
 
 def _in_int8(weight: Tensor, bias: Tensor | None) -> Product:
     """With a scale for each output and each token, so that a token's result depends on no other."""
-    through_one_dnn = packs(weight.device, torch.int8)
-    levels, scales = _quantised(weight, 63 if through_one_dnn and _sums_saturate() else 127)
-    multiply = (_with_one_dnn if through_one_dnn else _with_int_mm)(levels.to(torch.int8), scales.flatten())
+    kernel = _with_one_dnn if packs(weight.device, torch.int8) else _with_int_mm
+    levels, scales = _quantised(weight, 63 if weight.is_cpu and _sums_saturate(kernel) else 127)
+    multiply = kernel(levels.view(torch.int8), scales.flatten())
 
     def product(hidden: Tensor) -> Tensor:
-        rows, row_scales = _quantised(hidden.flatten(0, -2), 127)
-        output = multiply(rows).mul_(row_scales)
+        output = multiply(hidden.flatten(0, -2))
         return (output if bias is None else output.add_(bias)).to(hidden.dtype).unflatten(0, hidden.shape[:-1])
 
     return product
 
 
-def _quantised(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """Whole numbers, and each row's scale, both in fp32."""
+def _quantised(matrix: Tensor, largest: int = 127, offset: int = 0) -> tuple[Tensor, Tensor]:
+    """As `native.quantised`, on any device."""
+    if native.has_kernels(matrix):
+        return native.quantised(matrix, largest, offset)
     scales = matrix.abs().amax(dim=1, keepdim=True).float().clamp_(min=1e-30).div_(largest)
-    return matrix.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(scales).round_(), scales
+    return (matrix / scales).round_().add_(offset).short().byte().contiguous(), scales
 
 
 def _with_one_dnn(levels: Tensor, scales: Tensor) -> Product:
     packed = torch.ops.onednn.qlinear_prepack(levels, [_TYPICAL_ROWS, levels.shape[1]])
     zeros = torch.zeros_like(scales, dtype=torch.long)
-    settings = (1.0, _ZERO_POINT, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
     linear = torch.ops.onednn.qlinear_pointwise.default
-    return lambda rows: linear(rows.add_(_ZERO_POINT).to(torch.uint8), *settings)
+    has_bf16 = packs(levels.device, torch.bfloat16)
+
+    def multiply(hidden: Tensor) -> Tensor:
+        rows, row_scales = _quantised(hidden, offset=_ZERO_POINT)
+        dtype = torch.bfloat16 if has_bf16 and hidden.dtype == torch.bfloat16 else torch.float32
+        output = linear(rows, 1.0, _ZERO_POINT, packed, scales, zeros, None, 1.0, 0, dtype, "none", [], "")
+        return output.mul_(row_scales.to(dtype))
+
+    return multiply
 
 
 def _with_int_mm(levels: Tensor, scales: Tensor) -> Product:
     outputs, inputs = levels.shape
     padded = functional.pad(levels, (0, -inputs % _MULTIPLE, 0, -outputs % _MULTIPLE))
 
-    def multiply(rows: Tensor) -> Tensor:
-        left = functional.pad(rows.to(torch.int8), (0, -inputs % _MULTIPLE, 0, max(0, _FEWEST_ROWS - len(rows))))
-        return torch._int_mm(left, padded.T)[: len(rows), :outputs] * scales
+    def multiply(hidden: Tensor) -> Tensor:
+        rows, row_scales = _quantised(hidden)
+        left = functional.pad(rows.view(torch.int8), (0, -inputs % _MULTIPLE, 0, max(0, _FEWEST_ROWS - len(rows))))
+        return (torch._int_mm(left, padded.T)[: len(rows), :outputs] * scales).mul_(row_scales)
 
     return multiply
 
 
 @cache
-def _sums_saturate() -> bool:
+def _sums_saturate(kernel: Callable[[Tensor, Tensor], Product]) -> bool:
     """Without VNNI, pairs of products are summed in 16 bits, which leaves room for weights of only 7."""
     largest = torch.full((64, 64), 127.0)
-    return bool(_with_one_dnn(largest.to(torch.int8), torch.ones(64))(largest).ne(64 * 127**2).any())
+    return bool(kernel(largest.to(torch.int8), torch.ones(64))(largest).ne(64 * 127**2).any())

@@ -83,10 +83,11 @@ def test_attention_is_that_of_pytorch(dtype, reach):
     assert cached[1][positions, :, positions].equal(new[2])
 
 
-@pytest.mark.parametrize("through_one_dnn", [True, False])
+@pytest.mark.parametrize("as_on_a_gpu", [True, False])
 @pytest.mark.parametrize("rows", [1, 20])
-def test_an_int8_product_is_that_of_the_rounded_factors(rows, through_one_dnn, monkeypatch):
-    if not through_one_dnn:
+def test_an_int8_product_is_that_of_the_rounded_factors(rows, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(native, "has_kernels", lambda _: False)
         monkeypatch.setattr(weight_copies, "packs", lambda *_: False)
     torch.manual_seed(0)
     weight, bias, hidden = torch.randn(13, 70), torch.randn(13), torch.randn(rows, 70) * torch.rand(rows, 1)
@@ -96,9 +97,12 @@ def test_an_int8_product_is_that_of_the_rounded_factors(rows, through_one_dnn, m
         scales = matrix.abs().amax(dim=1).clamp(min=1e-9) / largest
         return torch.fake_quantize_per_channel_affine(matrix, scales, torch.zeros(len(matrix)).int(), 0, -127, 127)
 
-    is_narrow = weight_copies.packs(weight.device, torch.int8) and weight_copies._sums_saturate()
+    packs = weight_copies.packs(weight.device, torch.int8)
+    is_narrow = weight_copies._sums_saturate(weight_copies._with_one_dnn if packs else weight_copies._with_int_mm)
     expected = functional.linear(rounded(hidden, 127), rounded(weight, 63 if is_narrow else 127), bias)
-    assert_close(weight_copies.copied(weight, bias, torch.int8)(hidden[None]), expected[None], atol=1e-4, rtol=0)
+    product = weight_copies.copied(weight, bias, torch.int8)
+    assert_close(product(hidden[None]), expected[None], atol=1e-4, rtol=0)
+    assert product(hidden.index_fill(1, torch.tensor(5), torch.nan)).isnan().all()
 
 
 @pytest.mark.slow
