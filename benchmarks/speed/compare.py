@@ -27,7 +27,7 @@ from data_utils.common.output_files import write_atomically
 from training.config.data import DEFAULT_MODEL
 
 Result = dict[str, Any]
-ROWS = [*ROWS_PER_STEP, "mistakes"]
+ROWS = ["mistakes", *ROWS_PER_STEP]
 
 
 class Results:
@@ -81,13 +81,14 @@ def main() -> None:
     print(setup["hardware"], flush=True)
     for row in () if arguments.resume else arguments.rows:
         results.forget(row)
+    text = ""
     for row in arguments.rows:
         _measure_row(row, results, arguments)
-        _write(arguments.folder / "table.md", table.render(setup, {row: results.of(row) for row in ROWS}))
-    text = (arguments.folder / "table.md").read_text()
+        text = table.render(setup, {each: results.of(each) for each in ROWS})
+        _write(arguments.folder / "table.md", text)
+        if arguments.docs:
+            _write(arguments.docs, table.placed(text, arguments.docs.read_text()))
     print(f"\n{text}")
-    if arguments.docs:
-        _write(arguments.docs, table.placed(text, arguments.docs.read_text()))
     if results.failed:
         sys.exit("Some sides failed. --resume tries those again.")
 

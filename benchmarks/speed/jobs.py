@@ -21,7 +21,7 @@ Job = dict[str, Any]
 SETTINGS = {"seed": 1234, "learning_rate": 1e-5, "kl_coef": 0.05}
 SETTINGS |= {"row_tokens": 512, "prompt_tokens": 256, "new_tokens": 64, "greedy_tokens": 8}
 SUPERVISED = ("sft", "reward", "dpo")
-ROWS_PER_STEP = {"sft": 8, "reward": 4, "dpo": 4, "generation": 64, "ppo": 8, "grpo": 4}
+ROWS_PER_STEP = {"sft": 8, "reward": 4, "dpo": 4, "ppo": 8, "generation": 64, "grpo": 4}
 _GREEDY_PROMPTS, _GRPO_SAMPLES = 8, 4
 
 

@@ -27,6 +27,6 @@ def _seconds(flags: dict[str, str]) -> float:
         started = time.perf_counter()
         done = subprocess.run([sys.executable, "-m", "training", "sft", *words], capture_output=True, text=True)
         seconds = time.perf_counter() - started
-    if not done.returncode or "mistyped" not in done.stderr or "Traceback" in done.stderr:
+    if done.returncode != 2 or "mistyped" not in done.stderr or "Traceback" in done.stderr:
         raise ChildProcessError(f"no clear error\n{done.stdout}{done.stderr}")
     return seconds

@@ -27,8 +27,7 @@ def run_at_its_best(side: Side, version: str) -> None:
             names = [*best[:at], name, *best[at + 1 :]]
             if ", ".join(names) in trials:
                 continue
-            trial = job | {"trial_steps": job["steps_to_compare"], "give_up_after": fastest}
-            outcome = _in_a_new_process(side, folder, trial, names)
+            outcome = _in_a_new_process(side, folder, _as_trial(job) | {"give_up_after": fastest}, names)
             trials[", ".join(names)] = seconds = (
                 outcome if isinstance(outcome, str) else outcome["steps"][-1]["seconds"]
             )
@@ -39,6 +38,14 @@ def run_at_its_best(side: Side, version: str) -> None:
     if isinstance(result, str):
         sys.exit(f"{', '.join(best)}: {result}")
     (folder / "result.json").write_text(json.dumps(result | {"tuning": best, "trials": trials, "version": version}))
+
+
+def _as_trial(job: Record) -> Record:
+    """It ends with the step that is compared. A warm-up before that is cheap: copies of its shortest row."""
+    first, *later = job["steps"]
+    if job["steps_to_compare"] > 1:
+        first = [min(first, key=lambda row: sum(map(len, row.values())))] * len(first)
+    return job | {"steps": [first, *later], "trial_steps": job["steps_to_compare"]}
 
 
 def _in_a_new_process(side: Side, folder: Path, job: Record, names: list[str]) -> Record | str:

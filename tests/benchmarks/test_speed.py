@@ -128,7 +128,7 @@ def test_a_peer_is_timed_at_the_fastest_tuning_of_each_axis(tmp_path, monkeypatc
         return cost if cost == "slower" else result(0, 0, seconds=cost)
 
     job = {"axes": [{name: {} for name in names} for names in ("abc", "xyz")], "steps_to_compare": 2}
-    (tmp_path / "job.json").write_text(json.dumps(job))
+    (tmp_path / "job.json").write_text(json.dumps(job | {"steps": [[{"prompt": [1]}]] * 2}))
     monkeypatch.setattr(search, "_in_a_new_process", in_a_new_process)
     monkeypatch.setattr("sys.argv", ["side", str(tmp_path)])
     search.run_at_its_best(None, "1.0")
