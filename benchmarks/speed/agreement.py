@@ -22,6 +22,9 @@ def disagreement(work: str, dtype: str, ours: Result, other: Result) -> str | No
             if equal < len(mine["answers"]) * (1 if dtype == "fp32" else 0.5):
                 return f"only {equal} of {len(mine['answers'])} greedy answers are the same"
             continue
+        # Any pairs have a loss near log 2, so in bf16 the loss alone would not show that the rows are the same.
+        if "peers_tokens" in mine and not math.isclose(mine["check"]["tokens"], mine["peers_tokens"], rel_tol=0.02):
+            return f"{mine['check']['tokens']:.0f} tokens against {mine['peers_tokens']}"
         for name in ["loss"] if work in SUPERVISED else ["reward", "log_prob"]:
             values = mine["check"][name], theirs["check"][name]
             if not math.isclose(*values, rel_tol=tolerance, abs_tol=tolerance):

@@ -73,6 +73,11 @@ def needed_flops(model: str, work: str, rows: list[dict[str, list[int]]]) -> int
     return 2 * products * (4 if work == "dpo" else 3)  # forward, twice that backward, and DPO's reference
 
 
+def needed_tokens(work: str, rows: list[dict[str, list[int]]]) -> int:
+    """As a run counts them: those that go through the model, and the last ones, which are only predicted."""
+    return sum(len(_positions(work, row)[0]) + {"sft": 1, "reward": 0, "dpo": 2}[work] for row in rows)
+
+
 def _positions(work: str, row: dict[str, list[int]]) -> tuple[list[int], list[int]]:
     """Those that go through the model, and those whose outputs the loss reads."""
     if work == "sft":

@@ -1,6 +1,7 @@
 """Runs the GPU tests and the speed table with what is installed, and no network.
 
-Each part has under ten minutes and leaves its results in --folder. A part that has passed is not run again.
+Each part has under ten minutes and leaves its results in --folder. A part that has passed on this hardware is not run
+again.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import machine
 import psutil
 from compare import ROWS
 from huggingface_hub import try_to_load_from_cache
@@ -49,17 +51,18 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not ON_GPU:
         print("There is no CUDA device: the GPU tests will skip, and the table will be the CPU's.")
+    setup = str([machine.description(), arguments.model, arguments.data_path, arguments.scale])
     unfinished = []
     for part in arguments.parts:
         passed = folder / f"{part}.passed"
         log = folder / f"{part}.log"
-        if not passed.exists():
+        if not (passed.exists() and passed.read_text() == setup):
             if run_part(_command(part, arguments, folder), log, _SECONDS_PER_PART):
-                passed.touch()
+                passed.write_text(setup)
             else:
                 unfinished.append(part)
         outcome = log.read_text().strip().splitlines()[-1:] if part in TEST_PARTS else []
-        print(f"{part}: {'done' if passed.exists() else 'FAILED'}, see {log}", *outcome, flush=True)
+        print(f"{part}: {'FAILED' if part in unfinished else 'done'}, see {log}", *outcome, flush=True)
     if (folder / "table.md").exists():
         print(f"\n{(folder / 'table.md').read_text()}")
     if unfinished:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from arithmetic import matmul_rate
+from arithmetic import matmul_rate, needed_tokens
 from meter import DEVICE, DTYPES, Meter, now, time_generation
 
 from data_utils.phases.splits import PIPELINE_SPLIT
@@ -67,6 +67,7 @@ def _(plain: Any, loop: Loop, total: int, upcoming: Any, train: Any, *rest: Any)
             last["check"] = metrics | {"log_prob": log_prob}
         if "flops" in job:
             last["seconds"] += found.get("reference_seconds", 0) * job["flops"][step - 1] / sum(job["flops"])
+            last["peers_tokens"] = needed_tokens(job["work"], job["steps"][step - 1])
             last["flops"] = job["flops"][step - 1]
             last["matmul_rate"] = matmul_rate(job["model"], DTYPES[job["dtype"]])  # now, as a machine's speed drifts
         meter.finish_if_done()

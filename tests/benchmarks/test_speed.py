@@ -62,6 +62,14 @@ def test_sides_that_compute_different_things_are_told_apart(work, agreeing, diff
     assert disagreement(work, "fp32", result(2, 3), result(*differing))
 
 
+def test_equal_losses_on_other_rows_or_threads_are_not_the_same_work():
+    from agreement import disagreement
+
+    ours = {"steps": [{"check": {"loss": 0.69, "tokens": 1000}, "peers_tokens": 900}]}
+    assert disagreement("dpo", "bf16", ours, result(0.69)) == "1000 tokens against 900"
+    assert disagreement("dpo", "bf16", result(2, threads=2), result(2, threads=1)) == "2 threads against 1"
+
+
 def test_the_table_stars_misses_and_says_what_it_lacks():
     import table
 
