@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers import PreTrainedModel
 
-from training.models.fast.products import add_product, fp32_product
+from training.models.kernels.products import add_product, fp32_product
 from training.models.overriding import overriding
 
 _HALF = (torch.bfloat16, torch.float16)

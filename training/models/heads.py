@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from training.models.fast.products import add_product, fp32_product, product
+from training.models.kernels.products import add_product, fp32_product, product
 
 LOGITS_PER_CHUNK = 2**24
 # Each chunk reads the weights and adds to their gradient. A GPU needs about a thousand rows to hide that.

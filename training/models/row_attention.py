@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from training.models.fast.blockwise import blockwise_attention, suits_blockwise
+from training.models.kernels.blockwise import blockwise_attention, suits_blockwise
 from training.models.reach import Reach
 
 # Where a mask or the scores are held, queries go in blocks, so that neither grows with the square of a long row.

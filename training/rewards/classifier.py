@@ -10,6 +10,7 @@ from torch import Tensor
 
 from data_utils.errors import listed
 from training.errors import RewardError, UserError
+from training.models.fast.linear import use_faster_library
 from training.models.fp32_outputs import score_in_fp32
 from training.models.loading import ModelSource
 from training.rewards.dialogue_input import DialogueInput
@@ -43,6 +44,7 @@ class TextRewardModel:
         self._home = torch.device("cpu") if offload else device
         self._model = self.source.load_classifier(dtype).to(self._home)
         score_in_fp32(self._model)
+        use_faster_library(self._model)
         # A decoder finds its last token by the config's pad token.
         pad = self._tokenizer.pad_token_id
         can_pad = pad is not None and pad == self._model.config.get_text_config().pad_token_id

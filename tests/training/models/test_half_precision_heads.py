@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from data_utils.batching import pack, predicting
 from data_utils.examples.conversation import Turn
 from training.models import heads
-from training.models.fast import products
 from training.models.fast.in_place import accumulate_in_place
+from training.models.kernels import products
 from training.models.loading import ModelSource
 from training.rewards.classifier import TextRewardModel
 from training.rewards.sample import Sample

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
-from training.models.fast.products import add_product, faster_library, mkl_is_slow, product
+from training.models.kernels.products import add_product, faster_library, mkl_is_slow, product
 
 
 def use_faster_library(model: nn.Module) -> None:

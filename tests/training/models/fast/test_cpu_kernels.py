@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from data_utils.batching import pack, predicting
 from training.models import row_attention
-from training.models.fast import blockwise, linear, products
+from training.models.fast import linear
+from training.models.kernels import blockwise, products
 
 
 def relative_error(found, expected):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,9 +75,9 @@ def mkl_is_slow() -> bool:
 @contextmanager
 def through_one_dnn() -> Iterator[None]:
     """Only where `mkl_is_slow`. PyTorch gives oneDNN the fp32 products that it may round, which it does only on AMX."""
-    backend = torch.backends.mkldnn
+    backend: Any = torch.backends.mkldnn
     before = backend.enabled, backend.matmul.fp32_precision
-    backend.enabled = True  # type: ignore[assignment]
+    backend.enabled = True
     backend.matmul.fp32_precision = "bf16"
     try:
         yield

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from training.models.fast.products import mkl_is_slow, through_one_dnn
+from training.models.kernels.products import mkl_is_slow, through_one_dnn
 
 _BLOCK = 128
 _STEP = 32  # rows are padded to a multiple of it, as oneDNN builds a kernel for each shape
