@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from training.engine.migration import stored_name
+from training.engine.runtime import load_deepspeed
 from training.engine.trained_model import TrainedModel
 from training.models.shards import is_sharded, whole_shape
 
@@ -17,6 +18,7 @@ from training.models.shards import is_sharded, whole_shape
 class MovingAverage:
     def __init__(self, trained: TrainedModel[Any], decay: float) -> None:
         self._ranks = trained.ranks
+        self._master = trained.master
         self._decay = decay
         self._parameters: dict[str, Any] = {
             name: parameter for name, parameter in trained.model.named_parameters() if parameter.requires_grad
@@ -55,7 +57,11 @@ class MovingAverage:
         return folder / f"replica-{replica}-part-{self._ranks.rank % self._ranks.tensor_size}.safetensors"
 
     def _own_slice(self, parameter: Any) -> Tensor:
-        return parameter.ds_tensor.data if is_sharded(parameter) else self._cut(parameter.data.flatten())
+        """Of the master weights. An average of dithered ones would be biased when it is dithered in turn."""
+        if is_sharded(parameter):
+            return load_deepspeed().utils.safe_get_local_fp32_param(parameter)
+        master = self._master(parameter)
+        return self._cut((parameter.data if master is None else master).flatten())
 
     def _cut(self, flat: Tensor) -> Tensor:
         size = math.ceil(len(flat) / self._ranks.replicas)

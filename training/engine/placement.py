@@ -23,6 +23,7 @@ from training.models.lora.token_rows import add_token_rows, tokens_to_train
 from training.models.passes import tokens_per_pass
 from training.models.self_check import adopt_path, choose_path
 from training.models.shards import is_sharded
+from training.models.stored_weights import forget_stored_weights, narrow_the_rest
 from training.models.wrappers import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -49,10 +50,13 @@ class Placement:
         """Ready for an engine, which splits it for tensor parallelism and shards the adapters."""
         with self._sharding(config, config.offloads("param")):
             model = load()
+        self._as_in_an_engine(model, config)
         if lora := role.lora:
             if lora.alone and not lora.linear_only and isinstance(model, LanguageModel):
                 self._add_token_rows(model, chat_format, config.stage < 3, unpinned)
             add_lora(model, lora, f"--{role.prefix}lora_module_name", self.seed)
+        if not self.ranks.is_main:
+            forget_stored_weights(model.transformer)
         weights = self._checked(model, name, config.stage < 3, unpinned)
         self._limit_passes(weights, config.communicates_each_pass)
         if role.gradient_checkpointing:
@@ -64,6 +68,8 @@ class Placement:
         """Sharded or split as the trained model that it was the start of."""
         with self._sharding(like, offload or like.offloads("param")):
             model = load().requires_grad_(False)
+        self._as_in_an_engine(model, like)
+        forget_stored_weights(model.transformer)
         weights = self._checked(model, name, like.stage < 3 and not offload, unpinned=False, quiet=True)
         self._limit_passes(weights, weights.by_block)
         if self.ranks.tensor_size > 1 and not offload:
@@ -71,6 +77,11 @@ class Placement:
             initialize(model, self._base_config() | split).destroy()  # the split layers stay
             check_split(weights, name, self.ranks)
         return weights
+
+    def _as_in_an_engine(self, model: Model, config: EngineConfig) -> None:
+        """Only ZeRO-3 on the device keeps some parameters in fp32. A reference must round as its policy does."""
+        if config.stage < 3 or config.offloads("param"):
+            narrow_the_rest(model.transformer, self.dtype)
 
     def _add_token_rows(self, model: LanguageModel, chat_format: ChatFormat, in_place: bool, unpinned: bool) -> None:
         with torch.no_grad(), self._placed(model, in_place, unpinned).gathered() as unsharded:

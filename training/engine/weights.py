@@ -85,7 +85,7 @@ class Weights(Generic[Model]):
                     value = tensor if exact is None else _joined(own, exact)
                     if not self._ranks.is_main:
                         continue
-                    if is_lora(name) or (own.dtype == torch.float32 and not stored.tensors):
+                    if is_lora(name):
                         target.data = value.cpu()
                     else:
                         target.data = stored.restored(name.removeprefix("transformer."), value, own.dtype)

@@ -24,6 +24,7 @@ from training.models.model_files import ModelFiles, Start
 from training.models.passes import tokens_per_pass
 from training.models.saving import CONFIG_KEY, checked_settings
 from training.models.self_check import choose_path
+from training.models.stored_weights import forget_stored_weights
 from training.models.weight_files import chat_key_mapping, is_chat_reward_model
 from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
 
@@ -122,6 +123,7 @@ class ModelSource:
     def language_model(self, dtype: torch.dtype, device: torch.device, longest: int) -> LanguageModel:
         """Whole on `device`, and checked."""
         model = self.load_language_model(dtype).to(device)
+        forget_stored_weights(model.transformer)
         choose_path(model, longest, self.name)
         model.tokens_per_pass = tokens_per_pass(self.config, device, dtype)
         return model
@@ -155,6 +157,7 @@ class ModelSource:
         """As Transformers has it, with all its labels."""
         transformer, missing = self._classifier(dtype, 0.0, self.score_count)
         self._refuse_missing(missing)
+        forget_stored_weights(transformer)
         return transformer.eval().requires_grad_(False)
 
     def outline(self, scalar: bool) -> Any:
@@ -167,6 +170,10 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Of the weights and the config files, wherever the model lies."""
         return self._files.fingerprint()
+
+    def round_to_nearest(self) -> None:
+        """From now on, load finer weights as release 0.1.0 did."""
+        self._files.dithers = False
 
     def saved_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What a model that runs in `dtype` is saved in."""

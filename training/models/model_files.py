@@ -45,6 +45,7 @@ class ModelFiles:
         self.allow_pickle = allow_pickle
         self.adapters: list[Adapter] = []
         self.location = locate_model(name, flag)
+        self.dithers = True
         self._has_dequantised = False
         with self.explaining("cannot be found or opened"):
             while adapter := Adapter.at(self.location, allow_pickle):
@@ -98,21 +99,18 @@ class ModelFiles:
                 transformer, missing = self._whole(model_class, config, dtype, in_4bit and not unrounded, options)
                 if "key_mapping" not in options:
                     keep_extras(transformer, self.location, self.weights, template)
-                if not in_4bit and (finer := self.saved_dtype(dtype)) != dtype:
-                    with without_zero3():
-                        as_stored, _ = self._whole(model_class, copy.deepcopy(config), finer, False, options)
-                    keep_stored_weights(transformer, as_stored, missing)
-                for adapter, update in zip(self.adapters[:unrounded], updates, strict=False):
-                    if update:
-                        update.merge_into(transformer)
-                    else:
-                        transformer = adapter.merged_by_peft(transformer)
+                transformer = self._merged(transformer, updates[:unrounded])
                 if in_4bit:
                     adopt_quantised(transformer, outline)
                     quantise(transformer, dtype)
                 for update in filter(None, updates[unrounded:]):
                     update.merge_into(transformer)
             missing = [name for name in missing if not any(adapter.has(name) for adapter in self.adapters)]
+            if not in_4bit and (finer := self.saved_dtype(dtype)) != dtype:
+                with without_zero3():
+                    as_stored, _ = self._whole(model_class, copy.deepcopy(config), finer, False, options)
+                    as_stored = self._merged(as_stored, updates)
+                keep_stored_weights(transformer, as_stored, missing, self.dithers, was_merged=bool(updates))
             # PEFT puts an adapter only on a whole model, so a new one takes in the last, if that is plain LoRA.
             last = updates[-1] if updates else None
             depth = len(self.adapters) - bool(last)
@@ -164,6 +162,15 @@ class ModelFiles:
             reading["dtype"] = "auto"  # the weights then stay in their mapped files until each is quantised
         model, report = model_class.from_pretrained(self.location, config=config, **reading, **options)
         return model, sorted(report["missing_keys"])
+
+    def _merged(self, transformer: Any, updates: list[Update | None]) -> Any:
+        """With as many of the first adapters as there are `updates`."""
+        for adapter, update in zip(self.adapters, updates, strict=False):
+            if update:
+                update.merge_into(transformer)
+            else:
+                transformer = adapter.merged_by_peft(transformer)
+        return transformer
 
     def _weights_fingerprint(self, depth: int) -> str:
         return fingerprint([*self.weights, *(adapter.weights for adapter in self.adapters[:depth])])

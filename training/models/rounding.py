@@ -38,7 +38,10 @@ def round_into(target: Tensor, source: Tensor) -> Tensor:
 
 def rounded(source: Tensor, dtype: torch.dtype) -> Tensor:
     """`source.to(dtype)`, without bias."""
-    return source if source.dtype == dtype else round_into(source.new_empty(source.shape, dtype=dtype), source)
+    if source.dtype == dtype:
+        return source
+    result = round_into(source.new_empty(source.shape, dtype=dtype), source)
+    return result.masked_fill_(source.isnan(), torch.nan)  # the dither can carry CUDA's NaN over into a zero
 
 
 def is_finer(dtype: torch.dtype, than: torch.dtype) -> bool:

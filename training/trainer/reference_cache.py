@@ -20,6 +20,7 @@ from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
+from training.models.stored_weights import stored_weights
 from training.models.wrappers import LanguageModel
 from training.objectives.preference import DPOObjective, Pair
 from training.trainer.step import as_in_training, passes_by_replica
@@ -64,7 +65,7 @@ def reference_log_probs(
             digest.update(len(ids).to_bytes(8) + ids.numpy().tobytes())
     passes = list(_passes(batches, tokens, model, settings))
     if dtype != torch.float32:
-        digest.update(str([passes, model.ranks.tensor_size, model.ranks.each(lambda: _kernels(model))]).encode())
+        digest.update(str([passes, model.ranks.tensor_size, model.ranks.each(lambda: _arithmetic(model))]).encode())
     folder = cache.cache_folder(settings.data_output_path) / f"reference-{digest.hexdigest()[:24]}"
     # With caches of their own, one node may have it and another not.
     is_missing = model.ranks.any(cache.read_manifest(folder) is None)
@@ -95,11 +96,13 @@ def _passes(
                     is_seen[in_pass] = True
 
 
-def _kernels(model: TrainedModel[LanguageModel]) -> str:
+def _arithmetic(model: TrainedModel[LanguageModel]) -> str:
     """What else decides how a pass rounds."""
     device = model.ranks.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
-    return f"{torch.__version__} {hardware} {torch.get_num_threads()}"
+    kept_in_fp32 = any(each.dtype == torch.float32 for each in model.model.parameters())
+    dithers = stored_weights(model.model.transformer).dithers
+    return f"{torch.__version__} {hardware} {torch.get_num_threads()} {kept_in_fp32} {dithers}"
 
 
 @torch.no_grad()

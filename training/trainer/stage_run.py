@@ -86,6 +86,8 @@ class StageRun:
         dtype = DTYPE_NAMES[agree_on_dtype(config, ranks)]
 
         revision = {"lora_revision": ranks.on_main(lambda: lora_revision(config, folder))}
+        for source, _ in models if revision["lora_revision"] == 1 else ():  # a run that release 0.1.0 began
+            source.round_to_nearest()
 
         def identify(earlier: Identity | None) -> Identity:
             batches = Batches.of(batch_products, batch_replicas or ranks.replicas, earlier and earlier["batches"])

@@ -31,6 +31,10 @@ def test_every_number_of_the_precision_stays_as_it_is(dtype):
     assert_close(rounded(every.float(), dtype), every, atol=0, rtol=0, equal_nan=True)
 
 
+def test_every_nan_stays_one():
+    assert rounded(torch.tensor([0x7FFFFFFF, -1] * 9).int().view(torch.float32), torch.bfloat16).isnan().all()
+
+
 def test_a_number_goes_to_one_of_its_neighbours_whatever_the_strides():
     values = normal(600, 600)
     result = rounded(values, torch.bfloat16)

@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import architectures
 import pytest
@@ -13,9 +14,12 @@ from runs import metrics, steps, weights
 from torch.testing import assert_close
 from troubles import start
 
+from training import PPOConfig
+from training.checkpoint import identity
 from training.engine import precision
 from training.errors import UserError
 from training.models.loading import ModelSource
+from training.models.stored_weights import StoredWeights
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +117,70 @@ def test_loading_in_bf16_keeps_the_update_of_an_fp32_run(through, stage_settings
     update = exact - before
     assert (exact.bfloat16() - before) @ update < 0.5 * update @ update
     assert float((ours - before) @ update) == pytest.approx(float(update @ update), rel=0.1)
+
+
+GRPO = {"advantage": "grpo", "samples_per_prompt": 2, "critic_learning_rate": PPOConfig.critic_learning_rate}
+
+
+def flat(folder):
+    return torch.cat([tensor.flatten().float() for _, tensor in sorted(weights(folder).items())])
+
+
+def test_the_moving_average_has_its_share_of_the_update(stage_settings, tmp_path):
+    model = save(tmp_path / "start", torch.bfloat16)
+    Path("short.py").write_text("def short(completions, **_):\n    return [-len(text) for text in completions]\n")
+    settings = stage_settings("ppo") | GRPO | {"actor_model_name_or_path": model, "critic_model_name_or_path": None}
+    settings |= {"reward_function": ["short.py:short"], "actor_learning_rate": 1e-5, "max_steps": 1, "eval_fraction": 0}
+    shares = []
+    for dtype in ("fp32", "bf16"):
+        start(**settings, enable_ema=True, ema_decay=0.9, dtype=dtype, output_dir=dtype)
+        shares.append(float((flat(f"{dtype}/actor_ema") - flat(model)).abs().sum()))
+    assert shares[1] == pytest.approx(shares[0], rel=0.2)
+
+
+@pytest.mark.parametrize("zero_stage", [0, 3])
+def test_a_router_in_fp32_is_the_same_in_the_reference_and_is_saved_as_it_was(zero_stage, stage_settings, tmp_path):
+    model = architectures.save_model("deepseek_v3", tmp_path / "start")
+    architectures.load_plain("deepseek_v3", model, dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+    architectures.make_tokenizer().save_pretrained(tmp_path / "half")
+    assert {each.dtype for key, each in weights("half").items() if key.endswith("gate.weight")} == {torch.float32}
+    Path("short.py").write_text(REWARD)
+    settings = stage_settings("ppo") | GRPO | {"actor_model_name_or_path": "./half", "critic_model_name_or_path": None}
+    settings |= {"reward_function": ["short.py:short"], "actor_learning_rate": 0, "max_steps": 1, "eval_fraction": 0}
+    start(**settings, actor_zero_stage=zero_stage, dtype="bf16", output_dir="run")
+    assert [line["kl"] for line in metrics("run")] == [0]
+    assert_close(weights("run/actor"), weights("half"), atol=0, rtol=0)
+
+
+def test_an_adapter_on_an_fp32_model_is_saved_without_the_noise_of_a_merge_in_bf16(stage_settings):
+    settings = stage_settings("sft") | {"max_steps": 1}
+    start(**settings, lora_dim=2, only_optimize_lora=True, output_dir="first")
+    settings |= {"model_name_or_path": "first/adapter", "learning_rate": 0}
+    start(**settings, dtype="bf16", output_dir="second")
+    assert_close(weights("second"), weights("first"), atol=1e-7, rtol=0)
+
+
+def test_a_run_of_the_release_goes_on_from_weights_rounded_to_the_nearest(stage_settings, tmp_path):
+    """Its master weights began there, so the digits to put back are those which that rounding dropped."""
+    settings = stage_settings("sft") | {"max_steps": 2, "model_name_or_path": save(tmp_path / "start", torch.bfloat16)}
+    start(**settings | {"learning_rate": 1e-5}, dtype="fp32", output_dir="tuned")
+    settings |= {"model_name_or_path": "./tuned", "learning_rate": 0, "dtype": "bf16", "output_dir": "run"}
+    with mock.patch.object(identity, "LORA_REVISION", 1), mock.patch.object(StoredWeights, "narrowed", nearest):
+        start(**settings, **STOPPED)
+    start(**settings, resume=True)
+    assert_close(weights("run"), weights("tuned"), atol=0, rtol=0)
+
+
+def nearest(_, stored, dtype):
+    return stored.to(dtype)
+
+
+def test_d3_takes_its_finite_differences_in_fp32_beside_4_bit_weights(stage_settings, tmp_path):
+    model = architectures.save_model("mixtral", tmp_path / "start")
+    settings = stage_settings("sft") | {"max_steps": 2, "dtype": "bf16", "load_in_4bit": True, "lora_dim": 2}
+    start(**settings | {"model_name_or_path": model}, output_dir="first")
+    start(**settings | {"model_name_or_path": "first"}, data_order="d3_paper", d3_window=2, output_dir="second")
+    assert len(steps("second")) == 2
 
 
 @pytest.fixture

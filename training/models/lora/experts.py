@@ -64,12 +64,13 @@ def _forward(experts: Any, *inputs: Any, **options: Any) -> Any:
 def _on_made_matrices(experts: Any, *inputs: Any, **options: Any) -> Any:
     with ExitStack() as stack:
         for attribute in sorted(experts.made_on_demand):
-            stack.enter_context(shadowing(experts, attribute, _made(Matrix(experts, attribute))))
+            stack.enter_context(shadowing(experts, attribute, _made(Matrix(experts, attribute), inputs[0].dtype)))
         return type(experts).forward(experts, *inputs, **options)
 
 
-def _made(stack: Matrix) -> Tensor:
-    weight = stack.four_bit.whole(stack.weight.dtype) if stack.four_bit else stack.weight
+def _made(stack: Matrix, dtype: torch.dtype) -> Tensor:
+    """`dtype` is that of the activations, which D3 makes fp32 for its finite differences."""
+    weight = stack.four_bit.whole(dtype) if stack.four_bit else stack.weight
     if stack in adapted_stacks(stack.module) and stack.module.lora_scale:
         return torch.baddbmm(weight, *stack.as_stored(factors_of(stack)), alpha=stack.module.lora_scale)
     return weight

@@ -52,14 +52,18 @@ class FourBit(nn.Module):
 
     def whole(self, dtype: torch.dtype) -> Tensor:
         weight = load_bitsandbytes().functional.dequantize_4bit(self.packed, self._state(dtype)).view(self.shape)
-        return weight if self.up is None else weight.baddbmm_(self.up, self.down)
+        if self.up is None or self.down is None:
+            return weight
+        return weight.baddbmm_(self.up.to(dtype), self.down.to(dtype))
 
     def linear(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
         """Of a matrix. It is dequantised again in the backward pass."""
         output = load_bitsandbytes().matmul_4bit(hidden, self.packed, self._state(hidden.dtype), bias=bias)
         if self.up is None or self.down is None:
             return output
-        return output + functional.linear(functional.linear(hidden, self.down), self.up)
+        return output + functional.linear(
+            functional.linear(hidden, self.down.to(hidden.dtype)), self.up.to(hidden.dtype)
+        )
 
     def _state(self, dtype: torch.dtype) -> Any:
         shape = torch.Size([self.shape[:-1].numel(), self.shape[-1]])
