@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
@@ -63,13 +64,29 @@ def read_table(folder: Path, name: str) -> pa.Table:
 def read_columns(folder: Path, name: str) -> dict[str, NDArray[Any]]:
     """A table of numbers, as read-only arrays."""
     table = read_table(folder, name)
-    return {column: table[column].to_numpy() for column in table.column_names}
+    return {column: _as_numpy(table[column]) for column in table.column_names}
 
 
 def write_columns(folder: Path, name: str, columns: Mapping[str, NDArray[Any]]) -> None:
-    table = pa.table(columns)
+    table = pa.Table.from_arrays(list(map(_as_arrow, columns.values())), list(columns))
     with pa.ipc.new_file(str(arrow_file(folder, name)), table.schema) as writer:
         writer.write_table(table)
+
+
+def _as_arrow(values: NDArray[Any]) -> pa.Array:
+    """By its buffer, here and below: Arrow's own conversions import pandas, which would double a refusal's time."""
+    data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else np.ascontiguousarray(values)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+
+
+def _as_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
+    if not column.num_chunks:
+        return np.empty(0, column.type.to_pandas_dtype())
+    array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+    data = array.buffers()[1]
+    if pa.types.is_boolean(array.type):
+        return np.unpackbits(np.frombuffer(data, np.uint8), count=len(array), bitorder="little").view(np.bool_)
+    return np.frombuffer(data, array.type.to_pandas_dtype(), len(array))
 
 
 def read_bad_rows(folder: Path) -> Iterator[str]:

@@ -32,7 +32,7 @@ for script, *arguments in json.loads(sys.argv[1]):
             runpy.run_path(script, run_name="__main__")
         except SystemExit as ending:
             status = ending.code
-    heavy = sorted({"torch", "transformers", "datasets", "deepspeed", "numba"} & set(sys.modules))
+    heavy = sorted({"torch", "transformers", "datasets", "deepspeed", "numba", "pandas"} & set(sys.modules))
     print(json.dumps([status, errors.getvalue(), heavy]))
 """
 SFT = "sft --model_name_or_path model --data_path"
