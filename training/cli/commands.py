@@ -54,9 +54,10 @@ def _train(call: Call) -> None:
 
         with logging_ahead():
             check_run(config)
-        set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
-        run = getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")
-        with frozen_imports():
+        with frozen_imports() as freeze:
+            set_up_training(max(stage or 0 for name, stage in vars(config).items() if name.endswith("zero_stage")))
+            run = getattr(training, "run_pipeline" if call.name == "train" else f"run_{call.name}")
+            freeze()
             run(config)
     logger.info("Next: %s", shlex.join(_next_command(call, config)))
 
@@ -82,12 +83,12 @@ def _prepare(call: Call) -> object:
 
         with logging_ahead():
             check_prepare(config)
-    from training.stages.prepare import FORMAT_VERSION, manage_caches, run_prepare
+    with frozen_imports() as freeze:
+        from training.stages.prepare import FORMAT_VERSION, manage_caches, run_prepare
 
-    if manages_caches:
-        return {"format_version": FORMAT_VERSION, **manage_caches(config)}
-    with frozen_imports():
-        return {"format_version": FORMAT_VERSION, **run_prepare(config, call.colour)}
+        freeze()
+        summary = manage_caches(config) if manages_caches else run_prepare(config, call.colour)
+    return {"format_version": FORMAT_VERSION, **summary}
 
 
 def _eval(call: Call) -> object:

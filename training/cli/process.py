@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -85,15 +85,22 @@ def set_up_training(zero_stage: int) -> None:
 
 
 @contextmanager
-def frozen_imports() -> Iterator[None]:
-    """Keeps the garbage collector off all that is loaded so far.
+def frozen_imports() -> Iterator[Callable[[], None]]:
+    """Keeps the garbage collector off the libraries. The block imports them, and then calls what it is given.
 
-    Building a cache holds many small objects, so it sets off full collections, and each would search all of torch.
+    Collections during the imports take a second and free next to nothing. Building a cache holds many small objects,
+    so it sets off full collections, and each would search all of torch.
     """
-    gc.freeze()
+
+    def freeze() -> None:
+        gc.freeze()
+        gc.enable()
+
+    gc.disable()
     try:
-        yield
+        yield freeze
     finally:
+        gc.enable()
         gc.unfreeze()
 
 
