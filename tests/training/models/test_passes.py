@@ -75,8 +75,8 @@ def test_a_limit_makes_the_passes_smaller_and_changes_nothing(stage, stage_setti
     start(**stage_settings(stage), output_dir="whole")
     whole = sizes[:]
     sizes.clear()
-    monkeypatch.setattr(passes, "_CPU_PASS_NUMBERS", 0)
-    monkeypatch.setattr(passes, "_CPU_PASS_TOKENS", 20)
+    monkeypatch.setattr(passes, "_CPU_PASS_BYTES", 0)
+    monkeypatch.setattr(passes, "_CPU_PASS_BYTES_PER_FEATURE", 20 * 4)
     start(**stage_settings(stage), output_dir="cut")
     assert sum(sizes) == sum(whole)
     assert max(sizes) < max(whole)

@@ -303,7 +303,7 @@ def test_memory_cuts_the_passes_before_it_cuts_rows_and_a_resume_keeps_its_limit
     given = {"model_name_or_path": base, "data_path": write(long_answers(12, 1500)), "data_split": "1,0,0"}
     whole = stage("sft", **given, output_dir="whole")
     monkeypatch.setattr(budget, "_runtime_bytes", lambda device: 0)
-    monkeypatch.setattr("training.models.passes._CPU_PASS_NUMBERS", 10**9)  # as on a GPU
+    monkeypatch.setattr("training.models.passes._CPU_PASS_BYTES", 10**9)  # as on a GPU
     with monkeypatch.context() as small:
         small.setattr(budget, "capacity", lambda device: 40 * 10**6)
         in_passes = stage("sft", **given, output_dir="in-passes")

@@ -30,7 +30,7 @@ def accumulate_in_place(model: nn.Module) -> None:
         if isinstance(module, LogProbHead):
             module.accumulates_in_place = True
         elif type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq):
-            module.forward = partial(_embedding, module)
+            module.forward = partial(_embedding, module)  # type: ignore[method-assign]
 
 
 def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
