@@ -49,7 +49,7 @@ def test_a_deepspeed_config_of_ones_own_sets_what_flags_would(sft_with, capsys):
         ({"zero_optimization": True}, "must be an object"),
         ({"zero_optimization": {"stage": 2, "round_robin_gradients": True}}, "does not offer"),
         ({"zero_optimization": {"stage": 2, "elastic_checkpoint": True}}, "does not offer"),
-        ({"data_types": {"grad_accum_dtype": "fp32"}}, "needs ZeRO-2 or ZeRO-3"),
+        ({"data_types": {"grad_accum_dtype": "bf16"}}, "needs ZeRO-2 or ZeRO-3"),
         ({"pipeline": {"stages": 2}}, "does not offer"),
         ([], "must hold one JSON object"),
     ],
