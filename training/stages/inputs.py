@@ -52,7 +52,6 @@ def check_run(config: RunSettings) -> None:
         if stage is not config:
             RunFolder(stage, input_paths(config))
         _check_deepspeed_files(stage)
-    _check_model_files(config)
     earlier = folder.settings() if config.resume else None
     # A run that goes on has read its rows before, and finds them in its cache.
     if earlier is None or earlier.get("data_columns") != config.data_columns:
@@ -61,6 +60,7 @@ def check_run(config: RunSettings) -> None:
         if ppo.unsupervised_dataset_name and earlier is None:
             _check_text(ppo)
         RewardMixture(ppo, has_model=False)
+    _check_model_files(config)
 
 
 def check_prepare(config: PrepareConfig) -> None:
