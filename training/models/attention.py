@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from data_utils.batching import Segment, like_lengths
+from training.models.kernels.flash import flash_attention, suits_flash
 from training.models.reach import reach_of
 from training.models.row_attention import AttentionRule, RowAttention
 
@@ -35,9 +36,13 @@ class AttentionPlan(Protocol):
 
 class _Layout(NamedTuple):
     key_index: Tensor | None  # the keys that each segment sees, the shared ones first; None if none are shared
-    query_offsets: Tensor
-    key_offsets: Tensor
+    offsets: tuple[Tensor, Tensor]  # of the segments' queries, and of their keys
     longest_key: int
+
+    def seen(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if self.key_index is None:
+            return key, value
+        return key.index_select(0, self.key_index), value.index_select(0, self.key_index)
 
 
 class PaddedRows(NamedTuple):
@@ -60,8 +65,13 @@ class PackedAttention:
         self.visited: set[nn.Module] = set()  # the layers that have used this plan
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        kernel = self.variable_length if _has_flash_kernel(query, value, rule) else self.per_segment
-        return kernel(query, key, value, rule)
+        if _has_flash_kernel(query, value, rule):
+            return self.variable_length(query, key, value, rule)
+        if suits_flash(query) and rule.sinks is None and not (rule.softcap or rule.dropout):
+            layout = self._variable_length_layout
+            if not 0 < rule.reach.size < layout.longest_key:
+                return flash_attention(query, *layout.seen(key, value), *layout.offsets, rule.scale)
+        return self.per_segment(query, key, value, rule)
 
     def per_segment(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """Each segment by itself: for any device, precision and rule."""
@@ -79,14 +89,12 @@ class PackedAttention:
     def variable_length(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """One flash kernel for all segments. Its causal mask and window end at the last key, which suits a prefix."""
         layout = self._variable_length_layout
-        if layout.key_index is not None:
-            key = key.index_select(0, layout.key_index)
-            value = value.index_select(0, layout.key_index)
+        key, value = layout.seen(key, value)
         options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_TAKES_GROUPS else {}
         if not _VARLEN_TAKES_GROUPS and (group := query.shape[1] // key.shape[1]) > 1:
             key = key.repeat_interleave(group, dim=1)
             value = value.repeat_interleave(group, dim=1)
-        bounds = (layout.query_offsets, layout.key_offsets, max(self._lengths), layout.longest_key)
+        bounds = (*layout.offsets, max(self._lengths), layout.longest_key)
         earlier = rule.reach.size - 1 if 0 < rule.reach.size < layout.longest_key else -1  # -1 is all of them
         output = varlen_attn(query, key, value, *bounds, scale=rule.scale, window_size=(earlier, 0), **options)
         assert isinstance(output, Tensor)
@@ -137,7 +145,7 @@ class PackedAttention:
             for lengths in (self._lengths, key_lengths)
         )
         key_index = None if key_lengths == self._lengths else torch.cat(seen).to(self._device)
-        return _Layout(key_index, query_offsets, key_offsets, max(key_lengths))
+        return _Layout(key_index, (query_offsets, key_offsets), max(key_lengths))
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor, rule: AttentionRule) -> bool:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from training.models.kernels.blockwise import blockwise_attention, suits_blockwise
 from training.models.reach import Reach
 
 # Where a mask or the scores are held, queries go in blocks, so that neither grows with the square of a long row.
@@ -48,8 +47,6 @@ class RowAttention:
         if key.shape[2] <= rule.reach.size:
             rule = rule._replace(reach=Reach())
         if not (rule.reach.size or rule.softcap):
-            if rule.sinks is None and not rule.dropout and suits_blockwise(query, key):
-                return blockwise_attention(query, key, value, rule.scale)
             return self._fused(query, key, value, rule)
         sizes = list(_block_sizes(shared, key.shape[2], rule))
         outputs = []

@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from data_utils.batching import Segment
 from training.models.attention import PackedAttention
-from training.models.fast import native
+from training.models.kernels import native
+from training.models.kernels.build import has_kernels
 from training.models.reach import Reach
 from training.models.row_attention import AttentionRule, additive, explicit_attention
 
@@ -90,7 +91,7 @@ class CachedAttention:
         self._layer += 1
         rows = self.spans[-1].slots.stop if self.spans else 0
         is_plain = keys.dtype == values.dtype and not rule.softcap and rule.sinks is None
-        if self.cache.is_native and is_plain and native.has_kernels(keys):
+        if self.cache.is_native and is_plain and has_kernels(keys):
             return self._natively((query, key, value), (keys, values), rows, rule)
         keys[self.slots, :, self.positions] = key
         values[self.slots, :, self.positions] = value

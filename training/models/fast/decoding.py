@@ -11,10 +11,11 @@ from transformers.pytorch_utils import Conv1D
 
 from training.models.attention import AttentionPlan
 from training.models.blocks import blocks_of
-from training.models.fast import native
 from training.models.fast.few_rows import with_few_rows
 from training.models.fast.weight_copies import Product, copied, packs
 from training.models.heads import LogProbHead
+from training.models.kernels import native
+from training.models.kernels.build import has_kernels
 from training.models.overriding import overriding
 from training.models.reach import reach_of
 from training.models.row_attention import AttentionRule
@@ -30,7 +31,7 @@ _NEVER_ROUNDED = ("gate", "router", "shared_expert_gate", "lora_A", "lora_B")
 
 def is_worth_kernels(model: LanguageModel) -> bool:
     """Whether it decodes with those of `native`."""
-    return _is_large(model) and native.has_kernels(model.head.weight)
+    return _is_large(model) and has_kernels(model.head.weight)
 
 
 @contextmanager
@@ -136,7 +137,8 @@ class _FusedBlock:
 
     def _after_attention(self, rows: Tensor, attended: Tensor) -> Tensor:
         rows = self._out(attended).add_(rows)
-        return self._down(native.gated(self._gate_up(self._second_norm(rows)))).add_(rows)[None]
+        gate, up = self._gate_up(self._second_norm(rows)).chunk(2, dim=1)
+        return self._down(native.gated(gate, up)).add_(rows)[None]
 
 
 def _norm(layer: Any) -> Callable[[Tensor], Tensor]:

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from training.models.attention import AttentionPlan
 from training.models.blocks import blocks_of
+from training.models.kernels import native
 from training.models.overriding import overriding
 from training.models.reach import reach_of
 from training.models.row_attention import AttentionRule
@@ -95,6 +96,8 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Over the last dimension of `hidden`, [..., width]."""
     if not hidden.is_cpu:  # CUDA has a fused kernel
         return functional.rms_norm(hidden, hidden.shape[-1:], weight, epsilon)
+    if native.suits(hidden, weight):
+        return _NativeRMSNorm.apply(hidden.flatten(0, -2), weight, epsilon).view(hidden.shape)
     return _RMSNorm.apply(hidden, weight, epsilon) if torch.is_grad_enabled() else _normed(hidden, weight, epsilon)[0]
 
 
@@ -105,6 +108,8 @@ def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     """SwiGLU of two tensors of one shape."""
+    if native.suits(gate, up):
+        return _NativeGate.apply(gate.flatten(0, -2), up.flatten(0, -2)).view(gate.shape)
     return _Gate.apply(gate, up) if torch.is_grad_enabled() else functional.silu(gate).mul_(up)
 
 
@@ -117,6 +122,8 @@ def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Ten
 
 
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    if native.suits(states, cos, sin):
+        return native.rotated(states.clone(), cos, sin * direction)
     half = states.shape[-1] // 2
     result = states * cos
     first, second = states.split(half, -1)
@@ -171,6 +178,33 @@ class _Gate(torch.autograd.Function):
         gate_gradient = upstream * up
         torch.ops.aten.silu_backward.grad_input(gate_gradient, gate, grad_input=gate_gradient)
         return gate_gradient, functional.silu(gate).mul_(upstream)
+
+
+class _NativeRMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.epsilon = epsilon
+        return native.rms_norm(hidden, weight, epsilon)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight = ctx.saved_tensors
+        return *native.rms_norm_gradients(hidden, weight, upstream, ctx.epsilon), None
+
+
+class _NativeGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return native.gated(gate, up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return native.gate_gradients(gate, up, upstream)
 
 
 _FORWARDS: dict[str, Callable[..., Any]] = {"NewGELUActivation": _gelu} | {

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from training.models.fast import native
+from training.models.kernels import native
+from training.models.kernels.build import has_kernels
 
 Product = Callable[[Tensor], Tensor]  # [..., inputs] -> [..., outputs], in the precision of what it is given
 
@@ -55,7 +56,7 @@ def _in_int8(weight: Tensor, bias: Tensor | None) -> Product:
 
 def _quantised(matrix: Tensor, largest: int = 127, offset: int = 0) -> tuple[Tensor, Tensor]:
     """As `native.quantised`, on any device."""
-    if native.has_kernels(matrix):
+    if has_kernels(matrix):
         return native.quantised(matrix, largest, offset)
     scales = matrix.abs().amax(dim=1, keepdim=True).float().clamp_(min=1e-30).div_(largest)
     return (matrix / scales).round_().add_(offset).short().byte().contiguous(), scales

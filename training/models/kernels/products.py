@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from training.models.kernels import native
+
 # A CPU converts between precisions in blocks of this many numbers, which stay in its cache.
 _BLOCK = 2**20
 # With fewer multiplications, oneDNN does not win back the millisecond in which it builds a kernel for the shape.
@@ -54,7 +56,8 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     rows = _lines_per_block(right.shape[1])
     for block, part in zip(left.split(rows), total.split(rows), strict=True):
-        part.add_(block @ right)
+        term = block @ right
+        native.add(part, term) if part.is_contiguous() and native.suits(term) else part.add_(term)
     return total
 
 

@@ -1,5 +1,7 @@
 """The products and the attention for CPUs on which MKL is slow. Other CPUs run the same code through MKL."""
 
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -8,9 +10,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from data_utils.batching import pack, predicting
-from training.models import row_attention
-from training.models.fast import linear
-from training.models.kernels import blockwise, products
+from training.models import attention
+from training.models.fast import layers, linear
+from training.models.kernels import flash, native, products
 
 
 def relative_error(found, expected):
@@ -26,43 +28,79 @@ def test_large_products_keep_fp32s_precision_and_change_no_setting():
     assert (torch.backends.mkldnn.enabled, torch.backends.mkldnn.matmul.fp32_precision) == before
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (8, 8), (37, 37), (1, 20), (3, 7), (16, 32), (21, 34)])
-@pytest.mark.parametrize("key_heads", [2, 6])
-def test_blockwise_attention_equals_the_fused_kernel(dtype, tolerance, queries, keys, key_heads, monkeypatch):
-    monkeypatch.setattr(blockwise, "_BLOCK", 8)
-    monkeypatch.setattr(blockwise, "_STEP", 4)
-    monkeypatch.setattr(blockwise, "_KEPT_KEYS", 16)
-    torch.manual_seed(0)
-    shapes = (6, queries, 16), (key_heads, keys, 16), (key_heads, keys, 24)
-    states = [torch.randn(1, *shape).to(dtype).requires_grad_() for shape in shapes]
-    found = blockwise.blockwise_attention(*states, 0.3)
-    mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    exact = [each.detach().double().requires_grad_() for each in states]
-    expected = functional.scaled_dot_product_attention(*exact, mask, scale=0.3, enable_gqa=True)
+PRECISIONS = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+
+
+def assert_agree(ours, plain, inputs, tolerance):
+    """Outputs and gradients, against fp64."""
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    found, expected = ours(*inputs), plain(*exact)
     upstream = torch.randn_like(found)
-    gradients = torch.autograd.grad(found, states, upstream), torch.autograd.grad(expected, exact, upstream.double())
-    for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
-        assert (ours.double() - theirs).norm() <= tolerance * theirs.norm() + 1e-9
+    gradients = torch.autograd.grad(found, inputs, upstream), torch.autograd.grad(expected, exact, upstream.double())
+    for own, other in [(found, expected), *zip(*gradients, strict=True)]:
+        assert relative_error(own.detach(), other.detach()) <= tolerance
     with torch.no_grad():
-        assert torch.equal(blockwise.blockwise_attention(*states, 0.3), found)
+        assert torch.equal(ours(*inputs), found)
 
 
-def test_blockwise_attention_keeps_no_weights_of_a_long_rows_end():
-    def kept(tokens):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()), lambda each: each):
-            blockwise.blockwise_attention(*torch.ones(3, 1, 1, tokens, 8, requires_grad=True), 1.0)
-        return sum(sizes)
+@PRECISIONS
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "key_dim", "value_dim"), [(6, 2, 18, 40), (3, 3, 18, 40), (7, 1, 64, 64)]
+)
+def test_flash_attention_equals_pytorchs(dtype, tolerance, heads, key_heads, key_dim, value_dim):
+    sizes = torch.tensor([(0, 0), (1, 1), (8, 8), (37, 37), (1, 20), (3, 7), (64, 64), (21, 150), (131, 131)])
+    query_bounds, key_bounds = sizes.cumsum(0).T.int().contiguous()
+    mask = torch.block_diag(*(torch.ones(rows, keys).tril(keys - rows) for rows, keys in sizes[1:].tolist())).bool()
+    torch.manual_seed(0)
+    shapes = (len(mask), heads, key_dim), (mask.shape[1], key_heads, key_dim), (mask.shape[1], key_heads, value_dim)
 
-    assert kept(2048) - kept(1024) == 3 * 1024 * 8
+    def plain(*states):
+        by_head = (each.transpose(0, 1) for each in states)
+        return functional.scaled_dot_product_attention(*by_head, mask, scale=0.2, enable_gqa=True).transpose(0, 1)
+
+    states = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    assert_agree(lambda *each: flash.flash_attention(*each, query_bounds, key_bounds, 0.2), plain, states, tolerance)
 
 
-@pytest.mark.parametrize("layout", ["llama_gelu", "gpt2", "opt"])
+def test_flash_attention_takes_scores_of_any_size_and_hands_nan_on():
+    bounds = torch.tensor([0, 40], dtype=torch.int32)
+    query, key, value = torch.randn(3, 40, 1, 64, generator=torch.Generator().manual_seed(0))
+    expected = functional.scaled_dot_product_attention(
+        *(each.transpose(0, 1) for each in (query, key, value)), None, 0, True, scale=50
+    )
+    assert_close(
+        flash.flash_attention(query, key, value, bounds, bounds, 50), expected.transpose(0, 1), atol=1e-3, rtol=0
+    )
+    key[20] = torch.nan
+    assert flash.flash_attention(query, key, value, bounds, bounds, 1)[20:].isnan().all()
+
+
+@PRECISIONS
+def test_the_row_kernels_equal_pytorchs(dtype, tolerance):
+    torch.manual_seed(0)
+    first, second = (torch.randn(1, 700, 70).mul(3).to(dtype).requires_grad_() for _ in range(2))
+    assert native.suits(first)
+    assert_agree(layers.gated, lambda gate, up: functional.silu(gate) * up, [first, second], tolerance)
+    weight = torch.randn(70).to(dtype).requires_grad_()
+    plain = lambda hidden, weight: functional.rms_norm(hidden, [70], weight, 1e-5)  # noqa: E731
+    assert_agree(partial(layers.rms_norm, epsilon=1e-5), plain, [first, weight], tolerance)
+    angles = torch.randn(700, 1, 7).repeat(1, 1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    rotated = lambda states: layers.rotated(states.view(700, 5, 14), cos.to(states), sin.to(states))  # noqa: E731
+    assert_agree(rotated, rotated, [first], tolerance)  # fp64 has no kernel
+    left, right = first.detach()[0], second.detach()[0].T
+    assert (
+        relative_error(products.add_product(torch.ones(700, 700), left, right), 1 + left.double() @ right.double())
+        < tolerance
+    )
+
+
+@pytest.mark.parametrize("layout", ["llama_gelu", "qwen3", "gpt2", "opt"])
 def test_a_model_on_these_kernels_has_the_plain_gradient(layout, model_folder, monkeypatch):
     monkeypatch.setattr(products, "_LEAST_FOR_ONE_DNN", 0)
     monkeypatch.setattr(linear, "mkl_is_slow", lambda: True)
-    monkeypatch.setattr(row_attention, "suits_blockwise", lambda *_: True)
+    monkeypatch.setattr(attention, "suits_flash", lambda _: True)
+    monkeypatch.setattr(native, "_FEWEST_NUMBERS", 0)
     model = tiny.load_language_model(model_folder(layout))
     assert model.packed
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))

@@ -8,7 +8,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from training.config.roles import Lora
-from training.models.fast import decoding, native, weight_copies
+from training.models.fast import decoding, weight_copies
+from training.models.kernels import build, native
 from training.models.lora.layers import add_lora
 from training.models.reach import Reach
 from training.rollout.decoder import Decoder
@@ -35,7 +36,7 @@ def test_the_answers_are_the_plain_ones_before_and_after_an_update(name, model_f
     is_tiny = name in FUSED or name not in architectures.ARCHITECTURES
     model = tiny.load_language_model(model_folder(name) if is_tiny else architectures.save_model(name, tmp_path))
     fused, gated = [], native.gated
-    monkeypatch.setattr(native, "gated", lambda both: fused.append(1) or gated(both))
+    monkeypatch.setattr(native, "gated", lambda *both: fused.append(1) or gated(*both))
     for _ in range(2):
         assert_close(decode(model, monkeypatch), decode(model, monkeypatch, is_fast=False), atol=2e-5, rtol=0)
         for parameter in model.parameters():
@@ -51,7 +52,7 @@ def test_the_pointwise_kernels_and_the_head_round_once_at_most(dtype):
     assert_rounded_once(
         native.rms_norm(hidden, weight[0], 0.1), functional.rms_norm(exact, [96], weight[0].double(), 0.1)
     )
-    assert_rounded_once(native.gated(hidden), functional.silu(exact[:, :48]) * exact[:, 48:])
+    assert_rounded_once(native.gated(*hidden.chunk(2, 1)), functional.silu(exact[:, :48]) * exact[:, 48:])
     assert_close(native.logits(hidden, weight), (exact @ weight.double().T).float(), atol=1e-4, rtol=1e-5)
     cos, sin = (each.repeat(1, 2).to(dtype) for each in (angles.cos(), angles.sin()))
     heads = exact.view(7, 12, 8)[:, 1:4].clone()
@@ -59,7 +60,7 @@ def test_the_pointwise_kernels_and_the_head_round_once_at_most(dtype):
     assert_rounded_once(
         native.rotated(hidden.view(7, 12, 8)[:, 1:4], cos, sin), heads * cos[:, None] + turned * sin[:, None]
     )
-    assert native.gated(torch.full((1, 40), torch.nan, dtype=dtype)).isnan().all()
+    assert native.gated(*torch.full((2, 1, 20), torch.nan, dtype=dtype)).isnan().all()
 
 
 @pytest.mark.slow
@@ -87,7 +88,7 @@ def test_attention_is_that_of_pytorch(dtype, reach):
 @pytest.mark.parametrize("rows", [1, 20])
 def test_an_int8_product_is_that_of_the_rounded_factors(rows, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(native, "has_kernels", lambda _: False)
+        monkeypatch.setattr(weight_copies, "has_kernels", lambda _: False)
         monkeypatch.setattr(weight_copies, "packs", lambda *_: False)
     torch.manual_seed(0)
     weight, bias, hidden = torch.randn(13, 70), torch.randn(13), torch.randn(rows, 70) * torch.rand(rows, 1)
@@ -131,7 +132,7 @@ def test_a_rounded_copy_samples_nearly_as_the_model_does(name, dtype, model_fold
 def test_without_a_compiler_it_says_so_and_gives_the_same_answers(model_folder, monkeypatch, caplog):
     model = tiny.load_language_model(model_folder("llama"))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(native, "_library", native._library.__wrapped__)
-    monkeypatch.setattr(native, "_compiles", native._compiles.__wrapped__)
+    monkeypatch.setattr(build, "library", build.library.__wrapped__)
+    monkeypatch.setattr(build, "_compiles", build._compiles.__wrapped__)
     assert_close(decode(model, monkeypatch), decode(model, monkeypatch, is_fast=False), atol=2e-5, rtol=0)
     assert "need a C++ compiler" in caplog.text
