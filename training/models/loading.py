@@ -24,6 +24,7 @@ from training.models.model_files import ModelFiles, Start
 from training.models.passes import tokens_per_pass
 from training.models.saving import CONFIG_KEY, checked_settings
 from training.models.self_check import choose_path
+from training.models.shards import whole_shape
 from training.models.stored_weights import forget_stored_weights
 from training.models.weight_files import chat_key_mapping, is_chat_reward_model
 from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
@@ -229,6 +230,9 @@ class ModelSource:
         read = self._files.read
         transformer, missing, start = read(model_class, config, dtype, self.in_4bit, self._own_template, **options)
         self._starts[transformer.can_generate()] = start
+        stacks = (each for name, each in transformer.named_parameters() if "experts" in name)
+        if any(size * dtype.itemsize % 16 for each in stacks for size in whole_shape(each)[1:]):
+            transformer.set_experts_implementation("eager")  # the grouped product wants rows of whole 16 bytes
         for parameter in tower_parameters(transformer):
             parameter.requires_grad_(False)
         rows = transformer.get_input_embeddings().num_embeddings

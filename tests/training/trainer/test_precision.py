@@ -175,6 +175,12 @@ def nearest(_, stored, dtype):
     return stored.to(dtype)
 
 
+def test_experts_too_narrow_for_the_grouped_product_train(stage_settings, tmp_path):
+    model = architectures.save_model("mixtral", tmp_path / "start", intermediate_size=36)
+    start(**stage_settings("sft") | {"model_name_or_path": model}, max_steps=1, dtype="bf16", output_dir="run")
+    assert not flat("run").equal(flat(model))
+
+
 def test_d3_takes_its_finite_differences_in_fp32_beside_4_bit_weights(stage_settings, tmp_path):
     model = architectures.save_model("mixtral", tmp_path / "start")
     settings = stage_settings("sft") | {"max_steps": 2, "dtype": "bf16", "load_in_4bit": True, "lora_dim": 2}

@@ -36,9 +36,9 @@ def is_worth_kernels(model: LanguageModel) -> bool:
 
 @contextmanager
 def set_up_to_decode(model: LanguageModel, dtype: torch.dtype | None, may_copy: bool) -> Iterator[None]:
-    """For passes without gradients, while the weights stay as they are. With `dtype`, its matrices are rounded to that.
+    """For passes without gradients, while the weights stay as they are. With `dtype`, the blocks are rounded to that.
 
-    Otherwise the numbers are the model's own, but for the order of sums.
+    Otherwise the numbers are the model's own, but for the order of sums. A rounded head would spoil large logits.
     """
     own = model.head.weight.dtype
     fits = sum(each.nbytes for each in model.parameters()) <= LARGEST_COPY
@@ -48,7 +48,7 @@ def set_up_to_decode(model: LanguageModel, dtype: torch.dtype | None, may_copy: 
                 stack.enter_context(overriding(module, name, stand_in))
         else:
             stack.enter_context(with_few_rows(model))
-        if not dtype and is_worth_kernels(model):
+        if is_worth_kernels(model):
             stack.enter_context(overriding(model.head, "product", partial(_logits, model.head)))
         yield
 
@@ -66,9 +66,6 @@ def _is_large(model: LanguageModel) -> bool:
 
 def _stand_ins(model: LanguageModel, dtype: torch.dtype) -> Iterator[tuple[nn.Module, str, Callable[..., Tensor]]]:
     head = model.head
-    if dtype != head.weight.dtype:
-        product = _when_called(partial(copied, head.weight, head.bias, dtype))
-        yield head, "product", lambda hidden: product(hidden.float())
     fuses = model.decodes_packed and model.has_fast_layers and is_worth_kernels(model)
     for block in blocks_of(model.transformer):
         if fuses and _FusedBlock.suits(block):

@@ -77,6 +77,7 @@ class PPOLearner:
         self.episodes: list[Episode] = []
         self._updates: list[Metrics] = []
         self._learning_rate = 0.0
+        self._repeats_epoch = False
 
     def step(self, step: int, indexes: list[int]) -> Metrics:
         """Take step number `step` on the prompts at `indexes`, or the rest of it if the run has resumed inside it."""
@@ -84,6 +85,7 @@ class PPOLearner:
         if not self.episodes:
             self.episodes = self.maker.collect([self.setup.data.train[index] for index in indexes], step)
             self._learning_rate = self.maker.actor.learning_rate
+            self._repeats_epoch = self.maker.passes_must_match
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
         groups = in_groups(self.episodes, config.group_size)
@@ -122,6 +124,7 @@ class PPOLearner:
             "pool": len(self.episodes),
             "updates": self._updates,
             "learning_rate": self._learning_rate,
+            "repeats_epoch": self._repeats_epoch,
             "watch": self.monitor.state(),
         }
 
@@ -133,6 +136,7 @@ class PPOLearner:
         self.episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"]) if state["pool"] else []
         self._updates = state["updates"]
         self._learning_rate = state["learning_rate"]
+        self._repeats_epoch = state.get("repeats_epoch", False)  # release 0.1.0 shuffled every epoch
         self.monitor.restore(state["watch"])
         self.first_pool = read_answers(folder / _FIRST_POOL_FILE)
         self.held_out.first_answers = read_answers(folder / _FIRST_EVALUATION_FILE)
@@ -218,7 +222,7 @@ class PPOLearner:
     def _mini_batches(self, groups: Sequence[Group], step: int) -> list[list[Group]]:
         """The rows of each update, through all the epochs. Where passes must match, the first epoch's come again."""
         pool = MiniDataset(1, self.setup.update_size)  # the rollout gives all its generation batches at once
-        epochs = [0] * self.config.ppo_epochs if self.maker.passes_must_match else range(self.config.ppo_epochs)
+        epochs = [0] * self.config.ppo_epochs if self._repeats_epoch else range(self.config.ppo_epochs)
         seeds = [(self.config.seed, step, epoch) for epoch in epochs]
         return [batch for seed in seeds for batch in pool.reshuffle([groups], seed)]
 
