@@ -6,7 +6,7 @@ import torch
 
 from training.errors import UserError
 from training.models.loading import ModelSource
-from training.models.saving import save_model, without_progress_bars
+from training.models.saving import follow_umask, save_model, without_progress_bars
 from training.models.wrappers import LanguageModel
 
 
@@ -29,6 +29,7 @@ def save_reward_model(source: ModelSource, dtype: torch.dtype, folder: Path) -> 
     _check_finite(classifier, source.name, dtype)
     with without_progress_bars():
         classifier.save_pretrained(folder)
+    follow_umask(folder, "config.json")
     source.tokenizer.save_pretrained(folder)
 
 

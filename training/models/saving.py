@@ -3,8 +3,9 @@
 import copy
 import json
 import logging
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ def save_model(model: WrappedModel, chat_format: ChatFormat, folder: Path) -> No
     setattr(transformer.config, CONFIG_KEY, _stored(model))
     with without_progress_bars(), extras.among_saved_weights():
         transformer.save_pretrained(folder)
+    follow_umask(folder, "config.json")
     tokenizer.save_pretrained(folder)
     if transformer is model.transformer:
         extras.write_processor(folder, tokenizer.chat_template)
@@ -70,6 +72,14 @@ def save_beside_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Pa
         model.transformer.generation_config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / ADAPTER_SETTINGS).write_text(json.dumps(_stored(model)) + "\n")
+    follow_umask(folder, ADAPTER_SETTINGS)
+
+
+def follow_umask(folder: Path, config_name: str) -> None:
+    """safetensors writes files that only their owner can read. They get the mode of the config beside them."""
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # some mounts have no modes
+            shutil.copymode(folder / config_name, path)
 
 
 def _with_template(chat_format: ChatFormat) -> Any:

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_utils.common.allocator import release_freed_memory
 from data_utils.phases.splits import Phase
 from training.checkpoint.identity import Batches, Identity, differences, identity_of, with_earlier_values
 from training.checkpoint.shared_folder import check_shared
@@ -108,6 +109,7 @@ def _run_stages(stages: Stages, replicas: int, ranks: Ranks) -> dict[str, Any]:
         logger.info("\nStage %d of %d", phase, len(stages))
         summary[phase.label] = _TRAINERS[phase](config, replicas)
         gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
+        release_freed_memory()  # or the next stage's estimate would count it
     ppo = stages[Phase.PPO]
     assert isinstance(ppo, PPOConfig)
     if is_example(ppo.data_path) and ranks.is_main:

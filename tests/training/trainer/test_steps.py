@@ -132,6 +132,12 @@ def test_in_bf16_the_first_update_is_as_large_under_zero0_as_under_zero2(stage_s
     assert moved == pytest.approx([0.1, 0.1], rel=0.02)  # Adam's first step is the learning rate
 
 
+def test_saved_weights_follow_the_umask(stage_settings):
+    start(**stage_settings("sft"), lora_dim=2, only_optimize_lora=True, max_steps=1, output_dir="run")
+    Path("plain").touch()
+    assert [path.stat().st_mode for path in Path("run").rglob("*.safetensors")] == [Path("plain").stat().st_mode] * 2
+
+
 @pytest.mark.parametrize("zero_stage", [0, 3])
 def test_the_size_of_the_heads_chunks_changes_nothing(zero_stage, stage_settings, monkeypatch):
     settings = stage_settings("sft") | {"zero_stage": zero_stage, "max_steps": 2, "per_device_train_batch_size": 16}
