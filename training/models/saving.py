@@ -3,9 +3,8 @@
 import copy
 import json
 import logging
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
+from data_utils.common.permissions import set_mode
 from data_utils.tokenization.chat_format import ChatFormat
 from training.errors import other_format
 from training.folders.layout import ADAPTER_SETTINGS
@@ -78,8 +78,7 @@ def save_beside_adapter(model: WrappedModel, chat_format: ChatFormat, folder: Pa
 def follow_umask(folder: Path, config_name: str) -> None:
     """safetensors writes files that only their owner can read. They get the mode of the config beside them."""
     for path in folder.glob("*.safetensors"):
-        with suppress(OSError):  # some mounts have no modes
-            shutil.copymode(folder / config_name, path)
+        set_mode(path, (folder / config_name).stat().st_mode)
 
 
 def _with_template(chat_format: ChatFormat) -> Any:
