@@ -1,5 +1,5 @@
 # A 1B actor on 1 GPU of 80 GB, all weights trained. It has not been run.
-# Estimated GB per GPU, with 512 tokens in every row: sft 27, reward 27, ppo 51
+# Estimated GB per GPU, with 512 tokens in every row: sft 28, reward 27, ppo 55
 #
 #   deepspeed --module training train --config launch/actor_1b.yaml --data_path pairs.jsonl
 model_name_or_path: meta-llama/Llama-3.2-1B

@@ -1,5 +1,5 @@
 # A 7B actor on 8 GPUs of 80 GB, all weights trained. It has not been run.
-# Estimated GB per GPU, with 512 tokens in every row: sft 28, reward 24, ppo 54
+# Estimated GB per GPU, with 512 tokens in every row: sft 30, reward 25, ppo 58
 #
 #   deepspeed --module training train --config launch/actor_7b.yaml --data_path pairs.jsonl
 model_name_or_path: Qwen/Qwen2.5-7B

@@ -44,7 +44,7 @@ def test_a_recipe_loads_quotes_its_estimate_and_leaves_room(name):
     assert causal.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
 
     def model(config, prefix="", frozen_copy=False):
-        source = SimpleNamespace(outline=lambda scalar: scorer if scalar else causal)
+        source = SimpleNamespace(saved_dtype=lambda dtype: dtype, outline=lambda scalar: scorer if scalar else causal)
         return Trainee(config, prefix).plan(source, frozen_copy)
 
     def needs(models, rows, length, **more):
