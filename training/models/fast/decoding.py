@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from training.models.attention import AttentionPlan
 from training.models.blocks import blocks_of
 from training.models.fast.few_rows import with_few_rows
+from training.models.fast.layers import LLAMA_LAYOUTS
 from training.models.fast.weight_copies import Product, copied, packs
 from training.models.heads import LogProbHead
 from training.models.kernels import native
@@ -24,7 +25,7 @@ from training.models.wrappers import LanguageModel
 LARGEST_COPY = 2**31  # in bytes, of one that nobody asked for
 _FEWEST_WEIGHTS = 2**23  # a smaller model would not win back the compiler's second
 _MOST_HEAD_ROWS = 64  # with more, arithmetic counts for more than reading the weights
-_LLAMA_BLOCKS = tuple(f"{layout}DecoderLayer" for layout in ("Llama", "Mistral", "Qwen2", "Qwen3"))
+_LLAMA_BLOCKS = tuple(f"{layout}DecoderLayer" for layout in LLAMA_LAYOUTS)
 # Rounding a router changes which experts run, and an adapter holds the small updates.
 _NEVER_ROUNDED = ("gate", "router", "shared_expert_gate", "lora_A", "lora_B")
 
@@ -67,9 +68,10 @@ def _is_large(model: LanguageModel) -> bool:
 def _stand_ins(model: LanguageModel, dtype: torch.dtype) -> Iterator[tuple[nn.Module, str, Callable[..., Tensor]]]:
     head = model.head
     fuses = model.decodes_packed and model.has_fast_layers and is_worth_kernels(model)
-    for block in blocks_of(model.transformer):
+    blocks = blocks_of(model.transformer)
+    for block in blocks:
         if fuses and _FusedBlock.suits(block):
-            yield block, "forward", _FusedBlock(block, dtype, is_last=block is blocks_of(model.transformer)[-1])
+            yield block, "forward", _FusedBlock(block, dtype, is_last=block is blocks[-1])
             continue
         for name, layer in block.named_modules():
             is_plain = type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == head.weight.dtype

@@ -22,7 +22,7 @@ from training.models.overriding import overriding
 from training.models.reach import reach_of
 from training.models.row_attention import AttentionRule
 
-_LLAMA_LAYOUTS = ("Llama", "Mistral", "Qwen2", "Qwen3")
+LLAMA_LAYOUTS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 # What follows attention in a block, under the usual names. Each treats every position by itself.
 _AFTER_ATTENTION = ("mlp", "self_attn.o_proj", "attn.c_proj", "attention.dense", "self_attn.out_proj")
 
@@ -209,6 +209,6 @@ class _NativeGate(torch.autograd.Function):
 
 _FORWARDS: dict[str, Callable[..., Any]] = {"NewGELUActivation": _gelu} | {
     layout + part: forward
-    for layout in _LLAMA_LAYOUTS
+    for layout in LLAMA_LAYOUTS
     for part, forward in (("RMSNorm", _norm), ("MLP", _mlp), ("Attention", _attention))
 }
