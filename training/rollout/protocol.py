@@ -1,6 +1,7 @@
 """What PPO needs from a generator, whichever one runs."""
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,9 +16,22 @@ NOT_FINITE = "The actor's outputs are no longer finite, so no model was saved. L
 )
 
 
+class Responder(Protocol):
+    """The other side of an episode of several turns, such as an environment's tools."""
+
+    def reply(self, turn: Sequence[int], room: int) -> Future[list[int]]:
+        """Given each turn that ends with a stop token, in order and from any one thread. It does not block.
+
+        `room` is what is left of `max_new_tokens`, which counts replies too; it may be 0. The future has fewer ids than
+        that, which are appended with the mask off before sampling goes on, or none if the episode is over.
+        """
+        ...
+
+
 class Request(NamedTuple):
     prompt: Tensor
     seed: tuple[int, ...]  # decides the answer's random draws, whatever else is decoded beside it
+    responder: Responder | None = None  # without one, the first stop token ends the answer
 
 
 class Completion(NamedTuple):
