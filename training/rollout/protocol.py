@@ -19,11 +19,12 @@ NOT_FINITE = "The actor's outputs are no longer finite, so no model was saved. L
 class Responder(Protocol):
     """The other side of an episode of several turns, such as an environment's tools."""
 
-    def reply(self, turn: Sequence[int], room: int) -> Future[list[int]]:
+    def reply(self, turn: Sequence[int], room: int) -> Future[list[int]] | None:
         """Given each turn that ends with a stop token, in order and from any one thread. It does not block.
 
         `room` is what is left of `max_new_tokens`, which counts replies too; it may be 0. The future has fewer ids than
-        that, which are appended with the mask off before sampling goes on, or none if the episode is over.
+        that, which are appended with the mask off before sampling goes on, or none if they would not fit.
+        That ends the episode, and so does None, which is for a turn that asks for nothing.
         """
         ...
 
