@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from training.algorithms.tables import RewardScaling
+
 
 class AdvantageInputs(NamedTuple):
     scores: Tensor  # [episodes]; those of one prompt follow each other
@@ -21,6 +23,7 @@ class AdvantageInputs(NamedTuple):
     cliprange_reward: float | None
     gamma: float
     lam: float
+    scale_rewards: RewardScaling = "group"
 
 
 class GAE(NamedTuple):
@@ -34,10 +37,12 @@ def gae_advantages(inputs: AdvantageInputs) -> Tensor:
 
 
 def grpo_advantages(inputs: AdvantageInputs) -> Tensor:
-    """GRPO's: each episode's standard score among those of its prompt."""
+    """GRPO's: each episode's reward less the mean of its prompt's, over a standard deviation if asked."""
     # In fp32 the mean of equal rewards can differ from them, and the division would show it.
     rewards = inputs.scores.double().view(-1, inputs.group_size)
-    advantages = (rewards - rewards.mean(dim=1, keepdim=True)) / (rewards.std(dim=1, keepdim=True) + 1e-4)
+    advantages = rewards - rewards.mean(dim=1, keepdim=True)
+    if inputs.scale_rewards != "none":
+        advantages /= rewards.std(dim=1 if inputs.scale_rewards == "group" else None, keepdim=True) + 1e-4
     return advantages.float().view(-1, 1) * inputs.mask
 
 
@@ -77,4 +82,6 @@ def gae(inputs: AdvantageInputs) -> GAE:
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and variance 1 over the actions."""
     of_actions = advantages[mask]
+    if not len(of_actions):
+        return torch.zeros_like(advantages)
     return ((advantages - of_actions.mean()) * torch.rsqrt(of_actions.var(correction=0) + 1e-8)).where(mask, 0)

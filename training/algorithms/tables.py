@@ -6,7 +6,17 @@ An entry gives its function as "module:name", so that `--help` can list the name
 from collections.abc import Callable
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+CLIPRANGE = 0.2
+RewardScaling = Literal["group", "batch", "none"]
+
+
+class Clips(NamedTuple):
+    """How far the ratio may go below and above 1."""
+
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,13 @@ class PolicyLoss(Entry):
     """`per_token` says that a token's gradient depends on no other token's log-prob, which makes the head faster."""
 
     per_token: bool = False
-    mean_over: Literal["tokens", "episodes"] = "tokens"  # which of the two count equally in an update's mean
+    # The divisor: an update's actions; each episode's own, then the episodes; or the episodes times the length limit.
+    mean_over: Literal["tokens", "episodes", "limit"] = "tokens"
+    caps_ratio: bool = False  # it has no lower clip, and `epsilon_high` bounds the ratio itself
+    # Its defaults for these settings.
+    cliprange: float = CLIPRANGE
+    epsilon_high: float | None = None
+    scale_rewards: RewardScaling = "group"
 
 
 @dataclass(frozen=True)
@@ -32,9 +48,14 @@ class AdvantageEstimator(Entry):
     kl_in_loss: bool = False  # otherwise the function takes the KL penalty off the rewards
 
 
-# ppo --loss_type: PolicyInputs -> TokenLosses
+# ppo and grpo --loss_type: PolicyInputs -> TokenLosses
+_CLIPPED = "training.algorithms.losses:clipped_policy_loss"
 POLICY_LOSSES = {
-    "dapo": PolicyLoss("training.algorithms.losses:clipped_policy_loss", per_token=True),
+    "grpo": PolicyLoss(_CLIPPED, per_token=True, mean_over="episodes"),
+    "dapo": PolicyLoss(_CLIPPED, per_token=True),
+    "dr_grpo": PolicyLoss(_CLIPPED, per_token=True, mean_over="limit", scale_rewards="none"),
+    "gspo": PolicyLoss("training.algorithms.losses:gspo_loss", mean_over="episodes", cliprange=3e-4, epsilon_high=4e-4),
+    "cispo": PolicyLoss("training.algorithms.losses:cispo_loss", per_token=True, caps_ratio=True, epsilon_high=5.0),
 }
 
 # dpo --loss_type: PreferenceInputs -> [pairs]

@@ -29,6 +29,7 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
     choices: Collection[str] = (),
+    spellings: Mapping[str, str] | None = None,
     needs: str | None = None,
     is_free_text: bool = False,
     is_words: bool = False,
@@ -36,11 +37,13 @@ def setting(
     """Declares a field of a config: its default, its line in --help and the bounds of a number or a table of names.
 
     `needs` names the setting without which this one has no effect, and must keep its default.
+    `spellings` gives the choices that other words stand for, and lets all of them come in any letter case.
     Free text may be empty, and a mapping stands for its JSON. Words may come as a list, and are joined by commas.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {"help": description, "choices": choices, "needs": needs, "is_free_text": is_free_text, **bounds}
     metadata["is_words"] = is_words
+    metadata["spellings"] = spellings
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -105,6 +108,9 @@ def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
         return UserError(f"--{declared.name} must be {expected}, not {value!r}.")
 
     if choices := choices_of(declared):
+        if spellings := declared.metadata.get("spellings"):
+            word = str(value).lower()
+            value = spellings.get(word, word)
         if value not in choices:
             raise refuse(f"one of {', '.join(choices)}")
         return value

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from training.algorithms.tables import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
+from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 from training.config.data import PromptSettings
-from training.config.fields import Default, Settings, setting
+from training.config.fields import Default, Settings, no_effect, setting
+from training.config.policy_loss import PolicyLossSettings
 from training.config.rewards import RewardSettings
 from training.config.roles import ActorCriticSettings
 from training.errors import UserError
@@ -38,14 +39,11 @@ class RolloutSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings):
+class PPOSettings(PolicyLossSettings, RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings):
     advantage: str = setting(
         "gae",
         "gae has a critic; grpo and rloo compare the answers to one prompt, and need none",
         choices=ADVANTAGE_ESTIMATORS,
-    )
-    loss_type: str = setting(
-        "dapo", "the policy loss; dapo is PPO's clipped loss, averaged over an update's tokens", choices=POLICY_LOSSES
     )
     samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
@@ -58,7 +56,6 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
     kl_coef: float = setting(0.1, "weight of the per-token KL penalty", at_least=0)
     target_kl: float | None = setting(None, "adapt --kl_coef to reach this KL per answer", above=0)
     kl_horizon: int = setting(10000, "answers over which the adaptive weight moves by about a fifth", at_least=1)
-    cliprange: float = setting(0.2, "clip of the policy ratio", above=0)
     cliprange_value: float = setting(0.2, "clip of the change in value", above=0)
     cliprange_reward: float | None = setting(
         None, "clip of the score less the reward baseline (default: none)", above=0
@@ -82,6 +79,8 @@ class PPOSettings(RewardSettings, RolloutSettings, ActorCriticSettings, PromptSe
         for name, (unset, reason) in _AGAINST_A_ROUNDED_COPY.items():
             if self.rollout_dtype != "auto" and getattr(self, name) != unset:
                 raise UserError(f"--rollout_dtype does not work with --{name}: {reason}. Leave one of them out.")
+        if self.scale_rewards and self.advantage != "grpo":
+            raise no_effect("scale_rewards", "--advantage grpo")
         if not self.has_critic:
             if self.samples_per_prompt == 1:
                 raise UserError(f"--advantage {self.advantage} compares answers. Raise --samples_per_prompt above 1.")

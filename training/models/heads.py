@@ -4,6 +4,7 @@ Each is a module that shares the model's own head parameters, so ZeRO-3 gathers 
 many chunks a rank has.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from training.algorithms.nucleus import Support
 from training.models.kernels.products import add_product, fp32_product, product
 
 LOGITS_PER_CHUNK = 2**24
@@ -64,6 +66,7 @@ class _Request:
     into: Tensor | None  # the weight's gradient, if it is added to in place
     cap: float | None
     tokens: Tensor | None  # those whose logits are shifted
+    support: Support | None
 
 
 class SharedLinear(nn.Module):
@@ -96,12 +99,18 @@ class LogProbHead(SharedLinear):
         self.register_buffer("lora_tokens", None, persistent=False)
 
     def forward(
-        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None = None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        temperature: float,
+        with_entropy: bool,
+        loss: SequenceLoss | None = None,
+        support: Support | None = None,
     ) -> HeadOutput:
-        """`hidden` is [positions, width], and `targets` is [positions]."""
+        """`hidden` is [positions, width], and `targets` is [positions]. Without `support`, every token counts."""
         into = self.weight.grad if self.accumulates_in_place else None
         chunk_rows = rows_per_chunk(self.weight)
-        request = _Request(targets, temperature, with_entropy, chunk_rows, into, self.cap, self.lora_tokens)
+        request = _Request(targets, temperature, with_entropy, chunk_rows, into, self.cap, self.lora_tokens, support)
         hidden = self._scaled(hidden)
         shifts = self._shifts(hidden)
         # Fusing holds a gradient of a trained weight's size, so for few positions it is less to keep their logits.
@@ -135,10 +144,18 @@ class LogProbHead(SharedLinear):
 
 
 def plain_head(
-    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool, loss: SequenceLoss | None
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    with_entropy: bool,
+    loss: SequenceLoss | None,
+    support: Support | None = None,
 ) -> HeadOutput:
     """What `LogProbHead` gives, from logits that the model has computed itself, [positions, vocabulary]."""
-    log_probs = torch.log_softmax(logits.float() if temperature == 1 else logits.float() / temperature, dim=-1)
+    logits = logits.float()
+    if support:
+        logits = logits.masked_fill(support.outside(logits, targets, slice(0, len(logits))), -math.inf)
+    log_probs = torch.log_softmax(logits if temperature == 1 else logits / temperature, dim=-1)
     picked = log_probs.gather(1, targets[:, None]).squeeze(1)
     entropy = torch.special.entr(log_probs.detach().exp()).sum(dim=1) if with_entropy else torch.zeros_like(picked)
     return HeadOutput.of(picked, entropy, loss)
@@ -169,6 +186,8 @@ class _Softmax:
         if request.cap:
             self._tanh = shifted.div_(request.cap).tanh_()
             shifted = self._tanh * request.cap
+        if request.support:
+            shifted.masked_fill_(request.support.outside(shifted, request.targets[rows], rows), -math.inf)
         shifted.sub_(shifted.amax(dim=1, keepdim=True))
         if request.temperature != 1:
             shifted.div_(request.temperature)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from data_utils.batching import PackedBatch
 from data_utils.collators import pad_rows
+from training.algorithms.nucleus import Support
 from training.models.attention import AttentionPlan, PackedAttention
 from training.models.blocks import text_part
 from training.models.fp32_outputs import with_fp32_logits
@@ -136,14 +137,15 @@ class LanguageModel(WrappedModel):
         temperature: float = 1.0,
         with_entropy: bool = False,
         loss: SequenceLoss | None = None,
+        support: Support | None = None,
     ) -> HeadOutput:
         """`targets` has the token that follows each wanted position, [positions]."""
         targets = targets.to(self.device)
         if self.has_usual_head:
-            return self.head(self.wanted_hidden(batch), targets, temperature, with_entropy, loss)
+            return self.head(self.wanted_hidden(batch), targets, temperature, with_entropy, loss, support)
         with with_fp32_logits(self.transformer):
             logits = self.wanted_padded(batch, self.transformer)
-        return plain_head(logits, targets, temperature, with_entropy, loss)
+        return plain_head(logits, targets, temperature, with_entropy, loss, support)
 
 
 class ScalarModel(WrappedModel):

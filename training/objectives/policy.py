@@ -13,14 +13,32 @@ from training.algorithms.losses import PolicyInputs, TokenLosses, clipped_value_
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
 from training.config.commands import PPOConfig
 from training.models.heads import HeadOutput, SequenceLoss
-from training.rollout.episodes import EpisodeBatch, Group, PerToken, group_tokens
+from training.rollout.episodes import Episode, EpisodeBatch, Group, PerToken, group_tokens
 
 
 def set_advantages(groups: Sequence[Group], config: PPOConfig, reward_baseline: float, kl_coef: float) -> None:
     """Give it the whole pool, so that the advantages do not depend on how that is cut into batches."""
     batch = EpisodeBatch(groups)
-    estimate = ADVANTAGE_ESTIMATORS[config.advantage].function
-    batch.store("advantages", estimate(_advantage_inputs(batch, config, reward_baseline, kl_coef)))
+    inputs = _advantage_inputs(batch, config, reward_baseline, kl_coef)
+    if config.has_critic:  # in a group a masked episode's reward still counts, as in TRL
+        inputs = inputs._replace(mask=_learned_mask(batch, config))
+    batch.store("advantages", ADVANTAGE_ESTIMATORS[config.advantage].function(inputs))
+
+
+def _is_learned(episode: Episode, config: PPOConfig) -> bool:
+    return not (config.mask_truncated_completions and episode.is_truncated.any())
+
+
+def _learned_actions(row: Group, config: PPOConfig) -> int:
+    return sum(int(episode.action_mask.sum()) for episode in row if _is_learned(episode, config))
+
+
+def _learned_mask(batch: EpisodeBatch, config: PPOConfig) -> Tensor:
+    """True on the actions that a loss counts, [episodes, tokens]."""
+    if not config.mask_truncated_completions:
+        return batch.mask
+    learned = [[_is_learned(episode, config)] for episode in batch.episodes]
+    return batch.mask & torch.tensor(learned, device=batch.mask.device)
 
 
 class _PerAction:
@@ -43,7 +61,8 @@ class LogProbReader(_PerAction):
 
     def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Group]) -> dict[str, Tensor]:
         batch = EpisodeBatch(rows)
-        batch.store(self.name, batch.spread(model(batch.packed(), batch.actions(), self.temperature).log_probs.cpu()))
+        output = model(batch.packed(), batch.actions(), self.temperature, support=batch.support())
+        batch.store(self.name, batch.spread(output.log_probs.cpu()))
         return {}
 
 
@@ -59,7 +78,17 @@ class PolicyObjective(_PerAction):
     device: torch.device
 
     def count(self, row: Group) -> int:
-        return len(row) if POLICY_LOSSES[self.config.loss_type].mean_over == "episodes" else super().count(row)
+        """A masked episode has no actions, but is still an episode, as in TRL."""
+        mean_over = POLICY_LOSSES[self.config.loss_type].mean_over
+        if mean_over == "tokens":
+            return _learned_actions(row, self.config)
+        return len(row) * (self.config.answer_limit if mean_over == "limit" else 1)
+
+    def per_action(self, means: dict[str, float], rows: Sequence[Group]) -> dict[str, float]:
+        """The step has divided every sum as it does the loss. The other figures become means over all actions."""
+        actions = sum(int(episode.action_mask.sum()) for row in rows for episode in row)
+        scale = max(1, sum(map(self.count, rows))) / actions
+        return means | {name: means[name] * scale for name in ("clip_fraction", "ratio", "entropy")}
 
     def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Group]) -> dict[str, Tensor]:
         config = self.config
@@ -71,17 +100,15 @@ class PolicyObjective(_PerAction):
         advantages = batch.padded("advantages")
         has_kl = self.kl_coef and ADVANTAGE_ESTIMATORS[config.advantage].kl_in_loss
         reference = batch.padded("reference_log_probs") if has_kl else None
+        learned = _learned_mask(batch, config)
         lengths = batch.mask.sum(dim=1, keepdim=True)
-
-        def summed(per_token: Tensor) -> Tensor:
-            of_actions = torch.where(batch.mask, per_token, 0)
-            return (of_actions / lengths if entry.mean_over == "episodes" else of_actions).sum()
 
         def old(log_probs: Tensor) -> Tensor:
             return log_probs.detach() if known is None else known
 
         def losses(log_probs: Tensor) -> TokenLosses:
-            return policy_loss(PolicyInputs(log_probs, old(log_probs), advantages, batch.mask, config.cliprange))
+            inputs = PolicyInputs(log_probs, old(log_probs), advantages, batch.mask, *config.clips, config.has_critic)
+            return policy_loss(inputs)
 
         def total(per_action: Tensor) -> Tensor:
             log_probs = batch.spread(per_action)
@@ -89,19 +116,22 @@ class PolicyObjective(_PerAction):
             if reference is not None:
                 # Without the ratio, the gradient would be that of the KL in the other direction.
                 loss = loss + self.kl_coef * (log_probs - old(log_probs)).exp() * k3_estimator(log_probs, reference)
-            return summed(loss if sampled is None else loss * importance_weights(old(log_probs), sampled))
+            if sampled is not None:
+                loss = loss * importance_weights(old(log_probs), sampled)
+            loss = torch.where(learned, loss, 0)
+            return (loss / lengths if entry.mean_over == "episodes" else loss).sum()
 
         packed = batch.packed()
         loss = SequenceLoss(total, [len(row.wanted) for row in packed.rows], entry.per_token)
-        output = model(packed, batch.actions(), config.temperature, True, loss)
+        output = model(packed, batch.actions(), config.temperature, True, loss, support=batch.support())
         log_probs = batch.spread(output.log_probs)
         if known is None:
             batch.store("log_probs", log_probs)
         return {
             "loss": output.loss,
-            "clip_fraction": summed(losses(log_probs).clipped),
-            "ratio": summed((log_probs - old(log_probs)).exp()),
-            "entropy": summed(batch.spread(output.entropy)),
+            "clip_fraction": (losses(log_probs).clipped & batch.mask).sum(),
+            "ratio": (log_probs - old(log_probs)).exp().where(batch.mask, 0).sum(),
+            "entropy": batch.spread(output.entropy).sum(),
         }
 
 
@@ -113,6 +143,10 @@ class ValueObjective(_PerAction):
     reward_baseline: float
     kl_coef: float
 
+    def count(self, row: Group) -> int:
+        """A reward that the actor is kept from would reach it through the critic, so that is kept from it too."""
+        return _learned_actions(row, self.config)
+
     def sums(self, model: Callable[..., Tensor], rows: Sequence[Group]) -> dict[str, Tensor]:
         batch = EpisodeBatch(rows)
         values = model(batch.packed())
@@ -122,7 +156,10 @@ class ValueObjective(_PerAction):
         inputs = _advantage_inputs(batch, self.config, self.reward_baseline, self.kl_coef)
         old_values = inputs.values[batch.mask].to(values.device)
         returns = gae(inputs).returns[batch.mask].to(values.device)
-        return {"loss": clipped_value_loss(values, old_values, returns, self.config.cliprange_value).sum()}
+        losses = clipped_value_loss(values, old_values, returns, self.config.cliprange_value)
+        if self.config.mask_truncated_completions:
+            losses = losses.where(_learned_mask(batch, self.config)[batch.mask].to(values.device), 0)
+        return {"loss": losses.sum()}
 
 
 def _advantage_inputs(batch: EpisodeBatch, config: PPOConfig, baseline: float, kl_coef: float) -> AdvantageInputs:
@@ -138,4 +175,5 @@ def _advantage_inputs(batch: EpisodeBatch, config: PPOConfig, baseline: float, k
         cliprange_reward=config.cliprange_reward,
         gamma=config.gamma,
         lam=config.lam,
+        scale_rewards=config.reward_scaling,
     )

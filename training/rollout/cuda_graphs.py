@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import torch
 
+from training.algorithms.nucleus import word_count
 from training.errors import first_line
 from training.models.wrappers import LanguageModel
 from training.rollout.kv_cache import CachedAttention, KVCache, Span
-from training.rollout.sampler import Answer, block_size, choose, draw_noise
+from training.rollout.sampler import Answer, Draws, block_size, choose, draw_noise
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _REPLAY_TOLERANCE = 1e-2
 class _Shape(NamedTuple):
     rows: int
     width: int  # the cached positions that attention reads
+    top_p: float
 
 
 class CudaGraphs:
@@ -80,12 +82,13 @@ class MultiStep:
         self._temperature = temperature
         self._capture = capture
         self._vocabulary = len(model.head.weight)
-        # What a graph reads and writes: [slots], and [slots, 2, block size] for the noise.
+        # What a graph reads and writes: [slots], but the nuclei [slots, words] and the noise [slots, 2, block size].
         self._slots = torch.arange(slots, device=model.device)
         self._tokens = torch.zeros_like(self._slots)
         self._positions = torch.zeros_like(self._slots)
         self._last_position = torch.zeros_like(self._slots[0])
         self._log_probs = torch.zeros(slots, device=model.device)
+        self._words = torch.zeros(slots, word_count(self._vocabulary), dtype=torch.int32, device=model.device)
         self._noise = torch.ones(slots, 2, block_size(self._vocabulary), device=model.device)
         self._replays: dict[_Shape, Step] = {}
 
@@ -100,36 +103,41 @@ class MultiStep:
         count = min(STEPS_PER_READ, max_new_tokens - min(len(answer.tokens) for answer in live))
         reach = max(answer.cached_length for answer in live) + count
         rows = min(self.cache.slots, max(_FEWEST_ROWS, 1 << (len(live) - 1).bit_length()))
-        shape = _Shape(rows, graph_width(min(reach, longest)))
+        shape = _Shape(rows, graph_width(min(reach, longest)), live[0].top_p)
         self._last_position.fill_(longest - 1)
         run = self._replays.get(shape) or self._prepared(shape, live)
         self._upload(live)
         noise = draw_noise(live, count, self._vocabulary).to(self._model.device)
         tokens = []
         log_probs = []
+        words = []
         for index in range(count):
             self._noise[: len(live)] = noise[:, index]
             run()
-            tokens.append(self._tokens.clone())
-            log_probs.append(self._log_probs.clone())
-        for step in zip(torch.stack(tokens).tolist(), torch.stack(log_probs).tolist(), strict=True):
-            for answer, token, log_prob in zip(live, *step, strict=False):
-                if not answer.finished:
-                    answer.append(token, log_prob)
+            tokens.append(self._tokens[: len(live)].clone())
+            log_probs.append(self._log_probs[: len(live)].clone())
+            if shape.top_p < 1:
+                words.append(self._words[: len(live)].clone())
+        draws = Draws(torch.cat(tokens), torch.cat(log_probs), torch.cat(words) if words else None)
+        for answer, draw in zip(list(live) * count, draws.read(), strict=True):
+            if not answer.finished:
+                answer.append(*draw)
 
     def _upload(self, live: Sequence[Answer]) -> None:
         idle = [0] * (self.cache.slots - len(live))
         self._tokens.copy_(torch.tensor([answer.tokens[-1] for answer in live] + idle))
         self._positions.copy_(torch.tensor([answer.cached_length for answer in live] + idle))
 
-    def _step(self, rows: int, width: int) -> None:
+    def _step(self, rows: int, width: int, top_p: float) -> None:
         tokens = self._tokens[:rows]
         positions = self._positions[:rows]
         plan = CachedAttention(self.cache, self._slots[:rows], positions, [Span(slice(0, rows), width)])
         logits = self._model.head.logits(self._model.run_packed(tokens, positions, plan))
-        chosen, log_probs = choose(logits, self._temperature, self._noise[:rows])
-        tokens.copy_(chosen)
-        self._log_probs[:rows] = log_probs
+        draws = choose(logits, self._temperature, self._noise[:rows], top_p)
+        tokens.copy_(draws.tokens)
+        self._log_probs[:rows] = draws.log_probs
+        if draws.words is not None:
+            self._words[:rows] = draws.words
         positions.add_(1).clamp_(max=self._last_position)
 
     def _prepared(self, shape: _Shape, live: Sequence[Answer]) -> Step:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from data_utils.batching import PackedBatch, TokenRow, pack, predicting
+from training.algorithms.nucleus import KnownNuclei, starts
 
 PerToken = Literal["log_probs", "reference_log_probs", "sampling_log_probs", "values", "advantages"]
 
@@ -31,6 +32,8 @@ class Episode:
     score: Tensor = field(default_factory=_unknown)  # one number; a reward model's part is less its saved offset
     parts: Tensor = field(default_factory=_unknown)  # of the score, before their weights
     sampling_log_probs: Tensor = field(default_factory=_unknown)  # the sampler's, where `log_probs` are not those
+    nuclei: Tensor = field(default_factory=_unknown)  # under top-p, one for each action, as in algorithms/nucleus.py
+    is_truncated: Tensor = field(default_factory=_unknown)  # one bool: whether a limit ended it
 
     def __post_init__(self) -> None:
         if not len(self.action_mask):
@@ -39,6 +42,8 @@ class Episode:
             raise ValueError("An action mask has one bool for each token of the answer.")
         if not self.action_mask.any():
             raise ValueError("An episode needs at least one action.")
+        if len(self.nuclei) and len(starts(self.nuclei)) != len(self.actions):
+            raise ValueError("An episode has one nucleus for each action, or none at all.")
 
     @property
     def actions(self) -> Tensor:
@@ -98,6 +103,11 @@ class EpisodeBatch:
     def actions(self) -> Tensor:
         """The targets of `packed`, [actions]."""
         return torch.cat([episode.actions for episode in self.episodes])
+
+    def support(self) -> KnownNuclei | None:
+        """The tokens that the sampler could choose at the positions of `packed`, unless it could choose any."""
+        nuclei = [episode.nuclei for episode in self.episodes]
+        return KnownNuclei(torch.cat(nuclei)) if any(map(len, nuclei)) else None
 
     def spread(self, per_action: Tensor) -> Tensor:
         """[actions] -> [episodes, tokens], with 0 where the mask is off. It keeps the gradient."""

@@ -139,7 +139,9 @@ class HybridRollout:
         if self.path == _GRAPH:  # each new width is captured anew
             self._graph_width = max(self._graph_width, ids.shape[1])
             ids, mask = (torch.nn.functional.pad(each, (self._graph_width - each.shape[1], 0)) for each in (ids, mask))
-        options = library.SamplingConfig(sampling.max_new_tokens, temperature=sampling.temperature)
+        options = library.SamplingConfig(
+            sampling.max_new_tokens, temperature=sampling.temperature, top_p=sampling.top_p
+        )
         try:
             with seeded([number for request in requests for number in request.seed], ranks):
                 batch = self._rollout.generate(

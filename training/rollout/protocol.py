@@ -37,8 +37,9 @@ class Request(NamedTuple):
 
 class Completion(NamedTuple):
     tokens: Tensor  # at least one; ends with a stop token unless the limit came first
-    log_probs: Tensor | None  # of those tokens, at the sampling temperature, if the generator keeps them
+    log_probs: Tensor | None  # of those tokens, at the temperature and within the nucleus, if the generator keeps them
     action_mask: Tensor | None = None  # false on tokens that the model did not choose, such as a tool's result
+    nuclei: Tensor | None = None  # one for each action, as in algorithms/nucleus.py; the trainer finds any it lacks
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Sampling:
     stop_ids: Collection[int]
     temperature: float = 1.0  # 0 is greedy
     dtype: torch.dtype | None = None  # bf16 or int8, to decode with a rounded copy of the matrices
+    top_p: float = 1.0
 
 
 class Rollout(Protocol):

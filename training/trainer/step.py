@@ -54,7 +54,7 @@ def accumulate_alone(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float = 1
 ) -> dict[str, float]:
     """Add the gradient of the objective's mean loss, times `coefficient`, and nothing else. Returns its means."""
-    count = sum(map(objective.count, rows))
+    count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
     for batch, weight in _passes(model, objective, rows, batch_size):
         with model.training_pass():
@@ -69,7 +69,7 @@ def measure(
     model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
 ) -> dict[str, float]:
     """The objective's means, without a gradient."""
-    count = sum(map(objective.count, rows))
+    count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
     for batch, weight in _passes(model, objective, rows, batch_size):
         totals = _added(totals, objective.sums(model, batch), weight)
@@ -134,7 +134,7 @@ def _accumulate_with_routers(
     for ahead, (batch, weight) in enumerate(passes[1:] if routers.coefficient else (), start=1):
         with torch.no_grad(), model.training_pass(ahead):
             foreseen.append(forward(batch, weight)[1])
-    count = sum(map(objective.count, rows))
+    count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
     taken = []
     step = None
@@ -165,6 +165,11 @@ def _on_whole_rows(model: Callable[..., Any], groups: list[list[Tensor]]) -> Cal
         return model(pack([[TokenRow(ids, next(wanted)) for ids in group] for group in groups]), *inputs, **options)
 
     return forward
+
+
+def _count(objective: Objective[Row], rows: Sequence[Row]) -> int:
+    """If every token is masked the sums are 0, and so are the means."""
+    return max(1, sum(map(objective.count, rows)))
 
 
 def _over_all_ranks(model: TrainedModel[Any], routes: list[Tensor]) -> Routes:

@@ -19,7 +19,7 @@ def test_pairwise_loss_and_its_gradient_stay_finite_at_a_margin_of_minus_100():
 
 def test_the_policy_clip_stops_only_moves_that_have_already_paid():
     log_probs = tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    inputs = PolicyInputs(log_probs, torch.zeros(4), tensor([1.0, -1.0, 1.0, -1.0]), torch.ones(4).bool(), 0.2)
+    inputs = PolicyInputs(log_probs, torch.zeros(4), tensor([1.0, -1.0, 1.0, -1.0]), torch.ones(4).bool(), 0.2, 0.2)
     loss, clipped = clipped_policy_loss(inputs)
     assert_close(loss, tensor([-1.2, 1.5, -0.5, 0.8]))
     assert clipped.tolist() == [True, False, False, True]
@@ -34,7 +34,7 @@ def test_a_policy_loss_couples_no_more_tokens_than_its_entry_says(name):
 
     def slopes(log_probs):
         leaf = log_probs.clone().requires_grad_()
-        losses = POLICY_LOSSES[name].function(PolicyInputs(leaf, old, advantages, mask, 0.2))
+        losses = POLICY_LOSSES[name].function(PolicyInputs(leaf, old, advantages, mask, 0.2, 0.28))
         return torch.autograd.grad((losses.loss * mask).sum(), leaf)[0]
 
     for episode, token in mask.nonzero():

@@ -8,8 +8,6 @@ from plain_rl import plain_log_probs
 from torch.testing import assert_close
 
 from training import PPOConfig
-from training.algorithms.losses import TokenLosses
-from training.algorithms.tables import POLICY_LOSSES, PolicyLoss
 from training.models import heads
 from training.models.heads import HeadOutput
 from training.objectives.policy import PolicyObjective, set_advantages
@@ -17,14 +15,6 @@ from training.rollout.episodes import Episode, EpisodeBatch, as_episodes, as_ten
 
 CPU = torch.device("cpu")
 MASKS = [["1100111", "0011"], ["1", "1010100"], ["1" * 20 + "000" + "1" * 25, "010"]]
-
-
-def gspo_loss(inputs):
-    """One ratio for each episode: the geometric mean of its actions' ratios."""
-    log_ratio = (inputs.log_probs - inputs.old_log_probs).sum(dim=1, keepdim=True) / inputs.mask.sum(1, keepdim=True)
-    plain = -inputs.advantages * log_ratio.exp()
-    clipped = -inputs.advantages * log_ratio.exp().clamp(1 - inputs.cliprange, 1 + inputs.cliprange)
-    return TokenLosses(torch.maximum(plain, clipped), clipped > plain)
 
 
 def groups_with_holes(plain):
@@ -52,9 +42,8 @@ def groups_with_holes(plain):
 def test_the_loss_and_its_gradient_are_the_plain_ones_however_they_are_cut(
     unknown, loss_type, layout, chunk, groups_per_pass, model_folder, monkeypatch
 ):
-    monkeypatch.setitem(POLICY_LOSSES, "gspo", PolicyLoss(f"{__name__}:gspo_loss", mean_over="episodes"))
     monkeypatch.setattr(heads, "rows_per_chunk", lambda _: chunk)
-    config = PPOConfig(advantage="grpo", samples_per_prompt=2, temperature=0.8, loss_type=loss_type)
+    config = PPOConfig(advantage="grpo", samples_per_prompt=2, temperature=0.8, loss_type=loss_type, cliprange=0.2)
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
     groups = groups_with_holes(plain)
     terms, weights = [], []
@@ -87,7 +76,7 @@ def test_the_loss_and_its_gradient_are_the_plain_ones_however_they_are_cut(
     gradients = ([each.grad for each in side.parameters()] for side in (model.transformer, plain))
     assert_close(*gradients, atol=1e-5, rtol=1e-4)
     clipped = sum(sums["clip_fraction"] for sums in passes)
-    assert clipped == 0 if unknown == "log_probs" else 0 < clipped < sum(map(objective.count, groups))
+    assert clipped == 0 if unknown == "log_probs" else 0 < clipped < len(torch.cat(terms))
     assert (torch.cat(weights) == 3).any() == (unknown != "sampling_log_probs")
 
 
@@ -126,7 +115,9 @@ def test_grpo_has_the_kl_in_its_loss_with_the_gradient_of_the_log_ratio():
     log_probs = torch.tensor([-1.0, -1, -2], requires_grad=True)
     rows = [two_answers()]
     set_advantages(rows, config, 0, 0.25)
-    sums = PolicyObjective(config, 0.25, CPU).sums(lambda *given: HeadOutput.of(log_probs, log_probs, given[-1]), rows)
+    sums = PolicyObjective(config, 0.25, CPU).sums(
+        lambda *given, support: HeadOutput.of(log_probs, log_probs, given[-1]), rows
+    )
     sums["loss"].backward()
     advantage = 0.5**0.5
     assert log_probs.grad.tolist() == pytest.approx([0.25 - advantage, 0.25 - advantage, advantage], abs=1e-4)

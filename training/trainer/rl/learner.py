@@ -233,7 +233,7 @@ class PPOLearner:
         size = config.per_device_training_batch_size
         policy = PolicyObjective(config, self._kl.coefficient, actor.ranks.device)
         lacks_log_probs = not len(self.episodes[0].log_probs)
-        means = accumulate(actor, policy, rows, size)
+        means = policy.per_action(accumulate(actor, policy, rows, size), rows)
         if lacks_log_probs:
             self._share("log_probs", own_passes(actor, policy, rows, size))
         if self.setup.text:
