@@ -73,10 +73,14 @@ def _module_name(path: Path, source: bytes = b"") -> str:
 def raised(error: BaseException) -> str:
     """An error in a user's code, with the line of theirs that it came from."""
     logger.debug("The user's code failed", exc_info=error)
+    return f"{type(error).__name__}: {summary_of(error)}{place_of(error)}"
+
+
+def place_of(error: BaseException) -> str:
+    """The user's line that it came from, with a space in front, or nothing."""
     frames = traceback.extract_tb(error.__traceback__)
     own = next((frame for frame in frames if _is_the_users(frame.filename)), None)
-    where = f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
-    return f"{type(error).__name__}: {summary_of(error)}{where}"
+    return f" in {own.name} ({own.filename}, line {own.lineno})" if own else ""
 
 
 def _is_the_users(file: str) -> bool:

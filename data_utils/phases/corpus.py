@@ -3,13 +3,15 @@
 import logging
 import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from data_utils.common.key_sets import Keys, union
 from data_utils.dedup.config import DedupRequest
 from data_utils.errors import DataError, printable
+from data_utils.examples.conversation import Example
 from data_utils.phases.duplicates import Split, Verdicts, find_duplicates
 from data_utils.phases.scan import NEEDS, Member
 from data_utils.phases.splits import Phase
@@ -87,6 +89,12 @@ class Corpus:
         """The hashes of all the prompts that the phases share."""
         splits = [member.scan.split(held_out) for member in self.members(Phase.PPO) for held_out in (False, True)]
         return union(*(split.prompts[split.readable] for split in splits))
+
+    def columns(self) -> Iterator[Mapping[str, Any]]:
+        """What a reward function may read of each good row, beside its prompt."""
+        for member in self.members(Phase.PPO):
+            for held_out in (False, True):
+                yield from (each.columns for _, each in member.source.examples(held_out) if isinstance(each, Example))
 
     def verdicts(self, phase: Phase) -> dict[Split, Verdicts]:
         """What deduplication finds in a phase's sources; nothing if it is off."""

@@ -12,7 +12,7 @@ import yaml
 
 from data_utils.readers.records import MAX_NESTING
 from training.config.fields import Default, Settings, Values
-from training.config.rewards import split_function
+from training.config.rewards import FunctionName
 from training.errors import UserError, other_format
 
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ def settings_as_yaml(config: Settings, lora_revision: int | None = None) -> str:
         values[name] = values[name] and [from_any_folder(source) for source in values[name]]
     values["dataset_module"] = values["dataset_module"] and [full_path(name) for name in values["dataset_module"]]
     if functions := values.get("reward_function"):
-        values["reward_function"] = [f"{file.resolve()}:{name}" for file, name in map(split_function, functions)]
+        values["reward_function"] = [FunctionName.of(given).from_any_folder() for given in functions]
     for name, value in values.items():
         if value and (name in _PATHS or (name in MODEL_SETTINGS and Path(os.path.expanduser(value)).is_dir())):
             values[name] = full_path(value)

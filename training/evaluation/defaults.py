@@ -10,7 +10,7 @@ from training.config.data import DataSettings, DedupSettings, SplitSettings
 from training.config.evaluation import DEFAULT_ACTOR, EvalConfig
 from training.config.fields import Values
 from training.config.files import MODEL_SETTINGS, full_path
-from training.config.rewards import RewardModelSettings, split_function
+from training.config.rewards import FunctionName, RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
 from training.folders.adapters import holds_model
@@ -100,8 +100,8 @@ def _reward_of(saved: SavedRun) -> Values:
     return reward
 
 
-def _functions(reward: Values) -> list[tuple[str, str]]:
-    return [(full_path(str(path)), name) for path, name in map(split_function, reward.get(_FUNCTIONS) or ())]
+def _functions(reward: Values) -> list[str]:
+    return [FunctionName.of(given).from_any_folder() for given in reward.get(_FUNCTIONS) or ()]
 
 
 def _parts(reward: Values) -> set[object]:

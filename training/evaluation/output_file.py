@@ -8,7 +8,7 @@ from typing import IO
 from data_utils.common.output_files import locked, publish, staging
 from training.config.evaluation import JudgingSettings
 from training.config.files import full_path
-from training.config.rewards import split_function
+from training.config.rewards import function_files
 from training.errors import UserError
 from training.folders.files import check_writable
 
@@ -22,7 +22,7 @@ def check_output(settings: JudgingSettings, inputs: Iterable[str | Path], suffix
     path = Path(full_path(name))
     if not name.lower().endswith(suffixes):
         raise UserError(f"--output {name} must end in {' or '.join(suffixes)}, which is what it will hold.")
-    code = [*(settings.dataset_module or ()), *(split_function(each)[0] for each in settings.reward_function or ())]
+    code = [*(settings.dataset_module or ()), *function_files(settings.reward_function)]
     if any(_is_same_file(path, Path(full_path(str(source)))) for source in (*inputs, *code)):
         raise UserError(f"--output {name} would replace an input. Choose another name.")
     if path.exists():

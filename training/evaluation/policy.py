@@ -62,8 +62,8 @@ class Policy:
                 raise
             raise UserError(f"The outputs of {self.source.name} are not finite. Try --dtype fp32.") from None
         return [
-            Sample.of(row.sample()._asdict(), completion.tokens.tolist(), self.chat_format, sampling.stop_ids)
-            for row, completion in zip(rows, completions, strict=True)
+            Sample.of(row.sample()._asdict() | {"prompt": prompt}, ids.tolist(), self.chat_format, sampling.stop_ids)
+            for row, prompt, (ids, *_) in zip(rows, self._prompts, completions, strict=True)
         ]
 
     @torch.no_grad()

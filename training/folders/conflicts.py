@@ -10,7 +10,7 @@ from data_utils.readers.files import find_files
 from data_utils.sources.lookup import LOCAL_JSON, LOCAL_JSON_FILES
 from training.config.commands import TrainConfig
 from training.config.files import MODEL_SETTINGS
-from training.config.rewards import split_function
+from training.config.rewards import function_files
 from training.config.run import RunSettings
 from training.errors import UserError
 from training.folders import layout
@@ -35,7 +35,7 @@ def input_paths(config: RunSettings) -> list[str]:
     """The models, data, code and settings that a run reads. Some may be names, and not paths."""
     names = [name for model in _given(config, *MODEL_SETTINGS) for name in with_bases(model)]
     names += _given(config, "dedup_encoder", "dataset_module", "deepspeed_config")
-    names += [str(split_function(function)[0]) for function in _given(config, "reward_function")]
+    names += map(str, function_files(_given(config, "reward_function")))
     return names + list(map(str, data_files(config)))
 
 

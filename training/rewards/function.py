@@ -1,78 +1,154 @@
-"""A user's reward function, called as TRL calls one."""
+"""One entry of --reward_function: it is loaded, called within a time limit, and held to a number for each answer."""
 
-import asyncio
-import copy
-import functools
+import importlib
 import inspect
 import math
-import threading
-from collections.abc import Awaitable, Mapping, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from data_utils.common.user_code import load_module, raised
-from data_utils.errors import did_you_mean, quoted
-from training.config.rewards import split_function
+from data_utils.common.user_code import load_module, place_of, raised
+from data_utils.errors import did_you_mean, listed, quoted
+from training.config.rewards import FunctionName, RewardSettings
 from training.errors import RewardError, UserError
+from training.rewards.arguments import Signature, Trainer, column_for
+from training.rewards.built_in import BuiltIn, built_in
 from training.rewards.sample import Sample
+from training.rewards.time_limit import OutOfTime, begin_awaiting, call_within
+
+Rewards = list[float | None]  # None where a function does not apply
+_FAILURES = (Exception, SystemExit, OutOfTime)
 
 
 class RewardFunction:
-    def __init__(self, given: str) -> None:
-        path, self.name = split_function(given)
-        module = load_module(str(path), "--reward_function", again_if_edited=True)
-        self._function: Any = getattr(module, self.name, None)
-        if not callable(self._function):
-            known = [name for name, value in vars(module).items() if callable(value)]
-            raise UserError(f"{path} has no function {self.name}.{did_you_mean(self.name, known)}")
-        self.parameters = inspect.signature(self._function).parameters
-        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in self.parameters.values())
+    def __init__(self, given: str, settings: RewardSettings | None = None) -> None:
+        self._settings = settings or RewardSettings()
+        name = FunctionName.of(given)
+        self.name = name.name
+        self._function = _load(name) if name.source else built_in(name.name, self._settings)
+        self._signature = Signature(self._function)
+        self.parameters = self._signature.parameters
+        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
 
-    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+    def __call__(self, samples: Sequence[Sample]) -> Rewards:
+        return self.begin(samples, Trainer())()
+
+    def begin(self, samples: Sequence[Sample], trainer: Trainer) -> Callable[[], Rewards]:
+        """What is returned gives the rewards. Until it is called, an async function goes on beside others."""
         if not samples:
-            return []
+            return list
         names = list(dict.fromkeys(name for sample in samples for name in sample.columns))
         try:
-            returned = self._call(samples, names)
-        except (Exception, SystemExit) as error:
-            raise self._error(f"raised {raised(error)}, on {self._culprit(samples, names)}") from None
+            result = self._begin(samples, names, trainer)
+        except _FAILURES as error:
+            raise self._failure(error, samples, names, trainer) from None
+
+        def rewards() -> Rewards:
+            try:
+                returned = result()
+            except _FAILURES as error:
+                raise self._failure(error, samples, names, trainer) from None
+            return self._checked(returned, samples)
+
+        return rewards
+
+    def check_columns(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Refuses data in which no row has what the function needs. It reads only as far as it must."""
+        function = self._function
+        is_built_in = isinstance(function, BuiltIn)
+        missing = list(function.columns[:1]) if isinstance(function, BuiltIn) else self._signature.required
+        seen: dict[str, object] = {}
+        for row in rows if missing else ():
+            seen |= row
+            if isinstance(function, BuiltIn):
+                function.check(row)
+                missing = [] if function.references(row) else missing
+            else:
+                missing = [name for name in missing if not column_for(name, row)]
+            if not (missing or (is_built_in and self.name == "regex")):
+                break
+        if missing:
+            others = f"The columns beside the prompt are {listed(seen)}." if seen else "The data has only prompts."
+            advice = f"Add it, or pass {function.flag}." if isinstance(function, BuiltIn) else "Add it, or rename one."
+            raise UserError(
+                f"The reward function {self.name} needs a column {quoted(missing[0])}, and no row has one with a "
+                f"value. {others} {advice}"
+            )
+        self._signature.is_checked = True
+
+    def _begin(self, samples: Sequence[Sample], names: Sequence[str], trainer: Trainer) -> Callable[[], Any]:
+        function = self._function
+        seconds = self._settings.seconds_for(len(samples))
+        if isinstance(function, BuiltIn):
+            returned = call_within(seconds, lambda: list(map(function, samples)))
+        else:
+            arguments = self._signature.arguments(samples, names, trainer)
+            returned = call_within(seconds, lambda: function(**arguments))
+        return begin_awaiting(seconds, returned) if inspect.isawaitable(returned) else lambda: returned
+
+    def _checked(self, returned: Any, samples: Sequence[Sample]) -> Rewards:
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple):
             raise self._error(f"returned {quoted(repr(returned))}, not a list, for {_batch(samples)}")
         if len(values) != len(samples):
             raise self._error(f"returned {len(values)} rewards for {_batch(samples)}")
         for value, sample in zip(values, samples, strict=True):
-            if not _is_finite_number(value):
-                raise self._error(f"returned {quoted(repr(value))}, not a finite number, for {sample}")
-        return [float(value) for value in values]
+            if value is not None and not _is_finite_number(value):
+                raise self._error(f"returned {quoted(repr(value))}, not a finite number, for {_row(sample)}")
+        return [None if value is None else float(value) for value in values]
 
-    def _call(self, samples: Sequence[Sample], names: Sequence[str]) -> Any:
-        arguments: dict[str, Any] = {name: [sample.columns.get(name) for sample in samples] for name in names}
-        arguments["prompts"] = [_prompt(sample) for sample in samples]
-        arguments["completions"] = [_completion(sample) for sample in samples]
-        if all(sample.completion_ids is not None for sample in samples):
-            arguments["completion_ids"] = [sample.completion_ids for sample in samples]
-        taken = {name: value for name, value in arguments.items() if self._takes_all or name in self.parameters}
-        returned = self._function(**copy.deepcopy(taken))  # it may edit them, and other functions come after it
-        return _awaited(returned) if inspect.isawaitable(returned) else returned
-
-    def _culprit(self, samples: Sequence[Sample], names: Sequence[str]) -> str:
-        for sample in samples:
+    def _failure(
+        self, error: BaseException, samples: Sequence[Sample], names: Sequence[str], trainer: Trainer
+    ) -> RewardError:
+        seconds = self._settings.seconds_for(len(samples))
+        fault = f"raised {raised(error)}"
+        if isinstance(error, OutOfTime):
+            fault = f"took over {seconds:g} seconds (--reward_timeout){place_of(error)}"
+        deadline = time.monotonic() + seconds
+        for tried, sample in enumerate(samples):
+            if time.monotonic() > deadline:
+                return self._error(f"{fault}, on {_batch(samples)}, and on none of the first {tried} alone")
             try:
-                self._call([sample], names)
-            except (Exception, SystemExit):
-                return str(sample)
-        return f"{_batch(samples)}, and on none of them alone"
+                if len(samples) == 1:
+                    raise error
+                self._begin([sample], names, Trainer(trainer.state))()
+            except _FAILURES:
+                return self._error(f"{fault}, on {_row(sample)}")
+        return self._error(f"{fault}, on {_batch(samples)}, and on none of them alone")
 
     def _error(self, fault: str) -> RewardError:
         return RewardError(f"The reward function {self.name} {fault}.")
 
 
-def _prompt(sample: Sample) -> str | list[Mapping[str, str]]:
-    return [turn.message() for turn in sample.turns] if sample.as_messages else sample.prompt
+def _load(name: FunctionName) -> Callable[..., Any]:
+    if name.file:
+        module = load_module(str(name.file), "--reward_function", again_if_edited=True)
+    else:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # as under `python -m`, but last, so that it hides no library
+        try:
+            module = importlib.import_module(name.source)
+        except Exception as error:
+            raise UserError(f"--reward_function {name} cannot be imported ({raised(error)}).") from None
+    try:
+        function = getattr(module, name.name, None)
+    except Exception as error:  # a package that imports its parts on demand
+        raise UserError(f"--reward_function {name} cannot be imported ({raised(error)}).") from None
+    if not callable(function):
+        known = [each for each in dir(module) if callable(vars(module).get(each, callable))]
+        raise UserError(f"{name.file or name.source} has no function {name.name}.{did_you_mean(name.name, known)}")
+    try:
+        inspect.signature(function)
+    except ValueError:
+        raise UserError(f"--reward_function {name} is no reward function: it takes no keywords.") from None
+    return function
 
 
-def _completion(sample: Sample) -> str | list[Mapping[str, str]]:
-    return [{"role": "assistant", "content": sample.completion}] if sample.as_messages else sample.completion
+def _row(sample: Sample) -> str:
+    columns = quoted(", ".join(f"{name}={value!r:.80}" for name, value in sample.columns.items()), 300)
+    return f"{sample} and the columns {columns}" if sample.columns else str(sample)
 
 
 def _batch(samples: Sequence[Sample]) -> str:
@@ -84,18 +160,3 @@ def _is_finite_number(value: Any) -> bool:
         return not isinstance(value, str | bytes) and math.isfinite(value) and abs(value) < 1e30  # fp32 must hold it
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return False
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a function's clients bind to it; in a thread, since a notebook's has a loop already."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="reward functions", daemon=True).start()
-    return loop
-
-
-def _awaited(result: Awaitable[Any]) -> Any:
-    async def wait() -> Any:
-        return await result
-
-    return asyncio.run_coroutine_threadsafe(wait(), _event_loop()).result()

@@ -1,12 +1,14 @@
 """The reward: a weighted sum of a model's score, functions and penalties."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from training.config.rewards import RewardSettings
-from training.rewards.function import RewardFunction
+from training.rewards.arguments import Trainer
+from training.rewards.function import RewardFunction, Rewards
 from training.rewards.sample import Sample
 
-Parts = dict[str, list[float]]  # by name, a value for each sample
+Parts = dict[str, Rewards]  # by name, a value for each sample
 MODEL = "model"
 LENGTH = "length"
 MISSING_EOS = "missing_eos"
@@ -17,9 +19,10 @@ class RewardMixture:
 
     def __init__(self, settings: RewardSettings, has_model: bool) -> None:
         self.weights = {MODEL: settings.reward_model_weight} if has_model else {}
+        self.trainer = Trainer()
         self.functions: dict[str, RewardFunction] = {}
         for index, given in enumerate(settings.reward_function or ()):
-            function = RewardFunction(given)
+            function = RewardFunction(given, settings)
             is_taken = function.name in (MODEL, LENGTH, MISSING_EOS, *self.functions)
             name = f"{function.name}.{index + 1}" if is_taken else function.name
             self.functions[name] = function
@@ -27,9 +30,14 @@ class RewardMixture:
         penalties = {LENGTH: settings.length_penalty, MISSING_EOS: settings.missing_eos_penalty}
         self.weights |= {name: -penalty for name, penalty in penalties.items() if penalty}
 
+    def check_columns(self, rows: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
+        """Refuses data that a function could not score. `rows` gives the columns of each row beside its prompt."""
+        for function in self.functions.values():
+            function.check_columns(rows())
+
     def parts(self, samples: Sequence[Sample], model_scores: Sequence[float] = ()) -> Parts:
         """Before their weights, and in the order of `weights`."""
-        found = {
+        found: Parts = {
             MODEL: list(model_scores),
             LENGTH: [float(sample.length) for sample in samples],
             MISSING_EOS: [float(not sample.stopped) for sample in samples],
@@ -38,10 +46,16 @@ class RewardMixture:
         return {name: found[name] for name in self.weights}
 
     def function_parts(self, samples: Sequence[Sample]) -> Parts:
-        """Those of the functions alone."""
-        return {name: function(samples) for name, function in self.functions.items()}
+        """Those of the functions alone. The async ones start first, and run beside all the others."""
+        order = sorted(self.functions, key=lambda name: not self.functions[name].is_async)
+        begun = {name: self.functions[name].begin(samples, self.trainer) for name in order}
+        return {name: begun[name]() for name in self.functions}
 
-    def totals(self, parts: Parts) -> list[float]:
-        """Each sample's reward."""
-        weighted = ([self.weights[name] * value for value in values] for name, values in parts.items())
-        return [sum(row) for row in zip(*weighted, strict=True)]
+    def totals(self, parts: Parts) -> Rewards:
+        """Each sample's reward, from the parts that apply to it. The penalties alone make none."""
+        totals: Rewards = []
+        for row in zip(*parts.values(), strict=True):
+            given = {name: value for name, value in zip(parts, row, strict=True) if value is not None}
+            is_scored = given.keys() - {LENGTH, MISSING_EOS}
+            totals.append(sum(self.weights[name] * value for name, value in given.items()) if is_scored else None)
+        return totals

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from data_utils.errors import quoted
 from data_utils.examples.conversation import Dialogue, Example, Tools, Turn, with_markers
+from data_utils.tokenization.control_tokens import THINK
+from data_utils.tokenization.reasoning import opens_reasoning
 
 if TYPE_CHECKING:  # it imports Transformers, and reward functions are checked before that
     from data_utils.tokenization.chat_format import ChatFormat
 
 _SHOWN = 300
+_TOKENS_OF_A_TAG = 12
 
 
 class Sample(NamedTuple):
@@ -22,6 +25,7 @@ class Sample(NamedTuple):
     tools: Tools = ()
     closed: bool = False  # as an `Example` has it
     answer: Turn | None = None  # from a file or from channels; `completion` has its reasoning and calls as text
+    starts_in_reasoning: bool = False  # the template has opened a think block for it
 
     @classmethod
     def of(
@@ -32,6 +36,9 @@ class Sample(NamedTuple):
         text = chat_format.decode(ids[:-1] if stopped else ids)
         given = {name: row[name] for name in ("columns", "as_messages", "tools", "closed") if name in row}
         sample = cls(row.get("turns", ()), text, list(ids), stopped, **given)
+        if "prompt" in row:
+            ending = chat_format.decode(row["prompt"][-_TOKENS_OF_A_TAG:].tolist())
+            sample = sample._replace(starts_in_reasoning=opens_reasoning(ending))
         if sample.example.prefill:
             return sample
         answer = chat_format.turn_of(text)
@@ -49,6 +56,13 @@ class Sample(NamedTuple):
             return (*self.turns[:-1], self.turns[-1]._replace(content=self.turns[-1].content + self.completion))
         is_unchanged = self.answer and self.answer.text == self.completion
         return (*self.turns, self.answer if self.answer and is_unchanged else Turn("assistant", self.completion))
+
+    @property
+    def whole_completion(self) -> str:
+        """With the opening words or the think tag that the prompt has for it."""
+        if prefill := self.example.prefill:
+            return prefill.content + self.completion
+        return THINK + self.completion if self.starts_in_reasoning else self.completion
 
     @property
     def prompt(self) -> str:

@@ -27,6 +27,7 @@ from training.config.export import ExportConfig
 from training.config.fields import Settings
 from training.config.run import RunSettings
 from training.engine.environment import local_ranks, rank_environment
+from training.errors import UserError
 from training.evaluation.output_file import check_output
 from training.evaluation.rows import Row, all_rows, check_prompts, files_of, refuse_taken, score_names, without_answers
 from training.export.destination import FileDestination, FolderDestination
@@ -59,7 +60,9 @@ def check_run(config: RunSettings) -> None:
     if isinstance(ppo := stages[-1], PPOConfig):
         if ppo.unsupervised_dataset_name and earlier is None:
             _check_text(ppo)
-        RewardMixture(ppo, has_model=False)
+        mixture = RewardMixture(ppo, has_model=False)
+        if earlier is None:
+            _check_reward_columns(mixture, corpus)
     _check_model_files(config)
 
 
@@ -77,7 +80,7 @@ def check_prepare(config: PrepareConfig) -> None:
 
 def check_eval(config: EvalConfig) -> None:
     _check_model_files(config)
-    RewardMixture(config, has_model=False)  # before the data, as its file may register that
+    mixture = RewardMixture(config, has_model=False)  # before the data, as its file may register that
     corpus = corpus_of(config.data_settings())
     if _find_sources(corpus, Phase.PPO):
         check_output(config, files_of(corpus))
@@ -85,6 +88,7 @@ def check_eval(config: EvalConfig) -> None:
         _first_rows(corpus)
     elif check_first_rows(corpus, [Phase.PPO]):
         check_prompts(corpus)
+    _check_reward_columns(mixture, corpus)
     check_encoder(corpus, Phase.PPO)
 
 
@@ -100,7 +104,7 @@ def check_score(config: ScoreConfig) -> None:
         for row in rows if config.output or not config.audit else ():
             if not isinstance(row.raw, BadRow):
                 refuse_taken(score_names(config.score_column, len(row.answers())), row.raw)
-    RewardMixture(config, has_model=False)
+    _check_reward_columns(RewardMixture(config, has_model=False), corpus)
 
 
 def check_chat(config: ChatConfig) -> None:
@@ -157,6 +161,13 @@ def _check_rows(corpus: Corpus, phases: list[Phase]) -> None:
     for phase in check_first_rows(corpus, phases):
         raise EmptyPhaseError(phase, str(corpus.why_unusable(phase)))
     check_encoder(corpus, phases[0])
+
+
+def _check_reward_columns(mixture: RewardMixture, corpus: Corpus) -> None:
+    if mixture.functions and _find_sources(corpus, Phase.PPO):
+        with suppress(BeyondHeadError, UserError):
+            return mixture.check_columns(corpus.heads().columns)
+        mixture.check_columns(corpus.columns)
 
 
 def _check_text(config: PPOConfig) -> None:

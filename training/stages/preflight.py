@@ -33,7 +33,7 @@ class Preflight:
         actor = Trainee(stages.ppo, "actor_", revision)
         critic = Trainee(stages.ppo, "critic_", revision)
         self._trainees = [sft, actor, critic]
-        RewardMixture(config, has_model=True)
+        mixture = RewardMixture(config, has_model=True)
 
         self._source = source = ModelSource.of(config, "model_name_or_path")
         source.check_scalar_head()
@@ -45,6 +45,8 @@ class Preflight:
         data, answer_limit = open_all_phases(config, corpus, chat_format, source.context)
         for phase in Phase:
             data[phase].describe(with_sources=phase is Phase.SFT)
+        prompts = data[Phase.PPO].train
+        mixture.check_columns(lambda: (prompts[at]["columns"] for at in range(len(prompts))))
         self._rows = {phase: len(each.train) for phase, each in data.items()}
         open_text(stages.ppo, chat_format, answer_limit, source.position_limit)
         source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")

@@ -1,0 +1,118 @@
+"""math, exact, regex, json and think_format."""
+
+import subprocess
+import sys
+
+import pytest
+
+from data_utils.examples.conversation import Turn
+from training.config.rewards import RewardSettings
+from training.rewards.function import RewardFunction
+from training.rewards.sample import Sample
+
+GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\nIn all 48+24 = <<48+24=72>>72.\n#### 72"
+MATH = r"Since $x = 2$, we get $\boxed{\frac{\sqrt{2}}{2}}$ for all 3 cases."
+
+
+def reward(name, text, settings=None, **columns):
+    sample = Sample((Turn("user", "?"),), text, columns=columns)
+    return RewardFunction(name, RewardSettings(reward_function=[name], **settings or {}))([sample])[0]
+
+
+# A reference, answers that match it, and answers that do not.
+PLAIN = [
+    (72, ["72", "72.", "72.0", " It is **72** clips.", "48 + 24 = 72", "$72", r"\$72.00", "72km", "Sum: 72"], []),
+    (72, ["The answer is 72 because 8 times 9.", "Answer: 48 + 24 = 72 in 2 steps", "<answer>72</answer> 5"], []),
+    (72.0, [r"\boxed{72} in 3 steps", r"\boxed{7} is wrong, so \boxed{72}", "#### 72\n\nQuestion: 5 cats"], ["7", ""]),
+    ("72", ["<think>70</think>72", "70</think>\n72"], ["<think>72", r"<think>\boxed{72}</think>71", "72</think>"]),
+    (72, [], ["70, 71, 72", "70 71 72", "72 or 73", "The answer is 72 or 73", r"\boxed{71} \boxed{72}", "71\n72"]),
+    (72, [], ["-72", "720", "7.2", "0.72", "48 + 24", "1 + 72", "100 - 72", "1/72", "x72", "72/0", "9" * 5000]),
+    (GSM8K, ["72", GSM8K], ["24"]),
+    ("1,000", ["1000", "1,000", r"\boxed{1{,}000}", "1 000", "1e3", "It costs $1,000."], ["1", "0", "1.000"]),
+    (0, ["0", "-0.0"], ["0.0000001", "none"]),
+    (-3, ["-3", "x = \u22123", "2 - 5 = -3"], ["3", "5-3"]),
+    (0.1 + 0.2, ["0.3", ".3", "3/10", "30%"], ["0.31"]),
+    ("1/3", ["0.333333", "2/6"], ["0.33"]),
+    (10**20, [str(10**20)], [str(10**20 + 1)]),
+    ("72 clips", ["72"], ["71 clips"]),
+    ("Paris", ["paris.", r"\boxed{\text{Paris}}", "The capital is Paris."], ["pairs", "Rome or Paris", "not Paris"]),
+    ("B", ["(B)", "The answer is B."], ["A, B", "A"]),
+    (True, ["True"], ["false"]),
+    ("2024-01-05", ["2024-01-05"], ["2018", "2024-05-01"]),
+    (["NYC", "New York"], ["new york", "NYC"], ["York"]),
+    ('["NYC", "New York"]', ["new york"], ["York"]),
+]
+FORMULAS = [
+    (MATH, [r"\boxed{\frac{1}{\sqrt2}}", r"So it is $\sqrt{2}/2$.", r"\frac{\sqrt{2}}{2}", "0.707107"], ["2", "3"]),
+    (0.5, [r"\boxed{\frac12}", r"It is \frac{1}{2}.", r"\boxed{x = 0.5}"], [r"\boxed{0.5, 1}", r"\boxed{\frac12 x}"]),
+    ("x^2 + 2x + 1", ["(x+1)^2", "The answer is $(1 + x)^2$"], ["1", "(x-1)^2"]),
+    ("1, 2", [r"\boxed{2}, \boxed{1}", "The roots are 2 and 1."], ["1", "1, 2, 3"]),
+    (18, [r"\boxed{18 \text{ dollars}}", r"\[ 9 \times 2 = 18 \]"], [r"\sqrt{18}"]),
+]
+
+
+def check(reference, right, wrong):
+    found = {text: reward("math", text, answer=reference) for text in right + wrong}
+    assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+@pytest.mark.parametrize(("reference", "right", "wrong"), PLAIN)
+def test_math_reads_numbers_and_words_as_people_write_them(reference, right, wrong):
+    check(reference, right, wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reference", "right", "wrong"), FORMULAS)
+def test_math_knows_equivalent_formulas(reference, right, wrong):
+    check(reference, right, wrong)
+
+
+@pytest.mark.slow
+def test_a_tower_scores_0_and_the_next_answer_is_judged():
+    check(1, [], [r"\boxed{9^{9^{9^9}}}", r"\boxed{" * 9999, "$2 " * 9999])
+    check(1, [r"\boxed{9^0}"], [])
+
+
+@pytest.mark.slow
+def test_no_answer_reaches_eval():
+    program = (
+        "import runpy, sys\n"
+        "def hook(event, details):\n"
+        "    if event == 'compile' and details[1] == '<string>' and b'4711' in bytes(details[0] or b''):\n"
+        "        print('compiled', file=sys.__stdout__)\n"
+        "sys.addaudithook(hook)\n"
+        "runpy.run_path(sys.argv[1], run_name='__main__')\n"
+        "eval('4711')"
+    )
+    lines = '["4711", "4711.0"]\n["4711", "4711 + 0"]\n["x", "\\\\text{print(4711)}"]\n'
+    path = sys.modules["training.rewards.verifier"]._PROGRAM
+    done = subprocess.run([sys.executable, "-c", program, path], input=lines, capture_output=True, text=True)
+    assert done.stdout.split() == ["ready", "true", "true", "false", "compiled"]  # the last is the hook's own test
+
+
+def test_the_reference_is_the_first_usual_column_with_a_value():
+    assert reward("math", "4", Solution=r"\boxed{5}", **{"Final Answer": 4}) == 1
+    assert reward("math", "5", solution=r"\boxed{5}", answer=" ") == 1
+    assert reward("math", "5", reward_model={"ground_truth": "5"}) == 1
+    assert reward("math", "5", {"reward_column": "sum"}, Sum=5, answer=4) == 1
+    assert reward("math", "5", answer=float("nan"), level=5) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "right", "wrong"),
+    [
+        ("exact", {"answer": "Paris"}, [" Paris\n", "<think>a</think>Paris", r"So \boxed{Paris}"], ["paris", "Paris."]),
+        ("exact", {"answer": 72.0}, ["72", "#### 72"], ["72.0", "<think>72", "It is 72"]),
+        ("exact", {"answer": GSM8K}, ["72"], ["24"]),
+        ("regex", {"Pattern": r"^<a>.*\d$"}, ["<a>\n1"], ["x<a>1"]),
+        ("json", {}, ['{"a": 1}', "```json\n[1]\n```", "<think>a</think> {}"], ["1", "[NaN]", "{} a", "[" * 10**5]),
+        ("think_format", {}, ["<think>\na\n</think>b"], ["b", "<think>a", "a</think>b", "<think><think></think>"]),
+    ],
+)
+def test_the_other_rewards(name, columns, right, wrong):
+    assert [reward(name, text, **columns) for text in right + wrong] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_reasoning_that_the_template_opened_is_reasoning():
+    samples = [Sample((), text, columns={"answer": 4}, starts_in_reasoning=True) for text in ("so 4", "a</think>4")]
+    assert RewardFunction("math")(samples) == RewardFunction("think_format")(samples) == [0, 1]

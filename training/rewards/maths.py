@@ -1,0 +1,141 @@
+"""Whether a text gives the same answer as a reference. Plain numbers and words need no math-verify."""
+
+import re
+import unicodedata
+from fractions import Fraction
+
+from training.rewards.final_answer import Span, announced, as_list, boxed, lists_of, tagged
+from training.rewards.verifier import are_equivalent
+
+_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|[1-9]\d{0,2}(?: \d{3})+(?!\d)|\d+)"
+_DECIMAL = rf"(?:{_DIGITS}(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
+_NUMBER = re.compile(
+    rf"(?P<sign>[-+]?)[€£¥$]?(?P<value>{_DECIMAL})(?: ?/ ?(?P<divisor>\d+)(?!\.?\d))?(?P<percent> ?(?:%|percent\b))?"
+)
+_VALUE = re.compile(
+    r"\$\$(?P<display>[^$]+)\$\$|\\\[(?P<bracket>(?s:.){1,999}?)\\\]|\\\((?P<inline>.{1,999}?)\\\)"
+    r"|\$(?P<dollar>[^\s$](?:[^$\n]*[^\s$])?)\$(?!\d)|(?P<fraction>-?\\[dt]?frac\{\d+\}\{\d+\})"
+    rf"|(?<![\w{{.])(?>(?P<number>{_NUMBER.pattern}))(?![xyz]\b|\\[a-z])"
+)
+_OPERATOR_BEFORE = re.compile(r"(?:[+*/^\u00d7\u00f7]|[\w)] ?-|\\(?:times|cdot|div)|sqrt\(|\d:(?! )) ?\Z")
+_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/^\u00d7\u00f7] ?[\d(]|=|\\(?:times|cdot|div)|:\d)")
+_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_MATHS_WORD = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:sqrt|sin|cos|tan|log|exp|and)\b")
+_WORD = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W\d_]|\b(?:is|be)\b|[\u3040-\u9fff]")
+_SIGN_OF_MATHS = re.compile(r"[\d\\+*^=<>\u03c0\u221e]|\b[a-z] ?[-/] ?[a-z]\b")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?/\d\d?/\d{2,4}")
+_COPULA = re.compile(r"\b(?:is|are|was)\b:?")
+_SPELLINGS = {
+    "\u2212": "-",
+    "{,}": ",",
+    ",\\!": ",",
+    "\\!": "",
+    "\\,": " ",
+    "\\%": "%",
+    "\\$": "",
+    "\\displaystyle": "",
+}
+_LONGEST = 2000  # characters of a final answer
+
+
+def is_same_answer(text: str, reference: str) -> bool:
+    """Either may be a bare answer or a worked solution."""
+    text = _respelt(text)
+    reference = _respelt(reference)
+    statement = _statement(reference)
+    gold = None if _is_text(statement) else _value(reference, is_formula_expected=True)
+    if gold is None or _is_text(gold):
+        given = _statement(text)
+        last_line = given.rpartition("\n")[2]
+        return _plain(gold or statement) in {_plain(each) for each in (given, last_line, _COPULA.split(last_line)[-1])}
+    expected = _NUMBER.fullmatch(gold)
+    answer = _value(text, is_formula_expected=not expected)
+    if answer is None or len(answer) > _LONGEST:
+        return False
+    if answer == gold:
+        return True
+    if expected and len(gold) <= _LONGEST and (number := _NUMBER.fullmatch(answer)):
+        return _is_same_number(number, expected)
+    if expected and all(map(_NUMBER.fullmatch, answer.split(", "))):
+        return False
+    return are_equivalent(gold, answer)
+
+
+def _respelt(text: str) -> str:
+    for spelling, usual in _SPELLINGS.items():
+        text = text.replace(spelling, usual)
+    return _BOLD.sub("", text).replace("**", "^").strip()
+
+
+def _statement(text: str) -> str:
+    """The part of a text that gives its answer."""
+    box = boxed(text)
+    return (tagged(text) or announced(text) or text) if box is None else box
+
+
+def _value(text: str, is_formula_expected: bool) -> str | None:
+    """A number or LaTeX. Without a box or a mark, it is the last one in the text."""
+    if (box := boxed(text)) is not None:
+        return _bare(box)
+    mark = tagged(text)
+    statement = mark or announced(text)
+    for part in filter(None, (statement, mark or text)):
+        bare = _bare(part)
+        # A sum that is only repeated from the question must not pass for its result.
+        may_be_formula = is_formula_expected or "\\" in bare
+        if may_be_formula and "\n" not in bare and "$" not in bare and not _is_prose(bare):
+            return bare
+        spans = [Span(*found.span(), _bare(found[found.lastgroup or 0])) for found in _VALUE.finditer(part)]
+        lists = lists_of(spans, part)
+        for values in lists if part is statement else lists[-1:]:
+            if not _is_operand(values, part):
+                return as_list(values)
+    return None
+
+
+def _is_operand(values: list[Span], text: str) -> bool:
+    start = values[0].start
+    return bool(_OPERATOR_BEFORE.search(text, max(0, start - 8), start) or _OPERATOR_AFTER.match(text, values[-1].end))
+
+
+def _bare(text: str) -> str:
+    """Without the delimiters of LaTeX and a full stop."""
+    text = text.strip().removesuffix(".")
+    for opening, closing in (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")):
+        if text.startswith(opening) and text.endswith(closing) and opening not in text[len(opening) : -len(closing)]:
+            return text[len(opening) : -len(closing)].strip().removesuffix(".")
+    return text
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_WORD.search(_MATHS_WORD.sub("1", _TEXT_COMMAND.sub("", text))))
+
+
+def _is_text(answer: str) -> bool:
+    """A name, a choice's letter or a date, whose letters math-verify would multiply."""
+    answer = _TEXT_COMMAND.sub(r"\1", answer)
+    return not _SIGN_OF_MATHS.search(answer) or bool(_DATE.fullmatch(answer))
+
+
+def _plain(text: str) -> str:
+    text = unicodedata.normalize("NFKC", _TEXT_COMMAND.sub(r"\1", _bare(text))).casefold()
+    return " ".join(text.split()).strip(" .!\"'()*$\u3002") or text
+
+
+def _is_same_number(first: re.Match[str], second: re.Match[str]) -> bool:
+    """As in math-verify, a decimal counts to six places, and 50% is both 50 and 0.5."""
+    is_decimal = any("." in number["value"] for number in (first, second))
+    for one in _readings(first, second):
+        for other in _readings(second, first):
+            if one == other or (is_decimal and abs(one - other) <= min(Fraction(1, 2 * 10**6), abs(other) / 10**4)):
+                return True
+    return False
+
+
+def _readings(number: re.Match[str], beside: re.Match[str]) -> list[Fraction]:
+    divisor = int(number["divisor"] or 1)
+    if not divisor:
+        return []
+    value = Fraction(number["sign"] + re.sub("[, ]", "", number["value"])) / divisor
+    return [value, value / 100] if number["percent"] and not beside["percent"] else [value]
