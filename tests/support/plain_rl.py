@@ -1,5 +1,7 @@
 """PPO's arithmetic, one action at a time, as the papers state it."""
 
+import itertools
+
 import torch
 
 from training.algorithms.advantages import AdvantageInputs
@@ -32,9 +34,43 @@ def at_actions(outputs, episode):
     return outputs[len(episode.prompt) - 1 : -1][episode.action_mask]
 
 
-def plain_log_probs(model, episode, temperature=1.0):
-    logits = at_actions(model(torch.cat([episode.prompt, episode.answer])[None]).logits[0], episode)
-    return torch.distributions.Categorical(logits=logits / temperature).log_prob(episode.answer[episode.action_mask])
+def plain_logits(model, episode, temperature=1.0):
+    return at_actions(model(torch.cat([episode.prompt, episode.answer])[None]).logits[0], episode) / temperature
+
+
+def plain_log_probs(model, episode, temperature=1.0, inside=None):
+    logits = plain_logits(model, episode, temperature)
+    logits = logits if inside is None else logits.where(inside, -torch.inf)
+    return torch.distributions.Categorical(logits=logits).log_prob(episode.answer[episode.action_mask])
+
+
+def plain_nucleus(logits, top_p):
+    """True on the fewest tokens that have `top_p` of each row's probability."""
+    inside = torch.zeros(logits.shape, dtype=torch.bool)
+    for row, shares in zip(inside, logits.double().softmax(dim=1).tolist(), strict=True):
+        order = sorted(range(len(shares)), key=shares.__getitem__, reverse=True)
+        sums = itertools.accumulate(shares[token] for token in order)
+        row[order[: next(count for count, total in enumerate(sums, start=1) if total >= top_p)]] = True
+    return inside
+
+
+def plain_token_losses(name, log_probs, old, advantage, low, high):
+    """Of one episode's actions. The papers maximise, so the sign is turned."""
+    ratio = log_probs.exp() / old.exp()
+    if name == "cispo":  # MiniMax-M1, with no lower bound
+        return -torch.minimum(ratio, torch.tensor(high)).detach() * advantage * log_probs
+    if name == "gspo":
+        of_episode = ratio.double().prod().pow(1 / len(ratio)).float()
+        is_by_token = advantage.dim() > 0
+        ratio = of_episode.detach() * ratio / ratio.detach() if is_by_token else of_episode.expand_as(ratio)
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def plain_mean(name, losses, limit):
+    """`losses` has those of each episode's actions: none for one that is masked."""
+    if name in ("grpo", "gspo"):
+        return sum(each.mean() for each in losses if len(each)) / len(losses)
+    return torch.cat(losses).sum() / (len(losses) * limit if name == "dr_grpo" else sum(map(len, losses)))
 
 
 def plain_values(model, episode):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import trl
 from datasets import Dataset
+from safetensors.torch import load_file, save_file
 
 job = json.loads(Path(sys.argv[1]).read_text())
 rows, rewards = Dataset.from_list(job["rows"]), job["rewards"]
@@ -23,9 +24,20 @@ def given(completions, **_):
 
 
 sizes = {"num_generations": len(rewards[0]), "per_device_train_batch_size": len(rewards) * len(rewards[0])}
-for name, kind, settings in (("grpo", trl.GRPOTrainer, trl.GRPOConfig), ("rloo", trl.RLOOTrainer, trl.RLOOConfig)):
-    config = settings(**common, **sizes, beta=0, max_completion_length=2, max_steps=1)
-    trainer = kind(job["model"], given, args=config, train_dataset=rows.select_columns("prompt"))
+prompts = rows.select_columns("prompt")
+runs = {scale: (trl.GRPOTrainer, trl.GRPOConfig, {"scale_rewards": scale}) for scale in ("group", "batch", "none")}
+for name, (kind, settings, own) in (runs | {"rloo": (trl.RLOOTrainer, trl.RLOOConfig, {})}).items():
+    config = settings(**common, **sizes, **own, beta=0, max_completion_length=2, max_steps=1)
+    trainer = kind(job["model"], given, args=config, train_dataset=prompts)
     trainer.train()
     found[name] = list(trainer._logs["advantages"])
+
+for name, case in job["losses"].items():
+    config = trl.GRPOConfig(**common, **sizes, **case["settings"], disable_dropout=True)
+    trainer = trl.GRPOTrainer(job["model"], given, args=config, train_dataset=prompts)
+    trainer.current_gradient_accumulation_steps = 1
+    loss = trainer.compute_loss(trainer.model.train(), load_file(case["inputs"]))
+    loss.backward()
+    found[f"loss/{name}"] = loss.item()
+    save_file({key: each.grad for key, each in trainer.model.named_parameters()}, f"{name}.safetensors")
 Path(sys.argv[2]).write_text(json.dumps(found))

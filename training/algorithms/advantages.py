@@ -13,7 +13,7 @@ from training.algorithms.tables import RewardScaling
 
 
 class AdvantageInputs(NamedTuple):
-    scores: Tensor  # [episodes]; those of one prompt follow each other
+    scores: Tensor  # [episodes]; those of one prompt follow each other, and NaN is "no reward applied"
     log_ratios: Tensor  # log-prob less the reference's
     values: Tensor  # 0 without a critic
     mask: Tensor
@@ -38,21 +38,31 @@ def gae_advantages(inputs: AdvantageInputs) -> Tensor:
 
 def grpo_advantages(inputs: AdvantageInputs) -> Tensor:
     """GRPO's: each episode's reward less the mean of its prompt's, over a standard deviation if asked."""
-    # In fp32 the mean of equal rewards can differ from them, and the division would show it.
-    rewards = inputs.scores.double().view(-1, inputs.group_size)
-    advantages = rewards - rewards.mean(dim=1, keepdim=True)
+    advantages, _ = _deviations(inputs.scores, inputs, inputs.group_size)
     if inputs.scale_rewards != "none":
-        advantages /= rewards.std(dim=1 if inputs.scale_rewards == "group" else None, keepdim=True) + 1e-4
+        size = inputs.group_size if inputs.scale_rewards == "group" else len(inputs.scores)
+        deviations, others = _deviations(inputs.scores, inputs, size)
+        advantages /= (deviations.square().sum(dim=1, keepdim=True) / others).sqrt() + 1e-4
     return advantages.float().view(-1, 1) * inputs.mask
 
 
 def rloo_advantages(inputs: AdvantageInputs) -> Tensor:
     """RLOO's: each episode's reward, after the KL penalty, less the mean of its prompt's others."""
-    size = inputs.group_size
     kl = inputs.log_ratios.where(inputs.mask, 0).sum(dim=1)
-    rewards = (inputs.scores - inputs.kl_coef * kl).double().view(-1, size)
-    advantages = (rewards - rewards.mean(dim=1, keepdim=True)) * size / (size - 1)
-    return advantages.float().view(-1, 1) * inputs.mask
+    deviations, others = _deviations(inputs.scores - inputs.kl_coef * kl, inputs, inputs.group_size)
+    return (deviations * (others + 1) / others).float().view(-1, 1) * inputs.mask
+
+
+def _deviations(rewards: Tensor, inputs: AdvantageInputs, size: int) -> tuple[Tensor, Tensor]:
+    """From the mean of each `size` episodes, [groups, size], and how many others one is compared with, [groups, 1].
+
+    An episode without a score gets 0, and is compared with none.
+    """
+    is_scored = ~inputs.scores.isnan().view(-1, size)
+    count = is_scored.sum(dim=1, keepdim=True)
+    # In fp32 the mean of equal rewards can differ from them, and a division by their spread would show it.
+    rewards = rewards.double().view(-1, size).where(is_scored, 0)
+    return (rewards - rewards.sum(dim=1, keepdim=True) / count).where(is_scored, 0), (count - 1).clamp(min=1)
 
 
 def token_rewards(inputs: AdvantageInputs) -> Tensor:

@@ -20,12 +20,12 @@ def set_advantages(groups: Sequence[Group], config: PPOConfig, reward_baseline: 
     """Give it the whole pool, so that the advantages do not depend on how that is cut into batches."""
     batch = EpisodeBatch(groups)
     inputs = _advantage_inputs(batch, config, reward_baseline, kl_coef)
-    if config.has_critic:  # in a group a masked episode's reward still counts, as in TRL
-        inputs = inputs._replace(mask=_learned_mask(batch, config))
     batch.store("advantages", ADVANTAGE_ESTIMATORS[config.advantage].function(inputs))
 
 
 def _is_learned(episode: Episode, config: PPOConfig) -> bool:
+    if config.has_critic and episode.score.isnan().any():  # no reward applied; in a group its advantage is just 0
+        return False
     return not (config.mask_truncated_completions and episode.is_truncated.any())
 
 
@@ -35,10 +35,8 @@ def _learned_actions(row: Group, config: PPOConfig) -> int:
 
 def _learned_mask(batch: EpisodeBatch, config: PPOConfig) -> Tensor:
     """True on the actions that a loss counts, [episodes, tokens]."""
-    if not config.mask_truncated_completions:
-        return batch.mask
-    learned = [[_is_learned(episode, config)] for episode in batch.episodes]
-    return batch.mask & torch.tensor(learned, device=batch.mask.device)
+    learned = [_is_learned(episode, config) for episode in batch.episodes]
+    return batch.mask if all(learned) else batch.mask & torch.tensor(learned, device=batch.mask.device)[:, None]
 
 
 class _PerAction:
@@ -157,9 +155,7 @@ class ValueObjective(_PerAction):
         old_values = inputs.values[batch.mask].to(values.device)
         returns = gae(inputs).returns[batch.mask].to(values.device)
         losses = clipped_value_loss(values, old_values, returns, self.config.cliprange_value)
-        if self.config.mask_truncated_completions:
-            losses = losses.where(_learned_mask(batch, self.config)[batch.mask].to(values.device), 0)
-        return {"loss": losses.sum()}
+        return {"loss": losses.where(inputs.mask[batch.mask].to(values.device), 0).sum()}
 
 
 def _advantage_inputs(batch: EpisodeBatch, config: PPOConfig, baseline: float, kl_coef: float) -> AdvantageInputs:
@@ -168,7 +164,8 @@ def _advantage_inputs(batch: EpisodeBatch, config: PPOConfig, baseline: float, k
         scores=torch.stack([episode.score for episode in batch.episodes]),
         log_ratios=batch.padded("log_probs") - batch.padded("reference_log_probs") if batch.has("log_probs") else zeros,
         values=batch.padded("values") if config.has_critic else zeros,
-        mask=batch.mask,
+        # In a group a masked episode's reward still counts, as in TRL.
+        mask=_learned_mask(batch, config) if config.has_critic else batch.mask,
         group_size=config.group_size,
         reward_baseline=baseline,
         kl_coef=kl_coef,

@@ -1,83 +1,99 @@
-"""The actor's objective on episodes whose masks have holes, against plain Transformers and autograd."""
+"""The actor's objective on episodes whose masks have holes, against the papers on plain Transformers."""
 
 import pytest
 import tiny
 import torch
 import transformers
-from plain_rl import plain_log_probs
+from off_policy import LIMIT, LOSSES, TEMPERATURE, groups_with_holes, our_loss
+from plain_rl import plain_gae, plain_log_probs, plain_mean, plain_token_losses, plain_whitened
 from torch.testing import assert_close
 
 from training import PPOConfig
 from training.models import heads
 from training.models.heads import HeadOutput
-from training.objectives.policy import PolicyObjective, set_advantages
+from training.objectives.policy import PolicyObjective, ValueObjective, set_advantages
 from training.rollout.episodes import Episode, EpisodeBatch, as_episodes, as_tensors
 
 CPU = torch.device("cpu")
-MASKS = [["1100111", "0011"], ["1", "1010100"], ["1" * 20 + "000" + "1" * 25, "010"]]
 
 
-def groups_with_holes(plain):
-    """Off-policy by enough for some ratios to be clipped, and with NaN wherever the mask is off."""
-    torch.manual_seed(0)
-    groups = []
-    for row, masks in enumerate(MASKS):
-        groups.append([])
-        for text in masks:
-            mask = torch.tensor([each == "1" for each in text])
-            episode = Episode(tiny.random_ids(4 + row, row), tiny.random_ids(len(mask), 9 + len(mask)), mask)
-            now = torch.full(mask.shape, torch.nan).masked_scatter(mask, plain_log_probs(plain, episode, 0.8).detach())
-            episode.log_probs, episode.reference_log_probs = now + 0.3 * torch.randn(2, len(mask))
-            episode.score = torch.randn(())
-            episode.sampling_log_probs = episode.log_probs + torch.linspace(-2, 2, len(mask))  # some are truncated
-            groups[-1].append(episode)
-    return groups
+def assert_same_gradients(model, plain):
+    gradients = ([each.grad for each in side.parameters()] for side in (model.transformer, plain))
+    assert_close(*gradients, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("unknown", [None, "sampling_log_probs", "log_probs"])
-@pytest.mark.parametrize("loss_type", ["dapo", "gspo"])
+@pytest.mark.parametrize(
+    ("unknown", "top_p", "masks"), [(None, 1, False), ("sampling_log_probs", 0.7, True), ("log_probs", 0.7, False)]
+)
+@pytest.mark.parametrize("loss_type", LOSSES)
 @pytest.mark.parametrize(
     ("layout", "chunk", "groups_per_pass"), [("llama", 3, 3), ("llama", 8, 1), ("llama", 999, 2), ("bloom", 3, 2)]
 )
-def test_the_loss_and_its_gradient_are_the_plain_ones_however_they_are_cut(
-    unknown, loss_type, layout, chunk, groups_per_pass, model_folder, monkeypatch
+def test_the_loss_and_its_gradient_are_the_papers_however_they_are_cut(
+    unknown, top_p, masks, loss_type, layout, chunk, groups_per_pass, model_folder, monkeypatch
 ):
     monkeypatch.setattr(heads, "rows_per_chunk", lambda _: chunk)
-    config = PPOConfig(advantage="grpo", samples_per_prompt=2, temperature=0.8, loss_type=loss_type, cliprange=0.2)
     plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
-    groups = groups_with_holes(plain)
+    groups, insides = groups_with_holes(plain, top_p)
     terms, weights = [], []
     for group in groups:
         scores = torch.stack([episode.score for episode in group])
-        for episode, advantage in zip(group, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
-            log_probs = plain_log_probs(plain, episode, 0.8)
+        advantages = (scores - scores.mean()) / (1 if loss_type == "dr_grpo" else scores.std() + 1e-4)
+        for episode, advantage in zip(group, advantages, strict=True):
+            log_probs = plain_log_probs(plain, episode, TEMPERATURE, insides.pop(0))
             old = log_probs.detach() if unknown == "log_probs" else episode.log_probs[episode.action_mask]
             sampled = old if unknown == "sampling_log_probs" else episode.sampling_log_probs[episode.action_mask]
             weights.append(torch.minimum(old.exp() / sampled.exp(), torch.tensor(3)))
             if unknown:
                 setattr(episode, unknown, torch.empty(0))
-            log_ratio = log_probs - old
-            ratio = (log_ratio.mean() if loss_type == "gspo" else log_ratio).exp()
             to_reference = episode.reference_log_probs[episode.action_mask] - log_probs
-            kl = log_ratio.exp() * (to_reference.exp() - 1 - to_reference)
-            terms.append(
-                weights[-1] * (0.25 * kl - torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
-            )
-    expected = torch.stack([each.mean() for each in terms]).mean() if loss_type == "gspo" else torch.cat(terms).mean()
+            kl = (log_probs - old).exp() * (to_reference.exp() - 1 - to_reference)
+            losses = 0.25 * kl + plain_token_losses(loss_type, log_probs, old, advantage, *LOSSES[loss_type])
+            terms.append(torch.empty(0) if masks and episode.is_truncated else weights[-1] * losses)
+    expected = plain_mean(loss_type, terms, LIMIT)
     expected.backward()
 
     model = tiny.load_language_model(model_folder(layout))
-    objective = PolicyObjective(config, 0.25, CPU)
-    set_advantages(groups, config, 0, 0.25)
-    passes = [objective.sums(model, groups[at : at + groups_per_pass]) for at in range(0, 3, groups_per_pass)]
-    found = sum(sums["loss"] for sums in passes) / sum(map(objective.count, groups))
-    found.backward()
-    assert_close(found, expected)
-    gradients = ([each.grad for each in side.parameters()] for side in (model.transformer, plain))
-    assert_close(*gradients, atol=1e-5, rtol=1e-4)
-    clipped = sum(sums["clip_fraction"] for sums in passes)
-    assert clipped == 0 if unknown == "log_probs" else 0 < clipped < len(torch.cat(terms))
+    means = our_loss(model, groups, loss_type, groups_per_pass, advantage="grpo", mask_truncated_completions=masks)
+    assert means["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert_same_gradients(model, plain)
+    if unknown == "log_probs":
+        assert (means["clip_fraction"], means["ratio"]) == pytest.approx((0, 1))
+    else:
+        assert 0 < means["clip_fraction"] < 1
     assert (torch.cat(weights) == 3).any() == (unknown != "sampling_log_probs")
+
+
+@pytest.mark.parametrize("loss_type", LOSSES)
+def test_a_critics_advantages_reach_each_action_and_leave_out_masked_and_unscored_episodes(
+    loss_type, model_folder, monkeypatch
+):
+    monkeypatch.setattr(heads, "rows_per_chunk", lambda _: 8)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama"))
+    groups, _ = groups_with_holes(plain, 1)
+    episodes = [episode for group in groups for episode in group]
+    episodes[0].score = torch.tensor(torch.nan)
+    for episode in episodes:
+        episode.values, episode.sampling_log_probs = torch.randn(len(episode.answer)), torch.empty(0)
+    kept = [episode for episode in episodes[1:] if not episode.is_truncated]
+    errors = [
+        plain_gae(e.score, (e.log_probs - e.reference_log_probs)[e.action_mask], e.values[e.action_mask], 0.25, 1, 0.95)
+        for e in kept
+    ]
+    terms = [torch.empty(0)] * (len(episodes) - len(kept))
+    for episode, advantages in zip(kept, plain_whitened(torch.cat(errors)).split(list(map(len, errors))), strict=True):
+        log_probs, old = plain_log_probs(plain, episode, TEMPERATURE), episode.log_probs[episode.action_mask]
+        terms.append(plain_token_losses(loss_type, log_probs, old, advantages, *LOSSES[loss_type]))
+    plain_mean(loss_type, terms, LIMIT).backward()
+    model = tiny.load_language_model(model_folder("llama"))
+    our_loss(model, groups, loss_type, 2, mask_truncated_completions=True)
+    assert_same_gradients(model, plain)
+
+    critic = ValueObjective(PPOConfig(mask_truncated_completions=True), 0, 0.25)
+    values = torch.cat([episode.values[episode.action_mask] for episode in episodes]).requires_grad_()
+    loss = critic.sums(lambda _: values, groups)["loss"] / sum(map(critic.count, groups))
+    assert_close(loss, 0.5 * torch.cat(errors).square().mean())
+    assert torch.autograd.grad(loss, values)[0].count_nonzero() == len(torch.cat(errors))
 
 
 def test_only_the_positions_before_actions_are_computed():

@@ -34,9 +34,9 @@ def shapes_matter(monkeypatch):
     """A tiny model may round alike in any pass, so the pass's size is made to show."""
     log_probs, values = LanguageModel.forward, ScalarModel.forward
 
-    def shaped(model, batch, targets, temperature=1, *rest):
+    def shaped(model, batch, targets, temperature=1, *rest, **options):
         shift = 0 if temperature == 1 else len(batch.input_ids) / 1000  # the self-check's is 1
-        return log_probs(model, batch, targets, temperature + shift, *rest)
+        return log_probs(model, batch, targets, temperature + shift, *rest, **options)
 
     monkeypatch.setattr(LanguageModel, "forward", shaped)
     monkeypatch.setattr(ScalarModel, "forward", lambda model, batch: values(model, batch) + len(batch.input_ids) / 1000)
