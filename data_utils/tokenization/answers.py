@@ -155,7 +155,7 @@ class AnswerRenderer:
                 cue = probes.after(END_MARK, marked, True, prompt.tools)
                 whole = probes.after(END_MARK, (*marked, answer), False, prompt.tools)
         is_exact = whole.startswith(cue)
-        shared = len(cue) if is_exact else _shared_markers(cue, whole)
+        shared = len(cue) if is_exact else shared_markers(cue, whole)
         return self._format.ended(whole[shared:], bool(answer.tool_calls)), is_exact
 
     def _continuing(self, answer: Turn) -> str:
@@ -176,7 +176,7 @@ class AnswerRenderer:
         )
 
 
-def _shared_markers(cue: str, whole: str) -> int:
+def shared_markers(cue: str, whole: str) -> int:
     """The length of their common start, short of a tag that they share only a part of."""
     shared = os.path.commonprefix([cue, whole])  # noqa: RUF071 (text, not paths)
     return shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)

@@ -11,9 +11,9 @@ from itertools import takewhile
 from typing import Any
 
 from data_utils.errors import DataError
-from data_utils.examples.conversation import Turn
+from data_utils.examples.conversation import Tools, Turn
 from data_utils.tokenization.control_tokens import ENDS_OF_TEXT, ControlTokens, pattern_of
-from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Probes, shape_of
+from data_utils.tokenization.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, SYSTEM, Probes, shape_of
 from data_utils.tokenization.templates import Template, TemplateOptions, UnrenderableError, adds_bos
 
 _AS_THE_MODEL_HAS_IT = TemplateOptions()
@@ -21,7 +21,10 @@ _ANY_DAY = datetime(2000, 1, 1)
 
 
 class ChatFormat:
-    """`stop_token` chooses the end of an answer in the marker format. The model has `embedded` tokens' embeddings."""
+    """`stop_token` chooses the end of an answer in the marker format. The model has `embedded` tokens' embeddings.
+
+    With `tools`, every prompt has those in place of its own, and a template that has no place for them is given one.
+    """
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class ChatFormat:
         options: TemplateOptions = _AS_THE_MODEL_HAS_IT,
         stop_token: str | None = None,
         embedded: float = math.inf,
+        tools: Tools = (),
     ) -> None:
         if not tokenizer.is_fast:
             raise DataError(
@@ -45,6 +49,12 @@ class ChatFormat:
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop_token)
         if stop_token not in (None, self.stop_token):
             raise DataError(f"The chat template ends answers with {self.stop_token}, so {stop_token} cannot be used.")
+        self.tools = tools
+        if tools and not (
+            probes.shows_tools and all(each in probes.with_result for each in ("CallProbe", RESULT.content))
+        ):
+            self.template.add_tools(SYSTEM.content in probes.attempt((SYSTEM, QUESTION), True), self.stop_token)
+            self.probes = Probes(self.template)
         self.after_stop = probes.after_answer.partition(self.closing)[2]
         # Plain text has no template, as in pre-training: only these ids around it.
         self.text_opening: list[int] = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
@@ -93,7 +103,8 @@ class ChatFormat:
     @property
     def cache_key(self) -> list[object]:
         """What else decides a row's tokens."""
-        return [self.template.tool_source, list(self.control.stand_ins), min(self.embedded, self.id_limit)]
+        key = [self.template.tool_source, list(self.control.stand_ins), min(self.embedded, self.id_limit)]
+        return [*key, self.tools] if self.tools else key
 
     @property
     def date(self) -> str | None:

@@ -20,6 +20,11 @@ def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
 
 
+def stand_ins_for(tokens: Iterable[str]) -> dict[str, str]:
+    """By token, a text that no template acts on."""
+    return {token: _STAND_IN.format(place) for place, token in enumerate(sorted(tokens))}
+
+
 class ControlTokens:
     """In a row's text each becomes a stand-in, which the template cannot act on and the encoder spells out.
 
@@ -33,7 +38,9 @@ class ControlTokens:
         self.markers = {token for token in candidates if token in named or token in frames}
         # An assistant may write a tool call's own tokens, and a system prompt explain them. A user may not forge them.
         everything = self.markers | {token for token in candidates if added[token].special and token in mentions}
-        self.stand_ins = {token: _STAND_IN.format(place) for place, token in enumerate(sorted(everything))}
+        self.stand_ins = stand_ins_for(everything)
+        # What else a tool's result might forge: any token that is special, or looks like a tag.
+        self.tags = {token for token in added if added[token].special or token[0] + token[-1] in ("<>", "[]")}
         self.special_markers = {token for token in self.markers if added[token].special}
         self._markers = pattern_of(self.markers)
         self._everything = pattern_of(everything)

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -42,10 +42,10 @@ class Tokenized:
 class Encoder:
     """Several threads may share one. It adds no BOS, which the template has written if the model wants one."""
 
-    def __init__(self, chat_format: ChatFormat) -> None:
+    def __init__(self, chat_format: ChatFormat, stand_ins: Mapping[str, str] | None = None) -> None:
         self._format = chat_format
         self._backend = self._own_backend()
-        stand_ins = chat_format.control.stand_ins
+        stand_ins = stand_ins or chat_format.control.stand_ins
         self._backend.add_tokens([AddedToken(text, normalized=False) for text in stand_ins.values()])
         self._spelled_tokens = {
             self._backend.encode(text, add_special_tokens=False).ids[0]: token for token, text in stand_ins.items()

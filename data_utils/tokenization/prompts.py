@@ -40,7 +40,7 @@ class PromptRenderer:
     def __call__(self, example: Example) -> Prompt:
         """Its prompt. One that the data has as a bare text may be rendered already."""
         turns = example.prompt
-        tools = example.tools
+        tools = self.format.tools or example.tools
         if not example.as_messages and turns[-1].role == "user" and self.is_rendered(turns[-1].content):
             if len(turns) > 1 or tools or self.format.template.defaults.system_prompt:
                 raise NoPlaceError(

@@ -17,6 +17,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from data_utils.errors import DataError, did_you_mean, quoted, summary_of
 from data_utils.tokenization.template_file import read_template
+from data_utils.tokenization.tool_template import with_tools
 
 Message = dict[str, Any]
 
@@ -98,9 +99,16 @@ class Template:
             self.source if self.tool_source == self.source else {"default": self.source, "tool_use": self.tool_source}
         )
 
+    def add_tools(self, has_system: bool, stop_token: str) -> None:
+        """For one that has no place for tools. Only dialogues that come with some are written otherwise."""
+        # The marker format ends only its last answer, but a call was sampled with its stop token.
+        bare = with_tools(self.bare, has_system, stop_token if self.has_markers else "")
+        self.tool_source = _with_defaults(bare, self.defaults)
+        self._compiled[1] = _compile_jinja_template(self.tool_source)
+
     def render(self, messages: list[Message], cue: bool, tools: Sequence[Any] = (), **variables: Any) -> str:
         """What `apply_chat_template` gives, with `cue` for its `add_generation_prompt`."""
-        if self.has_markers and cue and not self.defaults.system_prompt:
+        if self.has_markers and cue and not (tools or self.defaults.system_prompt):
             return self._with_markers(messages)
         given = {"messages": messages, "tools": list(tools) or None, "documents": None, "add_generation_prompt": cue}
         try:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from data_utils.examples.conversation import Tools
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.templates import TemplateOptions
 from training.config.data import TemplateSettings
@@ -100,13 +101,12 @@ class ModelSource:
     def score_offset(self) -> float:
         return self._stored.get("score_offset", 0.0)
 
-    def chat_format(self, settings: TemplateSettings | None = None) -> ChatFormat:
+    def chat_format(self, settings: TemplateSettings | None = None, tools: Tools = ()) -> ChatFormat:
         """As the model has it, but for what `settings` say."""
         names = [declared.name for declared in fields(TemplateSettings)] if settings else []
         options = TemplateOptions(**{name: getattr(settings, name) for name in names})
-        return ChatFormat(
-            self.tokenizer, options, embedded=getattr(self.config.get_text_config(), "vocab_size", math.inf)
-        )
+        embedded = getattr(self.config.get_text_config(), "vocab_size", math.inf)
+        return ChatFormat(self.tokenizer, options, embedded=embedded, tools=tools)
 
     def check_length(self, longest: int, flags: str) -> None:
         """Refuse sequences that the model cannot take. `flags` are those that would shorten them."""
