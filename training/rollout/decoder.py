@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +15,22 @@ from training.models.fast.backends import without_kernels_per_shape
 from training.models.fast.decoding import is_worth_kernels, set_up_to_decode
 from training.models.wrappers import LanguageModel
 from training.rollout.cuda_graphs import CudaGraphs, MultiStep
-from training.rollout.kv_cache import CachedAttention, KVCache
+from training.rollout.kv_cache import CachedAttention, KVCache, ResumedAttention
 from training.rollout.protocol import Completion, Request, Sampling
 from training.rollout.sampler import Answer, extend
+from training.rollout.turns import MultiTurnAnswer, turn_by_turn
 
 _KEPT_SHARE = 0.04  # of a GPU's memory; a rollout with a larger cache is long enough to pay for capturing again
+# Replies are taken once so many episodes wait for each that decodes. To take each when it arrives would make the
+# passes, and so half precision's rounding, depend on how long the tools took.
+_PAUSED_PER_LIVE = 3
+
+
+class _Paused(NamedTuple):
+    """An episode that waits for its tools. Its keys and values wait with it, so the slots in use stay one slice."""
+
+    answer: MultiTurnAnswer
+    states: list[Tensor]
 
 
 class Decoder:
@@ -35,7 +48,7 @@ class Decoder:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling, batch_size: int) -> list[Completion]:
         """An answer depends on its own prompt and seed alone."""
-        answers = [Answer(request, sampling) for request in requests]
+        answers = [MultiTurnAnswer(request, sampling) for request in requests]
         if answers:
             model = self._model
             decode = self._decode_packed if model.decodes_packed else self._decode_padded
@@ -46,7 +59,7 @@ class Decoder:
                 decode(answers, sampling, batch_size)
         return [answer.completion() for answer in answers]
 
-    def _decode_packed(self, answers: Sequence[Answer], sampling: Sampling, batch_size: int) -> None:
+    def _decode_packed(self, answers: Sequence[MultiTurnAnswer], sampling: Sampling, batch_size: int) -> None:
         model = self._model
         # Longest first, so that neighbouring slots are of a length.
         waiting = deque(sorted(_by_prompt(answers), key=lambda group: -len(group[0].prompt)))
@@ -56,16 +69,22 @@ class Decoder:
             self._kept = None
         multi_step = self._multi_step(slots, longest, sampling.temperature)
         cache = multi_step.cache if multi_step else KVCache(slots, longest, is_worth_kernels(model))
-        live: list[Answer] = []  # an answer's index here is its slot
-        begun: list[Answer] = []  # those of the last group that found no slot; each has its first token
-        while live or waiting:
-            admitted = _admit(waiting, slots - len(live), model.tokens_per_pass)
-            if multi_step and not admitted:
+        live: list[MultiTurnAnswer] = []  # an answer's index here is its slot
+        begun: list[MultiTurnAnswer] = []  # those of the last group that found no slot; each has its first token
+        paused: deque[_Paused] = deque()
+        while live or waiting or paused:
+            if admitted := _admit(waiting, slots - len(live) - len(paused), model.tokens_per_pass):
+                _one_pass(model, cache, live, admitted, sampling.temperature)
+            elif len(live) < slots and len(paused) >= _PAUSED_PER_LIVE * len(live):
+                while paused and len(live) < slots:
+                    _resume(model, cache, live, paused, sampling.temperature)
+            elif multi_step:
                 multi_step.extend(live, sampling.max_new_tokens, longest)
             else:
-                _one_pass(model, cache, live, admitted, sampling.temperature)
-                begun += [answer for answer in live[slots:] if not answer.finished]
-                del live[slots:]
+                _one_pass(model, cache, live, [], sampling.temperature)
+            paused += _pause(live, cache)
+            begun += [answer for answer in live[slots:] if not answer.finished]
+            del live[slots:]
             _retire_finished(live, begun, cache)
         self._kept = multi_step if cache.nbytes <= _room_to_keep(model.device) and not sampling.dtype else None
 
@@ -76,24 +95,23 @@ class Decoder:
         self._kept = None
         return _new_multi_step(self._model, slots, longest, temperature, self._communicates)
 
-    def _decode_padded(self, answers: Sequence[Answer], sampling: Sampling, batch_size: int) -> None:
+    def _decode_padded(self, answers: Sequence[MultiTurnAnswer], sampling: Sampling, batch_size: int) -> None:
         """For a model that is not packed, or carries a state: its own `generate` and cache, with our sampler."""
+        size = batch_size if self._model.masks_left_padding else 1
+        with self._model.plain_attention():
+            turn_by_turn(answers, size, partial(self._extend_padded, sampling))
+
+    def _extend_padded(self, sampling: Sampling, batch: Sequence[MultiTurnAnswer], tokens: int) -> None:
         model = self._model
-        by_length = sorted(answers, key=lambda answer: len(answer.prompt))
-        batch_size = batch_size if model.masks_left_padding else 1
         stops = list(sampling.stop_ids)
-        config = GenerationConfig(
-            max_new_tokens=sampling.max_new_tokens, do_sample=False, eos_token_id=stops or None, pad_token_id=0
-        )
-        with model.plain_attention(), model.generating_with(config):
-            for start in range(0, len(by_length), batch_size):
-                batch = by_length[start : start + batch_size]
-                input_ids, mask = pad_rows([answer.prompt for answer in batch], fill=0, left=True)
-                model.transformer.generate(
-                    input_ids=input_ids.to(model.device),
-                    attention_mask=mask.to(model.device),
-                    logits_processor=LogitsProcessorList([_ForceSampledTokens(batch, sampling.temperature)]),
-                )
+        config = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=stops or None, pad_token_id=0)
+        input_ids, mask = pad_rows([answer.context for answer in batch], fill=0, left=True)
+        with model.generating_with(config):
+            model.transformer.generate(
+                input_ids=input_ids.to(model.device),
+                attention_mask=mask.to(model.device),
+                logits_processor=LogitsProcessorList([_ForceSampledTokens(batch, sampling.temperature)]),
+            )
 
 
 class _ForceSampledTokens(LogitsProcessor):
@@ -122,12 +140,12 @@ def _room_to_keep(device: torch.device) -> float:
     return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
-def _by_prompt(answers: Sequence[Answer]) -> Iterator[list[Answer]]:
+def _by_prompt(answers: Sequence[MultiTurnAnswer]) -> Iterator[list[MultiTurnAnswer]]:
     """Neighbours that were given the very same prompt, which is then computed once."""
     return (list(same) for _, same in groupby(answers, key=lambda answer: id(answer.prompt)))
 
 
-def _admit(waiting: deque[list[Answer]], free_slots: int, tokens: float) -> list[list[Answer]]:
+def _admit(waiting: deque[list[MultiTurnAnswer]], free_slots: int, tokens: float) -> list[list[MultiTurnAnswer]]:
     """The last group may have more answers than there are slots left."""
     admitted = []
     while waiting and free_slots > 0 and tokens > 0:
@@ -138,7 +156,11 @@ def _admit(waiting: deque[list[Answer]], free_slots: int, tokens: float) -> list
 
 
 def _one_pass(
-    model: LanguageModel, cache: KVCache, live: list[Answer], admitted: Sequence[list[Answer]], temperature: float
+    model: LanguageModel,
+    cache: KVCache,
+    live: list[MultiTurnAnswer],
+    admitted: Sequence[list[MultiTurnAnswer]],
+    temperature: float,
 ) -> None:
     """A token for each live answer, and the first for the admitted ones, which join them even beyond the last slot."""
     prompts = [group[0].prompt for group in admitted]
@@ -157,14 +179,49 @@ def _one_pass(
     extend(live, model.head.logits(hidden if plan.wanted is None else hidden[plan.wanted[sources]]), temperature)
 
 
-def _retire_finished(live: list[Answer], begun: list[Answer], cache: KVCache) -> None:
+def _pause(live: Sequence[MultiTurnAnswer], cache: KVCache) -> Iterator[_Paused]:
+    """Those whose turn has ended with a call. One beyond the last slot has only its prompt cached, in its group's."""
+    for slot, answer in enumerate(live):
+        if answer.finished and answer.ask():
+            source = slot if slot < cache.slots else _slot_with_prompt(live, answer)
+            yield _Paused(answer, cache.copy_out(source, answer.cached_length))
+
+
+def _resume(
+    model: LanguageModel, cache: KVCache, live: list[MultiTurnAnswer], paused: deque[_Paused], temperature: float
+) -> None:
+    """One pass over the replies of the episodes that have waited longest, which gives each its next token."""
+    first = len(live)
+    starts = []
+    pieces = []
+    tokens = 0
+    while paused and len(live) < cache.slots and tokens < model.tokens_per_pass:
+        answer, states = paused.popleft()
+        start = answer.cached_length
+        stop = answer.tokens[-1]
+        if reply := answer.take_reply():
+            cache.copy_in(len(live), states)
+            live.append(answer)
+            starts.append(start)
+            pieces.append(torch.tensor([stop, *reply]))
+            tokens += len(pieces[-1])
+    if pieces:
+        plan = ResumedAttention(cache, first, starts, list(map(len, pieces)), model.device)
+        hidden = model.run_packed(torch.cat(pieces), plan.positions, plan)
+        extend(live[first:], model.head.logits(hidden[plan.wanted]), temperature)
+
+
+def _slot_with_prompt(live: Sequence[Answer], answer: Answer) -> int:
+    return next(slot for slot, other in enumerate(live) if other.prompt is answer.prompt)
+
+
+def _retire_finished(live: list[MultiTurnAnswer], begun: list[MultiTurnAnswer], cache: KVCache) -> None:
     """Fill each gap with a begun answer or the last live one, so that the slots in use stay one slice of the cache."""
     for slot in reversed(range(len(live))):
         if live[slot].finished and begun:
             answer = begun.pop()
             # Some slot still has its prompt, as none is given to another while one of its group waits.
-            source = next(at for at, other in enumerate(live) if other.prompt is answer.prompt)
-            cache.move(source, slot, len(answer.prompt))
+            cache.move(_slot_with_prompt(live, answer), slot, len(answer.prompt))
             live[slot] = answer
         elif live[slot].finished:
             last = live.pop()

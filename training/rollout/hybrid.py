@@ -4,6 +4,8 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +21,7 @@ from training.errors import UserError, first_line
 from training.models.overriding import overriding
 from training.models.wrappers import LanguageModel
 from training.rollout.protocol import NOT_FINITE, Completion, Request, Sampling
+from training.rollout.turns import MultiTurnAnswer, turn_by_turn
 
 logger = logging.getLogger(__name__)
 
@@ -61,18 +64,24 @@ class HybridRollout:
     def generate(self, requests: Sequence[Request], sampling: Sampling, batch_size: int) -> list[Completion]:
         """DeepSpeed returns no log-probs."""
         model = self._model
-        order = sorted(range(len(requests)), key=lambda row: len(requests[row].prompt))
         size = batch_size if model.decodes_packed or model.masks_left_padding else 1
-        answers: dict[int, Tensor] = {}
+        answers = [MultiTurnAnswer(request, sampling) for request in requests]
         with self._generating(model, sampling, self.path):
-            for start in range(0, len(order), size):
-                rows = order[start : start + size]
-                answers |= dict(zip(rows, self._generate([requests[row] for row in rows], sampling), strict=True))
+            turn_by_turn(answers, size, partial(self._extend, sampling))
         if self._settings["release_inference_cache"]:
             self._rollout = None
             gc.collect()
             torch.cuda.empty_cache()
-        return [Completion(answers[row], None) for row in range(len(requests))]
+        return [answer.completion()._replace(log_probs=None) for answer in answers]
+
+    def _extend(self, sampling: Sampling, batch: Sequence[MultiTurnAnswer], tokens: int) -> None:
+        requests = [
+            Request(each.context, (*each.request.seed, len(each.tokens))) if each.tokens else each.request
+            for each in batch
+        ]
+        for answer, turn in zip(batch, self._generate(requests, replace(sampling, max_new_tokens=tokens)), strict=True):
+            for token in turn[: answer.room].tolist():
+                answer.append(token, 0.0)
 
     def _obstacle(self, path: str) -> str | None:
         actor = self._actor

@@ -14,7 +14,7 @@ from training.models.attention import PackedAttention
 from training.models.kernels import native
 from training.models.kernels.build import has_kernels
 from training.models.reach import Reach
-from training.models.row_attention import AttentionRule, additive, explicit_attention
+from training.models.row_attention import AttentionRule, RowAttention, additive, explicit_attention
 
 _CALL_COST = 400  # what one more attention call costs on a CPU, in cached positions that it could have read
 
@@ -47,6 +47,15 @@ class KVCache:
         for layer in self._layers:
             for states in layer:
                 states[target, :, :length] = states[source, :, :length]
+
+    def copy_out(self, slot: int, length: int) -> list[Tensor]:
+        """A slot's first positions: each layer's keys and values, [heads, length, dim]."""
+        return [states[slot, :, :length].clone() for layer in self._layers for states in layer]
+
+    def copy_in(self, slot: int, copied: Sequence[Tensor]) -> None:
+        """The reverse of `copy_out`, into any slot."""
+        for states, own in zip((states for layer in self._layers for states in layer), copied, strict=True):
+            states[slot, :, : own.shape[1]] = own
 
 
 class Span(NamedTuple):
@@ -125,6 +134,35 @@ class CachedAttention:
         """[slots, 1, 1, positions], from the first position that any of the slots sees."""
         keys = torch.arange(max(0, reach.first_seen(span.earliest)), span.width, device=self.slots.device)
         return additive(reach.sees(self.positions[span.slots, None, None, None], keys), dtype)
+
+
+class ResumedAttention:
+    """One pass that gives several tokens to each slot from `first` on, after the `starts` positions that they have."""
+
+    def __init__(
+        self, cache: KVCache, first: int, starts: Sequence[int], lengths: Sequence[int], device: torch.device
+    ) -> None:
+        self._cache = cache
+        self._lengths = list(lengths)
+        self._ends = {
+            slot: start + length for slot, (start, length) in enumerate(zip(starts, lengths, strict=True), first)
+        }
+        self._slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(device)
+        self.positions = torch.cat(list(map(torch.arange, starts, self._ends.values()))).to(device)
+        self.wanted: Tensor | None = (torch.tensor(lengths).cumsum(0) - 1).to(device)
+        self._attention = RowAttention()
+        self._layer = 0
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        keys, values = self._cache.layer(self._layer, key, value)
+        self._layer += 1
+        keys[self._slots, :, self.positions] = key
+        values[self._slots, :, self.positions] = value
+        outputs = []
+        for (slot, end), own in zip(self._ends.items(), query.split(self._lengths), strict=True):
+            seen = (states[slot, None, :, :end] for states in (keys, values))
+            outputs.append(self._attention(own.transpose(0, 1)[None], *seen, rule)[0].transpose(0, 1))
+        return torch.cat(outputs)
 
 
 def _one_token_each(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:

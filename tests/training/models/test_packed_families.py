@@ -107,7 +107,7 @@ def test_the_decoder_gives_the_tokens_of_generate_and_the_log_probs_of_the_plain
     greedy = decoder.generate(REQUESTS, Sampling(8, [], temperature=0), 3)
     sampled = decoder.generate(REQUESTS, Sampling(12, range(0, 400, 8), temperature=0.7), 3)
     plain.generation_config.eos_token_id = None
-    for (prompt, _), best, (answer, log_probs, _) in zip(REQUESTS, greedy, sampled, strict=True):
+    for (prompt, *_), best, (answer, log_probs, *_) in zip(REQUESTS, greedy, sampled, strict=True):
         expected = plain.generate(prompt[None], attention_mask=torch.ones_like(prompt)[None], max_new_tokens=8)
         assert best.tokens.tolist() == expected[0, len(prompt) :].tolist()
         logits = plain(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]

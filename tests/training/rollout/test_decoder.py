@@ -34,7 +34,7 @@ def test_greedy_tokens_equal_generate_before_and_after_a_weight_update(layout, m
         unstopped = tokens(decode(model, Sampling(12, [], temperature=0)))
         stops = [unstopped[0][0], unstopped[3][5]]  # so that rows finish at different times
         options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": stops, "pad_token_id": 0}
-        expected = [plain.generate(prompt[None], **options)[0, len(prompt) :].tolist() for prompt, _ in REQUESTS]
+        expected = [plain.generate(prompt[None], **options)[0, len(prompt) :].tolist() for prompt, *_ in REQUESTS]
         assert tokens(decode(model, Sampling(12, stops, temperature=0))) == expected
         assert len(set(map(len, expected))) > 1
         rounds.append(unstopped)
@@ -53,7 +53,7 @@ def test_returned_log_probs_are_those_of_the_sampled_tokens_at_the_temperature(l
     model = tiny.load_language_model(model_folder(layout))
     model.transformer.generation_config.update(do_sample=True, top_k=1, repetition_penalty=3.0)
     completions = decode(model, Sampling(20, SOME_STOPS, temperature=0.6))
-    for (prompt, _), (answer, log_probs, _) in zip(REQUESTS, completions, strict=True):
+    for (prompt, *_), (answer, log_probs, *_) in zip(REQUESTS, completions, strict=True):
         logits = plain(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
         assert_close(
             log_probs, torch.distributions.Categorical(logits=logits / 0.6).log_prob(answer), atol=1e-5, rtol=0
@@ -69,7 +69,7 @@ def test_an_answer_follows_from_its_seed_and_not_from_its_neighbours(layout, mod
     alone = tokens(decode(model, sampling, 1))
     assert tokens(decode(model, sampling, 3)) == alone
     assert tokens(decode(model, sampling, 16, REQUESTS[::-1])) == alone[::-1]
-    assert tokens(decode(model, sampling, 3, [Request(prompt, (8, *seed)) for prompt, seed in REQUESTS])) != alone
+    assert tokens(decode(model, sampling, 3, [Request(prompt, (8, *seed)) for prompt, seed, _ in REQUESTS])) != alone
     assert decode(model, sampling, 3, []) == []
 
 

@@ -53,7 +53,7 @@ def test_the_hybrid_engine_generates_with_windows_sinks_and_linear_attention(nam
     maker, _ = PPOModels(config).load(config, Placement(start_ranks(), torch.float32, 256, 0, True), 1, Stopwatch())
     plain = architectures.load_plain(name, folder)
     answers = maker.rollout.generate(REQUESTS, Sampling(8, [], temperature=0), 3)
-    for (prompt, _), (answer, *_) in zip(REQUESTS, answers, strict=True):
+    for (prompt, *_), (answer, *_) in zip(REQUESTS, answers, strict=True):
         logits = plain(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
         assert answer.tolist() == logits.argmax(dim=1).tolist()
 
@@ -72,7 +72,7 @@ def test_the_contract(layout, hybrid, make_rollout, model_folder):
         rounds.append(answers(Sampling(8, [], temperature=0)))
         stops = [rounds[-1][0][0], rounds[-1][3][5]]
         options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": stops, "pad_token_id": 0}
-        expected = [plain.generate(prompt[None], **options)[0, len(prompt) :].tolist() for prompt, _ in REQUESTS]
+        expected = [plain.generate(prompt[None], **options)[0, len(prompt) :].tolist() for prompt, *_ in REQUESTS]
         assert answers(Sampling(8, stops, temperature=0)) == expected
         assert len(set(map(len, expected))) > 1
         for parameter in actor.model.parameters():
@@ -85,7 +85,9 @@ def test_the_contract(layout, hybrid, make_rollout, model_folder):
     sampled = answers(sampling)
     assert torch.get_rng_state().equal(state)
     torch.manual_seed(5)
-    assert answers(sampling) == sampled != answers(sampling, [Request(prompt, (8, *seed)) for prompt, seed in REQUESTS])
+    assert (
+        answers(sampling) == sampled != answers(sampling, [Request(prompt, (8, *seed)) for prompt, seed, _ in REQUESTS])
+    )
     assert all(token % 8 for answer in sampled for token in answer[:-1])
     assert all(len(answer) == 20 or answer[-1] % 8 == 0 for answer in sampled)
     assert answers(sampling, []) == []

@@ -122,7 +122,7 @@ def test_a_rounded_copy_samples_nearly_as_the_model_does(name, dtype, model_fold
     completions = decode(model, monkeypatch, sampling=Sampling(10, [], dtype=dtype))
     differences = []
     with torch.no_grad(), model.plain_attention():
-        for (prompt, _), (answer, log_probs, _) in zip(REQUESTS, completions, strict=True):
+        for (prompt, *_), (answer, log_probs, *_) in zip(REQUESTS, completions, strict=True):
             logits = model.transformer(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
             differences.append(logits.log_softmax(1).gather(1, answer[:, None])[:, 0] - log_probs)
     assert 1e-4 < torch.cat(differences).abs().mean() < 0.05
