@@ -91,7 +91,12 @@ def predicting(ids: Tensor, targets: Tensor) -> TokenRow:
     return TokenRow(ids[: int(targets[-1])], targets - 1)
 
 
+def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    """The row indexes as an epoch takes them."""
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
 def epoch_batches(rows: int, batch_size: int, seed: int, epoch: int) -> list[list[int]]:
     """An epoch's global batches. They follow from these four numbers alone, whatever the count of ranks."""
-    order = np.random.default_rng([seed, epoch]).permutation(rows).tolist()
+    order = epoch_order(rows, seed, epoch).tolist()
     return [order[start : start + batch_size] for start in range(0, rows, batch_size)]

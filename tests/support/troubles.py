@@ -29,6 +29,7 @@ from training.trainer.memory import budget
 from training.trainer.rl.learner import PPOLearner
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
+STAGES["grpo"] = "GRPOConfig"
 MOMENTS = {
     "pause": (Checkpointer, "reached"),
     "log": (RunFolder, "log"),

@@ -20,7 +20,7 @@ class _Flag(NamedTuple):
     why_needless: str | None = None
 
 
-_PPO = ("ppo", "train")
+_PPO = ("ppo", "grpo", "train")
 _ALL = ("sft", "reward", "dpo", *_PPO)
 _ALWAYS_STOPS = "every answer ends with the model's own stop token"
 _FLAGS = {

@@ -35,6 +35,7 @@ from training.config.deepspeed_files import bundled_folder
 from training.config.evaluation import DEFAULT_REWARD_MODEL, ChatConfig, EvalConfig, ReportConfig, ScoreConfig
 from training.config.export import ExportConfig
 from training.config.files import full_path
+from training.config.grpo import GRPOConfig
 from training.config.run import RunSettings, SupervisedSettings
 from training.errors import UserError, first_line, see
 from training.evaluation.defaults import eval_settings, model_folder
@@ -215,6 +216,7 @@ COMMANDS = {
     "sft": Command(SFTConfig, _train),
     "reward": Command(RewardConfig, _train),
     "ppo": Command(PPOConfig, _train),
+    "grpo": Command(GRPOConfig, _train),
     "dpo": Command(DPOConfig, _train),
     "prepare": Command(PrepareConfig, _prepare, has_json=True),
     "eval": Command(EvalConfig, _eval, _MODEL, has_json=True),
@@ -262,7 +264,7 @@ def _pointing_to_help() -> Iterator[None]:
 def _next_command(call: Call, config: RunSettings) -> list[str]:
     """The next stage, or `chat` after the last. SFT is the last if it has left no rows to the others."""
     output = Path(config.output_dir)
-    final_models = {"dpo": ".", "ppo": "actor", "train": "ppo/actor"}
+    final_models = {"dpo": ".", "ppo": "actor", "grpo": "actor", "train": "ppo/actor"}
     if (run := saved_run(config.output_dir)) and run.data().get("left_to_other_stages") == 0:
         final_models["sft"] = "."
     in_4bit = ["--load_in_4bit"] if config.load_in_4bit else []

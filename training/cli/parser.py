@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, get_origin
 
@@ -20,6 +20,10 @@ _FROM_TRL = {
     "--lora_r": _AS_PEFT,
     "--lora_target_modules": "Here that is --lora_module_name.",
     "--lora_dropout": "LoRA has no dropout here.",
+}
+_FROM_TRLS_GRPO = {
+    "--per_device_train_batch_size": "Batches count prompts here, not answers: see --per_device_training_batch_size.",
+    "--use_vllm": "Here that is --vllm_server URL.",
 }
 _METAVARS = {int: "N", float: "X", list[float]: "X"}
 
@@ -104,32 +108,35 @@ class _Parser(argparse.ArgumentParser):
                 self.add_argument("positional", nargs=first.nargs, default=None, metavar=first.metavar, help=text)
                 if not first.has_flag:
                     continue
-            self._add_flag(declared)
+            self._add_flag(declared, command.config)
         add_chat_flags(self, name)
 
-    def _add_flag(self, declared: Field[Any]) -> None:
-        flag = f"--{declared.name}"
+    def _add_flag(self, declared: Field[Any], config: type) -> None:
+        others = [other for other, name in getattr(config, "spellings", {}).items() if name == declared.name]
+        add = partial(self.add_argument, *(f"--{name}" for name in (*others, declared.name)), dest=declared.name)
         text = declared.metadata["help"]
         kind = value_type(declared)
-        if kind is bool:
-            self.add_argument(flag, action="store_true", help=text)
-            return
         is_list = get_origin(kind) is list
-        if (default := default_of(declared)) is not None:
+        if (default := default_of(declared)) is not None and kind is not bool:
             text += f" (default: {' '.join(default) if is_list else default})"
+        if declared.name in getattr(config, "unlisted", ()):
+            text = argparse.SUPPRESS
         metavar = "|".join(choices_of(declared)) or _METAVARS.get(kind, "TEXT")
-        if is_list or declared.metadata.get("is_words"):
+        if kind is bool:
+            add(action="store_true", help=text)
+        elif is_list or declared.metadata.get("is_words"):
             # A list flag that is given twice adds to itself: keeping only the last would lose a source in silence.
-            self.add_argument(flag, metavar=metavar, help=text, nargs="+", action="extend")
+            add(metavar=metavar, help=text, nargs="+", action="extend")
         else:
-            self.add_argument(flag, metavar=metavar, help=text)
+            add(metavar=metavar, help=text)
 
     def parse(self, arguments: Sequence[str]) -> Values:
         parsed, unknown = self.parse_known_args(arguments)
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
             known = [option[2:] for option in self._option_string_actions if option.startswith("--")]
-            advice = _FROM_TRL.get(flag) or nearest(flag.lstrip("-"), known, "--")
+            advice = (_FROM_TRL | (_FROM_TRLS_GRPO if "samples_per_prompt" in known else {})).get(flag)
+            advice = advice or nearest(flag.lstrip("-"), known, "--")
             raise UserError(f"{self.prog} has no flag {flag}. {advice}")
         if unknown:
             self.error(f"{unknown[0]!r} belongs to no flag")

@@ -15,8 +15,9 @@ from data_utils.errors import declare_url, is_url
 from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.data import DataSettings, is_example
 from training.config.deepspeed_files import implied_settings
-from training.config.fields import Default, Settings, Values
+from training.config.fields import Default, Settings, Values, under_own_names
 from training.config.files import MODEL_SETTINGS, read_settings
+from training.config.grpo import GRPOConfig
 from training.errors import UserError
 from training.folders.saved_runs import earlier_data, inherited_data, warn_of_other_splits
 
@@ -34,6 +35,7 @@ _EXAMPLE_SETTINGS: dict[type[Settings], Values] = {
     RewardConfig: _EXAMPLE_SUPERVISED,
     DPOConfig: _EXAMPLE_SUPERVISED | {"learning_rate": Default(1e-5)},
     PPOConfig: {**_EXAMPLE_PPO, "per_device_generation_batch_size": 8, "per_device_training_batch_size": 8},
+    GRPOConfig: {**_EXAMPLE_PPO, "samples_per_prompt": 4},
     TrainConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED, **_EXAMPLE_PPO},
     PrepareConfig: _EXAMPLE_MODEL,
 }
@@ -42,14 +44,14 @@ _FREE_TEXT = ("system", "system_prompt")
 
 def given_settings(kind: type, yaml_files: Sequence[Path], flags: Values) -> Values:
     """The flags over the YAML files, of which later ones win. An unknown key is refused."""
-    known = [declared.name for declared in fields(kind)]
+    known = [*(declared.name for declared in fields(kind)), *getattr(kind, "spellings", ())]
     given: Values = {}
     for path in yaml_files:
         values = read_settings(path)
         for name in values:
             if name not in known:
                 raise UserError(f"{path} has the unknown key {name}. {nearest(str(name), known)}")
-        given |= values
+        given |= under_own_names(kind, values)
     return given | flags
 
 
@@ -60,8 +62,9 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: Values) -> Co
         given |= implied_settings(given["deepspeed_config"], kind, flags)
     config = kind(**given)
     models = [name for setting in MODEL_SETTINGS if (name := getattr(config, setting, None))]
-    earlier = earlier_data(models) if kind in (RewardConfig, DPOConfig, PPOConfig) else {}  # these follow a stage
-    given = inherited_data(config, given, earlier, share=2 if kind is PPOConfig else 1) | given
+    follows_a_stage = issubclass(kind, (RewardConfig, DPOConfig, PPOConfig))
+    earlier = earlier_data(models) if follows_a_stage else {}
+    given = inherited_data(config, given, earlier, share=2 if issubclass(kind, PPOConfig) else 1) | given
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")
     if is_example(kind(**given).data_path) and not only_manages_caches:
         logger.info("Using the built-in synthetic example and its settings. --data_path names your own data.")

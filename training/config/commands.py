@@ -2,7 +2,7 @@
 
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from training.algorithms.tables import PREFERENCE_LOSSES
 from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, is_example
@@ -51,6 +51,8 @@ class DPOConfig(_OneModel):
 class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
     """Stage 3: PPO, GRPO or RLOO against a reward model, reward functions or both."""
 
+    command: ClassVar[str] = "ppo"
+
     actor_model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "the policy to start from, and its reference")
     critic_model_name_or_path: str | None = setting(
         None,
@@ -66,12 +68,12 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.critic_model_name_or_path or self.reward_model_name_or_path or self.reward_function):
-            self.critic_model_name_or_path = f"{DEFAULT_OUTPUT}/reward"
+            self._take_default_reward()
         critic_is_reward = self.reward_model_weight and not self.reward_model_name_or_path
         if self.critic_model_name_or_path and not (self.has_critic or critic_is_reward):
             raise UserError(
                 f"--advantage {self.advantage} has no critic, and the reward is another, so the model "
-                f"{self.critic_model_name_or_path} would go unused. Run `d3rlhf ppo` without "
+                f"{self.critic_model_name_or_path} would go unused. Run `d3rlhf {self.command}` without "
                 "--critic_model_name_or_path."
             )
         for name, unset in (("reward_model_weight", (0, 1)), ("offload_reward_model", (False,))):
@@ -90,6 +92,14 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
             raise UserError(
                 "With --only_optimize_lora the actor is its own reference. Leave --offload_reference_model out."
             )
+
+    def _take_default_reward(self) -> None:
+        self.critic_model_name_or_path = f"{DEFAULT_OUTPUT}/reward"
+
+    @property
+    def has_reference(self) -> bool:
+        """Even without a penalty, to show how far the policy has moved."""
+        return True
 
     @property
     def actor_is_own_reference(self) -> bool:

@@ -1,14 +1,15 @@
 """Typed settings. Flags, YAML keys and their checks all come from these declarations."""
 
 import copy
+import functools
 import json
 import math
 import operator
 import os
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any, Literal, Self, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from training.errors import UserError
 
@@ -71,6 +72,9 @@ def choices_of(declared: Field[Any]) -> tuple[str, ...]:
 class Settings:
     """Converts and checks every value, whether it came from a flag, a YAML file or Python."""
 
+    spellings: ClassVar[Mapping[str, str]] = {}  # other names, with the setting that each stands for
+    unlisted: ClassVar[Collection[str]] = ()  # inherited settings that --help leaves out
+
     def __post_init__(self) -> None:
         for declared in fields(self):
             value = getattr(self, declared.name)
@@ -86,6 +90,35 @@ class Settings:
         changed = copy.copy(self)
         vars(changed).update(values)
         return changed
+
+
+Kind = TypeVar("Kind", bound=type[Settings])
+
+
+def also_spelled(spellings: Mapping[str, str]) -> Callable[[Kind], Kind]:
+    """Gives a config other names for some settings: as flags, as YAML keys and as keywords."""
+
+    def decorate(kind: Any) -> Any:
+        construct = kind.__init__
+
+        @functools.wraps(construct)
+        def with_spellings(self: Settings, **values: Any) -> None:
+            construct(self, **under_own_names(kind, values))
+
+        kind.__init__ = with_spellings
+        kind.spellings = spellings
+        return kind
+
+    return decorate
+
+
+def under_own_names(kind: type, values: Values) -> Values:
+    """`values`, with each of the config's other spellings replaced."""
+    spellings = getattr(kind, "spellings", {})
+    for other in values:
+        if other in spellings and spellings[other] in values:
+            raise UserError(f"{other} and {spellings[other]} stand for the same. Give one.")
+    return {spellings.get(name, name): value for name, value in values.items()}
 
 
 def checked(declared: Field[Any], value: Any) -> Any:

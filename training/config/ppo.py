@@ -11,7 +11,8 @@ from training.config.rewards import RewardSettings
 from training.config.roles import ActorCriticSettings
 from training.errors import UserError
 
-_FOR_THE_CRITIC = (
+DynamicSampling = Literal["none", "replace", "skip"]
+FOR_THE_CRITIC = (
     "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
     "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
 )  # fmt: skip
@@ -46,6 +47,9 @@ class PPOSettings(PolicyLossSettings, RewardSettings, RolloutSettings, ActorCrit
         choices=ADVANTAGE_ESTIMATORS,
     )
     samples_per_prompt: int | None = setting(None, "answers to each prompt (default: 1; grpo, rloo: 4)", at_least=1)
+    dynamic_sampling: DynamicSampling = setting(
+        "none", "grpo, rloo: replace groups with equal rewards; or that, and skip the prompts that keep giving them"
+    )
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
     ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
     actor_learning_rate: float = setting(Default(9.65e-6), "the actor's peak learning rate", at_least=0)
@@ -81,10 +85,12 @@ class PPOSettings(PolicyLossSettings, RewardSettings, RolloutSettings, ActorCrit
                 raise UserError(f"--rollout_dtype does not work with --{name}: {reason}. Leave one of them out.")
         if self.scale_rewards and self.advantage != "grpo":
             raise no_effect("scale_rewards", "--advantage grpo")
+        if self.has_critic and self.dynamic_sampling != "none":
+            raise UserError("--dynamic_sampling has no effect with a critic, which learns from equal rewards too.")
         if not self.has_critic:
             if self.samples_per_prompt == 1:
                 raise UserError(f"--advantage {self.advantage} compares answers. Raise --samples_per_prompt above 1.")
-            for name in _FOR_THE_CRITIC:
+            for name in FOR_THE_CRITIC:
                 if getattr(self, name) != getattr(PPOSettings, name):
                     raise UserError(f"--{name} has no effect with --advantage {self.advantage}. Leave it out.")
 

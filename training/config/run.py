@@ -11,6 +11,7 @@ from training.errors import UserError
 
 DEFAULT_OUTPUT = "output"
 TRACKERS = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases", "mlflow": "MLflow"}  # by package
+Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial"]
 
 
 @dataclass(kw_only=True)
@@ -30,9 +31,7 @@ class RunSettings(EngineSettings, DataSettings):
     )
     max_steps: int | None = setting(None, "stop after this many steps (PPO: pool fills)", at_least=1)
     gradient_accumulation_steps: int = setting(1, "batches per optimizer step", at_least=1)
-    lr_scheduler_type: Literal[
-        "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial"
-    ] = setting("cosine", "learning-rate schedule")
+    lr_scheduler_type: Schedule = setting("cosine", "learning-rate schedule")
     num_warmup_steps: int = setting(0, "optimizer steps of linear warm-up", at_least=0)
     adam_beta1: float = setting(0.9, "AdamW's first beta", at_least=0, below=1)
     adam_beta2: float = setting(0.95, "AdamW's second beta", at_least=0, below=1)

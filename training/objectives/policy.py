@@ -160,9 +160,10 @@ class ValueObjective(_PerAction):
 
 def _advantage_inputs(batch: EpisodeBatch, config: PPOConfig, baseline: float, kl_coef: float) -> AdvantageInputs:
     zeros = torch.zeros(batch.mask.shape)
+    has_kl = batch.has("log_probs") and batch.has("reference_log_probs")
     return AdvantageInputs(
         scores=torch.stack([episode.score for episode in batch.episodes]),
-        log_ratios=batch.padded("log_probs") - batch.padded("reference_log_probs") if batch.has("log_probs") else zeros,
+        log_ratios=batch.padded("log_probs") - batch.padded("reference_log_probs") if has_kl else zeros,
         values=batch.padded("values") if config.has_critic else zeros,
         # In a group a masked episode's reward still counts, as in TRL.
         mask=_learned_mask(batch, config) if config.has_critic else batch.mask,

@@ -34,7 +34,7 @@ ROLLOUT_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8}
 class ExperienceMaker:
     config: PPOConfig
     actor: TrainedModel[LanguageModel]
-    reference: Callable[[], AbstractContextManager[LanguageModel]]
+    reference: Callable[[], AbstractContextManager[LanguageModel]] | None
     reward_model: Callable[[], AbstractContextManager[ScalarModel]] | None  # one that reads the actor's token ids
     scorer: Scorer
     rollout: Rollout
@@ -46,7 +46,7 @@ class ExperienceMaker:
     def reference_can_sample(self) -> bool:
         """Not where the rollout is fitted to the actor's own engine or shards."""
         is_sharded = self.config.actor_zero_stage == 3 or self.actor.ranks.tensor_size > 1
-        return not (is_sharded or isinstance(self.rollout, HybridRollout))
+        return self.reference is not None and not (is_sharded or isinstance(self.rollout, HybridRollout))
 
     @property
     def passes_must_match(self) -> bool:
@@ -59,21 +59,28 @@ class ExperienceMaker:
         dtype = ROLLOUT_DTYPES.get(self.config.rollout_dtype)
         return None if dtype == self.actor.model.transformer.dtype else dtype
 
+    def requests(self, rows: Prompts, step: int, size: int, first: int = 0) -> dict[int, Request]:
+        """This replica's share of `size` episodes to each row, by place. The step has had `first` episodes before."""
+        ranks = self.actor.ranks
+        own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
+        return {place: Request(rows[place // size]["prompt"], (self.config.seed, step, first + place)) for place in own}
+
     @torch.no_grad()
-    def collect(self, rows: Prompts, step: int, to_learn: bool = True, by_reference: bool = False) -> list[Episode]:
+    def collect(
+        self, rows: Prompts, step: int, to_learn: bool = True, by_reference: bool = False, first: int = 0
+    ) -> list[Episode]:
         """The episodes of one prompt follow each other. An evaluation has one for each, by the unrounded weights.
 
-        Where passes must match, episodes to learn from have no log-probs yet: only the learner knows their passes.
+        Episodes to learn from may have no log-probs yet: only the learner knows their passes, and which it keeps.
         """
         ranks = self.actor.ranks
         size = self.config.group_size if to_learn else 1
-        own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
-        requests = [Request(rows[place // size]["prompt"], (self.config.seed, step, place)) for place in own]
+        own = self.requests(rows, step, size, first)
         with self.stopwatch.timing("generating"):
-            episodes = self._sample(requests, size, to_learn, by_reference)
+            episodes = self._sample(list(own.values()), size, to_learn, by_reference)
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
-            if not (to_learn and self.passes_must_match):
+            if self.reference and self._needs_log_probs(to_learn):
                 with self.reference() as reference:
                     self._set_log_probs(groups, "reference_log_probs", reference)
             self._set_scores(groups, [rows[place // size] for place in own])
@@ -90,12 +97,17 @@ class ExperienceMaker:
         """Whether it ended by itself, before the limit."""
         return int(episode.answer[-1]) in self.stop_ids
 
+    def _needs_log_probs(self, to_learn: bool) -> bool:
+        """For the KL, where the learner will not take them itself."""
+        is_left_to_learner = to_learn and (self.passes_must_match or self.config.dynamic_sampling != "none")
+        return self.reference is not None and not is_left_to_learner
+
     def _sample(self, requests: Sequence[Request], size: int, to_learn: bool, by_reference: bool) -> list[Episode]:
         config = self.config
         sampling = Sampling(
             config.answer_limit, self.stop_ids, config.temperature, self.rollout_dtype if to_learn else None
         )
-        with self.reference() if by_reference else self.actor.weights.reading() as actor:
+        with self.reference() if by_reference and self.reference else self.actor.weights.reading() as actor:
             slots = config.per_device_generation_batch_size * config.group_size
             self.rollout.set_weights(actor)
             completions = self.rollout.generate(requests, sampling, slots)
@@ -103,7 +115,7 @@ class ExperienceMaker:
             trusted = actor.decodes_packed and not (self.passes_must_match or sampling.dtype)
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
             lacking = [group for group in in_groups(episodes, size) if not all(len(each.log_probs) for each in group)]
-            if not (to_learn and self.passes_must_match):
+            if self._needs_log_probs(to_learn):
                 self._set_log_probs(lacking, "log_probs", actor)
         return episodes
 

@@ -100,6 +100,7 @@ def test_every_setting_is_a_flag_in_help_and_in_the_docs(command, capsys):
     text = capsys.readouterr().out
     docs = (ROOT / "docs" / (f"{command}.md" if command in ("dedup", "export") else "commands.md")).read_text()
     names = {each.name for each in fields(COMMANDS[command].config)} - {"inputs", "run", "folder"}  # positional
+    names -= set(getattr(COMMANDS[command].config, "unlisted", ()))
     assert [name for name in names if f"--{name}" not in text or not re.search(f"`--{name}[` ]", docs)] == []
 
 

@@ -68,9 +68,9 @@ def _headline(stage: Stage) -> Headline:
         notes.append(f"last evaluated at step {steps[-1]:,}")
     if interval := stage.summary.get("accuracy_interval"):
         notes.append("95% interval " + " to ".join(map(percent, interval)))
-    if {"eval_reward_margin", "eval_kl"} <= stage.series.keys():
-        margin, kl = (number(stage.series[name].values[-1]) for name in ("eval_reward_margin", "eval_kl"))
-        notes.append(f"\u00b1{margin} (95%), at a KL of {kl}")
+    if margins := stage.series.get("eval_reward_margin"):
+        kl = f", at a KL of {number(stage.series['eval_kl'].values[-1])}" if "eval_kl" in stage.series else ""
+        notes.append(f"\u00b1{number(margins.values[-1])} (95%){kl}")
     if (best := stage.summary.get("best")) and best["step"] != done:
         notes.append(f"best: {number(best['eval_reward'])} at step {best['step']:,}")
     return Headline(stage.title, measure, style(values[0]) if len(values) > 1 else None, style(values[-1]), notes)

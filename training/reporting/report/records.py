@@ -16,7 +16,7 @@ from training.folders.ownership import is_a_runs_config
 from training.folders.swap import finish_swaps, is_under_way
 
 Record = dict[str, Any]
-_TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "ppo": "PPO"}
+_TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "ppo": "PPO", "grpo": "GRPO"}
 _TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
 
@@ -113,8 +113,9 @@ class Stage:
         self.audit = _record(folder / layout.AUDIT)
         told = (name for name, keys in _TELLING_METRICS.items() if any(key in self.series for key in keys))
         guess = folder_name if folder_name in _TITLES else next(told, "sft")
-        self.name: str = summary.get("stage") or data.get("stage") or guess
-        self.title = _TITLES.get(self.name, self.name)
+        command: str = summary.get("stage") or data.get("stage") or guess
+        self.name = "ppo" if command == "grpo" else command  # the same loop leaves the same records
+        self.title = _TITLES.get(command, command)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What --resume does about a reward function that has changed. That is told by its values, not by its code."""
 
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,10 +31,6 @@ class _EarlierScore(NamedTuple):
 
 def follow_mended_reward(learner: PPOLearner) -> None:
     """Take anew each figure of a resumed run whose answers now score otherwise."""
-
-    def rows_of(step: int) -> Prompts:
-        return [learner.setup.data.train[row] for row in next(itertools.islice(learner.setup.plan, step - 1, None))]
-
     run = learner.run
     held_out = learner.held_out
     scorer = learner.maker.scorer
@@ -45,8 +40,8 @@ def follow_mended_reward(learner: PPOLearner) -> None:
     pool = learner.maker.scored_answers(learner.episodes)
     try:
         samples_differ = not held_out.first_answers and _samples_differ(held_out)
-        first_pool_now = scorer.rescore(learner.first_pool, rows_of(1))
-        pool_now = scorer.rescore(pool, rows_of(run.steps_done + 1)) if pool else []
+        first_pool_now = scorer.rescore(learner.first_pool, learner.prompts_of(1))
+        pool_now = scorer.rescore(pool, learner.prompts_of(run.steps_done + 1)) if pool else []
         first_now = scorer.rescore(held_out.first_answers, held_out.rows)
         best_now = scorer.rescore(best, held_out.rows)
     except UserError as error:

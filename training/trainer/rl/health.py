@@ -22,7 +22,7 @@ class AnswerStats(NamedTuple):
 
     length: int
     stopped: bool
-    kl: float
+    kl: float | None  # None without a reference
     repetition: float
     clipped: bool = False
     entropy: float = 0.0
@@ -31,14 +31,15 @@ class AnswerStats(NamedTuple):
     @classmethod
     def of(cls, episode: Episode, stopped: bool) -> "AnswerStats":
         actions = episode.actions.tolist()
-        return cls(len(actions), stopped, episode.kl, repetition(actions))
+        has_kl = len(episode.log_probs) and len(episode.reference_log_probs)
+        return cls(len(actions), stopped, episode.kl if has_kl else None, repetition(actions))
 
 
 def answer_metrics(stats: Sequence[AnswerStats]) -> dict[str, float]:
     """The means that steps and evaluations log."""
     means = _means(stats)
     names = {"kl": "kl", "answer_length": "length", "eos_rate": "stopped", "repetition": "repetition"}
-    return {metric: means[name] for metric, name in names.items()}
+    return {metric: means[name] for metric, name in names.items() if name in means}
 
 
 def repetition(tokens: Sequence[int]) -> float:
@@ -98,7 +99,7 @@ class HealthMonitor:
                 "clipped-rewards",
                 f"{now['clipped']:.0%} of the rewards are beyond --cliprange_reward, where they all look alike.",
             )
-        if now["kl"] > self._kl_limit:
+        if now.get("kl", 0) > self._kl_limit:
             yield (
                 "runaway-kl",
                 f"KL is {now['kl']:.3g} per answer: the policy is far from its start, where a reward is easy to fool.",
@@ -131,4 +132,5 @@ class HealthMonitor:
 
 
 def _means(stats: Sequence[AnswerStats]) -> dict[str, float]:
-    return {name: fmean(values) for name, values in zip(AnswerStats._fields, zip(*stats, strict=True), strict=True)}
+    columns = zip(AnswerStats._fields, zip(*stats, strict=True), strict=True)
+    return {name: fmean(values) for name, values in columns if None not in values}

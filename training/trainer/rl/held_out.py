@@ -81,7 +81,8 @@ class HeldOut:
             summary["before"] |= self.rewards(self.first_answers)
             change = "{eval_reward:.3g} +/- {eval_reward_margin:.2g}".format
             before, after = (change(**summary[when]) for when in ("before", "after"))
-            logger.info("  held-out reward %s -> %s, KL %.2f per answer", before, after, summary["after"]["eval_kl"])
+            kl = ", KL {eval_kl:.2f} per answer".format(**summary["after"]) if "eval_kl" in summary["after"] else ""
+            logger.info("  held-out reward %s -> %s%s", before, after, kl)
             if self.best:
                 logger.info("  %s is that of step %d, with %.3g", BEST, self.best["step"], self.best["eval_reward"])
         return summary

@@ -1,5 +1,6 @@
 """One step of PPO, GRPO or RLOO: fill the pool with episodes, then learn from it for some epochs."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +22,7 @@ from training.models.wrappers import ScalarModel
 from training.objectives.language import SFTObjective
 from training.objectives.policy import LogProbReader, PolicyObjective, ValueObjective, set_advantages
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
-from training.rewards.scorer import ScoredAnswer, read_answers, write_answers
+from training.rewards.scorer import Prompts, ScoredAnswer, read_answers, write_answers
 from training.rollout.episodes import (
     Episode,
     EpisodeBatch,
@@ -36,6 +37,7 @@ from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
 from training.trainer.rl.health import AnswerStats, HealthMonitor, answer_metrics
 from training.trainer.rl.held_out import HeldOut
+from training.trainer.rl.pool import PoolFiller, equal_share
 from training.trainer.rl.pretraining import text_rows
 from training.trainer.rl.setup import PPOSetup
 from training.trainer.step import (
@@ -71,10 +73,13 @@ class PPOLearner:
         # The first pool's mean score. It is taken off every score, so that their level does not matter.
         self._reward_baseline: float | None = None
         self.first_pool: list[ScoredAnswer] = []
+        self.filler = PoolFiller(self.maker, self.setup.data.train)
+        self._rows: dict[str, list[int]] = {}  # those of the first pool and of the latest, by their steps
         self._value_shift = 0.0
         self._text_blocks_taken = 0
         # The step in progress.
         self.episodes: list[Episode] = []
+        self._sampled: Metrics = {}
         self._updates: list[Metrics] = []
         self._learning_rate = 0.0
         self._repeats_epoch = False
@@ -83,7 +88,8 @@ class PPOLearner:
         """Take step number `step` on the prompts at `indexes`, or the rest of it if the run has resumed inside it."""
         config = self.config
         if not self.episodes:
-            self.episodes = self.maker.collect([self.setup.data.train[index] for index in indexes], step)
+            self.episodes, rows, self._sampled = self.filler.fill(step, indexes)
+            self._rows = {"1": self._rows.get("1", []), str(step): rows}
             self._learning_rate = self.maker.actor.learning_rate
             self._repeats_epoch = self.maker.passes_must_match
             if config.print_answers and step % config.print_answers_interval == 0:
@@ -92,8 +98,7 @@ class PPOLearner:
         batches = self._mini_batches(groups, step)
         # Old numbers come from the passes that the updates will make, where any others would round differently.
         parts = batches[: len(batches) // config.ppo_epochs] if self.maker.passes_must_match else [groups]
-        if not len(self.episodes[0].reference_log_probs):
-            self._set_log_probs(parts, is_on_policy=len(batches) == 1)
+        self._set_log_probs(parts, is_on_policy=len(batches) == 1)
         baseline = self._start_baseline(parts) if self._reward_baseline is None else self._reward_baseline
         critic_means = None
         if self.critic and not len(self.episodes[0].values):
@@ -122,6 +127,9 @@ class PPOLearner:
             "value_shift": self._value_shift,
             "text_blocks": self._text_blocks_taken,
             "pool": len(self.episodes),
+            "rows": self._rows,
+            "sampled": self._sampled,
+            "filler": self.filler.save_state(folder) if self.config.dynamic_sampling != "none" else None,
             "updates": self._updates,
             "learning_rate": self._learning_rate,
             "repeats_epoch": self._repeats_epoch,
@@ -134,12 +142,20 @@ class PPOLearner:
         self._shift_values(state["value_shift"])
         self._text_blocks_taken = state["text_blocks"]
         self.episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"]) if state["pool"] else []
+        self._rows = state.get("rows", {})
+        self._sampled = state.get("sampled", {})
+        if state.get("filler"):
+            self.filler.load_state(folder, state["filler"])
         self._updates = state["updates"]
         self._learning_rate = state["learning_rate"]
         self._repeats_epoch = state.get("repeats_epoch", False)  # release 0.1.0 shuffled every epoch
         self.monitor.restore(state["watch"])
         self.first_pool = read_answers(folder / _FIRST_POOL_FILE)
         self.held_out.first_answers = read_answers(folder / _FIRST_EVALUATION_FILE)
+
+    def prompts_of(self, step: int) -> Prompts:
+        """Those of the first pool, or of the one under way."""
+        return [self.setup.data.train[row] for row in self._rows.get(str(step)) or self._planned(step)]
 
     def take_scores(self, first_pool: list[ScoredAnswer], pool: Sequence[ScoredAnswer]) -> None:
         """Adopt those that a mended reward gives the first pool and the one under way."""
@@ -149,6 +165,11 @@ class PPOLearner:
             episode.score = torch.tensor(answer.score)
             episode.parts = torch.tensor(answer.parts)
         self.monitor.forget_rewards()
+        self.filler.forget_rewards()
+        self._sampled = {name: value for name, value in self._sampled.items() if "reward" not in name}
+
+    def _planned(self, step: int) -> list[int]:
+        return next(itertools.islice(self.setup.plan, step - 1, None))
 
     def _start_baseline(self, parts: Sequence[Sequence[Group]]) -> float:
         """Take it from the first pool, and move the critic to the same level before it learns."""
@@ -170,16 +191,20 @@ class PPOLearner:
             episode.values = episode.values - shift
 
     def _set_log_probs(self, parts: Sequence[Sequence[Group]], is_on_policy: bool) -> None:
-        """The reference's, and the actor's unless its one training pass will give them in time."""
+        """Where they are lacking: the reference's, and the actor's unless its one training pass gives them in time."""
         config = self.config
         actor = self.maker.actor
-        readings: dict[PerToken, Callable[[], AbstractContextManager[Any]]] = {
-            "reference_log_probs": self.maker.reference
-        }
+        readings: dict[PerToken, Callable[[], AbstractContextManager[Any]]] = {}
+        if self.maker.reference:
+            readings["reference_log_probs"] = self.maker.reference
         if not is_on_policy or config.has_kl_in_rewards or config.actor_dropout:
             readings["log_probs"] = actor.weights.reading
         for name, reading in readings.items():
-            self._read(name, actor, reading(), LogProbReader(name, config.temperature), parts)
+            if not self._is_known(name):
+                self._read(name, actor, reading(), LogProbReader(name, config.temperature), parts)
+
+    def _is_known(self, name: PerToken) -> bool:
+        return all(len(getattr(episode, name)) for episode in self.episodes)
 
     def _set_values(
         self, critic: TrainedModel[ScalarModel], parts: Sequence[Sequence[Group]], baseline: float, learns: bool
@@ -232,7 +257,7 @@ class PPOLearner:
         actor = self.maker.actor
         size = config.per_device_training_batch_size
         policy = PolicyObjective(config, self._kl.coefficient, actor.ranks.device)
-        lacks_log_probs = not len(self.episodes[0].log_probs)
+        lacks_log_probs = not self._is_known("log_probs")
         means = policy.per_action(accumulate(actor, policy, rows, size), rows)
         if lacks_log_probs:
             self._share("log_probs", own_passes(actor, policy, rows, size))
@@ -261,6 +286,8 @@ class PPOLearner:
             **{name: fmean(update[name] for update in self._updates) for name in self._updates[0]},
             **self.maker.scorer.means(self.maker.scored_answers(self.episodes)),
             **answer_metrics(stats),
+            **({} if self.critic else equal_share(groups)),
+            **self._sampled,
             **_mismatch(EpisodeBatch(groups)),
             "reward_spread": self._spread([episode.score for episode in self.episodes]),
             "kl_coef": self._kl.coefficient,
@@ -270,7 +297,7 @@ class PPOLearner:
             "skipped": sum(update["skipped"] for update in self._updates),
             "tokens": sum(map(group_tokens, groups)),
         }
-        self._kl.update(metrics["kl"], len(self.episodes))
+        self._kl.update(metrics.get("kl", 0.0), len(self.episodes))
         # A lone answer can be compared only with those of earlier steps.
         constant = self._is_reward_constant() if len(self.episodes) > 1 else metrics["reward"] == baseline
         limit = self.config.cliprange_reward or float("inf")

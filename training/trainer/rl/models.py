@@ -80,7 +80,7 @@ class PPOModels:
     def memory(self) -> RunPlan:
         """For the estimate, once the lengths are filled in. Each trained model may have a frozen copy."""
         config = self._config
-        has_reference = not config.actor_is_own_reference
+        has_reference = config.has_reference and not config.actor_is_own_reference
         models = [self.actor_trainee.plan(self.actor, has_reference, config.offload_reference_model)]
         critic = self.critic
         if critic:
@@ -122,10 +122,11 @@ class PPOModels:
             critic = self._critic_trainee.load("critic", self.critic, self.critic_format, placement, updates)
         if self.critic and not self.critic.score_count:
             logger.info("  the critic starts from %s, with a head of zeros", self.critic.name)
-        if config.actor_is_own_reference:
+        reference: Any = None
+        if config.has_reference and config.actor_is_own_reference:
             logger.info("  reference: the actor without its LoRA")
-            reference: Any = partial(_base_of, actor)
-        else:
+            reference = partial(_base_of, actor)
+        elif config.has_reference:
 
             def load_policy() -> LanguageModel:
                 model = self.actor.load_language_model(placement.dtype)

@@ -73,7 +73,7 @@ class PPOSetup:
         contents = data.fingerprints | models.fingerprints
         contents |= {"--unsupervised_dataset_name": self.text.fingerprint} if self.text else {}
         products = batch_products(config)
-        self.run = StageRun(Phase.PPO.label, config, folder, models.sources, contents, products, batch_replicas, seen)
+        self.run = StageRun(config.command, config, folder, models.sources, contents, products, batch_replicas, seen)
         self.update_size = self.run.batches.sizes[_UPDATE]  # in prompts, over all ranks
         self.plan = StepPlan.of(len(data.train), self.run.batches.sizes[_POOL], config)
         self.pool_answers = self.plan.batch_size * config.group_size
