@@ -87,7 +87,7 @@ def stage_settings(tmp_path_factory, model_folder):
             ppo |= {"unsupervised_dataset_name": str(folder / "text.jsonl"), "unsup_coef": 0.5}
         if stage == "ppo":
             ppo |= {"actor_model_name_or_path": start, "critic_model_name_or_path": model_folder(layout, True)}
-        own = {"sft": supervised, "reward": supervised, "dpo": supervised, "ppo": ppo, "train": supervised | ppo}[stage]
+        own = {"ppo": ppo, "train": supervised | ppo}.get(stage, supervised)
         return {"stage": stage} | common | own
 
     return settings

@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from training.config.commands import DPOConfig, PPOConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.commands import DPOConfig, KTOConfig, PPOConfig, RewardConfig, SFTConfig, TrainConfig
 from training.config.grpo import GRPOConfig
 
 if TYPE_CHECKING:
     from training.stages.dpo import run_dpo
     from training.stages.grpo import run_grpo
+    from training.stages.kto import run_kto
     from training.stages.pipeline import run_pipeline
     from training.stages.ppo import run_ppo
     from training.stages.reward import run_reward
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
 __all__ = [
     "DPOConfig",
     "GRPOConfig",
+    "KTOConfig",
     "PPOConfig",
     "RewardConfig",
     "SFTConfig",
     "TrainConfig",
     "run_dpo",
     "run_grpo",
+    "run_kto",
     "run_pipeline",
     "run_ppo",
     "run_reward",

@@ -41,6 +41,7 @@ _USUAL_NAMES = {
     "text": ["text"],
 }
 ROLES = tuple(_USUAL_NAMES)
+_ROLE_SYNONYMS = {"completion": "chosen", "response": "chosen", "answer": "chosen", "label": "desirable"}
 _OF_A_LONE_ANSWER = ("tool_calls", "reasoning", "desirable", "weight", "is_correct")
 _KNOWN_NAMES = {name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank.split()}
 # These are as likely to be a title or a value as a header.
@@ -100,7 +101,7 @@ class ColumnMapping:
         pairs = [f"{role}={path}" for role, path in given.items()] if isinstance(given, Mapping) else given
         for pair in pairs:
             role, equals, path = pair.partition("=")
-            role = {"completion": "chosen", "response": "chosen", "answer": "chosen"}.get(plain(role), plain(role))
+            role = _ROLE_SYNONYMS.get(plain(role), plain(role))
             is_ignored = role in REFUSED_COLUMNS and not path.strip()
             if not equals or not (role in ROLES or is_ignored):
                 raise DataError(

@@ -81,6 +81,7 @@ class Example(NamedTuple):
     columns: Mapping[str, Any] = {}  # the row's other columns, for reward functions
     as_messages: bool = False  # the row has its dialogue as a list of messages, and not as text
     closed: bool = False  # the prompt ends with a finished answer and a new cue, as some rows of hh-rlhf do
+    label: bool | None = None  # whether a lone answer is desirable, if the row says
 
     @property
     def prefill(self) -> Turn | None:

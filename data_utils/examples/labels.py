@@ -11,15 +11,15 @@ VETO_ROLES = ("weight", "is_correct")
 _ROWS_THAT_SHOW_CLASSES = 4
 
 
-def is_desirable(label: Any, column: str, advice: str | None) -> bool:
-    """An empty label is no objection. Nor is one that is no yes or no, unless there is `advice` for an error."""
+def verdict_of(label: Any, column: str, advice: str | None) -> bool | None:
+    """None for an empty label, and for one that is no yes or no, unless there is `advice` for an error."""
     flag = flag_of(label)
     if flag is None and advice and not is_empty(label):
         raise DataError(
             f"{quoted(column)} should say whether the answer is desirable (true or false, 1 or 0), "
             f"but is {quoted(label)}. {advice}"
         )
-    return flag is not False
+    return flag
 
 
 def is_zero(value: Any) -> bool:
@@ -31,6 +31,15 @@ def as_unwanted(example: Example) -> Example:
     """The label judges the whole row, so none of its answers is trained on."""
     prompt = tuple([turn._replace(wanted=False) if turn.role == "assistant" else turn for turn in example.prompt])
     return example._replace(prompt=prompt, chosen=example.chosen and example.chosen._replace(wanted=False))
+
+
+def unpaired(example: Example) -> list[Example]:
+    """A pair as a desirable and an undesirable answer. A tie has no labels, unless both of its answers are bad."""
+    chosen = example.chosen
+    if not (chosen and example.rejected and example.rejected.text.strip()) or (example.tied and chosen.wanted):
+        return [example]
+    lone = example._replace(rejected=None, tied=False)
+    return [lone._replace(label=not example.tied), lone._replace(chosen=example.rejected, label=False)]
 
 
 def are_verdicts(rows: Sequence[tuple[Any, Any]], is_expected: bool) -> bool:

@@ -9,7 +9,7 @@ from data_utils.examples.answer_columns import ANSWER_ROLES, with_answer_columns
 from data_utils.examples.cells import WRITTEN_MESSAGES, flag_of, is_empty, is_list, plain, text_of, written_messages
 from data_utils.examples.columns import Column, ColumnMapping, Values
 from data_utils.examples.conversation import Dialogue, Example, Turn, within_limit
-from data_utils.examples.labels import VETO_ROLES, are_verdicts, as_unwanted, is_desirable, is_zero
+from data_utils.examples.labels import VETO_ROLES, are_verdicts, as_unwanted, is_zero, verdict_of
 from data_utils.examples.messages import is_message, message_turns, parts_text
 from data_utils.examples.preferences import RANKING_ROLES, Ranked, ranked, without_turn_lists
 from data_utils.examples.prompts import ColumnNames, make_example
@@ -113,12 +113,15 @@ class Shape:
         prompt = self._prompt(values)
         if "messages" in values:
             prompt, chosen = self._without_last_answer(prompt, chosen)
-        is_unwanted = "desirable" in values and not self._is_desirable(values["desirable"])
+        label = self._label(values["desirable"]) if "desirable" in values else None
+        is_unwanted = label is False
         if self._vetoes and any(is_zero(values[role]) for role in self._vetoes):
             is_unwanted = True
+        if "weight" in values and is_zero(values["weight"]):
+            label = None  # the row is to teach nothing, not even what to avoid
         example = make_example(prompt, None if is_unwanted else chosen, rejected, self._labels)
         if is_unwanted:
-            with suppress(DataError):  # no phase needs this answer, so it cannot make the row bad
+            with suppress(DataError):  # only KTO needs this answer, so it cannot make the row bad
                 example = make_example(prompt, chosen, None, self._labels)
         if self._has_answer_columns:
             example = with_answer_columns(example, values, self.roles)
@@ -135,6 +138,8 @@ class Shape:
             example = self._with_tools(example, values)
         if verdict:
             example = _with_verdict(example, verdict)
+        if label is not None:
+            example = example._replace(label=label)
         return as_unwanted(example) if is_unwanted else example
 
     def _without_last_answer(self, messages: Any, chosen: Any) -> tuple[Dialogue, Any]:
@@ -146,9 +151,9 @@ class Shape:
             raise DataError(f"{quoted(self.main)} ends with two messages of the assistant's. Join them")
         return turns[:-1], turns[-1:] if chosen in (None, "") else chosen
 
-    def _is_desirable(self, label: Any) -> bool:
+    def _label(self, cell: Any) -> bool | None:
         advice = "If it is something else, pass --data_columns desirable="
-        return is_desirable(label, self.roles["desirable"].name, advice if self._label_must_be_flag else None)
+        return verdict_of(cell, self.roles["desirable"].name, advice if self._label_must_be_flag else None)
 
     def _with_tools(self, example: Example, values: Values) -> Example:
         """They are in a column, or beside the messages as in OpenAI's preference format."""

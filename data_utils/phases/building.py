@@ -23,6 +23,7 @@ from data_utils.common.progress import with_progress
 from data_utils.dedup.config import without
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Example
+from data_utils.examples.labels import unpaired
 from data_utils.phases import cache, duplicates
 from data_utils.phases.corpus import Corpus, EmptyPhaseError
 from data_utils.phases.phase_dataset import (
@@ -44,7 +45,13 @@ from data_utils.readers.records import BadRow
 from data_utils.sources.base import columns_as_json, hash_of
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.language_modeling import TRAIN_ON, LanguageModelingTokenizer
-from data_utils.tokenization.truncation import PreferenceTokenizer, PromptTokenizer, RowTokenizer, TokenizedRows
+from data_utils.tokenization.truncation import (
+    PreferenceTokenizer,
+    PromptTokenizer,
+    RowTokenizer,
+    TokenizedRows,
+    UnpairedTokenizer,
+)
 
 # Checkpoints hold this, and refuse to resume if it is raised. The cache has a revision of its own for mended rows.
 _TOKENS_REVISION = 3
@@ -116,6 +123,8 @@ def _identity(corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, se
     }
     if corpus.dedup:
         identity["dedup"] = [duplicates.REVISION, corpus.dedup, request.keeps_duplicates]
+    if corpus.unpaired:
+        identity["unpaired"] = True
     if request.keeps_turns:
         identity["turns"] = True
     if request.split.guards_held_out:
@@ -134,7 +143,7 @@ def _open(
     def build(folder: Path) -> cache.Manifest:
         corpus.check_columns()
         selection = PhaseSelection(corpus, request.split, phase, request.eval_fraction, request.keeps_duplicates, seen)
-        figures = _Builder(folder, request, selection, chat_format).build(members)
+        figures = _Builder(folder, request, selection, chat_format, corpus.unpaired).build(members)
         return {"identity": identity, "date": chat_format.date, **figures}
 
     # Rows of any day will do, unless a run goes on that had those of another.
@@ -189,11 +198,14 @@ class _Picked(NamedTuple):
 class _Builder:
     """Writes the files of one phase's cache, and keeps its figures."""
 
-    def __init__(self, folder: Path, request: PhaseRequest, selection: PhaseSelection, chat_format: ChatFormat) -> None:
+    def __init__(
+        self, folder: Path, request: PhaseRequest, selection: PhaseSelection, chat_format: ChatFormat, unpairs: bool
+    ) -> None:
         self._folder = folder
         self._request = request
         self._selection = selection
-        self._tokenize = _tokenizer(request, chat_format)
+        self._unpairs = unpairs
+        self._tokenize = _tokenizer(request, chat_format, unpairs)
         schema = row_schema(request.phase, chat_format.id_limit)
         self._sides = {name: _Side(cache.arrow_file(folder, name), schema, request.phase) for name in cache.SIDES}
         self._examples = 0
@@ -270,7 +282,9 @@ class _Builder:
             standing = None
             if verdicts and request.keeps_duplicates and side == "train":
                 standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
-            yield _Picked(side, example, beside, standing, member.source.place(sample, number + 1, held_out))
+            place = member.source.place(sample, number + 1, held_out)
+            for each in unpaired(example) if self._unpairs else [example]:
+                yield _Picked(side, each, beside, standing, place)
 
     def _write(self, batch: Sequence[_Picked], tokenized: TokenizedRows) -> None:
         for name, side in self._sides.items():
@@ -325,11 +339,11 @@ class _Side:
             self._writer.close()
 
 
-def _tokenizer(request: PhaseRequest, chat_format: ChatFormat) -> RowTokenizer:
+def _tokenizer(request: PhaseRequest, chat_format: ChatFormat, unpairs: bool) -> RowTokenizer:
     if request.phase is Phase.SFT:
         return LanguageModelingTokenizer(chat_format, request.max_length, request.train_on)
     if request.phase is Phase.REWARD:
-        return PreferenceTokenizer(chat_format, request.max_length)
+        return (UnpairedTokenizer if unpairs else PreferenceTokenizer)(chat_format, request.max_length)
     return PromptTokenizer(chat_format, request.max_length)
 
 

@@ -13,7 +13,7 @@ from data_utils.dedup.config import DedupRequest
 from data_utils.errors import DataError, printable
 from data_utils.examples.conversation import Example
 from data_utils.phases.duplicates import Split, Verdicts, find_duplicates
-from data_utils.phases.scan import NEEDS, Member
+from data_utils.phases.scan import Member
 from data_utils.phases.splits import Phase
 from data_utils.readers.files import SPLIT_WORD, split_named_by
 from data_utils.readers.streams import check_encoding
@@ -39,6 +39,7 @@ class Corpus:
     skip_bad_rows: bool = False
     dedup: DedupRequest | None = None
     reload: bool = False  # builds every cache again
+    unpaired: bool = False  # the reward phase's rows are lone answers with labels, of which a pair gives two
 
     def __post_init__(self) -> None:
         self._verdicts: dict[Split, Verdicts] = {}
@@ -67,15 +68,22 @@ class Corpus:
     def why_unusable(self, phase: Phase) -> str | None:
         """None if any row has what the phase needs, whichever share that row falls to."""
         members = self.members(phase)
-        most = {member: member.scan.most_held for member in members if member.scan.most_held is not None}
-        if any(holds >= NEEDS[phase] for holds in most.values()):
+        if any(member.scan.serves(phase, self.unpaired) for member in members):
             return None
-        if not most:
+        readable = [member for member in members if member.scan.serves(Phase.PPO)]
+        if not readable:
             bad_row = next((row for member in members for row in member.scan.bad_rows), None)
             return f"every row is bad. The first is {bad_row}." if bad_row else "the data is empty. Check --data_path."
-        first = next(iter(most))
+        first = readable[0]
         role = "rejected" if phase is Phase.REWARD else "chosen"
         reading = f" ({printable(first.source.name)}: {first.scan.notes[0]})" if first.scan.notes else ""
+        if phase is Phase.REWARD and self.unpaired:
+            return (
+                f"its rows have no label and no rejected answer{reading}. "
+                "Name the column that says good or bad with --data_columns desirable=COLUMN."
+            )
+        if phase is Phase.REWARD and first.scan.serves(phase, unpaired=True):
+            return f"its rows have no rejected answer{reading}. They have labels, which d3rlhf kto trains on."
         return f"its rows have no {role} answer{reading}. Name it with --data_columns {role}=COLUMN, or add other data."
 
     def share_members(self, known: dict[Hashable, Member]) -> None:

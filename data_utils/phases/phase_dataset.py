@@ -28,7 +28,7 @@ STANDINGS = "standings"  # of the training rows among their duplicates, for a sc
 TOKEN_COLUMNS = {Phase.SFT: ["input_ids"], Phase.REWARD: ["shared", "chosen", "rejected"], Phase.PPO: ["prompt"]}
 _OTHER_COLUMNS = {
     Phase.SFT: [("label_spans", pa.list_(pa.int32())), ("branches", pa.list_(pa.list_(pa.int32())))],
-    Phase.REWARD: [],
+    Phase.REWARD: [("prompt_length", pa.int32())],
     Phase.PPO: [("columns", pa.string()), ("dialogue", pa.string())],
 }
 _MOST_GROWTH = 100
@@ -118,8 +118,11 @@ class PhaseDataset(Dataset[dict[str, Any]]):
             sequence = (trunk, *branches)[self._branches[index]]
             return {name: sequence[name] for name in trunk}
         if self.phase is Phase.REWARD:
-            shared, chosen, rejected = map(as_tensor, cells)
+            shared, chosen, rejected = map(as_tensor, cells[:3])
+            if not (len(chosen) and len(rejected)):  # a labelled answer is stored as a pair that lacks one side
+                return {"prompt": shared, "answer": torch.cat([chosen, rejected]), "label": bool(len(chosen))}
             row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
+            row["prompt_length"] = cells[3].as_py()
         else:
             row = {"prompt": as_tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
             if cells[2].is_valid:
@@ -145,6 +148,11 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         """What `DedupSchedule` needs of each row, if the cache has kept its duplicates."""
         columns = cache.read_columns(self.report.folder, STANDINGS)
         return columns if self._order is None else {name: column[self._order] for name, column in columns.items()}
+
+    def labels(self) -> NDArray[np.bool_]:
+        """[rows] of labelled answers, whether each is desirable."""
+        stored = _list_lengths(self._table["chosen"]) > 0
+        return stored if self._order is None else stored[self._order]
 
     def row_tokens(self) -> NDArray[np.int64]:
         """[rows], the tokens of each. What a pair shares counts once."""

@@ -74,7 +74,7 @@ class Holds(IntEnum):
         return cls.ANSWER if example.text or example.has_answer else cls.PROMPT
 
 
-NEEDS = {Phase.SFT: Holds.ANSWER, Phase.REWARD: Holds.PAIR, Phase.PPO: Holds.PROMPT}
+_NEEDS = {Phase.SFT: Holds.ANSWER, Phase.REWARD: Holds.PAIR, Phase.PPO: Holds.PROMPT}
 
 
 class ScannedSplit(NamedTuple):
@@ -83,6 +83,7 @@ class ScannedSplit(NamedTuple):
     keys: Keys  # [rows], by `prompt_key`
     readable: NDArray[np.bool_]  # [rows]
     holds: NDArray[np.uint8]  # [rows]
+    judged: NDArray[np.bool_]  # [rows], whether it has a label or is a pair
     counts: NDArray[np.int64]  # [rows], how many of `hashes` each has; at least one
     hashes: Keys  # every row's `prompt_hashes`, end to end
 
@@ -90,6 +91,10 @@ class ScannedSplit(NamedTuple):
     def prompts(self) -> Keys:
         """[rows], the hash of each whole prompt."""
         return self.hashes[np.cumsum(self.counts) - 1]
+
+    def serves(self, phase: Phase, unpaired: bool) -> NDArray[np.bool_]:
+        """[rows], whether each has what the phase needs."""
+        return self.readable & (self.judged if unpaired and phase is Phase.REWARD else self.holds >= _NEEDS[phase])
 
 
 class Scan(NamedTuple):
@@ -103,11 +108,9 @@ class Scan(NamedTuple):
     def rows(self) -> int:
         return len(self.train.keys) + len(self.held_out.keys) + self.totals
 
-    @property
-    def most_held(self) -> Holds | None:
-        """By any of its rows. None if none can be read."""
-        holds = np.concatenate([split.holds[split.readable] for split in (self.train, self.held_out)])
-        return Holds(holds.max()) if len(holds) else None
+    def serves(self, phase: Phase, unpaired: bool = False) -> bool:
+        """Whether any of its rows has what the phase needs."""
+        return any(split.serves(phase, unpaired).any() for split in (self.train, self.held_out))
 
     def dropped(self, phase: Phase) -> Counter[str]:
         """The rows that never reach the split. Only SFT counts them, so that the phases' counts can be added up."""
@@ -196,6 +199,7 @@ class Member:
         keys = array("Q")
         readable = bytearray()
         holds = bytearray()
+        judged = bytearray()
         counts = array("q")
         hashes = array("Q")
         for _, example in with_progress(self.source.examples(held_out), "reading"):
@@ -211,12 +215,14 @@ class Member:
             else:
                 raise refusal(str(example), about_columns=not keys and "--data_columns" in example.problem)
             readable.append(not isinstance(example, BadRow))
+            judged.append(not isinstance(example, BadRow) and (example.label is not None or holds[-1] == Holds.PAIR))
             counts.append(len(own))
             hashes.extend(own)
         return ScannedSplit(
             np.array(keys, np.uint64),
             np.array(readable, np.bool_),
             np.array(holds, np.uint8),
+            np.array(judged, np.bool_),
             np.array(counts, np.int64),
             np.array(hashes, np.uint64),
         )

@@ -11,7 +11,7 @@ from data_utils.common.key_sets import NO_KEYS, Keys, among, outside, union, wit
 from data_utils.dedup.config import REASONS
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.duplicates import Split, Verdicts
-from data_utils.phases.scan import NEEDS, Holds, Member, ScannedSplit
+from data_utils.phases.scan import Holds, Member, ScannedSplit
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
 
 BAD_ROW = "bad row (--skip_bad_rows)"
@@ -64,6 +64,7 @@ class PhaseSelection:
     ) -> None:
         self.dropped: Counter[str] = Counter()  # by reason, once `samples` has been through
         self._phase = phase
+        self._unpaired = corpus.unpaired
         self._keeps_duplicates = keeps_duplicates
         self._parts = _parts(corpus, phase, split.guards_held_out)
         shared = [part for part in self._parts if not part.member.sft_only]
@@ -106,7 +107,7 @@ class PhaseSelection:
         """The hashes of the training rows' prompts, and of their earlier turns."""
         hashes = []
         for part in self._parts:
-            is_trained = part.having(self._train) & (part.scanned.holds >= NEEDS[self._phase])
+            is_trained = part.having(self._train) & part.scanned.serves(self._phase, self._unpaired)
             hashes.append(part.scanned.hashes[np.repeat(is_trained, part.scanned.counts)])
         return union(*hashes)
 

@@ -13,7 +13,7 @@ from data_utils.common.user_code import raised
 from data_utils.errors import DataError, quoted
 from data_utils.examples.cells import is_empty
 from data_utils.examples.conversation import Example, Turn, with_markers, within_limit
-from data_utils.examples.labels import as_unwanted, is_desirable
+from data_utils.examples.labels import as_unwanted, verdict_of
 from data_utils.examples.messages import UNSUPPORTED_INPUTS
 from data_utils.examples.prompts import ColumnNames, make_example
 from data_utils.examples.tools import tool_schemas, tools_to_list
@@ -88,9 +88,9 @@ class LoaderSource(Source):
             example = example._replace(tools=tools_to_list(tool_schemas(columns.get(name)), example.prompt))
         except DataError as error:
             raise DataError(f"{quoted(name)} {error} (if it is something else, rename it)") from None
-        if example.chosen and not example.rejected and _is_unwanted(columns, example.chosen):
-            example = as_unwanted(example)
-        return within_limit(example)
+        if example.chosen and not example.rejected:
+            example = example._replace(label=_label(columns, example.chosen))
+        return within_limit(as_unwanted(example) if example.label is False else example)
 
     def _answer(self, sample: Any, side: str) -> Any:
         alone = f"get_{side}"
@@ -112,15 +112,15 @@ class LoaderSource(Source):
         return digest.hexdigest()
 
 
-def _is_unwanted(columns: Mapping[str, Any], answer: Turn) -> bool:
+def _label(columns: Mapping[str, Any], answer: Turn) -> bool | None:
     """A getter may have made the answer from a "label", so that counts only where the row is in KTO's form."""
     advice = "If it is something else, rename it"
     if "kto_tag" in columns:
-        return not is_desirable(columns["kto_tag"], "kto_tag", advice)
+        return verdict_of(columns["kto_tag"], "kto_tag", advice)
     label = columns.get("label")
     if "completion" in columns and str(label).strip() != answer.content.strip():
-        return not is_desirable(label, "label", advice)
-    return label is False and ("messages" in columns or "output" in columns)
+        return verdict_of(label, "label", advice)
+    return label if isinstance(label, bool) and ("messages" in columns or "output" in columns) else None
 
 
 def _other_columns(sample: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Examples -> rows of ids: truncates each to the length limit, and counts what is lost.
 
-There is one tokenizer for each type of data set: preference and prompt-only here, and language modelling beside it.
+Each type of data set has a tokenizer: preference, unpaired and prompt-only here, and language modelling beside it.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from data_utils.tokenization.encoder import Encoder, Tokenized
 from data_utils.tokenization.prompts import Prompt, PromptRenderer
 from data_utils.tokenization.templates import NoPlaceError, UnrenderableError
 
-Row = dict[str, list[Any]]
+Row = dict[str, Any]
 NO_ROOM = "no room for the answer within --max_seq_len"
 ANSWER_CUT = "end of answer removed"
 _MEASURED_CHARACTERS = 200_000
@@ -194,7 +194,40 @@ class PreferenceTokenizer(RowTokenizer):
         if fitted.length > self._max_length:
             cuts.add(ANSWER_CUT)
         shared = shared_length(chosen[:-1], rejected[:-1])
-        return [{"shared": context + chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}]
+        sides = {"chosen": chosen[shared:], "rejected": rejected[shared:]}
+        return [{"shared": context + chosen[:shared], **sides, "prompt_length": len(context)}]
+
+
+class UnpairedTokenizer(RowTokenizer):
+    """The same for labelled answers: the prompt is `shared`, and the answer is the `chosen` or the `rejected` side."""
+
+    def _answers(self, example: Example) -> Sequence[Turn]:
+        answer = example.chosen
+        if example.tied:
+            raise DropError("the scores are tied")
+        if answer is None or not self._says_something(answer):
+            raise DropError("no answer")
+        if not answer.wanted and example.label is not False:
+            raise DropError("the answer is marked as unwanted")
+        if example.label is None:
+            raise DropError("no label")
+        return [answer]
+
+    def _add(self, examples: dict[int, Example], result: TokenizedRows) -> None:
+        super()._add(examples, result)
+        for index, row in result.rows:
+            if not examples[index].label:
+                row.update(chosen=[], rejected=row["chosen"])
+
+    def _rows(self, fitted: Fitted, cuts: set[str]) -> list[Row]:
+        context = fitted.context.ids
+        room = self._max_length - len(context)
+        if room <= 0:
+            raise DropError(NO_ROOM)
+        if fitted.length > self._max_length:
+            cuts.add(ANSWER_CUT)
+        # A cut answer gets no stop token: that would teach the model to stop in mid-sentence.
+        return [{"shared": context, "chosen": fitted.answers[0][:room], "rejected": [], "prompt_length": len(context)}]
 
 
 class PromptTokenizer(RowTokenizer):

@@ -30,6 +30,7 @@ from training.trainer.rl.learner import PPOLearner
 
 STAGES = {"sft": "SFTConfig", "reward": "RewardConfig", "ppo": "PPOConfig", "dpo": "DPOConfig", "train": "TrainConfig"}
 STAGES["grpo"] = "GRPOConfig"
+STAGES["kto"] = "KTOConfig"
 MOMENTS = {
     "pause": (Checkpointer, "reached"),
     "log": (RunFolder, "log"),

@@ -1,10 +1,9 @@
-"""Losses per pair or per token. The caller sums them and divides once by the whole step's count."""
+"""Losses per token. The caller sums them and divides once by the whole step's count."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 
 class PolicyInputs(NamedTuple):
@@ -24,20 +23,6 @@ class TokenLosses(NamedTuple):
 
     loss: Tensor
     clipped: Tensor  # where the clip was in force
-
-
-class PreferenceInputs(NamedTuple):
-    """Tensors are [pairs, 2], the chosen answer first. They cover the tokens after a pair's common start."""
-
-    log_probs: Tensor
-    reference_log_probs: Tensor
-    lengths: Tensor
-    beta: float
-
-    @property
-    def rewards(self) -> Tensor:
-        """DPO's implicit rewards."""
-        return self.beta * (self.log_probs - self.reference_log_probs)
 
 
 def clipped_policy_loss(inputs: PolicyInputs) -> TokenLosses:
@@ -72,13 +57,3 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
     """The larger of the squared errors with and without the clip, element by element."""
     clipped = values.clamp(old_values - cliprange, old_values + cliprange)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
-
-
-def pairwise_loss(chosen_scores: Tensor, rejected_scores: Tensor) -> Tensor:
-    """Bradley-Terry: the negative log-probability that the chosen answer wins. All are [pairs]."""
-    return -functional.logsigmoid(chosen_scores - rejected_scores)
-
-
-def dpo_loss(inputs: PreferenceInputs) -> Tensor:
-    """Bradley-Terry on the implicit rewards, [pairs]."""
-    return pairwise_loss(*inputs.rewards.unbind(dim=1))

@@ -43,6 +43,17 @@ class PolicyLoss(Entry):
 
 
 @dataclass(frozen=True)
+class PreferenceLoss(Entry):
+    """With its defaults. `whole_answers` is off where a pair's common start cancels out, and need not be scored."""
+
+    has_reference: bool = True
+    whole_answers: bool = True
+    beta: float = 0.1
+    gamma: float | None = None  # its margin, if it has one
+    learning_rate: float = 1e-6
+
+
+@dataclass(frozen=True)
 class AdvantageEstimator(Entry):
     has_critic: bool = False
     kl_in_loss: bool = False  # otherwise the function takes the KL penalty off the rewards
@@ -60,7 +71,10 @@ POLICY_LOSSES = {
 
 # dpo --loss_type: PreferenceInputs -> [pairs]
 PREFERENCE_LOSSES = {
-    "sigmoid": Entry("training.algorithms.losses:dpo_loss"),
+    "sigmoid": PreferenceLoss("training.algorithms.preferences:dpo_loss", whole_answers=False),
+    "ipo": PreferenceLoss("training.algorithms.preferences:ipo_loss"),
+    "simpo": PreferenceLoss("training.algorithms.preferences:simpo_loss", has_reference=False, beta=2.0, gamma=0.5),
+    "orpo": PreferenceLoss("training.algorithms.preferences:orpo_loss", has_reference=False, learning_rate=8e-6),
 }
 
 # ppo --advantage: AdvantageInputs -> [episodes, tokens]

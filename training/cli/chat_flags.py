@@ -21,7 +21,7 @@ class _Flag(NamedTuple):
 
 
 _PPO = ("ppo", "grpo", "train")
-_ALL = ("sft", "reward", "dpo", *_PPO)
+_ALL = ("sft", "reward", "dpo", "kto", *_PPO)
 _ALWAYS_STOPS = "every answer ends with the model's own stop token"
 _FLAGS = {
     "deepspeed": _Flag(bool, _ALL, "DeepSpeed always runs"),

@@ -25,6 +25,7 @@ from training.cli.settings import refuse_urls, resolve
 from training.config.commands import (
     DPOConfig,
     InitConfig,
+    KTOConfig,
     PPOConfig,
     PrepareConfig,
     RewardConfig,
@@ -218,6 +219,7 @@ COMMANDS = {
     "ppo": Command(PPOConfig, _train),
     "grpo": Command(GRPOConfig, _train),
     "dpo": Command(DPOConfig, _train),
+    "kto": Command(KTOConfig, _train),
     "prepare": Command(PrepareConfig, _prepare, has_json=True),
     "eval": Command(EvalConfig, _eval, _MODEL, has_json=True),
     "score": Command(ScoreConfig, _score, _DATA, has_json=True, prints_results=_prints_rows),
@@ -264,7 +266,7 @@ def _pointing_to_help() -> Iterator[None]:
 def _next_command(call: Call, config: RunSettings) -> list[str]:
     """The next stage, or `chat` after the last. SFT is the last if it has left no rows to the others."""
     output = Path(config.output_dir)
-    final_models = {"dpo": ".", "ppo": "actor", "grpo": "actor", "train": "ppo/actor"}
+    final_models = {"dpo": ".", "kto": ".", "ppo": "actor", "grpo": "actor", "train": "ppo/actor"}
     if (run := saved_run(config.output_dir)) and run.data().get("left_to_other_stages") == 0:
         final_models["sft"] = "."
     in_4bit = ["--load_in_4bit"] if config.load_in_4bit else []

@@ -20,6 +20,7 @@ _FROM_TRL = {
     "--lora_r": _AS_PEFT,
     "--lora_target_modules": "Here that is --lora_module_name.",
     "--lora_dropout": "LoRA has no dropout here.",
+    "--cpo_alpha": "dpo --loss_type simpo is SimPO alone, which TRL has at --cpo_alpha 0.",
 }
 _FROM_TRLS_GRPO = {
     "--per_device_train_batch_size": "Batches count prompts here, not answers: see --per_device_training_batch_size.",

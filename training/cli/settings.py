@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from data_utils.errors import declare_url, is_url
-from training.config.commands import DPOConfig, PPOConfig, PrepareConfig, RewardConfig, SFTConfig, TrainConfig
+from training.config.commands import (
+    DPOConfig,
+    KTOConfig,
+    PPOConfig,
+    PrepareConfig,
+    RewardConfig,
+    SFTConfig,
+    TrainConfig,
+)
 from training.config.data import DataSettings, is_example
 from training.config.deepspeed_files import implied_settings
 from training.config.fields import Default, Settings, Values, under_own_names
@@ -34,6 +42,7 @@ _EXAMPLE_SETTINGS: dict[type[Settings], Values] = {
     SFTConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED},
     RewardConfig: _EXAMPLE_SUPERVISED,
     DPOConfig: _EXAMPLE_SUPERVISED | {"learning_rate": Default(1e-5)},
+    KTOConfig: _EXAMPLE_SUPERVISED | {"learning_rate": Default(1e-5)},
     PPOConfig: {**_EXAMPLE_PPO, "per_device_generation_batch_size": 8, "per_device_training_batch_size": 8},
     GRPOConfig: {**_EXAMPLE_PPO, "samples_per_prompt": 4},
     TrainConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED, **_EXAMPLE_PPO},
@@ -62,7 +71,7 @@ def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: Values) -> Co
         given |= implied_settings(given["deepspeed_config"], kind, flags)
     config = kind(**given)
     models = [name for setting in MODEL_SETTINGS if (name := getattr(config, setting, None))]
-    follows_a_stage = issubclass(kind, (RewardConfig, DPOConfig, PPOConfig))
+    follows_a_stage = issubclass(kind, (RewardConfig, DPOConfig, KTOConfig, PPOConfig))
     earlier = earlier_data(models) if follows_a_stage else {}
     given = inherited_data(config, given, earlier, share=2 if issubclass(kind, PPOConfig) else 1) | given
     only_manages_caches = given.get("list_caches") or given.get("clear_caches")

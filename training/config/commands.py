@@ -13,6 +13,8 @@ from training.config.roles import ModelSettings, Role, check_roles
 from training.config.run import DEFAULT_OUTPUT, RunSettings, SupervisedSettings
 from training.errors import UserError
 
+_OFFLINE_RATE = Default(1e-6)
+
 
 @dataclass(kw_only=True)
 class _OneModel(SupervisedSettings):
@@ -42,9 +44,41 @@ class DPOConfig(_OneModel):
 
     model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "the model to start from, and its reference")
     output_dir: str = setting(f"{DEFAULT_OUTPUT}/dpo", "where the results go")
-    learning_rate: float = setting(Default(1e-6), "peak learning rate", at_least=0)
+    loss_type: str = setting("sigmoid", "the loss; simpo and orpo have no reference", choices=PREFERENCE_LOSSES)
+    learning_rate: float = setting(_OFFLINE_RATE, "peak learning rate; 8e-06 for orpo", at_least=0)
+    beta: float = setting(
+        Default(0.1),
+        "how closely the model is held to its reference; for simpo the rewards' scale, and 2; "
+        "for orpo the odds ratio's weight",
+        above=0,
+    )
+    simpo_gamma: float | None = setting(None, "the margin that simpo asks of a pair (default: 0.5)", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        loss = PREFERENCE_LOSSES[self.loss_type]
+        if isinstance(self.beta, Default):
+            self.beta = loss.beta
+        if self.learning_rate is _OFFLINE_RATE:
+            self.learning_rate = Default(loss.learning_rate)
+        if self.simpo_gamma is None:
+            self.simpo_gamma = loss.gamma
+        elif loss.gamma is None:
+            raise no_effect("simpo_gamma", "--loss_type simpo")
+
+
+@dataclass(kw_only=True)
+class KTOConfig(_OneModel):
+    """Kahneman-Tversky optimisation on answers that are labelled good or bad, in place of stages 2 and 3."""
+
+    model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "the model to start from, and its reference")
+    output_dir: str = setting(f"{DEFAULT_OUTPUT}/kto", "where the results go")
+    learning_rate: float = setting(_OFFLINE_RATE, "peak learning rate", at_least=0)
     beta: float = setting(0.1, "how closely the model is held to its reference", above=0)
-    loss_type: str = setting("sigmoid", "the preference loss", choices=PREFERENCE_LOSSES)
+    desirable_weight: float | None = setting(
+        None, "of the loss on a good answer (default: 1; with neither weight given, what balances the labels)", above=0
+    )
+    undesirable_weight: float | None = setting(None, "the same for a bad answer", above=0)
 
 
 @dataclass(kw_only=True)

@@ -20,7 +20,13 @@ from training.folders.layout import ADAPTER, BEST, BEST_RECORD, IDENTITY, SUMMAR
 from training.folders.saved_runs import SavedRun, saved_run
 from training.models.loading import ModelSource
 
-_TITLES = {"sft": "Supervised fine-tuning", "reward": "Reward modelling", "dpo": "DPO", "gae": "PPO"}
+_TITLES = {
+    "sft": "Supervised fine-tuning",
+    "reward": "Reward modelling",
+    "sigmoid": "DPO",
+    "simpo": "SimPO",
+    "gae": "PPO",
+}
 # They say where and how fast a run worked, or have their own place on the card.
 _UNLISTED = re.compile(
     r"^(save|print|offload|enable_(?!ema)|ds_|deepspeed|release|unpin|allow|eval_interval|dataset_module|reward_function$)"
@@ -143,6 +149,8 @@ def _stage(run: SavedRun, kept: str) -> Stage:
     summary = json_object(run.folder / SUMMARY)
     settings = _settings_in_effect(run)
     method = settings.get("advantage") or summary["stage"]
+    if method == "dpo":
+        method = settings.get("loss_type", "sigmoid")
     stage = Stage(_TITLES.get(method, method.upper()), summary.get("steps"))
     stage.data = _rows_by_source(run)
     stage.hub_datasets = _hub_datasets(settings)

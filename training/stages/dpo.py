@@ -1,19 +1,17 @@
-"""Direct preference optimisation, on the reward phase's pairs."""
+"""Direct preference optimisation and its kin, on the reward phase's pairs."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from data_utils.phases.splits import Phase
+from training.algorithms.tables import PREFERENCE_LOSSES
 from training.config.commands import DPOConfig
 from training.engine.rendezvous import all_ranks_or_none
 from training.engine.trained_model import TrainedModel
 from training.models.wrappers import LanguageModel
-from training.objectives.preference import DPOObjective, Pair
-from training.stages.supervised import SupervisedStage
-from training.trainer.reference_cache import Batch, reference_log_probs
+from training.objectives.preference import DPOObjective
+from training.stages.supervised import Row, SupervisedStage
 
 logger = logging.getLogger(__name__)
 
@@ -24,35 +22,28 @@ def run_dpo(config: DPOConfig) -> dict[str, Any]:
     stage = SupervisedStage(config, Phase.REWARD, None, label="dpo")
     if stage.run.finished:
         return stage.run.finished
-    objective = DPOObjective(config.beta, stage.max_length, config.loss_type)
-    train = stage.data.train
+    objective = DPOObjective(config.beta, stage.max_length, config.loss_type, config.simpo_gamma or 0.0)
+    has_reference = PREFERENCE_LOSSES[config.loss_type].has_reference
     trained = stage.load("model")
-    reference = _read_reference(stage, trained, objective)
+    row_at = _with_reference(stage, trained, objective) if has_reference else None
     with stage.run.running({"model": trained}):
-        summary = stage.fit(trained, objective, row_at=lambda index: train[index] | {"reference": reference[index]})
+        summary = stage.fit(trained, objective, row_at=row_at)
         if after := summary["after"]:
+            before = summary["before"]
+            outcome = "gained more" if has_reference else "is likelier per token"
             logger.info(
-                f"  on {len(stage.eval_rows)} held-out pairs the chosen answer gained more in "
-                f"{after['eval_accuracy']:.1%}; loss {summary['before']['eval_loss']:.3f} -> {after['eval_loss']:.3f}"
+                f"  on {len(stage.eval_rows)} held-out pairs the chosen answer {outcome} in "
+                f"{after['eval_accuracy']:.1%}; loss {before['eval_loss']:.3f} -> {after['eval_loss']:.3f}"
             )
         stage.finish(trained, summary)
     return summary
 
 
-def _read_reference(stage: SupervisedStage, model: TrainedModel[LanguageModel], objective: DPOObjective) -> Tensor:
-    """[training rows, 2], and NaN for a row that no step takes. The held-out rows are given theirs."""
-    used = sorted({index for rows in stage.plan for index in rows})
-
-    def row_at(place: int) -> Pair:
-        return stage.data.train[used[place]] if place < len(used) else stage.eval_rows[place - len(used)]
-
-    places = {index: place for place, index in enumerate(used)}
-    batches = [Batch([places[index] for index in rows], is_trained=True) for rows in stage.plan]
-    if stage.eval_rows:
-        batches.append(Batch(list(range(len(used), len(used) + len(stage.eval_rows))), is_trained=False))
-    values = reference_log_probs(batches, row_at, objective, model, stage.source, stage.config)
-    for row, value in zip(stage.eval_rows, values[len(used) :], strict=True):
-        row["reference"] = value
-    reference = torch.full((len(stage.data.train), 2), torch.nan)
-    reference[used] = values[: len(used)]
-    return reference
+def _with_reference(
+    stage: SupervisedStage, model: TrainedModel[LanguageModel], objective: DPOObjective
+) -> Callable[[int], Row]:
+    """Gives the held-out rows their reference log-probs, and returns what reads a training row with its own."""
+    reference = stage.reference_log_probs(model, objective, stage.row_at)
+    for row, values in zip(stage.eval_rows, reference[len(stage.data.train) :], strict=True):
+        row["reference"] = values
+    return lambda index: stage.row_at(index) | {"reference": reference[index]}

@@ -1,10 +1,13 @@
-"""The wiring that SFT, the reward stage and DPO share."""
+"""The wiring that SFT, the reward stage, DPO and KTO share."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from data_utils.phases.dedup_schedule import DedupSchedule
 from data_utils.phases.splits import Phase
@@ -14,6 +17,7 @@ from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
+from training.objectives.preference import AnswerObjective
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import open_corpus
 from training.trainer.loop import Metrics, StepPlan
@@ -21,6 +25,7 @@ from training.trainer.memory.budget import length_that_fits
 from training.trainer.memory.estimate import RunPlan
 from training.trainer.memory.plans import largest_pass, run_plan
 from training.trainer.ordering import reordered
+from training.trainer.reference_cache import Batch, reference_log_probs
 from training.trainer.stage_run import StageRun
 from training.trainer.step import Objective, measure, optimizer_step
 from training.trainer.trainee import Trainee
@@ -55,7 +60,7 @@ class SupervisedStage:
         self.data = rows_within(config.max_seq_len or source.context)
 
         def one_row(length: int) -> RunPlan:
-            return replace(self._memory, pass_tokens=length * (1 if phase is Phase.SFT else 2))
+            return replace(self._memory, pass_tokens=length * (1 if phase is Phase.SFT or corpus.unpaired else 2))
 
         if not (config.max_seq_len or resumed) and (fitting := length_that_fits(config, self.data.longest, one_row)):
             config = replace(config, max_seq_len=fitting)  # so that --resume keeps it on any machine
@@ -79,14 +84,46 @@ class SupervisedStage:
         probes = None if self.config.data_order == "random" else self.config.data_order
         return replace(run_plan(self.config, [self._trainee.plan(self.source)]), probes=probes)
 
-    def load(self, name: str) -> TrainedModel[Any]:
-        """The model with its starting weights. Only `run.running` puts a checkpoint's in their place."""
+    def load(self, name: str, longest: int | None = None) -> TrainedModel[Any]:
+        """The model with its starting weights. Only `run.running` puts a checkpoint's in their place.
+
+        `longest` is for a stage that gives it longer sequences than its rows.
+        """
         run = self.run
         size = self.config.per_device_train_batch_size
         tokens = largest_pass(self.data.train.row_tokens(), self.plan, size, run.ranks.replicas, run.tokens_per_pass)
         memory = replace(self._memory, pass_tokens=tokens)
-        placement = run.placement(memory, self.data.longest, "--per_device_train_batch_size")
+        placement = run.placement(memory, longest or self.data.longest, "--per_device_train_batch_size")
         return self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
+
+    def reference_log_probs(
+        self,
+        model: TrainedModel[Any],
+        objective: AnswerObjective,
+        row_at: Callable[[int], Row],
+        is_trained: bool = True,
+    ) -> Tensor:
+        """[training rows + held-out rows, sides], and NaN for a row that no step takes.
+
+        `row_at` counts in that order. `is_trained` is false if a step only measures these rows.
+        """
+        count = len(self.data.train)
+        held_out = list(range(count, count + len(self.eval_rows)))
+        used = sorted({index for rows in self.plan for index in rows}) + held_out
+        places = {index: place for place, index in enumerate(used)}
+        batches = [Batch([places[index] for index in rows], is_trained) for rows in self.plan]
+        if held_out:
+            batches.append(Batch([places[index] for index in held_out], is_trained=False))
+        values = torch.full((count + len(held_out), len(objective.sides)), torch.nan)
+        values[used] = reference_log_probs(
+            batches, lambda place: row_at(used[place]), objective, model, self.source, self.config, self.max_length
+        )
+        return values
+
+    def row_at(self, index: int) -> Row:
+        """The training rows come first, and then those that are evaluated."""
+        train = self.data.train
+        return train[index] if index < len(train) else self.eval_rows[index - len(train)]
 
     def fit(
         self,
@@ -94,16 +131,18 @@ class SupervisedStage:
         objective: Objective[Row],
         evaluate: Callable[[], Metrics] | None = None,
         row_at: Callable[[int], Row] | None = None,
+        take_step: Callable[[list[Row]], Metrics] | None = None,
     ) -> dict[str, Any]:
-        """Take the steps that are left, and return the summary."""
+        """Take the steps that are left, and return the summary. `take_step` stands in for the plain optimizer step."""
+        size = self.config.per_device_train_batch_size
 
         def rows_of(indexes: list[int]) -> list[Row]:
-            return [row_at(index) if row_at else self.data.train[index] for index in indexes]
+            return list(map(row_at or self.row_at, indexes))
 
         def train(step: int, indexes: list[int]) -> Metrics:
             rows = rows_of(indexes)
             learning_rate = model.learning_rate
-            means = optimizer_step(model, objective, rows, self.config.per_device_train_batch_size)
+            means = take_step(rows) if take_step else optimizer_step(model, objective, rows, size)
             return {**means, "tokens": sum(map(objective.tokens, rows)), "learning_rate": learning_rate}
 
         run = self.run

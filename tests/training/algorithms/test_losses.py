@@ -6,7 +6,8 @@ from torch import tensor
 from torch.testing import assert_close
 
 from training.algorithms.kl import KLController
-from training.algorithms.losses import PolicyInputs, clipped_policy_loss, clipped_value_loss, pairwise_loss
+from training.algorithms.losses import PolicyInputs, clipped_policy_loss, clipped_value_loss
+from training.algorithms.preferences import pairwise_loss
 from training.algorithms.tables import POLICY_LOSSES
 
 

@@ -2,15 +2,19 @@ import json
 import logging
 import math
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from runs import assert_equal_but_for_rounding, assert_identical, flags, metrics, steps
 from troubles import start
 
 from data_utils.phases.cache import list_caches
+from training import DPOConfig
 from training.cli import main
+from training.errors import UserError
 from training.models.loading import ModelSource
 from training.objectives.preference import DPOObjective
 
@@ -46,13 +50,13 @@ def test_a_resumed_run_keeps_the_starting_model_as_reference_without_its_cache(s
 
 def test_the_reference_pass_runs_on_the_back_ends_of_training(stage_settings, monkeypatch):
     back_ends = {True: set(), False: set()}
-    per_token = DPOObjective._per_token
+    log_probs = DPOObjective.log_probs
 
     def recording(*given):
         back_ends[torch.is_grad_enabled()].add((torch.backends.mkldnn.enabled, torch.backends.cuda.cudnn_sdp_enabled()))
-        return per_token(*given)
+        return log_probs(*given)
 
-    monkeypatch.setattr(DPOObjective, "_per_token", recording)
+    monkeypatch.setattr(DPOObjective, "log_probs", recording)
     settings = {"data_output_path": "cache", "max_steps": 1, "eval_fraction": 0}
     start(**stage_settings("dpo") | settings, output_dir="run")
     assert back_ends[False] == back_ends[True] != set()
@@ -63,6 +67,29 @@ def test_the_result_does_not_depend_on_how_a_step_is_cut(stage_settings):
     cut = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "zero_stage": 3}
     start(**stage_settings("dpo") | cut, output_dir="cut")
     assert_equal_but_for_rounding("cut", "whole")
+
+
+def test_only_a_loss_with_a_reference_computes_one_and_ipos_is_not_dpos(stage_settings):
+    settings = stage_settings("dpo") | {"data_output_path": "cache", "max_steps": 1, "data_split": "0,1,0"}
+    alike = [row | {side: f" cat{row[side]}" for side in ("chosen", "rejected")} for row in tiny.pairs(8)]
+    settings["data_path"] = tiny.write_rows(Path("alike.jsonl"), alike)
+    for name, caches in (("simpo", 0), ("orpo", 0), ("sigmoid", 1), ("ipo", 2)):
+        start(**settings, loss_type=name, output_dir=name)
+        assert len(list(Path("cache").glob("reference-*"))) == caches
+    assert steps("ipo")[0]["loss"] == pytest.approx(25, abs=1e-3)
+
+
+def test_each_loss_has_its_own_defaults():
+    def values(name, **given):
+        config = replace(DPOConfig(loss_type=name, **given))
+        return config.beta, config.simpo_gamma, config.learning_rate
+
+    assert values("sigmoid") == values("ipo") == (0.1, None, 1e-6)
+    assert (values("simpo"), values("orpo")) == ((2, 0.5, 1e-6), (0.1, None, 8e-6))
+    assert values("simpo", beta=0.1, simpo_gamma=0) == (0.1, 0, 1e-6)
+    assert values("orpo", learning_rate=1e-6)[2] == 1e-6
+    with pytest.raises(UserError, match="--simpo_gamma has no effect without --loss_type simpo"):
+        values("orpo", simpo_gamma=0.5)
 
 
 def test_the_command_follows_on_from_sft(model_folder, data_file, capsys):

@@ -21,6 +21,7 @@ _TITLES = {
     "prompts_skipped": "Prompts skipped before generation",
     "loss": "Loss",
     "accuracy": "Share of pairs ranked right",
+    "pair_accuracy": "The same, among answers to one prompt",
     "margin": "Margin of chosen over rejected",
     "chosen_reward": "Implicit reward of chosen",
     "rejected_reward": "Implicit reward of rejected",

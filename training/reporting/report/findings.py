@@ -11,6 +11,7 @@ _HEADLINES = {
     "sft": ("eval_perplexity", "held-out perplexity"),
     "reward": ("eval_accuracy", "held-out accuracy"),
     "dpo": ("eval_accuracy", "held-out accuracy"),
+    "kto": ("eval_accuracy", "held-out accuracy"),
     "ppo": ("eval_reward", "held-out reward"),
 }
 _NO_FIGURE = "\u2013"

@@ -16,7 +16,7 @@ from training.folders.ownership import is_a_runs_config
 from training.folders.swap import finish_swaps, is_under_way
 
 Record = dict[str, Any]
-_TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "ppo": "PPO", "grpo": "GRPO"}
+_TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "kto": "KTO", "ppo": "PPO", "grpo": "GRPO"}
 _TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
 

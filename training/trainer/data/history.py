@@ -30,6 +30,7 @@ _SHARE_OF_SAME_DATA = 0.05
 _DEFAULT_SPLITS = {
     "reward": (PIPELINE_SPLIT, "0,6,4"),
     "dpo": ("2,8,0", "0,1,0"),
+    "kto": ("2,8,0", "0,1,0"),
     "ppo": (PIPELINE_SPLIT, "0,0,1"),
 }
 _WITHOUT_REWARD_STAGE = "2,0,8"

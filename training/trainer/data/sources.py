@@ -11,7 +11,7 @@ from data_utils.phases.cache import cache_folder
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.splits import parse_split
 from data_utils.sources.base import SourceOptions
-from training.config.commands import PPOConfig
+from training.config.commands import KTOConfig, PPOConfig
 from training.config.data import DataSettings
 from training.folders.saved_runs import trust_dataset_module
 
@@ -40,6 +40,7 @@ def corpus_of(settings: DataSettings) -> Corpus:
         settings.data_weights,
         settings.skip_bad_rows,
         settings.dedup_request(),
+        unpaired=isinstance(settings, KTOConfig),
     )
 
 
