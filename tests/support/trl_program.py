@@ -33,10 +33,9 @@ for name, (kind, settings, own) in (runs | {"rloo": (trl.RLOOTrainer, trl.RLOOCo
     found[name] = list(trainer._logs["advantages"])
 
 for name, case in job["losses"].items():
-    config = trl.GRPOConfig(**common, **sizes, **case["settings"], disable_dropout=True)
-    trainer = trl.GRPOTrainer(job["model"], given, args=config, train_dataset=prompts)
-    trainer.current_gradient_accumulation_steps = 1
-    loss = trainer.compute_loss(trainer.model.train(), load_file(case["inputs"]))
+    config = trl.GRPOConfig(**common, **sizes, **case["settings"])
+    trainer = trl.GRPOTrainer(case["model"], given, args=config, train_dataset=prompts)
+    loss = trainer.compute_loss(trainer.model.eval(), load_file(case["inputs"]))  # no dropout
     loss.backward()
     found[f"loss/{name}"] = loss.item()
     save_file({key: each.grad for key, each in trainer.model.named_parameters()}, f"{name}.safetensors")

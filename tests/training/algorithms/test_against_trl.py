@@ -24,12 +24,13 @@ REWARDS = [[0.0, 1.0, 1.0, 0.0], [2.5, -1.0, 0.25, 7.0], [3.0, 3.0, 3.0, 3.0], [
 REWARDS += [[1.0, None, 4.0, 2.0], [None, None, 5.0, None], [None] * 4]
 DPO = {"beta": 0.3, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_steps": 4}
 DPO |= {"per_device_train_batch_size": len(ROWS)}
+LAYOUT = "llama"  # TRL pads prompts on the left, which shifts GPT-2's absolute positions
 # Each loss alone, and with top-p and truncated episodes masked.
 CASES = {f"{name}-{top_p}": (name, top_p) for name in LOSSES for top_p in (1, 0.7)}
 
 
 def pool(model_folder, top_p):
-    groups, insides = groups_with_holes(transformers.AutoModelForCausalLM.from_pretrained(model_folder("gpt2")), top_p)
+    groups, insides = groups_with_holes(transformers.AutoModelForCausalLM.from_pretrained(model_folder(LAYOUT)), top_p)
     for group in groups:
         for episode in group:
             episode.sampling_log_probs = torch.empty(0)
@@ -78,7 +79,7 @@ def trl(folder, model_folder):
         settings |= {"loss_type": name, "beta": 0.25, "temperature": TEMPERATURE, "max_completion_length": LIMIT}
         if name == "gspo":
             settings |= {"loss_type": "grpo", "importance_sampling_level": "sequence"}
-        job["losses"][case] = {"settings": settings, "inputs": f"{case}.inputs"}
+        job["losses"][case] = {"model": model_folder(LAYOUT), "settings": settings, "inputs": f"{case}.inputs"}
     (folder / "job.json").write_text(json.dumps(job))
     command = [sys.executable, Path(__file__).parents[2] / "support/trl_program.py", "job.json", "found.json"]
     run(command, folder, timeout=600)
@@ -105,7 +106,7 @@ def test_the_advantages_are_trls(name, trl):
 def test_the_policy_losses_and_their_gradients_are_trls(case, trl, folder, model_folder, monkeypatch):
     monkeypatch.setattr(heads, "rows_per_chunk", lambda _: 8)
     name, top_p = CASES[case]
-    model = tiny.load_language_model(model_folder("gpt2"))
+    model = tiny.load_language_model(model_folder(LAYOUT))
     settings = {"advantage": "grpo", "scale_rewards": False, "mask_truncated_completions": top_p < 1}
     means = our_loss(model, pool(model_folder, top_p)[0], name, 2, **settings)
     assert means["loss"] == pytest.approx(trl[f"loss/{case}"], abs=1e-5)
