@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import islice
 from typing import Literal
 
 import torch
@@ -108,6 +109,12 @@ class EpisodeBatch:
         """The tokens that the sampler could choose at the positions of `packed`, unless it could choose any."""
         nuclei = [episode.nuclei for episode in self.episodes]
         return KnownNuclei(torch.cat(nuclei)) if any(map(len, nuclei)) else None
+
+    def store_nuclei(self, nuclei: Sequence[Tensor]) -> None:
+        """Set every episode's from one for each position of `packed`."""
+        following = iter(nuclei)
+        for episode in self.episodes:
+            episode.nuclei = torch.cat(list(islice(following, len(episode.actions))))
 
     def spread(self, per_action: Tensor) -> Tensor:
         """[actions] -> [episodes, tokens], with 0 where the mask is off. It keeps the gradient."""

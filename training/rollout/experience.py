@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from data_utils.batching import TokenRow, last_token, pack
+from training.algorithms.nucleus import NucleusFinder
 from training.config.commands import PPOConfig
 from training.engine.trained_model import TrainedModel
 from training.models.passes import passes_alone
@@ -105,7 +106,11 @@ class ExperienceMaker:
     def _sample(self, requests: Sequence[Request], size: int, to_learn: bool, by_reference: bool) -> list[Episode]:
         config = self.config
         sampling = Sampling(
-            config.answer_limit, self.stop_ids, config.temperature, self.rollout_dtype if to_learn else None
+            config.answer_limit,
+            self.stop_ids,
+            config.temperature,
+            self.rollout_dtype if to_learn else None,
+            config.top_p,
         )
         with self.reference() if by_reference and self.reference else self.actor.weights.reading() as actor:
             slots = config.per_device_generation_batch_size * config.group_size
@@ -114,15 +119,29 @@ class ExperienceMaker:
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
             trusted = actor.decodes_packed and not (self.passes_must_match or sampling.dtype)
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
+            for episode in episodes:
+                episode.is_truncated = torch.tensor(not self.has_stopped(episode))
+            if sampling.top_p < 1:
+                self._set_nuclei(in_groups(episodes, size), actor)
             lacking = [group for group in in_groups(episodes, size) if not all(len(each.log_probs) for each in group)]
             if self._needs_log_probs(to_learn):
                 self._set_log_probs(lacking, "log_probs", actor)
         return episodes
 
+    def _set_nuclei(self, groups: Sequence[Group], model: LanguageModel) -> None:
+        """Where the generator has reported none."""
+        lacking = [group for group in groups if not all(len(each.nuclei) for each in group)]
+        for batch in map(EpisodeBatch, self._passes(lacking, model)):
+            finder = NucleusFinder(self.config.top_p, self.config.temperature)
+            model(batch.packed(), batch.actions(), self.config.temperature, support=finder)
+            batch.store_nuclei(finder.found)
+
     def _set_log_probs(self, groups: Sequence[Group], name: PerToken, model: LanguageModel) -> None:
         """The reference gets the actor's passes, so that equal weights give equal numbers."""
         for batch in map(EpisodeBatch, self._passes(groups, self.actor.model if self.passes_must_match else model)):
-            log_probs = model(batch.packed(), batch.actions(), self.config.temperature).log_probs
+            log_probs = model(
+                batch.packed(), batch.actions(), self.config.temperature, support=batch.support()
+            ).log_probs
             batch.store(name, batch.spread(log_probs.cpu()))
 
     def _set_scores(self, groups: Sequence[Group], rows: Prompts) -> None:
@@ -158,6 +177,7 @@ class ExperienceMaker:
 def _episode(request: Request, completion: Completion, trusted: bool) -> Episode:
     mask = torch.empty(0) if completion.action_mask is None else completion.action_mask
     log_probs = torch.empty(0) if completion.log_probs is None else completion.log_probs
+    nuclei = torch.empty(0) if completion.nuclei is None else completion.nuclei
     if trusted:
-        return Episode(request.prompt, completion.tokens, mask, log_probs)
-    return Episode(request.prompt, completion.tokens, mask, sampling_log_probs=log_probs)
+        return Episode(request.prompt, completion.tokens, mask, log_probs, nuclei=nuclei)
+    return Episode(request.prompt, completion.tokens, mask, sampling_log_probs=log_probs, nuclei=nuclei)
