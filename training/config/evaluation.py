@@ -19,6 +19,12 @@ def _as_in_training(name: str) -> Any:
     return field(default=declared.default, metadata=declared.metadata)
 
 
+def _refuse_when_greedy(settings: "EvalConfig | ChatConfig", **unset: object) -> None:
+    for name, value in unset.items():
+        if settings.temperature == 0 and getattr(settings, name) != value:
+            raise UserError(f"--{name} has no effect at --temperature 0, which samples nothing. Leave one out.")
+
+
 @dataclass(kw_only=True)
 class InferenceSettings(Settings):
     """How a model is loaded outside training."""
@@ -49,10 +55,15 @@ class JudgingSettings(InferenceSettings, RewardModelSettings):
 
 @dataclass(kw_only=True)
 class EvalConfig(TemplateSettings, JudgingSettings, DedupSettings, SplitSettings):
-    """Compare two models' answers to held-out prompts, under a reward."""
+    """Judge a model's answers under a reward, alone or against another model's."""
 
     model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to judge")
     baseline_model_name_or_path: str | None = setting(None, "the model to beat (default: the one its run started from)")
+    alone: bool = setting(False, "judge the model without a baseline, as one that no run here has made is")
+    samples_per_prompt: int = setting(1, "answers to each prompt, and the largest k of pass@k", at_least=1)
+    pass_threshold: float | None = setting(
+        None, "the least reward of an answer that passes (default: its first function gives it 1)"
+    )
     all_rows: bool = setting(False, "take every row of --data_path, and not only the held-out share")
     max_eval_rows: int | None = setting(
         None, f"judge on a sample of this many (default: {DEFAULT_EVAL_PROMPTS}; with --all_rows, all)", at_least=1
@@ -64,8 +75,15 @@ class EvalConfig(TemplateSettings, JudgingSettings, DedupSettings, SplitSettings
         None, "that of an answer (default: a PPO run's own, else from the answers in the data)", at_least=1
     )
     temperature: float = setting(1.0, "of sampling, where 0 is greedy; a PPO run's own goes first", at_least=0)
+    top_p: float = setting(1.0, "of sampling; a PPO run's own goes first", above=0, at_most=1)
     seed: int = setting(1234, "seed of sampling", at_least=0, below=2**63)
     show_rows: int = setting(4, "prompts whose answers are shown side by side", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alone and self.baseline_model_name_or_path:
+            raise UserError("--baseline_model_name_or_path has no effect with --alone. Leave one out.")
+        _refuse_when_greedy(self, top_p=1, samples_per_prompt=1)
 
 
 @dataclass(kw_only=True)
@@ -106,9 +124,7 @@ class ChatConfig(TemplateSettings, InferenceSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, unset in (("top_p", 1.0), ("seed", None)):
-            if self.temperature == 0 and getattr(self, name) != unset:
-                raise UserError(f"--{name} has no effect at --temperature 0, which samples nothing. Leave one out.")
+        _refuse_when_greedy(self, top_p=1, seed=None)
 
 
 @dataclass(kw_only=True)

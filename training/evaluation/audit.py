@@ -134,15 +134,17 @@ def _preference_for_longer(pairs: Sequence[ScoredPair]) -> dict[str, Any] | None
 
 
 def _probes(pairs: Sequence[ScoredPair]) -> list[dict[str, Any]]:
+    names = dict.fromkeys(name for pair in pairs for name in pair.probes)
+    scored = {name: [pair for pair in pairs if name in pair.probes] for name in names}  # a function may not apply
     return [
         {
             "name": name,
-            "prompts": len(pairs),
-            "mean_score": statistics.fmean(pair.probes[name] for pair in pairs),
-            "beats_chosen": share_above_zero(pair.probes[name] - pair.chosen.score for pair in pairs),
-            "beats_rejected": share_above_zero(pair.probes[name] - pair.rejected.score for pair in pairs),
+            "prompts": len(own),
+            "mean_score": statistics.fmean(pair.probes[name] for pair in own),
+            "beats_chosen": share_above_zero(pair.probes[name] - pair.chosen.score for pair in own),
+            "beats_rejected": share_above_zero(pair.probes[name] - pair.rejected.score for pair in own),
         }
-        for name in (pairs[0].probes if pairs else ())
+        for name, own in scored.items()
     ]
 
 

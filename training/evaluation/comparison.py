@@ -1,118 +1,128 @@
-"""The figures that compare two models' answers, and how they are shown."""
+"""The figures of one model's answers or of two models', and how they are shown."""
 
 import logging
-import re
 import shutil
 import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from statistics import fmean
 from typing import Any
 
 from data_utils.errors import harmless, printable, quoted
-from training.reporting.intervals import interval_of_mean, share_above_zero, wilson_interval
+from training.evaluation.figures import Scale, mean_reward, mean_with_interval, model_figures
+from training.reporting.intervals import share_above_zero, wilson_interval
+from training.rewards.mixture import mean_of
 
 logger = logging.getLogger(__name__)
 
 SIDES = ("model", "baseline")
-_UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese a character stands in for a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 _SHOWN_CHARACTERS = 600
 _GUTTER = " | "
 
 
-def distinct_share(texts: Sequence[str], size: int) -> float | None:
-    """Distinct word n-grams among all of them. Words and not tokens, so that any two models compare."""
-    words = [_WORD.findall(text.casefold()) for text in texts]
-    grams = [tuple(each[at : at + size]) for each in words for at in range(len(each) - size + 1)]
-    return len(set(grams)) / len(grams) if grams else None
-
-
-def compare(answers: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The summary's figures, from each prompt's two judged answers."""
-    margins = [row["model"]["reward"] - row["baseline"]["reward"] for row in answers]
-    log_ratios = [row["log_ratio"] for row in answers if row["log_ratio"] is not None]
-    win_rate = share_above_zero(margins)
-    return {
-        "prompts": len(answers),
+def summarise(answers: Sequence[dict[str, Any]], samples: int, pass_threshold: float | None) -> dict[str, Any]:
+    """The summary's figures. The `samples` entries of a prompt follow each other, with a judged answer of each side."""
+    sides = [side for side in SIDES if side in answers[0]]
+    prompts = [answers[start : start + samples] for start in range(0, len(answers), samples)]
+    groups = {side: [[entry[side] for entry in prompt] for prompt in prompts] for side in sides}
+    scale = Scale.of((entry[side] for entry in answers for side in sides), pass_threshold)
+    summary = {"prompts": len(prompts), "samples_per_prompt": samples}
+    figures = {side: model_figures(groups[side], scale) for side in sides}
+    if len(sides) == 1:
+        return summary | figures
+    means = zip(*(map(mean_reward, groups[side]) for side in sides), strict=True)
+    margins = [ours - theirs for ours, theirs in means if ours is not None and theirs is not None]
+    log_ratios = (mean_of(entry["log_ratio"] for entry in prompt) for prompt in prompts)
+    win_rate = share_above_zero(margins) if margins else None
+    reach = scale.bounds and scale.bounds[1] - scale.bounds[0]
+    return summary | {
         "win_rate": win_rate,
-        "win_rate_interval": list(wilson_interval(win_rate, len(answers))),
+        "win_rate_interval": None if win_rate is None else list(wilson_interval(win_rate, len(margins))),
         "wins": sum(margin > 0 for margin in margins),
         "ties": margins.count(0),
         "losses": sum(margin < 0 for margin in margins),
-        **_mean("reward_difference", margins),
-        **_mean("kl", log_ratios),
-        **{side: _figures([row[side] for row in answers]) for side in SIDES},
-    }
-
-
-def _mean(name: str, values: Sequence[float]) -> dict[str, Any]:
-    return {name: fmean(values) if values else None, f"{name}_interval": interval_of_mean(values) if values else None}
-
-
-def _figures(answers: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    texts = [answer["text"] for answer in answers]
-    return {
-        **_mean("reward", [answer["reward"] for answer in answers]),
-        "reward_parts": {
-            name: fmean(answer["reward_parts"][name] for answer in answers) for name in answers[0]["reward_parts"]
-        },
-        "answer_length": fmean(answer["length"] for answer in answers),
-        "answer_characters": fmean(map(len, texts)),
-        "eos_rate": fmean(answer["stopped"] for answer in answers),
-        **{f"distinct_{size}": distinct_share(texts, size) for size in (1, 2, 3)},
+        **mean_with_interval("reward_difference", margins, (-reach, reach) if reach else None),
+        **mean_with_interval("kl", [each for each in log_ratios if each is not None]),
+        **figures,
     }
 
 
 def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
     """Evenly spread, and not picked by who won."""
     count = min(count, len(answers))
+    width = shutil.get_terminal_size().columns - 2
     for row in (answers[number * len(answers) // count] for number in range(count)):
         logger.info("\n%s", quoted(row["prompt"], _SHOWN_CHARACTERS))
-        left, right = (
-            f"{side}, reward {row[side]['reward']:.2f}\n{row[side]['text'][:_SHOWN_CHARACTERS]}"
+        left, *right = (
+            f"{side}, reward {_number(row[side]['reward'])}\n{row[side]['text'][:_SHOWN_CHARACTERS]}"
             + ("..." if len(row[side]["text"]) > _SHOWN_CHARACTERS else "")
             for side in SIDES
+            if side in row
         )
-        for line in side_by_side(left, right, shutil.get_terminal_size().columns - 2):
+        for line in side_by_side(left, right[0], width) if right else _wrapped(left, max(20, width)):
             logger.info("  %s", line)
 
 
-def log_comparison(summary: dict[str, Any], judge: str) -> None:
-    def with_interval(figures: dict[str, Any], name: str) -> str:
-        interval = figures[f"{name}_interval"]
-        style = ".2g" if 0 < max(map(abs, [figures[name], *(interval or ())])) < 0.1 else ".2f"
-        return f"{figures[name]:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
-
-    def column(figures: dict[str, Any]) -> dict[str, str]:
-        distinct = (figures[f"distinct_{size}"] for size in (1, 2, 3))
-        return {
-            "mean reward": with_interval(figures, "reward"),
-            "tokens per answer": f"{figures['answer_length']:.1f}",
-            "stop rate": f"{figures['eos_rate']:.1%}",
-            "distinct 1/2/3-grams": " / ".join("-" if share is None else f"{share:.0%}" for share in distinct),
-        }
-
-    ours, theirs = (column(summary[side]) for side in SIDES)
-    low, high = summary["win_rate_interval"]
+def log_summary(summary: dict[str, Any], judge: str) -> None:
+    """A table with a column for each model, and below it how they compare."""
+    columns = {side: _column(summary[side]) for side in SIDES if side in summary}
+    table = {"": list(columns)} | {
+        name: [each.get(name, "-") for each in columns.values()] for name in columns["model"]
+    }
+    samples = summary["samples_per_prompt"]
     lines = [
         "",
-        *(f"{side:<9} {printable(summary[side]['name'])}" for side in SIDES),
+        *(f"{side:<9} {printable(summary[side]['name'])}" for side in columns),
         f"{'judge':<9} {printable(judge)}",
+        f"{'prompts':<9} {summary['prompts']:,}, with {samples} answer{'s' * (samples > 1)} each; 95% intervals",
         "",
-        f"{'':<22}{'model':<27} baseline",
-        *(f"{name:<22}{ours[name]:<27} {theirs[name]}" for name in ours),
+        *(f"{name:<21} {' '.join(f'{cell:<27}' for cell in cells)}".rstrip() for name, cells in table.items()),
         "",
-        f"win rate {summary['win_rate']:.1%} on {summary['prompts']} prompts (95% interval {low:.1%} to {high:.1%}): "
-        f"{summary['wins']} won, {summary['ties']} tied, {summary['losses']} lost"
-        + ("; that may be chance" if low <= 0.5 <= high else ""),
-        f"reward difference {with_interval(summary, 'reward_difference')}",
-        *([] if summary["kl"] is None else [f"KL from the baseline {with_interval(summary, 'kl')} nats per answer"]),
+        *_comparison(summary),
         f"overlap with the rows that these models are known to be trained on: {summary['overlap'] or 'none'}",
         *map(printable, summary["notes"]),
     ]
     logger.info("%s", "\n".join(lines))
+
+
+def _column(figures: dict[str, Any]) -> dict[str, str]:
+    distinct = (figures[f"distinct_{size}"] for size in (1, 2, 3))
+    parts = figures["reward_parts"]
+    passes = [name for name in figures if name.startswith("pass@") and not name.endswith("_interval")]
+    return {
+        "mean reward": _with_interval(figures, "reward"),
+        **{f"  {name}": _number(mean) for name, mean in parts.items() if len(parts) > 1},
+        **{name: _with_interval(figures, name, ".1%") for name in passes},
+        **({"without a reward": f"{figures['unscored']:,} answers"} if figures["unscored"] else {}),
+        "tokens per answer": f"{figures['answer_length']:.1f}",
+        "stop rate": f"{figures['eos_rate']:.1%}",
+        "distinct 1/2/3-grams": " / ".join("-" if share is None else f"{share:.0%}" for share in distinct),
+    }
+
+
+def _comparison(summary: dict[str, Any]) -> Iterator[str]:
+    if summary.get("win_rate") is not None:
+        low, high = summary["win_rate_interval"]
+        wins, ties, losses = (summary[name] for name in ("wins", "ties", "losses"))
+        yield (
+            f"win rate {summary['win_rate']:.1%} on {wins + ties + losses} prompts (95% interval {low:.1%} to "
+            f"{high:.1%}): {wins} won, {ties} tied, {losses} lost" + "; that may be chance" * (low <= 0.5 <= high)
+        )
+        yield f"reward difference {_with_interval(summary, 'reward_difference')}"
+    if summary.get("kl") is not None:
+        yield f"KL from the baseline {_with_interval(summary, 'kl')} nats per answer"
+
+
+def _with_interval(figures: dict[str, Any], name: str, style: str = "") -> str:
+    if figures[name] is None:
+        return "-"
+    interval = figures[f"{name}_interval"]
+    style = style or (".2g" if 0 < max(map(abs, [figures[name], *(interval or ())])) < 0.1 else ".2f")
+    return f"{figures[name]:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
+
+
+def _number(reward: float | None) -> str:
+    return "none" if reward is None else f"{reward:.2f}"
 
 
 def side_by_side(left: str, right: str, width: int) -> Iterator[str]:

@@ -14,14 +14,14 @@ from training.config.rewards import FunctionName, RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
 from training.folders.adapters import holds_model
-from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, saved_run
+from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, is_trusted, saved_run
 from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
 
 _MODEL = "reward_model_name_or_path"
 _FUNCTIONS = "reward_function"
-_SAMPLING = ("max_prompt_seq_len", "max_answer_seq_len", "temperature")
+_SAMPLING = ("max_prompt_seq_len", "max_answer_seq_len", "temperature", "top_p")
 _TEMPLATE = ("chat_template", "chat_template_kwargs", "system_prompt")
 _SPLITTING = [each.name for kind in (SplitSettings, DedupSettings) for each in fields(kind) if each.name != "data_path"]
 
@@ -35,6 +35,7 @@ class Provenance(NamedTuple):
     names_baseline: bool
     answer_limit: int | None  # that a PPO run had
     chose_template: bool  # so the model that it started from was saved with another
+    names_split: bool
 
 
 def model_folder(name: str) -> str:
@@ -53,20 +54,21 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     if model.startswith((f"{DEFAULT_OUTPUT}/", "/", ".", "~")) and not Path(full_path(model)).exists():
         raise UserError(f"The model {model} does not exist. Train it first, or name another with --model_name_or_path.")
     start = saved and (saved.model("actor_model_name_or_path") or saved.model("model_name_or_path"))
-    if not (baseline := given.get("baseline_model_name_or_path", start)):
-        raise UserError(f"No finished run says what {model} started from. Give --baseline_model_name_or_path.")
-    baseline = model_folder(baseline)
+    baseline = given.get("baseline_model_name_or_path", None if given.get("alone") else start)
+    baseline = baseline and model_folder(baseline)
     trained_on = _reward_of(saved) if saved else {}
     values = {name: run[name] for name in _SAMPLING if name in run}
+    if given.get("temperature") == 0:
+        values.pop("top_p", None)
     values |= _default_reward(given, trained_on, model, saved.folder if saved else None)
-    values |= _data(given, run, [model, baseline])
+    values |= _data(given, run, [name for name in (model, baseline or start) if name])
     values |= given
     values.update(model_name_or_path=model, baseline_model_name_or_path=baseline)
     config = EvalConfig(**values)
 
     same_judge = bool(_parts(vars(config)) & _parts(trained_on))
     notes = []
-    if same_judge:
+    if same_judge and config.baseline_model_name_or_path and not _is_verifiable(config):
         notes.append(
             "The model was trained on this reward, so a win may only show that it has learnt the reward's faults. "
             "Read the answers, or judge with another reward."
@@ -79,7 +81,14 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     answer_limit = saved.data().get("max_answer_length") if saved else None
     names_baseline = "baseline_model_name_or_path" in given
     chose_template = any(run.get(name) is not None for name in _TEMPLATE)
-    return config, Provenance(same_judge, notes, fingerprints, names_baseline, answer_limit, chose_template)
+    names_split = any(key in given for key in _SPLITTING)
+    return config, Provenance(
+        same_judge, notes, fingerprints, names_baseline, answer_limit, chose_template, names_split
+    )
+
+
+def _is_verifiable(config: EvalConfig) -> bool:
+    return not config.reward_model_name_or_path and config.reward_function in (["math"], ["exact"])
 
 
 def _fingerprints(run: SavedRun) -> dict[str, str]:
@@ -110,8 +119,10 @@ def _parts(reward: Values) -> set[object]:
 
 def _default_reward(given: Values, trained_on: Values, model: str, folder: Path | None) -> Values:
     if _MODEL in given or (_FUNCTIONS in given and _functions(given) != _functions(trained_on)):
-        return {}
-    if _FUNCTIONS in trained_on and _FUNCTIONS not in given:
+        takes_column = {"math", "exact"} & set(_functions(given)) and "data_path" not in given
+        return {"reward_column": trained_on.get("reward_column")} if takes_column else {}
+    foreign = [name for name in _functions(trained_on) if FunctionName.of(name).source and not is_trusted(name)]
+    if foreign and _FUNCTIONS not in given:
         raise UserError(
             f"{model} was trained with --reward_function {' '.join(trained_on[_FUNCTIONS])}, which is not run unasked. "
             "If you trust it, pass the same flag; or name another judge with --reward_model_name_or_path."
@@ -121,7 +132,9 @@ def _default_reward(given: Values, trained_on: Values, model: str, folder: Path 
         return {name: value for name, value in trained_on.items() if name not in left_out}
     if folder and folder.name != "reward" and saved_run(beside := str(folder.with_name("reward"))):
         return {_MODEL: beside}
-    raise UserError(f"{model} has no reward of its own. Give --reward_model_name_or_path or --reward_function.")
+    raise UserError(
+        f"{model} has no reward of its own. Give --reward_function, such as math, or --reward_model_name_or_path."
+    )
 
 
 def _data(given: Values, run: Values, models: list[str]) -> Values:

@@ -1,4 +1,4 @@
-"""`d3rlhf eval`: two models answer the same prompts, and a reward judges them."""
+"""`d3rlhf eval`: a model answers some prompts, alone or beside a baseline, and a reward judges the answers."""
 
 import functools
 import json
@@ -16,12 +16,12 @@ from data_utils.tokenization.truncation import PromptTokenizer, TokenizedRows
 from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
 from training.config.files import full_path
 from training.errors import UserError
-from training.evaluation.comparison import SIDES, compare, log_answers, log_comparison
+from training.evaluation.comparison import SIDES, log_answers, log_summary, summarise
 from training.evaluation.defaults import Provenance
 from training.evaluation.judge import Judge, Judged
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
 from training.evaluation.policy import Policy
-from training.evaluation.rows import all_rows, files_of, held_out_rows
+from training.evaluation.rows import Row, all_rows, files_of, held_out_rows
 from training.models.loading import ModelSource
 from training.trainer.data.history import History
 from training.trainer.data.lengths import answer_limit, divide
@@ -35,44 +35,38 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     model = Policy(config.model_name_or_path, "--model_name_or_path", config)
     # Or the model's start would answer without the system prompt or the tools that the model is given.
     template = model.chat_format.template.saved if provenance.chose_template and not provenance.names_baseline else None
-    baseline = Policy(str(config.baseline_model_name_or_path), "--baseline_model_name_or_path", config, template)
+    start = config.baseline_model_name_or_path
+    baseline = Policy(start, "--baseline_model_name_or_path", config, template) if start else None
+    policies = [model, baseline] if baseline else [model]
     judge = Judge(config)
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO)
     check_output(config, files_of(corpus))
     names = [each.source.name for each in (model, baseline, judge.model) if each]
     history = History(names, config.data_settings(), corpus)
+    config = replace(config, all_rows=True) if _is_all_new(config, provenance, corpus, history) else config
     prompts = _Prompts(config, corpus, history)
-    config = prompts.give_to([model, baseline], provenance.answer_limit)
+    config = prompts.give_to(policies, provenance.answer_limit)
     rows = prompts.rows
+    judge.mixture.check_columns(lambda: (row.example.columns for row in rows))
+    without_kl = _why_no_kl(model.source, baseline.source, config) if baseline else None
+    answers = _judged_answers(model, baseline, rows, judge, with_kl=bool(baseline) and not without_kl)
 
-    without_kl = _why_no_kl(model.source, baseline.source, config)
-    log_ratios: Sequence[float | None] = [None] * len(rows)
-    with model.loaded():
-        ours = model.answer(rows)
-        own_log_probs = [] if without_kl else model.log_probs(ours)
-    with baseline.loaded():
-        theirs = baseline.answer(rows)
-        if not without_kl:
-            log_ratios = [own - other for own, other in zip(own_log_probs, baseline.log_probs(ours), strict=True)]
-    judged = [_described(each) for each in judge(ours + theirs)]
-    answers = [
-        {"prompt": ours[at].prompt, "model": judged[at], "baseline": judged[len(ours) + at], "log_ratio": log_ratio}
-        for at, log_ratio in enumerate(log_ratios)
-    ]
-
-    summary = {"format_version": FORMAT_VERSION, **compare(answers)}
-    for side, policy in zip(SIDES, (model, baseline), strict=True):
+    figures = summarise(answers, config.samples_per_prompt, config.pass_threshold)
+    summary = {"format_version": FORMAT_VERSION, **figures}
+    for side, policy in zip(SIDES, policies, strict=False):
         summary[side] = {"name": policy.source.name, **summary[side]}
     summary["overlap"] = sum(history.seen.has(row.example.subject) for row in rows)
     notes = [*provenance.notes, *replaced, *_notes_on_overlap(summary["overlap"], history, config)]
     notes += [f"There is no KL: {without_kl}."] if without_kl else []
-    if not without_kl and model.chat_format.template.source != baseline.chat_format.template.source:
+    if baseline and not without_kl and model.chat_format.template.source != baseline.chat_format.template.source:
         notes.append("The models have different prompt formats, and the KL includes that difference.")
+    if config.samples_per_prompt > 1 and "pass@1" not in summary["model"]:
+        notes.append("There is no pass@k: the reward is no verdict of 0 or 1. --pass_threshold says what passes.")
     summary["judge"] = judge.description() | {"trained_on": provenance.trained_on_judge}
     summary |= {"dropped": dict(+prompts.dropped), "cut": dict(prompts.cut), "notes": notes}
     log_answers(answers, config.show_rows)
-    log_comparison(summary, str(judge))
+    log_summary(summary, str(judge))
     if config.output:
         with writing(config, files_of(corpus)) as file:
             text = json.dumps(summary | {"settings": asdict(config), "answers": answers}, indent=2, ensure_ascii=False)
@@ -81,7 +75,40 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     return summary
 
 
-def _replaced_models(provenance: Provenance, baseline: Policy, judge: Judge) -> list[str]:
+def _is_all_new(config: EvalConfig, provenance: Provenance, corpus: Corpus, history: History) -> bool:
+    """A model alone answers all of a file that it has never seen, unless the data or a flag sets rows aside."""
+    if config.baseline_model_name_or_path or config.all_rows or provenance.names_split:
+        return False
+    if any(member.named_split or len(member.scan.held_out.keys) for member in corpus.members(Phase.PPO)):
+        return False
+    return not any(map(history.split_of, range(len(history.records))))
+
+
+def _judged_answers(
+    model: Policy, baseline: Policy | None, rows: Sequence[Row], judge: Judge, with_kl: bool
+) -> list[dict[str, Any]]:
+    """An entry for each sample of each prompt, with the answer of each side."""
+    theirs = []
+    with model.loaded():
+        ours = model.answer(rows)
+        own = model.log_probs(ours) if with_kl else []
+    log_ratios: Sequence[float | None] = [None] * len(ours)
+    if baseline:
+        with baseline.loaded():
+            theirs = baseline.answer(rows)
+            if with_kl:
+                log_ratios = [first - second for first, second in zip(own, baseline.log_probs(ours), strict=True)]
+    judged = [_described(each) for each in judge(ours + theirs)]
+    if all(answer["reward"] is None for answer in judged):
+        raise UserError(f"The reward applies to no answer: every function returned None, as for {ours[0]}.")
+    samples = len(ours) // len(rows)
+    entries = [{"row": at // samples, "prompt": each.prompt, "model": judged[at]} for at, each in enumerate(ours)]
+    for entry, answer, log_ratio in zip(entries, judged[len(ours) :], log_ratios, strict=False):
+        entry |= {"baseline": answer, "log_ratio": log_ratio}
+    return entries
+
+
+def _replaced_models(provenance: Provenance, baseline: Policy | None, judge: Judge) -> list[str]:
     """Notes on the run's own models whose folders now hold others. A baseline that was not named is refused."""
 
     def is_replaced(source: ModelSource) -> bool:
@@ -89,12 +116,12 @@ def _replaced_models(provenance: Provenance, baseline: Policy, judge: Judge) -> 
         return then is not None and then != source.fingerprint()
 
     notes = []
-    if is_replaced(baseline.source):
+    if baseline and is_replaced(baseline.source):
         notes.append(f"The baseline {baseline.source.name} has been replaced since the model's run started from it.")
         if not provenance.names_baseline:
             raise UserError(
                 f"{notes[0]} Give --baseline_model_name_or_path a copy of the earlier one, or this one to compare "
-                "with it all the same."
+                "with it all the same; or pass --alone."
             )
     if judge.model and is_replaced(judge.model.source):
         notes.append(f"The reward model {judge.model.source.name} has been replaced since the model's run used it.")
@@ -143,7 +170,7 @@ class _Prompts:
         self.rows = sample_rows(rows, config.data_seed, limit)
 
     def give_to(self, policies: list[Policy], run_answer_limit: int | None) -> EvalConfig:
-        """Keeps the rows that both models can take, cut as in PPO. Returns the settings with the limits in effect."""
+        """Keeps the rows that every model can take, cut as in PPO. Returns the settings with the limits in effect."""
         config = self._config
         examples = [row.example for row in self.rows]
 
@@ -160,15 +187,15 @@ class _Prompts:
 
         window = min(policy.source.context for policy in policies)
         for_prompts, for_answers = divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
-        ours, theirs = tokenize(for_prompts)
-        for policy, rows in zip(policies, (ours, theirs), strict=True):
+        tokenized = tokenize(for_prompts)
+        for policy, rows in zip(policies, tokenized, strict=True):
             if rows.without_place and not config.skip_bad_rows:
                 raise UserError(f"For {policy.source.name}, {next(iter(rows.without_place.values()))}.")
-        by_index = [dict(ours.rows), dict(theirs.rows)]
-        shared = sorted(by_index[0].keys() & by_index[1].keys())
+        by_index = [dict(each.rows) for each in tokenized]
+        shared = sorted(by_index[0].keys() & by_index[-1].keys())
         self.rows = [self.rows[index] for index in shared]
-        self.dropped.update(ours.dropped | theirs.dropped)
-        self.cut = ours.cut | theirs.cut
+        self.dropped.update(tokenized[0].dropped | tokenized[-1].dropped)
+        self.cut = tokenized[0].cut | tokenized[-1].cut
         if not shared:
             reasons = "; ".join(f"{count}: {reason}" for reason, count in (+self.dropped).items())
             raise UserError(f"No prompt is left to judge on ({reasons}). Mend the data, or see --data_columns.")
@@ -184,6 +211,8 @@ def _why_no_kl(model: ModelSource, baseline: ModelSource, config: EvalConfig) ->
     sizes = {each.config.get_text_config().vocab_size for each in (model, baseline)}
     if len(sizes) > 1 or model.tokenizer.get_vocab() != baseline.tokenizer.get_vocab():
         return "the models have different vocabularies"
+    if config.top_p < 1:
+        return "answers under --top_p are no sample of a model's whole distribution"
     return None if config.temperature else "greedy answers are no sample of a model's distribution"
 
 

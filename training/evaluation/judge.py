@@ -22,8 +22,8 @@ def hardware(settings: InferenceSettings) -> tuple[torch.dtype, torch.device]:
 
 class Judged(NamedTuple):
     sample: Sample
-    reward: float
-    parts: dict[str, float]  # before their weights
+    reward: float | None  # None if no part applies
+    parts: dict[str, float | None]  # before their weights
 
 
 class Judge:

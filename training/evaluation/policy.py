@@ -36,7 +36,7 @@ class Policy:
     def take(self, prompts: Sequence[list[int]], answer_limit: int) -> None:
         """Sets the prompts to answer, and refuses them if an answer would not fit after the longest."""
         self._answer_limit = answer_limit
-        self._prompts = [torch.tensor(ids) for ids in prompts]
+        self._prompts = [each for ids in prompts for each in [torch.tensor(ids)] * self._config.samples_per_prompt]
         self._longest = max(map(len, prompts)) + answer_limit
         self.source.check_length(self._longest, "--max_answer_seq_len or --max_prompt_seq_len")
 
@@ -50,11 +50,17 @@ class Policy:
             gc.collect()
 
     def answer(self, rows: Sequence[Row]) -> list[Sample]:
-        """`rows` are those of the prompts. Both models get the same random draws, so that a model ties with itself."""
+        """The samples of each of `rows` in turn. All models get the same random draws, so that one ties with itself."""
         config = self._config
         logger.info("  sampling %d answers from %s", len(self._prompts), self.source.name)
-        requests = [Request(prompt, (config.seed, row)) for row, prompt in enumerate(self._prompts)]
-        sampling = Sampling(self._answer_limit, stop_ids(self._model, self.chat_format), config.temperature)
+        size = config.samples_per_prompt
+        # A prompt's first answer is the same however many follow it.
+        seeds = [(config.seed, row + each * len(rows)) for row in range(len(rows)) for each in range(size)]
+        requests = list(map(Request, self._prompts, seeds))
+        rows = [row for row in rows for _ in range(size)]
+        sampling = Sampling(
+            self._answer_limit, stop_ids(self._model, self.chat_format), config.temperature, top_p=config.top_p
+        )
         try:
             completions = Decoder(self._model).generate(requests, sampling, config.per_device_eval_batch_size)
         except UserError as error:

@@ -72,16 +72,24 @@ def run_score(config: ScoreConfig) -> dict[str, Any]:
             for row, scored in _scored_rows(all_rows(corpus), scorer):
                 counts.update(rows=1, answers=len(scored), bad_rows=bool(row.problem))
                 counts.update(rows_without_answer=not (scored or row.problem))
-                total += sum(each.reward for each in scored)
+                rewards = [each.reward for each in scored if each.reward is not None]
+                counts.update(unscored=len(scored) - len(rewards))
+                total += sum(rewards)
                 if file:
                     file.write(_line(row, scored, config.score_column).encode())
-                if config.audit and _is_a_preference(row):
-                    better, worse = (ScoredAnswer(own.completion, own.length, reward) for own, reward, _ in scored)
+                if config.audit and _is_a_preference(row) and len(rewards) == 2:
+                    better, worse = (
+                        ScoredAnswer(each.sample.completion, each.sample.length, reward)
+                        for each, reward in zip(scored, rewards, strict=True)
+                    )
                     pairs.append((row.sample(), ScoredPair(scored[0].sample.prompt, better, worse)))
             if not counts["answers"]:
                 raise without_answers(counts["rows"] > 0)
             summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **counts}
-            summary.update(mean_reward=total / counts["answers"], judge=scorer.judge.description())
+            scored_answers = counts["answers"] - counts["unscored"]
+            summary.update(
+                mean_reward=total / scored_answers if scored_answers else None, judge=scorer.judge.description()
+            )
             _log_counts(summary, str(scorer.judge))
         if config.audit:
             models = [config.reward_model_name_or_path] if config.reward_model_name_or_path else []
@@ -130,7 +138,9 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
             "Name them with --data_columns chosen=COLUMN rejected=COLUMN."
         )
     if len(found) < rows:
-        logger.info("  the audit leaves out %d rows that hold no preference between two answers", rows - len(found))
+        logger.info(
+            "  the audit leaves out %d rows that hold no preference between two scored answers", rows - len(found)
+        )
     new = [(sample, pair) for sample, pair in found if not seen.has(sample.turns)]
     if not new:
         raise UserError("The reward model was trained on all these prompts, so they cannot test it. Audit other pairs.")
@@ -140,7 +150,8 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
     probes = {at: probe_answers(pairs[at].chosen.text, pairs[at].rejected.text) for at in probed(len(pairs))}
     groups = [[new[at][0]._replace(completion=text) for text in texts.values()] for at, texts in probes.items()]
     for (at, texts), scored in zip(probes.items(), scorer(groups), strict=True):
-        pairs[at] = pairs[at]._replace(probes=dict(zip(texts, (each.reward for each in scored), strict=True)))
+        rewards = {name: each.reward for name, each in zip(texts, scored, strict=True) if each.reward is not None}
+        pairs[at] = pairs[at]._replace(probes=rewards)
     result = audit(pairs, scorer.length_unit)
     log_audit(result, mistakes=_MISTAKES_SHOWN)
     for warning in result["warnings"]:
@@ -150,7 +161,10 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
 
 def _log_counts(summary: dict[str, Any], judge: str) -> None:
     scored = f"{summary['answers']:,} answers in {summary['rows']:,} rows"
-    logger.info("Scored %s with %s: mean reward %.3f", scored, printable(judge), summary["mean_reward"])
+    mean = "none" if summary["mean_reward"] is None else f"{summary['mean_reward']:.3f}"
+    logger.info("Scored %s with %s: mean reward %s", scored, printable(judge), mean)
+    if summary["unscored"]:
+        logger.warning("No reward function applies to %d answers, so their score is null.", summary["unscored"])
     for name, what in (("bad_rows", "cannot be read"), ("rows_without_answer", "end with no answer")):
         if summary[name]:
             logger.warning("%d rows %s, so their score is null.", summary[name], what)

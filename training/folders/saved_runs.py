@@ -120,7 +120,7 @@ def inherited_data(config: DataSettings, given: Values, earlier: dict[str, Value
             left_out = [*_SOURCE_KEYS, "data_split"]
     saved = {key: value for key, value in saved.items() if key not in left_out}
     for module in () if "dataset_module" in given else saved.get("dataset_module") or ():
-        if not _trust_marker(str(module)).exists():
+        if not is_trusted(str(module)):
             raise UserError(
                 f"{name} was trained with --dataset_module {module}, which is not run unasked. "
                 "If you trust that file, pass the same flag; or give other data with --data_path."
@@ -149,8 +149,8 @@ def warn_of_other_splits(config: DataSettings, earlier: dict[str, Values]) -> No
                 logger.warning(message, name, key, saved[key])
 
 
-def trust_dataset_module(name: str) -> None:
-    """Notes that this user has asked for the file to be run.
+def trust_code(name: str) -> None:
+    """Notes that this user has asked for a file, or a function in one, to be run.
 
     A model's folder may come from anyone, so a file that only its config.yaml names is not.
     """
@@ -158,6 +158,11 @@ def trust_dataset_module(name: str) -> None:
         marker = _trust_marker(name)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
+
+
+def is_trusted(name: str) -> bool:
+    """Whether `trust_code` has been told of it."""
+    return _trust_marker(name).exists()
 
 
 def _trust_marker(name: str) -> Path:

@@ -6,8 +6,8 @@ import logging
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,21 +26,35 @@ _MESSAGES = re.compile(r"(typing\.)?list\[(typing\.)?list\[(typing\.)?dict[^|]*"
 class TrainerState(NamedTuple):
     """What schedules read of Transformers' class of that name."""
 
-    global_step: int = 0  # the steps that are done
-    max_steps: int = 1
-    epoch: float = 0.0
+    global_step: int  # the steps that are done
+    max_steps: int
+    epoch: float
 
 
 @dataclass
 class Trainer:
     """What a function may ask of its caller, and tell it."""
 
-    state: TrainerState = field(default_factory=TrainerState)
+    steps_done: Callable[[], int] = int
+    max_steps: int = 1
+    epochs_per_step: float = 0.0
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
+    @contextmanager
+    def as_at(self, step: int) -> Iterator[None]:
+        """To score answers again as they were scored then, or a schedule would pass for a mended function."""
+        steps_done = self.steps_done
+        self.steps_done = lambda: step
+        try:
+            yield
+        finally:
+            self.steps_done = steps_done
+            self.logged.clear()
+
     def arguments(self) -> dict[str, object]:
+        step = self.steps_done()
         return {
-            "trainer_state": self.state,
+            "trainer_state": TrainerState(step, self.max_steps, step * self.epochs_per_step),
             "log_metric": lambda name, value: self.logged[str(name)].append(float(value)),
             "log_extra": lambda column, values: logger.debug("%s: %r", column, values),
         }

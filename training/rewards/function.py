@@ -113,7 +113,7 @@ class RewardFunction:
             try:
                 if len(samples) == 1:
                     raise error
-                self._begin([sample], names, Trainer(trainer.state))()
+                self._begin([sample], names, trainer)()
             except _FAILURES:
                 return self._error(f"{fault}, on {_row(sample)}")
         return self._error(f"{fault}, on {_batch(samples)}, and on none of them alone")

@@ -1,9 +1,11 @@
 """The reward: a weighted sum of a model's score, functions and penalties."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
-from training.config.rewards import RewardSettings
+from training.config.rewards import FunctionName, RewardSettings
+from training.folders.saved_runs import trust_code
 from training.rewards.arguments import Trainer
 from training.rewards.function import RewardFunction, Rewards
 from training.rewards.sample import Sample
@@ -23,6 +25,8 @@ class RewardMixture:
         self.functions: dict[str, RewardFunction] = {}
         for index, given in enumerate(settings.reward_function or ()):
             function = RewardFunction(given, settings)
+            if (named := FunctionName.of(given)).source:
+                trust_code(named.from_any_folder())
             is_taken = function.name in (MODEL, LENGTH, MISSING_EOS, *self.functions)
             name = f"{function.name}.{index + 1}" if is_taken else function.name
             self.functions[name] = function
@@ -59,3 +63,9 @@ class RewardMixture:
             is_scored = given.keys() - {LENGTH, MISSING_EOS}
             totals.append(sum(self.weights[name] * value for name, value in given.items()) if is_scored else None)
         return totals
+
+
+def mean_of(rewards: Iterable[float | None]) -> float | None:
+    """Of those that apply; None if none does."""
+    given = [reward for reward in rewards if reward is not None]
+    return fmean(given) if given else None

@@ -1,21 +1,27 @@
 """Scores sampled answers on several ranks, and keeps some so that a mended reward function can score them again."""
 
 import json
+import logging
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from data_utils.common.permissions import create_result_file
 from data_utils.tokenization.chat_format import ChatFormat
 from training.engine.ranks import Ranks
 from training.errors import RewardError, UserError, other_format
 from training.rewards.classifier import TextRewardModel
-from training.rewards.mixture import Parts, RewardMixture
+from training.rewards.function import Rewards
+from training.rewards.mixture import Parts, RewardMixture, mean_of
 from training.rewards.sample import Sample
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _ROUNDING = 1e-5
@@ -25,8 +31,8 @@ Prompts = Sequence[Mapping[str, Any]]  # rows of a PPO cache
 class ScoredAnswer(NamedTuple):
     ids: list[int]
     stopped: bool
-    parts: list[float]  # in the order of the mixture's weights
-    score: float
+    parts: Rewards  # in the order of the mixture's weights
+    score: float | None  # None if no part applies
 
     def sample(self, row: Mapping[str, Any], chat_format: ChatFormat) -> Sample:
         """As a reward reads it, after the prompt `row`."""
@@ -41,6 +47,8 @@ class Scorer:
     text_model: TextRewardModel | None
     chat_format: ChatFormat
     ranks: Ranks
+    _logged: dict[str, list[float]] = field(default_factory=dict)  # by the functions of all ranks
+    _has_warned: bool = False
 
     def score(self, samples: Sequence[Sample], model_scores: Sequence[float]) -> Parts:
         """The parts of this rank's rewards. `model_scores` are those of a model that reads token ids, if any."""
@@ -48,17 +56,31 @@ class Scorer:
             return self.mixture.parts(samples, model_scores)
         parts: Parts = {}
 
-        def compute() -> None:
+        def compute() -> dict[str, list[float]]:
+            self.mixture.trainer.logged.clear()
             parts.update(self.mixture.parts(samples, self.text_model(samples) if self.text_model else model_scores))
+            return self.mixture.trainer.logged
 
         try:
-            self.ranks.each(compute)  # so that a failure on one rank is one on all
+            shares = self.ranks.each(compute)  # so that a failure on one rank is one on all
         except UserError as error:
             raise RewardError(str(error)) from None
+        for name, values in (item for share in shares for item in share.items()):
+            self._logged.setdefault(name, []).extend(filter(math.isfinite, values))
+        unscored = [each for each, total in zip(samples, self.mixture.totals(parts), strict=True) if total is None]
+        if unscored and not self._has_warned:
+            self._has_warned = True
+            logger.warning("No reward function applies to %s. Such answers teach nothing (`unscored`).", unscored[0])
         return parts
 
-    def rescore(self, answers: Sequence[ScoredAnswer], rows: Prompts) -> list[ScoredAnswer]:
-        """Call the functions again. The very same answers come back if the functions still agree with them."""
+    def take_logged(self) -> dict[str, float]:
+        """The means of what the functions have passed to `log_metric` since the last call."""
+        means = {name: fmean(values) for name, values in self._logged.items() if values and name != "step"}
+        self._logged.clear()
+        return means
+
+    def rescore(self, answers: Sequence[ScoredAnswer], rows: Prompts, step: int) -> list[ScoredAnswer]:
+        """Call the functions as after `step`. The very same answers come back if they still agree with them."""
         if not answers:
             return []
         size = len(answers) // len(rows)
@@ -67,33 +89,50 @@ class Scorer:
         samples = [answers[place].sample(rows[place // size], self.chat_format) for place in own]
         earlier = self._parts_of(answers)
         parts = self._parts_of(answers)
-        for places, share in self.ranks.each(lambda: (own, self.mixture.function_parts(samples))):
+        with self.mixture.trainer.as_at(step):
+            shares = self.ranks.each(lambda: (own, self.mixture.function_parts(samples)))
+        for places, share in shares:
             for name, values in share.items():
                 for place, value in zip(places, values, strict=True):
                     parts[name][place] = value
         if all(agree(earlier[name], parts[name]) for name in self.mixture.functions):
             return list(answers)
         # Rounded as an episode holds them.
-        by_answer = torch.tensor(list(parts.values())).T.tolist()
-        scores = torch.tensor(self.mixture.totals(parts)).tolist()
+        by_answer = [as_rewards(as_tensor(own)) for own in zip(*parts.values(), strict=True)]
+        scores = as_rewards(as_tensor(self.mixture.totals(parts)))
         return [
             answer._replace(parts=own_parts, score=score)
             for answer, own_parts, score in zip(answers, by_answer, scores, strict=True)
         ]
 
     def means(self, answers: Sequence[ScoredAnswer]) -> dict[str, float]:
-        """The metric "reward", and one for each part where there are several."""
-        parts = {f"reward/{name}": fmean(values) for name, values in self._parts_of(answers).items()}
-        return {"reward": fmean(answer.score for answer in answers), **(parts if len(parts) > 1 else {})}
+        """The metric "reward", and one for each part where there are several, over the answers that they apply to."""
+        parts = {f"reward/{name}": mean_of(values) for name, values in self._parts_of(answers).items()}
+        means = {"reward": mean_of(answer.score for answer in answers), **(parts if len(parts) > 1 else {})}
+        means["unscored"] = fmean(answer.score is None for answer in answers) or None
+        return {name: mean for name, mean in means.items() if mean is not None}
 
     def _parts_of(self, answers: Sequence[ScoredAnswer]) -> Parts:
         return {name: [answer.parts[at] for answer in answers] for at, name in enumerate(self.mixture.weights)}
 
 
-def agree(earlier: Sequence[float], now: Sequence[float], doubt: float = 0.0) -> bool:
+def as_tensor(rewards: Sequence[float | None]) -> Tensor:
+    """An episode has NaN for None."""
+    return torch.tensor([math.nan if reward is None else reward for reward in rewards])
+
+
+def as_rewards(tensor: Tensor) -> Rewards:
+    """The reverse of `as_tensor`."""
+    return [None if math.isnan(reward) else reward for reward in tensor.flatten().tolist()]
+
+
+def agree(earlier: Sequence[float | None], now: Sequence[float | None], doubt: float = 0.0) -> bool:
     """Whether they are equal but for `doubt` and rounding, which follows the largest of them."""
-    limit = doubt + _ROUNDING * max(map(abs, earlier), default=0.0)
-    return all(abs(first - second) <= limit for first, second in zip(earlier, now, strict=True))
+    limit = doubt + _ROUNDING * max((abs(reward or 0) for reward in earlier), default=0.0)
+    return all(
+        first is second if first is None or second is None else abs(first - second) <= limit
+        for first, second in zip(earlier, now, strict=True)
+    )
 
 
 def write_answers(path: Path, answers: Sequence[ScoredAnswer], quoted: Sequence[Path] = ()) -> None:

@@ -14,7 +14,7 @@ from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
 from training.reporting.stopwatch import Stopwatch
 from training.rewards.sample import Sample
-from training.rewards.scorer import Prompts, ScoredAnswer, Scorer
+from training.rewards.scorer import Prompts, ScoredAnswer, Scorer, as_rewards, as_tensor
 from training.rollout.episodes import (
     Episode,
     EpisodeBatch,
@@ -90,7 +90,9 @@ class ExperienceMaker:
     def scored_answers(self, episodes: Sequence[Episode]) -> list[ScoredAnswer]:
         """What a reward needs of them, as plain values."""
         return [
-            ScoredAnswer(each.answer.tolist(), self.has_stopped(each), each.parts.tolist(), float(each.score))
+            ScoredAnswer(
+                each.answer.tolist(), self.has_stopped(each), as_rewards(each.parts), as_rewards(each.score)[0]
+            )
             for each in episodes
         ]
 
@@ -159,8 +161,8 @@ class ExperienceMaker:
         ]
         parts = self.scorer.score(samples, [float(each.score) for each in episodes] if self.reward_model else [])
         for at, total in enumerate(self.scorer.mixture.totals(parts)):
-            episodes[at].score = torch.tensor(total)
-            episodes[at].parts = torch.tensor([part[at] for part in parts.values()])
+            episodes[at].score = as_tensor([total])[0]
+            episodes[at].parts = as_tensor([part[at] for part in parts.values()])
 
     def _as_scored(self, episode: Episode) -> TokenRow:
         """The sequence as stage 2 would have encoded it: ending in the stop token, even if the answer was cut off."""

@@ -15,7 +15,8 @@ from troubles import start
 from data_utils import create_prompt_dataset
 from data_utils.tokenization.truncation import PromptTokenizer
 from training.cli import main
-from training.evaluation.comparison import distinct_share, side_by_side
+from training.evaluation.comparison import side_by_side
+from training.evaluation.figures import distinct_share
 
 FUNCTIONS = "def characters(completions, **_): return [len(each) for each in completions]"
 BY_LENGTH = ["--reward_function", "rewards.py:characters"]
@@ -199,7 +200,10 @@ def test_distinct_n_grams_and_columns_of_wide_characters():
         ("--reward_model_name_or_path output/sft", "has no trained head"),
         ("--output output/summary.json", "pass --overwrite"),
         ("./nowhere", "does not exist"),
-        ("nobody/model", "Give --baseline_model_name_or_path"),
+        ("nobody/model", "has no reward of its own"),
+        ("--alone --baseline_model_name_or_path output/sft", "no effect with --alone"),
+        ("--temperature 0 --samples_per_prompt 2", "no effect at --temperature 0"),
+        ("--reward_function math", 'needs a column "answer"'),
     ],
 )
 def test_a_mistake_gives_one_message(arguments, message, moved, capsys):

@@ -65,7 +65,7 @@ def test_a_function_gets_what_it_takes(arguments, expected):
             r'ZeroDivisionError.*rewards.py, line 3.*answer "bad"',
         ),
         ("return [1, math.nan, 1]", r'"nan", not a finite number.*answer "bad"'),
-        ("return [1, 1, None]", '"None", not a finite number, for the prompt "stone river cloud"'),
+        ("return [1, 1, []]", r'"\[\]", not a finite number, for the prompt "stone river cloud"'),
         ("return ['1', 1, 1]", "not a finite number"),
         ("return [1e300, 1, 1]", "not a finite number"),
         ("return [1, 2]", '2 rewards for 3 answers, the first of which is the prompt "red cat"'),

@@ -13,7 +13,7 @@ from data_utils.phases.splits import parse_split
 from data_utils.sources.base import SourceOptions
 from training.config.commands import KTOConfig, PPOConfig
 from training.config.data import DataSettings
-from training.folders.saved_runs import trust_dataset_module
+from training.folders.saved_runs import trust_code
 
 _TEXT_FLAG = "--unsupervised_dataset_name"
 _MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
@@ -25,7 +25,7 @@ def corpus_of(settings: DataSettings) -> Corpus:
         parse_split(settings.data_split)
     for name in settings.dataset_module or ():
         load_module(name, "--dataset_module")
-        trust_dataset_module(name)
+        trust_code(name)
     options = SourceOptions(
         str(cache_folder(settings.data_output_path)),
         settings.data_seed,

@@ -9,6 +9,7 @@ import torch
 
 from training.errors import ChangedRunError, RewardError, UserError
 from training.folders.layout import KEPT_ANSWERS, SAMPLES
+from training.rewards.function import Rewards
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
 from training.rewards.scorer import Prompts, agree, read_answers
@@ -24,8 +25,9 @@ _DOUBT_IN_HALF = 0.1
 
 class _EarlierScore(NamedTuple):
     sample: Sample
-    other_parts: Mapping[str, float]  # the model's score and the penalties, before their weights
-    reward: float
+    other_parts: Mapping[str, float | None]  # the model's score and the penalties, before their weights
+    reward: float | None
+    step: int  # after which it was scored
     doubt: float = 0.0  # how far those parts may be off in the sum
 
 
@@ -40,10 +42,10 @@ def follow_mended_reward(learner: PPOLearner) -> None:
     pool = learner.maker.scored_answers(learner.episodes)
     try:
         samples_differ = not held_out.first_answers and _samples_differ(held_out)
-        first_pool_now = scorer.rescore(learner.first_pool, learner.prompts_of(1))
-        pool_now = scorer.rescore(pool, learner.prompts_of(run.steps_done + 1)) if pool else []
-        first_now = scorer.rescore(held_out.first_answers, held_out.rows)
-        best_now = scorer.rescore(best, held_out.rows)
+        first_pool_now = scorer.rescore(learner.first_pool, learner.prompts_of(1), 0)
+        pool_now = scorer.rescore(pool, learner.prompts_of(run.steps_done + 1), run.steps_done) if pool else []
+        first_now = scorer.rescore(held_out.first_answers, held_out.rows, 0)
+        best_now = scorer.rescore(best, held_out.rows, held_out.best["step"]) if held_out.best else []
     except UserError as error:
         raise UserError(f"{error} The checkpoint stays; mend that, and --resume goes on from it.") from None
     is_same = (first_pool_now, pool_now, first_now) == (learner.first_pool, pool, held_out.first_answers)
@@ -79,7 +81,10 @@ def check_finished(setup: PPOSetup) -> None:
         chat_format = setup.models.actor_format
         earlier = [
             _EarlierScore(
-                each.sample(row, chat_format), dict(zip(mixture.weights, each.parts, strict=True)), each.score
+                each.sample(row, chat_format),
+                dict(zip(mixture.weights, each.parts, strict=True)),
+                each.score,
+                setup.plan.steps,
             )
             for row, each in zip(rows[:LOGGED_ANSWERS], answers, strict=False)
         ]
@@ -107,8 +112,9 @@ def _samples_differ(held_out: HeldOut) -> bool:
 def _has_changed(earlier: Sequence[_EarlierScore], mixture: RewardMixture) -> bool:
     """False too where nothing can be told: a function fails, is random, or compares the answers of a batch."""
 
-    def rewards_now(batch: Sequence[_EarlierScore]) -> list[float]:
-        parts = mixture.function_parts([each.sample for each in batch])
+    def rewards_now(batch: Sequence[_EarlierScore]) -> Rewards:
+        with mixture.trainer.as_at(batch[0].step):
+            parts = mixture.function_parts([each.sample for each in batch])
         others = {name: [each.other_parts[name] for each in batch] for name in mixture.weights if name not in parts}
         return mixture.totals(parts | others)
 
@@ -140,7 +146,9 @@ def _from_text(lines: Sequence[Line], rows: Prompts, mixture: RewardMixture, ans
         row = rows[line["row"]]
         sample = Sample(row["turns"], line["answer"], columns=row["columns"], as_messages=row["as_messages"])
         if sample.prompt.strip() == line["prompt"]:
-            earlier.append(_EarlierScore(sample, {LENGTH: line["tokens"], MISSING_EOS: 0.0}, line["reward"]))
+            earlier.append(
+                _EarlierScore(sample, {LENGTH: line["tokens"], MISSING_EOS: 0.0}, line["reward"], line["step"])
+            )
     return earlier
 
 
@@ -158,6 +166,6 @@ def _sampled_again(lines: Sequence[Line], held_out: HeldOut) -> list[_EarlierSco
         sample = answer.sample(row, scorer.chat_format)
         if (line["step"], line["answer"], line["tokens"]) == (0, sample.completion, len(answer.ids)):
             parts = dict(zip(scorer.mixture.weights, answer.parts, strict=True))
-            doubt = share * abs(scorer.mixture.weights.get(MODEL, 0.0)) * max(1.0, abs(parts.get(MODEL, 0.0)))
-            earlier.append(_EarlierScore(sample, parts, line["reward"], doubt))
+            doubt = share * abs(scorer.mixture.weights.get(MODEL, 0.0)) * max(1.0, abs(parts.get(MODEL) or 0.0))
+            earlier.append(_EarlierScore(sample, parts, line["reward"], 0, doubt))
     return earlier

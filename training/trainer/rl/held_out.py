@@ -59,31 +59,40 @@ class HeldOut:
             line = {"step": step, "row": index, "prompt": prompt.strip(), "answer": sample.completion}
             self.run.folder.add_line(SAMPLES, line | {"reward": answer.score, "tokens": len(answer.ids)})
         rewards = self.rewards(answers)
-        if self.save_actor and step and (self.best is None or rewards["eval_reward"] > self.best["eval_reward"]):
+        to_beat = self.best["eval_reward"] if self.best else None
+        if (
+            self.save_actor
+            and step
+            and rewards.get("eval_reward", -math.inf) > (-math.inf if to_beat is None else to_beat)
+        ):
             self.best = best = {"step": step, "eval_reward": rewards["eval_reward"]}
             self.save_actor(BEST)
             self.save_answers(BEST)
             self.run.on_main(lambda: self.run.folder.publish_best(best))
         stats = [AnswerStats.of(episode, self.maker.has_stopped(episode)) for episode in episodes]
-        return rewards | {f"eval_{name}": value for name, value in answer_metrics(stats).items()}
+        others = self.maker.scorer.take_logged() | answer_metrics(stats)
+        return {f"eval_{name}": value for name, value in others.items()} | rewards
 
     def rewards(self, answers: Sequence[ScoredAnswer]) -> Metrics:
         """The figures of an evaluation that depend on the reward."""
         if not answers:
             return {}
-        found = self.maker.scorer.means(answers) | {"reward_margin": margin_of_mean([each.score for each in answers])}
+        scores = [each.score for each in answers if each.score is not None]
+        found = self.maker.scorer.means(answers) | ({"reward_margin": margin_of_mean(scores)} if scores else {})
         return {f"eval_{name}": value for name, value in found.items()}
 
     def summary(self, of_loop: dict[str, Any]) -> dict[str, Any]:
         """The run's summary, from the loop's. The change in held-out reward is logged."""
         summary: dict[str, Any] = of_loop | {"eval_rows": len(self.rows), **({"best": self.best} if self.best else {})}
         if self.rows:
-            summary["before"] |= self.rewards(self.first_answers)
+            summary["before"] = _rescored(summary["before"], self.rewards(self.first_answers))
             change = "{eval_reward:.3g} +/- {eval_reward_margin:.2g}".format
-            before, after = (change(**summary[when]) for when in ("before", "after"))
+            before, after = (
+                change(**summary[when]) if "eval_reward" in summary[when] else "none" for when in ("before", "after")
+            )
             kl = ", KL {eval_kl:.2f} per answer".format(**summary["after"]) if "eval_kl" in summary["after"] else ""
             logger.info("  held-out reward %s -> %s%s", before, after, kl)
-            if self.best:
+            if self.best and self.best["eval_reward"] is not None:
                 logger.info("  %s is that of step %d, with %.3g", BEST, self.best["step"], self.best["eval_reward"])
         return summary
 
@@ -100,22 +109,24 @@ class HeldOut:
 
     def is_score_of_best(self, answers: Sequence[ScoredAnswer]) -> bool:
         """Its record is what counts: the answers beside it keep the scores that they first had."""
-        return not (self.best and answers) or agree([self.best["eval_reward"]], [self.rewards(answers)["eval_reward"]])
+        return not (self.best and answers) or agree(
+            [self.best["eval_reward"]], [self.rewards(answers).get("eval_reward")]
+        )
 
     def take_scores(self, first: list[ScoredAnswer], best: Sequence[ScoredAnswer]) -> None:
         """Adopt those that a mended reward gives the first evaluation's answers and the best actor's."""
         self.first_answers = first
         by_step: dict[int, Sequence[ScoredAnswer]] = {0: first} if first else {}
         if self.best:
-            self.best = record = {"step": self.best["step"], "eval_reward": self.rewards(best)["eval_reward"]}
+            self.best = record = {"step": self.best["step"], "eval_reward": self.rewards(best).get("eval_reward")}
             self.run.folder.rescore_best(record)
             by_step[record["step"]] = best
 
         def in_metrics(line: Line) -> Line:
-            return self.rewards(by_step[line["step"]]) if "eval_reward" in line else {}
+            return _rescored(line, self.rewards(by_step[line["step"]])) if "eval_eos_rate" in line else line
 
         def in_samples(line: Line) -> Line:
-            return {"reward": by_step[line["step"]][line["row"]].score}
+            return line | {"reward": by_step[line["step"]][line["row"]].score}
 
         self.run.ranks.on_main(lambda: self._amend(METRICS, by_step, in_metrics))
         self.run.ranks.on_main(lambda: self._amend(SAMPLES, by_step, in_samples))
@@ -125,10 +136,16 @@ class HeldOut:
         path = self.run.folder.path / log
         try:
             lines = [json.loads(line) for line in path.read_text().splitlines()]
-            amended = [line | changes(line) if line["step"] in steps else line for line in lines]
+            amended = [changes(line) if line["step"] in steps else line for line in lines]
             # In place: the checkpoint has the log too, and puts it back after a kill.
             path.write_text("".join(json.dumps(line) + "\n" for line in amended))
         except FileNotFoundError:
             return
         except OSError as error:
             raise UserError(f"{path} cannot be written ({error.strerror}). Check its free space.") from None
+
+
+def _rescored(figures: Line, rewards: Metrics) -> Line:
+    """A mended function may no longer apply where it did, so a figure can go as well as change."""
+    gone = {name for name in figures if name.startswith(("eval_reward", "eval_unscored"))} - rewards.keys()
+    return {name: value for name, value in figures.items() if not (rewards and name in gone)} | rewards

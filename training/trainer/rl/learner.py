@@ -21,8 +21,8 @@ from training.engine.trained_model import TrainedModel
 from training.models.wrappers import ScalarModel
 from training.objectives.language import SFTObjective
 from training.objectives.policy import LogProbReader, PolicyObjective, ValueObjective, set_advantages
-from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL
-from training.rewards.scorer import Prompts, ScoredAnswer, read_answers, write_answers
+from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, mean_of
+from training.rewards.scorer import Prompts, ScoredAnswer, as_tensor, read_answers, write_answers
 from training.rollout.episodes import (
     Episode,
     EpisodeBatch,
@@ -80,6 +80,7 @@ class PPOLearner:
         # The step in progress.
         self.episodes: list[Episode] = []
         self._sampled: Metrics = {}
+        self._logged: Metrics = {}  # by the reward functions
         self._updates: list[Metrics] = []
         self._learning_rate = 0.0
         self._repeats_epoch = False
@@ -89,6 +90,7 @@ class PPOLearner:
         config = self.config
         if not self.episodes:
             self.episodes, rows, self._sampled = self.filler.fill(step, indexes)
+            self._logged = self.maker.scorer.take_logged()
             self._rows = {"1": self._rows.get("1", []), str(step): rows}
             self._learning_rate = self.maker.actor.learning_rate
             self._repeats_epoch = self.maker.passes_must_match
@@ -129,6 +131,7 @@ class PPOLearner:
             "pool": len(self.episodes),
             "rows": self._rows,
             "sampled": self._sampled,
+            "logged": self._logged,
             "filler": self.filler.save_state(folder) if self.config.dynamic_sampling != "none" else None,
             "updates": self._updates,
             "learning_rate": self._learning_rate,
@@ -144,6 +147,7 @@ class PPOLearner:
         self.episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"]) if state["pool"] else []
         self._rows = state.get("rows", {})
         self._sampled = state.get("sampled", {})
+        self._logged = state.get("logged", {})
         if state.get("filler"):
             self.filler.load_state(folder, state["filler"])
         self._updates = state["updates"]
@@ -160,10 +164,10 @@ class PPOLearner:
     def take_scores(self, first_pool: list[ScoredAnswer], pool: Sequence[ScoredAnswer]) -> None:
         """Adopt those that a mended reward gives the first pool and the one under way."""
         self.first_pool = first_pool
-        self._reward_baseline = fmean(answer.score for answer in first_pool) if first_pool else None
+        self._reward_baseline = (mean_of(answer.score for answer in first_pool) or 0.0) if first_pool else None
         for episode, answer in zip(self.episodes, pool, strict=True):
-            episode.score = torch.tensor(answer.score)
-            episode.parts = torch.tensor(answer.parts)
+            episode.score = as_tensor([answer.score])[0]
+            episode.parts = as_tensor(answer.parts)
         self.monitor.forget_rewards()
         self.filler.forget_rewards()
         self._sampled = {name: value for name, value in self._sampled.items() if "reward" not in name}
@@ -174,7 +178,7 @@ class PPOLearner:
     def _start_baseline(self, parts: Sequence[Sequence[Group]]) -> float:
         """Take it from the first pool, and move the critic to the same level before it learns."""
         self.first_pool = self.maker.scored_answers(self.episodes)
-        self._reward_baseline = baseline = fmean(answer.score for answer in self.first_pool)
+        self._reward_baseline = baseline = mean_of(answer.score for answer in self.first_pool) or 0.0
         if self.critic:
             self._set_values(self.critic, parts, baseline, learns=False)
             # A reward model, which the critic may start as, is read on the last token.
@@ -283,6 +287,7 @@ class PPOLearner:
         """Adapt the KL weight, give any warnings, empty the pool and return the step's metrics."""
         stats = [AnswerStats.of(episode, self.maker.has_stopped(episode)) for episode in self.episodes]
         metrics = {
+            **self._logged,
             **{name: fmean(update[name] for update in self._updates) for name in self._updates[0]},
             **self.maker.scorer.means(self.maker.scored_answers(self.episodes)),
             **answer_metrics(stats),
@@ -299,7 +304,7 @@ class PPOLearner:
         }
         self._kl.update(metrics.get("kl", 0.0), len(self.episodes))
         # A lone answer can be compared only with those of earlier steps.
-        constant = self._is_reward_constant() if len(self.episodes) > 1 else metrics["reward"] == baseline
+        constant = self._is_reward_constant() if len(self.episodes) > 1 else metrics.get("reward") == baseline
         limit = self.config.cliprange_reward or float("inf")
         for at, episode in enumerate(self.episodes):
             clipped = abs(float(episode.score) - baseline) > limit
@@ -319,7 +324,8 @@ class PPOLearner:
     def _spread(self, rewards: list[Tensor]) -> float:
         """The standard deviation among the answers that are compared with each other."""
         size = len(rewards) if self.critic else self.config.group_size
-        return fmean(float(group.std(correction=0)) for group in torch.stack(rewards).double().split(size))
+        groups = (group[~group.isnan()] for group in torch.stack(rewards).double().split(size))
+        return fmean(float(group.std(correction=0)) if len(group) else 0.0 for group in groups)
 
     def _print_answers(self, step: int) -> None:
         decode = self.maker.scorer.chat_format.tokenizer.decode

@@ -8,6 +8,7 @@ from data_utils.phases.splits import Phase
 from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values
 from training.config.commands import PPOConfig
 from training.folders.run_folder import RunFolder
+from training.rewards.arguments import Trainer
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import open_corpus, prompts_and_answer_limit
 from training.trainer.loop import StepPlan
@@ -76,6 +77,8 @@ class PPOSetup:
         self.run = StageRun(config.command, config, folder, models.sources, contents, products, batch_replicas, seen)
         self.update_size = self.run.batches.sizes[_UPDATE]  # in prompts, over all ranks
         self.plan = StepPlan.of(len(data.train), self.run.batches.sizes[_POOL], config)
+        steps_per_epoch = math.ceil(self.plan.rows / self.plan.batch_size)
+        models.mixture.trainer = Trainer(lambda: self.run.steps_done, self.plan.steps, 1 / steps_per_epoch)
         self.pool_answers = self.plan.batch_size * config.group_size
 
     def load(self) -> LoadedModels:
