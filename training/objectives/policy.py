@@ -82,10 +82,22 @@ class PolicyObjective(_PerAction):
             return _learned_actions(row, self.config)
         return len(row) * (self.config.answer_limit if mean_over == "limit" else 1)
 
+    def with_gradient(self, rows: Sequence[Group]) -> Sequence[Group]:
+        """Without a KL term, the rows that have any. Failing that the shortest, since a step needs a pass."""
+
+        def teaches(episode: Episode) -> bool:
+            return _is_learned(episode, self.config) and bool(episode.advantages.any())
+
+        return [row for row in rows if any(map(teaches, row))] or [min(rows, key=group_tokens)]
+
+    def divisor(self, rows: Sequence[Group]) -> int:
+        """That of an update on `rows`."""
+        return max(1, sum(map(self.count, rows)))
+
     def per_action(self, means: dict[str, float], rows: Sequence[Group]) -> dict[str, float]:
         """The step has divided every sum as it does the loss. The other figures become means over all actions."""
         actions = sum(int(episode.action_mask.sum()) for row in rows for episode in row)
-        scale = max(1, sum(map(self.count, rows))) / actions
+        scale = self.divisor(rows) / actions
         return means | {name: means[name] * scale for name in ("clip_fraction", "ratio", "entropy")}
 
     def sums(self, model: Callable[..., HeadOutput], rows: Sequence[Group]) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from training.algorithms import nucleus
 from training.config.roles import Lora
 from training.models.lora.layers import add_lora, without_lora
 from training.rollout import cuda_graphs, decoder, kv_cache
@@ -68,6 +69,16 @@ def test_multi_steps_give_the_answers_of_single_steps(layout, slots, capture, mo
     assert len({len(tokens) for tokens, *_ in expected}) > 2
     on_graphs(monkeypatch, capture)
     assert_close(Decoder(model).generate(REQUESTS, SAMPLING, slots), expected, atol=1e-5, rtol=0)
+    assert "captured graph" not in caplog.text
+
+
+def test_a_graph_finds_the_nuclei_without_the_host(model_folder, monkeypatch, caplog):
+    model, sampling = tiny.load_language_model(model_folder("llama")), replace(SAMPLING, top_p=0.6)
+    expected = Decoder(model).generate(REQUESTS[:3], sampling, 2)
+    monkeypatch.setattr(nucleus, "_FIRST_CANDIDATES", 10**6)  # as on a GPU
+    on_graphs(monkeypatch, Graph)
+    assert_close(Decoder(model).generate(REQUESTS[:3], sampling, 2), expected, atol=1e-5, rtol=0)
+    assert all(len(nucleus.starts(each.nuclei)) == len(each.tokens) for each in expected)
     assert "captured graph" not in caplog.text
 
 

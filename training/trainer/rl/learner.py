@@ -241,12 +241,12 @@ class PPOLearner:
         self._share(name, passes)
 
     def _share(self, name: PerToken, passes: Sequence[Sequence[Group]]) -> None:
-        """Every episode takes that field from the rank that had it in one of its `passes`."""
+        """Each episode takes that field from the rank that had it in one of its `passes`."""
         own = {id(episode) for batch in passes for group in batch for episode in group}
         found = {str(at): getattr(episode, name) for at, episode in enumerate(self.episodes) if id(episode) in own}
         merged = self.run.ranks.merge(found)
-        for at, episode in enumerate(self.episodes):
-            setattr(episode, name, merged[str(at)])
+        for at, tensor in merged.items():
+            setattr(self.episodes[int(at)], name, tensor)
 
     def _mini_batches(self, groups: Sequence[Group], step: int) -> list[list[Group]]:
         """The rows of each update, through all the epochs. Where passes must match, the first epoch's come again."""
@@ -260,11 +260,7 @@ class PPOLearner:
         config = self.config
         actor = self.maker.actor
         size = config.per_device_training_batch_size
-        policy = PolicyObjective(config, self._kl.coefficient, actor.ranks.device)
-        lacks_log_probs = not self._is_known("log_probs")
-        means = policy.per_action(accumulate(actor, policy, rows, size), rows)
-        if lacks_log_probs:
-            self._share("log_probs", own_passes(actor, policy, rows, size))
+        means = self._accumulate_policy(rows)
         if self.setup.text:
             text = text_rows(self.setup.text, config.seed, self._text_blocks_taken, len(rows))
             self._text_blocks_taken += len(rows)
@@ -283,6 +279,25 @@ class PPOLearner:
             self.average.update()
         return means | {"skipped": int(not applied)}
 
+    def _accumulate_policy(self, rows: Sequence[Group]) -> Metrics:
+        """Groups without a gradient take no pass where nothing else needs it, and stay in the divisor."""
+        actor = self.maker.actor
+        size = self.config.per_device_training_batch_size
+        policy = PolicyObjective(self.config, self._kl.coefficient, actor.ranks.device)
+        lacks_log_probs = not self._is_known("log_probs")
+        repeats_passes = self.maker.passes_must_match and not lacks_log_probs
+        if self.maker.reference or actor.routers or repeats_passes:
+            means = accumulate(actor, policy, rows, size)
+        else:
+            whole = policy.divisor(rows)
+            rows = policy.with_gradient(rows)
+            share = policy.divisor(rows) / whole
+            means = accumulate_alone(actor, policy, rows, size, share)
+            means["loss"] *= share
+        if lacks_log_probs:
+            self._share("log_probs", own_passes(actor, policy, rows, size))
+        return policy.per_action(means, rows)
+
     def _finish_step(self, step: int, groups: Sequence[Group], baseline: float) -> Metrics:
         """Adapt the KL weight, give any warnings, empty the pool and return the step's metrics."""
         stats = [AnswerStats.of(episode, self.maker.has_stopped(episode)) for episode in self.episodes]
@@ -293,7 +308,7 @@ class PPOLearner:
             **answer_metrics(stats),
             **({} if self.critic else equal_share(groups)),
             **self._sampled,
-            **_mismatch(EpisodeBatch(groups)),
+            **_mismatch(EpisodeBatch([group for group in groups if len(group[0].log_probs)])),
             "reward_spread": self._spread([episode.score for episode in self.episodes]),
             "kl_coef": self._kl.coefficient,
             "learning_rate": self._learning_rate,
