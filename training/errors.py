@@ -16,6 +16,10 @@ class RewardError(UserError):
     """An answer could not be scored."""
 
 
+class ServerError(UserError):
+    """The server that samples has failed, or does not suit the run."""
+
+
 class SaveError(UserError):
     """A trained model could not be written."""
 

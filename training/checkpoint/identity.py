@@ -31,6 +31,7 @@ _FREE = (
     "enable_wandb", "enable_mlflow", "reward_timeout",
     "gradient_checkpointing", "actor_gradient_checkpointing", "critic_gradient_checkpointing",
     "offload_reference_model", "offload_reward_model", "unpin_actor_parameters", "release_inference_cache",
+    "vllm_server", "vllm_server_timeout", "async_rollouts",  # other answers, but a run must outlive its server
 )  # fmt: skip
 # These count by what they lead to: the content of files, which may move, and the global batch.
 _INDIRECT = (

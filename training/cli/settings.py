@@ -92,7 +92,7 @@ def refuse_urls(values: Values, positionals: Mapping[str, str] = {}) -> None:
     """
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, str) and is_url(item) and name not in _FREE_TEXT:
+            if isinstance(item, str) and is_url(item) and name not in (*_FREE_TEXT, "vllm_server"):
                 declare_url(item)
                 flag = positionals.get(name, f"--{name}")
                 raise UserError(f"{flag} takes no URL, and {item} is one. Download or mount it, and give its path.")

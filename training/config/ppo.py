@@ -5,10 +5,11 @@ from typing import Literal
 
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 from training.config.data import PromptSettings
-from training.config.fields import Default, Settings, no_effect, setting
+from training.config.fields import Default, no_effect, setting
 from training.config.policy_loss import PolicyLossSettings
 from training.config.rewards import RewardSettings
 from training.config.roles import ActorCriticSettings
+from training.config.vllm import VLLMSettings
 from training.errors import UserError
 
 DynamicSampling = Literal["none", "replace", "skip"]
@@ -26,7 +27,7 @@ _AGAINST_A_ROUNDED_COPY = {
 
 
 @dataclass(kw_only=True)
-class RolloutSettings(Settings):
+class RolloutSettings(VLLMSettings):
     rollout_dtype: Literal["auto", "bf16", "int8"] = setting(
         "auto", "the precision of the matrices that sample the answers to learn from; auto is the actor's own"
     )

@@ -73,6 +73,11 @@ class TrainedModel(Generic[Model]):
     def learning_rate(self) -> float:
         return self._adam.learning_rate
 
+    @property
+    def updates(self) -> int:
+        """The steps that have moved the weights."""
+        return self._adam.updates
+
     @contextmanager
     def training_pass(self, ahead: int = 0) -> Iterator[None]:
         """Around a forward pass and its backward pass. Dropout's masks follow from the step, so they resume too.

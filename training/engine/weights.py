@@ -13,7 +13,7 @@ from training.engine.runtime import load_deepspeed
 from training.models.blocks import blocks_of
 from training.models.lora.layers import is_lora
 from training.models.shards import is_sharded
-from training.models.stored_weights import stored_weights
+from training.models.stored_weights import StoredWeights, stored_weights
 from training.models.wrappers import WrappedModel
 
 Model = TypeVar("Model", bound=WrappedModel)
@@ -67,17 +67,20 @@ class Weights(Generic[Model]):
                 with _whole([own[name] for name in names]):
                     pass
 
-    def on_host(self, finer: Finer = lambda _: None) -> Model | None:
-        """A whole copy for rank 0 to save, no coarser than the files that the model came from.
+    def on_host(
+        self, finer: Finer = lambda _: None, as_run: bool = False, wanted: Callable[[str], bool] = lambda _: True
+    ) -> Model | None:
+        """A whole copy for rank 0 to save, no coarser than the files that the model came from, unless `as_run`.
 
-        No more than a block is gathered on a device at a time.
+        No more than a block is gathered on a device at a time. Parameters whose names are not `wanted` stay empty.
         """
         copied = _weightless_copy(self.unsharded, torch.device("cpu"))
-        stored = stored_weights(copied.transformer)
+        stored = StoredWeights(copied.transformer.dtype) if as_run else stored_weights(copied.transformer)
         pairs = self._pairs(copied)
         groups = _names_by_block(copied, blocks_of(copied.transformer))
         in_blocks = {name for names in groups for name in names}
-        for names in [*groups, *([name] for name in pairs if name not in in_blocks)]:
+        for group in [*groups, *([name] for name in pairs if name not in in_blocks)]:
+            names = list(filter(wanted, group))
             with _whole([pairs[name].own for name in names]) as tensors:
                 for name, tensor in zip(names, tensors, strict=True):
                     own, target = pairs[name]

@@ -48,7 +48,8 @@ PREVIOUS_RUN = ".previous_run"  # where the first release put the run that it wa
 SAVING = ".saving"
 REMOVING = ".removing"
 PROBE = ".probe"
-SCRATCH = (SAVING, PROBE, *(f"{CHECKPOINTS}/{name}" for name in (SAVING, REMOVING, ".universal")))
+FOR_VLLM = ".vllm"
+SCRATCH = (SAVING, PROBE, FOR_VLLM, *(f"{CHECKPOINTS}/{name}" for name in (SAVING, REMOVING, ".universal")))
 
 
 def is_stage_path(setting: str) -> bool:

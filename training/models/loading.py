@@ -66,6 +66,11 @@ class ModelSource:
         return cls(getattr(settings, setting), f"--{setting}", settings.allow_pickle, settings.load_in_4bit)
 
     @property
+    def whole_model(self) -> str:
+        """Its own name or folder, or that of the model under its adapters."""
+        return self._files.location
+
+    @property
     def position_limit(self) -> float:
         """The longest sequence that it can read; infinite if its config names none."""
         config = self.config.get_text_config()

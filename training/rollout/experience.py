@@ -27,6 +27,7 @@ from training.rollout.episodes import (
 )
 from training.rollout.hybrid import HybridRollout
 from training.rollout.protocol import Completion, Request, Rollout, Sampling
+from training.rollout.vllm.rollout import VLLMRollout
 
 ROLLOUT_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8}
 
@@ -43,11 +44,15 @@ class ExperienceMaker:
     position_limit: float
     stopwatch: Stopwatch
 
+    def __post_init__(self) -> None:
+        self.server = self.rollout if isinstance(self.rollout, VLLMRollout) else None
+        self._ahead: dict[int, dict[int, Request]] = {}  # those that the server has begun, by step
+
     @property
     def reference_can_sample(self) -> bool:
         """Not where the rollout is fitted to the actor's own engine or shards."""
         is_sharded = self.config.actor_zero_stage == 3 or self.actor.ranks.tensor_size > 1
-        return self.reference is not None and not (is_sharded or isinstance(self.rollout, HybridRollout))
+        return self.reference is not None and not (is_sharded or isinstance(self.rollout, HybridRollout | VLLMRollout))
 
     @property
     def passes_must_match(self) -> bool:
@@ -59,6 +64,10 @@ class ExperienceMaker:
         """None if it is the actor's own."""
         dtype = ROLLOUT_DTYPES.get(self.config.rollout_dtype)
         return None if dtype == self.actor.model.transformer.dtype else dtype
+
+    @property
+    def _slots(self) -> int:
+        return self.config.per_device_generation_batch_size * self.config.group_size
 
     def requests(self, rows: Prompts, step: int, size: int, first: int = 0) -> dict[int, Request]:
         """This replica's share of `size` episodes to each row, by place. The step has had `first` episodes before."""
@@ -76,7 +85,7 @@ class ExperienceMaker:
         """
         ranks = self.actor.ranks
         size = self.config.group_size if to_learn else 1
-        own = self.requests(rows, step, size, first)
+        own = self._ahead.pop(step, None) or self.requests(rows, step, size, first)
         with self.stopwatch.timing("generating"):
             episodes = self._sample(list(own.values()), size, to_learn, by_reference)
         with self.stopwatch.timing("scoring"):
@@ -86,6 +95,17 @@ class ExperienceMaker:
                     self._set_log_probs(groups, "reference_log_probs", reference)
             self._set_scores(groups, [rows[place // size] for place in own])
         return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
+
+    def sample_ahead(self, rows: Prompts, step: int) -> None:
+        """Have the server begin on the first `collect` of `step`, with the weights of the last one."""
+        assert self.server
+        self._ahead[step] = own = self.requests(rows, step, self.config.group_size)
+        self.server.start(list(own.values()), self._sampling(to_learn=True), self._slots)
+
+    def close(self) -> None:
+        """Ends whatever is under way."""
+        if self.server:
+            self.server.close()
 
     def scored_answers(self, episodes: Sequence[Episode]) -> list[ScoredAnswer]:
         """What a reward needs of them, as plain values."""
@@ -105,21 +125,23 @@ class ExperienceMaker:
         is_left_to_learner = to_learn and (self.passes_must_match or self.config.dynamic_sampling != "none")
         return self.reference is not None and not is_left_to_learner
 
-    def _sample(self, requests: Sequence[Request], size: int, to_learn: bool, by_reference: bool) -> list[Episode]:
+    def _sampling(self, to_learn: bool) -> Sampling:
         config = self.config
-        sampling = Sampling(
-            config.answer_limit,
-            self.stop_ids,
-            config.temperature,
-            self.rollout_dtype if to_learn else None,
-            config.top_p,
-        )
+        dtype = self.rollout_dtype if to_learn else None
+        return Sampling(config.answer_limit, self.stop_ids, config.temperature, dtype, config.top_p)
+
+    def _sample(self, requests: Sequence[Request], size: int, to_learn: bool, by_reference: bool) -> list[Episode]:
+        sampling = self._sampling(to_learn)
+
+        def generate(model: LanguageModel) -> list[Completion]:
+            self.rollout.set_weights(model)
+            return self.rollout.generate(requests, sampling, self._slots)
+
+        served = generate(self.actor.model) if self.server else None  # with no weights gathered meanwhile
         with self.reference() if by_reference and self.reference else self.actor.weights.reading() as actor:
-            slots = config.per_device_generation_batch_size * config.group_size
-            self.rollout.set_weights(actor)
-            completions = self.rollout.generate(requests, sampling, slots)
+            completions = generate(actor) if served is None else served
             # Only there do the decoder's log-probs match the trainer's closely enough for the ratio to start at 1.
-            trusted = actor.decodes_packed and not (self.passes_must_match or sampling.dtype)
+            trusted = actor.decodes_packed and not (self.passes_must_match or sampling.dtype or self.server)
             episodes = [_episode(*both, trusted) for both in zip(requests, completions, strict=True)]
             for episode in episodes:
                 episode.is_truncated = torch.tensor(not self.has_stopped(episode))

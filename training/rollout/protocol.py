@@ -52,7 +52,7 @@ class Sampling:
 
 
 class Rollout(Protocol):
-    """Generates with the weights that it was last given. `Decoder` and `HybridRollout` are the two that exist."""
+    """Generates with the weights that it was last given. There are `Decoder`, `HybridRollout` and `VLLMRollout`."""
 
     def set_weights(self, model: LanguageModel) -> None:
         """Called before each rollout, with whole weights that stay valid until it has ended."""

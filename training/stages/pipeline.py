@@ -72,6 +72,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     if start.finished:
         return start.finished
     to_run = [phase for phase in stages if phase.label not in start.kept]
+    ranks.each(preflight.check_server)
     replaced = [RunFolder(stages[phase]) for phase in to_run if folder.is_aside]
     for old_stage in replaced:
         ranks.on_main(old_stage.refuse_foreign)

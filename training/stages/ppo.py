@@ -1,6 +1,7 @@
 """Stage 3: PPO, GRPO or RLOO."""
 
 import itertools
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,8 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
         upcoming = itertools.islice(setup.plan, run.steps_done, None)
         evaluate = held_out.evaluate if setup.eval_rows else None
         data = setup.data.counts() | {"max_answer_length": setup.config.answer_limit}
-        summary = held_out.summary(run.run_steps(steps, upcoming, learner.step, evaluate, data, interval))
+        with closing(maker):
+            summary = held_out.summary(run.run_steps(steps, upcoming, learner.step, evaluate, data, interval))
         save_actor("actor")
         held_out.save_answers("actor")
         if critic and models.critic:

@@ -10,6 +10,7 @@ from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.models.lora.targets import lora_targets
 from training.rewards.mixture import RewardMixture
+from training.rollout.vllm.serving import connect
 from training.trainer.data.phase_data import open_all_phases, open_corpus
 from training.trainer.disk_space import DiskNeeds, check_space
 from training.trainer.loop import StepPlan
@@ -50,7 +51,7 @@ class Preflight:
         self._rows = {phase: len(each.train) for phase, each in data.items()}
         open_text(stages.ppo, chat_format, answer_limit, source.position_limit)
         source.check_length(max(data[Phase.SFT].longest, data[Phase.REWARD].longest), "--max_seq_len")
-        longest_episode = data[Phase.PPO].longest + answer_limit
+        self._longest_episode = longest_episode = data[Phase.PPO].longest + answer_limit
         source.check_length(longest_episode, LENGTH_FLAGS)
         actor.engine.settle_output_limit(longest_episode)
 
@@ -59,6 +60,11 @@ class Preflight:
         supervised_batch, ppo_batch, _ = batches.sizes.values()
         for trainee in self._trainees:
             trainee.engine.check(dtype, ppo_batch if trainee.role.prefix else supervised_batch)
+
+    def check_server(self) -> None:
+        """Refuses a --vllm_server that does not suit PPO."""
+        if self._stages.ppo.vllm_server:
+            connect(self._stages.ppo, self._source, self._longest_episode)
 
     def check_disk_space(self, ahead: Sequence[Phase], batches: Batches, itemsize: int, is_resumed: bool) -> None:
         """Refuses a disk that cannot hold the stages that have yet to begin."""

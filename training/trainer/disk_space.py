@@ -36,6 +36,8 @@ class DiskNeeds:
         if isinstance(config, PPOConfig):
             keeps_best = config.eval_interval != 0 and config.eval_fraction > 0
             self.results += saved[0] * (keeps_best + config.enable_ema)
+            if config.vllm_server:  # it may run in a finer precision, and a tied head is written twice
+                self.results += models[0].outline.parameters * _FP32
             self.checkpoint += models[0].trained * _FP32 * config.enable_ema
 
     def kept(self, steps: int) -> int:

@@ -33,7 +33,7 @@ from training.engine.runtime import start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
 from training.engine.weights import Finer
-from training.errors import RewardError, SaveError, UserError, first_line, see
+from training.errors import RewardError, SaveError, ServerError, UserError, first_line, see
 from training.folders.files import read_record
 from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
 from training.folders.run_folder import RunFolder
@@ -186,7 +186,7 @@ class StageRun:
         self.folder.record(DATA, {"stage": self._label, "steps": total, **data})
         try:
             summary = self._loop.run(total, upcoming, train, marked if evaluate else None, self._sinks, eval_interval)
-        except RewardError as error:
+        except (RewardError, ServerError) as error:
             saved = self.checkpoints.save(self.steps_done)
             raise UserError(f"{error} Saved {saved}; mend that, and --resume goes on from there.") from None
         return summary | {"estimated_bytes": self._estimated_bytes, "data": data}

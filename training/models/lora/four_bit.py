@@ -54,7 +54,7 @@ class FourBit(nn.Module):
         weight = load_bitsandbytes().functional.dequantize_4bit(self.packed, self._state(dtype)).view(self.shape)
         if self.up is None or self.down is None:
             return weight
-        return weight.baddbmm_(self.up.to(dtype), self.down.to(dtype))
+        return (weight.addmm_ if weight.ndim == 2 else weight.baddbmm_)(self.up.to(dtype), self.down.to(dtype))
 
     def linear(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
         """Of a matrix. It is dequantised again in the backward pass."""

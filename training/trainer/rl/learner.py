@@ -74,6 +74,7 @@ class PPOLearner:
         self._reward_baseline: float | None = None
         self.first_pool: list[ScoredAnswer] = []
         self.filler = PoolFiller(self.maker, self.setup.data.train)
+        self._plan_ahead = enumerate(self.setup.plan, start=1)
         self._rows: dict[str, list[int]] = {}  # those of the first pool and of the latest, by their steps
         self._value_shift = 0.0
         self._text_blocks_taken = 0
@@ -96,6 +97,10 @@ class PPOLearner:
             self._repeats_epoch = self.maker.passes_must_match
             if config.print_answers and step % config.print_answers_interval == 0:
                 self._print_answers(step)
+            if self.maker.server:
+                self._sampled |= self.maker.server.figures
+            if config.async_rollouts:
+                self._sample_ahead(step + 1)
         groups = in_groups(self.episodes, config.group_size)
         batches = self._mini_batches(groups, step)
         # Old numbers come from the passes that the updates will make, where any others would round differently.
@@ -117,6 +122,8 @@ class PPOLearner:
         return self._finish_step(step, groups, baseline)
 
     def save_state(self, folder: Path) -> dict[str, Any]:
+        if self.maker.server and self.config.async_rollouts:
+            self.maker.server.save_state(folder)
         if self.episodes and self.run.ranks.is_main:
             tensors = as_tensors(dict(enumerate(self.episodes)))
             save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / _POOL_FILE)
@@ -150,6 +157,8 @@ class PPOLearner:
         self._logged = state.get("logged", {})
         if state.get("filler"):
             self.filler.load_state(folder, state["filler"])
+        if self.maker.server and self.config.async_rollouts:
+            self.maker.server.load_state(folder)
         self._updates = state["updates"]
         self._learning_rate = state["learning_rate"]
         self._repeats_epoch = state.get("repeats_epoch", False)  # release 0.1.0 shuffled every epoch
@@ -171,6 +180,12 @@ class PPOLearner:
         self.monitor.forget_rewards()
         self.filler.forget_rewards()
         self._sampled = {name: value for name, value in self._sampled.items() if "reward" not in name}
+
+    def _sample_ahead(self, step: int) -> None:
+        """The first round of `step`, which is empty after the last."""
+        planned = next((rows for number, rows in self._plan_ahead if number == step), [])
+        rows = self.filler.first_round(planned) if planned else []
+        self.maker.sample_ahead([self.setup.data.train[row] for row in rows], step)
 
     def _planned(self, step: int) -> list[int]:
         return next(itertools.islice(self.setup.plan, step - 1, None))

@@ -1,7 +1,7 @@
 """PPO's models: where they come from, what memory they need and how they are loaded."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -28,6 +28,7 @@ from training.rewards.scorer import Scorer
 from training.rollout.decoder import Decoder
 from training.rollout.experience import ROLLOUT_DTYPES, ExperienceMaker
 from training.rollout.hybrid import HybridRollout
+from training.rollout.protocol import Rollout
 from training.trainer.memory.estimate import RunPlan, ScorerPlan
 from training.trainer.memory.plans import run_plan
 from training.trainer.trainee import Trainee
@@ -93,7 +94,7 @@ class PPOModels:
             quantised = count_quantisable(outline) if source.in_4bit else 0
             saved = int(quantised * (1 - BYTES_PER_NUMBER / 2))  # against half precision
             scorer = ScorerPlan(outline.num_parameters() - saved, is_sharded, config.offload_reward_model)
-        slots = config.per_device_generation_batch_size * config.group_size
+        slots = 1 if config.vllm_server else config.per_device_generation_batch_size * config.group_size
         plan = replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
         return replace(plan, copied_bytes=self._copied_bytes(plan))
 
@@ -104,11 +105,18 @@ class PPOModels:
         if config.rollout_dtype != "auto":
             return outline.parameters * ROLLOUT_DTYPES[config.rollout_dtype].itemsize
         never = plan.on_gpu or plan.tensor_size > 1 or config.load_in_4bit or config.enable_hybrid_engine
-        is_copied = not never and outline.parameters * plan.element_bytes <= LARGEST_COPY
+        is_copied = not (never or config.vllm_server) and outline.parameters * plan.element_bytes <= LARGEST_COPY
         return outline.in_blocks * plan.element_bytes if is_copied else 0
 
-    def load(self, config: PPOConfig, placement: Placement, updates: int, stopwatch: Stopwatch) -> LoadedModels:
-        """`config` has the limit of an answer by now."""
+    def load(
+        self,
+        config: PPOConfig,
+        placement: Placement,
+        updates: int,
+        stopwatch: Stopwatch,
+        served: Callable[[TrainedModel[LanguageModel]], Rollout] | None,
+    ) -> LoadedModels:
+        """`config` has the limit of an answer by now. `served` makes the rollout, if a server samples."""
         ranks = placement.ranks
         engine = self.actor_trainee.engine
         unpinned = config.unpin_actor_parameters or not (engine.hybrid or {}).get("pin_parameters", True)
@@ -147,7 +155,10 @@ class PPOModels:
         if len(self.mixture.weights) > 1 or self.mixture.functions:
             logger.info("  reward: %s", " ".join(f"{each:+g} x {name}" for name, each in self.mixture.weights.items()))
         communicates = actor.weights.by_block or ranks.tensor_size > 1
-        rollout = HybridRollout(actor) if engine.hybrid else Decoder(actor.model, communicates)
+        if served:
+            rollout = served(actor)
+        else:
+            rollout = HybridRollout(actor) if engine.hybrid else Decoder(actor.model, communicates)
         stops = stop_ids(actor.model, self.actor_format)
         limit = (self.reward or self.actor).position_limit
         scorer = Scorer(self.mixture, self.text_model, self.actor_format, ranks)

@@ -9,6 +9,7 @@ from training.checkpoint.identity import lora_revision, resumed_identity, with_e
 from training.config.commands import PPOConfig
 from training.folders.run_folder import RunFolder
 from training.rewards.arguments import Trainer
+from training.rollout.vllm.rollout import connected
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import open_corpus, prompts_and_answer_limit
 from training.trainer.loop import StepPlan
@@ -86,6 +87,9 @@ class PPOSetup:
         config = self.config
         run = self.run
         pool = self.plan.batch_size
+        served = None
+        if config.vllm_server:
+            served = connected(config, self.models.actor, self._longest, run.folder.path, run.ranks)
         self.data.describe_use(self.plan.steps * pool)
         if self.update_size > pool:
             logger.warning(
@@ -101,4 +105,4 @@ class PPOSetup:
         longest = max(self._longest + 1, block)  # a cut-off answer is scored with a stop token after it
         placement = run.placement(memory, longest, "--per_device_training_batch_size")
         updates = config.ppo_epochs * sum(math.ceil(len(rows) / self.update_size) for rows in self.plan)
-        return self.models.load(config, placement, updates, run.stopwatch)
+        return self.models.load(config, placement, updates, run.stopwatch, served)

@@ -1,0 +1,1 @@
+"""Rollouts from a stock `vllm serve`. vLLM itself is never imported."""
