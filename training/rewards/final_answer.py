@@ -9,9 +9,9 @@ from data_utils.tokenization.control_tokens import THINK, THINK_END
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL)
 _BARE_BOX = re.compile(r"\\boxed +([^\s{$]+)")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?:(.+)\Z|([-$\d][\d.,/%]*)[ \t]*$)", re.MULTILINE)
-_ANNOUNCEMENT = re.compile(r"\banswer(?: is\b[*:\s]*|\**\s*[:=][*\s]*)", re.IGNORECASE)
+_ANNOUNCEMENT = re.compile(r"(?<!find the )(?<!get the )\banswer(?: is\b[*:\s]*|\**\s*[:=][*\s]*)", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"[.!?]\s|\n")
-_JOINER = re.compile(r"(?:[\s,;$*?]|\\[(), ]|\\text\{|\}|\b(?:and|or|maybe|perhaps)\b)*", re.IGNORECASE)
+_JOINER = re.compile(r"(?:[\s,;$*?|.]|(?<=\n)-|\\[(), ]|\\text\{|\}|\b(?:and|or|maybe|perhaps)\b)*", re.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -47,14 +47,20 @@ def announced(text: str) -> str | None:
 
 
 def lists_of(spans: list[Span], text: str) -> list[list[Span]]:
-    """Groups the spans that only commas, spaces, "and" or "or" part."""
+    """Groups the spans that only punctuation, spaces, "and" or "or" part."""
     lists = [spans[:1]] if spans else []
     for previous, span in pairwise(spans):
         if _JOINER.fullmatch(text, previous.end, span.start):
             lists[-1].append(span)
         else:
             lists.append([span])
-    return lists
+
+    def parted(values: list[Span]) -> list[list[Span]]:
+        """Two around a full stop end one sentence and begin the next."""
+        has_stop = len(values) == 2 and "." in text[values[0].end : values[1].start]
+        return [values[:1], values[1:]] if has_stop else [values]
+
+    return [part for values in lists for part in parted(values)]
 
 
 def as_list(spans: list[Span]) -> str:

@@ -15,19 +15,25 @@ _NUMBER = re.compile(
 _VALUE = re.compile(
     r"\$\$(?P<display>[^$]+)\$\$|\\\[(?P<bracket>(?s:.){1,999}?)\\\]|\\\((?P<inline>.{1,999}?)\\\)"
     r"|\$(?P<dollar>[^\s$](?:[^$\n]*[^\s$])?)\$(?!\d)|(?P<fraction>-?\\[dt]?frac\{\d+\}\{\d+\})"
-    rf"|(?<![\w{{.])(?>(?P<number>{_NUMBER.pattern}))(?![xyz]\b|\\[a-z])"
+    rf"|(?<![a-zA-Z\d_{{.])(?<![a-z]\^)(?>(?P<number>{_NUMBER.pattern}))(?![xyz]\b|\\[a-z])"
 )
-_OPERATOR_BEFORE = re.compile(r"(?:[+*/^\u00d7\u00f7]|[\w)] ?-|\\(?:times|cdot|div)|sqrt\(|\d:(?! )) ?\Z")
-_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/^\u00d7\u00f7] ?[\d(]|=|\\(?:times|cdot|div)|:\d)")
+_OPERATOR_BEFORE = re.compile(
+    r"(?:[+*/^\u00d7\u00f7]|(?:[\d)]|\b[a-z]) ?-|\d ?x|\\(?:times|cdot|div)|sqrt\(|\d:(?! )) ?\Z"
+)
+_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/^x\u00d7\u00f7] ?[\d(]|=|\\(?:times|cdot|div)|:\d)")
 _BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _MATHS_WORD = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:sqrt|sin|cos|tan|log|exp|and)\b")
 _WORD = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W\d_]|\b(?:is|be)\b|[\u3040-\u9fff]")
-_SIGN_OF_MATHS = re.compile(r"[\d\\+*^=<>\u03c0\u221e]|\b[a-z] ?[-/] ?[a-z]\b")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?/\d\d?/\d{2,4}")
+_SIGN_OF_MATHS = re.compile(r"[\d\\+*^=<>\u221e]|\b[a-z] ?[-/] ?[a-z]\b")
+_DATE_OR_NAME = re.compile(
+    r"\d{4}-\d\d-\d\d.*|\d\d?/\d\d?/\d{2,4}|[A-Z][a-zA-Z]*\d[a-zA-Z\d]*|[A-Z][a-zA-Z]{2,}[ -]\d+"
+)
+_ROOT = re.compile(r"\u221a(\w+|\([^()]*\))")
 _COPULA = re.compile(r"\b(?:is|are|was)\b:?")
 _SPELLINGS = {
     "\u2212": "-",
+    "\u03c0": "\\pi ",
     "{,}": ",",
     ",\\!": ",",
     "\\!": "",
@@ -65,6 +71,7 @@ def is_same_answer(text: str, reference: str) -> bool:
 def _respelt(text: str) -> str:
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
+    text = _ROOT.sub(r"\\sqrt{\1}", text)
     return _BOLD.sub("", text).replace("**", "^").strip()
 
 
@@ -115,7 +122,7 @@ def _is_prose(text: str) -> bool:
 def _is_text(answer: str) -> bool:
     """A name, a choice's letter or a date, whose letters math-verify would multiply."""
     answer = _TEXT_COMMAND.sub(r"\1", answer)
-    return not _SIGN_OF_MATHS.search(answer) or bool(_DATE.fullmatch(answer))
+    return not _SIGN_OF_MATHS.search(answer) or bool(_DATE_OR_NAME.fullmatch(answer))
 
 
 def _plain(text: str) -> str:
