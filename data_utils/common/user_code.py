@@ -1,15 +1,18 @@
 """Runs a user's Python file, and says where in it an error came from."""
 
 import hashlib
+import importlib
 import importlib.util
 import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from data_utils.errors import DataError, summary_of
+from data_utils.errors import DataError, did_you_mean, summary_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,22 @@ def load_module(name: str, flag: str, again_if_edited: bool = False) -> ModuleTy
         del sys.modules[module_name]
         raise DataError(f"{flag} {name} failed with {raised(error)}.") from None
     return module
+
+
+def load_named(source: str, name: str, flag: str, kind: str) -> Callable[..., Any]:
+    """A function or a class of a file, which is run again if it was edited, or of a module."""
+    module = load_module(source, flag, again_if_edited=True) if source.endswith(".py") else None
+    if module is None and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as under `python -m`, but last, so that it hides no library
+    try:
+        module = module or importlib.import_module(source)
+        found = getattr(module, name, None)  # a package may import its parts on demand
+    except Exception as error:
+        raise DataError(f"{flag} {source}:{name} cannot be imported ({raised(error)}).") from None
+    if not callable(found):
+        known = [each for each in dir(module) if callable(vars(module).get(each, callable))]
+        raise DataError(f"{source} has no {kind} {name}.{did_you_mean(name, known)}")
+    return found
 
 
 def was_loaded(file: Path) -> bool:

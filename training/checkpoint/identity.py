@@ -28,7 +28,7 @@ _FREE = (
     "output_dir", "overwrite", "resume", "save_steps", "save_total_limit", "allow_pickle",
     "data_output_path", "ds_config_dir", "deepspeed_config", "eval_interval", "per_device_eval_batch_size",
     "print_loss", "print_answers", "print_answers_interval", "enable_tensorboard", "tensorboard_path",
-    "enable_wandb", "enable_mlflow", "reward_timeout",
+    "enable_wandb", "enable_mlflow", "reward_timeout", "tool_timeout",
     "gradient_checkpointing", "actor_gradient_checkpointing", "critic_gradient_checkpointing",
     "offload_reference_model", "offload_reward_model", "unpin_actor_parameters", "release_inference_cache",
     "vllm_server", "vllm_server_timeout", "async_rollouts",  # other answers, but a run must outlive its server
@@ -37,7 +37,7 @@ _FREE = (
 _INDIRECT = (
     "data_path", "sft_only_data_path", "dataset_module", "unsupervised_dataset_name", "dtype", "chat_template",
     "model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path",
-    "reward_model_name_or_path", "reward_function", "reward_column", "reward_pattern",
+    "reward_model_name_or_path", "reward_function", "reward_column", "reward_pattern", "environment",
     "per_device_train_batch_size", "per_device_training_batch_size", "per_device_generation_batch_size",
     "gradient_accumulation_steps", "generation_batches",
 )  # fmt: skip

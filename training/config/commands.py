@@ -101,7 +101,8 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.critic_model_name_or_path or self.reward_model_name_or_path or self.reward_function):
+        models = self.critic_model_name_or_path or self.reward_model_name_or_path
+        if not (models or self.reward_function or self.environment):
             self._take_default_reward()
         critic_is_reward = self.reward_model_weight and not self.reward_model_name_or_path
         if self.critic_model_name_or_path and not (self.has_critic or critic_is_reward):

@@ -65,6 +65,8 @@ def settings_as_yaml(config: Settings, lora_revision: int | None = None) -> str:
     values["dataset_module"] = values["dataset_module"] and [full_path(name) for name in values["dataset_module"]]
     if functions := values.get("reward_function"):
         values["reward_function"] = [FunctionName.of(given).from_any_folder() for given in functions]
+    if environment := values.get("environment"):
+        values["environment"] = FunctionName.of(environment).from_any_folder()
     for name, value in values.items():
         if value and (name in _PATHS or (name in MODEL_SETTINGS and Path(os.path.expanduser(value)).is_dir())):
             values[name] = full_path(value)

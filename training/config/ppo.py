@@ -5,6 +5,7 @@ from typing import Literal
 
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 from training.config.data import PromptSettings
+from training.config.environments import EnvironmentSettings
 from training.config.fields import Default, no_effect, setting
 from training.config.policy_loss import PolicyLossSettings
 from training.config.rewards import RewardSettings
@@ -41,7 +42,9 @@ class RolloutSettings(VLLMSettings):
 
 
 @dataclass(kw_only=True)
-class PPOSettings(PolicyLossSettings, RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings):
+class PPOSettings(
+    PolicyLossSettings, EnvironmentSettings, RewardSettings, RolloutSettings, ActorCriticSettings, PromptSettings
+):
     advantage: str = setting(
         "gae",
         "gae has a critic; grpo and rloo compare the answers to one prompt, and need none",

@@ -50,7 +50,8 @@ class RewardSettings(Settings):
         for name, takers in (("reward_column", ("math", "exact")), ("reward_pattern", ("regex",))):
             if getattr(self, name) and not set(takers) & set(functions):
                 raise no_effect(name, f"--reward_function {' or '.join(takers)}")
-        if self.reward_timeout and not functions:
+        has_functions = functions or getattr(self, "environment", None)
+        if self.reward_timeout and not has_functions:
             raise no_effect("reward_timeout", "--reward_function")
         try:
             re.compile(self.reward_pattern or "")
@@ -60,7 +61,7 @@ class RewardSettings(Settings):
             raise UserError(
                 f"--reward_function_weights has {len(weights)} numbers for {len(functions)} functions. Give one each."
             )
-        if self.reward_model_weight == 0 and not functions:
+        if self.reward_model_weight == 0 and not has_functions:
             raise UserError("--reward_model_weight 0 leaves no reward. Add a --reward_function.")
 
     def seconds_for(self, answers: int) -> float:
@@ -70,7 +71,7 @@ class RewardSettings(Settings):
     @property
     def scores_text(self) -> bool:
         """Then the cache keeps the prompts' turns beside their token ids."""
-        return bool(self.reward_function)
+        return bool(self.reward_function or getattr(self, "environment", None))
 
 
 @dataclass(kw_only=True)

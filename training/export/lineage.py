@@ -30,7 +30,7 @@ _TITLES = {
 # They say where and how fast a run worked, or have their own place on the card.
 _UNLISTED = re.compile(
     r"^(save|print|offload|enable_(?!ema)|ds_|deepspeed|release|unpin|allow|eval_interval|dataset_module|reward_function$)"
-    r"|(_path|_dir|zero_stage|checkpointing|eval_batch_size|parallel_size)$"
+    r"|^environment$|(_timeout|_path|_dir|zero_stage|checkpointing|eval_batch_size|parallel_size)$"
 )
 _OF_THE_CRITIC = re.compile("critic_.*|cliprange_(value|reward)|gamma|lam")
 _IN_THE_TEMPLATE = ("system_prompt", "chat_template_kwargs")
@@ -218,6 +218,8 @@ def _hub_datasets(settings: dict[str, Any]) -> list[str]:
 
 def _rewards(run: SavedRun) -> list[str]:
     rewards = [f"the function {public_name(function)}" for function in run.settings.get("reward_function") or ()]
+    if environment := run.settings.get("environment"):
+        rewards.append(f"episodes in the environment {public_name(environment)}")
     model = run.model("reward_model_name_or_path") or run.model("critic_model_name_or_path")
     if model and run.settings.get("reward_model_weight") != 0:
         own_run = saved_run(model)

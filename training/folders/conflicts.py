@@ -35,7 +35,7 @@ def input_paths(config: RunSettings) -> list[str]:
     """The models, data, code and settings that a run reads. Some may be names, and not paths."""
     names = [name for model in _given(config, *MODEL_SETTINGS) for name in with_bases(model)]
     names += _given(config, "dedup_encoder", "dataset_module", "deepspeed_config")
-    names += map(str, function_files(_given(config, "reward_function")))
+    names += map(str, function_files(_given(config, "reward_function", "environment")))
     return names + list(map(str, data_files(config)))
 
 

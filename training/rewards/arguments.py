@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_utils.examples.cells import plain, text_of
+from training.environments.environment import Instance
 from training.rewards.sample import Sample
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,11 @@ class Signature:
         if all(sample.completion_ids is not None for sample in samples):
             found["completion_ids"] = [sample.completion_ids for sample in samples]
         taken = {name: value for name, value in found.items() if self._takes_all or name in self.parameters}
-        return {name: trainer.arguments()[name] for name in self._of_the_trainer} | copy.deepcopy(taken)
+        given = {name: trainer.arguments()[name] for name in self._of_the_trainer} | copy.deepcopy(taken)
+        environments = [sample.instance.object for sample in samples if isinstance(sample.instance, Instance)]
+        if environments and (self._takes_all or "environments" in self.parameters):
+            given["environments"] = environments
+        return given
 
     def _annotation(self, name: str) -> str:
         return str(self.parameters[name].annotation) if name in self.parameters else ""
@@ -112,10 +117,13 @@ def _code_of(function: Callable[..., object]) -> str:
 
 
 def _prompt(sample: Sample, as_messages: bool) -> str | list[Mapping[str, str]]:
-    return [turn.message() for turn in sample.turns] if as_messages or sample.as_messages else sample.prompt
+    as_messages = as_messages or sample.as_messages or sample.transcript is not None
+    return [turn.message() for turn in sample.turns] if as_messages else sample.prompt
 
 
 def _completion(sample: Sample, as_messages: bool) -> str | list[Mapping[str, str]]:
+    if sample.transcript:
+        return [turn.message() for turn in sample.transcript.turns]
     if as_messages or sample.as_messages:
         return [{"role": "assistant", "content": sample.completion}]
     return sample.completion

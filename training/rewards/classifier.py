@@ -76,6 +76,7 @@ class TextRewardModel:
         return own - logits.index_fill(1, torch.tensor([self._label], device=logits.device), -torch.inf).logsumexp(1)
 
     def _encode(self, sample: Sample) -> dict[str, Any]:
+        sample = sample.observed
         if self._dialogue:
             ids = self._dialogue(sample)
             self._fits(sum(map(len, ids)))

@@ -1,22 +1,21 @@
 """One entry of --reward_function: it is loaded, called within a time limit, and held to a number for each answer."""
 
-import importlib
 import inspect
 import math
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from data_utils.common.user_code import load_module, place_of, raised
-from data_utils.errors import did_you_mean, listed, quoted
+from data_utils.common.time_limit import OutOfTime, begin_awaiting, call_within, in_background
+from data_utils.common.user_code import load_named, place_of, raised
+from data_utils.errors import listed, quoted
 from training.config.rewards import FunctionName, RewardSettings
+from training.environments.environment import Instance
 from training.errors import RewardError, UserError
 from training.rewards.arguments import Signature, Trainer, column_for
 from training.rewards.built_in import BuiltIn, built_in
 from training.rewards.sample import Sample
-from training.rewards.time_limit import OutOfTime, begin_awaiting, call_within
 
 Rewards = list[float | None]  # None where a function does not apply
 _FAILURES = (Exception, SystemExit, OutOfTime)
@@ -122,23 +121,25 @@ class RewardFunction:
         return RewardError(f"The reward function {self.name} {fault}.")
 
 
+class EnvironmentReward(RewardFunction):
+    """The environment's own `get_reward`. Each episode's runs on the thread of its tools, beside the others."""
+
+    def __init__(self, name: str, settings: RewardSettings) -> None:
+        self._settings = settings
+        self.name = name
+        self.parameters = Signature(lambda: None).parameters
+        self.is_async = False
+
+    def check_columns(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """It takes none."""
+
+    def _begin(self, samples: Sequence[Sample], names: Sequence[str], trainer: Trainer) -> Callable[[], Any]:
+        begun = [in_background(each.instance.reward) for each in samples if isinstance(each.instance, Instance)]
+        return partial(call_within, self._settings.seconds_for(len(samples)), lambda: [each.result() for each in begun])
+
+
 def _load(name: FunctionName) -> Callable[..., Any]:
-    if name.file:
-        module = load_module(str(name.file), "--reward_function", again_if_edited=True)
-    else:
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))  # as under `python -m`, but last, so that it hides no library
-        try:
-            module = importlib.import_module(name.source)
-        except Exception as error:
-            raise UserError(f"--reward_function {name} cannot be imported ({raised(error)}).") from None
-    try:
-        function = getattr(module, name.name, None)
-    except Exception as error:  # a package that imports its parts on demand
-        raise UserError(f"--reward_function {name} cannot be imported ({raised(error)}).") from None
-    if not callable(function):
-        known = [each for each in dir(module) if callable(vars(module).get(each, callable))]
-        raise UserError(f"{name.file or name.source} has no function {name.name}.{did_you_mean(name.name, known)}")
+    function = load_named(name.source, name.name, "--reward_function", "function")
     try:
         inspect.signature(function)
     except ValueError:

@@ -7,6 +7,9 @@ from data_utils.errors import quoted
 from data_utils.examples.conversation import Dialogue, Example, Tools, Turn, with_markers
 from data_utils.tokenization.control_tokens import THINK
 from data_utils.tokenization.reasoning import opens_reasoning
+from training.environments.environment import Instance
+from training.environments.transcript import Transcript
+from training.errors import RewardError
 
 if TYPE_CHECKING:  # it imports Transformers, and reward functions are checked before that
     from data_utils.tokenization.chat_format import ChatFormat
@@ -26,6 +29,8 @@ class Sample(NamedTuple):
     closed: bool = False  # as an `Example` has it
     answer: Turn | None = None  # from a file or from channels; `completion` has its reasoning and calls as text
     starts_in_reasoning: bool = False  # the template has opened a think block for it
+    transcript: Transcript | None = None  # of an episode with tools, whose last answer is then the `completion`
+    instance: Instance | RewardError | None = None  # its environment as it ended, or why that could not start
 
     @classmethod
     def of(
@@ -43,6 +48,12 @@ class Sample(NamedTuple):
             return sample
         answer = chat_format.turn_of(text)
         return sample._replace(completion=answer.text, answer=answer if answer.reasoning else None)
+
+    def in_episode(self, transcript: Transcript, instance: Instance | RewardError | None = None) -> "Sample":
+        """For ids that have several turns."""
+        last = [turn for turn in transcript.turns if turn.role == "assistant"][-1]
+        answer = last if last.reasoning or last.tool_calls else None
+        return self._replace(completion=last.text, answer=answer, transcript=transcript, instance=instance)
 
     @property
     def example(self) -> Example:
@@ -65,6 +76,11 @@ class Sample(NamedTuple):
         return THINK + self.completion if self.starts_in_reasoning else self.completion
 
     @property
+    def observed(self) -> "Sample":
+        """With what its environment added to the prompt."""
+        return self._replace(turns=self.transcript.prompt(self.turns)) if self.transcript else self
+
+    @property
     def prompt(self) -> str:
         """A lone question as it is, and a longer dialogue with the Human:/Assistant: markers."""
         if len(self.turns) == 1:
@@ -74,8 +90,9 @@ class Sample(NamedTuple):
 
     @property
     def length(self) -> int:
-        """In tokens, or without a tokenizer in characters."""
-        return len(self.completion if self.completion_ids is None else self.completion_ids)
+        """In tokens, or without a tokenizer in characters. Tools' results do not count."""
+        results = self.transcript.result_tokens if self.transcript else 0
+        return len(self.completion if self.completion_ids is None else self.completion_ids) - results
 
     def __str__(self) -> str:
         prompt = self.prompt if len(self.prompt) <= _SHOWN else "..." + self.prompt[3 - _SHOWN :]

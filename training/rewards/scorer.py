@@ -15,6 +15,8 @@ from torch import Tensor
 from data_utils.common.permissions import create_result_file
 from data_utils.tokenization.chat_format import ChatFormat
 from training.engine.ranks import Ranks
+from training.environments.environment import UnrepeatableError
+from training.environments.transcript import Transcript, tool_metrics
 from training.errors import RewardError, UserError, other_format
 from training.rewards.classifier import TextRewardModel
 from training.rewards.function import Rewards
@@ -33,10 +35,12 @@ class ScoredAnswer(NamedTuple):
     stopped: bool
     parts: Rewards  # in the order of the mixture's weights
     score: float | None  # None if no part applies
+    transcript: str = ""  # a `Transcript`'s JSON, if it was an episode with tools
 
     def sample(self, row: Mapping[str, Any], chat_format: ChatFormat) -> Sample:
         """As a reward reads it, after the prompt `row`."""
-        return Sample.of(row, self.ids, chat_format, self.ids[-1:] if self.stopped else ())
+        sample = Sample.of(row, self.ids, chat_format, self.ids[-1:] if self.stopped else ())
+        return sample.in_episode(Transcript.from_json(self.transcript)) if self.transcript else sample
 
 
 @dataclass
@@ -52,7 +56,7 @@ class Scorer:
 
     def score(self, samples: Sequence[Sample], model_scores: Sequence[float]) -> Parts:
         """The parts of this rank's rewards. `model_scores` are those of a model that reads token ids, if any."""
-        if not (self.text_model or self.mixture.functions):
+        if not (self.text_model or self.mixture.functions or self.mixture.environment):
             return self.mixture.parts(samples, model_scores)
         parts: Parts = {}
 
@@ -89,8 +93,18 @@ class Scorer:
         samples = [answers[place].sample(rows[place // size], self.chat_format) for place in own]
         earlier = self._parts_of(answers)
         parts = self._parts_of(answers)
+
+        def share_now() -> tuple[list[int], Parts] | None:
+            try:
+                return own, self.mixture.function_parts(samples)
+            except UnrepeatableError as error:
+                logger.info("  %s So its earlier rewards are kept unchecked.", error)
+                return None
+
         with self.mixture.trainer.as_at(step):
-            shares = self.ranks.each(lambda: (own, self.mixture.function_parts(samples)))
+            shares = self.ranks.each(share_now)
+        if None in shares:
+            return list(answers)
         for places, share in shares:
             for name, values in share.items():
                 for place, value in zip(places, values, strict=True):
@@ -110,7 +124,8 @@ class Scorer:
         parts = {f"reward/{name}": mean_of(values) for name, values in self._parts_of(answers).items()}
         means = {"reward": mean_of(answer.score for answer in answers), **(parts if len(parts) > 1 else {})}
         means["unscored"] = fmean(answer.score is None for answer in answers) or None
-        return {name: mean for name, mean in means.items() if mean is not None}
+        tools = tool_metrics([Transcript.from_json(answer.transcript) for answer in answers if answer.transcript])
+        return {name: mean for name, mean in means.items() if mean is not None} | tools
 
     def _parts_of(self, answers: Sequence[ScoredAnswer]) -> Parts:
         return {name: [answer.parts[at] for answer in answers] for at, name in enumerate(self.mixture.weights)}
@@ -149,7 +164,7 @@ def read_answers(path: Path) -> list[ScoredAnswer]:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
         if version == FORMAT_VERSION:
-            return [ScoredAnswer(*(answer[name] for name in ScoredAnswer._fields)) for answer in content["answers"]]
+            return [ScoredAnswer(**answer) for answer in content["answers"]]
     except FileNotFoundError:
         return []
     except (OSError, ValueError, KeyError, TypeError):

@@ -35,6 +35,7 @@ class Episode:
     sampling_log_probs: Tensor = field(default_factory=_unknown)  # the sampler's, where `log_probs` are not those
     nuclei: Tensor = field(default_factory=_unknown)  # under top-p, one for each action, as in algorithms/nucleus.py
     is_truncated: Tensor = field(default_factory=_unknown)  # one bool: whether a limit ended it
+    transcript: Tensor = field(default_factory=_unknown)  # with an environment: the bytes of a `Transcript`'s JSON
 
     def __post_init__(self) -> None:
         if not len(self.action_mask):

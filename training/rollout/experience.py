@@ -10,10 +10,10 @@ from data_utils.batching import TokenRow, last_token, pack
 from training.algorithms.nucleus import NucleusFinder
 from training.config.commands import PPOConfig
 from training.engine.trained_model import TrainedModel
+from training.environments.session import Sessions
 from training.models.passes import passes_alone
 from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
 from training.reporting.stopwatch import Stopwatch
-from training.rewards.sample import Sample
 from training.rewards.scorer import Prompts, ScoredAnswer, Scorer, as_rewards, as_tensor
 from training.rollout.episodes import (
     Episode,
@@ -27,6 +27,7 @@ from training.rollout.episodes import (
 )
 from training.rollout.hybrid import HybridRollout
 from training.rollout.protocol import Completion, Request, Rollout, Sampling
+from training.rollout.requests import group_requests, sample_of
 from training.rollout.vllm.rollout import VLLMRollout
 
 ROLLOUT_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8}
@@ -43,6 +44,7 @@ class ExperienceMaker:
     stop_ids: list[int]  # the first is the one that the reward model was trained to read
     position_limit: float
     stopwatch: Stopwatch
+    sessions: Sessions | None = None  # with an environment
 
     def __post_init__(self) -> None:
         self.server = self.rollout if isinstance(self.rollout, VLLMRollout) else None
@@ -72,8 +74,12 @@ class ExperienceMaker:
     def requests(self, rows: Prompts, step: int, size: int, first: int = 0) -> dict[int, Request]:
         """This replica's share of `size` episodes to each row, by place. The step has had `first` episodes before."""
         ranks = self.actor.ranks
-        own = [row * size + each for row in range(ranks.replica, len(rows), ranks.replicas) for each in range(size)]
-        return {place: Request(rows[place // size]["prompt"], (self.config.seed, step, first + place)) for place in own}
+        own: dict[int, Request] = {}
+        for row in range(ranks.replica, len(rows), ranks.replicas):
+            places = range(row * size, (row + 1) * size)
+            seeds = [(self.config.seed, step, first + place) for place in places]
+            own |= zip(places, group_requests(rows[row], seeds, self.sessions), strict=True)
+        return own
 
     @torch.no_grad()
     def collect(
@@ -85,15 +91,15 @@ class ExperienceMaker:
         """
         ranks = self.actor.ranks
         size = self.config.group_size if to_learn else 1
-        own = self._ahead.pop(step, None) or self.requests(rows, step, size, first)
         with self.stopwatch.timing("generating"):
+            own = self._ahead.pop(step, None) or self.requests(rows, step, size, first)
             episodes = self._sample(list(own.values()), size, to_learn, by_reference)
         with self.stopwatch.timing("scoring"):
             groups = in_groups(episodes, size)
             if self.reference and self._needs_log_probs(to_learn):
                 with self.reference() as reference:
                     self._set_log_probs(groups, "reference_log_probs", reference)
-            self._set_scores(groups, [rows[place // size] for place in own])
+            self._set_scores(groups, [rows[place // size] for place in own], list(own.values()))
         return as_episodes(ranks.merge(as_tensors(dict(zip(own, episodes, strict=True)))), len(rows) * size)
 
     def sample_ahead(self, rows: Prompts, step: int) -> None:
@@ -111,7 +117,11 @@ class ExperienceMaker:
         """What a reward needs of them, as plain values."""
         return [
             ScoredAnswer(
-                each.answer.tolist(), self.has_stopped(each), as_rewards(each.parts), as_rewards(each.score)[0]
+                each.answer.tolist(),
+                self.has_stopped(each),
+                as_rewards(each.parts),
+                as_rewards(each.score)[0],
+                _text(each.transcript),
             )
             for each in episodes
         ]
@@ -168,7 +178,7 @@ class ExperienceMaker:
             ).log_probs
             batch.store(name, batch.spread(log_probs.cpu()))
 
-    def _set_scores(self, groups: Sequence[Group], rows: Prompts) -> None:
+    def _set_scores(self, groups: Sequence[Group], rows: Prompts, requests: Sequence[Request]) -> None:
         """`rows` has each episode's prompt."""
         episodes = [episode for group in groups for episode in group]
         if self.reward_model:
@@ -178,9 +188,12 @@ class ExperienceMaker:
                     for episode, score in zip((each for group in batch for each in group), scores, strict=True):
                         episode.score = score
         samples = [
-            Sample.of(row, episode.answer.tolist(), self.scorer.chat_format, self.stop_ids)
-            for row, episode in zip(rows, episodes, strict=True)
+            sample_of(row, request, episode.answer.tolist(), self.scorer.chat_format, self.stop_ids)
+            for row, request, episode in zip(rows, requests, episodes, strict=True)
         ]
+        for sample, episode in zip(samples, episodes, strict=True):
+            if sample.transcript:
+                episode.transcript = _stored(sample.transcript.as_json())
         parts = self.scorer.score(samples, [float(each.score) for each in episodes] if self.reward_model else [])
         for at, total in enumerate(self.scorer.mixture.totals(parts)):
             episodes[at].score = as_tensor([total])[0]
@@ -196,6 +209,14 @@ class ExperienceMaker:
 
     def _passes(self, groups: Sequence[Group], model: WrappedModel) -> list[list[Group]]:
         return passes_alone(groups, group_tokens, self.config.per_device_training_batch_size, model)
+
+
+def _stored(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def _text(stored: torch.Tensor) -> str:
+    return stored.numpy().tobytes().decode()
 
 
 def _episode(request: Request, completion: Completion, trusted: bool) -> Episode:

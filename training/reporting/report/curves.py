@@ -12,6 +12,8 @@ _TITLES = {
     "reward": "Reward",
     "kl": "KL to the reference, per answer",
     "answer_length": "Tokens per answer",
+    "tools/call_frequency": "Tool calls per episode",
+    "tools/failure_frequency": "Share of tool calls that fail",
     "eos_rate": "Share of answers that stop",
     "repetition": "Repetition",
     "entropy": "Entropy per token",

@@ -71,7 +71,15 @@ _SHAPES: dict[str, Any] = {
         "warnings": [{"kind": str, "message": str}],
     },
     "metrics.jsonl": {"step": int, str: _NUMBER},
-    "samples.jsonl": {"step": int, "row": int, "prompt": str, "answer": str, "reward": _NUMBER, "tokens": int},
+    "samples.jsonl": {
+        "step": int,
+        "row": int,
+        "prompt": str,
+        "answer": str,
+        "reward": _NUMBER,
+        "tokens": int,
+        "turns?": [{"role": str, "text": str}],
+    },
     "warnings.jsonl": {"step?": int, "kind": str, "message": str},
     "expert_load.jsonl": {"model": str, "first_step": int, "last_step": int, "layers": [int], "load": [[int]]},
     "d3_windows.jsonl": {

@@ -54,9 +54,11 @@ class HeldOut:
         if not step:
             self.first_answers = answers
         for index, (row, answer) in enumerate(zip(self.rows[:LOGGED_ANSWERS], answers, strict=False)):
-            sample = answer.sample(row, chat_format)
+            sample = answer.sample(row, chat_format).observed
             prompt = sample.prompt if sample.turns else chat_format.decode(row["prompt"].tolist())
             line = {"step": step, "row": index, "prompt": prompt.strip(), "answer": sample.completion}
+            if sample.transcript:
+                line["turns"] = [{"role": turn.role, "text": turn.text} for turn in sample.transcript.turns]
             self.run.folder.add_line(SAMPLES, line | {"reward": answer.score, "tokens": len(answer.ids)})
         rewards = self.rewards(answers)
         to_beat = self.best["eval_reward"] if self.best else None

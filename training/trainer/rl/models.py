@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from data_utils.sources.base import hash_of
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.templates import split_defaults
 from training.config.commands import PPOConfig
@@ -14,6 +15,7 @@ from training.config.roles import LORA_REVISION
 from training.engine.ds_config import EngineConfig
 from training.engine.placement import Placement
 from training.engine.trained_model import TrainedModel
+from training.environments.session import Sessions
 from training.errors import UserError
 from training.models.fast.decoding import LARGEST_COPY
 from training.models.loading import ModelSource
@@ -49,8 +51,9 @@ class PPOModels:
         self.actor_trainee = Trainee(config, "actor_", lora_revision)
         self._critic_trainee = Trainee(config, "critic_", lora_revision)  # its engine places a reward model too
         self.mixture = RewardMixture(config, has_model=config.has_reward_model)
+        environment = self.mixture.environment
         self.actor = self._open("actor_model_name_or_path")
-        self.actor_format = self.actor.chat_format(config)
+        self.actor_format = self.actor.chat_format(config, environment.tools if environment else ())
         self.critic: ModelSource | None = None
         self.reward: ModelSource | None = None
         self.text_model: TextRewardModel | None = None
@@ -75,6 +78,8 @@ class PPOModels:
     def fingerprints(self) -> dict[str, str]:
         """Of the other parts of the reward. Functions count by name, so that one can be mended before resuming."""
         found = {self.text_model.source.flag: self.text_model.source.fingerprint()} if self.text_model else {}
+        if tools := self.actor_format.tools:  # the methods' code may be mended, but the prompts must stay
+            found["--environment"] = hash_of(tools)
         return found | ({"--reward_function": " ".join(self.mixture.functions)} if self.mixture.functions else {})
 
     @cached_property
@@ -95,6 +100,7 @@ class PPOModels:
             saved = int(quantised * (1 - BYTES_PER_NUMBER / 2))  # against half precision
             scorer = ScorerPlan(outline.num_parameters() - saved, is_sharded, config.offload_reward_model)
         slots = 1 if config.vllm_server else config.per_device_generation_batch_size * config.group_size
+        slots *= 2 if config.environment else 1  # an episode that waits for its tools holds a copy of its slot
         plan = replace(run_plan(config, models), cache_slots=slots, has_average=config.enable_ema, scorer=scorer)
         return replace(plan, copied_bytes=self._copied_bytes(plan))
 
@@ -117,6 +123,7 @@ class PPOModels:
         served: Callable[[TrainedModel[LanguageModel]], Rollout] | None,
     ) -> LoadedModels:
         """`config` has the limit of an answer by now. `served` makes the rollout, if a server samples."""
+        sessions = self._sessions(config)  # before the weights, as it may refuse the template
         ranks = placement.ranks
         engine = self.actor_trainee.engine
         unpinned = config.unpin_actor_parameters or not (engine.hybrid or {}).get("pin_parameters", True)
@@ -162,8 +169,17 @@ class PPOModels:
         stops = stop_ids(actor.model, self.actor_format)
         limit = (self.reward or self.actor).position_limit
         scorer = Scorer(self.mixture, self.text_model, self.actor_format, ranks)
-        maker = ExperienceMaker(config, actor, reference, reward_model, scorer, rollout, stops, limit, stopwatch)
+        maker = ExperienceMaker(
+            config, actor, reference, reward_model, scorer, rollout, stops, limit, stopwatch, sessions
+        )
         return LoadedModels(maker, critic)
+
+    def _sessions(self, config: PPOConfig) -> Sessions | None:
+        if (environment := self.mixture.environment) is None:
+            return None
+        logger.info("  environment: %s, with the tools %s", environment.name, ", ".join(environment.methods))
+        room = min(source.context for source, _ in self.sources) - config.answer_limit - 1
+        return Sessions(environment, self.actor_format, min(config.max_prompt_seq_len or room, room))
 
     def _open(self, setting: str, otherwise: str = "") -> ModelSource:
         config = self._config

@@ -10,9 +10,9 @@ import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -20,6 +20,7 @@ _INTERRUPTION = signal.SIGUSR2  # SIGALRM is left to the functions: math-verify 
 _SECONDS_BETWEEN_INTERRUPTIONS = 0.1
 _SECONDS_TO_YIELD = 60
 _SECONDS_TO_EXIT = 5
+_LOOP_LOCK = threading.Lock()
 
 
 class OutOfTime(BaseException):
@@ -30,25 +31,34 @@ def call_within(seconds: float, call: Callable[[], Result]) -> Result:
     """On the main thread it is called there, since many functions use signals themselves."""
     if threading.current_thread() is threading.main_thread():
         return _interrupting(seconds, call)
-    future: Future[Result] = Future()
+    future = in_background(call)
+    if not wait([future], seconds).done:
+        abandon_threads()
+        raise OutOfTime
+    return future.result()
 
-    def run() -> None:
+
+def in_background(call: Callable[[], Result]) -> Future[Result]:
+    """On a new thread, which does not keep the process from exiting as an executor's would."""
+    future: Future[Result] = Future()
+    threading.Thread(target=contextvars.copy_context().run, args=[settle, future, call], daemon=True).start()
+    return future
+
+
+def settle(future: Future[Result], call: Callable[[], Result]) -> None:
+    """Give the future whatever comes of the call, even `sys.exit`."""
+    if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[run], name="reward function", daemon=True).start()
-    if not wait([future], seconds).done:
-        _abandon_threads()
-        raise OutOfTime
-    return future.result()
-
 
 def begin_awaiting(seconds: float, awaitable: Awaitable[Result]) -> Callable[[], Result]:
     """It runs beside the others that have begun. What is returned waits for its result."""
     deadline = time.monotonic() + seconds
-    loop = _event_loop()
+    with _LOOP_LOCK:
+        loop = _event_loop()
 
     async def run() -> Result:
         try:
@@ -64,16 +74,24 @@ def begin_awaiting(seconds: float, awaitable: Awaitable[Result]) -> Callable[[],
         future.cancel()
         if not wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)], 1).done:
             _event_loop.cache_clear()  # a call that does not await holds it
-        _abandon_threads()
+        abandon_threads()
         raise OutOfTime
 
     return result
+
+
+class _Daemons(ThreadPoolExecutor):
+    """For `asyncio.to_thread`, whose calls may hang as well."""
+
+    def submit(self, call: Callable[..., Result], /, *arguments: Any, **named: Any) -> Future[Result]:
+        return in_background(functools.partial(call, *arguments, **named))
 
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, since a function's clients bind to it; in a thread, since a notebook's has a loop already."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_Daemons())
     threading.Thread(target=loop.run_forever, name="reward functions", daemon=True).start()
     return loop
 
@@ -115,13 +133,13 @@ def _interrupting(seconds: float, call: Callable[[], Result]) -> Result:
         watcher.join()
         signal.signal(_INTERRUPTION, signal.SIG_DFL if earlier is None else earlier)
     if raised:  # also if it has gone on, since its values are then those of failed attempts
-        _abandon_threads()
+        abandon_threads()
         raise raised[0]
     return result
 
 
 @functools.cache
-def _abandon_threads() -> None:
+def abandon_threads() -> None:
     """Python waits at its exit for a function's thread pools, whose workers may hang for ever."""
     exiting = threading.Event()
 

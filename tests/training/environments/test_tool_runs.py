@@ -1,0 +1,153 @@
+"""Whole runs with an environment. The tiny model's vocabulary has whole calls, so it makes them by chance."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from runs import assert_equal_but_for_rounding, assert_identical, launch, metrics, records, steps
+from troubles import start
+
+from training.errors import ChangedRunError, Interrupted, UserError
+from training.objectives.policy import PolicyObjective
+
+pytestmark = pytest.mark.slow
+
+COUNTER = """
+import random, time
+
+class Counter:
+    def reset(self, goal, **_):
+        self.goal, self.total = goal + random.randrange(3), 0
+        return f" {self.goal}"
+
+    def add(self, n: int):
+        time.sleep(random.SystemRandom().random() / 200)
+        self.total += 12 // n
+        return f"<b>{self.total}</b>"
+
+    async def get_reward(self):
+        return -abs(self.total - self.goal) / 10
+
+def counted(prompts, completions, environments, **_):
+    for prompt, messages, counter in zip(prompts, completions, environments, strict=True):
+        assert prompt[-1]["content"].endswith(f" {counter.goal}")
+        assert messages[0]["role"] == messages[-1]["role"] == "assistant"
+    return [sum(each["role"] == "tool" for each in messages) for messages in completions]
+"""
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caller")
+    tokenizer = tiny.make_tokenizer("qwen2", folder)
+    tokenizer.add_tokens(
+        [f'<tool_call>{{"name": "add", "arguments": {{"n": {n}}}}}</tool_call>' for n in range(-9, 30)]
+    )
+    config = tiny.make_config("qwen2", tokenizer)
+    config.max_position_embeddings = 1024
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = list(range(0, 340, 7))
+    config.num_labels = 1
+    for name, each in (
+        ("actor", model),
+        ("reward", transformers.AutoModelForSequenceClassification.from_config(config)),
+    ):
+        each.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture
+def settings(caller):
+    Path("counter.py").write_text(COUNTER)
+    rows = [{"prompt": f"Count to goal {number}:", "goal": number % 9} for number in range(40)]
+    return {
+        "stage": "grpo", "actor_model_name_or_path": str(caller / "actor"), "environment": "counter.py:Counter",
+        "data_path": [tiny.write_rows(Path("rows.jsonl"), rows)], "reward_function": ["counter.py:counted"],
+        "samples_per_prompt": 4, "per_device_generation_batch_size": 2, "per_device_training_batch_size": 2,
+        "max_answer_seq_len": 160, "max_steps": 2, "ppo_epochs": 2, "actor_learning_rate": 1e-3, "eval_fraction": 0.2,
+    }  # fmt: skip
+
+
+def stop(settings, at):
+    with pytest.raises(Interrupted):
+        start(**settings, troubles={"signalled": ("SIGTERM", "pause", at)})
+
+
+def test_only_sampled_ids_are_trained_and_the_report_shows_the_episodes(settings, monkeypatch):
+    trained, sums = [], PolicyObjective.sums
+    monkeypatch.setattr(PolicyObjective, "sums", lambda *given: trained.extend(given[2]) or sums(*given))
+    start(**settings, output_dir="run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/actor")
+    episodes = [episode for group in trained for episode in group]
+    assert any(not episode.action_mask.all() for episode in episodes)
+    for episode in episodes:
+        masked = tokenizer.decode(episode.answer[~episode.action_mask])
+        assert masked.count("<tool_response>") == episode.parts[0]
+        assert "<tool_call>" not in masked
+        assert "<tool_response>" not in tokenizer.decode(episode.actions)
+        assert '"name": "add"' in tokenizer.decode(episode.prompt)
+    assert all(line["tools/call_frequency"] > 0 for line in steps("run"))
+    assert {"eval_reward/Counter", "eval_tools/failure_frequency"} <= metrics("run")[0].keys()
+    page = Path("run/report.html").read_text()
+    result = next(turn["text"] for line in records("run") for turn in line.get("turns", ()) if "</b>" in turn["text"])
+    assert result.replace("<", "&lt;").replace(">", "&gt;") in page
+    assert "Tool calls per episode" in page
+    assert set(tokenizer.chat_template) == {"default", "tool_use"}
+
+
+@pytest.mark.parametrize("kind", ["bf16", "critic", "hybrid"])
+def test_a_resumed_run_equals_an_unbroken_one(kind, settings, caller, caplog):
+    settings |= {
+        "bf16": {"dtype": "bf16", "top_p": 0.9, "kl_coef": 0.1},
+        "critic": {"stage": "ppo", "critic_model_name_or_path": str(caller / "reward"), "actor_lora_dim": 2},
+        "hybrid": {
+            "enable_hybrid_engine": True,
+            "actor_zero_stage": 3,
+            "reward_function": None,
+            "dynamic_sampling": "none",
+        },
+    }[kind]
+    start(**settings, output_dir="unbroken")
+    assert any(line["tools/call_frequency"] for line in steps("unbroken"))
+    settings |= {"output_dir": "run", "resume": True}
+    stop(settings, 3)
+    assert "update" in next(Path("run/checkpoints").iterdir()).name
+    start(**settings, tool_timeout=99)
+    assert_identical("run", "unbroken")
+    assert "other values" not in caplog.text
+
+
+def test_two_ranks_play_the_episodes_of_one(settings, tmp_path):
+    start(**settings, output_dir="one")
+    halves = {"per_device_generation_batch_size": 1, "per_device_training_batch_size": 1, "actor_zero_stage": 3}
+    launch(tmp_path, {"runs": [settings | halves | {"output_dir": "two"}]})
+    for folder in ("one", "two"):
+        turns = [line.pop("turns") for line in records(folder) if "turns" in line]
+        Path(folder, "samples.jsonl").write_text(json.dumps({"step": 0, "turns": str(turns)}) + "\n")
+    assert_equal_but_for_rounding("two", "one")
+
+
+def test_an_environment_can_be_mended_but_its_tools_must_stay(settings, caplog):
+    settings |= {"output_dir": "run", "resume": True}
+    stop(settings, 3)
+    before = metrics("run")[0]["eval_reward/Counter"]
+    Path("counter.py").write_text(COUNTER.replace("n: int", "n: float"))
+    with pytest.raises(ChangedRunError, match="--environment"):
+        start(**settings)
+    Path("counter.py").write_text(COUNTER.replace("/ 10", "/ 5"))
+    assert start(**settings)["before"]["eval_reward/Counter"] == pytest.approx(2 * before)
+    assert "other values" in caplog.text
+
+
+def test_a_failing_reset_leaves_a_checkpoint_and_a_missing_reward_is_refused(settings):
+    Path("counter.py").write_text(COUNTER.replace("goal + ", "goal / 0 + "))
+    with pytest.raises(UserError, match=r"Counter raised ZeroDivisionError.*Count to goal.*--resume"):
+        start(**settings, output_dir="run")
+    Path("counter.py").write_text(COUNTER.replace("get_reward", "_score"))
+    with pytest.raises(UserError, match="There is no reward"):
+        start(**settings | {"reward_function": None}, output_dir="other")

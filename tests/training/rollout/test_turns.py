@@ -1,0 +1,99 @@
+"""Episodes of several turns, on each of the decoder's paths."""
+
+import threading
+from concurrent.futures import Future
+
+import pytest
+import tiny
+import torch
+import transformers
+from torch.testing import assert_close
+
+from data_utils.common.time_limit import in_background
+from training.rollout import cuda_graphs, decoder
+from training.rollout.decoder import Decoder
+from training.rollout.protocol import Request, Sampling
+
+SAMPLING = Sampling(40, list(range(0, 400, 6)), 0.8)
+PROMPTS = [tiny.random_ids(length, row) for row, length in enumerate((2, 12, 216, 25))]  # one fills all positions
+
+
+class Echo:
+    """Its reply follows from the turn, and ends with a stop token now and then."""
+
+    def __init__(self, wait=lambda: None):
+        self.turns, self.replies, self._wait = [], [], wait
+
+    def reply(self, turn, room):
+        self.turns.append(list(turn))
+        if len(self.turns) == 4:
+            return None
+        ids = [5 + (sum(turn) + step) % 300 for step in range(1 + len(turn) % 5)]
+        self.replies.append(ids if len(ids) < room else [])
+        return in_background(lambda ids=self.replies[-1]: (self._wait(), ids)[1])
+
+
+def play(model, batch_size, responder=Echo, sampling=SAMPLING):
+    requests = [Request(prompt, (row, each), responder()) for row, prompt in enumerate(PROMPTS) for each in range(5)]
+    return requests, Decoder(model).generate(requests, sampling, batch_size)
+
+
+def tokens(played):
+    return [completion.tokens.tolist() for completion in played[1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["gpt2", "qwen2", "mistral_window", "bloom", "rwkv"])
+def test_an_episode_has_its_turns_and_replies_with_the_plain_models_log_probs(layout, model_folder):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model_folder(layout))
+    model = tiny.load_language_model(model_folder(layout))
+    requests, completions = played = play(model, 3)
+    for request, completion in zip(requests, completions, strict=True):
+        answer, echo = completion.tokens, request.responder
+        ids, mask = [], []
+        for turn, reply in zip(echo.turns, [*echo.replies, []], strict=False):
+            ids += turn + reply
+            mask += [True] * len(turn) + [False] * len(reply)
+        assert answer[: len(ids)].tolist() == ids
+        assert len(answer) == len(ids) or len(answer) == 40
+        mask = torch.tensor(mask + [True] * (len(answer) - len(ids)))
+        assert mask.all() if completion.action_mask is None else torch.equal(completion.action_mask, mask)
+        assert mask[-1]
+        logits = plain(torch.cat([request.prompt, answer])[None]).logits[0, len(request.prompt) - 1 : -1]
+        expected = torch.distributions.Categorical(logits=logits / 0.8).log_prob(answer)
+        assert_close(completion.log_probs, expected * mask, atol=2e-5, rtol=0)
+    assert {len(request.responder.turns) for request in requests} >= {3, 4}
+    assert tokens(play(model, 64)) == tokens(played)
+
+
+def test_several_steps_at_a_time_give_the_same_episodes(model_folder, monkeypatch):
+    model = tiny.load_language_model(model_folder("qwen2"))
+    expected = tokens(play(model, 1))
+    monkeypatch.setattr(decoder, "_new_multi_step", lambda *given: cuda_graphs.MultiStep(*given[:4], None))
+    assert tokens(play(model, 7)) == expected
+
+
+def test_no_token_is_computed_twice_and_the_passes_do_not_depend_on_timing(model_folder):
+    model, passes = tiny.load_language_model(model_folder("qwen2")), []
+    model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+
+    class AtOnce(Echo):
+        def reply(self, turn, room):
+            done = Future()
+            return (future := super().reply(turn, room)) and (done.set_result(future.result()) or done)
+
+    answers = tokens(play(model, 8, AtOnce))
+    assert sum(passes) == sum(map(len, PROMPTS)) + sum(len(answer) - 1 for answer in answers)
+    quick = passes.copy()
+    passes.clear()
+    play(model, 8, lambda: Echo(lambda: threading.Event().wait(0.02)))
+    assert passes == quick
+
+
+def test_the_tools_of_many_episodes_run_at_once(model_folder):
+    together = threading.Barrier(20, timeout=60)  # no reply comes before all have been asked for
+    always_stops = Sampling(40, range(1000))
+    answers = tokens(
+        play(tiny.load_language_model(model_folder("qwen2")), 20, lambda: Echo(together.wait), always_stops)
+    )
+    assert {len(answer) for answer in answers} == {4 + 3 * 2}
