@@ -23,7 +23,7 @@ SETTINGS = {
     "num_generations": 16,
     "per_device_generation_batch_size": 2,
     "per_device_training_batch_size": 2,
-    "learning_rate": 5e-6,
+    "learning_rate": 1e-5,
     "max_steps": 8,
     "eval_fraction": 0.1,
     "max_eval_rows": 100,

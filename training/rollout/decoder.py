@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from data_utils.batching import shared_prefix_length
 from data_utils.collators import pad_rows
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.fast.decoding import is_worth_kernels, set_up_to_decode
@@ -24,6 +25,7 @@ _KEPT_SHARE = 0.04  # of a GPU's memory; a rollout with a larger cache is long e
 # Replies are taken once so many episodes wait for each that decodes. To take each when it arrives would make the
 # passes, and so half precision's rounding, depend on how long the tools took.
 _PAUSED_PER_LIVE = 3
+_SHORTEST_PREFIX = 128  # a shorter one saves less than the passes of their own that prompts then take
 
 
 class _Paused(NamedTuple):
@@ -72,8 +74,12 @@ class Decoder:
         live: list[MultiTurnAnswer] = []  # an answer's index here is its slot
         begun: list[MultiTurnAnswer] = []  # those of the last group that found no slot; each has its first token
         paused: deque[_Paused] = deque()
+        prefix = _common_prefix(model, cache, [group[0].prompt for group in waiting])
         while live or waiting or paused:
-            if admitted := _admit(waiting, slots - len(live) - len(paused), model.tokens_per_pass):
+            admitted = _admit(waiting, slots - len(live) - len(paused), model.tokens_per_pass)
+            if admitted and prefix:
+                _after_prefix(model, cache, live, admitted, prefix, sampling.temperature)
+            elif admitted:
                 _one_pass(model, cache, live, admitted, sampling.temperature)
             elif len(live) < slots and len(paused) >= _PAUSED_PER_LIVE * len(live):
                 while paused and len(live) < slots:
@@ -167,6 +173,46 @@ def _one_pass(
     plan = CachedAttention.of(cache, [each.cached_length for each in live], list(map(len, prompts)), model.device)
     newest = torch.tensor([answer.tokens[-1] for answer in live], dtype=torch.long)
     hidden = model.run_packed(torch.cat([newest, *prompts]), plan.positions, plan)
+    sources = _join(cache, live, admitted)
+    extend(live, model.head.logits(hidden if plan.wanted is None else hidden[plan.wanted[sources]]), temperature)
+
+
+def _common_prefix(model: LanguageModel, cache: KVCache, prompts: Sequence[Tensor]) -> list[Tensor]:
+    """The keys and values of what all prompts start with, such as tools' schemas, if that is most of them."""
+    length = shared_prefix_length(prompts)
+    if len(prompts) < 2 or length < _SHORTEST_PREFIX or 2 * length * len(prompts) < sum(map(len, prompts)):
+        return []
+    plan = CachedAttention.of(cache, [], [length], model.device)
+    model.run_packed(prompts[0][:length], plan.positions, plan)
+    return cache.copy_out(0, length)
+
+
+def _after_prefix(
+    model: LanguageModel,
+    cache: KVCache,
+    live: list[MultiTurnAnswer],
+    admitted: Sequence[list[MultiTurnAnswer]],
+    prefix: Sequence[Tensor],
+    temperature: float,
+) -> None:
+    """The first token for the admitted answers, from a pass over the rest of their prompts."""
+    first = len(live)
+    length = prefix[0].shape[1]
+    for slot in range(first, first + len(admitted)):
+        cache.copy_in(slot, prefix)
+    hidden = _continued(model, cache, first, [length] * len(admitted), [group[0].prompt[length:] for group in admitted])
+    sources = [slot - first for slot in _join(cache, live, admitted)[first:]]
+    extend(live[first:], model.head.logits(hidden[sources]), temperature)
+
+
+def _continued(model: LanguageModel, cache: KVCache, first: int, starts: list[int], pieces: list[Tensor]) -> Tensor:
+    """The last hidden state of each piece, [pieces, width]. They go to the slots from `first` on, at their `starts`."""
+    plan = ResumedAttention(cache, first, starts, list(map(len, pieces)), model.device)
+    return model.run_packed(torch.cat(pieces), plan.positions, plan)[plan.wanted]
+
+
+def _join(cache: KVCache, live: list[MultiTurnAnswer], admitted: Sequence[list[MultiTurnAnswer]]) -> list[int]:
+    """Each group's first has its prompt in the next slot. Returns the slot whose output each live answer takes."""
     first_new = len(live)
     live += [group[0] for group in admitted]
     sources = list(range(len(live)))
@@ -176,7 +222,7 @@ def _one_pass(
                 cache.move(slot, len(live), len(answer.prompt))
             live.append(answer)
             sources.append(slot)
-    extend(live, model.head.logits(hidden if plan.wanted is None else hidden[plan.wanted[sources]]), temperature)
+    return sources
 
 
 def _pause(live: Sequence[MultiTurnAnswer], cache: KVCache) -> Iterator[_Paused]:
@@ -206,9 +252,7 @@ def _resume(
             pieces.append(torch.tensor([stop, *reply]))
             tokens += len(pieces[-1])
     if pieces:
-        plan = ResumedAttention(cache, first, starts, list(map(len, pieces)), model.device)
-        hidden = model.run_packed(torch.cat(pieces), plan.positions, plan)
-        extend(live[first:], model.head.logits(hidden[plan.wanted]), temperature)
+        extend(live[first:], model.head.logits(_continued(model, cache, first, starts, pieces)), temperature)
 
 
 def _slot_with_prompt(live: Sequence[Answer], answer: Answer) -> int:

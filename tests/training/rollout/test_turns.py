@@ -97,3 +97,17 @@ def test_the_tools_of_many_episodes_run_at_once(model_folder):
         play(tiny.load_language_model(model_folder("qwen2")), 20, lambda: Echo(together.wait), always_stops)
     )
     assert {len(answer) for answer in answers} == {4 + 3 * 2}
+
+
+@pytest.mark.parametrize("layout", ["qwen2", "mistral_window"])
+def test_what_all_prompts_start_with_is_computed_once(layout, model_folder):
+    model, passes = tiny.load_language_model(model_folder(layout)), []
+    prompts = [torch.cat([tiny.random_ids(150, 99), tiny.random_ids(length, length)]) for length in (0, 3, 20, 9)]
+    groups = [[Request(prompt, (row, each), Echo()) for each in range(3)] for row, prompt in enumerate(prompts)]
+    alone = [each for group in groups for each in Decoder(model).generate(group, SAMPLING, 3)]
+    model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+    together = Decoder(model).generate(
+        [each._replace(responder=Echo()) for group in groups for each in group], SAMPLING, 5
+    )
+    assert_close([each[:2] for each in together], [each[:2] for each in alone], atol=2e-5, rtol=0)
+    assert sum(passes) == sum(map(len, prompts)) - 3 * 149 + sum(len(each.tokens) - 1 for each in alone)
