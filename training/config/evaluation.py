@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings, TemplateSettings
+from training.config.environments import EnvironmentSettings
 from training.config.fields import Settings, setting
 from training.config.rewards import RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT, RunSettings
@@ -54,7 +55,7 @@ class JudgingSettings(InferenceSettings, RewardModelSettings):
 
 
 @dataclass(kw_only=True)
-class EvalConfig(TemplateSettings, JudgingSettings, DedupSettings, SplitSettings):
+class EvalConfig(EnvironmentSettings, TemplateSettings, JudgingSettings, DedupSettings, SplitSettings):
     """Judge a model's answers under a reward, alone or against another model's."""
 
     model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to judge")

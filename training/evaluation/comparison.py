@@ -20,12 +20,14 @@ _SHOWN_CHARACTERS = 600
 _GUTTER = " | "
 
 
-def summarise(answers: Sequence[dict[str, Any]], samples: int, pass_threshold: float | None) -> dict[str, Any]:
+def summarise(
+    answers: Sequence[dict[str, Any]], samples: int, verdicts: Sequence[str], pass_threshold: float | None
+) -> dict[str, Any]:
     """The summary's figures. The `samples` entries of a prompt follow each other, with a judged answer of each side."""
     sides = [side for side in SIDES if side in answers[0]]
     prompts = [answers[start : start + samples] for start in range(0, len(answers), samples)]
     groups = {side: [[entry[side] for entry in prompt] for prompt in prompts] for side in sides}
-    scale = Scale.of((entry[side] for entry in answers for side in sides), pass_threshold)
+    scale = Scale.of((entry[side] for entry in answers for side in sides), verdicts, pass_threshold)
     summary = {"prompts": len(prompts), "samples_per_prompt": samples}
     figures = {side: model_figures(groups[side], scale) for side in sides}
     if len(sides) == 1:
@@ -88,12 +90,14 @@ def log_summary(summary: dict[str, Any], judge: str) -> None:
 def _column(figures: dict[str, Any]) -> dict[str, str]:
     distinct = (figures[f"distinct_{size}"] for size in (1, 2, 3))
     parts = figures["reward_parts"]
+    calls = "{tools/call_frequency:.2f}, {tools/failure_frequency:.0%} failed"
     passes = [name for name in figures if name.startswith("pass@") and not name.endswith("_interval")]
     return {
         "mean reward": _with_interval(figures, "reward"),
         **{f"  {name}": _number(mean) for name, mean in parts.items() if len(parts) > 1},
         **{name: _with_interval(figures, name, ".1%") for name in passes},
         **({"without a reward": f"{figures['unscored']:,} answers"} if figures["unscored"] else {}),
+        **({"tool calls per answer": calls.format_map(figures)} if "tools/call_frequency" in figures else {}),
         "tokens per answer": f"{figures['answer_length']:.1f}",
         "stop rate": f"{figures['eos_rate']:.1%}",
         "distinct 1/2/3-grams": " / ".join("-" if share is None else f"{share:.0%}" for share in distinct),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings
+from training.config.environments import EnvironmentSettings, environment_name
 from training.config.evaluation import DEFAULT_ACTOR, EvalConfig
 from training.config.fields import Values
 from training.config.files import MODEL_SETTINGS, full_path
@@ -19,6 +20,7 @@ from training.folders.swap import finish_swaps
 
 logger = logging.getLogger(__name__)
 
+_GRPO_RUN = f"{DEFAULT_OUTPUT}/grpo"
 _MODEL = "reward_model_name_or_path"
 _FUNCTIONS = "reward_function"
 _SAMPLING = ("max_prompt_seq_len", "max_answer_seq_len", "temperature", "top_p")
@@ -48,7 +50,8 @@ def model_folder(name: str) -> str:
 
 def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     """Fills in what was not `given` from the model's run."""
-    model = model_folder(given.get("model_name_or_path", DEFAULT_ACTOR))
+    has_only_grpo = Path(_GRPO_RUN).is_dir() and not Path(DEFAULT_ACTOR).parent.exists()
+    model = model_folder(given.get("model_name_or_path", _GRPO_RUN if has_only_grpo else DEFAULT_ACTOR))
     saved = saved_run(model)
     run = saved.settings if saved else {}
     if model.startswith((f"{DEFAULT_OUTPUT}/", "/", ".", "~")) and not Path(full_path(model)).exists():
@@ -60,7 +63,9 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     values = {name: run[name] for name in _SAMPLING if name in run}
     if given.get("temperature") == 0:
         values.pop("top_p", None)
-    values |= _default_reward(given, trained_on, model, saved.folder if saved else None)
+    values |= _default_environment(given, run, model)
+    has_environment = bool((values | given).get("environment"))
+    values |= _default_reward(given, trained_on, model, saved.folder if saved else None, has_environment)
     values |= _data(given, run, [name for name in (model, baseline or start) if name])
     values |= given
     values.update(model_name_or_path=model, baseline_model_name_or_path=baseline)
@@ -117,7 +122,23 @@ def _parts(reward: Values) -> set[object]:
     return {*_functions(reward), *([full_path(reward[_MODEL])] if reward.get(_MODEL) else [])}
 
 
-def _default_reward(given: Values, trained_on: Values, model: str, folder: Path | None) -> Values:
+def _default_environment(given: Values, run: Values, model: str) -> Values:
+    """The run's own, with its limits, unless another is given."""
+    if not run.get("environment"):
+        return {}
+    own = environment_name(run["environment"]).from_any_folder()
+    if "environment" in given and environment_name(given["environment"]).from_any_folder() != own:
+        return {}
+    if "environment" not in given and not is_trusted(own):
+        raise UserError(
+            f"{model} was trained with --environment {own}, which is not run unasked. If you trust it, pass that flag."
+        )
+    return {each.name: run[each.name] for each in fields(EnvironmentSettings) if each.name in run}
+
+
+def _default_reward(
+    given: Values, trained_on: Values, model: str, folder: Path | None, has_environment: bool
+) -> Values:
     if _MODEL in given or (_FUNCTIONS in given and _functions(given) != _functions(trained_on)):
         takes_column = {"math", "exact"} & set(_functions(given)) and "data_path" not in given
         return {"reward_column": trained_on.get("reward_column")} if takes_column else {}
@@ -127,13 +148,16 @@ def _default_reward(given: Values, trained_on: Values, model: str, folder: Path 
             f"{model} was trained with --reward_function {' '.join(trained_on[_FUNCTIONS])}, which is not run unasked. "
             "If you trust it, pass the same flag; or name another judge with --reward_model_name_or_path."
         )
-    if trained_on:
+    if trained_on or has_environment:
         left_out = (_MODEL, "reward_label", "reward_model_input") if given.get("reward_model_weight") == 0 else ()
         return {name: value for name, value in trained_on.items() if name not in left_out}
     if folder and folder.name != "reward" and saved_run(beside := str(folder.with_name("reward"))):
         return {_MODEL: beside}
+    if "data_path" in given:
+        return {_FUNCTIONS: ["math"]}  # as in `grpo`
     raise UserError(
-        f"{model} has no reward of its own. Give --reward_function, such as math, or --reward_model_name_or_path."
+        f"{model} has no reward of its own. Give --reward_function (such as math), --environment or "
+        "--reward_model_name_or_path."
     )
 
 

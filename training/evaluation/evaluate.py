@@ -29,16 +29,19 @@ from training.trainer.data.phase_data import open_corpus, sample_rows
 
 logger = logging.getLogger(__name__)
 
+_EPISODES_AT_A_TIME = 256
+
 
 def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     """Returns the summary; the file also has every answer."""
-    model = Policy(config.model_name_or_path, "--model_name_or_path", config)
+    judge = Judge(config)
+    environment = judge.mixture.environment
+    model = Policy(config.model_name_or_path, "--model_name_or_path", config, environment)
     # Or the model's start would answer without the system prompt or the tools that the model is given.
     template = model.chat_format.template.saved if provenance.chose_template and not provenance.names_baseline else None
     start = config.baseline_model_name_or_path
-    baseline = Policy(start, "--baseline_model_name_or_path", config, template) if start else None
+    baseline = Policy(start, "--baseline_model_name_or_path", config, environment, template) if start else None
     policies = [model, baseline] if baseline else [model]
-    judge = Judge(config)
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO)
     check_output(config, files_of(corpus))
@@ -50,9 +53,12 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     rows = prompts.rows
     judge.mixture.check_columns(lambda: (row.example.columns for row in rows))
     without_kl = _why_no_kl(model.source, baseline.source, config) if baseline else None
-    answers = _judged_answers(model, baseline, rows, judge, with_kl=bool(baseline) and not without_kl)
+    if environment:
+        answers = _entries([_judged_episodes(policy, rows, judge, config) for policy in policies], len(rows))
+    else:
+        answers = _judged_answers(model, baseline, rows, judge, with_kl=bool(baseline) and not without_kl)
 
-    figures = summarise(answers, config.samples_per_prompt, config.pass_threshold)
+    figures = summarise(answers, config.samples_per_prompt, judge.verdicts, config.pass_threshold)
     summary = {"format_version": FORMAT_VERSION, **figures}
     for side, policy in zip(SIDES, policies, strict=False):
         summary[side] = {"name": policy.source.name, **summary[side]}
@@ -87,24 +93,38 @@ def _is_all_new(config: EvalConfig, provenance: Provenance, corpus: Corpus, hist
 def _judged_answers(
     model: Policy, baseline: Policy | None, rows: Sequence[Row], judge: Judge, with_kl: bool
 ) -> list[dict[str, Any]]:
-    """An entry for each sample of each prompt, with the answer of each side."""
+    """The judge comes last, so that its model need not share the device."""
     theirs = []
     with model.loaded():
         ours = model.answer(rows)
         own = model.log_probs(ours) if with_kl else []
-    log_ratios: Sequence[float | None] = [None] * len(ours)
+    log_ratios: list[float] = []
     if baseline:
         with baseline.loaded():
             theirs = baseline.answer(rows)
             if with_kl:
                 log_ratios = [first - second for first, second in zip(own, baseline.log_probs(ours), strict=True)]
-    judged = [_described(each) for each in judge(ours + theirs)]
-    if all(answer["reward"] is None for answer in judged):
-        raise UserError(f"The reward applies to no answer: every function returned None, as for {ours[0]}.")
-    samples = len(ours) // len(rows)
-    entries = [{"row": at // samples, "prompt": each.prompt, "model": judged[at]} for at, each in enumerate(ours)]
-    for entry, answer, log_ratio in zip(entries, judged[len(ours) :], log_ratios, strict=False):
-        entry |= {"baseline": answer, "log_ratio": log_ratio}
+    judged = judge(ours + theirs)
+    return _entries([judged[: len(ours)], judged[len(ours) :]] if baseline else [judged], len(rows), log_ratios)
+
+
+def _judged_episodes(policy: Policy, rows: Sequence[Row], judge: Judge, config: EvalConfig) -> list[Judged]:
+    """Some at a time, since an environment's instance and its thread live until the episode has been judged."""
+    size = max(1, max(_EPISODES_AT_A_TIME, config.per_device_eval_batch_size) // config.samples_per_prompt)
+    with policy.loaded():
+        parts = (judge(policy.answer(rows, slice(start, start + size))) for start in range(0, len(rows), size))
+        return [each._replace(sample=each.sample._replace(instance=None)) for part in parts for each in part]
+
+
+def _entries(sides: Sequence[Sequence[Judged]], prompts: int, log_ratios: Sequence[float] = ()) -> list[dict[str, Any]]:
+    """One for each sample of each prompt, with the answer of each side."""
+    if all(answer.reward is None for side in sides for answer in side):
+        raise UserError(f"The reward applies to no answer: every function returned None, as for {sides[0][0].sample}.")
+    entries = []
+    for at, answers in enumerate(zip(*sides, strict=True)):
+        entry: dict[str, Any] = {"row": at * prompts // len(sides[0]), "prompt": answers[0].sample.observed.prompt}
+        entry |= zip(SIDES, map(_described, answers), strict=False)
+        entries.append(entry | ({"log_ratio": log_ratios[at] if log_ratios else None} if len(sides) > 1 else {}))
     return entries
 
 
@@ -157,7 +177,9 @@ class _Prompts:
             split = history.split_of(0) or SplitPlan(Phase.PPO.sole_split, by_use=True)
             if config.data_split not in (None, split.data_split):
                 split = SplitPlan(config.data_split)
-            phase, rows = held_out_rows(corpus, split, config.eval_fraction, history.seen.hashes, self.dropped)
+            phase, rows = held_out_rows(
+                corpus, split, config.eval_fraction, history.seen.hashes, self.dropped, bool(config.environment)
+            )
             limit = config.max_eval_rows or DEFAULT_EVAL_PROMPTS
             if not rows:
                 raise UserError(
@@ -200,7 +222,7 @@ class _Prompts:
             reasons = "; ".join(f"{count}: {reason}" for reason, count in (+self.dropped).items())
             raise UserError(f"No prompt is left to judge on ({reasons}). Mend the data, or see --data_columns.")
         for policy, own in zip(policies, by_index, strict=True):
-            policy.take([own[index]["prompt"] for index in shared], for_answers)
+            policy.take([own[index]["prompt"] for index in shared], for_prompts, for_answers)
         for action, counts in (("dropped", +self.dropped), ("cut", self.cut)):
             for reason, count in counts.items():
                 logger.info("  %s %d: %s", action, count, printable(reason))
@@ -211,6 +233,8 @@ def _why_no_kl(model: ModelSource, baseline: ModelSource, config: EvalConfig) ->
     sizes = {each.config.get_text_config().vocab_size for each in (model, baseline)}
     if len(sizes) > 1 or model.tokenizer.get_vocab() != baseline.tokenizer.get_vocab():
         return "the models have different vocabularies"
+    if config.environment:
+        return "it is not taken of episodes with tools"
     if config.top_p < 1:
         return "answers under --top_p are no sample of a model's whole distribution"
     return None if config.temperature else "greedy answers are no sample of a model's distribution"
@@ -218,5 +242,8 @@ def _why_no_kl(model: ModelSource, baseline: ModelSource, config: EvalConfig) ->
 
 def _described(answer: Judged) -> dict[str, Any]:
     sample, reward, parts = answer
-    scores = {"reward": reward, "reward_parts": parts}
+    scores: dict[str, Any] = {"reward": reward, "reward_parts": parts}
+    if transcript := sample.transcript:
+        turns = [turn.message() for turn in transcript.turns]
+        scores |= {"turns": turns, "tool_calls": transcript.calls, "tool_failures": transcript.failures}
     return {"text": sample.completion, **scores, "length": sample.length, "stopped": sample.stopped}

@@ -8,14 +8,13 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from training.reporting.intervals import interval_of_mean, interval_of_shares
-from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, mean_of
+from training.rewards.mixture import MODEL, mean_of
 
 Answer = dict[str, Any]  # as --output has it
 Bounds = tuple[float, float]
 
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese a character stands in for a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
-_OF_FORM = ("json", "regex")
 
 
 class Scale(NamedTuple):
@@ -25,7 +24,13 @@ class Scale(NamedTuple):
     passes: Callable[[Answer], bool] | None  # None where nothing says what a pass is
 
     @classmethod
-    def of(cls, answers: Iterable[Answer], pass_threshold: float | None) -> "Scale":
+    def of(cls, answers: Iterable[Answer], verdicts: Sequence[str], pass_threshold: float | None) -> "Scale":
+        """Without a threshold, the first part of `verdicts` that applies to an answer says whether it passes."""
+
+        def verdict(answer: Answer) -> float:
+            values = (answer["reward_parts"][name] for name in verdicts)
+            return next((value for value in values if value is not None), math.inf)
+
         scored = [answer for answer in answers if answer["reward"] is not None]
         rewards = {answer["reward"] for answer in scored}
         bounds = min(0, *rewards), max(1, *rewards)
@@ -33,8 +38,8 @@ class Scale(NamedTuple):
         known = bounds if is_bounded else None
         if pass_threshold is not None:
             return cls(known, lambda answer: answer["reward"] >= pass_threshold)
-        if all(-1 <= _verdict(answer) <= 1 for answer in scored):
-            return cls(known, lambda answer: _verdict(answer) == 1)
+        if all(-1 <= verdict(answer) <= 1 for answer in scored):
+            return cls(known, lambda answer: verdict(answer) == 1)
         return cls(known, None)
 
 
@@ -71,6 +76,7 @@ def model_figures(groups: Sequence[Sequence[Answer]], scale: Scale) -> dict[str,
         **(_pass_rates(groups, scale.passes) if scale.passes else {}),
         "reward_parts": {name: mean_of(answer["reward_parts"][name] for answer in answers) for name in parts},
         "unscored": sum(answer["reward"] is None for answer in answers),
+        **(_tool_use(answers) if "turns" in answers[0] else {}),
         "answer_length": fmean(answer["length"] for answer in answers),
         "answer_characters": fmean(map(len, texts)),
         "eos_rate": fmean(answer["stopped"] for answer in answers),
@@ -97,8 +103,6 @@ def _pass_rates(groups: Sequence[Sequence[Answer]], passes: Callable[[Answer], b
     return {key: value for name in rates for key, value in mean_with_interval(name, rates[name], (0, 1)).items()}
 
 
-def _verdict(answer: Answer) -> float:
-    """The value of the first function that applies, where one that checks only the form comes last."""
-    parts = answer["reward_parts"]
-    names = [name for name in parts if name not in (MODEL, LENGTH, MISSING_EOS) and parts[name] is not None]
-    return parts[min(names, key=lambda name: "format" in name or name in _OF_FORM)] if names else math.inf
+def _tool_use(answers: Sequence[Answer]) -> dict[str, float]:
+    calls, failures = (sum(answer[name] for answer in answers) for name in ("tool_calls", "tool_failures"))
+    return {"tools/call_frequency": calls / len(answers), "tools/failure_frequency": failures / max(calls, 1)}

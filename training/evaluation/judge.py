@@ -1,5 +1,6 @@
 """The reward that `eval` and `score` judge with, and where they compute."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from training.engine.precision import choose_dtype
 from training.errors import UserError
 from training.models.loading import ModelSource
 from training.rewards.classifier import TextRewardModel
+from training.rewards.function import EnvironmentReward
 from training.rewards.mixture import MODEL, RewardMixture
 from training.rewards.sample import Sample
+
+_OF_FORM = re.compile(r"format|^(json|regex)\b")
 
 
 def hardware(settings: InferenceSettings) -> tuple[torch.dtype, torch.device]:
@@ -47,10 +51,23 @@ class Judge:
             for at, reward in enumerate(self.mixture.totals(parts))
         ]
 
+    @property
+    def verdicts(self) -> list[str]:
+        """The parts that may say whether an answer passes: the environment's first, and those on its form last."""
+        functions = self.mixture.functions
+        return sorted(
+            functions,
+            key=lambda name: (not isinstance(functions[name], EnvironmentReward), bool(_OF_FORM.search(name))),
+        )
+
     def description(self) -> dict[str, Any]:
         """For the summary."""
         settings = self._settings
-        found = {"model": settings.reward_model_name_or_path, "functions": settings.reward_function or []}
+        found: dict[str, Any] = {
+            "model": settings.reward_model_name_or_path,
+            "functions": settings.reward_function or [],
+        }
+        found["environment"] = getattr(settings, "environment", None)
         return found | {"weights": self.mixture.weights, "cut_samples": self.model.cut if self.model else 0}
 
     def __str__(self) -> str:

@@ -23,6 +23,7 @@ def check_output(settings: JudgingSettings, inputs: Iterable[str | Path], suffix
     if not name.lower().endswith(suffixes):
         raise UserError(f"--output {name} must end in {' or '.join(suffixes)}, which is what it will hold.")
     code = [*(settings.dataset_module or ()), *function_files(settings.reward_function)]
+    code += function_files([environment] if (environment := getattr(settings, "environment", None)) else None)
     if any(_is_same_file(path, Path(full_path(str(source)))) for source in (*inputs, *code)):
         raise UserError(f"--output {name} would replace an input. Choose another name.")
     if path.exists():

@@ -109,9 +109,12 @@ def without_answers(has_rows: bool) -> UserError:
 
 
 def held_out_rows(
-    corpus: Corpus, split: SplitPlan, eval_fraction: float, seen: Keys, dropped: Counter[str]
+    corpus: Corpus, split: SplitPlan, eval_fraction: float, seen: Keys, dropped: Counter[str], by_columns: bool = False
 ) -> tuple[Phase, list[Row]]:
-    """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once."""
+    """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once.
+
+    `by_columns` tells such rows apart, for an environment, which may take its task from them.
+    """
     phase = max(each for each in Phase if split.shares[each - 1])
     corpus.check_columns()
     check_prompts(corpus)
@@ -122,6 +125,7 @@ def held_out_rows(
         for side, raw, *_ in selection.samples(member):
             if side == "eval":
                 row = Row(member.source, raw, member.source.example(raw))
-                dropped["another row has the same prompt"] += rows.setdefault(row.example.subject, row) is not row
+                key = row.example.subject, by_columns and repr(row.example.columns)
+                dropped["another row has the same prompt"] += rows.setdefault(key, row) is not row
     dropped[_SEEN] += selection.passed_over + selection.dropped[TRAINED_BEFORE]
     return phase, list(rows.values())

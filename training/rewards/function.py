@@ -70,7 +70,11 @@ class RewardFunction:
                 break
         if missing:
             others = f"The columns beside the prompt are {listed(seen)}." if seen else "The data has only prompts."
-            advice = f"Add it, or pass {function.flag}." if isinstance(function, BuiltIn) else "Add it, or rename one."
+            advice = (
+                f"Add it, or pass {function.flag} or another --reward_function."
+                if isinstance(function, BuiltIn)
+                else "Add it, or rename one."
+            )
             raise UserError(
                 f"The reward function {self.name} needs a column {quoted(missing[0])}, and no row has one with a "
                 f"value. {others} {advice}"

@@ -10,6 +10,7 @@ import transformers
 from runs import assert_equal_but_for_rounding, assert_identical, launch, metrics, records, steps
 from troubles import start
 
+from training.cli import main
 from training.errors import ChangedRunError, Interrupted, UserError
 from training.objectives.policy import PolicyObjective
 
@@ -151,3 +152,25 @@ def test_a_failing_reset_leaves_a_checkpoint_and_a_missing_reward_is_refused(set
     Path("counter.py").write_text(COUNTER.replace("get_reward", "_score"))
     with pytest.raises(UserError, match="There is no reward"):
         start(**settings | {"reward_function": None}, output_dir="other")
+
+
+def test_eval_runs_episodes_alone_and_finds_those_of_a_run(settings, capsys, monkeypatch):
+    def evaluate(*arguments):
+        assert main(["eval", *arguments, "--samples_per_prompt", "2", "--output", "eval.json", "--overwrite"]) == 0
+        return json.loads(Path("eval.json").read_text())
+
+    monkeypatch.setattr("training.evaluation.evaluate._EPISODES_AT_A_TIME", 1)
+    given = ["--data_path", "rows.jsonl", "--environment", "counter.py:Counter", "--max_answer_seq_len", "160"]
+    found = evaluate(settings["actor_model_name_or_path"], *given, "--max_eval_rows", "10")
+    episodes = [each["model"] for each in found["answers"]]
+    assert (found["prompts"], len(episodes), found["judge"]["weights"]) == (10, 20, {"Counter": 1})
+    assert found["model"]["tools/call_frequency"] == sum(each["tool_calls"] for each in episodes) / 20 > 0
+    assert any(turn["role"] == "tool" for each in episodes for turn in each["turns"])
+    assert "tool calls per answer" in capsys.readouterr().out
+    start(**settings | {"max_steps": 1, "actor_learning_rate": 0, "max_tool_calling_iterations": 2}, output_dir="run")
+    found = evaluate("run")
+    assert (found["prompts"], found["ties"], list(found["judge"]["weights"])) == (8, 8, ["counted", "Counter"])
+    assert found["settings"]["max_tool_calling_iterations"] == 2
+    monkeypatch.setenv("XDG_CACHE_HOME", "another-user")
+    assert main(["eval", "run"]) == 2
+    assert "not run unasked" in capsys.readouterr().err

@@ -11,7 +11,9 @@ import tiny
 from scipy import stats
 
 from training.cli import main
+from training.config.evaluation import EvalConfig
 from training.evaluation.figures import Scale, mean_with_interval, model_figures, pass_at_k
+from training.evaluation.judge import Judge
 
 FUNCTIONS = """
 def even(completions, answer):
@@ -53,10 +55,11 @@ def test_the_interval_covers_the_mean_of_prompts_that_differ_in_difficulty(a, b)
 
 
 def test_an_answer_passes_by_its_result_and_not_by_its_form():
+    verdicts = Judge(EvalConfig(reward_function=["think_format", "math"])).verdicts
     plain = {"text": "", "length": 1, "stopped": True, "reward": 1}
     groups = [[plain | {"reward_parts": {"think_format": 1 - right, "math": right}}] for right in (1, 0, 0, 0)]
-    rates = [model_figures(groups, Scale.of(itertools.chain(*groups), least))["pass@1"] for least in (None, 1)]
-    assert rates == [0.25, 1]
+    scales = [Scale.of(itertools.chain(*groups), verdicts, least) for least in (None, 1)]
+    assert [model_figures(groups, scale)["pass@1"] for scale in scales] == [0.25, 1]
 
 
 def test_a_model_alone_answers_a_whole_file_several_times(model_folder, evaluate):
@@ -74,6 +77,7 @@ def test_a_model_alone_answers_a_whole_file_several_times(model_folder, evaluate
         each["model"] for each in found["answers"][::3]
     ]
     assert evaluate(*given, "--eval_fraction", "0.25")[0]["prompts"] == 4
+    assert evaluate(*given[:3], *given[5:])[0]["judge"]["functions"] == ["math"]
 
 
 @pytest.mark.slow
