@@ -1,0 +1,111 @@
+"""How long GRPO takes to reach a held-out accuracy on sums: ours with each kind of dynamic sampling, and tuned TRL's.
+
+Each run's result is saved in --folder, and is not measured again.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from sums import Judge
+
+Steps = list[dict[str, Any]]
+MODES = ("skip", "replace", "none")
+PRECISIONS = {
+    "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}, "bf16": False},
+    "bf16 autocast": {"model_init_kwargs": {"dtype": "float32"}, "bf16": True},
+}
+_BATCHES = (8, 16, 32)
+# What our command does for itself, TRL's user can do with these.
+_OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--target", type=float, default=0.5)
+    parser.add_argument("--learning_rate", type=float, default=1e-5)
+    parser.add_argument("--steps", type=int, default=60, help="a side gives up after so many")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--folder", type=Path, default=Path("output/grpo-against-trl"))
+    arguments = parser.parse_args()
+    job = {name: getattr(arguments, name) for name in ("model", "target", "learning_rate", "steps")}
+    start = Judge(job).accuracy()
+    print(f"From {start:.1%} to {arguments.target:.0%}", flush=True)
+
+    def run(name: str, program: str, tuning: dict[str, Any], seed: int, **changes: Any) -> Steps:
+        own = job | {"tuning": tuning, "seed": seed, "limit": 1e9} | changes
+        return _run(program, own, arguments.folder / f"{name}, seed {seed}")
+
+    def reached(steps: Steps) -> tuple[float, float] | None:
+        return crossing(steps, start, arguments.target)
+
+    tunings = {}
+    for precision, settings in PRECISIONS.items():
+        choices = {size: settings | {"per_device_train_batch_size": size} for size in _BATCHES}
+        trials = {size: run(f"trial, {precision}, {size}", "trl", each, 0, steps=2) for size, each in choices.items()}
+        size = min(trials, key=lambda size: trials[size][1]["seconds"] - trials[size][0]["seconds"])
+        tunings[f"TRL, {precision}, batch {size}"] = choices[size]
+    runs: dict[str, list[Steps]] = {}
+    for seed in arguments.seeds:
+        for mode in MODES:
+            runs.setdefault(f"ours, {mode}", []).append(run(f"ours, {mode}", "d3", {"dynamic_sampling": mode}, seed))
+        # bf16 weights have the faster step but lose small updates, so the first seed settles which is sooner there.
+        times: dict[str, float] = {}
+        for name, tuning in tunings.items():
+            steps = run(name, "trl", tuning, seed, limit=min(times.values(), default=1e9))
+            runs.setdefault(name, []).append(steps)
+            times[name] = (reached(steps) or (1e9,))[0]
+        best = min(times, key=times.__getitem__)
+        tunings = {best: tunings[best]}
+        print("| Side | Seconds by seed | Mean | Steps | Prompts sampled | Skipped |\n|---|---|---|---|---|---|")
+        for name, by_seed in runs.items():
+            print(_row(name, by_seed, [reached(steps) for steps in by_seed]), flush=True)
+
+
+def crossing(steps: Steps, start: float, target: float) -> tuple[float, float] | None:
+    """The seconds and steps at which the accuracy first reaches `target`, linear between two judgements."""
+    judged = [(line["accuracy"], line["seconds"], at) for at, line in enumerate(steps, start=1) if "accuracy" in line]
+    for (low, *before), (high, *after) in pairwise([(start, steps[0]["seconds"], 1), *judged]):
+        if high >= target:
+            share = (target - low) / (high - low) if low < target else 0
+            seconds, count = (first + share * (second - first) for first, second in zip(before, after, strict=True))
+            return seconds, count
+    return None
+
+
+def _row(name: str, by_seed: list[Steps], crossings: list[tuple[float, float] | None]) -> str:
+    pairs = zip(by_seed, crossings, strict=True)
+    times = [f"{found[0]:.0f}" if found else f"over {steps[-1]['seconds']:.0f}" for steps, found in pairs]
+    cells = [name, ", ".join(times)]
+    if None in crossings:
+        return f"| {' | '.join(cells)} | | | | |"
+    cells += [f"{fmean(column):.1f}" for column in zip(*crossings, strict=True)]
+    for figure in ("prompts_sampled", "prompts_skipped"):
+        lines = [line for steps in by_seed for line in steps if figure in line]
+        cells.append(f"{fmean(line[figure] for line in lines):.1f} a step" if lines else "")
+    return f"| {' | '.join(cells)} |"
+
+
+def _run(side: str, job: dict[str, Any], folder: Path) -> Steps:
+    done = folder / "done.json"
+    if not (done.exists() and json.loads(done.read_text()) == job):
+        folder.mkdir(parents=True, exist_ok=True)
+        given = json.dumps(job | {"folder": str(folder), "started": time.time()})
+        with (folder / "log").open("w") as log:
+            command = [sys.executable, Path(__file__).with_name(f"side_{side}.py"), given]
+            variables = os.environ | (_OUR_ALLOCATOR if side == "trl" else {})
+            subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=variables, check=True)
+        done.write_text(json.dumps(job))
+    return json.loads((folder / "steps.json").read_text())
+
+
+if __name__ == "__main__":
+    main()
