@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,3 +57,12 @@ def test_the_kl_weight_moves_toward_its_target(target, kl, exponent):
     controller = KLController(0.1, target, horizon=100)
     controller.update(kl, answers=50)
     assert controller.coefficient == pytest.approx(0.1 * math.exp(exponent))
+
+
+def test_the_example_of_a_new_loss_has_the_policy_gradient_at_a_ratio_of_1():
+    page = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+    names = {}
+    exec(page.partition("## Add a loss")[2].split("```")[1].removeprefix("python"), names)
+    leaf, advantages = torch.zeros(1, 2, requires_grad=True), tensor([[2.0, -1.0]])
+    losses = names["sapo_loss"](PolicyInputs(leaf, leaf.detach(), advantages, torch.ones(1, 2).bool(), 0.2, 0.2))
+    assert_close(torch.autograd.grad(losses.loss.sum(), leaf)[0], -advantages)

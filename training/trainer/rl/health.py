@@ -51,7 +51,8 @@ def repetition(tokens: Sequence[int]) -> float:
 class HealthMonitor:
     """Each kind of warning is given once."""
 
-    def __init__(self, pool: int, steps: int, target_kl: float | None) -> None:
+    def __init__(self, pool: int, steps: int, target_kl: float | None, masks_truncated: bool = False) -> None:
+        self._masks_truncated = masks_truncated
         self._window = max(pool, min(max(pool * steps // 5, _SMALLEST_WINDOW), _LARGEST_WINDOW))
         self._kl_limit = _KL_LIMIT if target_kl is None else _TIMES_THE_TARGET * target_kl
         self._first: list[AnswerStats] = []
@@ -93,6 +94,11 @@ class HealthMonitor:
             yield (
                 "constant-reward",
                 f"The reward did not tell any of the last {len(recent)} answers from another, so it teaches nothing.",
+            )
+        if self._masks_truncated and now["stopped"] == 0:
+            yield (
+                "all-answers-masked",
+                f"The last {len(recent)} answers all hit a limit, so --mask_truncated_completions masks them all.",
             )
         if now["clipped"] > 0.5:
             yield (

@@ -68,7 +68,12 @@ class PPOLearner:
     def __post_init__(self) -> None:
         self.config = self.setup.config
         self.run = self.setup.run
-        self.monitor = HealthMonitor(self.setup.pool_answers, self.setup.plan.steps, self.config.target_kl)
+        self.monitor = HealthMonitor(
+            self.setup.pool_answers,
+            self.setup.plan.steps,
+            self.config.target_kl,
+            self.config.mask_truncated_completions,
+        )
         self._kl = KLController(self.config.kl_coef, self.config.target_kl, self.config.kl_horizon)
         # The first pool's mean score. It is taken off every score, so that their level does not matter.
         self._reward_baseline: float | None = None

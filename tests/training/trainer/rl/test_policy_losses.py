@@ -137,7 +137,7 @@ def test_in_bf16_the_ratio_starts_at_1_and_the_kl_at_0(settings, settings_of):
 
 
 @pytest.mark.parametrize("has_critic", [False, True])
-def test_a_pool_that_is_all_truncated_moves_nothing(has_critic, settings_of, stage_settings, model_folder, monkeypatch):
+def test_a_pool_that_is_all_truncated_moves_nothing(has_critic, settings_of, stage_settings, model_folder, caplog):
     settings = stage_settings("ppo") if has_critic else settings_of("dapo")
     settings |= {"actor_model_name_or_path": model_folder("qwen2"), "max_answer_seq_len": 2, "output_dir": "run"}
     start(**settings | {"mask_truncated_completions": True, "max_steps": 1, "eval_fraction": 0})
@@ -145,4 +145,5 @@ def test_a_pool_that_is_all_truncated_moves_nothing(has_critic, settings_of, sta
     assert (line["eos_rate"], line["loss"], line.get("value_loss", 0), line["skipped"]) == (0, 0, 0, 0)
     assert line["ratio"] == pytest.approx(1, abs=1e-4)
     assert line["entropy"] > 1
+    assert ("all-answers-masked" in caplog.text) == (line["answers"] >= 16)  # the monitor's smallest window
     assert_close(*(list(all_weights(each).values()) for each in ("run/actor", model_folder("qwen2"))), atol=0, rtol=0)
