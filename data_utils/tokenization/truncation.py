@@ -133,7 +133,8 @@ class RowTokenizer(ABC):
     def _rendered(self, example: Example) -> tuple[Prompt, list[str]]:
         if example.text is not None:
             raise DropError("plain text has no prompt")
-        if not any(turn.content.strip() for turn in example.prompt):
+        may_be_empty = self._format.tools and example.prompt  # an environment may set the task
+        if not (may_be_empty or any(turn.content.strip() for turn in example.prompt)):
             raise DropError("empty prompt")
         answers = self._answers(example)
         prompt = self._prompt(example)

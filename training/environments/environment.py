@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import random
+import re
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -136,7 +137,7 @@ class Instance:
             return Result.error(f"Tool {name} not found. The tools are: {', '.join(environment.methods)}.")
         try:
             returned = self._worker.call(partial(getattr(self.object, name), **arguments), environment.seconds)
-            return Result(_encodable(str(returned)))
+            return Result(_encodable(_as_text(returned)))
         except BaseException as error:  # it comes from the tool's thread, so it is no Ctrl-C of the user's
             return Result.error(str(error) or type(error).__name__)
 
@@ -149,9 +150,11 @@ def _documented(method: Callable[..., Any]) -> Callable[..., Any]:
     """A stand-in for a method whose docstring is missing, or leaves out an argument."""
     stand_in = wraps(method)(lambda: None)
     text = inspect.getdoc(method) or method.__name__.replace("_", " ")
-    summary, _, described = text.partition("Args:")
-    names = [name for name in inspect.signature(method).parameters if f"{name}:" not in described]
-    stand_in.__doc__ = summary + "\nArgs:" + "".join(f"\n    {name}: {name}" for name in names) + described
+    summary, *sections = re.split("(?=Args:|Returns:|Raises:)", text, maxsplit=1)
+    rest = "".join(sections)
+    names = [name for name in inspect.signature(method).parameters if f"{name}:" not in rest]
+    missing = "".join(f"\n    {name}: {name}" for name in names)
+    stand_in.__doc__ = f"{summary}\nArgs:{missing}\n{rest.removeprefix('Args:')}"
     return stand_in
 
 
@@ -174,6 +177,14 @@ def _seeded(seed: Sequence[int]) -> Iterator[None]:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+def _as_text(returned: object) -> str:
+    """TRL also takes a list of content blocks."""
+    blocks = returned if isinstance(returned, list) else []
+    if blocks and all(isinstance(block, dict) and block.get("type") == "text" and "text" in block for block in blocks):
+        return "".join(str(block["text"]) for block in blocks)
+    return str(returned)
 
 
 def _encodable(text: str) -> str:

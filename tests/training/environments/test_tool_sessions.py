@@ -40,10 +40,10 @@ class Shop:
 
     async def echo(self, text: str):
         await asyncio.sleep(0)
-        return text
+        return [{"type": "text", "text": text}]
 
     def fail(self, how: str):
-        """Go wrong."""
+        """Go wrong.\\nReturns:\\n  Nothing."""
         if how == "exit":
             sys.exit(3)
         while how == "spin":
