@@ -11,8 +11,9 @@ import tiny
 import torch
 from runs import ROOT, run
 
-from data_utils.examples.conversation import Turn
+from data_utils.examples.conversation import Example, Turn
 from data_utils.tokenization.chat_format import ChatFormat
+from data_utils.tokenization.truncation import PromptTokenizer
 from training.config.environments import EnvironmentSettings
 from training.environments.environment import Environment, UnrepeatableError
 from training.environments.session import Sessions
@@ -171,6 +172,7 @@ def test_a_group_has_its_own_instances_one_task_and_one_prompt(caplog):
     assert "user\nBuy. Budget: 0.5.<|im_end|>" in sessions.chat_format.tokenizer.decode(first.prompt)
     assert len(sessions_of(len(first.prompt) - 2).start(ROW, (0,), 1)[0].prompt) == len(first.prompt) - 2
     assert "--max_prompt_seq_len" in caplog.text
+    assert PromptTokenizer(sessions.chat_format, 4000)([Example((Turn("user", ""),), as_messages=True)]).rows
 
     thread = other.instance._worker._thread
     del other

@@ -120,7 +120,7 @@ class PPOModels:
         placement: Placement,
         updates: int,
         stopwatch: Stopwatch,
-        served: Callable[[TrainedModel[LanguageModel]], Rollout] | None,
+        served: Callable[[TrainedModel[LanguageModel]], Rollout] | None = None,
     ) -> LoadedModels:
         """`config` has the limit of an answer by now. `served` makes the rollout, if a server samples."""
         sessions = self._sessions(config)  # before the weights, as it may refuse the template
