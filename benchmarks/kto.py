@@ -7,8 +7,10 @@ them, and are scored by plain Transformers in fp32.
 import argparse
 import json
 import random
+import resource
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import fmean
 
@@ -16,7 +18,6 @@ import datasets
 import torch
 import transformers
 
-from training import KTOConfig, run_kto
 from training.reporting.intervals import margin_of_mean
 
 Pair = dict[str, str]
@@ -29,33 +30,31 @@ def main() -> None:
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--max_characters", type=int, default=1200, help="of a prompt with its longer answer")
     parser.add_argument("--held_out", type=int, default=1000, help="pairs")
-    parser.add_argument("--learning_rate", type=float, default=1e-5)
+    parser.add_argument("--learning_rate", type=float, default=1e-6)
+    parser.add_argument("--desirable_weight", type=float)
+    parser.add_argument("--dtype", default="fp32")
     parser.add_argument("--batch_size", type=int, default=32)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="of the split and the coin")
     arguments = parser.parse_args()
     answers, held_out = split(arguments)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        output = folder / "kto"
         (folder / "answers.jsonl").write_text("".join(json.dumps(row) + "\n" for row in answers))
-        config = KTOConfig(
-            model_name_or_path=arguments.model,
-            data_path=[str(folder / "answers.jsonl")],
-            data_output_path=str(folder / "cache"),
-            output_dir=str(folder / "kto"),
-            prompt_format="human_assistant",
-            eval_fraction=0,
-            learning_rate=arguments.learning_rate,
-            per_device_train_batch_size=arguments.batch_size,
-            seed=arguments.seed,
-        )
-        started = time.process_time()
-        summary = run_kto(config)
+        flags = {"model_name_or_path": arguments.model, "prompt_format": "human_assistant", "eval_fraction": 0}
+        flags |= {"data_path": folder / "answers.jsonl", "data_output_path": folder / "cache", "output_dir": output}
+        flags |= {"learning_rate": arguments.learning_rate, "per_device_train_batch_size": arguments.batch_size}
+        flags |= {"desirable_weight": arguments.desirable_weight, "dtype": arguments.dtype}
+        words = [str(word) for key, value in flags.items() if value is not None for word in (f"--{key}", value)]
+        subprocess.run([sys.executable, "-m", "training", "kto", *words], stdout=sys.stderr, check=True)
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        summary = json.loads((output / "summary.json").read_text())
         print(
             f"{summary['desirable_rows']:,} good and {summary['undesirable_rows']:,} bad answers, "
-            f"{summary['steps']} steps, {time.process_time() - started:.0f} s of CPU time"
+            f"{summary['steps']} steps, {usage.ru_utime + usage.ru_stime:.0f} s of CPU time"
         )
         before, lengths = scored(arguments.model, held_out)
-        after, _ = scored(config.output_dir, held_out)
+        after, _ = scored(str(output), held_out)
     print_table(before, after, lengths)
 
 
