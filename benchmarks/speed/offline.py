@@ -24,17 +24,19 @@ _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
 _RUNS = "tests/gpu/test_runs_on_cuda.py"
 _PRECISION = "tests/gpu/test_bf16_on_cuda.py"
+_RL = "tests/gpu/test_rl_on_cuda.py"
 _COMMAND = "test_the_command_runs"
 _PIPELINE = "test_the_pipeline_trains_stops_and_resumes"
 _SECONDS_PER_PART = 540
 # A whole run starts processes of its own, so those tests are spread over several parts.
 TEST_PARTS = {
-    "kernels": ["tests/gpu", "--ignore", _RUNS, "--ignore", _PRECISION],
+    "kernels": ["tests/gpu", "--ignore", _RUNS, "--ignore", _PRECISION, "--ignore", _RL],
     "precision": [_PRECISION],
     "command": [_RUNS, "-k", _COMMAND],
     "fp16-and-offload": [_RUNS, "-k", f"{_PIPELINE} and (fp16 or offload)"],
     "lora-and-two-gpus": [_RUNS, "-k", f"{_PIPELINE} and not (fp16 or offload)"],
     "rl": [_RUNS, "-k", f"not {_COMMAND} and not {_PIPELINE}"],
+    "tools-and-losses": [_RL],
 }
 
 

@@ -4,6 +4,7 @@ import architectures
 import pytest
 import tiny
 import torch
+from tool_use import Echo
 from torch.testing import assert_close
 
 from data_utils.batching import Segment, TokenRow, pack
@@ -14,6 +15,7 @@ from training.models.row_attention import AttentionRule
 from training.rollout import cuda_graphs
 from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
+from training.rollout.sampler import block_size, choose
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -135,3 +137,34 @@ def test_a_decoders_graphs_outlive_another_decoder(model_folder):
     Decoder(model).generate(REQUESTS, SAMPLING, 3)
     torch.cuda.empty_cache()
     assert_close(kept.generate(REQUESTS, SAMPLING, 3), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["qwen2", "mistral_window"])
+@pytest.mark.parametrize("top_p", [1.0, 0.6])
+@pytest.mark.parametrize("shared", [0, 150])
+def test_episodes_of_several_turns_are_those_of_a_cpu(layout, top_p, shared, model_folder, caplog):
+    cuda_graphs._warn_once.cache_clear()
+    prompts = [torch.cat([tiny.random_ids(150, 99)[:shared], tiny.random_ids(size, size)]) for size in (3, 20, 9)]
+    sampling = Sampling(40, list(range(0, 400, 6)), 0.8, top_p=top_p)
+    played = []
+    for device in ("cuda", "cpu"):
+        requests = [Request(prompt, (row, each), Echo()) for row, prompt in enumerate(prompts) for each in range(3)]
+        played.append(
+            Decoder(tiny.load_language_model(model_folder(layout), device=device)).generate(requests, sampling, 5)
+        )
+    assert any(completion.action_mask is not None for completion in played[1])
+    assert_close(*played, atol=1e-4, rtol=0)
+    assert "captured graph" not in caplog.text
+
+
+def test_a_graph_finds_the_nuclei_of_a_large_vocabulary():
+    """CUDA sorts long rows with other kernels than a tiny model's."""
+    vocabulary = 151_936
+    torch.manual_seed(0)
+    logits = torch.zeros(16, vocabulary, device="cuda")
+    noise = torch.empty(16, 2, block_size(vocabulary), device="cuda").exponential_()
+    draws = []
+    replay = cuda_graphs.CudaGraphs()(lambda: draws.append(choose(logits, 0.8, noise, 0.9)))
+    logits.normal_(std=6)
+    replay()
+    assert_close(draws[-1].read(), choose(logits.cpu(), 0.8, noise.cpu(), 0.9).read(), atol=1e-4, rtol=0)

@@ -1,5 +1,6 @@
 """What a GPU would be asked to do at Llama-3.2-1B's shapes, counted on the meta device."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,26 +11,32 @@ from troubles import start
 
 from d3.sketch import Sketch
 from training import PPOConfig
+from training.algorithms.preferences import KTOWeights
 from training.engine import kernels
 from training.engine.runtime import load_deepspeed
 from training.models.heads import SequenceLoss
 from training.models.row_attention import AttentionRule, RowAttention
 from training.objectives.language import SFTObjective
 from training.objectives.policy import PolicyObjective
-from training.objectives.preference import DPOObjective, RewardObjective
+from training.objectives.preference import DPOObjective, KTOObjective, RewardObjective
 from training.rollout import cuda_graphs, decoder
 from training.rollout.episodes import Episode
 from training.rollout.protocol import Request, Sampling
 
 IDS = tiny.random_ids(512, 0)
 ZEROS = torch.zeros(512)
-PAIR = {"chosen": IDS, "rejected": torch.cat([IDS[:9], IDS]), "reference": torch.zeros(2)}
+PAIR = {"chosen": IDS, "rejected": torch.cat([IDS[:9], IDS]), "reference": torch.zeros(2), "prompt_length": 5}
+LABELLED = {"prompt": IDS[:9], "answer": IDS, "label": True, "reference": torch.zeros(1)}
 EPISODE = Episode(IDS[:9], IDS, log_probs=ZEROS, reference_log_probs=ZEROS, advantages=ZEROS)
+NUCLEI = torch.tensor([[0, -1]] * 512, dtype=torch.int32)
 OBJECTIVES = {
     "sft": (SFTObjective(), {"input_ids": IDS, "labels": IDS.where(torch.arange(512) > 0, -100)}),
     "reward": (RewardObjective(), PAIR),
     "dpo": (DPOObjective(0.1, 1024), PAIR),
     "ppo": (PolicyObjective(PPOConfig(), 0.05, META), [EPISODE]),
+    "orpo": (DPOObjective(0.1, 1024, "orpo"), PAIR),
+    "kto": (KTOObjective(0.1, KTOWeights()), LABELLED),
+    "top-p": (PolicyObjective(PPOConfig(loss_type="gspo"), 0.05, META), [replace(EPISODE, nuclei=NUCLEI)]),
 }
 
 

@@ -7,30 +7,15 @@ import pytest
 import tiny
 import torch
 import transformers
+from tool_use import Echo
 from torch.testing import assert_close
 
-from data_utils.common.time_limit import in_background
 from training.rollout import cuda_graphs, decoder
 from training.rollout.decoder import Decoder
 from training.rollout.protocol import Request, Sampling
 
 SAMPLING = Sampling(40, list(range(0, 400, 6)), 0.8)
 PROMPTS = [tiny.random_ids(length, row) for row, length in enumerate((2, 12, 216, 25))]  # one fills all positions
-
-
-class Echo:
-    """Its reply follows from the turn, and ends with a stop token now and then."""
-
-    def __init__(self, wait=lambda: None):
-        self.turns, self.replies, self._wait = [], [], wait
-
-    def reply(self, turn, room):
-        self.turns.append(list(turn))
-        if len(self.turns) == 4:
-            return None
-        ids = [5 + (sum(turn) + step) % 300 for step in range(1 + len(turn) % 5)]
-        self.replies.append(ids if len(ids) < room else [])
-        return in_background(lambda ids=self.replies[-1]: (self._wait(), ids)[1])
 
 
 def play(model, batch_size, responder=Echo, sampling=SAMPLING):
