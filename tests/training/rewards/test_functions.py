@@ -200,3 +200,12 @@ def test_a_function_that_hangs_on_one_rank_stops_all_with_a_checkpoint(stage_set
     launch(tmp_path, {"runs": [job | {"may_stop": True}]})
     assert all("took over 1 seconds" in Path(f"run.stopped{rank}").read_text() for rank in (0, 1))
     assert list(Path("run/checkpoints").glob("step-*"))
+
+
+@pytest.mark.slow
+def test_train_adds_a_built_in_reward_to_its_model(stage_settings):
+    rows = tiny.write_rows(Path("a.jsonl"), [row | {"Answer": at} for at, row in enumerate(tiny.pairs(30))])
+    given = {"data_path": [rows], "reward_function": ["exact", "regex"], "reward_pattern": "^", "max_steps": 1}
+    start(**stage_settings("train") | given, output_dir="run")
+    (line,) = steps("run/ppo")
+    assert line["reward"] == pytest.approx(line["reward/model"] + line["reward/exact"] + 1, abs=1e-5)
