@@ -33,13 +33,13 @@ VARIABLES = {
 }  # fmt: skip
 FLAGS = "--logprobs-mode processed_logprobs --enable-lora --enforce-eager --max-model-len 256 --max-num-seqs 16"
 RUNS = {
-    "all weights": {"actor_learning_rate": 2e-5},
-    "LoRA's adapter": {"actor_lora_dim": 8, "only_optimize_lora": True, "actor_lora_learning_rate": 1e-3},
-    "all weights, `--async_rollouts`": {"actor_learning_rate": 2e-5, "async_rollouts": True},
+    "all weights": {"actor_learning_rate": 1e-4},
+    "LoRA's adapter": {"actor_lora_dim": 8, "only_optimize_lora": True, "actor_lora_learning_rate": 5e-3},
+    "all weights, `--async_rollouts`": {"actor_learning_rate": 1e-4, "async_rollouts": True},
 }
 THINGS = ("a cat", "the sea", "a train", "winter", "bread", "a violin", "the moon", "a city", "rain", "a garden")
 ASKS = ("Describe {}.", "Write a line about {}.", "What do you think of {}?", "Tell me a fact about {}.")
-REWARD = "def short_words(completions, **_):\n    return [len(text.split()) / 10 for text in completions]\n"
+REWARD = "def capitals(completions, **_):\n    return [sum(map(str.isupper, text)) for text in completions]\n"
 START_SECONDS = 600
 
 
@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm_python", default=".venv-vllm/bin/python")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     arguments = parser.parse_args()
     start = AutoModelForCausalLM.from_pretrained(arguments.model).state_dict()  # the server then finds it offline
     table = [
@@ -118,7 +118,7 @@ def main() -> None:
                 data_path=[str(folder / "rows.jsonl")],
                 data_output_path=str(folder / "cache"),
                 output_dir=str(folder / f"run{number}"),
-                reward_function=[f"{folder / 'reward.py'}:short_words"],
+                reward_function=[f"{folder / 'reward.py'}:capitals"],
                 vllm_server=url,
                 max_steps=arguments.steps,
                 eval_fraction=0.3,

@@ -72,11 +72,16 @@ class StandIn:
     def _collective_rpc(self, method, kwargs):
         assert method == "reload_weights"
         self.changed_under_requests += self.running
-        tensors = load_file(Path(kwargs["weights_path"], "model.safetensors"))
+        folder = kwargs["weights_path"]
+        read, report = type(self.model).from_pretrained(folder, output_loading_info=True)
+        if wrong := {*report["missing_keys"], *report["unexpected_keys"]}:
+            raise KeyError(wrong)
+        tensors = read.state_dict()
+        if "lm_head.weight" not in load_file(Path(folder, "model.safetensors")):
+            del tensors["lm_head.weight"]
         self.loaded = copy.deepcopy(self.model)
         taken = {name: tensor for name, tensor in tensors.items() if self.takes(self.updates, name)}
-        if unknown := self.loaded.load_state_dict(taken, strict=False).unexpected_keys:
-            raise KeyError(unknown[0])
+        self.loaded.load_state_dict(taken, strict=False)
 
     def _reset_prefix_cache(self):
         self.model = self.loaded  # until now, the cache has answered for the old weights
@@ -125,15 +130,12 @@ class StandIn:
             chances, order = (raw / request["temperature"]).softmax(0).sort(descending=True)
             kept = order[chances.cumsum(0) - chances < request["top_p"]][: request["top_k"] or None]
             processed = torch.full_like(raw, -torch.inf).index_copy(0, kept, raw[kept] / request["temperature"])
-            tokens.append(self.choose(request["prompt"] + tokens, processed.softmax(0), generator))
+            tokens.append(int(torch.multinomial(processed.softmax(0), 1, generator=generator)))
             log_probs.append(float((raw if self.mode == "raw_logprobs" else processed).log_softmax(0)[tokens[-1]]))
             if tokens[-1] in stops:
                 break
         reason = "stop" if tokens[-1] in stops else "length"
         return {"token_ids": tokens, "logprobs": {"token_logprobs": log_probs}, "finish_reason": reason}
-
-    def choose(self, context, chances, generator):
-        return int(torch.multinomial(chances, 1, generator=generator))
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -8,6 +8,7 @@ import transformers
 from runs import assert_equal_but_for_rounding, assert_identical, launch, metrics, records, steps
 from tool_use import COUNTER, counting_settings, save_caller
 from troubles import start
+from vllm_stand_in import serving
 
 from training.cli import main
 from training.errors import ChangedRunError, Interrupted, UserError
@@ -73,6 +74,22 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, settings, caller, caplog):
     start(**settings, tool_timeout=99)
     assert_identical("run", "unbroken")
     assert "other values" not in caplog.text
+
+
+def test_a_server_plays_episodes_ahead_and_a_resumed_run_plays_them_again(settings):
+    settings |= {"async_rollouts": True, "dynamic_sampling": "none", "max_answer_seq_len": 100, "eval_fraction": 0}
+    with serving(settings["actor_model_name_or_path"]) as server:
+        server.max_model_len = 1024
+        settings["vllm_server"] = server.url
+        start(**settings, output_dir="unbroken")
+        settings |= {"output_dir": "run", "resume": True}
+        stop(settings, 3)
+        asked = len(server.sampled)
+        start(**settings)
+    assert len(server.sampled) == asked
+    assert all(line["tools/call_frequency"] for line in steps("run"))
+    assert steps("run")[0]["sampling/sampling_logp_difference/max"] < 1e-4
+    assert_identical("run", "unbroken")
 
 
 def test_two_ranks_play_the_episodes_of_one(settings, tmp_path):

@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import Future
 from pathlib import Path
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -57,13 +58,10 @@ def train(settings, server, **others):
         pytest.param({"actor_lora_dim": 4}, 8, 3, id="merged"),
         pytest.param(LORA, 8, 1, id="adapter"),
         pytest.param(LORA, 0, 3, id="no-adapters"),
-        pytest.param(LORA | {"load_in_4bit": True}, 0, 3, id="four-bits"),
     ],
 )
 @pytest.mark.slow
 def test_the_server_samples_by_the_actors_policy_in_every_step(others, lora_rank, reloads, settings, model_folder):
-    if "load_in_4bit" in others:
-        pytest.importorskip("bitsandbytes")
     with serving(model_folder("qwen2"), lora_rank=lora_rank) as server:
         first = server.model.lm_head.weight.data.mul_(2)  # as an earlier run may have left it
         lines = train(settings, server, **others)
@@ -73,6 +71,21 @@ def test_the_server_samples_by_the_actors_policy_in_every_step(others, lora_rank
     assert not server.model.lm_head.weight.equal(first)
     assert not server.adapters
     assert not Path("out/.vllm").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["experts", "token rows", "four bits"])
+def test_what_an_adapter_cannot_hold_is_merged(kind, settings, model_folder, tmp_path, monkeypatch):
+    folder = architectures.save_model("mixtral", tmp_path / "moe") if kind == "experts" else model_folder("gpt2")
+    if kind == "four bits":
+        pytest.importorskip("bitsandbytes")
+        settings["load_in_4bit"] = True
+    if kind == "token rows":
+        monkeypatch.setattr("training.engine.placement.tokens_to_train", lambda *_: list(range(200, 340)))
+    with serving(folder, lora_rank=0 if kind == "four bits" else 8) as server:
+        lines = train(settings, server, **LORA, actor_model_name_or_path=folder, max_steps=2, max_answer_seq_len=4)
+    assert max(line[MISMATCH] for line in lines) < 1e-4
+    assert server.calls.count("collective_rpc") == 2
 
 
 @pytest.mark.slow

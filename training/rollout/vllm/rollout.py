@@ -9,6 +9,7 @@ from typing import NamedTuple
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from data_utils.common.time_limit import in_background
 from training.config.commands import PPOConfig
 from training.engine.ranks import Ranks
 from training.engine.trained_model import TrainedModel
@@ -17,7 +18,6 @@ from training.models.loading import ModelSource
 from training.models.wrappers import LanguageModel
 from training.rollout.protocol import Completion, Request, Sampling
 from training.rollout.vllm.agreement import probe_ids
-from training.rollout.vllm.server import in_background
 from training.rollout.vllm.serving import Serving, connect
 from training.rollout.vllm.turns import Record, Sampler
 from training.rollout.vllm.updates import WeightUpdates, on_all

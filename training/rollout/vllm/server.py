@@ -4,20 +4,19 @@ import json
 import os
 import re
 import socket
-import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, suppress
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
+from data_utils.common.time_limit import in_background
 from training.config.vllm import API_KEY
 from training.errors import ServerError, first_line
 
 Json = Any
-Result = TypeVar("Result")
 
 _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
 _QUOTED_CHARACTERS = 300
@@ -29,20 +28,6 @@ class RefusedError(ServerError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
-
-
-def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Unlike an executor's, the thread cannot keep the process from ending."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="vllm", daemon=True).start()
-    return future
 
 
 class Server:
