@@ -31,7 +31,6 @@ def main() -> None:
     parser.add_argument("--max_characters", type=int, default=1200, help="of a prompt with its longer answer")
     parser.add_argument("--held_out", type=int, default=1000, help="pairs")
     parser.add_argument("--learning_rate", type=float, default=1e-6)
-    parser.add_argument("--desirable_weight", type=float)
     parser.add_argument("--dtype", default="fp32")
     parser.add_argument("--batch_size", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0, help="of the split and the coin")
@@ -44,8 +43,8 @@ def main() -> None:
         flags = {"model_name_or_path": arguments.model, "prompt_format": "human_assistant", "eval_fraction": 0}
         flags |= {"data_path": folder / "answers.jsonl", "data_output_path": folder / "cache", "output_dir": output}
         flags |= {"learning_rate": arguments.learning_rate, "per_device_train_batch_size": arguments.batch_size}
-        flags |= {"desirable_weight": arguments.desirable_weight, "dtype": arguments.dtype}
-        words = [str(word) for key, value in flags.items() if value is not None for word in (f"--{key}", value)]
+        flags["dtype"] = arguments.dtype
+        words = [str(word) for key, value in flags.items() for word in (f"--{key}", value)]
         subprocess.run([sys.executable, "-m", "training", "kto", *words], stdout=sys.stderr, check=True)
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         summary = json.loads((output / "summary.json").read_text())
