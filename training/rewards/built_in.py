@@ -25,14 +25,14 @@ _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class BuiltIn(NamedTuple):
-    test: Callable[[str, str], bool]  # of the whole answer, with its reasoning, and one of the row's references
+    test: Callable[[Sample, str], bool]  # of an answer and one of the row's references
     columns: Sequence[str] = ()  # the first that a row fills has its references; without any, `fixed` is every row's
     fixed: str = ""
     flag: str = ""  # that helps where the columns are missing
 
     def __call__(self, sample: Sample) -> float | None:
         references = self.references(sample.columns)
-        return float(any(self.test(sample.whole_completion, each) for each in references)) if references else None
+        return float(any(self.test(sample, each) for each in references)) if references else None
 
     def references(self, row: Mapping[str, Any]) -> list[str]:
         """Any of them may be matched."""
@@ -80,32 +80,36 @@ def _texts(cell: Any) -> list[str]:
         return [cell, *_texts(aliases)] if isinstance(aliases := written_value(cell), list) else [cell]
     if isinstance(cell, Mapping):
         return _texts(cell.get("text", cell.get("content")))
+    if is_list(cell) and len(cell) > 1 and all(type(item) in (int, float) for item in cell):
+        return [str(list(cell))]  # numbers are no aliases of each other
     if is_list(cell):
         return [text for item in cell for text in _texts(item)]
     text = text_of(cell, "")
     return [text] if text and text.strip() else []
 
 
-def _is_equivalent(text: str, reference: str) -> bool:
-    return is_same_answer(after_reasoning(text), after_reasoning(reference))
+def _is_equivalent(sample: Sample, reference: str) -> bool:
+    question = next((turn.content for turn in reversed(sample.turns) if turn.role == "user"), "")
+    return is_same_answer(after_reasoning(sample.whole_completion), after_reasoning(reference), question)
 
 
-def _is_identical(text: str, reference: str) -> bool:
-    given, expected = (boxed(each) or tagged(each) or each for each in map(after_reasoning, (text, reference)))
-    return bool(given) and given.casefold() == expected if expected in ("true", "false") else given == expected
+def _is_identical(sample: Sample, reference: str) -> bool:
+    texts = map(after_reasoning, (sample.whole_completion, reference))
+    given, expected = (boxed(text) or tagged(text) or text for text in texts)
+    return bool(given) and expected == (given.casefold() if expected in ("true", "false") else given)
 
 
-def _has_match(text: str, pattern: str) -> bool:
-    return re.search(pattern, text.strip(), re.DOTALL) is not None
+def _has_match(sample: Sample, pattern: str) -> bool:
+    return re.search(pattern, sample.whole_completion.strip(), re.DOTALL) is not None
 
 
-def _is_json(text: str, _: str) -> bool:
+def _is_json(sample: Sample, _: str) -> bool:
     """An object or an array: a policy would soon learn that a lone digit is valid JSON too."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)
 
-    text = after_reasoning(text)
+    text = after_reasoning(sample.whole_completion)
     fenced = _FENCE.fullmatch(text)
     try:
         return isinstance(json.loads(fenced[1] if fenced else text, parse_constant=refuse), dict | list)
@@ -113,5 +117,6 @@ def _is_json(text: str, _: str) -> bool:
         return False
 
 
-def _has_think_format(text: str, _: str) -> bool:
+def _has_think_format(sample: Sample, _: str) -> bool:
+    text = sample.whole_completion
     return text.lstrip().startswith(THINK) and text.count(THINK) == text.count(THINK_END) == 1

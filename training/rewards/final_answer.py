@@ -10,7 +10,7 @@ _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL
 _BARE_BOX = re.compile(r"\\boxed +([^\s{$]+)")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?:(.+)\Z|([-$\d][\d.,/%]*)[ \t]*$)", re.MULTILINE)
 _ANNOUNCEMENT = re.compile(r"(?<!find the )(?<!get the )\banswer(?: is\b[*:\s]*|\**\s*[:=][*\s]*)", re.IGNORECASE)
-_SENTENCE_END = re.compile(r"[.!?]\s|\n")
+_SENTENCE = re.compile(r"(?:\\\[.{1,999}?\\\]|\$\$[^$]+\$\$|(?![.!?]\s)[^\n])*+", re.DOTALL)
 _JOINER = re.compile(r"(?:[\s,;$*?|.]|(?<=\n)-|\\[(), ]|\\text\{|\}|\b(?:and|or|maybe|perhaps)\b)*", re.IGNORECASE)
 
 
@@ -26,8 +26,9 @@ def after_reasoning(text: str) -> str:
 
 
 def boxed(text: str) -> str | None:
-    """What the last box holds. Boxes in a row are one answer, a list."""
-    boxes = _boxes(text) or [Span(*found.span(), found[1]) for found in _BARE_BOX.finditer(text)]
+    """What the last box holds. Boxes in a row are one answer, a list. An empty one quotes the instruction."""
+    boxes = [box for box in _boxes(text) if box.text.strip()]
+    boxes = boxes or [Span(*found.span(), found[1]) for found in _BARE_BOX.finditer(text)]
     return as_list(lists_of(boxes, text)[-1]) if boxes else None
 
 
@@ -43,7 +44,7 @@ def tagged(text: str) -> str | None:
 def announced(text: str) -> str | None:
     """The rest of the last sentence with "answer is" or "answer:"."""
     *before, rest = _ANNOUNCEMENT.split(text)
-    return _SENTENCE_END.split(rest, maxsplit=1)[0] if before else None
+    return sentence[0] if before and (sentence := _SENTENCE.match(rest)) else None
 
 
 def lists_of(spans: list[Span], text: str) -> list[list[Span]]:

@@ -5,6 +5,7 @@ import unicodedata
 from fractions import Fraction
 
 from training.rewards.final_answer import Span, announced, as_list, boxed, lists_of, tagged
+from training.rewards.unworked import is_calculation, is_copied
 from training.rewards.verifier import are_equivalent
 
 _DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|[1-9]\d{0,2}(?: \d{3})+(?!\d)|\d+)"
@@ -30,6 +31,21 @@ _DATE_OR_NAME = re.compile(
     r"\d{4}-\d\d-\d\d.*|\d\d?/\d\d?/\d{2,4}|[A-Z][a-zA-Z]*\d[a-zA-Z\d]*|[A-Z][a-zA-Z]{2,}[ -]\d+"
 )
 _ROOT = re.compile(r"\u221a(\w+|\([^()]*\))")
+_VULGAR_FRACTION = re.compile(r"[\u00bc-\u00be\u2150-\u215e]")
+_MIXED_NUMBER = re.compile(
+    r"(?<![\d.,/^_])(\d{1,9})(?: ([1-9]\d{0,8})/(\d{1,9})(?!\.?\d)"
+    r"| ?\\[dt]?frac(?:\{(\d{1,9})\}\{(\d{1,9})\}|(\d)(\d)))"
+)
+_FRACTION = re.compile(r"\A(-?) ?\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))(?= ?%?\Z)")
+_CHOICE = re.compile(r"\A(?:\\[a-z]+\{ ?\([A-E]\)[ \\]*\}|\([A-E]\))[ \\~]*(?=[-\d]|\\[dt]?frac)")
+_UNIT = re.compile(
+    r"(?<=[\d}])(?:[ ~]|\\[ ;])*(?:\^\{?\\circ\}?|\u00b0"
+    r"|\\(?:text|textrm|mathrm|mbox) ?\{(?![ie]\})[^{}\d]*\}(?:\^\{?\d\}?)?"
+    r"|(?<= )(?:[a-z]{3,}|[ckm]?m|ft|kg)(?:[ /][a-z]+){0,3}(?:\^\{?\d\}?)?)\Z"
+)
+_UNKNOWN = re.compile(r"\A([a-zA-Z]) ?= ?")
+_EQUALS = re.compile(r"(?<![<>!])=(?![^{}]*\})")
+_SEVERAL = re.compile(r",(?!\d{3})|;|\b(?:and|or)\b")
 _COPULA = re.compile(r"\b(?:is|are|was)\b:?")
 _SPELLINGS = {
     "\u2212": "-",
@@ -45,7 +61,7 @@ _SPELLINGS = {
 _LONGEST = 2000  # characters of a final answer
 
 
-def is_same_answer(text: str, reference: str) -> bool:
+def is_same_answer(text: str, reference: str, question: str = "") -> bool:
     """Either may be a bare answer or a worked solution."""
     text = _respelt(text)
     reference = _respelt(reference)
@@ -55,22 +71,54 @@ def is_same_answer(text: str, reference: str) -> bool:
         given = _statement(text)
         last_line = given.rpartition("\n")[2]
         return _plain(gold or statement) in {_plain(each) for each in (given, last_line, _COPULA.split(last_line)[-1])}
-    expected = _NUMBER.fullmatch(gold)
-    answer = _value(text, is_formula_expected=not expected)
+    expected = _NUMBER.fullmatch(_quantity(_UNKNOWN.sub("", gold))) if len(gold) <= _LONGEST else None
+    answer = _value(text, is_formula_expected=not _NUMBER.fullmatch(gold))
     if answer is None or len(answer) > _LONGEST:
         return False
     if answer == gold:
         return True
-    if expected and len(gold) <= _LONGEST and (number := _NUMBER.fullmatch(answer)):
-        return _is_same_number(number, expected)
-    if expected and all(map(_NUMBER.fullmatch, answer.split(", "))):
+    question = _respelt(question)
+    if is_copied(answer, gold, question):
+        return False
+    if not expected:
+        return _unspaced(answer) == _unspaced(gold) or are_equivalent(gold, answer)
+    if len({found[1] for found in map(_UNKNOWN.match, (gold, answer)) if found}) > 1:
+        return False
+    result = answer if _SEVERAL.search(answer) else _result(answer, is_decimal="." in expected["value"])
+    if number := _NUMBER.fullmatch(result):
+        is_division = number["divisor"] and is_calculation(result, question)
+        return not is_division and _is_same_number(number, expected)
+    if all(map(_NUMBER.fullmatch, answer.split(", "))) or is_calculation(result, question):
         return False
     return are_equivalent(gold, answer)
+
+
+def _result(latex: str, is_decimal: bool) -> str:
+    """The last side of an equation. Of a number and its rounding, the one that is written as the reference is."""
+    exact, *rounded = map(_quantity, _EQUALS.split(latex)[-1].split("\\approx"))
+    return rounded[-1] if rounded and (is_decimal or not _NUMBER.fullmatch(exact)) else exact
+
+
+def _quantity(latex: str) -> str:
+    """Without a choice's letter before it and a unit after it, and with a fraction as `_NUMBER` reads it."""
+    latex = _UNIT.sub("", _CHOICE.sub("", latex.strip()))
+    return _FRACTION.sub(r"\1\2\3/\4\5", _TEXT_COMMAND.sub(r"\1", latex).strip())
+
+
+def _unspaced(latex: str) -> str:
+    return "".join(_TEXT_COMMAND.sub(r"\1", latex).split())
+
+
+def _improper(mixed: re.Match[str]) -> str:
+    whole, numerator, denominator = map(int, filter(None, mixed.groups()))
+    return rf"\frac{{{whole * denominator + numerator}}}{{{denominator}}}" if numerator < denominator else mixed[0]
 
 
 def _respelt(text: str) -> str:
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
+    text = _VULGAR_FRACTION.sub(lambda found: " " + unicodedata.normalize("NFKC", found[0]), text)
+    text = _MIXED_NUMBER.sub(_improper, text.replace("\u2044", "/"))
     text = _ROOT.sub(r"\\sqrt{\1}", text)
     return _BOLD.sub("", text).replace("**", "^").strip()
 

@@ -9,11 +9,12 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 # Of processor time, so that a busy machine gives the same rewards. Its signal ends the process even inside a product.
 _SECONDS = 3
 _BYTES = 2**30
+_TINY = 1e-4
 _NUMBER = re.compile(r"[-+]?(\d+)|[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -34,6 +35,13 @@ def _forbid_evaluation() -> None:
 
     vars(importlib.import_module("sympy.parsing.sympy_parser")).update(parse_expr=read_atom, eval=refuse)
     vars(importlib.import_module("sympy.utilities.lambdify")).update(exec=refuse, eval=refuse)
+
+
+def _is_lost_in_rounding(gold: Any, answer: Any) -> bool:
+    """math-verify rounds to some places, so to it all tiny numbers are 0."""
+    with suppress(Exception):  # one of them is no number
+        return bool(0 < abs(gold.evalf()) < _TINY and abs(answer.evalf() / gold.evalf() - 1) > _TINY)
+    return False
 
 
 def main() -> None:
@@ -60,7 +68,7 @@ def main() -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)
         gold, answer = map(read, json.loads(line))
-        verdict = verify(gold, answer, timeout_seconds=0)
+        verdict = verify(gold, answer, timeout_seconds=0) and not _is_lost_in_rounding(gold[0], answer[0])
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(bool(verdict)), file=replies, flush=True)
 

@@ -14,8 +14,8 @@ GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\nIn all 48+24 = <<48+24=72>>72.\n#
 MATH = r"Since $x = 2$, we get $\boxed{\frac{\sqrt{2}}{2}}$ for all 3 cases."
 
 
-def reward(name, text, settings=None, **columns):
-    sample = Sample((Turn("user", "?"),), text, columns=columns)
+def reward(name, text, settings=None, question="?", **columns):
+    sample = Sample((Turn("user", question),), text, columns=columns)
     return RewardFunction(name, RewardSettings(reward_function=[name], **settings or {}))([sample])[0]
 
 
@@ -37,6 +37,10 @@ PLAIN = [
     (0.1 + 0.2, ["0.3", ".3", "3/10", "30%"], ["0.31"]),
     ("1/3", ["0.333333", "2/6"], ["0.33"]),
     (10**20, [str(10**20)], [str(10**20 + 1)]),
+    (72, [r"\boxed{72}, in \boxed{} as asked", "The answer is:\n\\[\n72\n\\]", r"\boxed{\textbf{(C) } 72}"], []),
+    (72, [r"\boxed{72 clips}", r"\boxed{\approx 72}", r"\boxed{48 + 24 = 72}"], [r"\boxed{x = 71, x = 72}"]),
+    (1.5, ["It takes 1 1/2 hours.", r"\boxed{1 1/2}", r"So 1\frac{1}{2} cups", "1\u00bd"], ["1/2", "2 1/2", "-1 1/2"]),
+    ("1 1/2", ["1.5", "3/2"], ["1", "1/2"]),
     ("72 clips", ["72"], ["71 clips"]),
     ("Paris", ["paris.", r"\boxed{\text{Paris}}", "The capital is Paris."], ["pairs", "Rome or Paris", "not Paris"]),
     ("B", ["(B)", "The answer is B."], ["A, B", "A"]),
@@ -50,12 +54,41 @@ FORMULAS = [
     (0.5, [r"\boxed{\frac12}", r"It is \frac{1}{2}.", r"\boxed{x = 0.5}"], [r"\boxed{0.5, 1}", r"\boxed{\frac12 x}"]),
     ("x^2 + 2x + 1", ["(x+1)^2", "The answer is $(1 + x)^2$"], ["1", "(x-1)^2"]),
     ("1, 2", [r"\boxed{2}, \boxed{1}", "The roots are 2 and 1."], ["1", "1, 2, 3"]),
+    (r"\frac{1}{2^{99}}", [r"\boxed{2^{-99}}"], [r"\boxed{0.0}", r"\boxed{\frac{1}{2^{98}}}"]),
+    (r"\text{4:30 p.m.}", [r"\boxed{4:30 \text{ p.m.}}"], [r"\boxed{4:31 \text{ p.m.}}"]),
+    ([1, 2, 3], ["[1, 2, 3]"], ["1", "3"]),
     (18, [r"\boxed{18 \text{ dollars}}", r"\[ 9 \times 2 = 18 \]"], [r"\sqrt{18}"]),
 ]
 
 
-def check(reference, right, wrong):
-    found = {text: reward("math", text, answer=reference) for text in right + wrong}
+# A question, its reference, boxes that answer it, and boxes that leave the work to math-verify.
+UNWORKED = [
+    ("48+24", 72, ["72", "48+24=72"], ["48+24", "24 + 48 + 0", "x = 48+24", "48 24", "48(24)", "72 = 48+24"]),
+    ("Six times twelve?", 72, [r"7.2 \times 10^1", r"\frac{144}{2}"], [r"6 \times 12", r"6 \cdot 12", "6*12"]),
+    ("Half of 1,440?", 720, [r"720 \text{ cm}^2", r"720^\circ"], ["1440/2", r"\frac{1440}{2}", r"\dfrac{1{,}440}2"]),
+    ("Square 32.", 1024, ["2^{10}"], ["32^2"]),
+    ("Choose 2 of 5.", 10, [], [r"\binom{5}{2}", r"\frac{5!}{2!3!}"]),
+    (r"Find $\cos \pi$.", -1, ["-1"], [r"\cos\pi"]),
+    ("Add 1/2 and 1/3.", r"\frac{5}{6}", ["10/12", r"\frac56"], [r"\frac12 + \frac13"]),
+    (r"Reduce $\frac{6}{8}$.", "3/4", ["0.75"], ["6/8"]),
+    ("The largest of 2, 5 and 3?", 5, [r"\mathbf{5}", "5 m^2", r"5\,\text{cm}^{2}", "f(2) = 5"], []),
+    ("Split 100 in 3.", r"33\frac13", [r"\frac{100}{3} \approx 33.3", r"33\frac{1}{3}\%"], ["33.3"]),
+    ("Is 1/2 or 1/3 more?", 0.5, ["1/2"], []),
+    ("Solve $x + 1 = 5$.", "x = 4", ["4", "x=4"], ["x+1=5", "x = 5 - 1", "1 + x = 5", "y = 4"]),
+    (r"Simplify $\sqrt{12}$.", r"2\sqrt{3}", [r"\sqrt3 \cdot 2"], [r"\sqrt{12}"]),
+    (r"Expand $\left(x+1\right)^2$.", "x^2+2x+1", ["1 + 2x + x^2"], ["(x + 1)^{2}"]),
+    ("Divide $(x+1)^2$ by $x+1$.", "1 + x", ["x+1"], []),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("question", "reference", "right", "wrong"), UNWORKED)
+def test_math_gives_nothing_for_handing_the_question_back(question, reference, right, wrong):
+    check(reference, *([rf"\boxed{{{each}}}" for each in boxes] for boxes in (right, wrong)), question)
+
+
+def check(reference, right, wrong, question="?"):
+    found = {text: reward("math", text, question=question, answer=reference) for text in right + wrong}
     assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
 
 
