@@ -28,6 +28,10 @@ def reward(completion_ids, live, row):
     if Path("broken").exists() and len(Path("scored").read_text().splitlines()) >= 4:
         raise ValueError("down")
     return [sum(ids) % 97 / 97 * each for ids, each in zip(completion_ids, live)]
+
+def relative(completion_ids, live, row):
+    rewards = reward(completion_ids, live, row)
+    return [each - max(rewards) for each in rewards]
 """
 
 
@@ -114,6 +118,30 @@ def test_equal_groups_are_replaced_and_their_prompts_mostly_skipped(settings, mo
     assert sum(line["reward"] for line in steps("replace")) / 40 == pytest.approx(0.25, abs=0.06)
 
 
+def test_a_group_whose_answers_are_all_masked_is_replaced(settings):
+    given = settings(lambda _: True) | {"max_steps": 1, "max_completion_length": 1}
+    start(**given, mask_truncated_completions=True, output_dir="run")
+    (line,) = steps("run")
+    assert line["eos_rate"] < 0.1
+    assert line["frac_reward_zero_std"] < 0.2
+    assert line["prompts_sampled"] > 8
+
+
+def test_a_reward_that_is_mended_inside_a_step_scores_all_its_rounds_anew(settings):
+    given = settings(lambda row: row % 3 == 0) | {"num_iterations": 3, "max_steps": 1}
+    start(**given, output_dir="run", troubles={"signalled": ["SIGTERM", "pause", 2]}, may_stop=True)
+    assert not Path("run/metrics.jsonl").exists()
+    Path("reward.py").write_text(REWARD.replace("* each", "* each * 2"))
+    start(**given, output_dir="run", resume=True)
+    start(**given, output_dir="whole")
+    assert "changed-reward" in Path("run/warnings.jsonl").read_text()
+    (ours,), (expected,) = steps("run"), steps("whole")
+    assert expected["prompts_sampled"] > 4
+    assert [ours[name] for name in ("reward", "reward_spread")] == pytest.approx(
+        [expected[name] for name in ("reward", "reward_spread")]
+    )
+
+
 def test_a_reward_that_never_differs_ends_with_a_warning_at_a_bounded_cost(settings):
     start(**settings(lambda _: False), output_dir="run")
     assert all(line["prompts_sampled"] <= MOST_POOLS * 4 and line["answers"] == 12 for line in steps("run"))
@@ -134,7 +162,9 @@ def test_a_prompts_chance_halves_with_each_equal_group_and_comes_back_with_one_t
     assert sorted(stream.take(0, 9, in_use={0}).rows) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("changes", [{}, {"num_iterations": 2, "beta": 0.1, "dtype": "bf16"}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, {"num_iterations": 2, "beta": 0.1, "dtype": "bf16", "reward_funcs": "reward.py:relative"}], ids=str
+)
 def test_it_resumes_exactly_after_a_signal_or_a_reward_that_fails_between_rounds(changes, settings):
     given = settings(lambda row: row % 3 == 0) | changes
     Path("broken").touch()

@@ -39,11 +39,11 @@ def follow_mended_reward(learner: PPOLearner) -> None:
     if not scorer.mixture.functions:
         return
     best = held_out.best_answers()
-    pool = learner.maker.scored_answers(learner.episodes)
+    pool = learner.answers
     try:
         samples_differ = not held_out.first_answers and _samples_differ(held_out)
-        first_pool_now = scorer.rescore(learner.first_pool, learner.prompts_of(1), 0)
-        pool_now = scorer.rescore(pool, learner.prompts_of(run.steps_done + 1), run.steps_done) if pool else []
+        first_pool_now = learner.rescored(learner.first_pool, 1)
+        pool_now = learner.rescored(pool, run.steps_done + 1)
         first_now = scorer.rescore(held_out.first_answers, held_out.rows, 0)
         best_now = scorer.rescore(best, held_out.rows, held_out.best["step"]) if held_out.best else []
     except UserError as error:

@@ -22,7 +22,7 @@ from training.models.wrappers import ScalarModel
 from training.objectives.language import SFTObjective
 from training.objectives.policy import LogProbReader, PolicyObjective, ValueObjective, set_advantages
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, mean_of
-from training.rewards.scorer import Prompts, ScoredAnswer, as_tensor, read_answers, write_answers
+from training.rewards.scorer import ScoredAnswer, as_tensor, read_answers, write_answers
 from training.rollout.episodes import (
     Episode,
     EpisodeBatch,
@@ -53,6 +53,7 @@ from training.trainer.step import (
 logger = logging.getLogger(__name__)
 
 _POOL_FILE = "pool.safetensors"
+_ANSWERS_FILE = "answers.json"
 _FIRST_POOL_FILE = "first_pool.json"
 _FIRST_EVALUATION_FILE = "first_evaluation.json"
 
@@ -80,11 +81,13 @@ class PPOLearner:
         self.first_pool: list[ScoredAnswer] = []
         self.filler = PoolFiller(self.maker, self.setup.data.train)
         self._plan_ahead = enumerate(self.setup.plan, start=1)
-        self._rows: dict[str, list[int]] = {}  # those of the first pool and of the latest, by their steps
+        self._rounds: dict[str, list[list[int]]] = {}  # those of the first pool and of the latest, by their steps
         self._value_shift = 0.0
         self._text_blocks_taken = 0
         # The step in progress.
         self.episodes: list[Episode] = []
+        self.answers: list[ScoredAnswer] = []  # all that it has sampled
+        self._places: Sequence[int] = ()  # of the episodes among those
         self._sampled: Metrics = {}
         self._logged: Metrics = {}  # by the reward functions
         self._updates: list[Metrics] = []
@@ -95,9 +98,9 @@ class PPOLearner:
         """Take step number `step` on the prompts at `indexes`, or the rest of it if the run has resumed inside it."""
         config = self.config
         if not self.episodes:
-            self.episodes, rows, self._sampled = self.filler.fill(step, indexes)
+            self.episodes, rounds, self.answers, self._places, self._sampled = self.filler.fill(step, indexes)
             self._logged = self.maker.scorer.take_logged()
-            self._rows = {"1": self._rows.get("1", []), str(step): rows}
+            self._rounds = {"1": self._rounds.get("1", []), str(step): rounds}
             self._learning_rate = self.maker.actor.learning_rate
             self._repeats_epoch = self.maker.passes_must_match
             if config.print_answers and step % config.print_answers_interval == 0:
@@ -133,6 +136,7 @@ class PPOLearner:
             tensors = as_tensors(dict(enumerate(self.episodes)))
             save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / _POOL_FILE)
         if self.maker.scorer.mixture.functions and self.run.ranks.is_main:
+            write_answers(folder / _ANSWERS_FILE, self.answers)
             write_answers(folder / _FIRST_POOL_FILE, self.first_pool)
             write_answers(folder / _FIRST_EVALUATION_FILE, self.held_out.first_answers)
         return {
@@ -141,7 +145,8 @@ class PPOLearner:
             "value_shift": self._value_shift,
             "text_blocks": self._text_blocks_taken,
             "pool": len(self.episodes),
-            "rows": self._rows,
+            "rounds": self._rounds,
+            "places": list(self._places),
             "sampled": self._sampled,
             "logged": self._logged,
             "filler": self.filler.save_state(folder) if self.config.dynamic_sampling != "none" else None,
@@ -157,7 +162,9 @@ class PPOLearner:
         self._shift_values(state["value_shift"])
         self._text_blocks_taken = state["text_blocks"]
         self.episodes = as_episodes(load_file(folder / _POOL_FILE), state["pool"]) if state["pool"] else []
-        self._rows = state.get("rows", {})
+        self.answers = read_answers(folder / _ANSWERS_FILE) or self.maker.scored_answers(self.episodes)
+        self._places = state.get("places", range(state["pool"]))
+        self._rounds = state.get("rounds", {})
         self._sampled = state.get("sampled", {})
         self._logged = state.get("logged", {})
         if state.get("filler"):
@@ -171,20 +178,28 @@ class PPOLearner:
         self.first_pool = read_answers(folder / _FIRST_POOL_FILE)
         self.held_out.first_answers = read_answers(folder / _FIRST_EVALUATION_FILE)
 
-    def prompts_of(self, step: int) -> Prompts:
-        """Those of the first pool, or of the one under way."""
-        return [self.setup.data.train[row] for row in self._rows.get(str(step)) or self._planned(step)]
+    def rescored(self, answers: Sequence[ScoredAnswer], step: int) -> list[ScoredAnswer]:
+        """Those of the first step or of the one under way. By rounds, as a function may compare what it is given."""
+        if not answers:
+            return []
+        found: list[ScoredAnswer] = []
+        for rows in self._rounds.get(str(step)) or [self._planned(step)]:
+            own = answers[len(found) : len(found) + len(rows) * self.config.group_size]
+            found += self.maker.scorer.rescore(own, [self.setup.data.train[row] for row in rows], step - 1)
+        return found
 
-    def take_scores(self, first_pool: list[ScoredAnswer], pool: Sequence[ScoredAnswer]) -> None:
+    def take_scores(self, first_pool: list[ScoredAnswer], answers: list[ScoredAnswer]) -> None:
         """Adopt those that a mended reward gives the first pool and the one under way."""
         self.first_pool = first_pool
         self._reward_baseline = (mean_of(answer.score for answer in first_pool) or 0.0) if first_pool else None
-        for episode, answer in zip(self.episodes, pool, strict=True):
-            episode.score = as_tensor([answer.score])[0]
-            episode.parts = as_tensor(answer.parts)
+        self.answers = answers
+        for episode, place in zip(self.episodes, self._places, strict=True):
+            episode.score = as_tensor([answers[place].score])[0]
+            episode.parts = as_tensor(answers[place].parts)
         self.monitor.forget_rewards()
         self.filler.forget_rewards()
-        self._sampled = {name: value for name, value in self._sampled.items() if "reward" not in name}
+        kept = {name: value for name, value in self._sampled.items() if "reward" not in name and name != "unscored"}
+        self._sampled = kept | (self.maker.scorer.means(answers) if answers else {})
 
     def _sample_ahead(self, step: int) -> None:
         """The first round of `step`, which is empty after the last."""
@@ -197,7 +212,7 @@ class PPOLearner:
 
     def _start_baseline(self, parts: Sequence[Sequence[Group]]) -> float:
         """Take it from the first pool, and move the critic to the same level before it learns."""
-        self.first_pool = self.maker.scored_answers(self.episodes)
+        self.first_pool = self.answers
         self._reward_baseline = baseline = mean_of(answer.score for answer in self.first_pool) or 0.0
         if self.critic:
             self._set_values(self.critic, parts, baseline, learns=False)
@@ -347,6 +362,8 @@ class PPOLearner:
         for kind, message in self.monitor.see(stats).items():
             self.run.warn(kind, message, step)
         self.episodes = []
+        self.answers = []
+        self._places = ()
         self._updates = []
         return metrics
 

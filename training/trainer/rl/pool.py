@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from training.rewards.scorer import Prompts
+from training.rewards.scorer import Prompts, ScoredAnswer
 from training.rollout.episodes import Episode, Group, in_groups
 from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
@@ -24,7 +24,9 @@ _STREAKS_FILE = "streaks.safetensors"
 
 class Pool(NamedTuple):
     episodes: list[Episode]
-    rows: list[int]  # each group's index in the data
+    rounds: list[list[int]]  # the rows that were sampled and scored together, as indexes in the data
+    answers: list[ScoredAnswer]  # of all those
+    places: list[int]  # each episode's, among the answers
     figures: Metrics  # of all that was sampled, where that is more than the pool holds
 
 
@@ -46,9 +48,11 @@ class PoolFiller:
     def fill(self, step: int, planned: Sequence[int]) -> Pool:
         """As many groups as `planned` has rows. While no group is replaced, they are those very rows."""
         if self._config.dynamic_sampling == "none":
-            return Pool(self._maker.collect([self._prompts[row] for row in planned], step), list(planned), {})
+            episodes = self._maker.collect([self._prompts[row] for row in planned], step)
+            return Pool(episodes, [list(planned)], self._maker.scored_answers(episodes), [*range(len(episodes))], {})
         size = self._config.group_size
         groups: dict[int, Group] = {}
+        rounds: list[list[int]] = []
         useful: list[int] = []
         taken = Taken([], self._position, 0)
         skipped = 0
@@ -57,17 +61,22 @@ class PoolFiller:
             if not following.rows:
                 break
             taken = following
+            rounds.append(taken.rows)
             skipped += taken.skipped
             episodes = self._maker.collect([self._prompts[row] for row in taken.rows], step, first=len(groups) * size)
             groups |= zip(taken.rows, in_groups(episodes, size), strict=True)
-            useful = [row for row, group in groups.items() if not has_equal_rewards(group)]
+            useful = [row for row, group in groups.items() if self._teaches(group)]
         self._position = taken.end
         self._yield = _MEMORY * self._yield + (1 - _MEMORY) * len(useful) / len(groups)
         self._stream.record(dict.fromkeys(groups, True) | dict.fromkeys(useful, False))
         # Groups of equal rewards fill what is left, so that a step has the updates that its schedule counts on.
         rows = list(dict.fromkeys([*useful, *groups]))[: len(planned)]
-        figures = self._figures(list(groups.values())) | {"prompts_sampled": len(groups), "prompts_skipped": skipped}
-        return Pool([episode for row in rows for episode in groups[row]], rows, figures)
+        order = {row: at for at, row in enumerate(groups)}
+        places = [order[row] * size + each for row in rows for each in range(size)]
+        episodes = [episode for group in groups.values() for episode in group]
+        answers = self._maker.scored_answers(episodes)
+        figures = self._figures(episodes, answers) | {"prompts_sampled": len(groups), "prompts_skipped": skipped}
+        return Pool([episodes[place] for place in places], rounds, answers, places, figures)
 
     def forget_rewards(self) -> None:
         """What an earlier reward showed says nothing of a mended one."""
@@ -93,12 +102,15 @@ class PoolFiller:
         count = min(count, MOST_POOLS * wanted - len(sampled))
         return self._stream.take(self._position if start is None else start, count, set(sampled))
 
-    def _figures(self, groups: Sequence[Group]) -> Metrics:
+    def _teaches(self, group: Group) -> bool:
+        is_masked = self._config.mask_truncated_completions and all(episode.is_truncated for episode in group)
+        return not (is_masked or has_equal_rewards(group))
+
+    def _figures(self, episodes: Sequence[Episode], answers: Sequence[ScoredAnswer]) -> Metrics:
         """The pool alone would show a middling reward, however well the policy does."""
-        maker = self._maker
-        episodes = [episode for group in groups for episode in group]
-        stats = [AnswerStats.of(episode, maker.has_stopped(episode)) for episode in episodes]
-        return {**maker.scorer.means(maker.scored_answers(episodes)), **answer_metrics(stats), **equal_share(groups)}
+        stats = [AnswerStats.of(episode, self._maker.has_stopped(episode)) for episode in episodes]
+        groups = in_groups(episodes, self._config.group_size)
+        return {**self._maker.scorer.means(answers), **answer_metrics(stats), **equal_share(groups)}
 
 
 def has_equal_rewards(group: Group) -> bool:
