@@ -53,12 +53,14 @@ class Judge:
 
     @property
     def verdicts(self) -> list[str]:
-        """The parts that may say whether an answer passes: the environment's first, and those on its form last."""
+        """The parts that may say whether an answer passes, best first. A penalty's 1 is no pass."""
         functions = self.mixture.functions
-        return sorted(
-            functions,
-            key=lambda name: (not isinstance(functions[name], EnvironmentReward), bool(_OF_FORM.search(name))),
-        )
+
+        def rank(name: str) -> tuple[bool, ...]:
+            is_environment = isinstance(functions[name], EnvironmentReward)
+            return not is_environment, name not in ("math", "exact"), bool(_OF_FORM.search(name))
+
+        return sorted((name for name in functions if self.mixture.weights[name] >= 0), key=rank)
 
     def description(self) -> dict[str, Any]:
         """For the summary."""

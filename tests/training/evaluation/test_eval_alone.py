@@ -62,6 +62,13 @@ def test_an_answer_passes_by_its_result_and_not_by_its_form():
     assert [model_figures(groups, scale)["pass@1"] for scale in scales] == [0.25, 1]
 
 
+def test_the_checked_answer_decides_a_pass_and_a_penalty_never_does():
+    Path("rewards.py").write_text(FUNCTIONS)
+    for functions, weights, verdicts in ((["math"], [1, 1], ["math", "even"]), (["json"], [-1, 1], ["json"])):
+        config = EvalConfig(reward_function=[EVEN[1], *functions], reward_function_weights=weights)
+        assert Judge(config).verdicts == verdicts
+
+
 def test_a_model_alone_answers_a_whole_file_several_times(model_folder, evaluate):
     given = [model_folder("gpt2"), "--data_path", "sums.jsonl", *EVEN, "--max_answer_seq_len", "4"]
     found, out = evaluate(*given, "--samples_per_prompt", "3")
