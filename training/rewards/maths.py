@@ -23,7 +23,7 @@ _OPERATOR_BEFORE = re.compile(
 )
 _OPERATOR_AFTER = re.compile(r" ?(?:[-+*/^x\u00d7\u00f7] ?[\d(]|=|\\(?:times|cdot|div)|:\d)")
 _BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
-_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox|boldsymbol|underline)\s*\{([^{}]*)\}")
 _MATHS_WORD = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:sqrt|sin|cos|tan|log|exp|and)\b")
 _WORD = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W\d_]|\b(?:is|be)\b|[\u3040-\u9fff]")
 _SIGN_OF_MATHS = re.compile(r"[\d\\+*^=<>\u221e]|\b[a-z] ?[-/] ?[a-z]\b")
@@ -38,10 +38,10 @@ _MIXED_NUMBER = re.compile(
 )
 _FRACTION = re.compile(r"\A(-?) ?\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))(?= ?%?\Z)")
 _CHOICE = re.compile(r"\A(?:\\[a-z]+\{ ?\([A-E]\)[ \\]*\}|\([A-E]\))[ \\~]*(?=[-\d]|\\[dt]?frac)")
+_NAMED_UNIT = r"(?:\\(?:text|textrm|mathrm|mbox) ?\{(?![ie]\})[^{}\d]*(?:\^\d)?\}|(?<= )(?:[a-z]{3,}|[ckm]?m|ft|kg)\b)"
 _UNIT = re.compile(
-    r"(?<=[\d}])(?:[ ~]|\\[ ;])*(?:\^\{?\\circ\}?|\u00b0"
-    r"|\\(?:text|textrm|mathrm|mbox) ?\{(?![ie]\})[^{}\d]*\}(?:\^\{?\d\}?)?"
-    r"|(?<= )(?:[a-z]{3,}|[ckm]?m|ft|kg)(?:[ /][a-z]+){0,3}(?:\^\{?\d\}?)?)\Z"
+    rf"(?<=[\d}}])(?:(?:[ ~/]|\\[ ;]|\\cdot)*+"
+    rf"(?:\^\{{?\\circ\}}?|\u00b0|{_NAMED_UNIT}(?:/[a-z]+)?(?:\^\{{?-?\d\}}?)?)){{1,4}}\Z"
 )
 _UNKNOWN = re.compile(r"\A([a-zA-Z]) ?= ?")
 _EQUALS = re.compile(r"(?<![<>!])=(?![^{}]*\})")
@@ -57,6 +57,7 @@ _SPELLINGS = {
     "\\%": "%",
     "\\$": "",
     "\\displaystyle": "",
+    "\\bf ": "",
 }
 _LONGEST = 2000  # characters of a final answer
 
@@ -78,7 +79,7 @@ def is_same_answer(text: str, reference: str, question: str = "") -> bool:
     if answer == gold:
         return True
     question = _respelt(question)
-    if is_copied(answer, gold, question):
+    if is_copied(_quantity(answer), gold, question):
         return False
     if not expected:
         return _unspaced(answer) == _unspaced(gold) or are_equivalent(gold, answer)

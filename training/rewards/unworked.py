@@ -1,16 +1,16 @@
 """math-verify works out whatever it is given, so a policy could hand it the question. This tells such answers."""
 
-import math
 import re
 from collections import Counter
+from fractions import Fraction
 
 _FRACTION = re.compile(r"\\[dt]?frac\s*(\{[^{}]*\}|\w)\s*(\{[^{}]*\}|\w)")
-_LAYOUT = re.compile(r"\\(?:left|right)(?![a-z])|\\[ ;:]")
+_LAYOUT = re.compile(r"\\(?:left|right|q?quad|rm|in)(?![a-z])|\\[ ;:{}]")
 _TIMES = re.compile(r"\\(?:times|cdot)(?![a-z])|\u00d7")
 _TOKEN = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\\[a-zA-Z]+|[^\s{}$%]")
 _NAMED = re.compile(r"\A\s*\\?[a-zA-Z]+\s*=")
-_RATIO = re.compile(r"(?:- )?(\d{1,99}) [/:] (?:- )?(\d{1,99})")
-_SCIENTIFIC = re.compile(r"(?:- )?\d(?:\.\d+)? \* 10 \^ (?:- )?\d+")
+_RATIO = re.compile(r"(?:[-(] )*(\d{1,99}(?:\.\d{1,99})?) [/:] (?:- )?([1-9]\d{0,99})(?: \))?")
+_SCIENTIFIC = re.compile(r"(?:- )?(?:\d(?:\.\d+)? \* )?10 \^ (?:- )?\d+")
 _OPERATION = re.compile(r"[*/^!|]|\S [-+] |\d \D*\d|\\(?!circ|deg)[a-z]|s q r t")
 _ARITHMETIC = re.compile(r"\*|[^(^/] [-+] |\\div|\d (?:\( |x )?\d")
 
@@ -21,7 +21,7 @@ def is_copied(answer: str, gold: str, question: str) -> bool:
     text = " ".join(tokens)
     if not _OPERATION.search(text) or Counter(tokens) <= Counter(_tokens(gold)):
         return False
-    if (ratio := _RATIO.fullmatch(text)) and math.gcd(*map(int, ratio.groups())) == 1:
+    if (ratio := _RATIO.fullmatch(text)) and str(_value(ratio)) == "/".join(ratio.groups()):  # in lowest terms
         return False
     return f" {text} " in f" {' '.join(_tokens(question))} "
 
@@ -31,11 +31,15 @@ def is_calculation(answer: str, question: str) -> bool:
     tokens = _tokens(answer)
     text = " ".join(tokens)
     ratio = _RATIO.fullmatch(text)
-    is_fraction = ratio and int(ratio[2]) and int(ratio[1]) % int(ratio[2])
+    is_fraction = ratio and _value(ratio).denominator > 1
     if is_fraction or _SCIENTIFIC.fullmatch(text) or not _OPERATION.search(text):
         return False
     numbers = {token for token in tokens if token[0].isdigit()}
     return bool(_ARITHMETIC.search(text) or numbers.intersection(_tokens(question)))
+
+
+def _value(ratio: re.Match[str]) -> Fraction:
+    return Fraction(ratio[1]) / int(ratio[2])
 
 
 def _tokens(latex: str) -> list[str]:
