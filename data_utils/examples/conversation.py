@@ -65,6 +65,7 @@ class Turn(NamedTuple):
 
 
 Dialogue = tuple[Turn, ...]
+EMPTY_PROMPT = (Turn("user", ""),)
 Tools = tuple[Mapping[str, Any], ...]  # JSON schemas, as `apply_chat_template` takes them
 
 

@@ -22,7 +22,7 @@ from data_utils.common.key_sets import NO_KEYS, Keys, among
 from data_utils.common.progress import with_progress
 from data_utils.dedup.config import without
 from data_utils.errors import DataError
-from data_utils.examples.conversation import Example
+from data_utils.examples.conversation import EMPTY_PROMPT, Example
 from data_utils.examples.labels import unpaired
 from data_utils.phases import cache, duplicates
 from data_utils.phases.corpus import Corpus, EmptyPhaseError
@@ -125,6 +125,8 @@ def _identity(corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, se
         identity["dedup"] = [duplicates.REVISION, corpus.dedup, request.keeps_duplicates]
     if corpus.unpaired:
         identity["unpaired"] = True
+    if corpus.has_tasks and phase is Phase.PPO:
+        identity["tasks"] = True
     if request.keeps_turns:
         identity["turns"] = True
     if request.split.guards_held_out:
@@ -143,7 +145,7 @@ def _open(
     def build(folder: Path) -> cache.Manifest:
         corpus.check_columns()
         selection = PhaseSelection(corpus, request.split, phase, request.eval_fraction, request.keeps_duplicates, seen)
-        figures = _Builder(folder, request, selection, chat_format, corpus.unpaired).build(members)
+        figures = _Builder(folder, request, selection, chat_format, corpus).build(members)
         return {"identity": identity, "date": chat_format.date, **figures}
 
     # Rows of any day will do, unless a run goes on that had those of another.
@@ -199,13 +201,14 @@ class _Builder:
     """Writes the files of one phase's cache, and keeps its figures."""
 
     def __init__(
-        self, folder: Path, request: PhaseRequest, selection: PhaseSelection, chat_format: ChatFormat, unpairs: bool
+        self, folder: Path, request: PhaseRequest, selection: PhaseSelection, chat_format: ChatFormat, corpus: Corpus
     ) -> None:
         self._folder = folder
         self._request = request
         self._selection = selection
-        self._unpairs = unpairs
-        self._tokenize = _tokenizer(request, chat_format, unpairs)
+        self._unpairs = corpus.unpaired
+        self._has_tasks = corpus.has_tasks
+        self._tokenize = _tokenizer(request, chat_format, corpus.unpaired)
         schema = row_schema(request.phase, chat_format.id_limit)
         self._sides = {name: _Side(cache.arrow_file(folder, name), schema, request.phase) for name in cache.SIDES}
         self._examples = 0
@@ -270,7 +273,7 @@ class _Builder:
             example = member.source.example(sample)
             beside = {"columns": columns_as_json(example.columns)} if request.phase is Phase.PPO else {}
             if request.keeps_turns:
-                turns = [turn.stored() for turn in example.prompt]
+                turns = [turn.stored() for turn in example.prompt or EMPTY_PROMPT]
                 beside["dialogue"] = json.dumps(
                     [turns, example.as_messages, example.tools, example.closed], ensure_ascii=False
                 )
@@ -289,7 +292,8 @@ class _Builder:
     def _write(self, batch: Sequence[_Picked], tokenized: TokenizedRows) -> None:
         for name, side in self._sides.items():
             own = [(batch[index], row) for index, row in tokenized.rows if batch[index].side == name]
-            side.write([{**row, **picked.beside} for picked, row in own], [picked.example for picked, _ in own])
+            rows = [{**row, **picked.beside} for picked, row in own]
+            side.write(rows, [picked.example for picked, _ in own], self._has_tasks)
         for index, _ in tokenized.rows:
             if standing := batch[index].standing:
                 for column, value in zip(self._standings.values(), (self._examples + index, *standing), strict=True):
@@ -318,7 +322,7 @@ class _Side:
         self.token_hashes = array("q")
         self.opening_hashes = array("q")
 
-    def write(self, rows: Sequence[dict[str, Any]], examples: Sequence[Example]) -> None:
+    def write(self, rows: Sequence[dict[str, Any]], examples: Sequence[Example], has_tasks: bool) -> None:
         if not rows:
             return
         batch = pa.RecordBatch.from_pylist(rows, self._schema)
@@ -328,8 +332,9 @@ class _Side:
         self.tokens += int(first.sum() + np.sum(tails))
         self.lengths.update((first + np.max(tails, axis=0) if tails else first).tolist())
         pieces = [_bytes_of_rows(batch[name]) for name in self._token_columns]
-        self.token_hashes.extend(map(hash, zip(*pieces, strict=True)))
-        self.opening_hashes.extend(hash(_opening(example)) for example in examples)
+        tasks = [row.get("columns") if has_tasks else None for row in rows]
+        self.token_hashes.extend(map(hash, zip(*pieces, tasks, strict=True)))
+        self.opening_hashes.extend(map(hash, zip(map(_opening, examples), tasks, strict=True)))
 
     def sizes(self) -> dict[str, int]:
         return {"rows": self.rows, "tokens": self.tokens, "longest": max(self.lengths, default=0)}

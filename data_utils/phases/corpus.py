@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from data_utils.dedup.config import DedupRequest
 from data_utils.errors import DataError, printable
 from data_utils.examples.conversation import Example
 from data_utils.phases.duplicates import Split, Verdicts, find_duplicates
-from data_utils.phases.scan import Member
+from data_utils.phases.scan import Member, ScannedSplit
 from data_utils.phases.splits import Phase
+from data_utils.phases.tasks import by_task
 from data_utils.readers.files import SPLIT_WORD, split_named_by
 from data_utils.readers.streams import check_encoding
 from data_utils.sources.base import SourceOptions
@@ -40,6 +42,7 @@ class Corpus:
     dedup: DedupRequest | None = None
     reload: bool = False  # builds every cache again
     unpaired: bool = False  # the reward phase's rows are lone answers with labels, of which a pair gives two
+    has_tasks: bool = False  # an environment reads the columns of PPO's rows
 
     def __post_init__(self) -> None:
         self._verdicts: dict[Split, Verdicts] = {}
@@ -95,14 +98,25 @@ class Corpus:
 
     def prompts(self) -> Keys:
         """The hashes of all the prompts that the phases share."""
-        splits = [member.scan.split(held_out) for member in self.members(Phase.PPO) for held_out in (False, True)]
+        splits = [self.scanned(split, Phase.PPO) for split in self._shared_splits()]
         return union(*(split.prompts[split.readable] for split in splits))
+
+    def scanned(self, split: Split, phase: Phase) -> ScannedSplit:
+        """With the keys by which the phase places its rows."""
+        is_by_task = self.has_tasks and phase is Phase.PPO
+        return self._by_task[split] if is_by_task else split.member.scan.split(split.held_out)
+
+    @cached_property
+    def _by_task(self) -> Mapping[Split, ScannedSplit]:
+        return by_task(self._shared_splits(), self.options.seed)
+
+    def _shared_splits(self) -> list[Split]:
+        return [Split(member, held_out) for member in self.members(Phase.PPO) for held_out in (False, True)]
 
     def columns(self) -> Iterator[Mapping[str, Any]]:
         """What a reward function may read of each good row, beside its prompt."""
-        for member in self.members(Phase.PPO):
-            for held_out in (False, True):
-                yield from (each.columns for _, each in member.source.examples(held_out) if isinstance(each, Example))
+        for member, held_out in self._shared_splits():
+            yield from (each.columns for _, each in member.source.examples(held_out) if isinstance(each, Example))
 
     def verdicts(self, phase: Phase) -> dict[Split, Verdicts]:
         """What deduplication finds in a phase's sources; nothing if it is off."""

@@ -13,12 +13,12 @@ from data_utils.phases.corpus import Corpus
 from data_utils.phases.duplicates import Split, Verdicts
 from data_utils.phases.scan import Holds, Member, ScannedSplit
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan, parse_split
+from data_utils.phases.tasks import most_to_share
 
 BAD_ROW = "bad row (--skip_bad_rows)"
 IN_EVAL_SPLIT = "the prompt is also in an eval split"
 TRAINED_BEFORE = "it is in an eval split, but a model was trained on its prompt"
 _SIDES = {1: "train", 2: "eval"}
-_MOST_DIALOGUES = 16  # that may share an opening before it counts as stock
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -138,9 +138,13 @@ def _parts(corpus: Corpus, phase: Phase, guards_held_out: bool) -> list[_Part]:
     for member in corpus.members(phase):
         named = member.named_split if guards_held_out else None
         for held_out in (False, True):
-            scanned = member.scan.split(held_out)
+            scanned = corpus.scanned(Split(member, held_out), phase)
             verdicts = corpus.verdicts(phase).get(Split(member, held_out))
-            keys = verdicts.keys if verdicts else scanned.keys
+            keys = scanned.keys
+            if verdicts:
+                is_task = keys != member.scan.split(held_out).keys  # which is no copy of the others with its prompt
+                keys = np.where(is_task, keys, verdicts.keys)
+                verdicts = verdicts._replace(layers=np.where(is_task, 0, verdicts.layers))
             is_eval = held_out or named == "eval"
             needs_eval = not (is_eval or named or member.scan.held_out.readable.any())
             no_stock = np.zeros(len(keys), np.bool_)
@@ -190,8 +194,7 @@ def _openings(scans: Sequence[ScannedSplit]) -> tuple[Keys, NDArray[np.bool_]]:
     is_longest = np.zeros(len(prompts), np.bool_)
     is_longest[distinct] = ~among(prompts[distinct], union(np.delete(hashes, ends - 1)))
     openings, dialogues = np.unique(hashes[np.repeat(is_longest, counts)], return_counts=True)
-    most = np.clip(len(distinct) // 4, 2, max(_MOST_DIALOGUES, len(distinct) // 100))
-    is_stock = among(hashes, openings[dialogues > most])
+    is_stock = among(hashes, openings[dialogues > most_to_share(len(distinct))])
     own_start = starts + np.add.reduceat(is_stock, starts, dtype=np.int64)
     return hashes[np.minimum(own_start, ends - 1)], is_stock[ends - 1]
 

@@ -12,7 +12,7 @@ from itertools import compress, count, islice
 from operator import ne, not_
 from typing import Any, NamedTuple
 
-from data_utils.examples.conversation import Example, Turn
+from data_utils.examples.conversation import EMPTY_PROMPT, Example, Turn
 from data_utils.tokenization.answers import AnswerRenderer
 from data_utils.tokenization.chat_format import ChatFormat
 from data_utils.tokenization.encoder import Encoder, Tokenized
@@ -133,8 +133,9 @@ class RowTokenizer(ABC):
     def _rendered(self, example: Example) -> tuple[Prompt, list[str]]:
         if example.text is not None:
             raise DropError("plain text has no prompt")
-        may_be_empty = self._format.tools and example.prompt  # an environment may set the task
-        if not (may_be_empty or any(turn.content.strip() for turn in example.prompt)):
+        if self._format.tools:  # an environment may set the task
+            example = example._replace(prompt=example.prompt or EMPTY_PROMPT)
+        elif not any(turn.content.strip() for turn in example.prompt):
             raise DropError("empty prompt")
         answers = self._answers(example)
         prompt = self._prompt(example)

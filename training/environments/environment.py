@@ -18,12 +18,14 @@ from data_utils.common.time_limit import in_background
 from data_utils.common.user_code import load_named, raised
 from data_utils.errors import quoted, summary_of
 from data_utils.examples.conversation import Dialogue, ToolCall, Tools
+from training.config.data import SplitSettings, is_example
 from training.config.environments import LONGEST_TIMEOUT, EnvironmentSettings, environment_name
 from training.environments.transcript import Transcript
 from training.environments.worker import Worker
 from training.errors import RewardError, UserError
 
 _NO_TOOLS = ("reset", "get_reward")
+_PROMPT_COLUMNS = ("problem", "question", "query", "instruction")
 _LEAST_SECONDS_TO_START = 60.0
 _SEEDING = threading.Lock()
 
@@ -46,6 +48,11 @@ class Environment:
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         assert settings.environment
+        if isinstance(settings, SplitSettings) and is_example(settings.data_path):
+            raise UserError(
+                "--environment needs --data_path, or it would get the built-in example's prompts. "
+                'If its reset sets the task, give a row {"prompt": ""} for each task that it is to draw.'
+            )
         self.seconds = settings.tool_timeout
         self.max_iterations = settings.max_tool_calling_iterations
         self.factory = load_named(*environment_name(settings.environment), "--environment", "class")
@@ -113,9 +120,10 @@ class Instance:
             with _seeded(seed):
                 self.object = run(environment.factory)
                 reset = getattr(self.object, "reset", None)
-                observation = run(partial(reset, **_taken_by(reset, row))) if reset else None
+                observation = run(partial(reset, **_taken_by(reset, row, prompt))) if reset else None
         except (Exception, SystemExit) as error:
             raise self._error(f"raised {raised(error)}", prompt) from None
+        observation = _joined(observation)
         if not isinstance(observation, str | None):
             raise self._error(f"returned {quoted(repr(observation))} from reset, not a text or None", prompt)
         self.observation = _encodable(observation or "")
@@ -137,7 +145,7 @@ class Instance:
             return Result.error(f"Tool {name} not found. The tools are: {', '.join(environment.methods)}.")
         try:
             returned = self._worker.call(partial(getattr(self.object, name), **arguments), environment.seconds)
-            return Result(_encodable(_as_text(returned)))
+            return Result(_encodable(str(_joined(returned))))
         except BaseException as error:  # it comes from the tool's thread, so it is no Ctrl-C of the user's
             return Result.error(str(error) or type(error).__name__)
 
@@ -152,14 +160,17 @@ def _documented(method: Callable[..., Any]) -> Callable[..., Any]:
     text = inspect.getdoc(method) or method.__name__.replace("_", " ")
     summary, *sections = re.split("(?=Args:|Returns:|Raises:)", text, maxsplit=1)
     rest = "".join(sections)
-    names = [name for name in inspect.signature(method).parameters if f"{name}:" not in rest]
+    names = [name for name in inspect.signature(method).parameters if not re.search(rf"\b{name}:", rest)]
     missing = "".join(f"\n    {name}: {name}" for name in names)
     stand_in.__doc__ = f"{summary}\nArgs:{missing}\n{rest.removeprefix('Args:')}"
     return stand_in
 
 
-def _taken_by(function: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
+def _taken_by(function: Callable[..., Any], row: Mapping[str, Any], prompt: Dialogue) -> dict[str, Any]:
+    """The column that was read as the prompt is no longer in the row, so it is put back if it is asked for."""
     parameters = inspect.signature(function).parameters
+    as_read = {name: prompt[-1].content for name in _PROMPT_COLUMNS if name in parameters}
+    row = {**as_read, **row}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in row.items() if takes_all or name in parameters}
 
@@ -179,12 +190,12 @@ def _seeded(seed: Sequence[int]) -> Iterator[None]:
             np.random.set_state(states[1])
 
 
-def _as_text(returned: object) -> str:
-    """TRL also takes a list of content blocks."""
+def _joined(returned: object) -> object:
+    """TRL takes a list of content blocks for a text."""
     blocks = returned if isinstance(returned, list) else []
     if blocks and all(isinstance(block, dict) and block.get("type") == "text" and "text" in block for block in blocks):
         return "".join(str(block["text"]) for block in blocks)
-    return str(returned)
+    return returned
 
 
 def _encodable(text: str) -> str:

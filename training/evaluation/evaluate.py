@@ -12,6 +12,7 @@ from data_utils.errors import printable
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase, SplitPlan
+from data_utils.phases.tasks import task_of
 from data_utils.tokenization.truncation import PromptTokenizer, TokenizedRows
 from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
 from training.config.files import full_path
@@ -44,6 +45,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     policies = [model, baseline] if baseline else [model]
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO)
+    corpus.has_tasks = environment is not None
     check_output(config, files_of(corpus))
     names = [each.source.name for each in (model, baseline, judge.model) if each]
     history = History(names, config.data_settings(), corpus)
@@ -62,7 +64,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     summary = {"format_version": FORMAT_VERSION, **figures}
     for side, policy in zip(SIDES, policies, strict=False):
         summary[side] = {"name": policy.source.name, **summary[side]}
-    summary["overlap"] = sum(history.seen.has(row.example.subject) for row in rows)
+    summary["overlap"] = sum(_was_trained_on(row, history, config) for row in rows)
     notes = [*provenance.notes, *replaced, *_notes_on_overlap(summary["overlap"], history, config)]
     notes += [f"There is no KL: {without_kl}."] if without_kl else []
     if baseline and not without_kl and model.chat_format.template.source != baseline.chat_format.template.source:
@@ -148,6 +150,13 @@ def _replaced_models(provenance: Provenance, baseline: Policy | None, judge: Jud
     return notes
 
 
+def _was_trained_on(row: Row, history: History, config: EvalConfig) -> bool:
+    """A held-out task is new even if its stock prompt is not."""
+    if config.environment and history.seen.has(task_of(row.example)):
+        return True
+    return (config.all_rows or not config.environment) and history.seen.has(row.example.subject)
+
+
 def _notes_on_overlap(overlap: int, history: History, config: EvalConfig) -> list[str]:
     if overlap:
         return [f"--all_rows includes prompts that it was trained on, or the baseline or the judge was: {overlap:,}."]
@@ -177,9 +186,7 @@ class _Prompts:
             split = history.split_of(0) or SplitPlan(Phase.PPO.sole_split, by_use=True)
             if config.data_split not in (None, split.data_split):
                 split = SplitPlan(config.data_split)
-            phase, rows = held_out_rows(
-                corpus, split, config.eval_fraction, history.seen.hashes, self.dropped, bool(config.environment)
-            )
+            phase, rows = held_out_rows(corpus, split, config.eval_fraction, history.seen.hashes, self.dropped)
             limit = config.max_eval_rows or DEFAULT_EVAL_PROMPTS
             if not rows:
                 raise UserError(
@@ -208,7 +215,9 @@ class _Prompts:
             return longest, answer_limit(self._taught, max(in_data, default=0))
 
         window = min(policy.source.context for policy in policies)
-        for_prompts, for_answers = divide(window, config.max_prompt_seq_len, config.max_answer_seq_len, measure)
+        for_prompts, for_answers = divide(
+            window, config.max_prompt_seq_len, config.max_answer_seq_len, measure, bool(config.environment)
+        )
         tokenized = tokenize(for_prompts)
         for policy, rows in zip(policies, tokenized, strict=True):
             if rows.without_place and not config.skip_bad_rows:

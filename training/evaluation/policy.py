@@ -52,6 +52,8 @@ class Policy:
         self.source.check_length(self._longest, "--max_answer_seq_len or --max_prompt_seq_len")
         limit = min(prompt_limit, self.source.context - answer_limit - 1)  # `reset` may add to a prompt
         self._sessions = Sessions(self._environment, self.chat_format, limit) if self._environment else None
+        if self._sessions:
+            self._longest = max(self._longest, limit + answer_limit)
 
     @contextmanager
     def loaded(self) -> Iterator[None]:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from data_utils.common.key_sets import Keys
 from data_utils.common.progress import with_progress
 from data_utils.errors import DataError, listed, printable
-from data_utils.examples.conversation import Example, Turn
+from data_utils.examples.conversation import EMPTY_PROMPT, Example, Turn
 from data_utils.phases.corpus import Corpus
+from data_utils.phases.duplicates import Split
 from data_utils.phases.selection import BAD_ROW, TRAINED_BEFORE, PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
+from data_utils.phases.tasks import task_of
 from data_utils.readers.files import open_file
 from data_utils.readers.records import BadRow, refusal
 from data_utils.sources.base import Source
@@ -34,7 +36,7 @@ class Row(NamedTuple):
     def sample(self, answer: Turn | None = None) -> Sample:
         """What a reward sees of an answer to this row's prompt."""
         example = self.example
-        turns = example.prompt or (Turn("user", ""),)  # plain text answers nothing
+        turns = example.prompt or EMPTY_PROMPT  # plain text answers nothing
         sample = Sample(turns, answer.text if answer else "", columns=example.columns, as_messages=example.as_messages)
         return sample._replace(tools=example.tools, closed=example.closed, answer=answer)
 
@@ -109,11 +111,11 @@ def without_answers(has_rows: bool) -> UserError:
 
 
 def held_out_rows(
-    corpus: Corpus, split: SplitPlan, eval_fraction: float, seen: Keys, dropped: Counter[str], by_columns: bool = False
+    corpus: Corpus, split: SplitPlan, eval_fraction: float, seen: Keys, dropped: Counter[str]
 ) -> tuple[Phase, list[Row]]:
     """Those of the last phase that has a share, which is usually PPO. A prompt with several rows is taken once.
 
-    `by_columns` tells such rows apart, for an environment, which may take its task from them.
+    An environment tells such rows apart by their columns, from which it may take its task.
     """
     phase = max(each for each in Phase if split.shares[each - 1])
     corpus.check_columns()
@@ -122,10 +124,12 @@ def held_out_rows(
     rows: dict[object, Row] = {}
     for member in corpus.members(phase):
         dropped[BAD_ROW] += len(member.scan.bad_rows)
-        for side, raw, *_ in selection.samples(member):
+        for side, raw, _, number, held_out in selection.samples(member):
             if side == "eval":
                 row = Row(member.source, raw, member.source.example(raw))
-                key = row.example.subject, by_columns and repr(row.example.columns)
+                key: object = row.example.subject
+                if corpus.has_tasks:  # rows that are all alike differ in their keys alone
+                    key = task_of(row.example), corpus.scanned(Split(member, held_out), phase).keys[number]
                 dropped["another row has the same prompt"] += rows.setdefault(key, row) is not row
     dropped[_SEEN] += selection.passed_over + selection.dropped[TRAINED_BEFORE]
     return phase, list(rows.values())

@@ -68,6 +68,14 @@ class Untyped:
     def add(self, a):
         return a
 
+class Sums:
+    def reset(self, problem, price):
+        return [{"type": "text", "text": f" {problem.upper()} {price}"}]
+
+    def add(self, a: int, data: str = ""):
+        """Add.\\nArgs:\\n  data: Its name ends with the other's."""
+        return {"sum": a}
+
 class Idle:
     def reset(self):
         pass
@@ -178,6 +186,11 @@ def test_a_group_has_its_own_instances_one_task_and_one_prompt(caplog):
     del other
     thread.join(60)
     assert thread not in threading.enumerate()
+
+
+def test_reset_may_name_the_prompts_column_and_return_content_blocks():
+    transcript = play(sessions_of(name="shop.py:Sums"), call("add", a=1), "Done.")
+    assert (transcript.observation, results(transcript)) == (" BUY. 2", ["{'sum': 1}"])
 
 
 def test_a_failing_reset_names_its_line_and_the_row():

@@ -19,12 +19,17 @@ def answer_limit(taught: int, in_data: int = 0) -> int:
 
 
 def divide(
-    window: int, given_prompt: int | None, given_answer: int | None, measure: Callable[[int], tuple[int, int]]
+    window: int,
+    given_prompt: int | None,
+    given_answer: int | None,
+    measure: Callable[[int], tuple[int, int]],
+    may_grow: bool = False,
 ) -> tuple[int, int]:
     """The limits of a prompt and of its answer within `window` tokens.
 
     `measure` gives the longest prompt under a limit, and the `answer_limit` that is wanted. A given limit that leaves
-    too little for the other is an error later, and no cause to cut.
+    too little for the other is an error later, and no cause to cut. Prompts that `may_grow`, as by an
+    environment's `reset`, count as filling their limit.
     """
     window -= 1  # a reward model reads a cut answer with a stop token after it
     least = min(_LEAST_ANSWER, window // 2)
@@ -32,6 +37,7 @@ def divide(
     if given_answer:
         return prompt, given_answer
     longest, wanted = measure(prompt)
+    longest = prompt if may_grow else longest
     if given_prompt:
         return prompt, min(wanted, max(window - longest, least))
     answer = min(wanted, max(window - longest, window // 2))  # up to half, at the cost of long prompts

@@ -127,7 +127,8 @@ def prompts_and_answer_limit(
     def measure(limit: int) -> tuple[int, int]:
         return opened(limit).longest, answer_limit(taught, opened(limit).train.report.answer_tokens)
 
-    prompt, answer = divide(window, settings.max_prompt_seq_len, settings.max_answer_seq_len, measure)
+    may_grow = bool(getattr(settings, "environment", None))
+    prompt, answer = divide(window, settings.max_prompt_seq_len, settings.max_answer_seq_len, measure, may_grow)
     return opened(prompt), answer
 
 

@@ -41,6 +41,7 @@ def corpus_of(settings: DataSettings) -> Corpus:
         settings.skip_bad_rows,
         settings.dedup_request(),
         unpaired=isinstance(settings, KTOConfig),
+        has_tasks=bool(getattr(settings, "environment", None)),
     )
 
 

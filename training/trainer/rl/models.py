@@ -124,6 +124,9 @@ class PPOModels:
     ) -> LoadedModels:
         """`config` has the limit of an answer by now. `served` makes the rollout, if a server samples."""
         sessions = self._sessions(config)  # before the weights, as it may refuse the template
+        if sessions:  # a model's path must be exact for any prompt that `reset` may give
+            reach = self._prompt_limit(config) + config.answer_limit
+            placement = replace(placement, longest=max(placement.longest, reach))
         ranks = placement.ranks
         engine = self.actor_trainee.engine
         unpinned = config.unpin_actor_parameters or not (engine.hybrid or {}).get("pin_parameters", True)
@@ -178,8 +181,12 @@ class PPOModels:
         if (environment := self.mixture.environment) is None:
             return None
         logger.info("  environment: %s, with the tools %s", environment.name, ", ".join(environment.methods))
+        return Sessions(environment, self.actor_format, self._prompt_limit(config))
+
+    def _prompt_limit(self, config: PPOConfig) -> int:
+        """With what an environment's `reset` adds."""
         room = min(source.context for source, _ in self.sources) - config.answer_limit - 1
-        return Sessions(environment, self.actor_format, min(config.max_prompt_seq_len or room, room))
+        return min(config.max_prompt_seq_len or room, room)
 
     def _open(self, setting: str, otherwise: str = "") -> ModelSource:
         config = self._config
