@@ -114,16 +114,23 @@ def test_stale_weights_stop_the_run_before_they_sample(takes, others, settings, 
 
 
 @pytest.mark.parametrize(
-    ("step", "followed", "fault"),
-    [(0.01, 1, None), (1, 1, None), (0.01, 0, "not at all"), (1, 0.6, "where rounding gave"), (5, 0, "than rounding")],
+    ("step", "followed", "rounding", "fault"),
+    [
+        (0.01, 1, 0.04, None),
+        (1, 1, 0.04, None),
+        (0.3, 1, 0.3, None),  # as pythia-14m's, once LoRA is merged
+        (0.01, 0, 0, "not at all"),
+        (1, 0.3, 0.04, "where rounding gave"),
+        (5, 0, 0, "than rounding"),
+    ],
 )
-def test_staleness_is_told_from_rounding_in_bf16(step, followed, fault):
+def test_staleness_is_told_from_rounding_in_bf16(step, followed, rounding, fault):
     generator = torch.Generator().manual_seed(0)
     first, move, *noise = torch.randn(4, 100, generator=generator)
     agreement = Agreement(torch.finfo(torch.bfloat16).eps)
     before = Reading(3 * first, 3 * first + 0.04 * noise[0])
     assert agreement.fault(before) is None
-    server = before.actor + followed * step * move + 0.04 * noise[1] if followed else before.server
+    server = before.actor + followed * step * move + rounding * noise[1] if followed else before.server
     found = agreement.fault(Reading(before.actor + step * move, server))
     assert fault in found if fault else found is None
 

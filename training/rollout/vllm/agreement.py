@@ -19,7 +19,7 @@ _SENTENCES = (
 _LEAST_ROUNDING = 1e-4
 _LARGEST_ROUNDING = 0.25  # of the log-probs' spread; two unrelated models differ by about all of it
 _GROWTH = 4  # of the rounding, from one reading to the next
-_MISSED_SHARE = 12  # of a move, in epsilons, since other weights round differently
+_FOLLOWED_SHARE = 0.5  # of the actor's move
 _CLEAR_MOVE = 20  # times the rounding
 _VISIBLE_MOVE = 1 / 8  # of the least rounding; among so many logits, some then round the other way
 
@@ -60,7 +60,9 @@ class Agreement:
             return f"the actor's log-probs have moved by {moved:.2g}, and its own not at all"
         rounding = max(least, followed.difference)
         moved = _distance(followed.actor, now.actor)
-        if now.difference > _GROWTH * rounding + _MISSED_SHARE * self._epsilon * moved:
+        # In half precision, like kernels can agree far better at first than once LoRA is merged on one side alone.
+        lags = _distance(followed.server, now.server) < _FOLLOWED_SHARE * moved
+        if now.difference > _GROWTH * rounding and (lags or self._epsilon < _LEAST_ROUNDING):
             return (
                 f"the actor's log-probs have moved by {moved:.2g}, and its own now differ from them by "
                 f"{now.difference:.2g}, where rounding gave {followed.difference:.2g}"
