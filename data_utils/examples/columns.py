@@ -93,9 +93,13 @@ class Column(NamedTuple):
 
 
 class ColumnMapping:
-    """`--data_columns`. It applies to tables that have a column for each of its roles; others go by usual names."""
+    """`--data_columns`. It applies to tables that have a column for each of its roles; others go by usual names.
 
-    def __init__(self, given: Mapping[str, str] | Sequence[str] = ()) -> None:
+    `has_tasks`: an environment reads the rows, so they need no prompt, and a context may be what its tools look up.
+    """
+
+    def __init__(self, given: Mapping[str, str] | Sequence[str] = (), has_tasks: bool = False) -> None:
+        self.has_tasks = has_tasks
         self.paths: dict[str, list[str]] = {}
         self.unfilled: list[str] = []  # the roles that `ROLE=` keeps from every column
         pairs = [f"{role}={path}" for role, path in given.items()] if isinstance(given, Mapping) else given
@@ -116,7 +120,7 @@ class ColumnMapping:
 
     def __str__(self) -> str:
         pairs = [f"{role}={path}" for role, paths in self.paths.items() for path in paths]
-        return " ".join(pairs + [f"{role}=" for role in self.unfilled])
+        return " ".join(pairs + [f"{role}=" for role in self.unfilled] + ["(tasks)"] * self.has_tasks)
 
     def known_columns(self, names: Sequence[str]) -> int:
         """How many of these names have a use, by which a table's header is found."""
@@ -156,6 +160,8 @@ class ColumnMapping:
             roles |= {"prompt": context} if context else {}
         if roles.keys() & {"rejected", "answer_a", "completions"}:  # mapped for another file of a blend
             roles = {role: column for role, column in roles.items() if role not in ("reasoning", "tool_calls")}
+        if self.has_tasks:
+            roles = self._for_environment(roles)
         self._check(roles, names)
         return roles
 
@@ -166,6 +172,12 @@ class ColumnMapping:
             refused &= {"loss_mask"}
         settled = {*self.unfilled, *(plain(column.name) for column in roles.values())}
         return [name for name in names if plain(name) in refused and plain(name) not in settled]
+
+    def _for_environment(self, roles: dict[str, Column]) -> dict[str, Column]:
+        if not (roles.keys() & {"messages", "prompt", "text", "rejected", "answer_a"} or self.paths):
+            return {"prompt": Column("prompt")}  # it reads as empty
+        is_shown = "context" in self.paths or plain(str(roles.get("prompt"))) == "instruction"
+        return {role: column for role, column in roles.items() if is_shown or role != "context"}
 
     def _attempt(self, roles: Mapping[str, Column], names: Sequence[str]) -> dict[str, Column]:
         """s1K's reasoning leads to its "attempt", and not to its "solution"."""

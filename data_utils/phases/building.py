@@ -125,8 +125,6 @@ def _identity(corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, se
         identity["dedup"] = [duplicates.REVISION, corpus.dedup, request.keeps_duplicates]
     if corpus.unpaired:
         identity["unpaired"] = True
-    if corpus.has_tasks and phase is Phase.PPO:
-        identity["tasks"] = True
     if request.keeps_turns:
         identity["turns"] = True
     if request.split.guards_held_out:

@@ -42,7 +42,6 @@ class Corpus:
     dedup: DedupRequest | None = None
     reload: bool = False  # builds every cache again
     unpaired: bool = False  # the reward phase's rows are lone answers with labels, of which a pair gives two
-    has_tasks: bool = False  # an environment reads the columns of PPO's rows
 
     def __post_init__(self) -> None:
         self._verdicts: dict[Split, Verdicts] = {}
@@ -60,6 +59,11 @@ class Corpus:
             )
         if self.options.encoding is not None:
             check_encoding(self.options.encoding)
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether an environment reads the columns of PPO's rows."""
+        return self.options.columns.has_tasks
 
     def members(self, phase: Phase) -> list[Member]:
         return [member for member in self._members if phase is Phase.SFT or not member.sft_only]

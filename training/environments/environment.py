@@ -51,7 +51,7 @@ class Environment:
         if isinstance(settings, SplitSettings) and is_example(settings.data_path):
             raise UserError(
                 "--environment needs --data_path, or it would get the built-in example's prompts. "
-                'If its reset sets the task, give a row {"prompt": ""} for each task that it is to draw.'
+                'If its reset sets the task, give a row such as {"seed": 1} for each task that it is to draw.'
             )
         self.seconds = settings.tool_timeout
         self.max_iterations = settings.max_tool_calling_iterations
@@ -127,6 +127,11 @@ class Instance:
         if not isinstance(observation, str | None):
             raise self._error(f"returned {quoted(repr(observation))} from reset, not a text or None", prompt)
         self.observation = _encodable(observation or "")
+        if not (self.observation.strip() or any(turn.content.strip() for turn in prompt)):
+            raise RewardError(
+                f"A row has no prompt, and {environment.name}.reset returns no text for it. "
+                "Return the task there, or name its column with --data_columns prompt=COLUMN."
+            )
         self.checksum = zlib.crc32(self.observation.encode())
 
     def call(self, call: ToolCall) -> Result:

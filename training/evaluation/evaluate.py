@@ -44,8 +44,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     baseline = Policy(start, "--baseline_model_name_or_path", config, environment, template) if start else None
     policies = [model, baseline] if baseline else [model]
     replaced = _replaced_models(provenance, baseline, judge)
-    corpus = open_corpus(config.data_settings(), Phase.PPO)
-    corpus.has_tasks = environment is not None
+    corpus = open_corpus(config.data_settings(), Phase.PPO, config.environment)
     check_output(config, files_of(corpus))
     names = [each.source.name for each in (model, baseline, judge.model) if each]
     history = History(names, config.data_settings(), corpus)

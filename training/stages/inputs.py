@@ -81,7 +81,7 @@ def check_prepare(config: PrepareConfig) -> None:
 def check_eval(config: EvalConfig) -> None:
     _check_model_files(config)
     mixture = RewardMixture(config, has_model=False)  # before the data, as its file may register that
-    corpus = corpus_of(config.data_settings())
+    corpus = corpus_of(config.data_settings(), config.environment)
     if _find_sources(corpus, Phase.PPO):
         check_output(config, files_of(corpus))
     if config.all_rows:

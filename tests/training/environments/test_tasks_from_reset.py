@@ -73,7 +73,7 @@ def test_a_task_that_reset_gives_is_whole_under_the_default_limits(tmp_path, cap
     settings |= {"max_answer_seq_len": None, "max_steps": 1, "samples_per_prompt": 2, "max_tool_calling_iterations": 1}
     with pytest.raises(UserError, match="--environment needs --data_path"):
         start(**{name: value for name, value in settings.items() if name != "data_path"}, output_dir="none")
-    tiny.write_rows(Path("rows.jsonl"), [{"prompt": "", "goal": goal} for goal in range(20)])
+    tiny.write_rows(Path("rows.jsonl"), [{"goal": goal} for goal in range(20)])
     checked = []
     monkeypatch.setattr(
         "training.engine.placement.choose_path", lambda *given: checked.append(given[1]) or choose_path(*given)
@@ -90,3 +90,20 @@ def test_a_task_that_reset_gives_is_whole_under_the_default_limits(tmp_path, cap
         return found["prompts"], found["overlap"]
 
     assert (evaluate(), evaluate("--all_rows", "--data_path", "rows.jsonl")) == ((4, 0), (20, 16))
+
+
+@pytest.mark.parametrize(
+    ("row", "mapped", "shown", "kept"),
+    [
+        ({"prompt": "Find it.", "context": "secret"}, None, ["Find it."], "context"),
+        ({"prompt": [{"role": "user", "content": "Find it."}], "Input": "secret"}, None, ["Find it."], "Input"),
+        ({"question": "Where?", "context": "Here."}, ["context=context"], ["Where?\n\nHere."], "context"),
+        ({"instruction": "Add.", "input": "1, 2"}, None, ["Add.\n\n1, 2"], "input"),
+        ({"seed": 1, "answer": "secret"}, None, [], "seed"),
+    ],
+)
+def test_the_model_is_not_shown_what_is_for_the_environment(row, mapped, shown, kept):
+    path = tiny.write_rows(Path("rows.jsonl"), [row])
+    (member,) = corpus_of(GRPOConfig(data_path=[path], data_columns=mapped, environment="a.py:A")).members(Phase.PPO)
+    ((_, example),) = member.source.examples(False)
+    assert ([turn.content for turn in example.prompt], example.columns[kept]) == (shown, row[kept])

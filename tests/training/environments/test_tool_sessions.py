@@ -76,6 +76,9 @@ class Sums:
         """Add.\\nArgs:\\n  data: Its name ends with the other's."""
         return {"sum": a}
 
+class Silent(Sums):
+    reset = None
+
 class Idle:
     def reset(self):
         pass
@@ -197,6 +200,12 @@ def test_a_failing_reset_names_its_line_and_the_row():
     (session,) = sessions_of().start(ROW | {"columns": {"price": 0}}, (0,), 1)
     assert isinstance(session.instance, RewardError)
     assert all(part in str(session.instance) for part in ("ZeroDivisionError", "shop.py, line 10", "Buy."))
+
+
+def test_an_episode_without_any_task_is_refused():
+    sessions = sessions_of(name="shop.py:Silent")
+    (session,) = sessions.start(ROW | {"turns": (Turn("user", ""),)}, (0,), 1)
+    assert "--data_columns prompt=" in str(session.instance)
 
 
 def test_a_replay_must_give_the_results_that_the_episode_had():

@@ -70,9 +70,9 @@ class PhaseData(NamedTuple):
         return rows
 
 
-def open_corpus(settings: DataSettings, first_phase: Phase) -> Corpus:
+def open_corpus(settings: DataSettings, first_phase: Phase, environment: str | None = None) -> Corpus:
     """Finds the sources, so that a wrong name is refused before a tokenizer is fetched."""
-    corpus = corpus_of(settings)
+    corpus = corpus_of(settings, environment)
     logger.debug("Sources: %s", [member.source.name for member in corpus.members(first_phase)])
     return corpus
 

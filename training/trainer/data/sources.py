@@ -19,8 +19,8 @@ _TEXT_FLAG = "--unsupervised_dataset_name"
 _MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
 
 
-def corpus_of(settings: DataSettings) -> Corpus:
-    """Runs the files of --dataset_module."""
+def corpus_of(settings: DataSettings, environment: str | None = None) -> Corpus:
+    """Runs the files of --dataset_module. `environment` is for settings that cannot name one."""
     if settings.data_split:
         parse_split(settings.data_split)
     for name in settings.dataset_module or ():
@@ -30,7 +30,7 @@ def corpus_of(settings: DataSettings) -> Corpus:
         str(cache_folder(settings.data_output_path)),
         settings.data_seed,
         int(os.environ.get("LOCAL_RANK", -1)),
-        ColumnMapping(settings.data_columns or ()),
+        ColumnMapping(settings.data_columns or (), bool(getattr(settings, "environment", environment))),
         settings.data_encoding,
     )
     return Corpus(
@@ -41,7 +41,6 @@ def corpus_of(settings: DataSettings) -> Corpus:
         settings.skip_bad_rows,
         settings.dedup_request(),
         unpaired=isinstance(settings, KTOConfig),
-        has_tasks=bool(getattr(settings, "environment", None)),
     )
 
 
