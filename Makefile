@@ -10,7 +10,7 @@ DEDUP_PEERS_INSTALLED := .venv-dedup/.installed
 # For a machine without a network: it installs nothing, not even this project.
 AS_INSTALLED := PYTHONPATH="$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-fast test-gpu check-gpu lint bench bench-growth bench-data bench-dedup bench-gold bench-kto bench-vllm
+.PHONY: install demo test test-fast test-gpu check-gpu lint bench bench-grpo bench-growth bench-data bench-dedup bench-gold bench-kto bench-vllm
 
 install: $(INSTALLED)
 
@@ -58,6 +58,9 @@ bench: $(INSTALLED) $(PEER_INSTALLED) $(PPO_PEER_INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench DATA=pairs.jsonl.gz))
 	-$(MAKE) $(VLLM_INSTALLED) # where it cannot be installed, the table says so
 	$(BIN)/python benchmarks/speed/compare.py "$(DATA)" --docs docs/results.md $(BENCH_FLAGS)
+
+bench-grpo: $(INSTALLED)
+	$(BIN)/python benchmarks/grpo/time_to_accuracy.py $(BENCH_FLAGS)
 
 bench-vllm: $(INSTALLED) $(VLLM_INSTALLED)
 	$(BIN)/python benchmarks/vllm_server.py $(BENCH_FLAGS)

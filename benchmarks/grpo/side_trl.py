@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from sums import ANSWER_TOKENS, PROMPTS_PER_STEP, SAMPLES, Judge, chat, is_same_answer, problems
+from sums import ANSWER_TOKENS, PROMPTS_PER_STEP, SAMPLES, Judge, Row, chat, is_right, problems
 from transformers import TrainerCallback
 
 job = json.loads(sys.argv[1])
@@ -19,8 +19,8 @@ class Judging(TrainerCallback):
         judge.after_step(model, {"reward": logs["reward"], "answer_length": logs["completions/mean_length"]})
 
 
-def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
-    return [float(is_same_answer(turns[0]["content"], gold)) for turns, gold in zip(completions, answer, strict=True)]
+def reward(completions: list[list[dict[str, str]]], row: list[Row], **_: Any) -> list[float]:
+    return [float(is_right(turns[0]["content"], each)) for turns, each in zip(completions, row, strict=True)]
 
 
 config = trl.GRPOConfig(
@@ -40,5 +40,5 @@ config = trl.GRPOConfig(
     report_to="none",
     **job["tuning"],
 )
-rows = Dataset.from_list([{"prompt": chat(row), "answer": row["answer"]} for row in problems()[0]])
+rows = Dataset.from_list([{"prompt": chat(row), "row": row} for row in problems()[0]])
 trl.GRPOTrainer(job["model"], reward, args=config, train_dataset=rows, callbacks=[Judging()]).train()

@@ -86,7 +86,12 @@ class Judge:
         requests = [Request(prompt, (at, each)) for at, prompt in enumerate(prompts) for each in range(_JUDGED_SAMPLES)]
         completions = Decoder(self._model).generate(requests, Sampling(ANSWER_TOKENS, [tokenizer.eos_token_id]), 128)
         answers = [tokenizer.decode(each.tokens, skip_special_tokens=True) for each in completions]
-        return fmean(is_same_answer(text, rows[at // _JUDGED_SAMPLES]["answer"]) for at, text in enumerate(answers))
+        return fmean(is_right(text, rows[at // _JUDGED_SAMPLES]) for at, text in enumerate(answers))
+
+
+def is_right(text: str, row: Row) -> bool:
+    """As the reward `math` has it."""
+    return is_same_answer(text, row["answer"], row["problem"])
 
 
 def chat(row: Row) -> list[dict[str, str]]:

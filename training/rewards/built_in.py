@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from data_utils.errors import DataError, quoted
 from data_utils.examples.cells import is_list, plain, text_of, written_value
@@ -24,7 +25,8 @@ _PATTERN_COLUMNS = ("pattern", "regex")
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-class BuiltIn(NamedTuple):
+@dataclass(frozen=True)
+class BuiltIn:
     test: Callable[[Sample, str], bool]  # of an answer and one of the row's references
     columns: Sequence[str] = ()  # the first that a row fills has its references; without any, `fixed` is every row's
     fixed: str = ""

@@ -160,7 +160,7 @@ class ResumedAttention:
         values[self._slots, :, self.positions] = value
         outputs = []
         for (slot, end), own in zip(self._ends.items(), query.split(self._lengths), strict=True):
-            seen = (states[slot, None, :, :end] for states in (keys, values))
+            seen = keys[slot, None, :, :end], values[slot, None, :, :end]
             outputs.append(self._attention(own.transpose(0, 1)[None], *seen, rule)[0].transpose(0, 1))
         return torch.cat(outputs)
 

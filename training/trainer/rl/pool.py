@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from training.rewards.scorer import Prompts, ScoredAnswer
+from data_utils.phases.phase_dataset import PhaseDataset
+from training.rewards.scorer import ScoredAnswer
 from training.rollout.episodes import Episode, Group, in_groups
 from training.rollout.experience import ExperienceMaker
 from training.trainer.loop import Metrics
@@ -33,7 +34,7 @@ class Pool(NamedTuple):
 class PoolFiller:
     """Every rank sees every score, so all decide alike. A fill that fails changes nothing here."""
 
-    def __init__(self, maker: ExperienceMaker, prompts: Prompts) -> None:
+    def __init__(self, maker: ExperienceMaker, prompts: PhaseDataset) -> None:
         self._maker = maker
         self._prompts = prompts
         self._config = config = maker.config
