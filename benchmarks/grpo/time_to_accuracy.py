@@ -19,8 +19,8 @@ from sums import Judge
 Steps = list[dict[str, Any]]
 MODES = ("skip", "replace", "none")
 PRECISIONS = {
-    "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}, "bf16": False},
     "bf16 autocast": {"model_init_kwargs": {"dtype": "float32"}, "bf16": True},
+    "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}, "bf16": False},
 }
 _BATCHES = (8, 16, 32)
 # What our command does for itself, TRL's user can do with these.
@@ -47,20 +47,20 @@ def main() -> None:
     def reached(steps: Steps) -> tuple[float, float] | None:
         return crossing(steps, start, arguments.target)
 
-    tunings = {}
-    for precision, settings in PRECISIONS.items():
-        choices = {size: settings | {"per_device_train_batch_size": size} for size in _BATCHES}
-        trials = {size: run(f"trial, {precision}, {size}", "trl", each, 0, steps=2) for size, each in choices.items()}
-        size = min(trials, key=lambda size: trials[size][1]["seconds"] - trials[size][0]["seconds"])
-        tunings[f"TRL, {precision}, batch {size}"] = choices[size]
+    def tuning(precision: str, size: int) -> dict[str, Any]:
+        return PRECISIONS[precision] | {"per_device_train_batch_size": size}
+
+    trials = {size: run(f"trial of {size}", "trl", tuning("bf16 autocast", size), 0, steps=2) for size in _BATCHES}
+    size = min(trials, key=lambda size: trials[size][1]["seconds"] - trials[size][0]["seconds"])
+    tunings = {f"TRL, {precision}, batch {size}": tuning(precision, size) for precision in PRECISIONS}
     runs: dict[str, list[Steps]] = {}
     for seed in arguments.seeds:
         for mode in MODES:
             runs.setdefault(f"ours, {mode}", []).append(run(f"ours, {mode}", "d3", {"dynamic_sampling": mode}, seed))
         # bf16 weights have the faster step but lose small updates, so the first seed settles which is sooner there.
         times: dict[str, float] = {}
-        for name, tuning in tunings.items():
-            steps = run(name, "trl", tuning, seed, limit=min(times.values(), default=1e9))
+        for name, settings in tunings.items():
+            steps = run(name, "trl", settings, seed, limit=min(times.values(), default=1e9))
             runs.setdefault(name, []).append(steps)
             times[name] = (reached(steps) or (1e9,))[0]
         best = min(times, key=times.__getitem__)

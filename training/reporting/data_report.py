@@ -60,12 +60,12 @@ def log_sources(report: PhaseReport) -> None:
             logger.info("  %s", printable(row))
 
 
-def log_phase(train: PhaseDataset, held_out: PhaseDataset) -> None:
+def log_phase(train: PhaseDataset, held_out: PhaseDataset, command: str) -> None:
     """The phase's rows, and what was left to others, dropped or truncated."""
     report = train.report
     phase = train.phase
     logger.info(
-        f"{phase.label}: {len(train):,} training rows ({train.tokens:,} tokens) and {len(held_out):,} held out, "
+        f"{command}: {len(train):,} training rows ({train.tokens:,} tokens) and {len(held_out):,} held out, "
         f"of {report.rows_read:,} read; cache {'hit' if report.was_cached else 'built'}"
     )
     if report.elsewhere:

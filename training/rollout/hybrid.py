@@ -145,6 +145,8 @@ class HybridRollout:
         library = rollout_library()
         ranks = self._actor.ranks
         ids, mask = pad_rows([request.prompt for request in requests], fill=0, left=True)
+        if self.path == _KERNELS:  # an environment may have added to the prompts
+            self._actor.config.settle_output_limit(ids.shape[1] + sampling.max_new_tokens)
         if self.path == _GRAPH:  # each new width is captured anew
             self._graph_width = max(self._graph_width, ids.shape[1])
             ids, mask = (torch.nn.functional.pad(each, (self._graph_width - each.shape[1], 0)) for each in (ids, mask))

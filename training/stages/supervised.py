@@ -66,7 +66,7 @@ class SupervisedStage:
             config = replace(config, max_seq_len=fitting)  # so that --resume keeps it on any machine
             self.data = rows_within(fitting)
         self.max_length = self.data.train.report.max_length
-        self.data.describe()
+        self.data.describe(command=label)
         source.check_length(self.data.longest, "--max_seq_len")
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
         seen = history.seen_after(self.data)

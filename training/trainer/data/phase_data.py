@@ -49,11 +49,11 @@ class PhaseData(NamedTuple):
         """The `data` of the run's summary."""
         return data_report.figures(self.train, self.held_out)
 
-    def describe(self, with_sources: bool = True) -> None:
-        """Logs what was read, dropped and cut."""
+    def describe(self, with_sources: bool = True, command: str = "") -> None:
+        """Logs what was read, dropped and cut, under the name of the command or else of the phase."""
         if with_sources:
             data_report.log_sources(self.train.report)
-        data_report.log_phase(self.train, self.held_out)
+        data_report.log_phase(self.train, self.held_out, command or self.train.phase.label)
 
     def describe_use(self, rows_taken: int) -> None:
         """Logs it if the run ends before it has seen every row."""

@@ -61,7 +61,7 @@ class PPOSetup:
             # So that --resume keeps them on any machine.
             config = replace(config, max_prompt_seq_len=data.train.report.max_length, max_answer_seq_len=answer)
         models.mixture.check_columns(lambda: (data.train[at]["columns"] for at in range(len(data.train))))
-        data.describe()
+        data.describe(command=config.command)
         logger.info("  a sampled answer may have %s tokens (--max_answer_seq_len)", f"{answer:,}")
         self.data = data
         self.config = replace(config, max_answer_seq_len=answer)
