@@ -39,7 +39,7 @@ from training.config.files import full_path
 from training.config.grpo import GRPOConfig
 from training.config.run import RunSettings, SupervisedSettings
 from training.errors import UserError, first_line, see
-from training.evaluation.defaults import eval_settings, model_folder
+from training.evaluation.defaults import eval_settings, named_model
 from training.evaluation.output_file import check_output
 from training.folders.layout import STAGES
 from training.folders.saved_runs import saved_run
@@ -134,7 +134,7 @@ def _prints_rows(call: Call) -> bool:
 def _chat(call: Call) -> None:
     with _evaluating(call):
         config = ChatConfig(**call.given)
-        config.model_name_or_path = model_folder(config.model_name_or_path)
+        config.model_name_or_path = named_model(call.given)
         from training.stages.inputs import check_chat
 
         with logging_ahead():
@@ -147,7 +147,7 @@ def _chat(call: Call) -> None:
 def _export(call: Call) -> None:
     with _evaluating(call):
         config = ExportConfig(**call.given)
-        config.model_name_or_path = model_folder(config.model_name_or_path)
+        config.model_name_or_path = named_model(call.given)
         from training.stages.inputs import check_export
 
         with logging_ahead():

@@ -19,11 +19,16 @@ _FROM_TRL = {
     "--use_peft": _AS_PEFT,
     "--lora_r": _AS_PEFT,
     "--lora_target_modules": "Here that is --lora_module_name.",
+    "--dataset_name": "Here that is --data_path.",
+    "--bf16": "Here that is --dtype bf16.",
+    "--report_to": "See --enable_wandb, --enable_tensorboard and --enable_mlflow.",
     "--lora_dropout": "LoRA has no dropout here.",
     "--cpo_alpha": "dpo --loss_type simpo is SimPO alone, which TRL has at --cpo_alpha 0.",
 }
 _FROM_TRLS_GRPO = {
     "--per_device_train_batch_size": "Batches count prompts here, not answers: see --per_device_training_batch_size.",
+    "--importance_sampling_level": "For a ratio by sequence, give --loss_type gspo.",
+    "--environment_factory": "Here that is --environment FILE.py:NAME.",
     "--use_vllm": "Here that is --vllm_server URL.",
 }
 _METAVARS = {int: "N", float: "X", list[float]: "X"}

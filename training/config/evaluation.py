@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from training.config.data import DataSettings, DedupSettings, SplitSettings, TemplateSettings
 from training.config.environments import EnvironmentSettings
-from training.config.fields import Settings, setting
+from training.config.fields import Settings, also_spelled, setting
+from training.config.ppo import IN_TRL
 from training.config.rewards import RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT, RunSettings
 from training.errors import UserError
@@ -54,6 +55,7 @@ class JudgingSettings(InferenceSettings, RewardModelSettings):
         return DataSettings(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
 
+@also_spelled(IN_TRL)
 @dataclass(kw_only=True)
 class EvalConfig(EnvironmentSettings, TemplateSettings, JudgingSettings, DedupSettings, SplitSettings):
     """Judge a model's answers under a reward, alone or against another model's."""

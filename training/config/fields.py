@@ -96,7 +96,7 @@ Kind = TypeVar("Kind", bound=type[Settings])
 
 
 def also_spelled(spellings: Mapping[str, str]) -> Callable[[Kind], Kind]:
-    """Gives a config other names for some settings: as flags, as YAML keys and as keywords."""
+    """Gives a config other names for those settings that it has: as flags, as YAML keys and as keywords."""
 
     def decorate(kind: Any) -> Any:
         construct = kind.__init__
@@ -106,7 +106,8 @@ def also_spelled(spellings: Mapping[str, str]) -> Callable[[Kind], Kind]:
             construct(self, **under_own_names(kind, values))
 
         kind.__init__ = with_spellings
-        kind.spellings = spellings
+        own = {declared.name for declared in fields(kind)}
+        kind.spellings = {other: name for other, name in spellings.items() if name in own}
         return kind
 
     return decorate

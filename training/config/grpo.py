@@ -6,7 +6,7 @@ from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 from training.config.commands import PPOConfig
 from training.config.data import is_example
 from training.config.fields import Default, also_spelled, setting
-from training.config.ppo import FOR_THE_CRITIC, DynamicSampling
+from training.config.ppo import FOR_THE_CRITIC, IN_TRL, DynamicSampling
 from training.config.run import DEFAULT_OUTPUT, Schedule
 from training.errors import UserError
 
@@ -14,19 +14,9 @@ _OF_THE_ONE_MODEL = (
     "model_name_or_path", "learning_rate", "weight_decay", "zero_stage", "gradient_checkpointing", "dropout",
     "lora_dim", "lora_module_name", "lora_learning_rate",
 )  # fmt: skip
-_IN_TRL = {
-    "num_generations": "samples_per_prompt",
-    "num_iterations": "ppo_epochs",
-    "beta": "kl_coef",
-    "epsilon": "cliprange",
-    "max_completion_length": "max_answer_seq_len",
-    "max_prompt_length": "max_prompt_seq_len",
-    "reward_funcs": "reward_function",
-    "reward_weights": "reward_function_weights",
-}
 
 
-@also_spelled({name: f"actor_{name}" for name in _OF_THE_ONE_MODEL} | _IN_TRL)
+@also_spelled({name: f"actor_{name}" for name in _OF_THE_ONE_MODEL} | IN_TRL)
 @dataclass(kw_only=True)
 class GRPOConfig(PPOConfig):
     """Reinforcement learning without a critic, on checkable answers, tools or any other reward."""
@@ -58,7 +48,7 @@ class GRPOConfig(PPOConfig):
 
     def _take_default_reward(self) -> None:
         if is_example(self.data_path):  # it has preferences, and no answers to check
-            super()._take_default_reward()
+            self.reward_model_name_or_path = f"{DEFAULT_OUTPUT}/reward"
         else:
             self.reward_function = ["math"]
 

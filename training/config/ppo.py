@@ -18,6 +18,17 @@ FOR_THE_CRITIC = (
     "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
     "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
 )  # fmt: skip
+# TRL's names for some of them.
+IN_TRL = {
+    "num_generations": "samples_per_prompt",
+    "num_iterations": "ppo_epochs",
+    "beta": "kl_coef",
+    "epsilon": "cliprange",
+    "max_completion_length": "max_answer_seq_len",
+    "max_prompt_length": "max_prompt_seq_len",
+    "reward_funcs": "reward_function",
+    "reward_weights": "reward_function_weights",
+}
 # Each setting's value when it is left out, and why.
 _AGAINST_A_ROUNDED_COPY = {
     "enable_hybrid_engine": (False, "DeepSpeed decodes with the actor's own weights"),

@@ -17,6 +17,7 @@ import numpy as np
 from data_utils.common.time_limit import in_background
 from data_utils.common.user_code import load_named, raised
 from data_utils.errors import quoted, summary_of
+from data_utils.examples.cells import plain
 from data_utils.examples.conversation import Dialogue, ToolCall, Tools
 from training.config.data import SplitSettings, is_example
 from training.config.environments import LONGEST_TIMEOUT, EnvironmentSettings, environment_name
@@ -172,10 +173,15 @@ def _documented(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _taken_by(function: Callable[..., Any], row: Mapping[str, Any], prompt: Dialogue) -> dict[str, Any]:
-    """The column that was read as the prompt is no longer in the row, so it is put back if it is asked for."""
+    """The column that was read as the prompt is no longer in the row, so it is put back if it is asked for.
+
+    An argument finds its column in any letter case.
+    """
     parameters = inspect.signature(function).parameters
     as_read = {name: prompt[-1].content for name in _PROMPT_COLUMNS if name in parameters}
-    row = {**as_read, **row}
+    by_plain_name = {plain(name): value for name, value in row.items()}
+    respelt = {name: by_plain_name[plain(name)] for name in parameters if plain(name) in by_plain_name}
+    row = {**as_read, **respelt, **row}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in row.items() if takes_all or name in parameters}
 

@@ -44,14 +44,19 @@ def model_folder(name: str) -> str:
     """The folder of a `train` or PPO run stands for its actor."""
     path = Path(os.path.expanduser(name))
     finish_swaps(path)
-    inner = next((each for each in (".", "actor", "ppo/actor") if holds_model(path / each)), ".")
+    inner = next((each for each in (".", "actor", "ppo/actor", "grpo/actor") if holds_model(path / each)), ".")
     return name if inner == "." else str(Path(name, inner))
+
+
+def named_model(given: Values) -> str:
+    """The folder of the model that is `given`. By default it is PPO's actor, or GRPO's where only that has run."""
+    has_only_grpo = Path(_GRPO_RUN).is_dir() and not Path(DEFAULT_ACTOR).parent.exists()
+    return model_folder(given.get("model_name_or_path", _GRPO_RUN if has_only_grpo else DEFAULT_ACTOR))
 
 
 def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     """Fills in what was not `given` from the model's run."""
-    has_only_grpo = Path(_GRPO_RUN).is_dir() and not Path(DEFAULT_ACTOR).parent.exists()
-    model = model_folder(given.get("model_name_or_path", _GRPO_RUN if has_only_grpo else DEFAULT_ACTOR))
+    model = named_model(given)
     saved = saved_run(model)
     run = saved.settings if saved else {}
     if model.startswith((f"{DEFAULT_OUTPUT}/", "/", ".", "~")) and not Path(full_path(model)).exists():

@@ -72,7 +72,8 @@ def _answer_columns(settings: RewardSettings) -> Sequence[str]:
         return [settings.reward_column]
     # In `score`, --data_columns answer=COLUMN names what is scored.
     pairs = () if hasattr(settings, "score_column") else getattr(settings, "data_columns", None) or ()
-    mapped = [path for role, _, path in (pair.partition("=") for pair in pairs) if plain(role) == "answer" and path]
+    roles = (pair.partition("=") for pair in pairs)
+    mapped = [path for role, _, path in roles if plain(role) in ("answer", "chosen") and path]
     return [*mapped, *ANSWER_COLUMNS]
 
 

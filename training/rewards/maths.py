@@ -5,6 +5,7 @@ import unicodedata
 from fractions import Fraction
 
 from training.rewards.final_answer import Span, announced, as_list, boxed, lists_of, tagged
+from training.rewards.numerals import is_decimal, names_magnitude, with_decimal_points, with_magnitudes
 from training.rewards.unworked import is_calculation, is_copied
 from training.rewards.verifier import are_equivalent
 
@@ -66,6 +67,15 @@ def is_same_answer(text: str, reference: str, question: str = "") -> bool:
     """Either may be a bare answer or a worked solution."""
     text = _respelt(text)
     reference = _respelt(reference)
+    readings = [(with_magnitudes(text), with_magnitudes(reference))]
+    if names_magnitude(question):
+        readings.append((text, reference))
+    if is_decimal(with_decimal_points(reference)):
+        readings.append((with_magnitudes(with_decimal_points(text)), with_decimal_points(reference)))
+    return any(_is_same(*both, question) for both in dict.fromkeys(readings))
+
+
+def _is_same(text: str, reference: str, question: str) -> bool:
     statement = _statement(reference)
     gold = None if _is_text(statement) else _value(reference, is_formula_expected=True)
     if gold is None or _is_text(gold):
@@ -85,7 +95,7 @@ def is_same_answer(text: str, reference: str, question: str = "") -> bool:
         return _unspaced(answer) == _unspaced(gold) or are_equivalent(gold, answer)
     if len({found[1] for found in map(_UNKNOWN.match, (gold, answer)) if found}) > 1:
         return False
-    result = answer if _SEVERAL.search(answer) else _result(answer, is_decimal="." in expected["value"])
+    result = answer if _SEVERAL.search(answer) else _result(answer, has_point="." in expected["value"])
     if number := _NUMBER.fullmatch(result):
         is_division = number["divisor"] and is_calculation(result, question)
         return not is_division and _is_same_number(number, expected)
@@ -94,10 +104,10 @@ def is_same_answer(text: str, reference: str, question: str = "") -> bool:
     return are_equivalent(gold, answer)
 
 
-def _result(latex: str, is_decimal: bool) -> str:
+def _result(latex: str, has_point: bool) -> str:
     """The last side of an equation. Of a number and its rounding, the one that is written as the reference is."""
     exact, *rounded = map(_quantity, _EQUALS.split(latex)[-1].split("\\approx"))
-    return rounded[-1] if rounded and (is_decimal or not _NUMBER.fullmatch(exact)) else exact
+    return rounded[-1] if rounded and (has_point or not _NUMBER.fullmatch(exact)) else exact
 
 
 def _quantity(latex: str) -> str:
@@ -181,10 +191,10 @@ def _plain(text: str) -> str:
 
 def _is_same_number(first: re.Match[str], second: re.Match[str]) -> bool:
     """As in math-verify, a decimal counts to six places, and 50% is both 50 and 0.5."""
-    is_decimal = any("." in number["value"] for number in (first, second))
+    has_point = any("." in number["value"] for number in (first, second))
     for one in _readings(first, second):
         for other in _readings(second, first):
-            if one == other or (is_decimal and abs(one - other) <= min(Fraction(1, 2 * 10**6), abs(other) / 10**4)):
+            if one == other or (has_point and abs(one - other) <= min(Fraction(1, 2 * 10**6), abs(other) / 10**4)):
                 return True
     return False
 

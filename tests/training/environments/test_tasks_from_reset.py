@@ -11,10 +11,12 @@ from tool_use import counting_settings, save_caller
 from troubles import start
 
 from data_utils.common.key_sets import NO_KEYS, among
+from data_utils.examples.conversation import Turn
 from data_utils.phases.selection import PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
 from training.cli import main
 from training.config.grpo import GRPOConfig
+from training.environments.environment import Environment, Instance
 from training.errors import UserError
 from training.models.self_check import choose_path
 from training.trainer.data.sources import corpus_of
@@ -107,3 +109,11 @@ def test_the_model_is_not_shown_what_is_for_the_environment(row, mapped, shown, 
     (member,) = corpus_of(GRPOConfig(data_path=[path], data_columns=mapped, environment="a.py:A")).members(Phase.PPO)
     ((_, example),) = member.source.examples(False)
     assert ([turn.content for turn in example.prompt], example.columns[kept]) == (shown, row[kept])
+
+
+def test_reset_finds_its_columns_in_any_letter_case():
+    Path("lock.py").write_text(
+        "class Lock:\n    def reset(self, secret_code): return str(secret_code)\n    def look(self): pass\n"
+    )
+    environment = Environment(GRPOConfig(data_path="rows.csv", environment="lock.py:Lock"))
+    assert Instance(environment, (Turn("user", "Go."),), {"Secret Code": 7}, [0]).observation == "7"

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from data_utils.examples.conversation import Turn
+from training.config.grpo import GRPOConfig
 from training.config.rewards import RewardSettings
 from training.rewards.function import RewardFunction
 from training.rewards.sample import Sample
@@ -29,6 +30,11 @@ PLAIN = [
     (72, [], ["-72", "720", "7.2", "0.72", "48 + 24", "1 + 72", "100 - 72", "1/72", "x72", "72/0", "9" * 5000]),
     (72, ["To find the answer: add 48 and 24.\nSo 72 cm^2.", "Half is 24. 72 in all", "\u7b54\u6848\u662f72"], []),
     (72, ["Total - 72"], ["70. 71. 72.", "- 70\n- 71\n- 72", "70|71|72", "1 x 72"]),
+    ("3,5", ["The answer is 3.5", "It is 3,50"], ["3", "5", "35"]),
+    ("1.234,5", ["1234.5", "1,234.5"], ["1.234"]),
+    (0.125, ["0,125"], ["125"]),
+    (5, [], ["The answer is 5 million", r"\boxed{5 \text{ million}}", "3,5"]),
+    ("1.5 million", ["1,500,000", r"\boxed{1500 thousand}", r"\boxed{1.5\text{ million}}"], ["1.5"]),
     ("Apollo 11", ["apollo 11"], ["Route 11"]),
     (GSM8K, ["72", GSM8K], ["24"]),
     ("1,000", ["1000", "1,000", r"\boxed{1{,}000}", "1 000", "1e3", "It costs $1,000."], ["1", "0", "1.000"]),
@@ -98,6 +104,16 @@ def check(reference, right, wrong, question="?"):
 @pytest.mark.parametrize(("reference", "right", "wrong"), PLAIN)
 def test_math_reads_numbers_and_words_as_people_write_them(reference, right, wrong):
     check(reference, right, wrong)
+
+
+def test_a_reference_may_count_in_the_magnitude_that_the_question_names():
+    check(5, ["5 million", "5"], ["6 million"], question="How many millions?")
+
+
+@pytest.mark.parametrize("role", ["answer", "chosen"])
+def test_the_column_that_is_mapped_as_the_answer_is_the_reference(role):
+    settings = GRPOConfig(data_path="any.csv", data_columns=["prompt=task", f"{role}=result"])
+    assert RewardFunction("math", settings)([Sample((), "7", columns={"result": 7, "answer": 8})]) == [1]
 
 
 @pytest.mark.slow

@@ -66,6 +66,12 @@ def test_trls_names_stand_for_ours_in_python_in_yaml_and_as_flags(settings, caps
     assert "d3rlhf chat --model_name_or_path output/grpo/actor" in capsys.readouterr().out
     assert main(["grpo", "--config", "output/grpo/config.yaml", "--resume"]) == 0
     assert "finished already" in capsys.readouterr().out
+    assert main(["eval", "output", "--all_rows", *flags(data_path=given["data_path"], num_generations=2)]) == 0
+    assert main(["export", "--output", "merged"]) == 0
+
+
+def test_on_the_built_in_example_the_reward_is_the_reward_stages():
+    assert (GRPOConfig().reward_model_name_or_path, GRPOConfig().reward_function) == ("output/reward", None)
 
 
 def test_without_a_penalty_one_model_is_loaded_and_no_kl_is_claimed(settings, monkeypatch):

@@ -90,7 +90,8 @@ class PPOSetup:
         served = None
         if config.vllm_server:
             served = connected(config, self.models.actor, self._longest, run.folder.path, run.ranks)
-        self.data.describe_use(self.plan.steps * pool)
+        if config.dynamic_sampling == "none":  # otherwise nobody knows yet how many prompts a step will take
+            self.data.describe_use(self.plan.steps * pool)
         if self.update_size > pool:
             logger.warning(
                 f"A pool holds {pool} prompts, so an update takes that many and not {self.update_size}. "
