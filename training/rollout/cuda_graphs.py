@@ -7,7 +7,7 @@ among them runs on in its own slot, and those tokens are dropped.
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from training.errors import first_line
 from training.models.wrappers import LanguageModel
 from training.rollout.kv_cache import CachedAttention, KVCache, Span
 from training.rollout.sampler import Answer, Draws, block_size, choose, draw_noise
+from training.rollout.turns import MultiTurnAnswer
 
 logger = logging.getLogger(__name__)
 
@@ -98,14 +99,16 @@ class MultiStep:
         has_room = slots == self.cache.slots and longest <= self.cache.capacity
         return is_same_model and has_room and temperature == self._temperature
 
-    def extend(self, live: Sequence[Answer], max_new_tokens: int, longest: int) -> None:
-        """Add up to `STEPS_PER_READ` tokens to each answer. No position reaches `longest`."""
+    def extend(
+        self, live: Sequence[Answer], max_new_tokens: int, longest: int, paused: Iterable[MultiTurnAnswer]
+    ) -> None:
+        """Add up to `STEPS_PER_READ` tokens to each live answer. No position reaches `longest`."""
         count = min(STEPS_PER_READ, max_new_tokens - min(len(answer.tokens) for answer in live))
         reach = max(answer.cached_length for answer in live) + count
         rows = min(self.cache.slots, max(_FEWEST_ROWS, 1 << (len(live) - 1).bit_length()))
         shape = _Shape(rows, graph_width(min(reach, longest)), live[0].top_p)
         self._last_position.fill_(longest - 1)
-        run = self._replays.get(shape) or self._prepared(shape, live)
+        run = self._replays.get(shape) or self._prepared(shape, live, paused)
         self._upload(live)
         noise = draw_noise(live, count, self._vocabulary).to(self._model.device)
         tokens = []
@@ -140,7 +143,7 @@ class MultiStep:
             self._words[:rows] = draws.words
         positions.add_(1).clamp_(max=self._last_position)
 
-    def _prepared(self, shape: _Shape, live: Sequence[Answer]) -> Step:
+    def _prepared(self, shape: _Shape, live: Sequence[Answer], paused: Iterable[MultiTurnAnswer]) -> Step:
         """The graph, if it repeats a plain step. What the trials leave in the cache is overwritten unread."""
 
         def trial(run: Step) -> torch.Tensor:
@@ -152,6 +155,8 @@ class MultiStep:
         step = functools.partial(self._step, *shape)  # never stored: the cycle would keep the cache alive
         if self._capture is None:
             return step
+        for answer in paused:  # while we capture, a tool that uses the GPU would fail
+            answer.wait_for_reply()
         expected = trial(step)
         try:
             replay = self._capture(step)

@@ -85,7 +85,7 @@ class Decoder:
                 while paused and len(live) < slots:
                     _resume(model, cache, live, paused, sampling.temperature)
             elif multi_step:
-                multi_step.extend(live, sampling.max_new_tokens, longest)
+                multi_step.extend(live, sampling.max_new_tokens, longest, (each.answer for each in paused))
             else:
                 _one_pass(model, cache, live, [], sampling.temperature)
             paused += _pause(live, cache)

@@ -41,6 +41,11 @@ class MultiTurnAnswer(Answer):
             self._pending = responder.reply(self.tokens[self._turn_start :], self.room)
         return self._pending is not None
 
+    def wait_for_reply(self) -> None:
+        """Without taking it."""
+        if self._pending:
+            self._pending.result()
+
     def take_reply(self) -> list[int]:
         """Wait for it, and append it. Unless it is empty, a new turn begins."""
         ids = self._pending.result() if self._pending else []

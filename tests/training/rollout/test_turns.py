@@ -58,6 +58,25 @@ def test_several_steps_at_a_time_give_the_same_episodes(model_folder, monkeypatc
     assert tokens(play(model, 7)) == expected
 
 
+def test_no_tool_runs_while_a_graph_is_captured(model_folder, monkeypatch):
+    replies, under_way = [], []
+
+    class Slow(Echo):
+        def reply(self, turn, room):
+            replies.append(super().reply(turn, room))
+            return replies[-1]
+
+    def capture(step):
+        under_way.extend(not each.done() for each in replies if each)
+        return step
+
+    monkeypatch.setattr(cuda_graphs, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(decoder, "_new_multi_step", lambda *given: cuda_graphs.MultiStep(*given[:4], capture))
+    play(tiny.load_language_model(model_folder("qwen2")), 20, lambda: Slow(lambda: threading.Event().wait(0.2)))
+    assert under_way
+    assert not any(under_way)
+
+
 def test_no_token_is_computed_twice_and_the_passes_do_not_depend_on_timing(model_folder):
     model, passes = tiny.load_language_model(model_folder("qwen2")), []
     model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
