@@ -37,9 +37,10 @@ _LARGEST_GAP = 0.1
 class HybridRollout:
     """Its sampling is seeded by batch and not by row, so an answer depends on the prompts beside it."""
 
-    def __init__(self, actor: TrainedModel[LanguageModel]) -> None:
+    def __init__(self, actor: TrainedModel[LanguageModel], has_environment: bool) -> None:
         assert actor.config.hybrid is not None
         self._actor = actor
+        self._has_environment = has_environment
         self._model = actor.model
         self._settings = actor.config.hybrid
         self._rollout: Any = None
@@ -87,6 +88,8 @@ class HybridRollout:
         actor = self._actor
         if path == _KERNELS and not kernels.kernels_exist():
             return f"DeepSpeed cannot build them for this {actor.ranks.device.type}"
+        if path == _KERNELS and self._has_environment:
+            return "their room is fixed, and an environment may add to a prompt"
         if path == _GRAPH and actor.ranks.device.type != "cuda":
             return "that needs CUDA"
         if actor.model.has_window or not actor.model.decodes_packed:  # a short trial would not reach a window's end
@@ -145,8 +148,6 @@ class HybridRollout:
         library = rollout_library()
         ranks = self._actor.ranks
         ids, mask = pad_rows([request.prompt for request in requests], fill=0, left=True)
-        if self.path == _KERNELS:  # an environment may have added to the prompts
-            self._actor.config.settle_output_limit(ids.shape[1] + sampling.max_new_tokens)
         if self.path == _GRAPH:  # each new width is captured anew
             self._graph_width = max(self._graph_width, ids.shape[1])
             ids, mask = (torch.nn.functional.pad(each, (self._graph_width - each.shape[1], 0)) for each in (ids, mask))

@@ -11,6 +11,7 @@ from troubles import start
 from vllm_stand_in import serving
 
 from training.cli import main
+from training.engine import kernels
 from training.errors import ChangedRunError, Interrupted, UserError
 from training.objectives.policy import PolicyObjective
 
@@ -90,6 +91,13 @@ def test_a_server_plays_episodes_ahead_and_a_resumed_run_plays_them_again(settin
     assert all(line["tools/call_frequency"] for line in steps("run"))
     assert steps("run")[0]["sampling/sampling_logp_difference/max"] < 1e-4
     assert_identical("run", "unbroken")
+
+
+def test_the_hybrid_engines_kernels_are_passed_over(settings, monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "kernels_exist", lambda: True)
+    with caplog.at_level("INFO", "training"):
+        start(**settings | {"max_steps": 1, "eval_fraction": 0}, enable_hybrid_engine=True, output_dir="run")
+    assert "not injected kernels: their room is fixed" in caplog.text
 
 
 def test_two_ranks_play_the_episodes_of_one(settings, tmp_path):

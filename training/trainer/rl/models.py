@@ -168,7 +168,7 @@ class PPOModels:
         if served:
             rollout = served(actor)
         else:
-            rollout = HybridRollout(actor) if engine.hybrid else Decoder(actor.model, communicates)
+            rollout = HybridRollout(actor, bool(sessions)) if engine.hybrid else Decoder(actor.model, communicates)
         stops = stop_ids(actor.model, self.actor_format)
         limit = (self.reward or self.actor).position_limit
         scorer = Scorer(self.mixture, self.text_model, self.actor_format, ranks)
