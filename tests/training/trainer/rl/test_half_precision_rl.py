@@ -97,10 +97,10 @@ def test_nor_on_two_ranks(stage_settings, tmp_path):
 def test_on_policy_grpo_runs_the_actor_once_and_logs_the_mismatch(stage_settings, monkeypatch):
     pools, passes, collect, forward = [], [], ExperienceMaker.collect, LanguageModel.forward
 
-    def recording(model, *inputs):
+    def recording(model, *inputs, **options):
         if pools:
             passes.append((model.head.weight.requires_grad, torch.is_grad_enabled()))
-        return forward(model, *inputs)
+        return forward(model, *inputs, **options)
 
     monkeypatch.setattr(ExperienceMaker, "collect", lambda *given: pools.append(collect(*given)) or pools[-1])
     monkeypatch.setattr(LanguageModel, "forward", recording)
