@@ -60,14 +60,11 @@ class Judge:
         began = time.time()
         line = {"seconds": self.seconds(), **figures}
         self.steps.append(line)
-        if len(self.steps) % _STEPS_BETWEEN_JUDGEMENTS == 0:
+        is_last = len(self.steps) >= job["steps"] or line["seconds"] > job["limit"]
+        if is_last or len(self.steps) % _STEPS_BETWEEN_JUDGEMENTS == 0:
             line["accuracy"] = self.accuracy(transformer)
         Path(job["folder"], "steps.json").write_text(json.dumps(self.steps))
-        if (
-            line.get("accuracy", 0) >= job["target"]
-            or len(self.steps) >= job["steps"]
-            or line["seconds"] > job["limit"]
-        ):
+        if is_last or line.get("accuracy", 0) >= job["target"]:
             os._exit(0)  # neither side's saving is timed
         self._paused += time.time() - began
 

@@ -5,6 +5,7 @@ Each run's result is saved in --folder, and is not measured again.
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -21,7 +22,11 @@ MODES = ("skip", "replace", "none")
 PRECISIONS = {
     "bf16 autocast": {"model_init_kwargs": {"dtype": "float32"}, "bf16": True},
     "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}, "bf16": False},
+    "fp32": {"model_init_kwargs": {"dtype": "float32"}, "bf16": False},
 }
+# Each with a multiple of our rate. TRL rounds small updates away in bf16, so there it needs a higher one.
+_TUNINGS = (("bf16 weights", 10), ("bf16 weights", 3), ("bf16 autocast", 3), ("fp32", 1))
+_PATIENCE = 4  # TRL gets so many times what our default has taken
 _BATCHES = (8, 16, 32)
 # What our command does for itself, TRL's user can do with these.
 _OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -52,18 +57,21 @@ def main() -> None:
 
     trials = {size: run(f"trial of {size}", "trl", tuning("bf16 autocast", size), 0, steps=2) for size in _BATCHES}
     size = min(trials, key=lambda size: trials[size][1]["seconds"] - trials[size][0]["seconds"])
-    tunings = {f"TRL, {precision}, batch {size}": tuning(precision, size) for precision in PRECISIONS}
+    tunings = {f"TRL, {name}, batch {size}, {factor} x the rate": (name, factor) for name, factor in _TUNINGS}
     runs: dict[str, list[Steps]] = {}
     for seed in arguments.seeds:
         for mode in MODES:
             runs.setdefault(f"ours, {mode}", []).append(run(f"ours, {mode}", "d3", {"dynamic_sampling": mode}, seed))
-        # bf16 weights have the faster step but lose small updates, so the first seed settles which is sooner there.
-        times: dict[str, float] = {}
-        for name, settings in tunings.items():
-            steps = run(name, "trl", settings, seed, limit=min(times.values(), default=1e9))
+        ours = runs["ours, skip"][-1]
+        limit = _PATIENCE * (reached(ours) or (ours[-1]["seconds"],))[0]
+        standing = {}
+        for name, (precision, factor) in tunings.items():
+            rate = factor * arguments.learning_rate
+            steps = run(name, "trl", tuning(precision, size), seed, limit=limit, learning_rate=rate)
             runs.setdefault(name, []).append(steps)
-            times[name] = (reached(steps) or (1e9,))[0]
-        best = min(times, key=times.__getitem__)
+            standing[name] = (reached(steps) or (math.inf,))[0], -_best(steps)
+            limit = min(limit, standing[name][0])
+        best = min(standing, key=standing.__getitem__)  # the first seed settles the tuning
         tunings = {best: tunings[best]}
         print("| Side | Seconds by seed | Mean | Steps | Prompts sampled | Skipped |\n|---|---|---|---|---|---|")
         for name, by_seed in runs.items():
@@ -81,9 +89,13 @@ def crossing(steps: Steps, start: float, target: float) -> tuple[float, float] |
     return None
 
 
+def _best(steps: Steps) -> float:
+    return max(line.get("accuracy", 0) for line in steps)
+
+
 def _row(name: str, by_seed: list[Steps], crossings: list[tuple[float, float] | None]) -> str:
     pairs = zip(by_seed, crossings, strict=True)
-    times = [f"{found[0]:.0f}" if found else f"over {steps[-1]['seconds']:.0f}" for steps, found in pairs]
+    times = [f"{found[0]:.0f}" if found else f"{_best(each):.0%} by {each[-1]['seconds']:.0f}" for each, found in pairs]
     cells = [name, ", ".join(times)]
     if None in crossings:
         return f"| {' | '.join(cells)} | | | | |"
