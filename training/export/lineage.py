@@ -16,7 +16,7 @@ from training.config.roles import EngineSettings, Role
 from training.errors import UserError
 from training.export.destination import RECORD
 from training.folders.files import damaged, json_object, read_record
-from training.folders.layout import ADAPTER, BEST, BEST_RECORD, IDENTITY, SUMMARY
+from training.folders.layout import ACTOR, ADAPTER, BEST, BEST_RECORD, IDENTITY, LAST, SUMMARY
 from training.folders.saved_runs import SavedRun, saved_run
 from training.models.loading import ModelSource
 
@@ -158,7 +158,15 @@ def _stage(run: SavedRun, kept: str) -> Stage:
     stage.settings = _listed(settings)
     before = summary.get("before") or {}
     after = summary.get("after") or {}
-    if kept == BEST:
+    chosen = summary.get("chosen")
+    if chosen and kept in (ACTOR, BEST):
+        if chosen["step"] != stage.steps:
+            stage.title += ", at the step that held-out checks chose"
+            stage.steps = chosen["step"]
+            after = chosen
+    elif chosen and kept == LAST:
+        stage.title += ", at its last step, which held-out checks rejected"
+    elif kept == BEST:
         after = json_object(run.folder / BEST / BEST_RECORD)
         stage.title += ", at the step with the best held-out reward"
         stage.steps = after.get("step")

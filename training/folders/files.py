@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +57,17 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
     for parent in sorted(parents, reverse=True):
         with suppress(OSError):
             (folder / parent).rmdir()
+
+
+def duplicate_model(source: Path, names: Iterable[str], target: Path) -> None:
+    """Weights are hard links where the file system has those. The small files, which people edit, are copies."""
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".safetensors"):
+            with suppress(OSError):
+                os.link(source / name, target / name)
+                continue
+        shutil.copy(source / name, target / name)
 
 
 def start_of(path: Path) -> bytes | None:

@@ -26,12 +26,14 @@ QUOTING = (SAMPLES, WARNINGS, DATA, AUDIT, SUMMARY)  # these may hold text of th
 TRACKER_IDS = {"enable_wandb": "wandb_run_id", "enable_mlflow": "mlflow_run_id"}
 
 STAGES = ("sft", "reward", "ppo")
+ACTOR = "actor"
+LAST = "actor_last"
 BEST = "actor_best"
 BEST_RECORD = "best.json"
 ADAPTER = "adapter"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_SETTINGS = "d3rlhf.json"
-PPO_MODELS = ("actor", BEST, "actor_ema", "critic")
+PPO_MODELS = (ACTOR, BEST, LAST, "actor_ema", "critic")
 SEEN_PROMPTS = "seen_prompts.arrow"
 KEPT_ANSWERS = "held_out_answers.json"
 VOCABULARIES = ("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")

@@ -150,6 +150,8 @@ def _inferred(folder: Path) -> Iterator[str]:
     for place in model_folders(settings):
         if place == layout.BEST and not _is_versioned(folder / place / layout.BEST_RECORD):
             continue
+        if place == layout.LAST:  # every run that writes one has a list
+            continue
         yield from (str(Path(place, name)) for name in _saved_model(folder / place))
 
 
@@ -159,6 +161,8 @@ def model_folders(settings: dict[str, Any]) -> list[str]:
         return [""]
     with_critic = [name for name, estimator in ADVANTAGE_ESTIMATORS.items() if estimator.has_critic]
     is_saved = {"critic": settings["advantage"] in with_critic, "actor_ema": settings.get("enable_ema")}
+    reward_model = settings.get("reward_model_name_or_path") or settings.get("critic_model_name_or_path")
+    is_saved[layout.LAST] = reward_model and settings.get("reward_model_weight")
     return [name for name in layout.PPO_MODELS if is_saved.get(name, True)]
 
 

@@ -21,8 +21,16 @@ from training.config.files import read_settings, settings_as_yaml
 from training.config.run import RunSettings
 from training.errors import ChangedRunError, UserError
 from training.folders import conflicts, layout, swap
-from training.folders.files import FORMAT_VERSION, check_writable, files_below, read_record, remove_files, write_record
-from training.folders.layout import BEST, RUN_CONFIG
+from training.folders.files import (
+    FORMAT_VERSION,
+    check_writable,
+    duplicate_model,
+    files_below,
+    read_record,
+    remove_files,
+    write_record,
+)
+from training.folders.layout import ACTOR, BEST, RUN_CONFIG
 from training.folders.ownership import claim, holds_work, own_files
 
 logger = logging.getLogger(__name__)
@@ -230,6 +238,17 @@ class RunFolder:
     def rescore_best(self, record: dict[str, Any]) -> None:
         """The best model stays, with another record."""
         self.record(f"{BEST}/{layout.BEST_RECORD}", record)
+
+    def take_best_as_actor(self) -> None:
+        """The best model so far will be the run's actor too."""
+        own = (name.removeprefix(f"{BEST}/") for name in own_files(self.path) if name.startswith(f"{BEST}/"))
+        duplicate_model(self.path / BEST, set(own) - {layout.BEST_RECORD}, self.model_folder(ACTOR))
+
+    def take_actor_as_best(self, record: dict[str, Any]) -> None:
+        """The model in `model_folder(ACTOR)` will be the best one too, when the run finishes."""
+        actor = self.model_folder(ACTOR)
+        duplicate_model(actor, files_below(actor), self.model_folder(BEST))
+        write_record(self.model_folder(BEST) / layout.BEST_RECORD, record)
 
     def model_folder(self, name: str = "") -> Path:
         """Where to save a model. Whatever is written there becomes the run's, and `finish` moves it into place."""

@@ -1,6 +1,7 @@
 """Stage 3: PPO, GRPO or RLOO."""
 
 import itertools
+import logging
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -9,9 +10,12 @@ from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.rendezvous import all_ranks_or_none
 from training.trainer.rl.changed_reward import check_finished, follow_mended_reward
-from training.trainer.rl.held_out import HeldOut, default_interval
+from training.trainer.rl.held_out import ActorSavers, HeldOut, default_interval
 from training.trainer.rl.learner import PPOLearner
+from training.trainer.rl.selection import PART, GuardedHeldOut
 from training.trainer.rl.setup import PPOSetup
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_EMA_DECAY = 0.992
 
@@ -29,13 +33,19 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
     maker, critic = setup.load()
     decay = _DEFAULT_EMA_DECAY if config.ema_decay is None else config.ema_decay
     average = MovingAverage(maker.actor, decay) if config.enable_ema else None
-    interval = config.eval_interval
-    interval = default_interval(steps, setup.pool_answers, len(setup.eval_rows)) if interval is None else interval
-    save_actor = partial(run.save, maker.actor, models.actor, models.actor_format)
+    actor = (maker.actor, models.actor, models.actor_format)
+    actors = ActorSavers(partial(run.save, *actor), partial(run.save_start, *actor))
     with run.running({"actor": maker.actor, **({"critic": critic} if critic else {})}):
-        held_out = HeldOut(setup.eval_rows, maker, run, save_actor if 0 < interval < steps else None)
+        is_guarded = _is_guarded(setup)
+        interval = config.eval_interval
+        if interval is None:
+            interval = default_interval(steps, setup.pool_answers, len(setup.eval_rows), is_guarded)
+        kind = GuardedHeldOut if is_guarded else HeldOut
+        held_out = kind(setup.eval_rows, maker, run, actors, steps, keeps_best=0 < interval < steps)
         learner = PPOLearner(setup, maker, critic, held_out, average)
         run.checkpoints.include("ppo", learner)
+        if isinstance(held_out, GuardedHeldOut):
+            run.checkpoints.include(PART, held_out)
         if average:
             run.checkpoints.include("ema", average)
         follow_mended_reward(learner)
@@ -43,12 +53,22 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
         evaluate = held_out.evaluate if setup.eval_rows else None
         data = setup.data.counts() | {"max_answer_length": setup.config.answer_limit}
         with closing(maker):
-            summary = held_out.summary(run.run_steps(steps, upcoming, learner.step, evaluate, data, interval))
-        save_actor("actor")
-        held_out.save_answers("actor")
+            of_loop = run.run_steps(steps, upcoming, learner.step, evaluate, data, interval, held_out.should_stop)
+        summary = held_out.summary(of_loop) | held_out.hand_back()
         if critic and models.critic:
             run.save(critic, models.critic, models.critic_format, "critic")
         if average:
-            save_actor("actor_ema", average.of)
+            run.save(*actor, "actor_ema", average.of)
         run.finish(summary)
     return summary
+
+
+def _is_guarded(setup: PPOSetup) -> bool:
+    """Whether the actor is chosen by selection.py."""
+    if not (setup.config.has_reward_model and setup.eval_rows):
+        return False
+    resumed = setup.run.checkpoints.resumed
+    if resumed and PART not in resumed.state:
+        logger.info("  this checkpoint has no answers of step 0 to check against, so actor/ will be the last step's")
+        return False
+    return True

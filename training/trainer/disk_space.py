@@ -34,8 +34,9 @@ class DiskNeeds:
         self.results = sum(saved) + _LOG_BYTES
         self.checkpoint = sum(_checkpoint_bytes(model, element_bytes) for model in models)
         if isinstance(config, PPOConfig):
-            keeps_best = config.eval_interval != 0 and config.eval_fraction > 0
-            self.results += saved[0] * (keeps_best + config.enable_ema)
+            # The best actor or the last one. Any third is a link.
+            keeps_another = (config.eval_interval != 0 or config.has_reward_model) and config.eval_fraction > 0
+            self.results += saved[0] * (keeps_another + config.enable_ema)
             if config.vllm_server:  # it may run in a finer precision, and a tied head is written twice
                 self.results += models[0].outline.parameters * _FP32
             self.checkpoint += models[0].trained * _FP32 * config.enable_ema

@@ -77,8 +77,12 @@ class Loop:
         evaluate: Callable[[], Metrics] | None,
         sinks: Sequence[Callable[[Metrics], None]],
         eval_interval: int | None,
+        should_stop: Callable[[], bool],
     ) -> dict[str, Any]:
-        """Call `train(step, row indexes)` for the steps that are left. Returns the run's summary."""
+        """Call `train(step, row indexes)` for the steps that are left. Returns the run's summary.
+
+        `should_stop` is asked after each evaluation on the way, and can make that one the last.
+        """
 
         def log(metrics: Metrics) -> Metrics:
             for sink in sinks:
@@ -89,21 +93,24 @@ class Loop:
             if evaluate and self.step in (0, total):  # no progress bar is up, and this can take minutes
                 logger.info("  evaluating at step %d of %d", self.step, total)
             with self.stopwatch.timing("evaluating"):
-                metrics = log(evaluate()) if evaluate else {}
-            self._evaluated = self.step
-            return metrics
+                return log(evaluate()) if evaluate else {}
 
-        def evaluation_if_due() -> None:
+        def evaluation_if_due() -> Metrics | None:
+            """Returns its metrics if it ends the run. Like any last one, that is repeated if saving then fails."""
             if eval_interval and self.step % eval_interval == 0 and self._evaluated < self.step < total:
-                evaluation()
+                metrics = evaluation()
+                if should_stop():
+                    return metrics
+                self._evaluated = self.step
+            return None
 
         batches = iter(upcoming)
-        evaluation_if_due()  # a reward that failed in it has left a checkpoint just before it
+        after = evaluation_if_due()  # a reward that failed in it has left a checkpoint just before it
         if self._before is None:
             self._before = evaluation()
             self.checkpoints.reached(0)
         with closing(Progress(self.label, total, self.step, self.ranks.is_main, self.settings.print_loss)) as progress:
-            while self.step < total:
+            while after is None and self.step < total:
                 step_started = time.perf_counter()  # ordering a window counts toward its first step
                 with self.stopwatch.timing("ordering"):
                     rows = next(batches)
@@ -113,13 +120,14 @@ class Loop:
                 self._tokens += int(metrics["tokens"])
                 progress.advance(log(metrics | {"seconds": time.perf_counter() - step_started}))
                 self.experts.reached(self.step, total)
-                evaluation_if_due()
-                with self.stopwatch.timing("saving"):
-                    self.checkpoints.reached(self.step)
-        after = evaluation()
+                if (after := evaluation_if_due()) is None:
+                    with self.stopwatch.timing("saving"):
+                        self.checkpoints.reached(self.step)
+        if after is None:
+            after = evaluation()
         seconds = time.perf_counter() - self._started
         logger.info("  trained on %s tokens in %s", f"{self._tokens:,}", duration(seconds))
-        counts = {"stage": self.label, "steps": total, "tokens": self._tokens, "seconds": seconds}
+        counts = {"stage": self.label, "steps": self.step, "tokens": self._tokens, "seconds": seconds}
         return counts | {"before": self._before, "after": after}
 
     def save_state(self, folder: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from data_utils.common.allocator import release_freed_memory
@@ -32,7 +33,7 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import start_ranks
 from training.engine.tensor_parallel import check_splittable
 from training.engine.trained_model import TrainedModel
-from training.engine.weights import Finer
+from training.engine.weights import Finer, Weights
 from training.errors import RewardError, SaveError, ServerError, UserError, first_line, see
 from training.folders.files import read_record
 from training.folders.layout import ADAPTER, CHECKPOINTS, DATA, JOURNAL, TIMES, WARNINGS
@@ -44,6 +45,7 @@ from training.models.lora.peft_files import write_update
 from training.models.passes import tokens_per_pass
 from training.models.saving import save_beside_adapter, save_model
 from training.models.seen_prompts import SeenPrompts
+from training.models.shards import whole_shape
 from training.reporting.report import write_report
 from training.reporting.stopwatch import Stopwatch
 from training.reporting.trackers import open_trackers
@@ -168,6 +170,7 @@ class StageRun:
         evaluate: Callable[[], Metrics] | None,
         data: dict[str, Any],
         eval_interval: int | None,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> dict[str, Any]:
         """Runs the loop, and returns its summary. `data` has the figures of the rows."""
 
@@ -185,7 +188,8 @@ class StageRun:
             )
         self.folder.record(DATA, {"stage": self._label, "steps": total, **data})
         try:
-            summary = self._loop.run(total, upcoming, train, marked if evaluate else None, self._sinks, eval_interval)
+            evaluation = marked if evaluate else None
+            summary = self._loop.run(total, upcoming, train, evaluation, self._sinks, eval_interval, should_stop)
         except (RewardError, ServerError) as error:
             saved = self.checkpoints.save(self.steps_done)
             raise UserError(f"{error} Saved {saved}; mend that, and --resume goes on from there.") from None
@@ -209,7 +213,28 @@ class StageRun:
 
         `values` stand in for its trained weights.
         """
-        save = partial(self._save, trained, source, chat_format, subfolder, values or trained.master)
+        on_host = partial(trained.weights.on_host, values or trained.master)
+        self._with_room(partial(self._save, trained, source, chat_format, subfolder, on_host))
+
+    def save_start(
+        self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str
+    ) -> None:
+        """Saves a language model as it was before its first step, in the form that `save` gives it."""
+
+        def untrained(parameter: torch.nn.Parameter) -> torch.Tensor:
+            return torch.zeros(whole_shape(parameter), device=self.ranks.device)
+
+        def read_again() -> Any:
+            if not self.ranks.is_main:
+                return None
+            return Weights(source.load_language_model(self.dtype), self.ranks, in_place=True, by_block=False).on_host()
+
+        if trained.role.lora and trained.role.lora.alone:
+            self.save(trained, source, chat_format, subfolder, untrained)
+        else:
+            self._with_room(partial(self._save, trained, source, chat_format, subfolder, read_again))
+
+    def _with_room(self, save: Callable[[], None]) -> None:
         with self.stopwatch.timing("saving"):
             try:
                 save()
@@ -219,11 +244,16 @@ class StageRun:
                 save()  # in the room that this has made
 
     def _save(
-        self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat, subfolder: str, values: Finer
+        self,
+        trained: TrainedModel[Any],
+        source: ModelSource,
+        chat_format: ChatFormat,
+        subfolder: str,
+        on_host: Callable[[], Any],
     ) -> None:
         """Writes the whole model, and its adapter if nothing else was trained."""
         release_freed_memory()  # a whole copy is about to be made
-        model = trained.weights.on_host(values)
+        model = on_host()
         target = self.folder.model_folder(subfolder)
         lora = trained.role.lora
         has_adapter = lora is not None and lora.alone

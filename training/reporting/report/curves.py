@@ -10,6 +10,7 @@ from training.reporting.report.records import Record, Stage
 
 _TITLES = {
     "reward": "Reward",
+    "win_rate": "Share of answers that outscore step 0's, at equal length",
     "kl": "KL to the reference, per answer",
     "answer_length": "Tokens per answer",
     "tools/call_frequency": "Tool calls per episode",

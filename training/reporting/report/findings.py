@@ -72,7 +72,9 @@ def _headline(stage: Stage) -> Headline:
     if margins := stage.series.get("eval_reward_margin"):
         kl = f", at a KL of {number(stage.series['eval_kl'].values[-1])}" if "eval_kl" in stage.series else ""
         notes.append(f"\u00b1{number(margins.values[-1])} (95%){kl}")
-    if (best := stage.summary.get("best")) and best["step"] != done:
+    if (chosen := stage.summary.get("chosen")) and chosen["step"] != done:
+        notes.append(f"handed back: step {chosen['step']:,}, with {number(chosen['eval_reward'])}")
+    elif (best := stage.summary.get("best")) and best["step"] != done:
         notes.append(f"best: {number(best['eval_reward'])} at step {best['step']:,}")
     return Headline(stage.title, measure, style(values[0]) if len(values) > 1 else None, style(values[-1]), notes)
 
@@ -101,8 +103,8 @@ def funnel(data: Record) -> list[Bar]:
 
 
 def answers(stage: Stage) -> list[Answers]:
-    """PPO's answers to the same prompts, at step 0 and at the latest evaluation."""
-    last = max((sample["step"] for sample in stage.samples), default=0)
+    """PPO's answers to the same prompts, at step 0 and at the trained step that was handed back, or else the latest."""
+    last = stage.summary.get("chosen", {}).get("step") or max((sample["step"] for sample in stage.samples), default=0)
     before = {sample["row"]: sample for sample in stage.samples if sample["step"] == 0}
     after = {sample["row"]: sample for sample in stage.samples if last and sample["step"] == last}
     return [Answers(before.get(row), after.get(row), sample["prompt"]) for row, sample in (before | after).items()]

@@ -53,6 +53,7 @@ _SHAPES: dict[str, Any] = {
         "eval_rows?": int,
         "accuracy_interval?": [_NUMBER],
         "best?": {"step": int, "eval_reward": _NUMBER},
+        "chosen?": {"step": int, "eval_reward": _NUMBER},
         "rule?": {"prompts": int, "sft_pass_rate": _NUMBER, "ppo_pass_rate": _NUMBER},
     },
     "times.json": {"seconds": {str: (int, float)}},

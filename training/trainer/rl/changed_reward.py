@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from training.errors import ChangedRunError, RewardError, UserError
-from training.folders.layout import KEPT_ANSWERS, SAMPLES
+from training.folders.layout import ACTOR, KEPT_ANSWERS, SAMPLES
 from training.rewards.function import Rewards
 from training.rewards.mixture import LENGTH, MISSING_EOS, MODEL, RewardMixture
 from training.rewards.sample import Sample
@@ -73,18 +73,19 @@ def check_finished(setup: PPOSetup) -> None:
     mixture = setup.models.mixture
 
     def differs() -> bool:
-        answers = read_answers(run.folder.path / "actor" / KEPT_ANSWERS)
+        answers = read_answers(run.folder.path / ACTOR / KEPT_ANSWERS)
         if len(answers) != len(rows):
             lines = _logged_samples(run.folder.path)
             last = [line for line in lines if line["step"] == lines[-1]["step"]]
             return _has_changed(_from_text(last, rows, mixture, setup.config.answer_limit), mixture)
         chat_format = setup.models.actor_format
+        step = (run.finished or {}).get("chosen", {}).get("step", setup.plan.steps)
         earlier = [
             _EarlierScore(
                 each.sample(row, chat_format),
                 dict(zip(mixture.weights, each.parts, strict=True)),
                 each.score,
-                setup.plan.steps,
+                step,
             )
             for row, each in zip(rows[:LOGGED_ANSWERS], answers, strict=False)
         ]

@@ -5,10 +5,10 @@ import logging
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from training.errors import UserError
-from training.folders.layout import BEST, KEPT_ANSWERS, METRICS, SAMPLES
+from training.folders.layout import ACTOR, BEST, KEPT_ANSWERS, METRICS, SAMPLES
 from training.reporting.intervals import margin_of_mean
 from training.rewards.scorer import Prompts, ScoredAnswer, agree, read_answers, write_answers
 from training.rollout.experience import ExperienceMaker
@@ -19,29 +19,45 @@ from training.trainer.stage_run import StageRun
 logger = logging.getLogger(__name__)
 
 Line = dict[str, Any]  # of a log
+Record = dict[str, Any]  # of an actor, as best.json has it
 
 # Training steps count from 1. Every evaluation takes the same random draws, so they compare pair by pair.
 EVALUATION_STEP = 0
 LOGGED_ANSWERS = 8
 _MOST_EVALUATIONS = 10
 _SAMPLED_PER_EVALUATED = 5
+_ANSWERS_FOR_TWO_EVALUATIONS = 448
 
 
-def default_interval(steps: int, pool: int, eval_rows: int) -> int:
+def default_interval(steps: int, pool: int, eval_rows: int, is_guarded: bool = False) -> int:
     """The steps between evaluations, for a `pool` of so many answers."""
-    return max(math.ceil(steps / _MOST_EVALUATIONS), math.ceil(_SAMPLED_PER_EVALUATED * eval_rows / pool))
+    interval = max(math.ceil(steps / _MOST_EVALUATIONS), math.ceil(_SAMPLED_PER_EVALUATED * eval_rows / pool))
+    # It takes two on the way to stop early. A run that would just miss the second gets it.
+    can_afford_two = steps * pool >= max(_ANSWERS_FOR_TWO_EVALUATIONS, (_SAMPLED_PER_EVALUATED + 2) * eval_rows)
+    return math.ceil(steps / 3) if is_guarded and can_afford_two and 2 * interval >= steps else interval
+
+
+class ActorSavers(NamedTuple):
+    """Each takes a subfolder of the run."""
+
+    save: Callable[[str], None]
+    save_start: Callable[[str], None]  # the actor as it was before its first step
 
 
 @dataclass
 class HeldOut:
+    """For rewards that are not learned: the last actor is handed back, and the best has the highest reward."""
+
     rows: Prompts
     maker: ExperienceMaker
     run: StageRun
-    save_actor: Callable[[str], None] | None  # without it, no best actor is kept
+    actors: ActorSavers
+    steps: int  # as planned
+    keeps_best: bool
 
     def __post_init__(self) -> None:
         # From the folder and not from a checkpoint, which may be older than the model that lies there.
-        self.best: dict[str, Any] | None = self.run.on_main(self.run.folder.best)
+        self.best: Record | None = self.run.on_main(self.run.folder.best)
         self.first_answers: list[ScoredAnswer] = []
         self._last_answers: list[ScoredAnswer] = []
 
@@ -60,20 +76,40 @@ class HeldOut:
             if sample.transcript:
                 line["turns"] = [{"role": turn.role, "text": turn.text} for turn in sample.transcript.turns]
             self.run.folder.add_line(SAMPLES, line | {"reward": answer.score, "tokens": len(answer.ids)})
-        rewards = self.rewards(answers)
-        to_beat = self.best["eval_reward"] if self.best else None
-        if (
-            self.save_actor
-            and step
-            and rewards.get("eval_reward", -math.inf) > (-math.inf if to_beat is None else to_beat)
-        ):
-            self.best = best = {"step": step, "eval_reward": rewards["eval_reward"]}
-            self.save_actor(BEST)
-            self.save_answers(BEST)
-            self.run.on_main(lambda: self.run.folder.publish_best(best))
         stats = [AnswerStats.of(episode, self.maker.has_stopped(episode)) for episode in episodes]
         others = self.maker.scorer.take_logged() | answer_metrics(stats)
-        return {f"eval_{name}": value for name, value in others.items()} | rewards
+        metrics = {f"eval_{name}": value for name, value in others.items()} | self.rewards(answers)
+        return metrics | self._consider(answers, stats)
+
+    def should_stop(self) -> bool:
+        """Whether the evaluations so far say that more steps would be wasted."""
+        return False
+
+    def hand_back(self) -> dict[str, Any]:
+        """Save the run's actor, and return what the summary says of it."""
+        self.actors.save(ACTOR)
+        self.save_answers(ACTOR)
+        if self.best and self.best["eval_reward"] is not None:
+            logger.info("  %s is that of step %d, with %.3g", BEST, self.best["step"], self.best["eval_reward"])
+        return {"best": self.best} if self.best else {}
+
+    def _consider(self, answers: Sequence[ScoredAnswer], stats: Sequence[AnswerStats]) -> Metrics:
+        """Keep the actor that gave them if it is the best so far. Returns any further metrics."""
+        record = self._record(self.run.steps_done, answers)
+        reward = record["eval_reward"]
+        to_beat = self.best["eval_reward"] if self.best else None
+        if self.keeps_best and record["step"] and reward is not None and (to_beat is None or reward > to_beat):
+            self._publish(record)
+        return {}
+
+    def _record(self, step: int, answers: Sequence[ScoredAnswer]) -> Record:
+        return {"step": step, "eval_reward": self.rewards(answers).get("eval_reward")}
+
+    def _publish(self, record: Record) -> None:
+        self.best = record
+        self.actors.save(BEST)
+        self.save_answers(BEST)
+        self.run.on_main(lambda: self.run.folder.publish_best(record))
 
     def rewards(self, answers: Sequence[ScoredAnswer]) -> Metrics:
         """The figures of an evaluation that depend on the reward."""
@@ -85,7 +121,7 @@ class HeldOut:
 
     def summary(self, of_loop: dict[str, Any]) -> dict[str, Any]:
         """The run's summary, from the loop's. The change in held-out reward is logged."""
-        summary: dict[str, Any] = of_loop | {"eval_rows": len(self.rows), **({"best": self.best} if self.best else {})}
+        summary: dict[str, Any] = of_loop | {"eval_rows": len(self.rows)}
         if self.rows:
             summary["before"] = _rescored(summary["before"], self.rewards(self.first_answers))
             change = "{eval_reward:.3g} +/- {eval_reward_margin:.2g}".format
@@ -94,15 +130,13 @@ class HeldOut:
             )
             kl = ", KL {eval_kl:.2f} per answer".format(**summary["after"]) if "eval_kl" in summary["after"] else ""
             logger.info("  held-out reward %s -> %s%s", before, after, kl)
-            if self.best and self.best["eval_reward"] is not None:
-                logger.info("  %s is that of step %d, with %.3g", BEST, self.best["step"], self.best["eval_reward"])
         return summary
 
-    def save_answers(self, subfolder: str) -> None:
-        """Write the last evaluation's beside the actor that has just been saved there."""
+    def save_answers(self, subfolder: str, answers: Sequence[ScoredAnswer] = ()) -> None:
+        """Write them, by default the last evaluation's, beside the actor that has just been saved there."""
         if self.maker.scorer.mixture.functions:
             path = self.run.folder.model_folder(subfolder) / KEPT_ANSWERS
-            self.run.on_main(lambda: write_answers(path, self._last_answers, self.run.folder.data_files))
+            self.run.on_main(lambda: write_answers(path, answers or self._last_answers, self.run.folder.data_files))
 
     def best_answers(self) -> list[ScoredAnswer]:
         """Those beside the best actor, if they are to these prompts."""
@@ -120,9 +154,11 @@ class HeldOut:
         self.first_answers = first
         by_step: dict[int, Sequence[ScoredAnswer]] = {0: first} if first else {}
         if self.best:
-            self.best = record = {"step": self.best["step"], "eval_reward": self.rewards(best).get("eval_reward")}
+            step = self.best["step"]
+            self.best = None  # nothing that the earlier reward said of it holds
+            self.best = record = self._record(step, best)
             self.run.folder.rescore_best(record)
-            by_step[record["step"]] = best
+            by_step[step] = best
 
         def in_metrics(line: Line) -> Line:
             return _rescored(line, self.rewards(by_step[line["step"]])) if "eval_eos_rate" in line else line

@@ -97,7 +97,7 @@ def test_a_constant_reward_is_noticed_once_also_across_a_resume(with_reward):
 
 
 @pytest.mark.slow
-def test_the_best_actor_is_kept_and_keeping_it_changes_nothing(stage_settings):
+def test_with_functions_alone_the_best_actor_is_kept_and_keeping_it_changes_nothing(stage_settings):
     Path("rewards.py").write_text(
         "seen = []\ndef f(completion_ids):\n"
         "    seen.extend([1] * (len(completion_ids) == 3))\n"  # an evaluation: the third of them is the best
@@ -105,6 +105,7 @@ def test_the_best_actor_is_kept_and_keeping_it_changes_nothing(stage_settings):
     )
     settings = stage_settings("ppo") | {"reward_function": "rewards.py:f", "lr_scheduler_type": "constant"}
     settings |= {"eval_fraction": 0.3, "max_eval_rows": 3, "actor_lora_dim": 2, "generation_batches": 3}
+    settings["critic_model_name_or_path"] = None
     summary = start(**settings, max_steps=4, eval_interval=1, output_dir="run")
     rewards = [line["eval_reward"] for line in metrics("run") if "eval_reward" in line]
     assert summary["best"] == {"step": 2, "eval_reward": max(rewards)}
