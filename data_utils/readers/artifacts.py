@@ -19,7 +19,7 @@ _UNVERSIONED_RUN_FILES = (
 # Names as common as these may be the user's data, so the file must also start as ours do.
 _RUN_FILES = (
     "identity.json", "summary.json", "data.json", "times.json", "audit.json", "best.json", "samples.jsonl",
-    "warnings.jsonl", "expert_load.jsonl",
+    "warnings.jsonl", "expert_load.jsonl", "comparisons.json",
 )  # fmt: skip
 _MODEL_FILES = re.compile(
     r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens)\.json"
@@ -31,7 +31,7 @@ _WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
 _VERSIONED = rb'\{\s*"format_version": \d+,\s*'
 # The log of `dedup --removed`, and the file of `eval --output`. Their names are the user's choice.
 REMOVAL_LOG = re.compile(_VERSIONED + rb'"row": \d+, "kept_row": ')
-_EVAL_RESULT = re.compile(_VERSIONED + rb'"prompts": \d+,\s*"win_rate": ')
+_EVAL_RESULT = re.compile(_VERSIONED + rb'"prompts": \d+,\s*"(win_rate|samples_per_prompt)": ')
 _RUN_IDENTITY = re.compile(_VERSIONED + rb'"(settings|batches)": \{')
 _INDEX_MANIFEST = re.compile(_VERSIONED + rb'"settings": \{"preset": ')
 _DEEPSPEED_KEYS = {"zero_optimization", "hybrid_engine", "train_micro_batch_size_per_gpu", "train_batch_size"}

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from training.config.files import full_path
 from training.errors import UserError, first_line
+from training.folders.fingerprints import fingerprint
 from training.folders.model_names import locate_model
 from training.models.dequantising import load_dequantised, take_quantization
 from training.models.extras import keep_extras
@@ -23,7 +24,7 @@ from training.models.lora.update import Update
 from training.models.rounding import is_finer
 from training.models.saving import without_progress_bars
 from training.models.stored_weights import keep_stored_weights
-from training.models.weight_files import config_files, fingerprint, stored_dtype, weight_files
+from training.models.weight_files import config_files, stored_dtype, weight_files
 
 logger = logging.getLogger(__name__)
 

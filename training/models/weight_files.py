@@ -1,6 +1,5 @@
 """What a model's files say of it without being loaded."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -11,8 +10,6 @@ from safetensors import safe_open
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-_SAMPLES = 256
-_SAMPLE_BYTES = 2**14
 _CHAT_HEAD = "v_head.weight"
 _CHAT_BODY = r"^rwtranr?sformer\."  # misspelt in early releases
 
@@ -35,20 +32,6 @@ def config_files(location: str) -> list[Path]:
 def find_file(location: str, name: str) -> str | None:
     """The path of a model's file, in its folder or fetched from the Hub; None if it has no such file."""
     return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
-
-
-def fingerprint(files: list[Path]) -> str:
-    """From samples all through the files. Any training changes those, and reading everything would take minutes."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        digest.update(size.to_bytes(8))
-        with path.open("rb") as file:
-            # The end too: a score head is small and comes last.
-            for start in (*range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), max(0, size - _SAMPLE_BYTES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:24]
 
 
 def tensor_names(path: Path) -> list[str]:

@@ -45,7 +45,7 @@ class History:
         self._members: dict[Hashable, Member] = {}
         corpus.share_members(self._members)
         self._records: dict[str, SeenPrompts | None] = {}
-        self.records = [self._record(name) for name in dict.fromkeys(models)]
+        self.records = [self.record(name) for name in dict.fromkeys(models)]
         self.seen = SeenPrompts.merged([record for record in self.records if record])
 
     @property
@@ -110,7 +110,8 @@ class History:
     def _has_the_bytes(self, record: SeenPrompts) -> bool:
         return any(member.fingerprint in record.sources for member in self._corpus.members(Phase.PPO))
 
-    def _record(self, name: str) -> SeenPrompts | None:
+    def record(self, name: str) -> SeenPrompts | None:
+        """Of any model. It counts as `seen` only if it was one of those given."""
         if name not in self._records:
             self._records[name] = None  # runs may have been made from each other
             self._records[name] = SeenPrompts.of(name) or self._from_run(name)
@@ -122,7 +123,7 @@ class History:
         if run is None or not run.settings.get("data_split") or not run.data().get("sources"):
             return None
         own = self._trained_in(run)
-        starts = (self._record(start) for start in map(run.model, MODEL_SETTINGS) if start)
+        starts = (self.record(start) for start in map(run.model, MODEL_SETTINGS) if start)
         found = [record for record in (own, *starts) if record]
         return SeenPrompts.merged(found) if found else None
 
