@@ -63,6 +63,13 @@ class EvalConfig(EnvironmentSettings, TemplateSettings, JudgingSettings, DedupSe
     model_name_or_path: str = setting(DEFAULT_ACTOR, "the model to judge")
     baseline_model_name_or_path: str | None = setting(None, "the model to beat (default: the one its run started from)")
     alone: bool = setting(False, "judge the model without a baseline, as one that no run here has made is")
+    judge: str | None = setting(
+        None, "a reward model, sequence classifier or chat model that the run never saw, to say which answer wins"
+    )
+    judge_label: str | None = setting(
+        None, "of a judge with several labels, the good one: its name or number", needs="judge"
+    )
+    best_of: int = setting(1, "the model's answer is the best of so many under the run's reward", at_least=1)
     samples_per_prompt: int = setting(1, "answers to each prompt, and the largest k of pass@k", at_least=1)
     pass_threshold: float | None = setting(
         None, "the least reward of an answer that passes (default: its first function gives it 1)"
@@ -83,10 +90,14 @@ class EvalConfig(EnvironmentSettings, TemplateSettings, JudgingSettings, DedupSe
     show_rows: int = setting(4, "prompts whose answers are shown side by side", at_least=0)
 
     def __post_init__(self) -> None:
+        if type(self.judge_label) is int:
+            self.judge_label = str(self.judge_label)
         super().__post_init__()
+        if self.best_of > 1 and self.environment:
+            raise UserError("--best_of picks among single answers, and not among episodes with tools. Leave it out.")
         if self.alone and self.baseline_model_name_or_path:
             raise UserError("--baseline_model_name_or_path has no effect with --alone. Leave one out.")
-        _refuse_when_greedy(self, top_p=1, samples_per_prompt=1)
+        _refuse_when_greedy(self, top_p=1, samples_per_prompt=1, best_of=1)
 
 
 @dataclass(kw_only=True)

@@ -6,16 +6,19 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from statistics import fmean
 from typing import Any
 
 from data_utils.errors import harmless, printable, quoted
 from training.evaluation.figures import Scale, mean_reward, mean_with_interval, model_figures
 from training.reporting.intervals import share_above_zero, wilson_interval
+from training.reporting.length_control import length_controlled_win_rate
 from training.rewards.mixture import mean_of
 
 logger = logging.getLogger(__name__)
 
 SIDES = ("model", "baseline")
+RATES = ("win_rate", "win_rate_interval", "length_controlled_win_rate", "length_controlled_win_rate_interval")
 _SHOWN_CHARACTERS = 600
 _GUTTER = " | "
 
@@ -33,20 +36,42 @@ def summarise(
     if len(sides) == 1:
         return summary | figures
     means = zip(*(map(mean_reward, groups[side]) for side in sides), strict=True)
-    margins = [ours - theirs for ours, theirs in means if ours is not None and theirs is not None]
+    margins = [None if ours is None or theirs is None else ours - theirs for ours, theirs in means]
+    lengths = [[fmean(len(answer["text"]) for answer in group) for group in groups[side]] for side in sides]
+    rates = _win_rates(margins, *lengths)
+    if "judge" in answers[0]:
+        judged = [fmean(entry["judge"]["margin"] for entry in prompt) for prompt in prompts]
+        rates = _win_rates(judged, *lengths) | {"own_reward": rates}
     log_ratios = (mean_of(entry["log_ratio"] for entry in prompt) for prompt in prompts)
-    win_rate = share_above_zero(margins) if margins else None
     reach = scale.bounds and scale.bounds[1] - scale.bounds[0]
+    differences = [margin for margin in margins if margin is not None]
     return summary | {
-        "win_rate": win_rate,
-        "win_rate_interval": None if win_rate is None else list(wilson_interval(win_rate, len(margins))),
-        "wins": sum(margin > 0 for margin in margins),
-        "ties": margins.count(0),
-        "losses": sum(margin < 0 for margin in margins),
-        **mean_with_interval("reward_difference", margins, (-reach, reach) if reach else None),
+        **rates,
+        **mean_with_interval("reward_difference", differences, (-reach, reach) if reach else None),
         **mean_with_interval("kl", [each for each in log_ratios if each is not None]),
         **figures,
     }
+
+
+def _win_rates(margins: Sequence[float | None], ours: Sequence[float], theirs: Sequence[float]) -> dict[str, Any]:
+    """Raw, and at equal length. That is in characters, which mean the same for any two models."""
+    judged = [at for at, margin in enumerate(margins) if margin is not None]
+    outcomes = [share_above_zero([margin]) for margin in margins if margin is not None]
+    rates: dict[str, Any] = dict.fromkeys(RATES)
+    if outcomes:
+        raw = fmean(outcomes)
+        controlled = length_controlled_win_rate(outcomes, [ours[at] for at in judged], [theirs[at] for at in judged])
+        figures = raw, list(wilson_interval(raw, len(outcomes))), controlled.rate, list(controlled.interval)
+        rates = dict(zip(RATES, figures, strict=True))
+    return rates | {"wins": outcomes.count(1), "ties": outcomes.count(0.5), "losses": outcomes.count(0)}
+
+
+def notes_on_hacking(summary: dict[str, Any]) -> list[str]:
+    """If the reward sees a gain, and clearly more of one than the judge does."""
+    own = (summary.get("own_reward") or {}).get("win_rate_interval")
+    if not own or own[0] <= max(0.5, summary["win_rate_interval"][1]):
+        return []
+    return ["The run's own reward sees more wins than the judge does, which is the sign of reward hacking."]
 
 
 def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
@@ -65,18 +90,21 @@ def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
             logger.info("  %s", line)
 
 
-def log_summary(summary: dict[str, Any], judge: str) -> None:
+def log_summary(summary: dict[str, Any], reward: str) -> None:
     """A table with a column for each model, and below it how they compare."""
     columns = {side: _column(summary[side]) for side in SIDES if side in summary}
     table = {"": list(columns)} | {
         name: [each.get(name, "-") for each in columns.values()] for name in columns["model"]
     }
     samples = summary["samples_per_prompt"]
+    judges = {"judge": summary["judge"]["model"], "reward": reward} if "own_reward" in summary else {"judge": reward}
+    answers = f"{samples} answer{'s' * (samples > 1)} each"
+    answers += f", the model's the best of {summary['best_of']}" * (summary["best_of"] > 1)
     lines = [
         "",
         *(f"{side:<9} {printable(summary[side]['name'])}" for side in columns),
-        f"{'judge':<9} {printable(judge)}",
-        f"{'prompts':<9} {summary['prompts']:,}, with {samples} answer{'s' * (samples > 1)} each; 95% intervals",
+        *(f"{role:<9} {printable(name)}" for role, name in judges.items() if name),
+        f"{'prompts':<9} {summary['prompts']:,}, with {answers}; 95% intervals",
         "",
         *(f"{name:<21} {' '.join(f'{cell:<27}' for cell in cells)}".rstrip() for name, cells in table.items()),
         "",
@@ -105,16 +133,33 @@ def _column(figures: dict[str, Any]) -> dict[str, str]:
 
 
 def _comparison(summary: dict[str, Any]) -> Iterator[str]:
+    judge = summary["judge"]
     if summary.get("win_rate") is not None:
-        low, high = summary["win_rate_interval"]
-        wins, ties, losses = (summary[name] for name in ("wins", "ties", "losses"))
-        yield (
-            f"win rate {summary['win_rate']:.1%} on {wins + ties + losses} prompts (95% interval {low:.1%} to "
-            f"{high:.1%}): {wins} won, {ties} tied, {losses} lost" + "; that may be chance" * (low <= 0.5 <= high)
-        )
+        yield from _rates(summary)
+        if judge["model_labelled"]:
+            standing = "independent" if judge["independent"] else "not independent"
+            yield f"these verdicts are model-labelled, by a judge that is {standing} of the run"
+    if (agreement := judge.get("order_agreement")) is not None:
+        yield f"the judge picks the same answer in both orders in {agreement:.1%} of the pairs that differ"
+    if (own := summary.get("own_reward")) and own["win_rate"] is not None:
+        yield "under the run's own reward:"
+        yield from (f"  {line}" for line in _rates(own))
+    if summary.get("reward_difference") is not None:
         yield f"reward difference {_with_interval(summary, 'reward_difference')}"
     if summary.get("kl") is not None:
         yield f"KL from the baseline {_with_interval(summary, 'kl')} nats per answer"
+
+
+def _rates(rates: dict[str, Any]) -> Iterator[str]:
+    low, high = rates["win_rate_interval"]
+    wins, ties, losses = (rates[name] for name in ("wins", "ties", "losses"))
+    yield (
+        f"win rate {rates['win_rate']:.1%} on {wins + ties + losses} prompts (95% interval {low:.1%} to "
+        f"{high:.1%}): {wins} won, {ties} tied, {losses} lost" + "; that may be chance" * (low <= 0.5 <= high)
+    )
+    low, high = rates["length_controlled_win_rate_interval"]
+    doubt = "; a gain cannot be told from length or chance" * (low <= 0.5 <= high)
+    yield f"length-controlled win rate {_with_interval(rates, 'length_controlled_win_rate', '.1%')}{doubt}"
 
 
 def _with_interval(figures: dict[str, Any], name: str, style: str = "") -> str:

@@ -62,8 +62,14 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     if model.startswith((f"{DEFAULT_OUTPUT}/", "/", ".", "~")) and not Path(full_path(model)).exists():
         raise UserError(f"The model {model} does not exist. Train it first, or name another with --model_name_or_path.")
     start = saved and (saved.model("actor_model_name_or_path") or saved.model("model_name_or_path"))
-    baseline = given.get("baseline_model_name_or_path", None if given.get("alone") else start)
+    picks = given.get("best_of", 1) > 1
+    baseline = given.get("baseline_model_name_or_path", None if given.get("alone") else model if picks else start)
     baseline = baseline and model_folder(baseline)
+    if given.get("judge") and not baseline:
+        raise UserError(
+            "--judge compares two answers, and there is no baseline. Name one with --baseline_model_name_or_path, "
+            "or score one model's answers with --reward_model_name_or_path."
+        )
     trained_on = _reward_of(saved) if saved else {}
     values = {name: run[name] for name in _SAMPLING if name in run}
     if given.get("temperature") == 0:
@@ -78,10 +84,11 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
 
     same_judge = bool(_parts(vars(config)) & _parts(trained_on))
     notes = []
-    if same_judge and config.baseline_model_name_or_path and not _is_verifiable(config):
+    if (same_judge or picks) and baseline and not (config.judge or _is_verifiable(config)):
+        optimised = "The answers were picked by this reward" if picks else "The model was trained on this reward"
         notes.append(
-            "The model was trained on this reward, so a win may only show that it has learnt the reward's faults. "
-            "Read the answers, or judge with another reward."
+            f"{optimised}, so a win may only show that reward's faults. "
+            "Read the answers, or name an independent --judge."
         )
     if moved := [key for key in _SPLITTING if key in given and key in run and run[key] != given[key]]:
         notes.append(f"The model's run had another --{moved[0]}, so these are not the prompts that it held out.")
@@ -93,7 +100,7 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     chose_template = any(run.get(name) is not None for name in _TEMPLATE)
     names_split = any(key in given for key in _SPLITTING)
     return config, Provenance(
-        same_judge, notes, fingerprints, names_baseline, answer_limit, chose_template, names_split
+        same_judge or picks, notes, fingerprints, names_baseline, answer_limit, chose_template, names_split
     )
 
 
@@ -158,7 +165,9 @@ def _default_reward(
         return {name: value for name, value in trained_on.items() if name not in left_out}
     if folder and folder.name != "reward" and saved_run(beside := str(folder.with_name("reward"))):
         return {_MODEL: beside}
-    if "data_path" in given:
+    if given.get("judge") and given.get("best_of", 1) == 1:
+        return {}
+    if "data_path" in given and not given.get("judge"):
         return {_FUNCTIONS: ["math"]}  # as in `grpo`
     raise UserError(
         f"{model} has no reward of its own. Give --reward_function (such as math), --environment or "

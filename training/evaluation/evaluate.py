@@ -3,6 +3,8 @@
 import functools
 import json
 import logging
+import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -17,13 +19,18 @@ from data_utils.tokenization.truncation import PromptTokenizer, TokenizedRows
 from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
 from training.config.files import full_path
 from training.errors import UserError
-from training.evaluation.comparison import SIDES, log_answers, log_summary, summarise
+from training.evaluation.comparison import SIDES, log_answers, log_summary, notes_on_hacking, summarise
 from training.evaluation.defaults import Provenance
+from training.evaluation.independence import Independence, independence
 from training.evaluation.judge import Judge, Judged
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
-from training.evaluation.policy import Policy
+from training.evaluation.policy import Drawn, Policy
 from training.evaluation.rows import Row, all_rows, files_of, held_out_rows
+from training.evaluation.run_record import RunRecord
+from training.evaluation.second_opinion import SecondOpinion
 from training.models.loading import ModelSource
+from training.rewards.mixture import mean_of
+from training.rewards.sample import Sample
 from training.trainer.data.history import History
 from training.trainer.data.lengths import answer_limit, divide
 from training.trainer.data.phase_data import open_corpus, sample_rows
@@ -31,6 +38,7 @@ from training.trainer.data.phase_data import open_corpus, sample_rows
 logger = logging.getLogger(__name__)
 
 _EPISODES_AT_A_TIME = 256
+_EXAMPLES = 4
 
 
 def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
@@ -43,21 +51,30 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     start = config.baseline_model_name_or_path
     baseline = Policy(start, "--baseline_model_name_or_path", config, environment, template) if start else None
     policies = [model, baseline] if baseline else [model]
+    opinion = SecondOpinion(config, judge) if config.judge else None
+    record = RunRecord(config)
     replaced = _replaced_models(provenance, baseline, judge)
     corpus = open_corpus(config.data_settings(), Phase.PPO, config.environment)
     check_output(config, files_of(corpus))
-    names = [each.source.name for each in (model, baseline, judge.model) if each]
+    names = [each.source.name for each in (model, baseline, judge.model, opinion) if each]
     history = History(names, config.data_settings(), corpus)
+    labeller = opinion or judge.model
+    picker = judge.model.source if judge.model and config.best_of > 1 else None
+    standing = independence(labeller.source, model.source, picker, history) if labeller and baseline else None
     config = replace(config, all_rows=True) if _is_all_new(config, provenance, corpus, history) else config
     prompts = _Prompts(config, corpus, history)
     config = prompts.give_to(policies, provenance.answer_limit)
     rows = prompts.rows
     judge.mixture.check_columns(lambda: (row.example.columns for row in rows))
     without_kl = _why_no_kl(model.source, baseline.source, config) if baseline else None
+    log_ratios: list[float] = []
     if environment:
-        answers = _entries([_judged_episodes(policy, rows, judge, config) for policy in policies], len(rows))
+        sides = [_judged_episodes(policy, rows, judge, config) for policy in policies]
     else:
-        answers = _judged_answers(model, baseline, rows, judge, with_kl=bool(baseline) and not without_kl)
+        sides, log_ratios = _judged_answers(model, baseline, rows, judge, config, bool(baseline) and not without_kl)
+    if judge.has_reward and all(answer.reward is None for side in sides for answer in side):
+        raise UserError(f"The reward applies to no answer: every function returned None, as for {sides[0][0].sample}.")
+    answers = _entries(sides, len(rows), log_ratios, opinion(*sides) if opinion else ())
 
     figures = summarise(answers, config.samples_per_prompt, judge.verdicts, config.pass_threshold)
     summary = {"format_version": FORMAT_VERSION, **figures}
@@ -68,10 +85,12 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     notes += [f"There is no KL: {without_kl}."] if without_kl else []
     if baseline and not without_kl and model.chat_format.template.source != baseline.chat_format.template.source:
         notes.append("The models have different prompt formats, and the KL includes that difference.")
-    if config.samples_per_prompt > 1 and "pass@1" not in summary["model"]:
+    if config.samples_per_prompt > 1 and judge.has_reward and "pass@1" not in summary["model"]:
         notes.append("There is no pass@k: the reward is no verdict of 0 or 1. --pass_threshold says what passes.")
-    summary["judge"] = judge.description() | {"trained_on": provenance.trained_on_judge}
-    summary |= {"dropped": dict(+prompts.dropped), "cut": dict(prompts.cut), "notes": notes}
+    summary |= _judges(summary, answers, judge, opinion, provenance, standing)
+    notes += [*(standing.notes if standing else ()), *notes_on_hacking(summary)]
+    summary |= {"best_of": config.best_of, "dropped": dict(+prompts.dropped), "cut": dict(prompts.cut), "notes": notes}
+    summary["examples"] = sorted(random.Random(config.seed).sample(range(len(answers)), min(_EXAMPLES, len(answers))))
     log_answers(answers, config.show_rows)
     log_summary(summary, str(judge))
     if config.output:
@@ -79,7 +98,32 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
             text = json.dumps(summary | {"settings": asdict(config), "answers": answers}, indent=2, ensure_ascii=False)
             file.write(f"{text}\n".encode(errors="backslashreplace"))
         logger.info("Wrote the figures and all the answers to %s", config.output)
+    record.keep(summary, answers, config.judge or str(judge), files_of(corpus))
     return summary
+
+
+def _judges(
+    summary: dict[str, Any],
+    answers: Sequence[dict[str, Any]],
+    reward: Judge,
+    opinion: SecondOpinion | None,
+    provenance: Provenance,
+    standing: Independence | None,
+) -> dict[str, Any]:
+    """Who gave the win rate. If that is --judge, the reward has one of its own."""
+    described = reward.description() | {"trained_on": provenance.trained_on_judge}
+    judge = opinion.description() | {"trained_on": False} if opinion else described
+    if "baseline" not in summary:
+        return {"judge": judge}
+    judge["model_labelled"] = judge["model"] is not None
+    judge["independent"] = not judge["trained_on"] and (standing is None or standing.independent)
+    if standing:
+        judge["trained_on"] |= standing.trained_on
+        judge["shared_prompts"] = standing.shared_prompts
+    if not opinion:
+        return {"judge": judge}
+    judge["order_agreement"] = mean_of(entry["judge"].get("orders_agree") for entry in answers)
+    return {"judge": judge, "own_reward": described | summary["own_reward"] if reward.has_reward else None}
 
 
 def _is_all_new(config: EvalConfig, provenance: Provenance, corpus: Corpus, history: History) -> bool:
@@ -92,39 +136,59 @@ def _is_all_new(config: EvalConfig, provenance: Provenance, corpus: Corpus, hist
 
 
 def _judged_answers(
-    model: Policy, baseline: Policy | None, rows: Sequence[Row], judge: Judge, with_kl: bool
-) -> list[dict[str, Any]]:
-    """The judge comes last, so that its model need not share the device."""
-    theirs = []
-    with model.loaded():
-        ours = model.answer(rows)
-        own = model.log_probs(ours) if with_kl else []
+    model: Policy, baseline: Policy | None, rows: Sequence[Row], judge: Judge, config: EvalConfig, with_kl: bool
+) -> tuple[list[list[Judged]], list[float]]:
+    """Each side's, and the log-ratios. The reward comes last, so that its model need not share the device."""
+    count = config.best_of
+    draws = list(range(1, count + 1)) if count > 1 else [0]
+    is_same = bool(baseline and baseline.answers_like(model))
     log_ratios: list[float] = []
-    if baseline:
+    theirs: list[Drawn] = []
+    if is_same and count > 1:  # then one pass over each prompt serves both sides
+        with model.loaded():
+            ours = model.answer(rows, draws=[0, *draws])
+        theirs = ours[:: count + 1]
+        del ours[:: count + 1]
+    else:
+        with model.loaded():
+            ours = model.answer(rows, draws=draws)
+    if baseline and not theirs:
         with baseline.loaded():
             theirs = baseline.answer(rows)
             if with_kl:
-                log_ratios = [first - second for first, second in zip(own, baseline.log_probs(ours), strict=True)]
-    judged = judge(ours + theirs)
-    return _entries([judged[: len(ours)], judged[len(ours) :]] if baseline else [judged], len(rows), log_ratios)
+                under_baseline = [each.log_prob for each in theirs] if is_same else baseline.log_probs(_samples(ours))
+                log_ratios = [each.log_prob - other for each, other in zip(ours, under_baseline, strict=True)]
+    judged = judge(_samples(ours + theirs))
+    picked = [max(judged[start : start + count], key=_reward_or_least) for start in range(0, len(ours), count)]
+    return [picked, judged[len(ours) :]] if baseline else [picked], log_ratios
+
+
+def _samples(drawn: Sequence[Drawn]) -> list[Sample]:
+    return [each.sample for each in drawn]
+
+
+def _reward_or_least(answer: Judged) -> float:
+    return -math.inf if answer.reward is None else answer.reward
 
 
 def _judged_episodes(policy: Policy, rows: Sequence[Row], judge: Judge, config: EvalConfig) -> list[Judged]:
     """Some at a time, since an environment's instance and its thread live until the episode has been judged."""
     size = max(1, max(_EPISODES_AT_A_TIME, config.per_device_eval_batch_size) // config.samples_per_prompt)
     with policy.loaded():
-        parts = (judge(policy.answer(rows, slice(start, start + size))) for start in range(0, len(rows), size))
+        drawn = (policy.answer(rows, slice(start, start + size)) for start in range(0, len(rows), size))
+        parts = map(judge, map(_samples, drawn))
         return [each._replace(sample=each.sample._replace(instance=None)) for part in parts for each in part]
 
 
-def _entries(sides: Sequence[Sequence[Judged]], prompts: int, log_ratios: Sequence[float] = ()) -> list[dict[str, Any]]:
-    """One for each sample of each prompt, with the answer of each side."""
-    if all(answer.reward is None for side in sides for answer in side):
-        raise UserError(f"The reward applies to no answer: every function returned None, as for {sides[0][0].sample}.")
+def _entries(
+    sides: Sequence[Sequence[Judged]], prompts: int, log_ratios: Sequence[float], verdicts: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """One for each sample of each prompt, with the answer of each side and the verdict of --judge."""
     entries = []
     for at, answers in enumerate(zip(*sides, strict=True)):
         entry: dict[str, Any] = {"row": at * prompts // len(sides[0]), "prompt": answers[0].sample.observed.prompt}
         entry |= zip(SIDES, map(_described, answers), strict=False)
+        entry |= {"judge": verdicts[at]} if verdicts else {}
         entries.append(entry | ({"log_ratio": log_ratios[at] if log_ratios else None} if len(sides) > 1 else {}))
     return entries
 
@@ -180,6 +244,12 @@ class _Prompts:
             self.dropped[BAD_ROW] += len(read) - len(rows)
             if not read:
                 raise UserError("The data is empty. Check --data_path.")
+            if known := config.judge and history.record(config.judge):
+                new = [row for row in rows if not known.has(row.example.subject)]
+                if rows and not new:
+                    raise UserError(f"{config.judge} was trained on all these prompts. Give --data_path others.")
+                self.dropped["the judge was trained on it"] += len(rows) - len(new)
+                rows = new
             logger.info("%d rows, all of which may be judged", len(rows))
         else:
             split = history.split_of(0) or SplitPlan(Phase.PPO.sole_split, by_use=True)
@@ -243,6 +313,8 @@ def _why_no_kl(model: ModelSource, baseline: ModelSource, config: EvalConfig) ->
         return "the models have different vocabularies"
     if config.environment:
         return "it is not taken of episodes with tools"
+    if config.best_of > 1:
+        return "the best of several answers is no sample of a model's distribution"
     if config.top_p < 1:
         return "answers under --top_p are no sample of a model's whole distribution"
     return None if config.temperature else "greedy answers are no sample of a model's distribution"

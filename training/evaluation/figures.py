@@ -32,6 +32,8 @@ class Scale(NamedTuple):
             return next((value for value in values if value is not None), math.inf)
 
         scored = [answer for answer in answers if answer["reward"] is not None]
+        if not scored:
+            return cls(None, None)
         rewards = {answer["reward"] for answer in scored}
         bounds = min(0, *rewards), max(1, *rewards)
         is_bounded = MODEL not in scored[0]["reward_parts"] and (bounds == (0, 1) or len(rewards) <= 2)

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,7 @@ from training.errors import UserError
 from training.evaluation.judge import hardware
 from training.evaluation.rows import Row
 from training.models.loading import ModelSource
+from training.models.passes import passes_alone
 from training.models.saving import stop_ids
 from training.rewards.sample import Sample
 from training.rollout.decoder import Decoder
@@ -22,6 +24,11 @@ from training.rollout.protocol import NOT_FINITE, Sampling
 from training.rollout.requests import group_requests, sample_of
 
 logger = logging.getLogger(__name__)
+
+
+class Drawn(NamedTuple):
+    sample: Sample
+    log_prob: float  # of the whole answer, as it was sampled
 
 
 class Policy:
@@ -64,14 +71,26 @@ class Policy:
             del self._model
             gc.collect()
 
-    def answer(self, rows: Sequence[Row], part: slice = slice(None)) -> list[Sample]:
-        """The samples of each row in turn. All models get the same random draws, so that one ties with itself."""
+    def answers_like(self, other: "Policy") -> bool:
+        """Whether the two have the same weights and prompts."""
+        return (
+            self.source.fingerprint() == other.source.fingerprint()
+            and self.chat_format.fingerprint == other.chat_format.fingerprint
+            and all(map(torch.equal, self._prompts, other._prompts))
+        )
+
+    def answer(self, rows: Sequence[Row], part: slice = slice(None), draws: Sequence[int] = (0,)) -> list[Drawn]:
+        """By row, then by sample, then by draw. All models get the same random numbers, so that one ties with itself.
+
+        Draw 0 is a model's plain answer, and the others are candidates for --best_of.
+        """
         config = self._config
         asked = []
         for at in range(len(rows))[part]:
             row = rows[at].sample()._asdict() | {"prompt": self._prompts[at]}
             # A prompt's first answer is the same however many follow it.
-            seeds = [(config.seed, at + each * len(rows)) for each in range(config.samples_per_prompt)]
+            first = [(config.seed, at + each * len(rows)) for each in range(config.samples_per_prompt)]
+            seeds = [(*seed, draw) if draw else seed for seed in first for draw in draws]
             asked += [(row, request) for request in group_requests(row, seeds, self._sessions)]
         requests = [request for _, request in asked]
         logger.info("  sampling %d answers from %s", len(requests), self.source.name)
@@ -84,23 +103,26 @@ class Policy:
             if str(error) != NOT_FINITE:
                 raise
             raise UserError(f"The outputs of {self.source.name} are not finite. Try --dtype fp32.") from None
-        return [
-            sample_of(row, request, completion.tokens.tolist(), self.chat_format, sampling.stop_ids)
-            for (row, request), completion in zip(asked, completions, strict=True)
-        ]
+        drawn = []
+        for (row, request), (tokens, log_probs, *_) in zip(asked, completions, strict=True):
+            assert log_probs is not None
+            sample = sample_of(row, request, tokens.tolist(), self.chat_format, sampling.stop_ids)
+            drawn.append(Drawn(sample, float(log_probs.sum())))
+        return drawn
 
     @torch.no_grad()
     def log_probs(self, answers: Sequence[Sample]) -> list[float]:
         """Of each whole answer after this model's form of its prompt, at the sampling temperature."""
-        size = self._config.per_device_eval_batch_size
         prompts = [prompt for prompt in self._prompts for _ in range(self._config.samples_per_prompt)]
-        sums = list[float]()
-        for start in range(0, len(answers), size):
-            batch = [torch.tensor(each.completion_ids) for each in answers[start : start + size]]
-            rows = [
-                [predicting(torch.cat([prompt, answer]), len(prompt) + torch.arange(len(answer)))]
-                for prompt, answer in zip(prompts[start : start + size], batch, strict=True)
-            ]
-            per_token = self._model(pack(rows), torch.cat(batch), self._config.temperature).log_probs
-            sums += [float(part.sum()) for part in per_token.cpu().split([len(answer) for answer in batch])]
-        return sums
+        ids = [torch.tensor(each.completion_ids) for each in answers]
+        rows = [
+            predicting(torch.cat([prompt, answer]), len(prompt) + torch.arange(len(answer)))
+            for prompt, answer in zip(prompts, ids, strict=True)
+        ]
+        sums = torch.empty(len(rows))
+        size = self._config.per_device_eval_batch_size
+        for taken in passes_alone(range(len(rows)), lambda at: len(rows[at].ids), size, self._model):
+            batch = pack([[rows[at]] for at in taken])
+            per_token = self._model(batch, torch.cat([ids[at] for at in taken]), self._config.temperature).log_probs
+            sums[taken] = torch.stack([part.sum() for part in per_token.cpu().split([len(ids[at]) for at in taken])])
+        return sums.tolist()

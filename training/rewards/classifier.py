@@ -24,11 +24,17 @@ _NO_LIMIT = 10**6  # a tokenizer without a limit names a huge one
 class TextRewardModel:
     """Constructing one loads no weights."""
 
-    def __init__(self, source: ModelSource, label: str | None = None, answer_only: bool = False) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        label: str | None = None,
+        answer_only: bool = False,
+        label_flag: str = "--reward_label",
+    ) -> None:
         source.check_classifier()
         self.source = source
         self._answer_only = answer_only
-        self._label = _label_index(source, label)
+        self._label = _label_index(source, label, label_flag)
         self._tokenizer = copy.deepcopy(source.tokenizer)
         self._tokenizer.truncation_side = "right" if answer_only else "left"  # the answer is what is judged
         self._tokenizer.padding_side = "right"
@@ -50,8 +56,19 @@ class TextRewardModel:
         can_pad = pad is not None and pad == self._model.config.get_text_config().pad_token_id
         self._batch_size = batch_size if can_pad else 1
 
+    def release(self) -> None:
+        """Frees the weights until the next `load`."""
+        del self._model
+
     @torch.no_grad()
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        scores = self._scores(samples)
+        for sample, is_finite in zip(samples, scores.isfinite(), strict=True):
+            if not is_finite:
+                raise RewardError(f"The reward model {self.source.name} gives no finite score to {sample}.")
+        return scores.tolist()
+
+    def _scores(self, samples: Sequence[Sample]) -> Tensor:
         encoded = [self._encode(sample) for sample in samples]
         order = sorted(range(len(samples)), key=lambda row: len(encoded[row]["input_ids"]))
         scores = torch.empty(len(samples))
@@ -63,10 +80,7 @@ class TextRewardModel:
                 scores[rows] = self._score(self._model(**batch.to(self._device)).logits.float()).cpu()
         finally:
             self._model.to(self._home)
-        for sample, is_finite in zip(samples, scores.isfinite(), strict=True):
-            if not is_finite:
-                raise RewardError(f"The reward model {self.source.name} gives no finite score to {sample}.")
-        return scores.tolist()
+        return scores
 
     def _score(self, logits: Tensor) -> Tensor:
         """Among several labels, the log-odds of the good one: a probability would flatten out near 0 and 1."""
@@ -118,7 +132,7 @@ def _unused_positions(source: ModelSource) -> int:
     return 0 if padding is None else padding + 1
 
 
-def _label_index(source: ModelSource, label: str | None) -> int:
+def _label_index(source: ModelSource, label: str | None, flag: str) -> int:
     names = dict(source.config.id2label) if source.score_count > 1 else {0: source.config.id2label[0]}
     if label is None and len(names) == 1:
         return 0
@@ -129,5 +143,5 @@ def _label_index(source: ModelSource, label: str | None) -> int:
         return int(str(label))
     raise UserError(
         f"{source.name} has the labels {listed(names.values())}"
-        + (". Name the good one with --reward_label." if label is None else f", and none is --reward_label {label}.")
+        + (f". Name the good one with {flag}." if label is None else f", and none is {flag} {label}.")
     )

@@ -80,6 +80,8 @@ def check_prepare(config: PrepareConfig) -> None:
 
 def check_eval(config: EvalConfig) -> None:
     _check_model_files(config)
+    if config.judge:
+        locate_model(config.judge, "--judge")
     mixture = RewardMixture(config, has_model=False)  # before the data, as its file may register that
     corpus = corpus_of(config.data_settings(), config.environment)
     if _find_sources(corpus, Phase.PPO):

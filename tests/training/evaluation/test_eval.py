@@ -13,10 +13,15 @@ from scipy import stats
 from troubles import start
 
 from data_utils import create_prompt_dataset
+from data_utils.examples.conversation import Turn
 from data_utils.tokenization.truncation import PromptTokenizer
 from training.cli import main
 from training.evaluation.comparison import side_by_side
 from training.evaluation.figures import distinct_share
+from training.folders.ownership import own_files
+from training.models.loading import ModelSource
+from training.rewards.classifier import TextRewardModel
+from training.rewards.sample import Sample
 
 FUNCTIONS = "def characters(completions, **_): return [len(each) for each in completions]"
 BY_LENGTH = ["--reward_function", "rewards.py:characters"]
@@ -181,6 +186,111 @@ def test_kl_is_the_log_ratio_that_plain_transformers_gives(model_folder, evaluat
     assert found["kl"] == pytest.approx(sum(ratios) / 3, abs=1e-4)
 
 
+def new_prompts(count=12):
+    rows = [{"prompt": f"{word} again"} for word in tiny.WORDS[:count]]
+    return ["--data_path", tiny.write_rows(Path("new.jsonl"), rows), "--all_rows", "--max_answer_seq_len", "6"]
+
+
+def other_reward(rows):
+    data = tiny.write_rows(Path("other.jsonl"), rows)
+    settings = flags(model_name_or_path="output/sft", output_dir="other", max_steps=1, learning_rate=1e-2)
+    assert main(["reward", *settings, "--data_path", data, "--data_split", "0,1,0", "--eval_fraction", "0"]) == 0
+
+
+@pytest.mark.slow
+def test_a_judge_gives_the_win_rate_beside_the_runs_own_reward_and_passes_over_its_own_prompts(moved, evaluate):
+    other_reward([{"prompt": f"{word} again", "chosen": "good", "rejected": "bad"} for word in tiny.WORDS[:4]])
+    arguments = [*new_prompts(), "--baseline_model_name_or_path", tiny.save_tiny_model("gpt2", Path("gpt2"))]
+    found, out = evaluate(*arguments, "--judge", "other")
+    assert (found["prompts"], found["dropped"]) == (8, {"the judge was trained on it": 4})
+    assert (found["judge"]["independent"], found["judge"]["shared_prompts"]) == (True, 0)
+    assert "model-labelled" in out
+    assert out.count("length-controlled win rate") == 2
+    assert found["own_reward"]["trained_on"]
+    own = [row["model"]["reward"] > row["baseline"]["reward"] for row in found["answers"]]
+    assert found["own_reward"]["wins"] == sum(own)
+    assert found["wins"] == sum(row["judge"]["margin"] > 0 for row in found["answers"])
+    plain = TextRewardModel(ModelSource("other", "--judge"))
+    plain.load(torch.float32, torch.device("cpu"), 1)
+    for side in ("model", "baseline"):
+        samples = [Sample((Turn("user", row["prompt"]),), row[side]["text"]) for row in found["answers"]]
+        assert [row["judge"][side] for row in found["answers"]] == pytest.approx(plain(samples), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_judge_from_the_run_or_its_pairs_is_not_independent(moved, evaluate):
+    other_reward(tiny.pairs(57))
+    Path("copy").mkdir()
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Path("output/ppo/critic", name), "copy")
+    shutil.copytree("output/reward", "renamed")
+    for judge in ("output/reward", "renamed", "output/ppo/critic", "copy", "other"):
+        found, out = evaluate(*new_prompts(2), "--judge", judge)
+        assert (found["judge"]["independent"], found["judge"]["trained_on"]) == (False, judge != "other")
+        assert "The judge is not independent" in out
+    assert "trained on 100.0% of the prompts that the run's preferences came from" in out
+    assert 0 < found["judge"]["shared_prompts"] < 0.5
+
+
+def test_a_chat_model_judges_two_models_that_have_no_reward(model_folder, evaluate):
+    models = flags(model_name_or_path=model_folder("gpt2"), baseline_model_name_or_path=model_folder("opt"))
+    found, out = evaluate(*models, *new_prompts(4), "--judge", model_folder("qwen2"))
+    assert (found["judge"]["kind"], found["judge"]["independent"], found["own_reward"]) == ("chat model", True, None)
+    assert found["judge"]["order_agreement"] == sum(row["judge"]["orders_agree"] for row in found["answers"]) / 4
+    assert "both orders" in out
+
+
+def test_best_of_n_picks_by_the_reward_among_draws_that_the_baseline_does_not_share(model_folder, evaluate):
+    Path("rewards.py").write_text(
+        "import json\ndef characters(completions):\n"
+        "    open('seen.json', 'w').write(json.dumps(completions))\n    return list(map(len, completions))"
+    )
+    arguments = [model_folder("qwen2"), *new_prompts(), *BY_LENGTH]
+    plain, _ = evaluate(*arguments)
+    found, _ = evaluate(*arguments, "--best_of", "3")
+    seen = json.loads(Path("seen.json").read_text())
+    assert len(set(seen)) == len(seen) == 4 * 12
+    for at, row in enumerate(found["answers"]):
+        assert row["model"]["text"] == max(seen[3 * at : 3 * at + 3], key=len)
+        assert row["baseline"]["text"] == plain["answers"][at]["model"]["text"]
+    assert found["win_rate"] > found["length_controlled_win_rate"] == 0.5
+    assert (found["kl"], found["judge"]["independent"]) == (None, False)
+
+
+@pytest.mark.slow
+def test_the_report_shows_each_judge_until_the_model_is_replaced(moved, evaluate, model_folder):
+    judge = model_folder("opt", True)
+    data = new_prompts()
+    Path("new.jsonl").chmod(0o600)
+    for _ in range(2):
+        found, _ = evaluate(*data, "--judge", judge)
+    evaluate("output/sft", "--best_of", "2", "--max_answer_seq_len", "4")
+    evaluate()
+    record = Path("output/ppo/comparisons.json")
+    assert len(json.loads(record.read_text())["comparisons"]) == 2
+    assert record.name in own_files(record.parent)
+    for path in (record, Path("output/report.html"), Path("output/ppo/report.html")):
+        assert not path.stat().st_mode & 0o077
+    page = Path("output/report.html").read_text()
+    assert "SFT, best of 2 against" in page
+    assert " to ".join(f"{end:.1%}" for end in found["length_controlled_win_rate_interval"]) in page
+    assert all(found["answers"][at]["prompt"] in page for at in found["examples"])
+    assert f"Judged by {judge}" in page
+    shutil.copy("output/sft/model.safetensors", "output/ppo/actor")
+    assert main(["report", "output"]) == 0
+    assert f"Judged by {judge}" not in Path("output/report.html").read_text()
+
+
+def test_a_folder_that_cannot_take_the_record_is_no_error(moved, evaluate):
+    record = Path("output/ppo/comparisons.json")
+    record.write_text("mine")
+    assert "does not show this comparison" in evaluate(*new_prompts(2))[1]
+    assert record.read_text() == "mine"
+    record.unlink()
+    with mock.patch("training.folders.files.write_atomically", side_effect=PermissionError):
+        assert "does not show this comparison" in evaluate(*new_prompts(2))[1]
+
+
 def test_distinct_n_grams_and_columns_of_wide_characters():
     assert distinct_share(["A cat, a cat", "a dog"], 2) == 3 / 4
     assert distinct_share(["好好好"], 1) == 1 / 3
@@ -203,6 +313,11 @@ def test_distinct_n_grams_and_columns_of_wide_characters():
         ("nobody/model", "has no reward of its own"),
         ("--alone --baseline_model_name_or_path output/sft", "no effect with --alone"),
         ("--temperature 0 --samples_per_prompt 2", "no effect at --temperature 0"),
+        ("--judge ./nowhere", "give --judge a Hub name"),
+        ("--judge output/reward --alone", "there is no baseline"),
+        ("--judge output/reward --judge_label kind", "none is --judge_label kind"),
+        ("--judge output/sft --judge_label kind", "no classifier"),
+        ("--best_of 2 --temperature 0", "no effect at --temperature 0"),
         ("--reward_function math", 'needs a column "answer"'),
     ],
 )

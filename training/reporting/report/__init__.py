@@ -13,11 +13,11 @@ from markupsafe import Markup
 
 from data_utils.common.output_files import write_atomically
 from training.errors import UserError
-from training.folders.layout import NEW_RUN, QUOTING, REPORT, STAGES
+from training.folders.layout import NEW_RUN, QUOTING, REPORT
 from training.folders.ownership import is_a_report
 from training.folders.swap import is_under_way
 from training.reporting.report import curves, experts, findings
-from training.reporting.report.records import read_run
+from training.reporting.report.records import TITLES, read_run
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -41,7 +41,7 @@ def write_report(run: Path, output: Path | None = None) -> Path:
 
 def _quoting_files(run: Path) -> list[Path]:
     """Where the page's text of the data may come from."""
-    folders = [run / aside / stage for aside in ("", NEW_RUN) for stage in ("", *STAGES)]
+    folders = [run / aside / stage for aside in ("", NEW_RUN) for stage in ("", *TITLES)]
     return [folder / aside / name for folder in folders for aside in ("", NEW_RUN) for name in QUOTING]
 
 

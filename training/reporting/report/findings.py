@@ -16,6 +16,7 @@ _HEADLINES = {
 }
 _NO_FIGURE = "\u2013"
 _SHOWN_AT_EACH_END = 600
+_SHOWN_OF_A_NAME = 30
 # Controls, lone surrogates, and the marks that turn the direction of what follows them.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
@@ -48,7 +49,32 @@ def headlines(run: Run) -> list[Headline]:
         after = percent(rule["ppo_pass_rate"])
         notes = [f"SFT against PPO, on {rule['prompts']:,} unseen prompts"]
         found.append(Headline("The example's rule", "pass rate", before, after, notes))
+    for stage in run.stages:
+        found += [_win_rate(stage, each) for each in stage.comparisons if each["independent"]]
     return found
+
+
+def _win_rate(stage: Stage, comparison: Record) -> Headline:
+    interval = " to ".join(map(percent, comparison["length_controlled_win_rate_interval"]))
+    notes = [f"95% interval {interval}", f"judged by {by_its_ends(comparison['judge'], _SHOWN_OF_A_NAME)}"]
+    rate = percent(comparison["length_controlled_win_rate"])
+    return Headline(contender(stage, comparison), "length-controlled win rate", None, rate, notes)
+
+
+def contender(stage: Stage, comparison: Record) -> str:
+    """The model whose win rate it is."""
+    name = stage.title if comparison["model"] in (".", "actor") else f"{stage.title} ({comparison['model']})"
+    return name + f", best of {comparison['best_of']}" * (comparison["best_of"] > 1)
+
+
+def about_verdicts(comparison: Record) -> list[str]:
+    """What a reader must know to weigh them."""
+    about = [f"{comparison['prompts']:,} prompts", "independent" if comparison["independent"] else "not independent"]
+    if comparison["model_labelled"]:
+        about.append("model-labelled")
+    if comparison["order_agreement"] is not None:
+        about.append(f"both orders agree in {percent(comparison['order_agreement'])}")
+    return about
 
 
 def _headline(stage: Stage) -> Headline:

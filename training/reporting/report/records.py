@@ -11,12 +11,13 @@ import numpy as np
 
 from training.errors import UserError, other_format
 from training.folders import layout
-from training.folders.files import FORMAT_VERSION, read_record
+from training.folders.files import FORMAT_VERSION, read_record, start_of
+from training.folders.fingerprints import weights_fingerprint
 from training.folders.ownership import is_a_runs_config
 from training.folders.swap import finish_swaps, is_under_way
 
 Record = dict[str, Any]
-_TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "kto": "KTO", "ppo": "PPO", "grpo": "GRPO"}
+TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "kto": "KTO", "ppo": "PPO", "grpo": "GRPO"}
 _TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
 
@@ -43,7 +44,27 @@ _DATA = {
     "sources": [{"name": str, "rows_read": int, "train": int, "eval": int}],
     "dedup?": _DEDUP,
 }
+_WIN_RATES = {
+    "win_rate": _NUMBER,
+    "win_rate_interval": [_NUMBER],
+    "length_controlled_win_rate": _NUMBER,
+    "length_controlled_win_rate_interval": [_NUMBER],
+}
+_COMPARISON = {
+    **dict.fromkeys(("model", "fingerprint", "baseline", "judge"), str),
+    **_WIN_RATES,
+    "data": [str],
+    "best_of": int,
+    "prompts": int,
+    "independent": bool,
+    "model_labelled": bool,
+    "order_agreement": _NUMBER,
+    "own_reward?": _WIN_RATES,
+    "notes": [str],
+    "examples": [{"prompt": str, "before": str, "after": str}],
+}
 _SHAPES: dict[str, Any] = {
+    "comparisons.json": {"comparisons": [_COMPARISON]},
     "data.json": {"stage": str, "steps": int, **_DATA},
     "summary.json": {
         "stage": str,
@@ -120,11 +141,12 @@ class Stage:
         self.samples = list(_log(folder / layout.SAMPLES))
         self.warnings = list(_log(folder / layout.WARNINGS))
         self.audit = _record(folder / layout.AUDIT)
+        self.comparisons = read_comparisons(folder) if summary else []
         told = (name for name, keys in _TELLING_METRICS.items() if any(key in self.series for key in keys))
-        guess = folder_name if folder_name in _TITLES else next(told, "sft")
+        guess = folder_name if folder_name in TITLES else next(told, "sft")
         command: str = summary.get("stage") or data.get("stage") or guess
         self.name = "ppo" if command == "grpo" else command  # the same loop leaves the same records
-        self.title = _TITLES.get(command, command)
+        self.title = TITLES.get(command, command)
 
 
 @dataclass(frozen=True)
@@ -146,7 +168,7 @@ def read_run(home: Path) -> Run:
     if summary.get("stage") != "train" and (stage := _stage(folder, home.name)):
         return Run(name, [stage], {}, bool(stage.summary), folder != home)
     kept = (read_record(folder / layout.IDENTITY) or {}).get("kept", ()) if folder != home else ()
-    places = {each: (home if each in kept else folder) / each for each in _TITLES}
+    places = {each: (home if each in kept else folder) / each for each in TITLES}
     stages = [stage for each, place in places.items() if (stage := _stage(_newest(place), each))]
     has_begun = is_a_runs_config(folder / layout.RUN_CONFIG)
     if not (stages or summary or has_begun):
@@ -157,13 +179,25 @@ def read_run(home: Path) -> Run:
     return Run(name, stages, summary, is_finished and not replaces_a_stage, folder != home or replaces_a_stage)
 
 
+def read_comparisons(folder: Path) -> list[Record]:
+    """Those that `eval` has kept of the models that are in the folder now."""
+    path = folder / layout.COMPARISONS
+    if b'"comparisons"' not in (start_of(path) or b"")[:64]:
+        return []  # it may also be a user's own file, or quote data that is private to someone else
+    kept = _record(path)["comparisons"]
+    places = {each["model"] for each in kept if each["model"] == "." or layout.is_plain_name(each["model"])}
+    now = {place: weights_fingerprint(folder / place) for place in places}
+    return [each for each in kept if each["fingerprint"] == now.get(each["model"])]
+
+
 def _newest(folder: Path) -> Path:
     finish_swaps(folder)
     return folder / layout.NEW_RUN if is_under_way(folder) else folder
 
 
 def _stage(folder: Path, folder_name: str) -> Stage | None:
-    return Stage(folder, folder_name) if any((folder / name).is_file() for name in _SHAPES) else None
+    names = _SHAPES.keys() - {layout.COMPARISONS}
+    return Stage(folder, folder_name) if any((folder / name).is_file() for name in names) else None
 
 
 def _windows(path: Path) -> Iterator[Record]:
