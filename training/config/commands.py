@@ -163,6 +163,9 @@ class TrainConfig(PPOSettings, LabelSettings, SupervisedSettings):
     )
     actor_zero_stage: int | None = setting(None, "the actor's (default: --zero_stage)", at_least=0, at_most=3)
     critic_zero_stage: int | None = setting(None, "the critic's (default: --zero_stage)", at_least=0, at_most=3)
+    allow_weak_reward_model: bool = setting(
+        False, "go on to PPO even if the reward model is no better than chance or length", needs="reward_model_weight"
+    )
 
 
 @dataclass(kw_only=True)

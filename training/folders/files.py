@@ -11,6 +11,7 @@ from typing import Any
 from data_utils.common.output_files import write_atomically
 from data_utils.errors import printable
 from training.errors import UserError, other_format
+from training.folders.layout import KEPT_ANSWERS
 
 FORMAT_VERSION = 1
 
@@ -60,10 +61,10 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 
 def duplicate_model(source: Path, names: Iterable[str], target: Path) -> None:
-    """Weights are hard links where the file system has those. The small files, which people edit, are copies."""
+    """Weights and answers are hard links where the disk has those. The files that people edit are copies."""
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", KEPT_ANSWERS)):
             with suppress(OSError):
                 os.link(source / name, target / name)
                 continue

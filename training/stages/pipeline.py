@@ -15,7 +15,7 @@ from data_utils.common.allocator import release_freed_memory
 from data_utils.phases.splits import Phase
 from training.checkpoint.identity import Batches, Identity, differences, identity_of, with_earlier_values
 from training.checkpoint.shared_folder import check_shared
-from training.config.commands import PPOConfig, TrainConfig, stage_configs
+from training.config.commands import PPOConfig, RewardConfig, TrainConfig, stage_configs
 from training.config.data import is_example
 from training.config.run import RunSettings
 from training.engine.precision import DTYPE_NAMES, agree_on_dtype
@@ -30,6 +30,7 @@ from training.stages import supervised
 from training.stages.ppo import run_ppo
 from training.stages.preflight import Preflight
 from training.stages.reward import run_reward
+from training.stages.reward_gate import RewardGate
 from training.stages.sft import run_sft
 from training.trainer.rl.setup import batch_products
 from training.trainer.stage_run import on_main_saving, take_place
@@ -89,7 +90,8 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
             stack.enter_context(old_stage.locked())
         stack.enter_context(folder.running(identity, start.is_resumed))
         check_shared(folder.path, ranks)
-        summary = _run_stages(stages, batches.replicas, ranks)
+        gate = RewardGate(folder, ranks, dtype, next(iter(batches.sizes.values())), config.allow_weak_reward_model)
+        summary = _run_stages(stages, batches.replicas, ranks, gate)
         on_main_saving(folder, ranks, lambda: folder.finish(summary))
         take_place(folder, ranks)
     if replaced:
@@ -104,19 +106,27 @@ def _first_precision(config: TrainConfig) -> str:
     return first["settings"]["dtype"] if first else config.dtype
 
 
-def _run_stages(stages: Stages, replicas: int, ranks: Ranks) -> dict[str, Any]:
+def _run_stages(stages: Stages, replicas: int, ranks: Ranks, gate: RewardGate) -> dict[str, Any]:
     summary: dict[str, Any] = {"stage": "train"}
+    ppo = stages[Phase.PPO]
+    assert isinstance(ppo, PPOConfig)
+    ppo_has_begun = ppo.resume and ranks.on_main(lambda: RunFolder(ppo).identity() is not None)
     for phase, config in stages.items():
         logger.info("\nStage %d of %d", phase, len(stages))
         summary[phase.label] = _TRAINERS[phase](config, replicas)
-        gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
-        release_freed_memory()  # or the next stage's estimate would count it
-    ppo = stages[Phase.PPO]
-    assert isinstance(ppo, PPOConfig)
+        _free_memory()
+        if isinstance(config, RewardConfig) and ppo.has_reward_model and not ppo_has_begun:
+            gate.check(config, summary[phase.label])
+            _free_memory()
     if is_example(ppo.data_path) and ranks.is_main:
         answer_limit = summary["ppo"]["data"].get("max_answer_length", ppo.max_answer_seq_len)
         summary["rule"] = judge_example(ppo.changed(max_answer_seq_len=answer_limit), ranks)
     return summary
+
+
+def _free_memory() -> None:
+    gc.collect()  # an engine is full of reference cycles, and holds a model's worth of memory
+    release_freed_memory()  # or the next stage's estimate would count it
 
 
 class _Start(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.rendezvous import all_ranks_or_none
+from training.evaluation.beyond_length import WEAK, audit_of, doubt
 from training.trainer.rl.changed_reward import check_finished, follow_mended_reward
 from training.trainer.rl.held_out import ActorSavers, HeldOut, default_interval
 from training.trainer.rl.learner import PPOLearner
@@ -36,6 +37,8 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
     actor = (maker.actor, models.actor, models.actor_format)
     actors = ActorSavers(partial(run.save, *actor), partial(run.save_start, *actor))
     with run.running({"actor": maker.actor, **({"critic": critic} if critic else {})}):
+        if batch_replicas is None and not run.checkpoints.resumed:  # `train` has made its own check
+            _warn_of_weak_reward(setup)
         is_guarded = _is_guarded(setup)
         interval = config.eval_interval
         if interval is None:
@@ -61,6 +64,14 @@ def run_ppo(config: PPOConfig, batch_replicas: int | None = None) -> dict[str, A
             run.save(*actor, "actor_ema", average.of)
         run.finish(summary)
     return summary
+
+
+def _warn_of_weak_reward(setup: PPOSetup) -> None:
+    config = setup.config
+    name = config.reward_model_name_or_path or config.critic_model_name_or_path
+    audit = setup.run.ranks.on_main(lambda: audit_of(name)) if name and config.has_reward_model else {}
+    if audit and (message := doubt(audit)):
+        setup.run.warn(WEAK, f"{message} A rise in its score may mean nothing.")
 
 
 def _is_guarded(setup: PPOSetup) -> bool:

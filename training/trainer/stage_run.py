@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -359,13 +360,14 @@ def on_main_saving(folder: RunFolder, ranks: Ranks, write: Callable[[], Any]) ->
 
 def take_place(folder: RunFolder, ranks: Ranks) -> None:
     """A finished run replaces the old one, if it has worked aside, and gets its report."""
-
-    def leave_report() -> None:
-        try:
-            logger.info("  report: %s", write_report(folder.path))
-        except UserError as error:  # the models are saved by now, so this is not the run's failure
-            logger.warning("No report was written: %s", error)
-
     ranks.on_main(folder.take_place)
     folder.is_aside = False
-    ranks.on_main(leave_report)
+    ranks.on_main(lambda: leave_report(folder.path))
+
+
+def leave_report(run: Path) -> None:
+    """The models are saved by now, so a report that cannot be written is not the run's failure."""
+    try:
+        logger.info("  report: %s", write_report(run))
+    except UserError as error:
+        logger.warning("No report was written: %s", error)
