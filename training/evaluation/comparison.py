@@ -66,12 +66,14 @@ def _win_rates(margins: Sequence[float | None], ours: Sequence[float], theirs: S
     return rates | {"wins": outcomes.count(1), "ties": outcomes.count(0.5), "losses": outcomes.count(0)}
 
 
-def notes_on_hacking(summary: dict[str, Any]) -> list[str]:
-    """If the reward sees a gain, and clearly more of one than the judge does."""
+def notes_on_verdicts(summary: dict[str, Any]) -> Iterator[str]:
+    """Of a judge that goes by place, and of a reward that sees clearly more of a gain than the judge does."""
+    agreement = summary["judge"].get("order_agreement")
     own = (summary.get("own_reward") or {}).get("win_rate_interval")
-    if not own or own[0] <= max(0.5, summary["win_rate_interval"][1]):
-        return []
-    return ["The run's own reward sees more wins than the judge does, which is the sign of reward hacking."]
+    if agreement is not None and agreement < 0.5:
+        yield "The judge mostly picks an answer by its place. That cancels, but leaves weak verdicts. Take another."
+    elif own and own[0] > max(0.5, summary["win_rate_interval"][1]):
+        yield "The run's own reward sees more wins than the judge does, which is the sign of reward hacking."
 
 
 def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:

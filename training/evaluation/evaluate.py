@@ -19,7 +19,7 @@ from data_utils.tokenization.truncation import PromptTokenizer, TokenizedRows
 from training.config.evaluation import DEFAULT_EVAL_PROMPTS, EvalConfig
 from training.config.files import full_path
 from training.errors import UserError
-from training.evaluation.comparison import SIDES, log_answers, log_summary, notes_on_hacking, summarise
+from training.evaluation.comparison import SIDES, log_answers, log_summary, notes_on_verdicts, summarise
 from training.evaluation.defaults import Provenance
 from training.evaluation.independence import Independence, independence
 from training.evaluation.judge import Judge, Judged
@@ -88,7 +88,7 @@ def run_eval(config: EvalConfig, provenance: Provenance) -> dict[str, Any]:
     if config.samples_per_prompt > 1 and judge.has_reward and "pass@1" not in summary["model"]:
         notes.append("There is no pass@k: the reward is no verdict of 0 or 1. --pass_threshold says what passes.")
     summary |= _judges(summary, answers, judge, opinion, provenance, standing)
-    notes += [*(standing.notes if standing else ()), *notes_on_hacking(summary)]
+    notes += [*(standing.notes if standing else ()), *notes_on_verdicts(summary)]
     summary |= {"best_of": config.best_of, "dropped": dict(+prompts.dropped), "cut": dict(prompts.cut), "notes": notes}
     summary["examples"] = sorted(random.Random(config.seed).sample(range(len(answers)), min(_EXAMPLES, len(answers))))
     log_answers(answers, config.show_rows)

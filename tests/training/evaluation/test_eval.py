@@ -16,7 +16,7 @@ from data_utils import create_prompt_dataset
 from data_utils.examples.conversation import Turn
 from data_utils.tokenization.truncation import PromptTokenizer
 from training.cli import main
-from training.evaluation.comparison import side_by_side
+from training.evaluation.comparison import notes_on_verdicts, side_by_side
 from training.evaluation.figures import distinct_share
 from training.folders.ownership import own_files
 from training.models.loading import ModelSource
@@ -289,6 +289,15 @@ def test_a_folder_that_cannot_take_the_record_is_no_error(moved, evaluate):
     record.unlink()
     with mock.patch("training.folders.files.write_atomically", side_effect=PermissionError):
         assert "does not show this comparison" in evaluate(*new_prompts(2))[1]
+
+
+@pytest.mark.parametrize(
+    ("own", "agreement", "note"), [([0.7, 0.8], None, "hacking"), ([0.55, 0.7], 0.9, ""), ([0.7, 0.8], 0.2, "place")]
+)
+def test_a_gap_between_the_reward_and_a_sound_judge_is_named(own, agreement, note):
+    summary = {"win_rate_interval": [0.45, 0.6], "own_reward": {"win_rate_interval": own}}
+    notes = notes_on_verdicts(summary | {"judge": {"order_agreement": agreement}})
+    assert [note in each for each in notes] == [True] * bool(note)
 
 
 def test_distinct_n_grams_and_columns_of_wide_characters():
