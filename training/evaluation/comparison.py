@@ -126,7 +126,7 @@ def _column(figures: dict[str, Any]) -> dict[str, str]:
         "mean reward": _with_interval(figures, "reward"),
         **{f"  {name}": _number(mean) for name, mean in parts.items() if len(parts) > 1},
         **{name: _with_interval(figures, name, ".1%") for name in passes},
-        **({"without a reward": f"{figures['unscored']:,} answers"} if figures["unscored"] else {}),
+        **({"without a reward": f"{figures['unscored']:,} answers"} if figures["unscored"] and parts else {}),
         **({"tool calls per answer": calls.format_map(figures)} if "tools/call_frequency" in figures else {}),
         "tokens per answer": f"{figures['answer_length']:.1f}",
         "stop rate": f"{figures['eos_rate']:.1%}",

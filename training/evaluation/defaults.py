@@ -15,6 +15,7 @@ from training.config.rewards import FunctionName, RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
 from training.folders.adapters import holds_model
+from training.folders.layout import BEST, LAST
 from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, is_trusted, saved_run
 from training.folders.swap import finish_swaps
 
@@ -92,8 +93,8 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
         )
     if moved := [key for key in _SPLITTING if key in given and key in run and run[key] != given[key]]:
         notes.append(f"The model's run had another --{moved[0]}, so these are not the prompts that it held out.")
-    if Path(model).name == "actor_best" and not config.all_rows:
-        notes.append("actor_best was picked by its reward on held-out prompts, so its lead on them is overstated.")
+    if saved and not config.all_rows and _was_picked(Path(model).name, saved):
+        notes.append(f"{Path(model).name} was picked on held-out prompts, so its lead on them is overstated.")
     fingerprints = _fingerprints(saved) if saved else {}
     answer_limit = saved.data().get("max_answer_length") if saved else None
     names_baseline = "baseline_model_name_or_path" in given
@@ -102,6 +103,11 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     return config, Provenance(
         same_judge or picks, notes, fingerprints, names_baseline, answer_limit, chose_template, names_split
     )
+
+
+def _was_picked(name: str, run: SavedRun) -> bool:
+    """`actor` was, if it is not the last step's."""
+    return name == BEST or (name == "actor" and holds_model(run.folder / LAST))
 
 
 def _is_verifiable(config: EvalConfig) -> bool:
