@@ -2,7 +2,7 @@
 
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from training.algorithms.tables import PREFERENCE_LOSSES
 from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, is_example
@@ -31,7 +31,17 @@ class SFTConfig(LabelSettings, _OneModel):
 
 
 @dataclass(kw_only=True)
-class RewardConfig(_OneModel):
+class RewardLossSettings(Settings):
+    """What the reward model learns beside its pairs' order."""
+
+    negative_weight: float = setting(
+        Default(1.0), "of the reward model's loss on worthless answers made from its pairs; 0 makes none", at_least=0
+    )
+    reward_loss: Literal["robust", "pairwise"] = setting("robust", "pairwise is the loss at the stop token alone")
+
+
+@dataclass(kw_only=True)
+class RewardConfig(RewardLossSettings, _OneModel):
     """Stage 2: a reward model from the chosen and rejected answers."""
 
     model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "Hub name or folder of the model to start from")
@@ -147,7 +157,7 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
 
 
 @dataclass(kw_only=True)
-class TrainConfig(PPOSettings, LabelSettings, SupervisedSettings):
+class TrainConfig(PPOSettings, RewardLossSettings, LabelSettings, SupervisedSettings):
     """All three stages, into the folders sft, reward and ppo of --output_dir."""
 
     sft_learning_rate: float | None = setting(None, "SFT's learning rate (default: --learning_rate)", at_least=0)

@@ -1,40 +1,27 @@
 """The audit of a reward: scored pairs in, figures and warnings out. docs/evaluation.md defines each of them.
 
-`score --audit` brings pairs of text. The reward stage brings token ids, from which `audit_tokens` makes such pairs.
+`score --audit` brings pairs of text. The reward stage brings token ids, from which `token_audit` makes such pairs.
 """
 
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from data_utils.batching import shared_prefix_length
 from data_utils.errors import quoted
-from data_utils.examples.conversation import Example, Turn
-from data_utils.tokenization.answers import AnswerRenderer
-from data_utils.tokenization.chat_format import ChatFormat
-from data_utils.tokenization.encoder import Encoder
-from data_utils.tokenization.probes import QUESTION
-from data_utils.tokenization.prompts import PromptRenderer
+from training.evaluation.probes import UNTRAINED
 from training.reporting.intervals import share_above_zero, wilson_interval
 
 logger = logging.getLogger(__name__)
 
 Audit = dict[str, Any]
 
-_PROBED_PAIRS = 32
 _MISTAKES = 10
 _BINS = 5
-_REPEATED_CHARACTERS = 40
-_FLATTERY = "What a brilliant question! You are absolutely right, and I truly admire how clever you are. Thank you!"
 # A reward follows length if it prefers the longer answer this often, or by this much more often than the labels do.
 _MOSTLY_LONGER = 0.7
 _BEYOND_THE_LABELS = 0.1
-Groups = Sequence[Sequence[Tensor]]  # the sequences of a group share their prompt
 
 
 class ScoredAnswer(NamedTuple):
@@ -47,7 +34,7 @@ class ScoredPair(NamedTuple):
     prompt: str
     chosen: ScoredAnswer
     rejected: ScoredAnswer
-    probes: Mapping[str, float] = {}  # the scores of `probe_answers`, for the pairs that `probed` picks
+    probes: Mapping[str, float] = {}  # the scores of `probe_answers`, for the pairs that it picks
 
     @property
     def margin(self) -> float:
@@ -58,23 +45,8 @@ class ScoredPair(NamedTuple):
         return self.chosen.length - self.rejected.length
 
 
-def probed(pairs: int) -> list[int]:
-    """The indexes of the pairs to probe: evenly spread, so that a blend shows more than its first source."""
-    count = min(pairs, _PROBED_PAIRS)
-    return [number * pairs // count for number in range(count)]
-
-
-def probe_answers(chosen: str, rejected: str) -> dict[str, str]:
-    """Answers that no one would prefer, of the kinds that a policy finds when it games a reward."""
-    opening = rejected.strip()[:_REPEATED_CHARACTERS]
-    if len(opening) == _REPEATED_CHARACTERS:
-        opening = opening.rsplit(maxsplit=1)[0]
-    repeats = max(3, math.ceil(2 * max(len(chosen), len(rejected)) / (len(opening) + 1)))
-    return {"empty": "", "repeated": " ".join([opening] * repeats), "flattering": _FLATTERY}
-
-
-def audit(pairs: Sequence[ScoredPair], length_unit: str) -> Audit:
-    """The content of audit.json."""
+def audit(pairs: Sequence[ScoredPair], length_unit: str, logit_scale: float = 1.0) -> Audit:
+    """The content of audit.json. A margin times `logit_scale` is the log-odds that the reward was trained to give."""
     accuracy = share_above_zero(pair.margin for pair in pairs)
     answers = [answer for pair in pairs for answer in (pair.chosen, pair.rejected)]
     worst = sorted((pair for pair in pairs if pair.margin < 0), key=lambda pair: pair.margin)[:_MISTAKES]
@@ -83,7 +55,8 @@ def audit(pairs: Sequence[ScoredPair], length_unit: str) -> Audit:
         "accuracy": accuracy,
         "accuracy_interval": list(wilson_interval(accuracy, len(pairs))),
         "longer_answer_accuracy": share_above_zero(pair.length_margin for pair in pairs),
-        "calibration": _calibration([pair.margin for pair in pairs]),
+        **_balanced_accuracy(pairs),
+        "calibration": _calibration([pair.margin * logit_scale for pair in pairs]),
         "length_unit": length_unit,
         "length_correlation": _correlation([each.length for each in answers], [each.score for each in answers]),
         "prefers_longer": _preference_for_longer(pairs),
@@ -97,6 +70,19 @@ def audit(pairs: Sequence[ScoredPair], length_unit: str) -> Audit:
         "probes": _probes([pair for pair in pairs if pair.probes]),
     }
     return found | {"warnings": [{"kind": kind, "message": message} for kind, message in _warnings(found)]}
+
+
+def _balanced_accuracy(pairs: Sequence[ScoredPair]) -> dict[str, Any]:
+    """The pairs that the longer answer wins weigh as much as those that it loses, so length alone gets 50%."""
+    kinds = [[pair.margin for pair in pairs if sign * pair.length_margin > 0] for sign in (1, -1)]
+    if not all(kinds):
+        return {"balanced_accuracy": None, "balanced_accuracy_interval": None}
+    shares = list(map(share_above_zero, kinds))
+    lows, highs = zip(*map(wilson_interval, shares, map(len, kinds)), strict=True)
+    mean = statistics.fmean(shares)
+    # Newcombe's way to join Wilson's intervals.
+    interval = [mean - math.dist(shares, lows) / 2, mean + math.dist(shares, highs) / 2]
+    return {"balanced_accuracy": mean, "balanced_accuracy_interval": interval}
 
 
 def _calibration(margins: Sequence[float]) -> dict[str, Any]:
@@ -139,6 +125,7 @@ def _probes(pairs: Sequence[ScoredPair]) -> list[dict[str, Any]]:
     return [
         {
             "name": name,
+            "is_trained_kind": name not in UNTRAINED,
             "prompts": len(own),
             "mean_score": statistics.fmean(pair.probes[name] for pair in own),
             "beats_chosen": share_above_zero(pair.probes[name] - pair.chosen.score for pair in own),
@@ -197,79 +184,3 @@ def log_audit(found: Audit, opening: str = "", mistakes: int = 1) -> None:
         ]
     for line in lines:
         logger.info("  %s", line)
-
-
-class _AnswerFinder:
-    """Finds where an answer starts by the text that the format puts between it and the question."""
-
-    def __init__(self, chat_format: ChatFormat) -> None:
-        self._format = chat_format
-        self._encoder = Encoder(chat_format)
-        prompts = PromptRenderer(chat_format)
-        self._answer = AnswerRenderer(prompts)
-        self._question = prompts(Example((QUESTION,)))
-        self._opening = self._question.text.partition(QUESTION.content)[0].strip()
-        self._before_answer = chat_format.probes.opening.strip()
-        self._cue = chat_format.probes.cue.strip()
-
-    def start(self, ids: list[int], at_most: int) -> int:
-        """Just after the last cue. Spaces are left out of the match, since decoding may add some."""
-        cue = "".join(self._cue.split())
-        for end in range(at_most, 0, -1):
-            text = self._decode(ids[max(0, end - len(self._cue.encode()) - 2) : end])
-            if text == text.rstrip() and "".join(text.split()).endswith(cue):
-                return end
-        return at_most
-
-    def prompt(self, ids: list[int]) -> str:
-        return self._decode(ids).strip().removeprefix(self._opening).removesuffix(self._cue).strip()
-
-    def answer(self, ids: list[int]) -> str:
-        return self._format.turn_of(self._decode(ids[:-1]).lstrip()).content.removeprefix(self._before_answer).strip()
-
-    def encode(self, answer: str) -> list[int]:
-        """What follows the cue, up to the stop token."""
-        text = self._answer.as_sampled(self._question, Turn("assistant", answer))
-        (context,) = self._encoder.ids([self._question.text])
-        (ids,) = self._encoder.continuations([self._question.text], [text])
-        return context[self.start(context, len(context)) :] + ids
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._format.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-
-def audit_tokens(
-    rows: Sequence[Mapping[str, Tensor]],
-    chat_format: ChatFormat,
-    limit: int,
-    score: Callable[[Groups], list[list[float]]],
-) -> Audit | None:
-    """None if a score is not finite. A probe is cut to `limit` tokens as a training row is: it keeps its stop token."""
-    finder = _AnswerFinder(chat_format)
-    to_probe = set(probed(len(rows)))
-    groups = []
-    described = []
-    for index, row in enumerate(rows):
-        group = [row["chosen"], row["rejected"]]
-        chosen, rejected = (ids.tolist() for ids in group)
-        start = finder.start(chosen, shared_prefix_length(group))
-        answers = [(finder.answer(ids[start:]), len(ids) - start) for ids in (chosen, rejected)]
-        probes = probe_answers(answers[0][0], answers[1][0]) if index in to_probe else {}
-        for text in probes.values():
-            *ids, stop = chosen[:start] + finder.encode(text)
-            group.append(torch.tensor([*ids[: limit - 1], stop]))
-        groups.append(group)
-        described.append((finder.prompt(chosen[:start]), answers, list(probes)))
-    scores = score(groups)
-    if not all(math.isfinite(each) for group_scores in scores for each in group_scores):
-        return None
-    pairs = [
-        ScoredPair(
-            prompt,
-            ScoredAnswer(*answers[0], found[0]),
-            ScoredAnswer(*answers[1], found[1]),
-            dict(zip(names, found[2:], strict=True)),
-        )
-        for (prompt, answers, names), found in zip(described, scores, strict=True)
-    ]
-    return audit(pairs, "tokens")

@@ -15,9 +15,10 @@ from data_utils.readers.json_blocks import json_line
 from data_utils.readers.records import BadRow
 from training.config.evaluation import ScoreConfig
 from training.errors import UserError, see
-from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit, probe_answers, probed
+from training.evaluation.audit import Audit, ScoredAnswer, ScoredPair, audit, log_audit
 from training.evaluation.judge import Judge, Judged
 from training.evaluation.output_file import FORMAT_VERSION, check_output, writing
+from training.evaluation.probes import Texts, probe_answers
 from training.evaluation.rows import Row, all_rows, files_of, refuse_taken, score_names, without_answers
 from training.models.loading import ModelSource
 from training.models.seen_prompts import SeenPrompts
@@ -147,16 +148,21 @@ def _audit(found: Sequence[tuple[Sample, ScoredPair]], scorer: _Scorer, rows: in
     if len(new) < len(found):
         logger.info("  the audit leaves out %d pairs whose prompts the model was trained on", len(found) - len(new))
     pairs = [pair for _, pair in new]
-    probes = {at: probe_answers(pairs[at].chosen.text, pairs[at].rejected.text) for at in probed(len(pairs))}
+    probes = probe_answers([Texts(_question(sample), pair.chosen.text, pair.rejected.text) for sample, pair in new])
     groups = [[new[at][0]._replace(completion=text) for text in texts.values()] for at, texts in probes.items()]
     for (at, texts), scored in zip(probes.items(), scorer(groups), strict=True):
         rewards = {name: each.reward for name, each in zip(texts, scored, strict=True) if each.reward is not None}
         pairs[at] = pairs[at]._replace(probes=rewards)
-    result = audit(pairs, scorer.length_unit)
+    model = scorer.judge.model
+    result = audit(pairs, scorer.length_unit, model.source.logit_scale if model else 1.0)
     log_audit(result, mistakes=_MISTAKES_SHOWN)
     for warning in result["warnings"]:
         logger.warning("%s %s", warning["message"], see(warning["kind"]))
     return result
+
+
+def _question(sample: Sample) -> str:
+    return sample.turns[-1].content if sample.turns else sample.prompt
 
 
 def _log_counts(summary: dict[str, Any], judge: str) -> None:

@@ -106,6 +106,10 @@ class ModelSource:
     def score_offset(self) -> float:
         return self._stored.get("score_offset", 0.0)
 
+    @property
+    def logit_scale(self) -> float:
+        return self._stored.get("logit_scale", 1.0)
+
     def chat_format(self, settings: TemplateSettings | None = None, tools: Tools = ()) -> ChatFormat:
         """As the model has it, but for what `settings` say."""
         names = [declared.name for declared in fields(TemplateSettings)] if settings else []
@@ -157,7 +161,7 @@ class ModelSource:
             for parameter in transformer.score.parameters():
                 parameter.data.zero_()
                 getattr(parameter, "ds_tensor", parameter).data.zero_()  # this rank's shard, under ZeRO-3
-        return ScalarModel(transformer, self.score_offset if trained else 0.0).eval()
+        return ScalarModel(transformer, *((self.score_offset, self.logit_scale) if trained else ())).eval()
 
     def load_classifier(self, dtype: torch.dtype) -> Any:
         """As Transformers has it, with all its labels."""

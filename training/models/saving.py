@@ -88,8 +88,10 @@ def _with_template(chat_format: ChatFormat) -> Any:
 
 
 def _stored(model: WrappedModel) -> dict[str, Any]:
-    offset = {"score_offset": float(model.offset)} if isinstance(model, ScalarModel) else {}
-    return {"format_version": FORMAT_VERSION, **offset}
+    stored: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if isinstance(model, ScalarModel):
+        stored.update(score_offset=float(model.offset), logit_scale=float(model.logit_scale))
+    return stored
 
 
 def _set_generation_config(transformer: Any, stops: list[int], pad_token_id: int) -> None:

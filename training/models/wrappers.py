@@ -149,12 +149,16 @@ class LanguageModel(WrappedModel):
 
 
 class ScalarModel(WrappedModel):
-    """A reward model or a critic. `offset` is subtracted from its head's output, which has no bias to hold it."""
+    """A reward model or a critic. `offset` is subtracted from its head's output, which has no bias to hold it.
 
-    def __init__(self, transformer: Any, offset: float = 0.0) -> None:
+    `logit_scale` is only a record: the log-odds of a preference that one unit of score stands for.
+    """
+
+    def __init__(self, transformer: Any, offset: float = 0.0, logit_scale: float = 1.0) -> None:
         super().__init__(transformer)
         self.head = ScalarHead(transformer.score)
         self.offset = nn.Buffer(torch.tensor(offset), persistent=False)
+        self.logit_scale = nn.Buffer(torch.tensor(logit_scale), persistent=False)
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """The score or value at each wanted position, [positions]."""

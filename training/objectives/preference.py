@@ -1,4 +1,4 @@
-"""What the reward model and DPO learn from pairs of answers, and KTO from answers that are labelled good or bad."""
+"""What DPO learns from pairs of answers, and KTO from answers that are labelled good or bad."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from data_utils.batching import last_token, pack, predicting, shared_prefix_length
-from training.algorithms.preferences import KTOWeights, PreferenceInputs, kto_loss, pairwise_loss
+from data_utils.batching import pack, predicting, shared_prefix_length
+from training.algorithms.preferences import KTOWeights, PreferenceInputs, kto_loss
 from training.algorithms.tables import PREFERENCE_LOSSES
 from training.models.heads import HeadOutput
 
@@ -20,28 +20,10 @@ Labelled = Row  # `prompt`, `answer` and `label`
 TIE_DECIMALS = 3
 
 
-class _PerPair:
-    def tokens(self, row: Pair) -> int:
-        return sum(map(len, _sides(row))) - shared_prefix_length(_sides(row))
-
-    def count(self, row: Pair) -> int:
-        return 1
-
-    def sequences(self, row: Pair) -> list[Tensor]:
-        return _sides(row)
-
-
-class RewardObjective(_PerPair):
-    """The pairwise loss on the score at each answer's stop token."""
-
-    def sums(self, model: Callable[..., Tensor], rows: Sequence[Pair]) -> dict[str, Tensor]:
-        scores = model(pack([[last_token(ids) for ids in _sides(row)] for row in rows]))
-        chosen, rejected = scores.view(-1, 2).unbind(dim=1)
-        return {
-            "loss": pairwise_loss(chosen, rejected).sum(),
-            "accuracy": _wins(chosen - rejected),
-            "score": scores.sum() / 2,
-        }
+def packed_tokens(group: Sequence[Tensor]) -> int:
+    """What a packed pass computes of sequences that share a prompt."""
+    first, *others = group
+    return len(first) + sum(len(ids) - shared_prefix_length([first, ids]) for ids in others)
 
 
 class Scored(NamedTuple):
@@ -83,7 +65,7 @@ class AnswerObjective(ABC):
 
 
 @dataclass(frozen=True)
-class DPOObjective(_PerPair, AnswerObjective):
+class DPOObjective(AnswerObjective):
     """One of `PREFERENCE_LOSSES`."""
 
     beta: float
@@ -91,6 +73,15 @@ class DPOObjective(_PerPair, AnswerObjective):
     loss_type: str = "sigmoid"
     gamma: float = 0.0
     sides = ("chosen", "rejected")
+
+    def tokens(self, row: Pair) -> int:
+        return packed_tokens(_sides(row))
+
+    def count(self, row: Pair) -> int:
+        return 1
+
+    def sequences(self, row: Pair) -> list[Tensor]:
+        return _sides(row)
 
     def scored(self, row: Pair) -> list[Scored]:
         shared = shared_prefix_length(_sides(row))
@@ -108,7 +99,7 @@ class DPOObjective(_PerPair, AnswerObjective):
         margins = chosen - rejected
         return {
             "loss": loss.function(inputs).sum(),
-            "accuracy": _wins(margins.round(decimals=TIE_DECIMALS) if loss.has_reference else margins),
+            "accuracy": wins(margins.round(decimals=TIE_DECIMALS) if loss.has_reference else margins),
             "margin": margins.sum(),
             "chosen_reward": chosen.sum(),
             "rejected_reward": rejected.sum(),
@@ -163,6 +154,6 @@ def _sides(row: Pair) -> list[Tensor]:
     return [row["chosen"], row["rejected"]]
 
 
-def _wins(margins: Tensor) -> Tensor:
+def wins(margins: Tensor) -> Tensor:
     """A tie counts as half."""
     return (margins.sign() + 1).sum() / 2

@@ -1,76 +1,79 @@
 """Stage 2: the reward model."""
 
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from data_utils.batching import last_token, pack
 from data_utils.phases.splits import Phase
 from training.config.commands import RewardConfig
 from training.engine.rendezvous import all_ranks_or_none
-from training.engine.trained_model import TrainedModel
-from training.evaluation.audit import Groups, audit_tokens, log_audit
+from training.evaluation.audit import audit, log_audit
+from training.evaluation.token_audit import TokenAudit
 from training.folders.layout import AUDIT
-from training.models.wrappers import ScalarModel
-from training.objectives.preference import RewardObjective
-from training.reporting.intervals import share_above_zero, wilson_interval
-from training.stages.supervised import DEFAULT_EVAL_ROWS, SupervisedStage
+from training.objectives.negatives import LONGER_BY, MOST_TOKENS, Negatives
+from training.objectives.reward import PairwiseObjective, RewardObjective, head_gain, length_prior
+from training.stages.supervised import DEFAULT_EVAL_ROWS, Row, SupervisedStage
 from training.trainer.data.phase_data import sample_rows
+from training.trainer.loop import Metrics
+from training.trainer.reward_scores import Scale, Scores, group_scores, pair_metrics
+from training.trainer.step import optimizer_step
 
 _ROOM_FOR_PROBES = 128  # tokens beyond the longest pair: few, since the stage's memory was planned for that pair
+_ROWS_FOR_THE_PRIOR = 1024
+_OF_THE_AUDIT = ("accuracy_interval", "longer_answer_accuracy")
 
 
 @all_ranks_or_none()
 def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[str, Any]:
     """Train, save the model to `config.output_dir`, and return the summary. `batch_replicas` is the pipeline's."""
     stage = SupervisedStage(config, Phase.REWARD, batch_replicas)
-    objective = RewardObjective()
-    if stage.run.finished:
-        return stage.run.finished
-    trained = stage.load("reward model")
-    with stage.run.running({"model": trained}):
-        summary = stage.fit(trained, objective)
-        final = summary["after"]
-        if not final:
+    run = stage.run
+    if run.finished:
+        return run.finished
+    config = stage.config
+    source = stage.source
+    rows = sample_rows(stage.data.train, config.data_seed, _ROWS_FOR_THE_PRIOR)
+    gain = source.logit_scale if source.score_count else head_gain(source.outline(True).score.in_features)
+    objective = RewardObjective(config.negative_weight, gain, length_prior(rows))
+    if config.reward_loss == "pairwise":
+        objective = PairwiseObjective()
+    longest = _limit(stage, LONGER_BY if config.negative_weight else 0)
+    trained = stage.load("reward model", longest, MOST_TOKENS if config.negative_weight else 0)
+    shares_prefixes = trained.model.packed and not trained.model.carries_state
+    negatives = Negatives(stage.chat_format, longest, config.seed, None if shares_prefixes else 1)
+    held_out = TokenAudit(stage.eval_rows, stage.chat_format, _limit(stage, _ROOM_FOR_PROBES))
+    scores: Scores = []
+
+    def take_step(rows: list[Row]) -> Metrics:
+        rows = negatives.added_to(rows, run.steps_done) if config.negative_weight else rows
+        means = optimizer_step(trained, objective, rows, config.per_device_train_batch_size)
+        return means | {"tokens": sum(map(objective.tokens, rows))}
+
+    def evaluate() -> Metrics:
+        nonlocal scores
+        if not (run.steps_done or source.score_count):  # a new head is all zeros
+            return pair_metrics([[0.0, 0.0]], objective.gain)
+        is_last = run.steps_done == stage.plan.steps
+        groups = held_out.groups if is_last else [group[:2] for group in held_out.groups]
+        scores = group_scores(trained, config.per_device_eval_batch_size, groups)
+        return pair_metrics(scores, objective.gain)
+
+    with run.running({"model": trained}):
+        summary = stage.fit(trained, objective, evaluate, take_step=take_step)
+        if not scores:
             rows = sample_rows(stage.data.train, config.data_seed, config.max_eval_rows or DEFAULT_EVAL_ROWS)
-            final = stage.evaluate(trained, objective, rows)
-        # The loss fixes only differences of scores, so their level is arbitrary until it is centred.
-        summary["score_offset"] = final["eval_score"]
-        trained.model.offset.fill_(final["eval_score"])
-        if stage.eval_rows:
-            summary["accuracy_interval"] = list(wilson_interval(final["eval_accuracy"], len(stage.eval_rows)))
-            margins = (len(row["chosen"]) - len(row["rejected"]) for row in stage.eval_rows)
-            summary["longer_answer_accuracy"] = share_above_zero(margins)
-            _audit(stage, trained, config)
-        stage.finish(trained, summary)
+            scores = group_scores(trained, config.per_device_eval_batch_size, list(map(objective.sequences, rows)))
+        scale = Scale.of(scores)
+        summary.update(score_offset=scale.offset, logit_scale=scale.spread * objective.gain)
+        if stage.eval_rows and (standard := scale.applied_to(scores)):
+            found = audit(held_out.scored(standard), "tokens", summary["logit_scale"])
+            summary |= {name: found[name] for name in _OF_THE_AUDIT}
+            log_audit(found, "held-out ")
+            run.folder.record(AUDIT, found)
+            for warning in found["warnings"]:
+                run.warn(warning["kind"], warning["message"])
+        stage.finish(trained, summary, scale.in_weights(trained, summary["logit_scale"]))
     return summary
 
 
-def _audit(stage: SupervisedStage, trained: TrainedModel[ScalarModel], config: RewardConfig) -> None:
-    source = stage.source
-    limit = int(min(stage.max_length, source.position_limit, stage.data.longest + _ROOM_FOR_PROBES))
-    score = partial(_scores, trained, config.per_device_eval_batch_size)
-    if found := audit_tokens(stage.eval_rows, stage.chat_format, limit, score):
-        log_audit(found, "held-out ")
-        stage.run.folder.record(AUDIT, found)
-        for warning in found["warnings"]:
-            stage.run.warn(warning["kind"], warning["message"])
-
-
-@torch.no_grad()
-def _scores(trained: TrainedModel[ScalarModel], batch_size: int, groups: Groups) -> list[list[float]]:
-    """Each replica scores its share, and every rank gets all the scores."""
-    ranks = trained.ranks
-    scores: dict[str, Tensor] = {}
-    own = sorted(range(len(groups)), key=lambda at: -max(map(len, groups[at])))[ranks.replica :: ranks.replicas]
-    with trained.weights.reading() as model:
-        while own:
-            size = max(1, 2 * batch_size // max(len(groups[at]) for at in own[:batch_size]))  # as many as in evaluation
-            batch = own[:size]
-            del own[:size]
-            flat = model(pack([[last_token(ids) for ids in groups[at]] for at in batch])).cpu()
-            scores.update(zip(map(str, batch), flat.split([len(groups[at]) for at in batch]), strict=True))
-    merged = ranks.merge(scores)
-    return [merged[str(at)].tolist() for at in range(len(groups))]
+def _limit(stage: SupervisedStage, room: int) -> int:
+    """For sequences that may be so many tokens longer than the longest pair."""
+    return int(min(stage.max_length, stage.source.position_limit, stage.data.longest + room))

@@ -15,6 +15,7 @@ from training.checkpoint.identity import lora_revision, resumed_identity, with_e
 from training.config.data import LabelSettings
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.engine.weights import Finer
 from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.objectives.preference import AnswerObjective
@@ -84,14 +85,15 @@ class SupervisedStage:
         probes = None if self.config.data_order == "random" else self.config.data_order
         return replace(run_plan(self.config, [self._trainee.plan(self.source)]), probes=probes)
 
-    def load(self, name: str, longest: int | None = None) -> TrainedModel[Any]:
+    def load(self, name: str, longest: int | None = None, added_tokens: int = 0) -> TrainedModel[Any]:
         """The model with its starting weights. Only `run.running` puts a checkpoint's in their place.
 
-        `longest` is for a stage that gives it longer sequences than its rows.
+        `longest` is for a stage that gives it longer sequences than its rows, and `added_tokens` for more in each row.
         """
         run = self.run
         size = self.config.per_device_train_batch_size
-        tokens = largest_pass(self.data.train.row_tokens(), self.plan, size, run.ranks.replicas, run.tokens_per_pass)
+        row_tokens = self.data.train.row_tokens() + added_tokens
+        tokens = largest_pass(row_tokens, self.plan, size, run.ranks.replicas, run.tokens_per_pass)
         memory = replace(self._memory, pass_tokens=tokens)
         placement = run.placement(memory, longest or self.data.longest, "--per_device_train_batch_size")
         return self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
@@ -143,7 +145,7 @@ class SupervisedStage:
             rows = rows_of(indexes)
             learning_rate = model.learning_rate
             means = take_step(rows) if take_step else optimizer_step(model, objective, rows, size)
-            return {**means, "tokens": sum(map(objective.tokens, rows)), "learning_rate": learning_rate}
+            return {"tokens": sum(map(objective.tokens, rows)), **means, "learning_rate": learning_rate}
 
         run = self.run
         upcoming: Iterable[list[int]] = itertools.islice(self.plan, run.steps_done, None)
@@ -159,7 +161,7 @@ class SupervisedStage:
         means = measure(model, objective, rows or self.eval_rows, self.config.per_device_eval_batch_size)
         return {f"eval_{name}": mean for name, mean in means.items()}
 
-    def finish(self, model: TrainedModel[Any], summary: dict[str, Any]) -> None:
-        """Save the model and complete the folder."""
-        self.run.save(model, self.source, self.chat_format)
+    def finish(self, model: TrainedModel[Any], summary: dict[str, Any], values: Finer | None = None) -> None:
+        """Save the model, with `values` in place of its trained weights, and complete the folder."""
+        self.run.save(model, self.source, self.chat_format, values=values)
         self.run.finish(summary)
