@@ -44,7 +44,7 @@ def pair_sums(scores: Tensor) -> dict[str, Tensor]:
 class PairwiseObjective:
     """The pairwise loss on the score at each answer's stop token."""
 
-    gain = 1.0
+    gain: float = 1.0
 
     def tokens(self, row: Pair) -> int:
         return packed_tokens(self.sequences(row))
@@ -68,8 +68,8 @@ class RewardObjective(PairwiseObjective):
     """
 
     negative_weight: float
-    gain: float
-    length_prior: float
+    gain: float = 1.0
+    length_prior: float = 0.0
 
     def sequences(self, row: Pair) -> list[Tensor]:
         """A packed pass shares tokens with the first."""
