@@ -10,7 +10,7 @@ DEDUP_PEERS_INSTALLED := .venv-dedup/.installed
 # For a machine without a network: it installs nothing, not even this project.
 AS_INSTALLED := PYTHONPATH="$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-fast test-gpu check-gpu lint bench bench-grpo bench-growth bench-data bench-dedup bench-gold bench-kto bench-vllm
+.PHONY: install demo test test-fast test-gpu check-gpu lint bench bench-grpo bench-growth bench-data bench-dedup bench-gold bench-kto bench-real bench-vllm
 
 install: $(INSTALLED)
 
@@ -78,6 +78,10 @@ $(PPO_PEER_INSTALLED): benchmarks/requirements-trl-ppo.txt requirements.txt
 bench-gold: $(INSTALLED) $(PPO_PEER_INSTALLED)
 	$(if $(DATA),,$(error Give a file of English text: make bench-gold DATA=c4-sample.jsonl.gz))
 	$(BIN)/python benchmarks/gold_reward.py "$(DATA)" $(BENCH_FLAGS)
+
+bench-real: $(INSTALLED)
+	$(if $(DATA),,$(error Give hh-rlhf's helpful pairs: make bench-real DATA=pairs.jsonl.gz))
+	$(BIN)/python benchmarks/real/run.py "$(DATA)" --docs docs/results.md $(BENCH_FLAGS)
 
 bench-kto: $(INSTALLED)
 	$(if $(DATA),,$(error Give a file of preference pairs: make bench-kto DATA=pairs.jsonl.gz))

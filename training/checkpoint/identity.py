@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
 from training.checkpoint.store import Checkpoint, CheckpointStore
-from training.config.fields import default_of
+from training.config.fields import Default, default_of
+from training.config.ppo import FOR_THE_CRITIC
 from training.config.roles import LORA_REVISION
 from training.config.run import RunSettings
 from training.engine.ranks import Ranks
@@ -43,6 +44,10 @@ _INDIRECT = (
 )  # fmt: skip
 # A run that resumes keeps these as it started with them, whatever the defaults have become since.
 _DERIVED = ("data_split", "max_seq_len", "max_prompt_seq_len", "max_answer_seq_len", "cliprange_reward")
+# What a run had that began before these settings existed.
+_BEFORE_THEY_EXISTED = {"reward_loss": "pairwise", "negative_weight": 0.0}
+# Its numbers where no flag gives one now, since their defaults have changed.
+_NUMBERS_OF_RELEASE_1 = ("learning_rate", "actor_learning_rate", "critic_learning_rate", "kl_coef", "lam")
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def identity_of(
 
 def differences(before: Identity, now: Identity, config: RunSettings) -> list[str]:
     """What has changed, in words for the user."""
-    defaults = {declared.name: default_of(declared) for declared in fields(config)}
+    defaults = {declared.name: default_of(declared) for declared in fields(config)} | _BEFORE_THEY_EXISTED
     found = [
         f"--{name} was {_shown(earlier)} and is {_shown(value)}"
         for name, value in now["settings"].items()
@@ -128,7 +133,14 @@ def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:
         names = [name for name in names if name != "cliprange_reward"]
     if getattr(config, "dtype", None) == "auto" and "dtype" in earlier:
         names.append("dtype")
-    return replace(config, **{name: earlier[name] for name in names})
+    values = {name: earlier[name] for name in names}
+    if earlier and "reward_loss" not in earlier and hasattr(config, "reward_loss"):
+        values |= _BEFORE_THEY_EXISTED
+    if earlier and "load_in_4bit" not in earlier:
+        left_out = [name for name in _NUMBERS_OF_RELEASE_1 if isinstance(getattr(config, name, 0), Default | None)]
+        usable = [name for name in left_out if getattr(config, "has_critic", True) or name not in FOR_THE_CRITIC]
+        values |= {name: Default(earlier[name]) for name in usable if earlier.get(name) is not None}
+    return replace(config, **values)
 
 
 class Start(NamedTuple):

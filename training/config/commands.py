@@ -34,10 +34,19 @@ class SFTConfig(LabelSettings, _OneModel):
 class RewardLossSettings(Settings):
     """What the reward model learns beside its pairs' order."""
 
-    negative_weight: float = setting(
-        Default(1.0), "of the reward model's loss on worthless answers made from its pairs; 0 makes none", at_least=0
+    reward_loss: Literal["robust", "pairwise"] = setting(
+        "robust", "the reward model's loss; pairwise is the plain one, on the pairs' stop tokens alone"
     )
-    reward_loss: Literal["robust", "pairwise"] = setting("robust", "pairwise is the loss at the stop token alone")
+    negative_weight: float = setting(
+        Default(1.0), "weight of its loss on worthless answers made from the pairs; 0 makes none", at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reward_loss == "pairwise":
+            if self.negative_weight and not isinstance(self.negative_weight, Default):
+                raise UserError("--negative_weight has no effect with --reward_loss pairwise. Leave one of them out.")
+            self.negative_weight = 0.0
 
 
 @dataclass(kw_only=True)
@@ -46,6 +55,9 @@ class RewardConfig(RewardLossSettings, _OneModel):
 
     model_name_or_path: str = setting(f"{DEFAULT_OUTPUT}/sft", "Hub name or folder of the model to start from")
     output_dir: str = setting(f"{DEFAULT_OUTPUT}/reward", "where the results go")
+    learning_rate: float | None = setting(
+        None, "peak learning rate (default: from the model's weights and width)", at_least=0
+    )
 
 
 @dataclass(kw_only=True)
@@ -160,6 +172,9 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
 class TrainConfig(PPOSettings, RewardLossSettings, LabelSettings, SupervisedSettings):
     """All three stages, into the folders sft, reward and ppo of --output_dir."""
 
+    learning_rate: float | None = setting(
+        None, "peak learning rate of SFT and the reward model (default: each stage's own)", at_least=0
+    )
     sft_learning_rate: float | None = setting(None, "SFT's learning rate (default: --learning_rate)", at_least=0)
     reward_learning_rate: float | None = setting(None, "the reward model's (default: --learning_rate)", at_least=0)
     sft_max_steps: int | None = setting(None, "SFT's step limit (default: --max_steps)", at_least=1)
@@ -240,6 +255,6 @@ def stage_configs(config: TrainConfig) -> StageConfigs:
         for values in idle if len(idle) < len(stages) else ():
             values.pop(flag, None)
     if config.lora_learning_rate is not None and config.sft_learning_rate is None and config.only_optimize_lora:
-        sft["learning_rate"] = Default(config.learning_rate)  # it is for the reward model's head
+        sft["learning_rate"] = Default(sft.get("learning_rate", SFTConfig.learning_rate))  # it is for the reward's head
     sft["save_adapter_only"] = reward["save_adapter_only"] = False  # unless in four bits, they keep merged models
     return StageConfigs(SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo))

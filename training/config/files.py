@@ -54,7 +54,7 @@ def settings_as_yaml(config: Settings, lora_revision: int | None = None) -> str:
     del values["overwrite"], values["resume"]  # meant for one run, not for its repeats
     for name in [name for name, value in values.items() if isinstance(value, Default)]:
         values[name] = float(values[name])
-        if values["only_optimize_lora"] and lora_revision != 1:
+        if name in _RATES and values["only_optimize_lora"] and lora_revision != 1:
             del values[name]  # or a repeat would take it for LoRA's
     if lora_revision == 1 and values["only_optimize_lora"]:
         values["lora_revision"] = lora_revision

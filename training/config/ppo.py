@@ -6,7 +6,7 @@ from typing import Literal
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 from training.config.data import PromptSettings
 from training.config.environments import EnvironmentSettings
-from training.config.fields import Default, no_effect, setting
+from training.config.fields import no_effect, setting
 from training.config.policy_loss import PolicyLossSettings
 from training.config.rewards import RewardSettings
 from training.config.roles import ActorCriticSettings
@@ -16,7 +16,7 @@ from training.errors import UserError
 DynamicSampling = Literal["none", "replace", "skip"]
 FOR_THE_CRITIC = (
     "critic_learning_rate", "critic_weight_decay", "critic_gradient_checkpointing", "critic_dropout",
-    "critic_lora_dim", "cliprange_value", "cliprange_reward", "gamma", "lam",
+    "critic_lora_dim", "critic_warmup_steps", "cliprange_value", "cliprange_reward", "gamma", "lam",
 )  # fmt: skip
 # TRL's names for some of them.
 IN_TRL = {
@@ -67,8 +67,11 @@ class PPOSettings(
     )
     generation_batches: int = setting(1, "generation batches in the experience pool", at_least=1)
     ppo_epochs: int = setting(1, "passes over each pool", at_least=1)
-    actor_learning_rate: float = setting(Default(9.65e-6), "the actor's peak learning rate", at_least=0)
-    critic_learning_rate: float = setting(Default(5e-6), "the critic's peak learning rate", at_least=0)
+    actor_learning_rate: float | None = setting(
+        None, "the actor's peak learning rate (default: from its weights and width)", at_least=0
+    )
+    critic_learning_rate: float | None = setting(None, "the critic's (default: likewise)", at_least=0)
+    critic_warmup_steps: int = setting(0, "optimizer steps at the start in which only the critic moves", at_least=0)
     actor_weight_decay: float = setting(0.0, "the actor's weight decay", at_least=0)
     critic_weight_decay: float = setting(0.0, "the critic's weight decay", at_least=0)
     temperature: float = setting(1.0, "sampling temperature", above=0)

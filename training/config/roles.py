@@ -106,6 +106,7 @@ class Role:
     gradient_checkpointing: bool
     dropout: float
     lora: Lora | None
+    waits: int  # optimizer steps before it starts to learn
 
     @classmethod
     def of(cls, settings: EngineSettings, prefix: str = "", lora_revision: int = LORA_REVISION) -> "Role":
@@ -119,7 +120,7 @@ class Role:
             alone = settings.only_optimize_lora
             rate = own("lora_learning_rate")
             if rate is None:
-                follows = alone and lora_revision > 1 and not isinstance(own("learning_rate"), Default)
+                follows = alone and lora_revision > 1 and not isinstance(own("learning_rate"), Default | None)
                 rate = own("learning_rate") if follows else _LORA_LEARNING_RATE
             targets = tuple(own("lora_module_name").split(",")) if own("lora_module_name") else ()
             lora = Lora(own("lora_dim"), settings.lora_alpha or _LORA_ALPHA, targets, rate, alone, lora_revision == 1)
@@ -129,11 +130,12 @@ class Role:
         return cls(
             prefix,
             own("zero_stage"),
-            float(own("learning_rate")),
+            float(own("learning_rate") or 0),  # None until the model is known
             own("weight_decay"),
             own("gradient_checkpointing") or settings.load_in_4bit,  # or activations would outweigh the weights
             own("dropout") or 0.0,
             lora,
+            getattr(settings, "critic_warmup_steps", 0) if prefix == "actor_" else 0,
         )
 
 

@@ -64,7 +64,7 @@ class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
 
     per_device_train_batch_size: int = setting(16, "rows per forward pass on each rank", at_least=1)
     per_device_eval_batch_size: int = setting(16, "the same, in evaluation", at_least=1)
-    learning_rate: float = setting(Default(5e-5), "peak learning rate", at_least=0)
+    learning_rate: float | None = setting(Default(5e-5), "peak learning rate", at_least=0)
     weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
     data_order: Literal["random", "d3", "d3_paper"] = setting(
         "random", "order of the steps' batches: d3_paper is the published method, d3 our balanced form of it"

@@ -34,12 +34,20 @@ class ScheduledAdamW:
             betas=(settings.adam_beta1, settings.adam_beta2),
             fused=True,
         )
-        self._factor = _schedule(self._peaks[0], settings, total_steps)
+        if role.waits and role.waits >= total_steps:
+            raise UserError(
+                f"The run has {total_steps} optimizer steps, so the actor would not learn. Lower --critic_warmup_steps."
+            )
+        self._waits = role.waits
+        self._schedule = _schedule(self._peaks[0], settings, total_steps - role.waits)
         self.updates = 0
 
     @property
     def learning_rate(self) -> float:
         return self._peaks[0] * self._factor(self.updates)
+
+    def _factor(self, updates: int) -> float:
+        return self._schedule(updates - self._waits) if updates >= self._waits else 0.0
 
     def set_rates(self) -> None:
         """The decay too: ZeRO-3's universal loader gives every group the first one's."""

@@ -27,7 +27,7 @@ from training.models.saving import CONFIG_KEY, checked_settings
 from training.models.self_check import choose_path
 from training.models.shards import whole_shape
 from training.models.stored_weights import forget_stored_weights
-from training.models.weight_files import chat_key_mapping, is_chat_reward_model
+from training.models.weight_files import chat_key_mapping, is_chat_reward_model, weight_rms
 from training.models.wrappers import LanguageModel, ScalarModel, WrappedModel
 
 _DROPOUT = re.compile("dropout|pdrop")
@@ -109,6 +109,15 @@ class ModelSource:
     @property
     def logit_scale(self) -> float:
         return self._stored.get("logit_scale", 1.0)
+
+    @property
+    def width(self) -> int:
+        return self.config.get_text_config().hidden_size
+
+    def weight_rms(self) -> float:
+        """Of the whole model's blocks, without any adapters."""
+        with self._files.explaining("cannot be loaded"):
+            return weight_rms(self._files.weights, self.width)
 
     def chat_format(self, settings: TemplateSettings | None = None, tools: Tools = ()) -> ChatFormat:
         """As the model has it, but for what `settings` say."""

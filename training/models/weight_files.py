@@ -1,7 +1,9 @@
 """What a model's files say of it without being loaded."""
 
 import json
+import math
 import re
+import statistics
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +12,9 @@ from safetensors import safe_open
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
+_UNQUANTISED = (torch.float32, torch.bfloat16, torch.float16)
+_ROWS_READ = 16
 _CHAT_HEAD = "v_head.weight"
 _CHAT_BODY = r"^rwtranr?sformer\."  # misspelt in early releases
 
@@ -48,6 +53,16 @@ def stored_dtype(files: list[Path]) -> torch.dtype | None:
     for tensor in load_state_dict(files[0], map_location="meta").values() if files else ():
         sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def weight_rms(files: list[Path], width: int) -> float:
+    """The median root mean square of the first rows of the blocks' matrices; 0 if the files have none in floats."""
+    found = []
+    for path in files:
+        for name, tensor in load_state_dict(path).items():  # mapped, so only those rows are read
+            if tensor.ndim == 2 and width in tensor.shape and tensor.dtype in _UNQUANTISED and _IN_A_BLOCK.search(name):
+                found.append(float(tensor[:_ROWS_READ].float().square().mean().sqrt()))
+    return statistics.median(list(filter(math.isfinite, found)) or [0.0])
 
 
 def is_chat_reward_model(files: list[Path]) -> bool:

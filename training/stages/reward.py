@@ -1,6 +1,6 @@
 """Stage 2: the reward model."""
 
-from typing import Any
+from typing import Any, cast
 
 from data_utils.phases.splits import Phase
 from training.config.commands import RewardConfig
@@ -28,10 +28,10 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
     run = stage.run
     if run.finished:
         return run.finished
-    config = stage.config
+    config = cast(RewardConfig, stage.config)  # with what a resumed run began with
     source = stage.source
     rows = sample_rows(stage.data.train, config.data_seed, _ROWS_FOR_THE_PRIOR)
-    gain = source.logit_scale if source.score_count else head_gain(source.outline(True).score.in_features)
+    gain = source.logit_scale if source.score_count else head_gain(source.width)
     objective = RewardObjective(config.negative_weight, gain, length_prior(rows))
     if config.reward_loss == "pairwise":
         objective = PairwiseObjective()

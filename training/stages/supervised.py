@@ -21,6 +21,7 @@ from training.models.loading import ModelSource
 from training.objectives.preference import AnswerObjective
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import open_corpus
+from training.trainer.default_rates import with_default_rate
 from training.trainer.loop import Metrics, StepPlan
 from training.trainer.memory.budget import length_that_fits
 from training.trainer.memory.estimate import RunPlan
@@ -48,13 +49,13 @@ class SupervisedStage:
         self, config: SupervisedSettings, phase: Phase, batch_replicas: int | None, label: str | None = None
     ) -> None:
         label = label or phase.label
-        self.config = config
         corpus = open_corpus(config, phase)
         folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
-        self._trainee = Trainee(config, revision=lora_revision(config, folder))
         self.source = source = ModelSource.of(config, "model_name_or_path")
+        self.config = config = with_default_rate(config, "learning_rate", source)
+        self._trainee = Trainee(config, revision=lora_revision(config, folder))
         self.chat_format = source.chat_format(config)
         history = History([source.name], config, corpus)
         rows_within = history.rows_for(label, phase, self.chat_format, resumed)

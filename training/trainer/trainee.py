@@ -78,7 +78,11 @@ class Trainee:
         lora = self.role.lora
         prefix = self.role.prefix
         rate = getattr(self._config, f"{prefix}learning_rate")
-        if lora and lora.alone and not (self._is_scalar or isinstance(rate, Default) or rate == lora.learning_rate):
+        if (
+            lora
+            and lora.alone
+            and not (self._is_scalar or isinstance(rate, Default | None) or rate == lora.learning_rate)
+        ):
             raise UserError(
                 f"Only LoRA trains, at --{prefix}lora_learning_rate {lora.learning_rate:g}, so "
                 f"--{prefix}learning_rate {rate:g} would have no effect. Give one of the two."
@@ -86,6 +90,8 @@ class Trainee:
 
     def _say_what_trains(self, trained: TrainedModel[Any], source: ModelSource, chat_format: ChatFormat) -> None:
         if not (lora := self.role.lora):
+            if isinstance(getattr(self._config, f"{self.role.prefix}learning_rate"), Default):
+                logger.info("    trains at a learning rate of %g", self.role.learning_rate)
             if source.adapter:
                 flags = f"--{self.role.prefix}lora_dim with --only_optimize_lora or --load_in_4bit"
                 logger.info("    the adapter is merged, and all weights train. %s would go on with LoRA", flags)

@@ -31,6 +31,7 @@ from training.rollout.decoder import Decoder
 from training.rollout.experience import ROLLOUT_DTYPES, ExperienceMaker
 from training.rollout.hybrid import HybridRollout
 from training.rollout.protocol import Rollout
+from training.trainer.default_rates import with_default_rate
 from training.trainer.memory.estimate import RunPlan, ScorerPlan
 from training.trainer.memory.plans import run_plan
 from training.trainer.trainee import Trainee
@@ -47,9 +48,7 @@ class PPOModels:
     """Constructing one loads no weights. A reward model is either `reward`, on the actor's ids, or `text_model`."""
 
     def __init__(self, config: PPOConfig, lora_revision: int = LORA_REVISION) -> None:
-        self._config = config
-        self.actor_trainee = Trainee(config, "actor_", lora_revision)
-        self._critic_trainee = Trainee(config, "critic_", lora_revision)  # its engine places a reward model too
+        self.config = config
         self.mixture = RewardMixture(config, has_model=config.has_reward_model)
         environment = self.mixture.environment
         self.actor = self._open("actor_model_name_or_path")
@@ -59,6 +58,10 @@ class PPOModels:
         self.text_model: TextRewardModel | None = None
         if config.has_critic:
             self.critic = self._open("critic_model_name_or_path", otherwise=self.actor.name)
+            config = with_default_rate(config, "critic_learning_rate", self.critic)
+        self.config = config = with_default_rate(config, "actor_learning_rate", self.actor)
+        self.actor_trainee = Trainee(config, "actor_", lora_revision)
+        self._critic_trainee = Trainee(config, "critic_", lora_revision)  # its engine places a reward model too
         if config.reward_model_name_or_path:
             self._settle_reward_model(self._open("reward_model_name_or_path"))
         elif config.has_reward_model:
@@ -85,7 +88,7 @@ class PPOModels:
     @cached_property
     def memory(self) -> RunPlan:
         """For the estimate, once the lengths are filled in. Each trained model may have a frozen copy."""
-        config = self._config
+        config = self.config
         has_reference = config.has_reference and not config.actor_is_own_reference
         models = [self.actor_trainee.plan(self.actor, has_reference, config.offload_reference_model)]
         critic = self.critic
@@ -106,7 +109,7 @@ class PPOModels:
 
     def _copied_bytes(self, plan: RunPlan) -> int:
         """At most."""
-        config = self._config
+        config = self.config
         outline = plan.models[0].outline
         if config.rollout_dtype != "auto":
             return outline.parameters * ROLLOUT_DTYPES[config.rollout_dtype].itemsize
@@ -189,13 +192,13 @@ class PPOModels:
         return min(config.max_prompt_seq_len or room, room)
 
     def _open(self, setting: str, otherwise: str = "") -> ModelSource:
-        config = self._config
+        config = self.config
         name = getattr(config, setting) or otherwise
         return ModelSource(name, f"--{setting}", config.allow_pickle, config.load_in_4bit)
 
     def _settle_reward_model(self, source: ModelSource) -> None:
         """It reads the actor's token ids if they mean the same to it, and text otherwise."""
-        config = self._config
+        config = self.config
         source.check_classifier()
         if source is self.critic or (
             config.reward_model_input == "dialogue"

@@ -47,6 +47,7 @@ class PPOSetup:
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
         self.models = models = PPOModels(config, lora_revision(config, folder))
+        config = models.config
         history = History(starts, config, corpus)
         prompts_within = history.rows_for(Phase.PPO.label, Phase.PPO, models.actor_format, resumed)
 
