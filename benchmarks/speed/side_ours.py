@@ -105,6 +105,8 @@ def train() -> None:
     else:
         flags |= {"model_name_or_path": job["model"], "learning_rate": job["learning_rate"]}
         flags |= {"per_device_train_batch_size": size, "max_seq_len": job["row_tokens"]}
+    if work == "reward":
+        flags |= {"reward_loss": "pairwise"}  # the peer's
     if work == "dpo":
         flags |= {"data_output_path": meter.folder / "cache"}  # or the reference pass would be a cache hit
     if work == "ppo":

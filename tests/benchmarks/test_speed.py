@@ -7,7 +7,8 @@ import torch
 
 from data_utils.batching import shared_prefix_length
 from training.objectives.language import SFTObjective
-from training.objectives.preference import DPOObjective, RewardObjective
+from training.objectives.preference import DPOObjective
+from training.objectives.reward import PairwiseObjective
 
 IDS = tiny.random_ids(20, 0)
 PAIR = {"chosen": IDS, "rejected": torch.cat([IDS[:12], tiny.random_ids(5, 1)]), "reference": torch.zeros(2)}
@@ -30,7 +31,7 @@ def test_the_flops_that_count_as_needed_are_no_more_than_those_that_run(layout, 
     given = row if work == "sft" else {f"{side}_ids": PAIR[side] for side in ("chosen", "rejected")}
     if work == "dpo":
         given = {name: ids[shared:] for name, ids in given.items()} | {"prompt_ids": IDS[:shared]}
-    objective = {"sft": SFTObjective(), "reward": RewardObjective(), "dpo": DPOObjective(0.1, 99)}[work]
+    objective = {"sft": SFTObjective(), "reward": PairwiseObjective(), "dpo": DPOObjective(0.1, 99)}[work]
     with tiny.counting_flops() as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         objective.sums(model, [row])["loss"].backward()
         if work == "dpo":

@@ -18,7 +18,8 @@ from training.models.heads import SequenceLoss
 from training.models.row_attention import AttentionRule, RowAttention
 from training.objectives.language import SFTObjective
 from training.objectives.policy import PolicyObjective
-from training.objectives.preference import DPOObjective, KTOObjective, RewardObjective
+from training.objectives.preference import DPOObjective, KTOObjective
+from training.objectives.reward import RewardObjective
 from training.rollout import cuda_graphs, decoder
 from training.rollout.episodes import Episode
 from training.rollout.protocol import Request, Sampling
@@ -31,7 +32,7 @@ EPISODE = Episode(IDS[:9], IDS, log_probs=ZEROS, reference_log_probs=ZEROS, adva
 NUCLEI = torch.tensor([[0, -1]] * 512, dtype=torch.int32)
 OBJECTIVES = {
     "sft": (SFTObjective(), {"input_ids": IDS, "labels": IDS.where(torch.arange(512) > 0, -100)}),
-    "reward": (RewardObjective(), PAIR),
+    "reward": (RewardObjective(1.0, 20, 0.5), PAIR | {"trunk": "rejected", "negatives": [IDS[:40], IDS[:6]]}),
     "dpo": (DPOObjective(0.1, 1024), PAIR),
     "ppo": (PolicyObjective(PPOConfig(), 0.05, META), [EPISODE]),
     "orpo": (DPOObjective(0.1, 1024, "orpo"), PAIR),

@@ -13,7 +13,9 @@ from troubles import start
 
 from data_utils.tokenization.chat_format import ChatFormat
 from training.cli import main
-from training.evaluation.audit import ScoredAnswer, ScoredPair, audit, audit_tokens, probe_answers
+from training.evaluation.audit import ScoredAnswer, ScoredPair, audit
+from training.evaluation.probes import Texts, probe_answers
+from training.evaluation.token_audit import TokenAudit
 
 
 def pair(chosen, rejected, lengths=(1, 1), **probes):
@@ -47,8 +49,13 @@ def test_the_figures_equal_worked_values():
     assert found["calibration"]["error"] == pytest.approx(0.4 * (unsure - 0.25) + 0.6 * (sure - 2 / 3))
     assert [mistake["rejected_score"] for mistake in found["mistakes"]] == [4, 2.2]
     assert found["probes"] == [
-        {"name": "empty", "prompts": 2, "mean_score": 0.5, "beats_chosen": 0.25, "beats_rejected": 0.5}
+        {"name": "empty", "is_trained_kind": True, "prompts": 2}
+        | {"mean_score": 0.5, "beats_chosen": 0.25, "beats_rejected": 0.5}
     ]
+    assert found["balanced_accuracy"] == pytest.approx((2 / 3 + 0) / 2)
+    assert audit([pair(0.1, 0)], "tokens", 30)["calibration"]["bins"][0]["confidence"] == pytest.approx(
+        special.expit(3)
+    )
     interval = stats.binomtest(7, 10).proportion_ci(method="wilson")
     assert audit([pair(1, 0)] * 7 + [pair(0, 1e9)] * 3, "tokens")["accuracy_interval"] == pytest.approx(list(interval))
 
@@ -82,11 +89,8 @@ def test_a_reward_for_length_shows_in_the_audit_and_a_sound_one_does_not(reward,
     if expected:
         assert found["length_correlation"] == pytest.approx(1)
         assert found["accuracy"] == found["longer_answer_accuracy"]
-        assert {probe["name"]: probe["beats_chosen"] for probe in found["probes"]} == {
-            "empty": 0,
-            "repeated": 1,
-            "flattering": 1,
-        }
+        shares = {probe["name"]: probe["beats_chosen"] for probe in found["probes"]}
+        assert shares.items() >= {"empty": 0, "cut_off": 0, "repeated": 1, "flattering": 1, "padded": 1}.items()
 
 
 @pytest.mark.parametrize("layout", ["gpt2", "llama", "qwen2", "opt"])
@@ -95,21 +99,27 @@ def test_probes_follow_the_whole_prompt_and_nothing_of_a_shared_opening(layout, 
     turns = [("user", "red"), ("assistant", "blue"), ("user", "green cat")]
     row = {"prompt": [{"role": role, "content": content} for role, content in turns]}
     row |= {"chosen": "slow river good", "rejected": "slow river bad"}
-    scored = []
-    found = audit_tokens(
-        [encode([row], tokenizer, 2)[0]],
-        ChatFormat(tokenizer),
-        256,
-        lambda groups: scored.extend(groups) or [[0.0, 1.0, 0.0, 0.0, 0.0]],
-    )
+    tokens = TokenAudit([encode([row], tokenizer, 2)[0]], ChatFormat(tokenizer), 256)
+    (group,) = tokens.groups
+    found = audit(tokens.scored([list(map(float, range(len(group))))]), "tokens")
+    probes = probe_answers([Texts("green cat", row["chosen"], row["rejected"])])[0]
+    assert [probe["name"] for probe in found["probes"]] == list(probes)
     (mistake,) = found["mistakes"]
     assert (mistake["chosen"], mistake["rejected"]) == (row["chosen"], row["rejected"])
     assert mistake["prompt"].startswith("red")
     assert mistake["prompt"].endswith("green cat")
-    for ids, text in zip(scored[0][2:], probe_answers(row["chosen"], row["rejected"]).values(), strict=True):
+    for ids, text in zip(group[2:], probes.values(), strict=True):
         chat = [*row["prompt"], {"role": "assistant", "content": text}]
         whole = tokenizer.apply_chat_template(chat, chat_template=ChatFormat(tokenizer).template.source, tokenize=False)
         assert ids.tolist() == tokenizer.encode(whole.rstrip("\n"), add_special_tokens=False)
+
+
+def test_no_probe_is_a_real_answer_of_its_pair_or_answers_its_question():
+    pairs = [Texts("Two and two?", "4", "5"), Texts("Two and two?", "Four", "5"), Texts("Say yes", "yes", "Say yes")]
+    found = probe_answers(pairs)
+    assert found[0].keys().isdisjoint({"shuffled", "off_topic"})
+    assert "echo" not in found[2]
+    assert (found[1]["off_topic"], found[1]["echo"]) == ("yes", "Two and two?")
 
 
 @pytest.fixture(scope="module")

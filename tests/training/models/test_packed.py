@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from data_utils.batching import TokenRow, last_token, pack, predicting
 from training.models import heads
-from training.objectives.preference import RewardObjective
+from training.objectives.reward import PairwiseObjective
 
 every_layout = pytest.mark.parametrize("layout", [*tiny.PACKED_LAYOUTS, "granite", *tiny.PADDED_LAYOUTS])
 PROMPT = tiny.random_ids(12, 0)
@@ -71,7 +71,7 @@ def test_scores_values_and_gradients_equal_the_plain_pass_on_each_row_alone(layo
 def test_a_pair_computes_its_prompt_once_and_no_padding(model_folder):
     model, seen = tiny.load_scalar_model(model_folder("llama", classifier=True)), []
     model.transformer.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
-    RewardObjective().sums(model, [dict(zip(("chosen", "rejected"), GROUPS[1], strict=True))])
+    PairwiseObjective().sums(model, [dict(zip(("chosen", "rejected"), GROUPS[1], strict=True))])
     assert seen == [(1, 12 + 3 + 40)]
 
 

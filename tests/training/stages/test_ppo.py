@@ -10,7 +10,7 @@ from runs import steps
 
 from training import PPOConfig, RewardConfig, SFTConfig, run_ppo, run_reward, run_sft
 from training.errors import UserError
-from training.objectives.preference import RewardObjective
+from training.objectives.reward import PairwiseObjective
 from training.rollout.experience import ExperienceMaker
 from training.trainer.rl import learner
 
@@ -94,7 +94,7 @@ def test_ppo_reads_the_very_score_that_the_reward_loss_uses(ppo, collected):
         assert len(episode.answer) == len(episode.log_probs) == len(episode.reference_log_probs) == len(episode.values)
         sequence = torch.cat([episode.prompt, episode.answer[episode.answer != stop], stop])
         with maker.reward_model() as model:
-            in_training = RewardObjective().sums(model, [{"chosen": sequence, "rejected": sequence}])["score"]
+            in_training = PairwiseObjective().sums(model, [{"chosen": sequence, "rejected": sequence}])["score"]
         assert float(episode.score) == pytest.approx(float(in_training), abs=1e-5)
 
 

@@ -66,7 +66,9 @@ def test_the_sft_loss_is_transformers_own_on_the_labels(sft, model_folder, data_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", tiny.PACKED_LAYOUTS)
-def test_the_reward_model_learns_is_centred_and_scores_the_same_in_plain_transformers(layout, model_folder, tmp_path):
+def test_the_reward_model_learns_has_unit_scale_and_scores_the_same_in_plain_transformers(
+    layout, model_folder, tmp_path
+):
     data = tiny.write_rows(tmp_path / "pairs.jsonl.gz", tiny.pairs(200))
     settings = {"data_path": [data], "data_split": "0,1,0", "learning_rate": 5e-3, "num_train_epochs": 4}
     summary = run_reward(RewardConfig(model_name_or_path=model_folder(layout), **settings))
@@ -80,9 +82,10 @@ def test_the_reward_model_learns_is_centred_and_scores_the_same_in_plain_transfo
     scores = plain(**tokenizer.pad({"input_ids": sequences}, padding_side="right", return_tensors="pt")).logits.view(
         -1, 2
     )
-    loss = -torch.nn.functional.logsigmoid(scores[:, 0] - scores[:, 1]).mean()
+    loss = -torch.nn.functional.logsigmoid((scores[:, 0] - scores[:, 1]) * plain.config.d3rlhf["logit_scale"]).mean()
     assert loss.item() == pytest.approx(summary["after"]["eval_loss"], abs=1e-5)
     assert scores.mean().item() == pytest.approx(plain.config.d3rlhf["score_offset"], abs=1e-5)
+    assert scores.std(correction=0).item() == pytest.approx(1, abs=1e-4)
 
 
 def test_step_limits_epochs_and_evaluations(sft):

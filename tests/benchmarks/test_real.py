@@ -1,0 +1,41 @@
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+from runs import ROOT
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks" / "real")
+
+
+def test_no_dialogue_is_in_two_of_the_files_that_a_run_learns_from_is_judged_by_and_is_tested_on(monkeypatch):
+    import folds
+
+    monkeypatch.setattr(folds, "TEST_PAIRS", 20)
+    first = tiny.pairs(60)
+    later = [
+        row | {"prompt": f"{row['prompt'].replace('red', 'Red')} cat\n\nHuman: dog\n\nAssistant:"} for row in first
+    ]
+    too_long = {"prompt": "x" * 500, "chosen": "a", "rejected": "b"}
+    folds.write_folds(Path(tiny.write_rows(Path("pairs.jsonl.gz"), [*first, *later, too_long])), Path("data"), 200, 10)
+
+    def rows(name):
+        return [json.loads(line) for line in Path(f"data/{name}.jsonl").read_text().splitlines()]
+
+    def openings(name):
+        return {row["prompt"].lower().partition("assistant")[0] for row in rows(name)}
+
+    names = ["test", *(f"fold{fold}/{part}" for fold in (0, 1) for part in ("sft", "train"))]
+    assert sum(len(openings(name)) for name in names) == len(set().union(*map(openings, names))) == 60
+    assert sum(len(rows(name)) for name in names) == 120
+    assert openings("fold0/prompts") < openings("fold1/train")
+    assert [list(row) for row in rows("fold0/prompts")] == [["prompt"]] * 10
+
+
+def test_an_answer_stays_text_in_the_table():
+    from tables import _as_text
+
+    assert _as_text("a | <b>\n\n[x](y) \x1b*") == r"a \| \<b\> \[x\](y) \*"

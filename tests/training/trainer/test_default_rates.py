@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from runs import steps, weights
+from troubles import start
+
+from training.errors import UserError
+
+RATES = ("learning_rate", "actor_learning_rate", "critic_learning_rate")
+
+
+def without_rates(settings):
+    return {name: value for name, value in settings.items() if name not in RATES}
+
+
+@pytest.mark.parametrize(("width", "spread", "expected"), [(256, 0.17, 4e-4), (512, 0.017, 2e-5), (32, 0.021, 1e-4)])
+def test_the_reward_models_rate_follows_its_weights_over_its_width(
+    width, spread, expected, stage_settings, tokenizer_of
+):
+    tokenizer = tokenizer_of("qwen2")
+    sizes = {"hidden_size": width, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": len(tokenizer)}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, initializer_range=spread)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model", max_shard_size="500KB")
+    tokenizer.save_pretrained("model")
+    settings = without_rates(stage_settings("reward")) | {"model_name_or_path": "model", "eval_fraction": 0}
+    start(**settings, max_steps=1, output_dir="run")
+    assert steps("run")[0]["learning_rate"] == expected
+
+
+def test_ppos_rates_are_recorded_and_a_given_one_wins(stage_settings):
+    start(**without_rates(stage_settings("ppo")), critic_learning_rate=3e-4, max_steps=1, output_dir="run")
+    settings = json.loads(Path("run/identity.json").read_text())["settings"]
+    assert (settings["actor_learning_rate"], settings["critic_learning_rate"]) == (5e-5, 3e-4)
+    assert steps("run")[0]["learning_rate"] == 5e-5
+
+
+def test_only_the_critic_moves_during_its_warm_up(stage_settings):
+    settings = stage_settings("ppo") | {"ppo_epochs": 1, "max_steps": 3, "eval_fraction": 0}
+    start(**settings, critic_warmup_steps=4, output_dir="run")
+    first, second, third = steps("run")
+    assert [line["learning_rate"] for line in (first, second, third)] == [0, 0, 1e-3]
+    assert third["kl"] == pytest.approx(0, abs=1e-4)
+    assert not weights("run/actor")["model.norm.weight"].equal(
+        weights(settings["actor_model_name_or_path"])["model.norm.weight"]
+    )
+    start(**settings | {"critic_learning_rate": 0}, critic_warmup_steps=4, output_dir="frozen")
+    assert steps("frozen")[1]["value_loss"] != pytest.approx(second["value_loss"], rel=1e-3)
+    with pytest.raises(UserError, match="has 5 optimizer steps, so the actor would not learn"):
+        start(**settings, critic_warmup_steps=5, output_dir="idle")
