@@ -32,7 +32,7 @@ EPISODE = Episode(IDS[:9], IDS, log_probs=ZEROS, reference_log_probs=ZEROS, adva
 NUCLEI = torch.tensor([[0, -1]] * 512, dtype=torch.int32)
 OBJECTIVES = {
     "sft": (SFTObjective(), {"input_ids": IDS, "labels": IDS.where(torch.arange(512) > 0, -100)}),
-    "reward": (RewardObjective(1.0, 20, 0.5), PAIR | {"trunk": "rejected", "negatives": [IDS[:40], IDS[:6]]}),
+    "reward": (RewardObjective(20, 1.0, 0.5), PAIR | {"trunk": "rejected", "negatives": [IDS[:40], IDS[:6]]}),
     "dpo": (DPOObjective(0.1, 1024), PAIR),
     "ppo": (PolicyObjective(PPOConfig(), 0.05, META), [EPISODE]),
     "orpo": (DPOObjective(0.1, 1024, "orpo"), PAIR),

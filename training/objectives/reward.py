@@ -41,10 +41,11 @@ def pair_sums(scores: Tensor) -> dict[str, Tensor]:
     }
 
 
+@dataclass(frozen=True)
 class PairwiseObjective:
     """The pairwise loss on the score at each answer's stop token."""
 
-    gain: float = 1.0
+    gain: float = 1.0  # from the model's output to log-odds
 
     def tokens(self, row: Pair) -> int:
         return packed_tokens(self.sequences(row))
@@ -56,7 +57,7 @@ class PairwiseObjective:
         return [row["chosen"], row["rejected"]]
 
     def sums(self, model: Callable[..., Tensor], rows: Sequence[Pair]) -> dict[str, Tensor]:
-        return pair_sums(model(pack([list(map(last_token, self.sequences(row))) for row in rows])).view(-1, 2))
+        return pair_sums(self.gain * model(pack([list(map(last_token, self.sequences(row))) for row in rows])).view(-1, 2))
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ class RewardObjective(PairwiseObjective):
     They are also the values that PPO's critic starts with.
     """
 
-    negative_weight: float
-    gain: float = 1.0
+    negative_weight: float = 1.0
     length_prior: float = 0.0
 
     def sequences(self, row: Pair) -> list[Tensor]:

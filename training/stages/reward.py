@@ -1,5 +1,6 @@
 """Stage 2: the reward model."""
 
+from functools import partial
 from typing import Any, cast
 
 from data_utils.phases.splits import Phase
@@ -29,17 +30,13 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
     if run.finished:
         return run.finished
     config = cast(RewardConfig, stage.config)  # with what a resumed run began with
-    source = stage.source
-    rows = sample_rows(stage.data.train, config.data_seed, _ROWS_FOR_THE_PRIOR)
-    gain = source.logit_scale if source.score_count else head_gain(source.width)
-    objective = RewardObjective(config.negative_weight, gain, length_prior(rows))
-    if config.reward_loss == "pairwise":
-        objective = PairwiseObjective()
+    objective = _objective(stage, config)
     longest = _limit(stage, LONGER_BY if config.negative_weight else 0)
     trained = stage.load("reward model", longest, MOST_TOKENS if config.negative_weight else 0)
     shares_prefixes = trained.model.packed and not trained.model.carries_state
     negatives = Negatives(stage.chat_format, longest, config.seed, None if shares_prefixes else 1)
     held_out = TokenAudit(stage.eval_rows, stage.chat_format, _limit(stage, _ROOM_FOR_PROBES))
+    score = partial(group_scores, trained.weights, trained.ranks, config.per_device_eval_batch_size)
     scores: Scores = []
 
     def take_step(rows: list[Row]) -> Metrics:
@@ -49,18 +46,18 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
 
     def evaluate() -> Metrics:
         nonlocal scores
-        if not (run.steps_done or source.score_count):  # a new head is all zeros
+        if not (run.steps_done or stage.source.score_count):  # a new head is all zeros
             return pair_metrics([[0.0, 0.0]], objective.gain)
         is_last = run.steps_done == stage.plan.steps
         groups = held_out.groups if is_last else [group[:2] for group in held_out.groups]
-        scores = group_scores(trained, config.per_device_eval_batch_size, groups)
+        scores = score(groups)
         return pair_metrics(scores, objective.gain)
 
     with run.running({"model": trained}):
         summary = stage.fit(trained, objective, evaluate, take_step=take_step)
         if not scores:
             rows = sample_rows(stage.data.train, config.data_seed, config.max_eval_rows or DEFAULT_EVAL_ROWS)
-            scores = group_scores(trained, config.per_device_eval_batch_size, list(map(objective.sequences, rows)))
+            scores = score(list(map(objective.sequences, rows)))
         scale = Scale.of(scores)
         summary.update(score_offset=scale.offset, logit_scale=scale.spread * objective.gain)
         if stage.eval_rows and (standard := scale.applied_to(scores)):
@@ -72,6 +69,15 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
                 run.warn(warning["kind"], warning["message"])
         stage.finish(trained, summary, scale.in_weights(trained, summary["logit_scale"]))
     return summary
+
+
+def _objective(stage: SupervisedStage, config: RewardConfig) -> PairwiseObjective:
+    source = stage.source
+    if config.reward_loss == "pairwise":
+        return PairwiseObjective(source.logit_scale)
+    gain = source.logit_scale if source.score_count else head_gain(source.width)
+    rows = sample_rows(stage.data.train, config.data_seed, _ROWS_FOR_THE_PRIOR)
+    return RewardObjective(gain, config.negative_weight, length_prior(rows))
 
 
 def _limit(stage: SupervisedStage, room: int) -> int:

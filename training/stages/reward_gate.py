@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from data_utils.batching import last_token, pack
 from data_utils.phases.splits import Phase
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import RewardConfig
@@ -19,11 +18,11 @@ from training.folders.layout import WARNINGS
 from training.folders.run_folder import RunFolder
 from training.models.fast.backends import without_kernels_per_shape
 from training.models.loading import ModelSource
-from training.models.passes import passes_alone
 from training.reporting.intervals import share_above_zero, wilson_interval
 from training.stages.supervised import DEFAULT_EVAL_ROWS, Row
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import load_phase, open_corpus, phase_request, sample_rows
+from training.trainer.reward_scores import group_scores
 from training.trainer.stage_run import leave_report
 from training.trainer.trainee import Trainee
 
@@ -104,15 +103,7 @@ class RewardGate:
             model = placement.frozen(
                 lambda: source.load_scalar_model(self.dtype, trained=True), source.name, Trainee(config).engine, False
             )
-            found = {}
-            mine = range(self.ranks.replica, len(groups), self.ranks.replicas)
-            with torch.no_grad(), model.reading() as whole:
-                size = config.per_device_eval_batch_size
-                for batch in passes_alone(mine, lambda at: sum(map(len, groups[at])), size, model.model):
-                    flat = whole(pack([list(map(last_token, groups[at])) for at in batch])).cpu()
-                    found.update(zip(map(str, batch), flat.split(2), strict=True))
-            found = self.ranks.merge(found)
-            scores = [found[str(at)].tolist() for at in range(len(groups))]
+            scores = group_scores(model, self.ranks, config.per_device_eval_batch_size, groups)
         return [
             RankedPair(chosen - rejected, _length_gaps(row, chat_format))
             for row, (chosen, rejected) in zip(rows, scores, strict=True)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from data_utils.batching import last_token, pack
+from training.engine.ranks import Ranks
 from training.engine.trained_model import TrainedModel
-from training.engine.weights import Finer
+from training.engine.weights import Finer, Weights
 from training.models.passes import passes_alone
 from training.models.wrappers import ScalarModel
 from training.objectives.preference import packed_tokens
@@ -22,16 +23,17 @@ _LEAST_SPREAD = 1e-6  # below it, scores differ by rounding alone
 
 
 @torch.no_grad()
-def group_scores(trained: TrainedModel[ScalarModel], batch_size: int, groups: Sequence[Sequence[Tensor]]) -> Scores:
+def group_scores(
+    weights: Weights[ScalarModel], ranks: Ranks, batch_size: int, groups: Sequence[Sequence[Tensor]]
+) -> Scores:
     """The sequences of a group share their prompt. Each replica scores its share, and every rank gets all."""
-    ranks = trained.ranks
     # In pairs where no prefix is shared, so that a pass is no larger than one of training's.
-    size = 2 if trained.model.pads or trained.model.carries_state else max(map(len, groups))
+    size = 2 if weights.model.pads or weights.model.carries_state else max(map(len, groups))
     parts = [(at, start) for at, group in enumerate(groups) for start in range(0, len(group), size)]
     own = {f"{at} {start}": groups[at][start : start + size] for at, start in parts[ranks.replica :: ranks.replicas]}
     found: dict[str, Tensor] = {}
-    with trained.weights.reading() as model:
-        for batch in passes_alone(list(own), lambda name: packed_tokens(own[name]), batch_size, trained.model):
+    with weights.reading() as model:
+        for batch in passes_alone(list(own), lambda name: packed_tokens(own[name]), batch_size, weights.model):
             flat = model(pack([list(map(last_token, own[name])) for name in batch])).cpu()
             found.update(zip(batch, flat.split([len(own[name]) for name in batch]), strict=True))
     found = ranks.merge(found)

@@ -52,7 +52,7 @@ def test_negatives_keep_the_prompt_and_the_stop_token_and_cost_few_tokens(layout
         assert text(after, after[after["trunk"]]).startswith(off_topic)
         assert off_topic.endswith(".")
         assert not own.startswith(spoilt)
-        assert RewardObjective(1.0).tokens(row) <= packed_tokens([row["chosen"], row["rejected"]]) + MOST_TOKENS
+        assert RewardObjective().tokens(row) <= packed_tokens([row["chosen"], row["rejected"]]) + MOST_TOKENS
 
     def as_lists(rows):
         return [ids.tolist() for row in rows for ids in row["negatives"]]
@@ -97,7 +97,7 @@ def test_the_loss_equals_one_worked_from_plain_passes(layout, model_folder):
     below = torch.stack(
         [softplus(bad - good) for good in (chosen, rejected) for bad in (scores(other), scores(padded, 6))]
     )
-    sums = RewardObjective(0.5, 3, 0.4).sums(tiny.load_scalar_model(folder), [with_negatives, row])
+    sums = RewardObjective(3, 0.5, 0.4).sums(tiny.load_scalar_model(folder), [with_negatives, row])
     assert sums["loss"].item() == pytest.approx((2 * pair + 0.5 * below.mean()).item(), abs=1e-5)
     assert sums["accuracy"].item() == 2 * (chosen[0] > rejected[0])
 
