@@ -73,7 +73,8 @@ def identity_of(
     """`contents` has a fingerprint for each flag that names data or a model, and `zero` has keys of DeepSpeed's."""
     settings = {name: value for name, value in asdict(config).items() if name not in (*_FREE, *_INDIRECT)}
     if not getattr(config, "has_critic", True):
-        del settings["cliprange_reward"]  # it has no effect, whatever a checkpoint holds for it
+        # They have no effect, whatever a checkpoint holds for them.
+        settings = {name: value for name, value in settings.items() if name not in FOR_THE_CRITIC}
     return {"settings": settings | {"dtype": dtype}, "contents": contents, "zero": zero, "batches": asdict(batches)}
 
 
@@ -129,8 +130,6 @@ def lora_revision(config: RunSettings, folder: RunFolder) -> int:
 def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:
     """Fills the settings that were left to be derived."""
     names = [name for name in _DERIVED if getattr(config, name, 0) is None and earlier.get(name) is not None]
-    if not getattr(config, "has_critic", True):
-        names = [name for name in names if name != "cliprange_reward"]
     if getattr(config, "dtype", None) == "auto" and "dtype" in earlier:
         names.append("dtype")
     values = {name: earlier[name] for name in names}
@@ -138,8 +137,9 @@ def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:
         values |= _BEFORE_THEY_EXISTED
     if earlier and "load_in_4bit" not in earlier:
         left_out = [name for name in _NUMBERS_OF_RELEASE_1 if isinstance(getattr(config, name, 0), Default | None)]
-        usable = [name for name in left_out if getattr(config, "has_critic", True) or name not in FOR_THE_CRITIC]
-        values |= {name: Default(earlier[name]) for name in usable if earlier.get(name) is not None}
+        values |= {name: Default(earlier[name]) for name in left_out if earlier.get(name) is not None}
+    if not getattr(config, "has_critic", True):
+        values = {name: value for name, value in values.items() if name not in FOR_THE_CRITIC}
     return replace(config, **values)
 
 

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 MODEL_SETTINGS = tuple(f"{prefix}model_name_or_path" for prefix in ("", "actor_", "critic_", "reward_"))
 _PATHS = ("output_dir", "data_output_path", "ds_config_dir", "deepspeed_config", "tensorboard_path", "chat_template")
 _RATES = tuple(f"{prefix}learning_rate" for prefix in ("", "actor_", "critic_", "sft_", "reward_"))
+_FORMER_DEFAULTS = {"cliprange_reward": 5, "critic_learning_rate": 5e-6, "lam": 0.95}
 _MAX_EXPANDED_CHARACTERS = 1_000_000
 TOO_DEEP = f"is nested too deeply, over the limit of {MAX_NESTING} levels"
 _EXPECTED = "must hold one `name: value` per line, with the flags' names"
@@ -30,10 +31,9 @@ def read_settings(path: Path) -> Values:
     if not isinstance(values, dict | None):
         raise UserError(f"{path} {_EXPECTED}.")
     values = values or {}
-    # A run's file from when the clip had a default holds that even for the methods that refuse the flag.
-    refuses_clip = values.get("advantage") in ("grpo", "rloo")
-    if "format_version" in values and refuses_clip and values.get("cliprange_reward") == 5:
-        del values["cliprange_reward"]
+    if "format_version" in values and values.get("advantage") in ("grpo", "rloo"):
+        # A run's file holds the defaults of its time, even for the methods that refuse those flags.
+        values = {name: value for name, value in values.items() if _FORMER_DEFAULTS.get(name, ()) != value}
     if "format_version" in values and values.pop("lora_revision", None if "load_in_4bit" in values else 1) == 1:
         # A run that release 0.1.0 began has all its rates here, given or not, and none of them was for LoRA.
         values |= {name: Default(rate) for name, rate in values.items() if name in _RATES and isinstance(rate, float)}

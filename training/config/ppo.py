@@ -6,7 +6,7 @@ from typing import Literal
 from training.algorithms.tables import ADVANTAGE_ESTIMATORS
 from training.config.data import PromptSettings
 from training.config.environments import EnvironmentSettings
-from training.config.fields import no_effect, setting
+from training.config.fields import Default, no_effect, setting
 from training.config.policy_loss import PolicyLossSettings
 from training.config.rewards import RewardSettings
 from training.config.roles import ActorCriticSettings
@@ -75,7 +75,7 @@ class PPOSettings(
     actor_weight_decay: float = setting(0.0, "the actor's weight decay", at_least=0)
     critic_weight_decay: float = setting(0.0, "the critic's weight decay", at_least=0)
     temperature: float = setting(1.0, "sampling temperature", above=0)
-    kl_coef: float = setting(0.1, "weight of the per-token KL penalty", at_least=0)
+    kl_coef: float = setting(Default(0.05), "weight of the per-token KL penalty", at_least=0)
     target_kl: float | None = setting(None, "adapt --kl_coef to reach this KL per answer", above=0)
     kl_horizon: int = setting(10000, "answers over which the adaptive weight moves by about a fifth", at_least=1)
     cliprange_value: float = setting(0.2, "clip of the change in value", above=0)
@@ -83,7 +83,7 @@ class PPOSettings(
         None, "clip of the score less the reward baseline (default: none)", above=0
     )
     gamma: float = setting(1.0, "discount per token", at_least=0, at_most=1)
-    lam: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
+    lam: float = setting(Default(1.0), "GAE's lambda; below 1 it trusts the critic more", at_least=0, at_most=1)
     unsupervised_dataset_name: str | None = setting(None, "plain text whose language-model loss joins the actor's")
     unsupervised_dataset_config_name: str | None = setting(
         None, "its configuration, for a data set of the Hub", needs="unsupervised_dataset_name"

@@ -57,7 +57,9 @@ class PairwiseObjective:
         return [row["chosen"], row["rejected"]]
 
     def sums(self, model: Callable[..., Tensor], rows: Sequence[Pair]) -> dict[str, Tensor]:
-        return pair_sums(self.gain * model(pack([list(map(last_token, self.sequences(row))) for row in rows])).view(-1, 2))
+        return pair_sums(
+            self.gain * model(pack([list(map(last_token, self.sequences(row))) for row in rows])).view(-1, 2)
+        )
 
 
 @dataclass(frozen=True)
