@@ -102,7 +102,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="to start from")
     parser.add_argument("--seeds", type=int, default=2, choices=(2, 4, 6), help="how many")
     parser.add_argument("--prompt_characters", type=int, default=1000, help="longer dialogues are left out")
-    parser.add_argument("--ppo_prompts", type=int, default=768, help="those that PPO holds out included")
+    parser.add_argument("--ppo_prompts", type=int, default=576, help="those that PPO holds out included")
     parser.add_argument("--judged_prompts", type=int, default=300, help="of the test set")
     parser.add_argument(
         "--parts", nargs="*", choices=_PARTS, default=_PARTS, help="with none, it only writes the tables"
