@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import peft
@@ -106,6 +107,20 @@ def test_resuming_a_finished_run_does_nothing(name):
     before = contents("finished")
     assert main([*command_of(f"finished/{name}"), "--resume"]) == 0
     assert contents("finished") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--overwrite", "--kl_coef", "0.3"]], ids=["stopped before it", "anew"])
+def test_ppo_follows_a_reward_stage_that_was_finished_then(flags, capsys):
+    unpack()
+    before = contents("finished/train/reward")
+    if not flags:
+        shutil.rmtree("finished/train/ppo")
+        Path("finished/train/summary.json").unlink()
+    assert main([*command_of("finished/train"), "--resume", *flags]) == 0
+    assert "too little data" in "".join(capsys.readouterr())
+    assert contents("finished/train/reward") == before
+    assert "chosen" in json.loads(Path("finished/train/summary.json").read_text())["ppo"]
 
 
 def test_the_caches_are_listed_and_can_be_cleared(capsys):

@@ -55,7 +55,7 @@ class RewardGate:
         is_trial = self._is_trial(config, summary)
         may_have_enough = data["eval"] + data.get("left_to_other_stages", _FEWEST_PAIRS) >= _FEWEST_PAIRS
         folder = RunFolder(config.changed(resume=True, overwrite=False))
-        pairs = self._ranked(config, folder, data["max_length"]) if may_have_enough and not is_trial else []
+        pairs = self._ranked(config, folder, data.get("max_length")) if may_have_enough and not is_trial else []
         if len(pairs) < _FEWEST_PAIRS:
             if message := doubt(audit):
                 lacking = "training" if is_trial else "data"
@@ -88,10 +88,12 @@ class RewardGate:
         saw_few = steps * self.batch_size < min(summary["data"]["train"] / 2, _PAIRS_OF_A_TRIAL)
         return bool(steps == config.max_steps and (steps <= _STEPS_OF_A_TRIAL or saw_few))
 
-    def _ranked(self, config: RewardConfig, folder: RunFolder, max_length: int) -> list[RankedPair]:
+    def _ranked(self, config: RewardConfig, folder: RunFolder, max_length: int | None) -> list[RankedPair]:
         start = ModelSource.of(config, "model_name_or_path")
         chat_format = start.chat_format(config)
-        rows = _unseen_pairs(config, start.name, chat_format, folder.identity() or {}, max_length)
+        identity = folder.identity() or {}
+        max_length = max_length or identity["settings"]["max_seq_len"]  # a summary of release 0.1.0 has none
+        rows = _unseen_pairs(config, start.name, chat_format, identity, max_length)
         if len(rows) < _FEWEST_PAIRS:
             return []
         logger.info(f"  checking the reward model on {len(rows):,} pairs that it was not trained on")
