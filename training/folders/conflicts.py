@@ -109,6 +109,7 @@ def refuse_foreign(folder: Path, own: Collection[str], config: RunSettings) -> N
     """Refuse a file that is not the earlier run's, if the new run needs its name or would be mixed with it."""
     places = _model_places(config)
     names = [*layout.RUN_FILES, *layout.tracker_files(vars(config))]
+    names.remove(layout.COMPARISONS)  # only `eval` writes it, and yields to another's
     if layout.BEST in places:
         names.append(f"{layout.BEST}/{layout.BEST_RECORD}")
     taken = [name for name in names if os.path.lexists(folder / name)]

@@ -70,6 +70,11 @@ def is_a_report(path: Path) -> bool:
     return b'<meta name="generator" content="d3-rlhf">' in (start_of(path) or b"")
 
 
+def holds_comparisons(path: Path) -> bool:
+    """The run's own record of them. Pairs, or what `eval --output` has written, may have the same name."""
+    return _is_versioned(path) and b'"comparisons"' in (start_of(path) or b"")[:64]
+
+
 def is_a_runs_config(path: Path) -> bool:
     """The user may have put comments above its first line."""
     if not (start := start_of(path)):
@@ -108,6 +113,8 @@ def _is_still_ours(folder: Path, name: str) -> bool:
     path = folder / name
     if name == layout.METRICS:
         return b'{"step": '.startswith((start_of(path) or b"")[:9])
+    if name == layout.COMPARISONS:
+        return holds_comparisons(path)
     if name in (*layout.LOGS, *layout.RECORDS):  # with names as common as these, it may be data
         return start_of(path) == b"" or _is_versioned(path)
     if name == RUN_CONFIG:

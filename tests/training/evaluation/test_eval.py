@@ -287,6 +287,11 @@ def test_a_folder_that_cannot_take_the_record_is_no_error(moved, evaluate):
     assert "does not show this comparison" in evaluate(*new_prompts(2))[1]
     assert record.read_text() == "mine"
     record.unlink()
+    evaluate(*new_prompts(2))
+    shutil.copy("eval.json", record)  # under a name that is now on the run's list
+    evaluate(*new_prompts(2))
+    assert "answers" in json.loads(record.read_text())
+    record.unlink()
     with mock.patch("training.folders.files.write_atomically", side_effect=PermissionError):
         assert "does not show this comparison" in evaluate(*new_prompts(2))[1]
 

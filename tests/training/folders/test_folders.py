@@ -26,7 +26,7 @@ LORA = {"lora_dim": 2, "only_optimize_lora": True}
 FOREIGN = [
     "README.md", "model_notes.safetensors", "pytorch_model.bin", "actor/README.md", "actor/model.gguf",
     "adapter/notes.txt", "actor_best/model.gguf", "critic/deep/notes.txt", "checkpoints/notes.txt",
-    "checkpoints/step-1000/weights.pt",
+    "checkpoints/step-1000/weights.pt", "comparisons.json",
 ]  # fmt: skip
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from training.errors import UserError, other_format
 from training.folders import layout
-from training.folders.files import FORMAT_VERSION, read_record, start_of
+from training.folders.files import FORMAT_VERSION, read_record
 from training.folders.fingerprints import weights_fingerprint
-from training.folders.ownership import is_a_runs_config
+from training.folders.ownership import holds_comparisons, is_a_runs_config
 from training.folders.swap import finish_swaps, is_under_way
 
 Record = dict[str, Any]
@@ -182,7 +182,7 @@ def read_run(home: Path) -> Run:
 def read_comparisons(folder: Path) -> list[Record]:
     """Those that `eval` has kept of the models that are in the folder now."""
     path = folder / layout.COMPARISONS
-    if b'"comparisons"' not in (start_of(path) or b"")[:64]:
+    if not holds_comparisons(path):
         return []  # it may also be a user's own file, or quote data that is private to someone else
     kept = _record(path)["comparisons"]
     places = {each["model"] for each in kept if each["model"] == "." or layout.is_plain_name(each["model"])}
