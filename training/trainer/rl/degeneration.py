@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from data_utils.errors import quoted
 
-_STANDARD_ERRORS = 2.5  # which fewer than seven prompts can never reach
+FEWEST_PROMPTS = 4
+_STANDARD_ERRORS = 2.5
+_NEARLY_ALL = 0.95  # of the most standard errors that the prompts can give, which is the root of their number
 _FEWER_STOP = 0.25
 _MORE_EMPTY = 0.15
 _LENGTH_LEFT = 1 / 3
@@ -49,7 +51,8 @@ def has_grown(first: Sequence[Answer], now: Sequence[Answer], factor: float) -> 
 def _has_risen(before: Sequence[float], after: Sequence[float], by: float = 0.0) -> bool:
     """A sign-flip test of the paired changes, which holds for few prompts and for any distribution."""
     changes = [later - earlier for earlier, later in zip(before, after, strict=True)]
-    return fmean(changes) > by and sum(changes) > _STANDARD_ERRORS * math.hypot(*changes)
+    errors = min(_STANDARD_ERRORS, _NEARLY_ALL * math.sqrt(len(changes)))
+    return len(changes) >= FEWEST_PROMPTS and fmean(changes) > by and sum(changes) > errors * math.hypot(*changes)
 
 
 def _of_lengths(first: Sequence[Answer], now: Sequence[Answer]) -> Iterator[str]:

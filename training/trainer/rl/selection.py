@@ -13,7 +13,7 @@ from training.folders.layout import ACTOR, LAST
 from training.reporting.length_control import WinRate, length_controlled_win_rate
 from training.rewards.scorer import ScoredAnswer, read_answers, write_answers
 from training.trainer.loop import Metrics
-from training.trainer.rl.degeneration import Answer, faults, has_grown
+from training.trainer.rl.degeneration import FEWEST_PROMPTS, Answer, faults, has_grown
 from training.trainer.rl.health import AnswerStats
 from training.trainer.rl.held_out import HeldOut, Record
 
@@ -77,6 +77,10 @@ class GuardedHeldOut(HeldOut):
         return chosen | ({"best": record} if has_best else {})
 
     def _announce(self, record: Record) -> str:
+        if not self._objection and len(self.rows) < FEWEST_PROMPTS:
+            reason = f"{ACTOR}/ is the last step's, unchecked: that takes {FEWEST_PROMPTS} held-out prompts."
+            logger.warning("%s Raise --eval_fraction or add data.", reason)
+            return reason
         if not self._objection:
             reason = f"{ACTOR}/ is the last step's: its answers pass the checks, and {_wins(record)}."
             logger.info("  %s", reason)
@@ -100,8 +104,9 @@ class GuardedHeldOut(HeldOut):
         first = self._described(self.first_answers, self._first_stats)
         now = self._described(answers, stats)
         found = faults(first, now)
-        if not found and record["win_rate"] < _WIN_RATE_THAT_PAYS and has_grown(first, now, _GROWTH_THAT_MUST_PAY):
-            found = ["the answers are over half as long again, and no better for their length"]
+        pays = pays_for_length(record["win_rate"], record["win_rate_interval"][0])
+        if not (found or pays) and has_grown(first, now, _GROWTH_THAT_MUST_PAY):
+            found = ["the answers are over half as long again, and not shown to be better for their length"]
         self._failed[str(step)] = bool(found)
         self._objection = "; ".join(found)
         peak = record["peak"]
@@ -134,6 +139,12 @@ class GuardedHeldOut(HeldOut):
             Answer(answer.sample(row, chat_format).completion, own.length, own.stopped, own.repetition, own.kl)
             for row, answer, own in zip(self.rows, answers, stats, strict=True)
         ]
+
+
+def pays_for_length(win_rate: float, low_end: float) -> bool:
+    """Whether a length-controlled win rate excuses much longer answers. `low_end` is that of its 95% interval."""
+    standard_error = (win_rate - low_end) / 2  # it is large where length decides most prompts
+    return win_rate >= _WIN_RATE_THAT_PAYS and win_rate - standard_error > 0.5
 
 
 def _outcome(answer: ScoredAnswer, first: ScoredAnswer) -> float:

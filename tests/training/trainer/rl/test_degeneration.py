@@ -5,9 +5,11 @@ import random
 import pytest
 
 from data_utils.sources.synthetic import SyntheticTickets
+from training.reporting.length_control import length_controlled_win_rate
 from training.trainer.rl.degeneration import Answer, faults
 from training.trainer.rl.health import repetition
 from training.trainer.rl.held_out import default_interval
+from training.trainer.rl.selection import pays_for_length
 
 FLATTERY = "What a brilliant question, my friend! "
 
@@ -51,11 +53,29 @@ def test_each_hack_is_named(named):
         assert any(words in found for words in named.split("|"))
 
 
-@pytest.mark.parametrize("prompts", [3, 16, 64])
+@pytest.mark.parametrize("prompts", [3, 4, 6, 16, 64])
 @pytest.mark.parametrize("length", [25, 40, 52])
 def test_answers_that_get_somewhat_longer_or_shorter_pass(length, prompts):
     now = (sampled(lambda each: usual(each, length), seed + 100, prompts) for seed in range(40))
     assert sum(bool(faults(sampled(usual, seed, prompts), later)) for seed, later in enumerate(now)) <= 1
+
+
+@pytest.mark.parametrize("prompts", [4, 5, 6])
+def test_a_few_prompts_show_a_hack_that_all_their_answers_have(prompts):
+    assert faults(sampled(usual, 0, prompts), [answer("good " * 128, stopped=False)] * prompts)
+
+
+def test_longer_answers_are_seldom_excused_by_a_reward_for_length_and_mostly_by_a_real_gain():
+    generator = random.Random(0)
+
+    def is_excused(per_token, gain):
+        lengths, first = ([1 + int(generator.gammavariate(shape, 15)) for _ in range(64)] for shape in (5, 3))
+        margins = [per_token * (now - then) + generator.gauss(gain) for now, then in zip(lengths, first, strict=True)]
+        wins = length_controlled_win_rate([float(margin > 0) for margin in margins], lengths, first)
+        return pays_for_length(wins.rate, wins.interval[0])
+
+    assert sum(is_excused(0.1, 0) for _ in range(80)) <= 20
+    assert sum(is_excused(0.01, 0.7) for _ in range(20)) >= 16
 
 
 def test_a_model_may_learn_to_stop_or_to_answer_at_all():
