@@ -13,6 +13,7 @@ import transformers
 import yaml
 from release import MADE_IN, command_of, contents, lines, unpack
 from runs import weights
+from troubles import signalled
 
 from training.cli import main
 from training.engine import trained_model
@@ -72,6 +73,28 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
         assert_has(summary["data"], {side: wanted["data"][side] for side in ("train", "eval", "tokens")})
         for key in wanted.keys() & {"before", "after", "best"}:
             assert_has(summary[key], wanted[key])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["reward", "ppo", "train"])
+def test_a_stopped_run_keeps_its_defaults_and_its_scale_however_often_it_resumes(name, capsys):
+    unpack()
+    folder = Path("stopped", name)
+    command = [*command_of(str(folder)), "--resume"]
+    if name == "reward":
+        assert main([*command, "--negative_weight", "2"]) == 2
+        assert "--negative_weight was 0.0 and is 2.0" in capsys.readouterr().err
+    with signalled(None, "SIGTERM", "pause", 1):
+        assert main(command) == 143
+    assert main(command) == 0
+    assert main([name, "--config", str(folder / "config.yaml"), "--resume"]) == 0
+    if name != "ppo":
+        scorer = folder / "reward" if name == "train" else folder
+        assert json.loads((scorer / "config.json").read_text())["d3rlhf"]["logit_scale"] == 1
+        assert "negative_loss" not in (scorer / "metrics.jsonl").read_text()
+    if name != "reward":
+        log = folder / "ppo/metrics.jsonl" if name == "train" else folder / "metrics.jsonl"
+        assert {line["kl_coef"] for line in lines(log) if "kl_coef" in line} == {0.1}
 
 
 @pytest.mark.slow

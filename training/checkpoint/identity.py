@@ -127,17 +127,33 @@ def lora_revision(config: RunSettings, folder: RunFolder) -> int:
     return earlier.get("lora_revision", 1) if earlier else LORA_REVISION
 
 
+def with_former_defaults(config: Config) -> Config:
+    """A run that release 0.1.0 began keeps its numbers and its loss, however often it resumes.
+
+    It comes before the run's `RunFolder`, which writes the config that it is given.
+    """
+    if not (config.resume and (identity := resumed_identity(config, folder := RunFolder(config)))):
+        return config
+    earlier = identity.get("settings") or folder.settings() or {}  # `train` has them only in its config.yaml
+    is_of_release_1 = identity.get("lora_revision", 1) == 1
+    values: dict[str, Any] = {}
+    if is_of_release_1:
+        left_out = [name for name in _NUMBERS_OF_RELEASE_1 if isinstance(getattr(config, name, 0), Default | None)]
+        values |= {name: Default(earlier[name]) for name in left_out if earlier.get(name) is not None}
+    if (is_of_release_1 or "reward_loss" not in earlier) and isinstance(getattr(config, "negative_weight", 0), Default):
+        values |= {name: earlier.get(name, then) for name, then in _BEFORE_THEY_EXISTED.items()}
+    return _filled(config, values)
+
+
 def with_earlier_values(config: Config, earlier: Mapping[str, Any]) -> Config:
     """Fills the settings that were left to be derived."""
     names = [name for name in _DERIVED if getattr(config, name, 0) is None and earlier.get(name) is not None]
     if getattr(config, "dtype", None) == "auto" and "dtype" in earlier:
         names.append("dtype")
-    values = {name: earlier[name] for name in names}
-    if earlier and "reward_loss" not in earlier and hasattr(config, "reward_loss"):
-        values |= _BEFORE_THEY_EXISTED
-    if earlier and "load_in_4bit" not in earlier:
-        left_out = [name for name in _NUMBERS_OF_RELEASE_1 if isinstance(getattr(config, name, 0), Default | None)]
-        values |= {name: Default(earlier[name]) for name in left_out if earlier.get(name) is not None}
+    return _filled(config, {name: earlier[name] for name in names})
+
+
+def _filled(config: Config, values: dict[str, Any]) -> Config:
     if not getattr(config, "has_critic", True):
         values = {name: value for name, value in values.items() if name not in FOR_THE_CRITIC}
     return replace(config, **values)

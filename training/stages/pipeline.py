@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 
 from data_utils.common.allocator import release_freed_memory
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import Batches, Identity, differences, identity_of, with_earlier_values
+from training.checkpoint.identity import (
+    Batches,
+    Identity,
+    differences,
+    identity_of,
+    with_earlier_values,
+    with_former_defaults,
+)
 from training.checkpoint.shared_folder import check_shared
 from training.config.commands import PPOConfig, RewardConfig, TrainConfig, stage_configs
 from training.config.data import is_example
@@ -48,6 +55,7 @@ _TRAINERS: dict[Phase, Callable[[Any, int], dict[str, Any]]] = {
 @all_ranks_or_none()
 def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     """Run SFT, the reward stage and PPO, and return their summaries under "sft", "reward" and "ppo"."""
+    config = with_former_defaults(config)
     if config.resume and not config.overwrite:
         config = with_earlier_values(config, RunFolder(config).settings() or {})
     if config.resume and config.dtype == "auto":

@@ -48,7 +48,7 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
         nonlocal scores
         if not (run.steps_done or stage.source.score_count):  # a new head is all zeros
             return pair_metrics([[0.0, 0.0]], objective.gain)
-        is_last = run.steps_done == stage.plan.steps
+        is_last = run.steps_done >= stage.plan.steps  # mended rows may fill fewer steps than were taken
         groups = held_out.groups if is_last else [group[:2] for group in held_out.groups]
         scores = score(groups)
         return pair_metrics(scores, objective.gain)
@@ -59,6 +59,8 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
             rows = sample_rows(stage.data.train, config.data_seed, config.max_eval_rows or DEFAULT_EVAL_ROWS)
             scores = score(list(map(objective.sequences, rows)))
         scale = Scale.of(scores)
+        if stage.revision == 1:  # release 0.1.0 began it, and chose its KL weight for the raw unit
+            scale = scale._replace(spread=1.0)
         summary.update(score_offset=scale.offset, logit_scale=scale.spread * objective.gain)
         if stage.eval_rows and (standard := scale.applied_to(scores)):
             found = audit(held_out.scored(standard), "tokens", summary["logit_scale"])

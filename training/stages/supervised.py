@@ -11,7 +11,7 @@ from torch import Tensor
 
 from data_utils.phases.dedup_schedule import DedupSchedule
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values
+from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values, with_former_defaults
 from training.config.data import LabelSettings
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
@@ -50,12 +50,14 @@ class SupervisedStage:
     ) -> None:
         label = label or phase.label
         corpus = open_corpus(config, phase)
+        config = with_former_defaults(config)
         folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
         self.source = source = ModelSource.of(config, "model_name_or_path")
         self.config = config = with_default_rate(config, "learning_rate", source)
-        self._trainee = Trainee(config, revision=lora_revision(config, folder))
+        self.revision = lora_revision(config, folder)
+        self._trainee = Trainee(config, revision=self.revision)
         self.chat_format = source.chat_format(config)
         history = History([source.name], config, corpus)
         rows_within = history.rows_for(label, phase, self.chat_format, resumed)

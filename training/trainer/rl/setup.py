@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from data_utils.phases.splits import Phase
-from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values
+from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values, with_former_defaults
 from training.config.commands import PPOConfig
 from training.folders.run_folder import RunFolder
 from training.rewards.arguments import Trainer
@@ -43,6 +43,7 @@ class PPOSetup:
         corpus = open_corpus(config, Phase.PPO)  # not kept, as a user's loader may hold all its rows
         names = config.actor_model_name_or_path, config.critic_model_name_or_path, config.reward_model_name_or_path
         starts = [name for name in names if name]
+        config = with_former_defaults(config)
         folder = RunFolder(config)
         resumed = resumed_identity(config, folder)
         config = with_earlier_values(config, resumed.get("settings", {}))
