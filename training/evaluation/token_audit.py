@@ -79,9 +79,14 @@ class TokenAudit:
         texts = [Texts(finder.question(pair.prompt), pair.chosen.text, pair.rejected.text) for pair in self._pairs]
         self._probes = probe_answers(texts)
         for place, answers in self._probes.items():
-            for text in answers.values():
+            group = self.groups[place]
+            for kind, text in list(answers.items()):
                 *ids, stop = contexts[place] + finder.encode(text)
-                self.groups[place].append(torch.tensor([*ids[: limit - 1], stop]))
+                probe = torch.tensor([*ids[: limit - 1], stop])
+                if any(map(probe.equal, group[:2])):  # all that made it worthless was cut
+                    del answers[kind]
+                else:
+                    group.append(probe)
 
     def scored(self, scores: Sequence[Sequence[float]]) -> list[ScoredPair]:
         """From the scores of `groups`."""

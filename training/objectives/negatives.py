@@ -5,12 +5,14 @@ one of the pair's answers does, and a packed pass computes only the tokens from 
 """
 
 import random
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from data_utils.batching import shared_prefix_length
 from data_utils.examples.conversation import Example, Turn
 from data_utils.tokenization.answers import AnswerRenderer
 from data_utils.tokenization.chat_format import ChatFormat
@@ -26,6 +28,8 @@ _PHRASE = 12  # tokens
 _ADDED = 32
 _BORROWED = 64
 _SHORTEST_TO_SPOIL = 4
+_PARTIAL = "\ufffd"  # what some of a character's bytes decode to
+_CHARACTER_BYTES = 4
 LONGER_BY = _BORROWED  # than the longest pair
 MOST_TOKENS = _BORROWED + 2 * _ADDED  # that a row's negatives add to a packed pass, but for the template's
 
@@ -49,8 +53,12 @@ class Negatives:
         self._per_row = per_row
         prompts = PromptRenderer(chat_format)
         question = prompts(Example((QUESTION,)))
-        nothing = AnswerRenderer(prompts).as_sampled(question, Turn("assistant", ""))
-        (self._empty,) = Encoder(chat_format).continuations([question.text], [nothing])
+        render = AnswerRenderer(prompts).as_sampled
+        texts = [render(question, Turn("assistant", text)) for text in ("", "A", "B")]
+        empty, *others = Encoder(chat_format).continuations([question.text] * len(texts), texts)
+        # The template's tokens around an answer. A negative that lacked them would be known by that alone.
+        self._closing = others[0][-shared_prefix_length([ids[::-1] for ids in others]) :]
+        self._opening = empty[: -self._closing_length(empty)]  # such as a thought with nothing in it
         self._text: Callable[[int], str] = cache(lambda token: self._decode([token]))
 
     def added_to(self, rows: Sequence[Pair], step: int) -> list[Pair]:
@@ -60,34 +68,40 @@ class Negatives:
         trunks = [draw.choice(_SIDES) for _ in rows]
         parts = list(map(self._parts, rows, trunks))
         found = []
-        for at, (row, trunk, (before, own, stop)) in enumerate(zip(rows, trunks, parts, strict=True)):
+        for at, (row, trunk, (before, own, after)) in enumerate(zip(rows, trunks, parts, strict=True)):
             # It counts as good in its own row and as bad in this one, so all that a step learns of it is its fit.
             other = next((answer for prompt, answer, _ in parts[at:] + parts[:at] if prompt != before), [])
             material = _Material(own, other, draw)
             kinds = [self._cut_off, self._off_topic, draw.choice((self._repeated, self._padded, self._garbled))]
             answers = [[], *filter(None, (kind(material) for kind in kinds))]
             real = [self._parts(row, side)[1] for side in _SIDES]
-            answers = [each for each in answers if each not in real and len(before) + len(each) < self._limit]
+            answers = [each for each in answers if each not in real and len(before + each + after) <= self._limit]
             answers = draw.sample(answers, self._per_row) if self._per_row and answers else answers
             found.append(
-                {**row, "trunk": trunk, "negatives": [torch.tensor([*before, *each, stop]) for each in answers]}
+                {**row, "trunk": trunk, "negatives": [torch.tensor(before + each + after) for each in answers]}
             )
         return found
 
-    def _parts(self, row: Pair, side: str) -> tuple[Ids, Ids, int]:
-        """All before the answer's own words, those, and the stop token."""
-        *ids, stop = row[side].tolist()
+    def _parts(self, row: Pair, side: str) -> tuple[Ids, Ids, Ids]:
+        """All before the answer's own words, those, and all after them."""
+        ids = row[side].tolist()
         start = row["prompt_length"]
-        opening = self._empty[:-1]  # such as a thought with nothing in it
-        if ids[start : start + len(opening)] == opening:
-            start += len(opening)
-        return ids[:start], ids[start:], stop
+        end = len(ids) - self._closing_length(ids[start:])
+        if ids[start:end][: len(self._opening)] == self._opening:
+            start += len(self._opening)
+        return ids[:start], ids[start:end], ids[end:]
+
+    def _closing_length(self, answer: Ids) -> int:
+        """One that was cut, or that calls a tool, may have only a stop token."""
+        return len(self._closing) if answer[-len(self._closing) :] == self._closing else 1
 
     def _cut_off(self, material: _Material) -> Ids:
         """In mid-sentence. An answer that ends after fewer sentences may well be a good one."""
         own = material.own
-        ends = [end for end in range(1, len(own) - 2) if self._text(own[end - 1])[-1:].isalnum()]
-        ends = [end for end in ends if not self._ends_sentence(own[end])]
+        texts = self._texts(own)
+        ends = [end for end in range(1, len(own) - 2) if texts[end - 1][-1:].isalnum()]
+        following = (next(filter(None, texts[end : end + _CHARACTER_BYTES]), "") for end in ends)
+        ends = [end for end, text in zip(ends, following, strict=True) if not _ends_sentence(text)]
         return own[: material.draw.choice(ends)] if ends else []
 
     def _off_topic(self, material: _Material) -> Ids:
@@ -120,14 +134,20 @@ class Negatives:
         start = draw.choice((0, draw.randrange(len(own))))
         return own[:start] + draw.choices(own + other, k=draw.randint(_PHRASE, _ADDED))
 
-    def _ends_sentence(self, token: int) -> bool:
-        text = self._text(token)
-        return "\n" in text or text.rstrip("\"')”’ ").endswith(tuple(".!?。！？"))  # noqa: RUF001
+    def _texts(self, ids: Ids) -> list[str]:
+        """Each token's. A character that takes several tokens is the text of their last, and the others have none."""
+        texts = list(map(self._text, ids))
+        for at, text in enumerate(texts):
+            if text.endswith(_PARTIAL):
+                # From every start, since SentencePiece decodes none of a run of bytes that opens inside a character.
+                endings = (self._decode(ids[max(0, at - back) : at + 1])[-1:] for back in range(1, _CHARACTER_BYTES))
+                texts[at] = next((each for each in endings if each != _PARTIAL), "")
+        return texts
 
     def _sentences(self, ids: Ids) -> list[Ids]:
         found: list[Ids] = [[]]
-        for token in ids:
-            if len(found[-1]) >= _SHORTEST_TO_SPOIL and self._ends_sentence(found[-1][-1]):
+        for token, before in zip(ids, ["", *self._texts(ids)], strict=False):
+            if len(found[-1]) >= _SHORTEST_TO_SPOIL and _ends_sentence(before):
                 found.append([])
             found[-1].append(token)
         return found
@@ -146,5 +166,14 @@ class Negatives:
 
     def _spaced(self, ids: Sequence[int]) -> Ids:
         """As they would be tokenised after other words."""
-        text = self._decode(ids).strip()
-        return self._tokenizer.encode(f" {text}", add_special_tokens=False, split_special_tokens=True) if text else []
+        text = self._decode(ids).strip(_PARTIAL).strip()
+        if not text:
+            return []
+        is_unspaced = text[0].isalpha() and unicodedata.east_asian_width(text[0]) == "W"  # as Chinese is
+        return self._tokenizer.encode(
+            text if is_unspaced else f" {text}", add_special_tokens=False, split_special_tokens=True
+        )
+
+
+def _ends_sentence(text: str) -> bool:
+    return "\n" in text or text.rstrip("\"')”’ ").endswith(tuple(".!?。！？"))  # noqa: RUF001

@@ -60,7 +60,11 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, scores: Scores) -> "Scale":
-        spread, mean = map(float, torch.std_mean(_pairs(scores), correction=0))
+        """One score that has overflowed must not make all later ones NaN."""
+        pairs = _pairs(scores)
+        if not pairs.isfinite().any():
+            return cls(0.0, 1.0)
+        spread, mean = map(float, torch.std_mean(pairs[pairs.isfinite()], correction=0))
         return cls(mean, spread if spread > _LEAST_SPREAD else 1.0)
 
     @property

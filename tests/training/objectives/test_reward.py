@@ -14,9 +14,11 @@ from troubles import start
 from data_utils.tokenization.chat_format import ChatFormat
 from training import RewardConfig
 from training.errors import UserError
+from training.evaluation.token_audit import TokenAudit
 from training.objectives.negatives import MOST_TOKENS, Negatives
 from training.objectives.preference import packed_tokens
 from training.objectives.reward import RewardObjective, length_prior
+from training.trainer.reward_scores import Scale
 
 
 def dialogues(count, shortest=4, longest=9):
@@ -78,6 +80,40 @@ def test_no_negative_is_a_real_answer_too_long_or_from_the_same_prompt(tokenizer
     assert {len(row["negatives"]) for row in Negatives(ChatFormat(tokenizer), 256, 0, 1).added_to(rows, 0)} == {1}
 
 
+@pytest.mark.parametrize("layout", ["llama", "qwen2"])
+def test_characters_that_take_several_tokens_are_cut_between_and_sentences_end_at_their_mark(
+    layout, tokenizer_of, encode
+):
+    tokenizer = tokenizer_of(layout)
+    answers = {"chosen": "天空很蓝。阳光被空气散射了。", "rejected": "我不知道。请你去问问别的人。"}
+    rows = list(encode([{"prompt": f"red {at}", **answers} for at in range(40)], tokenizer, 2))
+    made = [
+        tokenizer.decode(ids[row["prompt_length"] : -1]).strip()
+        for row in Negatives(ChatFormat(tokenizer), 256, 0, None).added_to(rows, 0)
+        for ids in row["negatives"]
+    ]
+    cuts = [text for text in made if text and any(each.startswith(text) for each in answers.values())]
+    assert len(cuts) == len(rows)
+    assert not [text for text in cuts if text.endswith(("。", "蓝", "道", "了", "人"))]
+    assert {f"{each}{other[:5]}" for each in answers.values() for other in answers.values()} & {
+        text.replace(" ", "") if layout == "llama" else text for text in made
+    }
+
+
+def test_a_probe_that_the_limit_cuts_down_to_a_real_answer_is_left_out(tokenizer_of, encode):
+    tokenizer = tokenizer_of("qwen2")
+    rows = list(encode(dialogues(8, 30, 40), tokenizer, 2, 48))
+    held_out = TokenAudit(rows, ChatFormat(tokenizer), 48)
+    assert not [ids for group in held_out.groups for ids in group[2:] if any(map(ids.equal, group[:2]))]
+    for pair in held_out.scored([[0.0] * len(group) for group in held_out.groups]):
+        assert pair.probes.keys() & {"empty", "padded"} == {"empty"}
+
+
+def test_scores_that_are_not_finite_stay_out_of_the_scale():
+    assert Scale.of([[1, 5], [math.inf, math.nan]]) == (3, 2)
+    assert Scale.of([[math.nan, math.nan]]) == (0, 1)
+
+
 @pytest.mark.parametrize("layout", ["llama", "bloom"])
 def test_the_loss_equals_one_worked_from_plain_passes(layout, model_folder):
     folder = model_folder(layout, classifier=True)
@@ -126,6 +162,22 @@ def test_by_default_a_reward_model_ranks_worthless_answers_below_the_rejected_on
     assert max(map(fooled["default"].get, kinds)) < 0.15
     assert min(map(fooled["pairwise"].get, kinds)) > 0.5
     assert "negative_loss" in steps("default")[0].keys() - steps("pairwise")[0].keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "more"), [("qwen2", {"dtype": "bf16", "zero_stage": 3}), ("bloom", {"per_device_train_batch_size": 1})]
+)
+def test_the_saved_scale_is_the_runs_and_a_second_run_goes_on_in_the_same_log_odds(layout, more, stage_settings):
+    settings = stage_settings("reward", layout) | {"eval_fraction": 0.3} | more
+    first = start(**settings, output_dir="first")
+    stored = json.loads(Path("first/config.json").read_text())["d3rlhf"]
+    for name in ("logit_scale", "score_offset"):
+        assert stored[name] == pytest.approx(first[name], rel=1e-6)
+    second = start(**settings | {"model_name_or_path": "first", "learning_rate": 0}, max_steps=1, output_dir="second")
+    rounding = 0.05 if "dtype" in more else 1e-4
+    assert second["before"] == pytest.approx(first["after"], rel=rounding)
+    assert second["logit_scale"] == pytest.approx(first["logit_scale"], rel=rounding)
 
 
 def test_a_weight_for_negatives_that_are_not_made_is_refused():
