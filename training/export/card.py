@@ -34,6 +34,7 @@ class Card:
     precision: str
     stop_tokens: list[str]  # none for a reward model
     score_offset: float | None = None  # of a reward model
+    logit_scale: float = 1.0
     has_auto_class: bool = True  # false for a reward model of a family that has no classifier in Transformers
     gguf_file: str | None = None
 
@@ -81,6 +82,8 @@ class Card:
                     "Give it a dialogue in its chat template, with no space after the last stop token. The score is "
                     f'its logit less {self.score_offset:.6g}, which is stored as `config.d3rlhf["score_offset"]`.'
                 )
+            if self.logit_scale != 1:
+                yield f"The difference of two scores, times {self.logit_scale:.6g}, is the log-odds of the preference."
             return
         stops = " or ".join(map(_code, self.stop_tokens))
         yield f"The chat template is stored with the model. An answer ends with {stops}."

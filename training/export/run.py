@@ -48,6 +48,7 @@ def _export_merged(source: ModelSource, precision: str, config: ExportConfig) ->
         if source.score_count:
             save_reward_model(source, DTYPES[precision], folder)
             card.score_offset = source.score_offset
+            card.logit_scale = source.logit_scale
             card.has_auto_class = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         else:
             chat_format = source.chat_format()

@@ -112,7 +112,9 @@ class ModelSource:
 
     @property
     def width(self) -> int:
-        return self.config.get_text_config().hidden_size
+        """Of its hidden states, or of its embeddings if the config names none."""
+        named = getattr(self.config.get_text_config(), "hidden_size", None)
+        return named or self.outline(scalar=bool(self.score_count)).get_input_embeddings().weight.shape[1]
 
     def weight_rms(self) -> float:
         """Of the whole model's blocks, without any adapters."""

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
+_OF_A_BLOCK = re.compile(r"\.\d+\.(.*\.)?weight$")  # and not the scales of a quantised one
 _UNQUANTISED = (torch.float32, torch.bfloat16, torch.float16)
 _ROWS_READ = 16
 _CHAT_HEAD = "v_head.weight"
@@ -60,7 +60,7 @@ def weight_rms(files: list[Path], width: int) -> float:
     found = []
     for path in files:
         for name, tensor in load_state_dict(path).items():  # mapped, so only those rows are read
-            if tensor.ndim == 2 and width in tensor.shape and tensor.dtype in _UNQUANTISED and _IN_A_BLOCK.search(name):
+            if tensor.ndim == 2 and width in tensor.shape and tensor.dtype in _UNQUANTISED and _OF_A_BLOCK.search(name):
                 found.append(float(tensor[:_ROWS_READ].float().square().mean().sqrt()))
     return statistics.median(list(filter(math.isfinite, found)) or [0.0])
 

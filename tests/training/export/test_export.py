@@ -154,6 +154,8 @@ def test_an_adapter_is_merged_in_the_precision_of_its_run(stage_settings, model_
     export("reward/adapter", "scorer")
     ours, theirs = (tiny.load_scalar_model(folder) for folder in ("scorer", "reward"))
     assert float(ours.offset) == float(theirs.offset) != 0
+    assert float(ours.logit_scale) == float(theirs.logit_scale) != 1
+    assert f"times {float(theirs.logit_scale):.6g}, is the log-odds" in card_of("scorer")[1]
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)
 
 

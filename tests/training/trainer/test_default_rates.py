@@ -5,9 +5,12 @@ import pytest
 import torch
 import transformers
 from runs import steps, weights
+from safetensors.torch import save_file
 from troubles import start
 
 from training.errors import UserError
+from training.models.loading import ModelSource
+from training.models.weight_files import weight_rms
 
 RATES = ("learning_rate", "actor_learning_rate", "critic_learning_rate")
 
@@ -29,6 +32,20 @@ def test_the_reward_models_rate_follows_its_weights_over_its_width(
     settings = without_rates(stage_settings("reward")) | {"model_name_or_path": "model", "eval_fraction": 0}
     start(**settings, max_steps=1, output_dir="run")
     assert steps("run")[0]["learning_rate"] == expected
+
+
+def test_a_model_whose_config_names_no_hidden_size_is_as_wide_as_its_embeddings(tokenizer_of):
+    config = transformers.BltConfig()
+    assert not hasattr(config, "hidden_size")
+    config.save_pretrained("model")
+    tokenizer_of("qwen2").save_pretrained("model")
+    assert ModelSource("model", "--model").width == config.encoder_config.hidden_size
+
+
+def test_the_scales_of_quantised_weights_are_not_taken_for_weights():
+    tensors = {"h.0.up.weight": torch.ones(8, 8, dtype=torch.int8), "h.0.up.weight_scale": torch.full((8, 1), 1e-4)}
+    save_file(tensors, "model.safetensors")
+    assert weight_rms([Path("model.safetensors")], 8) == 0
 
 
 def test_ppos_rates_are_recorded_and_a_given_one_wins(stage_settings):
