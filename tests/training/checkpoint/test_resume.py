@@ -93,7 +93,7 @@ def test_the_pipeline_skips_its_finished_stages(stage_settings, caplog):
     assert Path("run/sft/model.safetensors").stat().st_mtime_ns == written
     assert summary["sft"]["after"] == expected["sft"]["after"]
     assert start(**settings, resume=True) == summary
-    with pytest.raises(UserError, match=r"--kl_coef was 0\.1 and is 0\.2"):
+    with pytest.raises(UserError, match=r"--kl_coef was 0\.05 and is 0\.2"):
         start(**settings, kl_coef=0.2, resume=True)
     assert Path("run/summary.json").exists()
 

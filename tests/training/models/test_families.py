@@ -24,6 +24,7 @@ from data_utils.collators import pad_rows
 from training.cli import main
 from training.models.libraries import load_peft
 from training.models.loading import ModelSource
+from training.objectives.reward import head_gain
 from training.trainer.stage_run import StageRun
 
 pytestmark = pytest.mark.slow
@@ -63,13 +64,16 @@ def as_trained(monkeypatch):
     found, save = {}, StageRun.save
 
     @torch.no_grad()
-    def saving(run, trained, source, chat_format, subfolder=""):
+    def saving(run, trained, source, chat_format, subfolder="", values=None):
         is_scalar = hasattr(trained.model, "offset")
         batch = pack([[TokenRow(IDS, torch.arange(len(IDS))[-1:] if is_scalar else torch.arange(len(IDS) - 1))]])
         with trained.weights.reading() as model:
             numbers = model(batch) if is_scalar else model(batch, IDS[1:]).log_probs
+        if is_scalar and values:  # the reward stage saves its head divided by the scores' spread
+            spread = trained.model.logit_scale / head_gain(source.width)
+            numbers = (numbers + trained.model.offset) / spread - trained.model.offset
         found[str(Path(run.folder.path.name, subfolder))] = numbers
-        save(run, trained, source, chat_format, subfolder)
+        save(run, trained, source, chat_format, subfolder, values)
 
     monkeypatch.setattr(StageRun, "save", saving)
     return found
@@ -194,9 +198,10 @@ def test_a_family_of_unusual_build_becomes_a_reward_model(make, settings, as_tra
     start(**settings("reward", "source"))
     ours, plain = ModelSource("reward", "--model").load_classifier(torch.float32), open_classifier("reward")
     input_ids, mask = pad_rows([IDS, IDS.repeat(2)], fill=tokenizer.pad_token_id)
-    expected = as_trained["reward"] + plain.config.d3rlhf["score_offset"]
-    torch.testing.assert_close(ours(input_ids=input_ids, attention_mask=mask).logits[0], expected)
-    torch.testing.assert_close(plain.score(plain.base_model(IDS[None])[0][0, -1]), expected)
+    spread = plain.config.d3rlhf["logit_scale"] / head_gain(32)  # dividing by it magnifies rounding too
+    expected = spread * (as_trained["reward"] + plain.config.d3rlhf["score_offset"])
+    torch.testing.assert_close(spread * ours(input_ids=input_ids, attention_mask=mask).logits[0], expected)
+    torch.testing.assert_close(spread * plain.score(plain.base_model(IDS[None])[0][0, -1]), expected)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "mistral3"])

@@ -148,7 +148,7 @@ def test_the_kl_penalty_holds_the_policy_back_and_can_adapt(ppo):
     assert held < free / 2
     ppo(target_kl=1e-4, kl_horizon=16, max_steps=5)
     weights = [line["kl_coef"] for line in steps("ppo")]
-    assert weights[1] < weights[0] == 0.1
+    assert weights[1] < weights[0] == 0.05
     assert weights[-1] > weights[1]
 
 

@@ -63,7 +63,7 @@ def test_with_the_order_kept_a_stage_equals_a_plain_run(order, stage, layout, ze
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("stage", ["sft", "reward", "text"])
 def test_the_stored_order_is_the_one_that_is_trained(order, stage, train, tmp_path):
-    common = {"stage": stage}
+    common = {"stage": stage} | ({"negative_weight": 0} if stage == "reward" else {})  # their tokens go by the step
     if stage == "text":
         rows = [{"text": " ".join(tiny.WORDS * 3)[count:]} for count in range(80)]
         common = {"data": tiny.write_rows(tmp_path / "text.jsonl", rows)}

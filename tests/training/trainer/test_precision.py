@@ -52,7 +52,7 @@ def judged(stage, folder):
         ids = torch.tensor([[*tokenizer(row["prompt"] + row[side]).input_ids, tokenizer.eos_token_id]])
         logits = model(ids).logits[0]
         if stage == "reward":
-            return logits[0]
+            return logits[0] * model.config.d3rlhf["logit_scale"]
         if stage == "grpo":
             is_short = [len(tokenizer.decode(token).strip()) == 1 for token in range(len(tokenizer))]
             return logits[len(prompt) - 1].softmax(0)[is_short].sum()

@@ -175,8 +175,9 @@ def test_the_coefficient_evens_the_load_out_and_stays_out_of_the_reported_loss(s
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
 def test_output_router_logits_changes_nothing_on_either_path_and_is_saved(stage, settings):
-    start(**settings(stage, "mixtral") | {"output_dir": "without"})
-    asking = settings(stage, "mixtral", output_router_logits=True)
+    alike = {"negative_weight": 0} if stage == "reward" else {}  # the padded path makes fewer
+    start(**settings(stage, "mixtral") | alike | {"output_dir": "without"})
+    asking = settings(stage, "mixtral", output_router_logits=True) | alike
     start(**asking)
     assert_identical("run", "without")
     with padded():

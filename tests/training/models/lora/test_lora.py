@@ -20,6 +20,7 @@ from training.cli import main
 from training.errors import UserError
 from training.models import blocks
 from training.models.loading import ModelSource
+from training.objectives.reward import head_gain
 from training.trainer.rl import models as rl_models
 
 ALONE = {"lora_dim": 4, "learning_rate": 1e-2, "only_optimize_lora": True}
@@ -85,12 +86,14 @@ def test_a_lora_only_reward_model_trains_its_head_and_scores_the_same_merged_or_
     paths = settings["data_path"]
     _, rows = create_prompt_dataset(-1, paths, "1,1,1", None, 2, 1234, tokenizer, 512, eval_fraction=0.3)
     merged, sides = transformers.AutoModelForSequenceClassification.from_pretrained("run"), ("chosen", "rejected")
+    stored = json.loads(Path("run/adapter/d3rlhf.json").read_text())
+    assert stored == merged.config.d3rlhf
     for model in (merged, peft.PeftModel.from_pretrained(base, "run/adapter")):
         scores = torch.tensor([[model(row[side][None]).logits.item() for side in sides] for row in rows])
-        loss = -torch.nn.functional.logsigmoid(scores[:, 0] - scores[:, 1]).mean()
+        loss = -torch.nn.functional.logsigmoid((scores[:, 0] - scores[:, 1]) * stored["logit_scale"]).mean()
         assert loss.item() == pytest.approx(summary["after"]["eval_loss"], abs=1e-5)
-    stored = json.loads(Path("run/adapter/d3rlhf.json").read_text())
-    assert stored == {"format_version": 1, "score_offset": pytest.approx(scores.mean().item(), abs=1e-5)}
+        assert scores.mean().item() == pytest.approx(stored["score_offset"], abs=1e-5)
+        assert scores.std(correction=0).item() == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.slow
@@ -155,6 +158,8 @@ def test_a_given_rate_is_loras_if_that_trains_alone_and_the_runs_config_repeats_
     moved = max(
         values.abs().max() for name, values in saved.items() if ("score" if stage == "reward" else "_B") in name
     )
+    if stage == "reward":  # the saved head is divided by the scores' spread
+        moved *= json.loads(Path("run/adapter/d3rlhf.json").read_text())["logit_scale"] / head_gain(32)
     assert moved == pytest.approx(1e-4 if stage == "reward" else rate, rel=0.01)
 
 

@@ -64,7 +64,7 @@ def test_by_default_no_reward_is_clipped_whatever_its_scale(ppo):
         (3, "step-000000-update-1", {}),
         (11, "step-000002", {"length_penalty": 0.5}),
         (13, "step-000002-update-1", {"cliprange_reward": 20}),
-        (13, "step-000002-update-1", {"advantage": "rloo", "critic_learning_rate": 5e-6}),
+        (13, "step-000002-update-1", {"advantage": "rloo", "critic_learning_rate": None}),
     ],
 )
 def test_a_mended_function_has_its_baseline_first_evaluation_and_best_taken_anew(pause, checkpoint, settings, ppo):
@@ -106,7 +106,7 @@ def test_a_best_actor_that_is_newer_than_the_checkpoint_is_scored_anew_and_a_sec
 
 @pytest.mark.slow
 def test_two_ranks_share_the_scoring_of_the_kept_answers(ppo, tmp_path):
-    ppo |= {"advantage": "rloo", "critic_learning_rate": 5e-6, "max_steps": 3}
+    ppo |= {"advantage": "rloo", "critic_learning_rate": None, "max_steps": 3}
     expected = start(**ppo, output_dir="unbroken")
     rule("points + 1024")
     stop(ppo, "pause", 8)
