@@ -9,5 +9,5 @@ gradient_checkpointing: true
 per_device_train_batch_size: 16
 gradient_accumulation_steps: 2
 per_device_generation_batch_size: 64
-learning_rate: 2e-5
+sft_learning_rate: 2e-5
 save_steps: 200

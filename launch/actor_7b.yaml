@@ -9,7 +9,6 @@ zero_stage: 3
 gradient_checkpointing: true
 per_device_train_batch_size: 8
 per_device_generation_batch_size: 32
-learning_rate: 1e-5
-actor_learning_rate: 1e-6
+sft_learning_rate: 1e-5
 num_warmup_steps: 10
 save_steps: 100

@@ -81,6 +81,7 @@ class Seed:
         result = self.folder / f"{name}.json"
         judge = Seed(self.arguments, self.number ^ 1).folder / "reward"
         prompts = ("--data_path", self._test, "--all_rows", "--max_eval_rows", self.arguments.judged_prompts)
+        prompts += ("--per_device_eval_batch_size", 64)
         if not result.exists():
             self._run(f"{name}_eval", "eval", model, *prompts, "--judge", judge, *flags, "--output", result)
 

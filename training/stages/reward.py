@@ -40,8 +40,11 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
     scores: Scores = []
 
     def take_step(rows: list[Row]) -> Metrics:
-        rows = negatives.added_to(rows, run.steps_done) if config.negative_weight else rows
-        means = optimizer_step(trained, objective, rows, config.per_device_train_batch_size)
+        size = config.per_device_train_batch_size
+        if config.negative_weight:
+            rows = negatives.added_to(rows, run.steps_done)
+            size = size if shares_prefixes else max(1, 2 * size // 3)  # a row is then three whole sequences
+        means = optimizer_step(trained, objective, rows, size)
         return means | {"tokens": sum(map(objective.tokens, rows))}
 
     def evaluate() -> Metrics:
