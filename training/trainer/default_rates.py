@@ -14,7 +14,7 @@ from training.models.loading import ModelSource
 Config = TypeVar("Config", bound=RunSettings)
 
 # Of the reward model, and of PPO's two.
-_FACTORS = {"learning_rate": 0.6, "actor_learning_rate": 0.06, "critic_learning_rate": 0.06}
+_FACTORS = {"learning_rate": 0.6, "actor_learning_rate": 0.15, "critic_learning_rate": 0.06}
 _USUAL_RMS = 0.02  # for weights that are stored quantised, or are all zeros
 _NARROWEST = 128  # the rule was not tried below it
 

@@ -51,8 +51,8 @@ def test_the_scales_of_quantised_weights_are_not_taken_for_weights():
 def test_ppos_rates_are_recorded_and_a_given_one_wins(stage_settings):
     start(**without_rates(stage_settings("ppo")), critic_learning_rate=3e-4, max_steps=1, output_dir="run")
     settings = json.loads(Path("run/identity.json").read_text())["settings"]
-    assert (settings["actor_learning_rate"], settings["critic_learning_rate"]) == (5e-5, 3e-4)
-    assert steps("run")[0]["learning_rate"] == 5e-5
+    assert (settings["actor_learning_rate"], settings["critic_learning_rate"]) == (1e-4, 3e-4)
+    assert steps("run")[0]["learning_rate"] == 1e-4
 
 
 def test_only_the_critic_moves_during_its_warm_up(stage_settings):
