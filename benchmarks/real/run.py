@@ -20,7 +20,7 @@ from tables import BEST_OF, PLACE, page, read
 from training.config.data import DEFAULT_MODEL
 
 _SIDE_BY_SIDE = 2
-_PARTS = ("reward", "ppo", "others")
+_PARTS = ("reward", "ppo", "ablation", "others")
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,17 @@ class Seed:
             self.folder / "reward",
         )
         self._train("ppo", "ppo", *models, "--data_path", self._own("prompts"), "--data_split", "0,0,1")
-        self._judge("ppo", self.folder / "ppo")
+        self._judge("ppo", "ppo", self.arguments.judged_prompts)
 
     def dpo(self) -> None:
-        self._train("dpo", "dpo", *self._pairs, "--max_eval_rows", 64, "--learning_rate", self._actor_rate)
-        self._judge("dpo", self.folder / "dpo")
+        """With PPO's steps and rate. Its own default is for billions of weights, and would hardly move this model."""
+        rate = read(self.folder / "ppo" / "identity.json")["settings"]["actor_learning_rate"]
+        steps = read(self.folder / "ppo" / "summary.json")["steps"]
+        self._train("dpo", "dpo", *self._pairs, "--max_eval_rows", 16, "--learning_rate", rate, "--max_steps", steps)
+        self._judge("dpo", "dpo", self.arguments.other_prompts)
 
     def best_of_n(self) -> None:
-        self._judge("best_of_n", self.folder / "sft", "--best_of", BEST_OF)
-
-    @property
-    def _actor_rate(self) -> float:
-        """PPO's. DPO's own default is for models of billions of weights, and would hardly move this one."""
-        return read(self.folder / "ppo" / "identity.json")["settings"]["actor_learning_rate"]
+        self._judge("best_of_n", "sft", self.arguments.other_prompts, "--best_of", BEST_OF)
 
     @property
     def _test(self) -> Path:
@@ -77,18 +75,18 @@ class Seed:
         if not (self.folder / name / "summary.json").exists():
             self._run(name, command, *flags, "--output_dir", self.folder / name, "--resume")
 
-    def _judge(self, name: str, model: Path, *flags: object) -> None:
+    def _judge(self, name: str, model: str, prompts: int, *flags: object) -> None:
         result = self.folder / f"{name}.json"
         judge = Seed(self.arguments, self.number ^ 1).folder / "reward"
-        prompts = ("--data_path", self._test, "--all_rows", "--max_eval_rows", self.arguments.judged_prompts)
-        prompts += ("--per_device_eval_batch_size", 64)
+        flags += ("--data_path", self._test, "--all_rows", "--max_eval_rows", prompts, "--judge", judge)
         if not result.exists():
-            self._run(f"{name}_eval", "eval", model, *prompts, "--judge", judge, *flags, "--output", result)
+            flags += ("--per_device_eval_batch_size", 64, "--output", result)
+            self._run(f"{name}_eval", "eval", self.folder / model, *flags)
 
     def _run(self, name: str, *arguments: object) -> None:
         log = self.folder / f"{name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
-        print(f"seed {self.number}: {name}; see {log}", flush=True)
+        print(f"seed {self.number}: {name}; see {log}\n", end="", flush=True)
         threads = str(max(1, len(os.sched_getaffinity(0)) // _SIDE_BY_SIDE))
         command = [sys.executable, "-m", "training", *map(str, arguments), "--seed", str(self.number)]
         with log.open("a") as file:
@@ -104,7 +102,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=2, choices=(2, 4, 6), help="how many")
     parser.add_argument("--prompt_characters", type=int, default=1000, help="longer dialogues are left out")
     parser.add_argument("--ppo_prompts", type=int, default=576, help="those that PPO holds out included")
-    parser.add_argument("--judged_prompts", type=int, default=300, help="of the test set")
+    parser.add_argument("--judged_prompts", type=int, default=300, help="of the test set, for PPO")
+    parser.add_argument("--other_prompts", type=int, default=100, help="for DPO and best-of-n")
     parser.add_argument(
         "--parts", nargs="*", choices=_PARTS, default=_PARTS, help="with none, it only writes the tables"
     )
@@ -135,7 +134,8 @@ def main() -> None:
     jobs: dict[str, Sequence[Callable[[], None]]] = {
         "reward": [seed.reward for seed in seeds],
         "ppo": [seed.ppo for seed in seeds],
-        "others": [seeds[0].dpo, seeds[0].reward_without_negatives, seeds[0].best_of_n],
+        "ablation": [seeds[0].reward_without_negatives],
+        "others": [seeds[0].best_of_n, seeds[0].dpo],
     }
     for part in filter(arguments.parts.__contains__, _PARTS):
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:

@@ -36,7 +36,7 @@ Config = TypeVar("Config", bound=DataSettings)
 # Sized so that the example takes minutes on two CPU cores.
 _EXAMPLE_SPLIT = {"data_split": "2,6,2"}
 _EXAMPLE_MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
-_EXAMPLE_SUPERVISED = {"learning_rate": Default(1e-4), "per_device_train_batch_size": 8}
+_EXAMPLE_SUPERVISED = {"learning_rate": Default(2e-4), "per_device_train_batch_size": 8}
 _EXAMPLE_PPO = {"max_answer_seq_len": 24, "actor_learning_rate": Default(2e-5), "critic_learning_rate": Default(2e-5)}
 _EXAMPLE_SETTINGS: dict[type[Settings], Values] = {
     SFTConfig: {**_EXAMPLE_MODEL, **_EXAMPLE_SUPERVISED},
