@@ -23,6 +23,8 @@ _TITLES = {
     "prompts_sampled": "Prompts sampled to fill the pool",
     "prompts_skipped": "Prompts skipped before generation",
     "loss": "Loss",
+    "pairwise_loss": "Loss on the pairs alone",
+    "negative_loss": "Loss on the negatives",
     "accuracy": "Share of pairs ranked right",
     "pair_accuracy": "The same, among answers to one prompt",
     "margin": "Margin of chosen over rejected",
@@ -66,6 +68,8 @@ def curves(stage: Stage) -> list[Chart]:
 
 
 def _says_nothing(name: str, line: Line) -> bool:
+    if name == "win_rate":  # step 0 has none
+        return len(line.ys) == 1
     return (name == "skipped" and not any(line.ys)) or (name == "kl_coef" and len(set(line.ys)) == 1)
 
 
