@@ -67,13 +67,15 @@ def _win_rates(margins: Sequence[float | None], ours: Sequence[float], theirs: S
 
 
 def notes_on_verdicts(summary: dict[str, Any]) -> Iterator[str]:
-    """Of a judge that goes by place, and of a reward that sees clearly more of a gain than the judge does."""
+    """Of a judge that goes by place, a reward that sees clearly more of a gain than the judge does, and a loss."""
     agreement = summary["judge"].get("order_agreement")
     own = (summary.get("own_reward") or {}).get("win_rate_interval")
     if agreement is not None and agreement < 0.5:
         yield "The judge mostly picks an answer by its place. That cancels, but leaves weak verdicts. Take another."
     elif own and own[0] > max(0.5, summary["win_rate_interval"][1]):
         yield "The run's own reward sees more wins than the judge does, which is the sign of reward hacking."
+    if (interval := summary.get("win_rate_interval")) and interval[1] < 0.5:
+        yield "The baseline wins, beyond chance."
 
 
 def log_answers(answers: Sequence[dict[str, Any]], count: int) -> None:
@@ -160,7 +162,7 @@ def _rates(rates: dict[str, Any]) -> Iterator[str]:
         f"{high:.1%}): {wins} won, {ties} tied, {losses} lost" + "; that may be chance" * (low <= 0.5 <= high)
     )
     low, high = rates["length_controlled_win_rate_interval"]
-    doubt = "; a gain cannot be told from length or chance" * (low <= 0.5 <= high)
+    doubt = "; the difference cannot be told from length or chance" * (low <= 0.5 <= high)
     yield f"length-controlled win rate {_with_interval(rates, 'length_controlled_win_rate', '.1%')}{doubt}"
 
 

@@ -14,6 +14,7 @@ from training.config.files import MODEL_SETTINGS, full_path
 from training.config.rewards import FunctionName, RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
+from training.evaluation.beyond_length import audit_of, doubt
 from training.folders.adapters import holds_model
 from training.folders.layout import BEST, LAST
 from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, is_trusted, saved_run
@@ -62,6 +63,8 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
     run = saved.settings if saved else {}
     if model.startswith((f"{DEFAULT_OUTPUT}/", "/", ".", "~")) and not Path(full_path(model)).exists():
         raise UserError(f"The model {model} does not exist. Train it first, or name another with --model_name_or_path.")
+    if not holds_model(Path(full_path(model))) and holds_model(Path(full_path(model), "sft")):
+        raise UserError(f"The run in {model} has not finished PPO. Resume it, or name {Path(model, 'sft')}.")
     start = saved and (saved.model("actor_model_name_or_path") or saved.model("model_name_or_path"))
     picks = given.get("best_of", 1) > 1
     baseline = given.get("baseline_model_name_or_path", None if given.get("alone") else model if picks else start)
@@ -95,6 +98,9 @@ def eval_settings(given: Values) -> tuple[EvalConfig, Provenance]:
         notes.append(f"The model's run had another --{moved[0]}, so these are not the prompts that it held out.")
     if saved and not config.all_rows and _was_picked(Path(model).name, saved):
         notes.append(f"{Path(model).name} was picked on held-out prompts, so its lead on them is overstated.")
+    for name in dict.fromkeys(filter(None, (config.judge, config.reward_model_name_or_path))):
+        if (audit := audit_of(name)) and (message := doubt(audit)):
+            notes.append(f"{name}: {message}")
     fingerprints = _fingerprints(saved) if saved else {}
     answer_limit = saved.data().get("max_answer_length") if saved else None
     names_baseline = "baseline_model_name_or_path" in given

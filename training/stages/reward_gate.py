@@ -78,7 +78,7 @@ class RewardGate:
         old_run = f", and the old run in {self.pipeline.home} is unchanged" * self.pipeline.is_aside
         raise UserError(
             f"{message} PPO was not started. The SFT and reward models are "
-            f"kept in {self.pipeline.path}{old_run}. Start again with --overwrite, or add "
+            f"kept in {self.pipeline.path}{old_run}. After that change, start again with --overwrite; or add "
             f"--resume --allow_weak_reward_model to go on with them. {see(WEAK)}"
         )
 

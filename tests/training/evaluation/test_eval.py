@@ -340,3 +340,8 @@ def test_a_mistake_gives_one_message(arguments, message, moved, capsys):
     assert main(["eval", *arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(("interval", "count"), [([0.1, 0.46], 1), ([0.3, 0.6], 0), (None, 0)])
+def test_a_clear_loss_is_noted(interval, count):
+    assert len(list(notes_on_verdicts({"judge": {}, "win_rate_interval": interval}))) == count

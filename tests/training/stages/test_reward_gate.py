@@ -10,6 +10,7 @@ from runs import launch
 from troubles import start
 
 from training.errors import UserError
+from training.evaluation.defaults import eval_settings
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,10 @@ def test_random_labels_stop_it_and_the_flag_goes_on_without_training_again(train
             start(**settings, resume=True)
     assert not Path("run/ppo").exists()
     assert Path("run/report.html").read_text().count("not shown to be better") == 1
+    with pytest.raises(UserError, match="has not finished PPO"):
+        eval_settings({"model_name_or_path": "run"})
+    _, provenance = eval_settings({"model_name_or_path": "run/sft", "best_of": 2})
+    assert any("not shown to be better" in note for note in provenance.notes)
     kept = contents("run/sft"), contents("run/reward")
     start(
         **settings,
