@@ -86,10 +86,10 @@ def test_a_critics_advantages_reach_each_action_and_leave_out_masked_and_unscore
         terms.append(plain_token_losses(loss_type, log_probs, old, advantages, *LOSSES[loss_type]))
     plain_mean(loss_type, terms, LIMIT).backward()
     model = tiny.load_language_model(model_folder("llama"))
-    our_loss(model, groups, loss_type, 2, mask_truncated_completions=True)
+    our_loss(model, groups, loss_type, 2, mask_truncated_completions=True, lam=0.95)
     assert_same_gradients(model, plain)
 
-    critic = ValueObjective(PPOConfig(mask_truncated_completions=True), 0, 0.25)
+    critic = ValueObjective(PPOConfig(mask_truncated_completions=True, lam=0.95), 0, 0.25)
     values = torch.cat([episode.values[episode.action_mask] for episode in episodes]).requires_grad_()
     loss = critic.sums(lambda _: values, groups)["loss"] / sum(map(critic.count, groups))
     assert_close(loss, 0.5 * torch.cat(errors).square().mean())
