@@ -255,6 +255,8 @@ def stage_configs(config: TrainConfig) -> StageConfigs:
         for values in idle if len(idle) < len(stages) else ():
             values.pop(flag, None)
     if config.lora_learning_rate is not None and config.sft_learning_rate is None and config.only_optimize_lora:
-        sft["learning_rate"] = Default(sft.get("learning_rate", SFTConfig.learning_rate))  # it is for the reward's head
+        sft["learning_rate"] = Default(
+            sft.get("learning_rate", SFTConfig.learning_rate) or 0
+        )  # it is for the reward's head
     sft["save_adapter_only"] = reward["save_adapter_only"] = False  # unless in four bits, they keep merged models
     return StageConfigs(SFTConfig(**sft), RewardConfig(**reward), PPOConfig(**ppo))

@@ -50,7 +50,12 @@ class SecondOpinion:
     def description(self) -> dict[str, Any]:
         """For the summary, with the keys that a reward has there."""
         kind = "chat model" if isinstance(self._judge, ChatJudge) else "classifier"
-        as_a_reward = {"model": self.source.name, "functions": [], "environment": None, "weights": {MODEL: 1.0}}
+        as_a_reward: dict[str, Any] = {
+            "model": self.source.name,
+            "functions": [],
+            "environment": None,
+            "weights": {MODEL: 1.0},
+        }
         return as_a_reward | {"cut_samples": self._judge.cut, "kind": kind}
 
     def _is_the_reward_model(self) -> bool:

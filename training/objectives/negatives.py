@@ -67,7 +67,7 @@ class Negatives:
         self._space = " " * self._decode(others[0][len(self._opening) :]).startswith(" ")
         self._text: Callable[[int], str] = cache(lambda token: self._decode([token]))
 
-    def added_to(self, rows: Sequence[Pair], step: int) -> list[Pair]:
+    def added_to(self, rows: Sequence[Pair], step: int) -> list[dict[str, Any]]:
         """Each pair with its `negatives`, and in `trunk` the side that they were made from."""
         draw = random.Random(f"{self._seed} {step}")
         # Either side, or the model would learn to dislike what chosen answers say.

@@ -92,7 +92,8 @@ class RewardObjective(PairwiseObjective):
         # Differences leave each prompt's level free, and PPO's critic would have to learn it.
         loss = loss + _CENTER_REWARDS_COEFFICIENT * real.sum(dim=1).square().sum()
         # Against both answers alike, so that neither is raised above the other.
-        below = sum(pairwise_loss(own[:2, None], own[2:]).sum() / max(1, 2 * len(own[2:])) for own in scores)
+        losses = [pairwise_loss(own[:2, None], own[2:]).sum() / max(1, 2 * len(own[2:])) for own in scores]
+        below = torch.stack(losses).sum()
         sums = pair_sums(real[..., 0])
         sums |= {"loss": (loss + self.negative_weight * below) / 2, "pairwise_loss": sums["loss"]}
         return sums | ({"negative_loss": below / 2} if self.negative_weight else {})
