@@ -178,6 +178,9 @@ def test_the_saved_scale_is_the_runs_and_a_second_run_goes_on_in_the_same_log_od
         assert stored[name] == pytest.approx(first[name], rel=1e-6)
     second = start(**settings | {"model_name_or_path": "first", "learning_rate": 0}, max_steps=1, output_dir="second")
     rounding = 0.05 if "dtype" in more else 1e-4
+    # The mean score is near 0, so its unit is the scores' spread.
+    level = pytest.approx(first["after"].pop("eval_score"), abs=rounding * first["logit_scale"])
+    assert second["before"].pop("eval_score") == level
     assert second["before"] == pytest.approx(first["after"], rel=rounding)
     assert second["logit_scale"] == pytest.approx(first["logit_scale"], rel=rounding)
 
