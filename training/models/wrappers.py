@@ -52,9 +52,14 @@ class WrappedModel(nn.Module):
         return text_part(self.transformer) if base.can_generate() else base
 
     @property
+    def shares_prefixes(self) -> bool:
+        """Whether every layer computes only once what the rows of a group start with."""
+        return self.packed and not self.carries_state
+
+    @property
     def decodes_packed(self) -> bool:
         """Otherwise its own `generate` runs, on left-padded prompts."""
-        return self.packed and not self.carries_state
+        return self.shares_prefixes
 
     @property
     def pads(self) -> bool:

@@ -28,7 +28,7 @@ def group_scores(
 ) -> Scores:
     """The sequences of a group share their prompt. Each replica scores its share, and every rank gets all."""
     # In pairs where no prefix is shared, so that a pass is no larger than one of training's.
-    size = 2 if weights.model.pads or weights.model.carries_state else max(map(len, groups))
+    size = max(map(len, groups)) if weights.model.shares_prefixes else 2
     parts = [(at, start) for at, group in enumerate(groups) for start in range(0, len(group), size)]
     own = {f"{at} {start}": groups[at][start : start + size] for at, start in parts[ranks.replica :: ranks.replicas]}
     found: dict[str, Tensor] = {}
