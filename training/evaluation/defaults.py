@@ -14,7 +14,7 @@ from training.config.files import MODEL_SETTINGS, full_path
 from training.config.rewards import FunctionName, RewardModelSettings
 from training.config.run import DEFAULT_OUTPUT
 from training.errors import UserError
-from training.evaluation.beyond_length import audit_of, doubt
+from training.evaluation.verdict import audit_of, doubt
 from training.folders.adapters import holds_model
 from training.folders.layout import BEST, LAST
 from training.folders.saved_runs import SavedRun, earlier_data, inherited_data, is_trusted, saved_run

@@ -9,7 +9,7 @@ from typing import Any
 from training.config.commands import PPOConfig
 from training.engine.ema import MovingAverage
 from training.engine.rendezvous import all_ranks_or_none
-from training.evaluation.beyond_length import WEAK, audit_of, doubt
+from training.evaluation.verdict import WEAK, audit_of, doubt
 from training.trainer.rl.changed_reward import check_finished, follow_mended_reward
 from training.trainer.rl.held_out import ActorSavers, HeldOut, default_interval
 from training.trainer.rl.learner import PPOLearner

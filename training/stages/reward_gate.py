@@ -13,7 +13,8 @@ from training.config.commands import RewardConfig
 from training.engine.placement import Placement
 from training.engine.ranks import Ranks
 from training.errors import UserError, see
-from training.evaluation.beyond_length import WEAK, RankedPair, audit_of, beats_length, doubt, is_convincing, weakness
+from training.evaluation.beyond_length import RankedPair, beats_length
+from training.evaluation.verdict import WEAK, audit_of, doubt, is_convincing, weakness
 from training.folders.layout import WARNINGS
 from training.folders.run_folder import RunFolder
 from training.models.fast.backends import without_kernels_per_shape
