@@ -3,7 +3,8 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from urllib.parse import quote, unquote
 
 # Not all that `printable` escapes: joiners and unusual spaces are part of ordinary writing.
@@ -24,6 +25,15 @@ class DataError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(safe_line(message))
+
+
+@contextmanager
+def naming_the_flag(flag: str) -> Iterator[None]:
+    """Around the reading of another flag's source, whose errors would point to --data_path."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{flag}: {str(error).replace('--data_path', flag)}") from None
 
 
 def harmless(text: str) -> str:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from data_utils.common.key_sets import NO_KEYS, Keys, among
 from data_utils.common.progress import with_progress
@@ -26,6 +27,7 @@ from data_utils.examples.conversation import EMPTY_PROMPT, Example
 from data_utils.examples.labels import unpaired
 from data_utils.phases import cache, duplicates
 from data_utils.phases.corpus import Corpus, EmptyPhaseError
+from data_utils.phases.origins import OriginWriter, Table, content_hash, read_origins
 from data_utils.phases.phase_dataset import (
     HELD_OUT_OPENINGS,
     STANDINGS,
@@ -41,6 +43,7 @@ from data_utils.phases.phase_dataset import (
 from data_utils.phases.scan import CHANGED_WHILE_READ, Member
 from data_utils.phases.selection import BAD_ROW, IN_EVAL_SPLIT, PhaseSelection
 from data_utils.phases.splits import Phase, SplitPlan
+from data_utils.phases.target import MOST_TARGET_ROWS, TARGET_FLAG
 from data_utils.readers.records import BadRow
 from data_utils.sources.base import columns_as_json, hash_of
 from data_utils.tokenization.chat_format import ChatFormat
@@ -61,7 +64,8 @@ _CHARACTERS_PER_BATCH = 1_000_000
 _THREADS = 3
 _ANSWERS_MEASURED = 4000
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_FIGURES = ("dropped", "cut", "cut_rows", "lengths", "uncut_lengths", "overlap", "answer_tokens", "elsewhere", "date")
+IN_TARGET = f"the row is also in {TARGET_FLAG}"
+_FIGURES = ("cut", "cut_rows", "lengths", "uncut_lengths", "overlap", "answer_tokens", "elsewhere", "date")
 
 
 @dataclass(frozen=True)
@@ -91,14 +95,15 @@ def open_phase(
     chat_format: ChatFormat,
     may_be_empty: bool = False,
     seen: Keys = NO_KEYS,
+    target: Keys = NO_KEYS,
 ) -> tuple[PhaseDataset, PhaseDataset]:
-    """A phase's train and eval sets.
+    """A phase's train and eval sets, less the rows whose `content_hash` is in `target`.
 
     No held-out row has a prompt in `seen`. If none would anyway, the cache is the one that all models share.
     """
-    train, held_out = _open(corpus, request, chat_format, NO_KEYS)
+    train, held_out = _open(corpus, request, chat_format, NO_KEYS, target)
     if among(train.report.hashes(HELD_OUT_OPENINGS), seen).any():
-        train, held_out = _open(corpus, request, chat_format, seen)
+        train, held_out = _open(corpus, request, chat_format, seen, target)
     if not len(train) and not may_be_empty:
         raise EmptyPhaseError(request.phase, why_empty(corpus, train.report, request.phase))
     return train, held_out
@@ -134,7 +139,7 @@ def _identity(corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, se
 
 
 def _open(
-    corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, seen: Keys
+    corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat, seen: Keys, target: Keys
 ) -> tuple[PhaseDataset, PhaseDataset]:
     phase = request.phase
     members = corpus.members(phase)
@@ -154,20 +159,48 @@ def _open(
             break
     # A cache follows the content, so its sources may have had other names when it was built.
     sources = [each | {"name": member.source.name} for each, member in zip(manifest["sources"], members, strict=True)]
+    order, eval_order = (_without_target(folder, side, target, sources) for side in cache.SIDES)
+    in_target = sum(manifest[side]["rows"] - sum(source[side] for source in sources) for side in cache.SIDES)
+    dropped = manifest["dropped"] | ({IN_TARGET: in_target} if in_target else {})
     rows = [source["train"] for source in sources]
-    order = None
     if corpus.weights is not None and any(rows):
         counts = blended_counts(rows, corpus.weights[: len(rows)])
-        order = blended_order(rows, counts, corpus.options.seed)
+        blended = blended_order(rows, counts, corpus.options.seed)
+        order = blended if order is None else order[blended]
         sources = [source | {"blended": count} for source, count in zip(sources, counts, strict=True)]
     fingerprint = fingerprint_of(corpus, request, chat_format, seen)
-    figures = (manifest[name] for name in _FIGURES)
-    report = PhaseReport(folder, fingerprint, not was_built, request.split, request.max_length, sources, *figures)
-    pad = chat_format.stop_id if chat_format.tokenizer.pad_token_id is None else chat_format.tokenizer.pad_token_id
+    opened = [member.source for member in members]
+    tables = [Table(*table).named(opened) for table in manifest["tables"]]
+    figures = (dropped, *(manifest[name] for name in _FIGURES))
+    was_cached = not was_built
+    report = PhaseReport(folder, fingerprint, was_cached, request.split, request.max_length, sources, tables, *figures)
     return (
-        PhaseDataset("train", phase, manifest["train"], pad, report, order),
-        PhaseDataset("eval", phase, manifest["eval"], pad, report),
+        PhaseDataset("train", phase, manifest["train"], pad_id(chat_format), report, order),
+        PhaseDataset("eval", phase, manifest["eval"], pad_id(chat_format), report, eval_order),
     )
+
+
+def _without_target(folder: Path, side: str, target: Keys, sources: list[dict[str, Any]]) -> NDArray[np.int64] | None:
+    """The stored rows that stay, or None for all. Those that go are taken off the counts of the `sources`.
+
+    The cache and the split stay those of a run with no target.
+    """
+    if not len(target) or (stays := ~among(read_origins(folder, side)["content"], target)).all():
+        return None
+    for source, own in zip(sources, np.split(stays, np.cumsum([each[side] for each in sources])), strict=False):
+        if side == "train" and len(own) and not own.any() and (len(own) > MOST_TARGET_ROWS or not stays.any()):
+            raise DataError(
+                f"Every training row of {source['name']} is in {TARGET_FLAG}, whose rows are never trained on. "
+                "Copy a few of them into a file of their own, and give that."
+            )
+        source[side] = int(own.sum())
+    return np.flatnonzero(stays)
+
+
+def pad_id(chat_format: ChatFormat) -> int:
+    """The tokenizer's, or else the stop token."""
+    own: int | None = chat_format.tokenizer.pad_token_id
+    return chat_format.stop_id if own is None else own
 
 
 def why_empty(corpus: Corpus, report: PhaseReport, phase: Phase) -> str:
@@ -193,6 +226,8 @@ class _Picked(NamedTuple):
     beside: dict[str, str]  # the JSON that travels with a PPO prompt
     standing: tuple[int, int, float] | None  # its cluster, quality and score, for a schedule
     place: str  # for a message
+    origin: tuple[int, ...]
+    content: int
 
 
 class _Builder:
@@ -206,7 +241,8 @@ class _Builder:
         self._selection = selection
         self._unpairs = corpus.unpaired
         self._has_tasks = corpus.has_tasks
-        self._tokenize = _tokenizer(request, chat_format, corpus.unpaired)
+        self._origins = OriginWriter([member.source for member in corpus.members(request.phase)])
+        self._tokenize = row_tokenizer(request, chat_format, corpus.unpaired)
         schema = row_schema(request.phase, chat_format.id_limit)
         self._sides = {name: _Side(cache.arrow_file(folder, name), schema, request.phase) for name in cache.SIDES}
         self._examples = 0
@@ -221,7 +257,7 @@ class _Builder:
     def build(self, members: Sequence[Member]) -> cache.Manifest:
         train, held_out = self._sides.values()
         with closing(train), closing(held_out):
-            sources = [self._add(member) for member in members]
+            sources = [self._add(number, member) for number, member in enumerate(members)]
         for member in members:
             member.check_unchanged()
         bad_rows = [row for member in members for row in member.scan.bad_rows]
@@ -232,8 +268,10 @@ class _Builder:
         cache.write_columns(self._folder, TRAINED_PROMPTS, {"hash": selection.trained_prompts()})
         cache.write_columns(self._folder, HELD_OUT_OPENINGS, {"hash": selection.held_out_openings()})
         cache.write_bad_rows(self._folder, bad_rows)
+        self._origins.write(self._folder)
         return {
             "sources": sources,
+            "tables": list(self._origins.tables),
             "dropped": dict(selection.dropped + self._dropped + Counter({BAD_ROW: len(bad_rows)})),
             "cut": dict(self._cut),
             "cut_rows": self._cut_examples,
@@ -249,9 +287,9 @@ class _Builder:
             **{name: side.sizes() for name, side in self._sides.items()},
         }
 
-    def _add(self, member: Member) -> SourceFigures:
+    def _add(self, source: int, member: Member) -> SourceFigures:
         before = {name: side.rows for name, side in self._sides.items()}
-        picked = with_progress(self._picked(member), f"tokenising for {self._request.phase.label}")
+        picked = with_progress(self._picked(source, member), f"tokenising for {self._request.phase.label}")
         for batch, tokenized in _tokenized(_batches(picked), self._tokenize):
             if tokenized.without_place and not member.skip_bad_rows:
                 index = min(tokenized.without_place)
@@ -263,7 +301,7 @@ class _Builder:
         self._dropped += scan.dropped(self._request.phase)
         return SourceFigures(name=member.source.name, rows_read=scan.rows, train=train, eval=held_out, notes=scan.notes)
 
-    def _picked(self, member: Member) -> Iterator[_Picked]:
+    def _picked(self, source: int, member: Member) -> Iterator[_Picked]:
         request = self._request
         for side, sample, verdicts, number, held_out in self._selection.samples(member):
             if isinstance(sample, BadRow):
@@ -277,15 +315,18 @@ class _Builder:
                 )
             if example.columns:  # they may be large, and a batch's size does not count them
                 example = example._replace(columns={})
+            examples = unpaired(example) if self._unpairs else [example]
+            contents = [content_hash(each, request.phase) for each in examples]  # before a cut, as a target has it
             if verdicts and request.phase is Phase.SFT and example.text and number in verdicts.cuts:
-                example = example._replace(text=without(example.text, verdicts.cuts[number]))
+                examples = [example._replace(text=without(example.text, verdicts.cuts[number]))]
                 self._cut["repeated passages removed (--dedup)"] += 1
             standing = None
             if verdicts and request.keeps_duplicates and side == "train":
                 standing = verdicts.clusters[number], verdicts.qualities[number], verdicts.scores[number]
             place = member.source.place(sample, number + 1, held_out)
-            for each in unpaired(example) if self._unpairs else [example]:
-                yield _Picked(side, each, beside, standing, place)
+            origin = self._origins.locate(source, sample, number, held_out)
+            for each, content in zip(examples, contents, strict=True):
+                yield _Picked(side, each, beside, standing, place, origin, content)
 
     def _write(self, batch: Sequence[_Picked], tokenized: TokenizedRows) -> None:
         for name, side in self._sides.items():
@@ -293,6 +334,7 @@ class _Builder:
             rows = [{**row, **picked.beside} for picked, row in own]
             side.write(rows, [picked.example for picked, _ in own], self._has_tasks)
         for index, _ in tokenized.rows:
+            self._origins.add(batch[index].side, batch[index].origin, batch[index].content)
             if standing := batch[index].standing:
                 for column, value in zip(self._standings.values(), (self._examples + index, *standing), strict=True):
                     column.append(value)
@@ -342,7 +384,8 @@ class _Side:
             self._writer.close()
 
 
-def _tokenizer(request: PhaseRequest, chat_format: ChatFormat, unpairs: bool) -> RowTokenizer:
+def row_tokenizer(request: PhaseRequest, chat_format: ChatFormat, unpairs: bool) -> RowTokenizer:
+    """What makes the phase's rows."""
     if request.phase is Phase.SFT:
         return LanguageModelingTokenizer(chat_format, request.max_length, request.train_on)
     if request.phase is Phase.REWARD:

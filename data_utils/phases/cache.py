@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # Raise this when a cache gains a file or a figure, or when the same bytes are read as other rows or tokens.
 # It is no part of the fingerprints that checkpoints hold.
-_LAYOUT_REVISION = 7
+_LAYOUT_REVISION = 8
 SIDES = ("train", "eval")
 BAD_ROWS = "bad_rows.jsonl"
 Manifest = dict[str, Any]

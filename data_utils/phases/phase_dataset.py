@@ -18,6 +18,7 @@ from data_utils.common.key_sets import Keys
 from data_utils.errors import DataError
 from data_utils.examples.conversation import Turn
 from data_utils.phases import cache
+from data_utils.phases.origins import RowOrigin, read_origins
 from data_utils.phases.splits import Phase, SplitPlan
 
 IGNORED_LABEL = -100
@@ -61,6 +62,7 @@ class PhaseReport:
     split: SplitPlan
     max_length: int
     sources: list[SourceFigures]
+    tables: list[tuple[str, str | None, str]]  # the source, sheet and unit of each that rows were read from
     dropped: dict[str, int]
     cut: dict[str, int]
     cut_rows: int
@@ -85,7 +87,7 @@ class PhaseReport:
 
 
 class PhaseDataset(Dataset[dict[str, Any]]):
-    """Unpadded rows as dicts of tensors; docs/api.md lists each phase's keys. `order` may repeat stored rows."""
+    """Unpadded rows as dicts of tensors; docs/api.md lists each phase's keys. `order` picks the stored rows."""
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         report: PhaseReport,
         order: NDArray[np.int64] | None = None,
     ) -> None:
+        self._side = side
         self._table = cache.read_table(report.folder, side)
         self._pad_token_id = pad_token_id
         self._order = order
@@ -110,26 +113,30 @@ class PhaseDataset(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         stored = int(index if self._order is None else self._order[index])
-        cells = [column[stored] for column in self._table.columns]
-        if self.phase is Phase.SFT:
-            trunk, *branches = _sequences(as_tensor(cells[0]), cells[1].as_py(), cells[2].as_py())
-            if self._branches is None:
-                return trunk | ({"branches": branches} if branches else {})
-            sequence = (trunk, *branches)[self._branches[index]]
-            return {name: sequence[name] for name in trunk}
-        if self.phase is Phase.REWARD:
-            shared, chosen, rejected = map(as_tensor, cells[:3])
-            if not (len(chosen) and len(rejected)):  # a labelled answer is stored as a pair that lacks one side
-                return {"prompt": shared, "answer": torch.cat([chosen, rejected]), "label": bool(len(chosen))}
-            row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
-            row["prompt_length"] = cells[3].as_py()
-        else:
-            row = {"prompt": as_tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
-            if cells[2].is_valid:
-                turns, as_messages, tools, closed = json.loads(cells[2].as_py())
-                row["turns"] = tuple(map(Turn.from_stored, turns))
-                row |= {"as_messages": as_messages, "tools": tuple(tools), "closed": closed}
-        return {**row, "pad_token_id": self._pad_token_id}
+        row = stored_row(self._table, stored, self.phase, self._pad_token_id)
+        if self._branches is None:
+            return row
+        branches = row.pop("branches", ())
+        sequence = (row, *branches)[self._branches[index]]
+        return {name: sequence[name] for name in row}
+
+    def origins(self, indexes: Sequence[int] | NDArray[np.int64]) -> list[RowOrigin]:
+        """Where these rows were read."""
+        wanted = np.asarray(indexes, np.int64)
+        stored = wanted if self._order is None else self._order[wanted]
+        columns = read_origins(self.report.folder, self._side)
+        values = (columns[name][stored].tolist() for name in ("table", "row", "column", "position"))
+        return [
+            RowOrigin(*self.report.tables[table], row, column or None, position)
+            for table, row, column, position in zip(*values, strict=True)
+        ]
+
+    def records(self) -> NDArray[np.int64]:
+        """[rows], a number that is the same for all the rows that one record has given, and for their repeats."""
+        columns = read_origins(self.report.folder, self._side)
+        is_first = (np.diff(columns["table"], prepend=-1) != 0) | (np.diff(columns["position"], prepend=-1) != 0)
+        stored = np.cumsum(is_first, dtype=np.int64) - 1
+        return stored if self._order is None else stored[self._order]
 
     def unbranched(self) -> "PhaseDataset":
         """For a loop that pads: each branch of an SFT row becomes a row of its own."""
@@ -160,6 +167,27 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         for name in TOKEN_COLUMNS[self.phase]:
             stored += _list_lengths(self._table[name])
         return stored if self._order is None else stored[self._order]
+
+
+def stored_row(table: pa.Table, index: int, phase: Phase, pad_token_id: int) -> dict[str, Any]:
+    """A row of a table with the phase's `row_schema`, as a dict of tensors."""
+    cells = [column[index] for column in table.columns]
+    if phase is Phase.SFT:
+        trunk, *branches = _sequences(as_tensor(cells[0]), cells[1].as_py(), cells[2].as_py())
+        return trunk | ({"branches": branches} if branches else {})
+    if phase is Phase.REWARD:
+        shared, chosen, rejected = map(as_tensor, cells[:3])
+        if not (len(chosen) and len(rejected)):  # a labelled answer is stored as a pair that lacks one side
+            return {"prompt": shared, "answer": torch.cat([chosen, rejected]), "label": bool(len(chosen))}
+        row: dict[str, Any] = {"chosen": torch.cat([shared, chosen]), "rejected": torch.cat([shared, rejected])}
+        row["prompt_length"] = cells[3].as_py()
+    else:
+        row = {"prompt": as_tensor(cells[0]), "columns": json.loads(cells[1].as_py())}
+        if cells[2].is_valid:
+            turns, as_messages, tools, closed = json.loads(cells[2].as_py())
+            row["turns"] = tuple(map(Turn.from_stored, turns))
+            row |= {"as_messages": as_messages, "tools": tuple(tools), "closed": closed}
+    return {**row, "pad_token_id": pad_token_id}
 
 
 def _list_lengths(column: pa.ChunkedArray) -> NDArray[np.int64]:

@@ -19,7 +19,7 @@ _UNVERSIONED_RUN_FILES = (
 # Names as common as these may be the user's data, so the file must also start as ours do.
 _RUN_FILES = (
     "identity.json", "summary.json", "data.json", "times.json", "audit.json", "best.json", "samples.jsonl",
-    "warnings.jsonl", "expert_load.jsonl", "comparisons.json",
+    "warnings.jsonl", "expert_load.jsonl", "comparisons.json", "suspect_rows.jsonl",
 )  # fmt: skip
 _MODEL_FILES = re.compile(
     r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens)\.json"

@@ -37,7 +37,7 @@ _FREE = (
 # These count by what they lead to: the content of files, which may move, and the global batch.
 _INDIRECT = (
     "data_path", "sft_only_data_path", "dataset_module", "unsupervised_dataset_name", "dtype", "chat_template",
-    "model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path",
+    "model_name_or_path", "actor_model_name_or_path", "critic_model_name_or_path", "d3_target",
     "reward_model_name_or_path", "reward_function", "reward_column", "reward_pattern", "environment",
     "per_device_train_batch_size", "per_device_training_batch_size", "per_device_generation_batch_size",
     "gradient_accumulation_steps", "generation_batches",

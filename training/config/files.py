@@ -58,8 +58,8 @@ def settings_as_yaml(config: Settings, lora_revision: int | None = None) -> str:
             del values[name]  # or a repeat would take it for LoRA's
     if lora_revision == 1 and values["only_optimize_lora"]:
         values["lora_revision"] = lora_revision
-    if text := values.get("unsupervised_dataset_name"):
-        values["unsupervised_dataset_name"] = from_any_folder(text)
+    for name in filter(values.get, ("unsupervised_dataset_name", "d3_target")):
+        values[name] = from_any_folder(values[name])
     for name in ("data_path", "sft_only_data_path"):
         values[name] = values[name] and [from_any_folder(source) for source in values[name]]
     values["dataset_module"] = values["dataset_module"] and [full_path(name) for name in values["dataset_module"]]

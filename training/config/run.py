@@ -14,6 +14,12 @@ TRACKERS = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases", "mlflow":
 Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial"]
 
 
+class _Unsaid(str):
+    """A choice that nobody gave, which another setting may therefore change."""
+
+    __slots__ = ()
+
+
 @dataclass(kw_only=True)
 class RunSettings(EngineSettings, DataSettings):
     """What every stage has."""
@@ -67,7 +73,12 @@ class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
     learning_rate: float | None = setting(Default(5e-5), "peak learning rate", at_least=0)
     weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
     data_order: Literal["random", "d3", "d3_paper"] = setting(
-        "random", "order of the steps' batches: d3_paper is the published method, d3 our balanced form of it"
+        _Unsaid("random"),
+        "d3 moves the rows that conflict with the rest, or with --d3_target, to the last steps; "
+        "d3_paper is the published method, which orders whole batches",
+    )
+    d3_target: str | None = setting(
+        None, "a file with a few rows of what you care about, which steer --data_order d3 and are never trained on"
     )
     d3_window: int | None = setting(None, "steps that are ordered together (default: 60)", at_least=2, at_most=1000)
     d3_sketch_dim: int | None = setting(
@@ -82,6 +93,12 @@ class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.data_order, _Unsaid):
+            self.data_order = "d3" if self.d3_target else "random"
+        if self.d3_target:
+            others = [f"--{name}" for name in ("d3_estimator", "d3_solver") if getattr(self, name)]
+            for other in others if self.data_order == "d3" else [f"--data_order {self.data_order}"]:
+                raise UserError(f"--d3_target has no effect with {other}, which moves no rows. Leave one of them out.")
         for name in ("d3_window", "d3_sketch_dim", "d3_estimator", "d3_solver"):
             if self.data_order == "random" and getattr(self, name) is not None:
                 raise UserError(f"--{name} has no effect on a random order. Add --data_order d3, or leave it out.")

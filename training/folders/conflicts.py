@@ -28,7 +28,7 @@ _MODEL_PATTERNS = (
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
     layout.SEEN_PROMPTS, layout.KEPT_ANSWERS,
 )  # fmt: skip
-_DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name")
+_DATA = ("data_path", "sft_only_data_path", "unsupervised_dataset_name", "d3_target")
 
 
 def input_paths(config: RunSettings) -> list[str]:

@@ -18,12 +18,13 @@ WARNINGS = "warnings.jsonl"
 DATA = "data.json"
 TIMES = "times.json"
 AUDIT = "audit.json"
+SUSPECTS = "suspect_rows.jsonl"
 COMPARISONS = "comparisons.json"  # which `eval` adds to a finished run
 REPORT = "report.html"
 LOGS = (METRICS, WINDOWS, EXPERT_LOAD, SAMPLES, WARNINGS)
-RECORDS = (DATA, TIMES, COMPARISONS, AUDIT)
+RECORDS = (DATA, TIMES, COMPARISONS, AUDIT, SUSPECTS)
 RUN_FILES = (RUN_CONFIG, IDENTITY, SUMMARY, REPORT, *LOGS, *RECORDS)
-QUOTING = (SAMPLES, WARNINGS, DATA, AUDIT, COMPARISONS, SUMMARY)  # these may hold text of the data
+QUOTING = (SAMPLES, WARNINGS, DATA, AUDIT, COMPARISONS, SUMMARY, SUSPECTS)  # these may hold text of the data
 TRACKER_IDS = {"enable_wandb": "wandb_run_id", "enable_mlflow": "mlflow_run_id"}
 
 STAGES = ("sft", "reward", "ppo")

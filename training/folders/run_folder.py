@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -225,6 +225,14 @@ class RunFolder:
         if self._writes:
             with self._writing():
                 write_record(self.claimed(name), content, quoted=self._quoted_by(name))
+
+    def record_lines(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+        """Writes a whole file of versioned lines at once. It is for people to read, so no letter is escaped."""
+        if self._writes:
+            texts = (json.dumps({"format_version": FORMAT_VERSION, **line}, ensure_ascii=False) for line in lines)
+            content = b"".join(f"{text}\n".encode(errors="backslashreplace") for text in texts)
+            with self._writing():
+                write_atomically(self.claimed(name), content, self._quoted_by(name))
 
     def best(self) -> dict[str, Any] | None:
         """The record of the best actor so far."""

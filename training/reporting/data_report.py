@@ -13,6 +13,7 @@ from data_utils.phases.duplicates import duplicate_figures
 from data_utils.phases.phase_dataset import IGNORED_LABEL, PhaseDataset, PhaseReport
 from data_utils.phases.selection import BAD_ROW
 from data_utils.phases.splits import Phase
+from data_utils.phases.target_rows import TargetRows
 
 logger = logging.getLogger(__name__)
 
@@ -77,11 +78,23 @@ def log_phase(train: PhaseDataset, held_out: PhaseDataset, command: str) -> None
         rows = source.get("blended", source["train"])
         repeats = f" ({source['train']:,} rows, {rows / source['train']:.2f} times)" if rows > source["train"] else ""
         logger.info("  %s", f"{rows / len(train):.1%} from {printable(source['name'])}{repeats}")
-    for action, reasons in (("dropped", report.dropped), ("cut", report.cut)):
-        for reason, count in reasons.items():
-            logger.info("  %s %s: %s", action, f"{count:,}", printable(reason))
+    _log_losses("  ", report.dropped, report.cut)
     if report.cut_rows:
         logger.info(f"  {report.cut_rows:,} rows lost tokens to the limit of {report.max_length:,}")
+
+
+def log_target(target: TargetRows) -> None:
+    """The rows that steer the order."""
+    count = len(target.rows)
+    rows = f"{count:,} rows" if count == target.available else f"a sample of {count:,} of the {target.available:,} rows"
+    logger.info("  target: %s of %s", rows, printable(target.name))
+    _log_losses("    ", target.dropped, target.cut)
+
+
+def _log_losses(indent: str, dropped: dict[str, int], cut: dict[str, int]) -> None:
+    for action, reasons in (("dropped", dropped), ("cut", cut)):
+        for reason, count in reasons.items():
+            logger.info("%s%s %s: %s", indent, action, f"{count:,}", printable(reason))
 
 
 def log_details(train: PhaseDataset, held_out: PhaseDataset) -> None:

@@ -11,10 +11,12 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from data_utils.errors import naming_the_flag
 from data_utils.phases.cache import check_root
 from data_utils.phases.corpus import Corpus, EmptyPhaseError
 from data_utils.phases.first_rows import check_encoder, check_first_rows
 from data_utils.phases.splits import Phase
+from data_utils.phases.target import TARGET_FLAG
 from data_utils.readers.records import BadRow, BeyondHeadError
 from data_utils.sources.documents import Documents
 from data_utils.sources.local import ROWS_OF_A_HEAD, FileSource
@@ -36,7 +38,7 @@ from training.folders.model_names import locate_model
 from training.folders.run_folder import RunFolder
 from training.folders.saved_runs import with_bases
 from training.rewards.mixture import RewardMixture
-from training.trainer.data.sources import corpus_of, naming_the_text_flag, text_source
+from training.trainer.data.sources import TEXT_FLAG, corpus_of, target_of, text_source
 
 
 @rank_environment()  # users' files are run here, and find the variables that they would find in the stage
@@ -57,6 +59,7 @@ def check_run(config: RunSettings) -> None:
     # A run that goes on has read its rows before, and finds them in its cache.
     if earlier is None or earlier.get("data_columns") != config.data_columns:
         _check_rows(corpus, phases)
+    _check_target(config, corpus, phases[0])
     if isinstance(ppo := stages[-1], PPOConfig):
         if ppo.unsupervised_dataset_name and earlier is None:
             _check_text(ppo)
@@ -165,6 +168,14 @@ def _check_rows(corpus: Corpus, phases: list[Phase]) -> None:
     check_encoder(corpus, phases[0])
 
 
+def _check_target(config: RunSettings, corpus: Corpus, phase: Phase) -> None:
+    if target := target_of(config, corpus, phase):
+        with naming_the_flag(TARGET_FLAG):
+            is_local = target.member.is_local
+        if is_local:
+            target.check()
+
+
 def _check_reward_columns(mixture: RewardMixture, corpus: Corpus) -> None:
     if mixture.functions and _find_sources(corpus, Phase.PPO):
         with suppress(BeyondHeadError, UserError):
@@ -174,7 +185,7 @@ def _check_reward_columns(mixture: RewardMixture, corpus: Corpus) -> None:
 
 def _check_text(config: PPOConfig) -> None:
     name, options = text_source(config)
-    with naming_the_text_flag(), suppress(BeyondHeadError):
+    with naming_the_flag(TEXT_FLAG), suppress(BeyondHeadError):
         source = None if names_a_class(name) else find_source(name, replace(options, head_only=True))
         if isinstance(source, FileSource):
             next(iter(Documents(source, config.skip_bad_rows)), None)

@@ -35,7 +35,7 @@ from training.folders.layout import IDENTITY, is_stage_path
 from training.folders.run_folder import RunFolder
 from training.stages import supervised
 from training.stages.ppo import run_ppo
-from training.stages.preflight import Preflight
+from training.stages.preflight import Preflight, planned_stages
 from training.stages.reward import run_reward
 from training.stages.reward_gate import RewardGate
 from training.stages.sft import run_sft
@@ -60,7 +60,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
         config = with_earlier_values(config, RunFolder(config).settings() or {})
     if config.resume and config.dtype == "auto":
         config = config.changed(dtype=_first_precision(config))
-    configs = stage_configs(config)
+    configs = planned_stages(config)
     stages: Stages = dict(zip(Phase, configs, strict=True))
     preflight = Preflight(config, configs)
     folder = preflight.folder

@@ -1,10 +1,11 @@
 """Whatever would stop a later stage of `train` stops it at the start, before hours are spent on the earlier ones."""
 
+import logging
 from collections.abc import Sequence
 
 from data_utils.phases.splits import Phase
 from training.checkpoint.identity import Batches, lora_revision
-from training.config.commands import StageConfigs, TrainConfig
+from training.config.commands import StageConfigs, TrainConfig, stage_configs
 from training.folders.conflicts import input_paths
 from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
@@ -12,11 +13,24 @@ from training.models.lora.targets import lora_targets
 from training.rewards.mixture import RewardMixture
 from training.rollout.vllm.serving import connect
 from training.trainer.data.phase_data import open_all_phases, open_corpus
+from training.trainer.data.sources import corpus_of, target_of
 from training.trainer.disk_space import DiskNeeds, check_space
 from training.trainer.loop import StepPlan
 from training.trainer.rl.pretraining import open_text
 from training.trainer.rl.setup import LENGTH_FLAGS
 from training.trainer.trainee import Trainee
+
+logger = logging.getLogger(__name__)
+
+
+def planned_stages(config: TrainConfig) -> StageConfigs:
+    """The stages' settings. A --d3_target without pairs is kept from the reward stage, which would refuse it."""
+    stages = stage_configs(config)
+    target = target_of(config, corpus_of(config), Phase.REWARD) if config.d3_target else None
+    if target is None or target.serves():
+        return stages
+    logger.info("--d3_target has no pairs, so it steers SFT alone.")
+    return stages._replace(reward=stages.reward.changed(d3_target=None))
 
 
 class Preflight:

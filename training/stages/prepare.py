@@ -38,7 +38,7 @@ def run_prepare(config: PrepareConfig, colour: bool = False) -> dict[str, Any]:
         if len(data.train):
             logger.info("")
             data.describe(with_sources=False)
-            data_report.log_details(*data)
+            data_report.log_details(data.train, data.held_out)
             data_report.log_rows(data.train, chat_format.tokenizer, config.show_rows, colour)
         elif data.train.report.split.shares[phase - 1]:
             problems.append(EmptyPhaseError(phase, why_empty(corpus, data.train.report, phase)))

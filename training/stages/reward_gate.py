@@ -23,6 +23,7 @@ from training.reporting.intervals import share_above_zero, wilson_interval
 from training.stages.supervised import DEFAULT_EVAL_ROWS, Row
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import load_phase, open_corpus, phase_request, sample_rows
+from training.trainer.data.sources import target_of
 from training.trainer.reward_scores import group_scores
 from training.trainer.stage_run import leave_report
 from training.trainer.trainee import Trainee
@@ -133,7 +134,8 @@ def _unseen_pairs(
     sft, reward, ppo = split.shares
     request = phase_request(config, Phase.REWARD, replace(split, data_split=f"{sft},{reward + ppo},0"), max_length)
     trained = {_prompt(own.train[at]) for at in range(len(own.train))}
-    for side in load_phase(corpus, request, chat_format):
+    wider = load_phase(corpus, request, chat_format, target=target_of(config, corpus, Phase.REWARD))
+    for side in (wider.train, wider.held_out):
         for row in sample_rows(side, config.data_seed, 4 * DEFAULT_EVAL_ROWS):
             if len(found) < DEFAULT_EVAL_ROWS and _prompt(row) not in trained:
                 found.setdefault(_prompt(row), row)

@@ -69,6 +69,10 @@ def expert_load(load, steps=(1, 1), model="model"):
     return {"model": model, "first_step": steps[0], "last_step": steps[1], "layers": layers, "load": load}
 
 
+def suspect(row):
+    return {"source": "pairs.jsonl", "row": row, "score": 1 / row, "deferred": row == 1, "unit": "line"}
+
+
 def every_file(text):
     cluster = {"rows": 2, "kept": text, "removed": text, "layer": text}
     dedup = {"rows": 100, "layers": {text: {"removed": 1, "cut_passages": 0}}, "largest_clusters": [cluster]}
@@ -92,13 +96,14 @@ def every_file(text):
         "warnings": [{"step": 1, "kind": text, "message": f"{text}."}],
         "d3_windows": [window(0, [1, 0], [[0, -1], [1, 0]])],
         "expert_load": [expert_load([[1, 3]], model=text)],
+        "suspect_rows": [suspect(1) | {"source": text, "sheet": text, "excerpts": {"prompt": text}}],
     }
 
 
 def test_text_from_any_file_stays_text():
     harmless, marked = (page_of(write(f"{text[:3]}/run", **every_file(text))) for text in ("PLAIN", MARKUP))
     assert re.findall(r"<\w+", marked) == re.findall(r"<\w+", harmless)
-    assert marked.count("&lt;i title=&#34;x&#34;&gt;{{ 7 * 7 }}&lt;/i&gt;") == harmless.count("PLAIN") == 19
+    assert marked.count("&lt;i title=&#34;x&#34;&gt;{{ 7 * 7 }}&lt;/i&gt;") == harmless.count("PLAIN") == 22
 
 
 def test_text_that_cannot_be_seen_or_encoded_is_spelled_out_and_a_long_one_is_shortened():
@@ -114,6 +119,13 @@ def test_any_file_may_be_absent_or_alone(name):
     whole = page_of(write("whole/run", **files, **{name: own}))
     assert len(page_of(write("alone/run", **{name: own}))) < len(whole)
     assert words(page_of(write("without/run", **files))) != words(whole)
+
+
+def test_the_first_twenty_suspects_are_shown_with_the_count_of_rows_put_off():
+    metrics = [{"step": step, "deferred": count} for step, count in enumerate([1200.0, None, 34.0], start=1)]
+    text = words(page_of(write("run", metrics=metrics, suspect_rows=list(map(suspect, range(1, 30))))))
+    assert "rows put off to the last steps: 1,234 pairs.jsonl, line 1 score 1; put off pairs.jsonl, line 2" in text
+    assert re.findall(r"line (\d+)", text) == [str(row) for row in range(1, 21)]
 
 
 def test_an_unfinished_pipeline_shows_how_far_it_is():

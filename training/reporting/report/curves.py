@@ -38,6 +38,7 @@ _TITLES = {
     "sampling/sampling_logp_difference/mean": "Sampler's distance from the trainer, in log-prob per token",
     "sampling/frac_modified_importance_sampling_ratio": "Share of importance weights truncated",
     "kl_coef": "KL coefficient",
+    "deferred": "Rows put off to the last steps",
     "skipped": "Updates skipped as not finite",
     "learning_rate": "Learning rate",
 }

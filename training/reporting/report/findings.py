@@ -136,6 +136,13 @@ def answers(stage: Stage) -> list[Answers]:
     return [Answers(before.get(row), after.get(row), sample["prompt"]) for row, sample in (before | after).items()]
 
 
+def place(suspect: Record) -> str:
+    """Where the row is, as a message about a bad row would say it."""
+    sheet = f", sheet {suspect['sheet']}" if suspect.get("sheet") else ""
+    column = f", column {suspect['column']}" if suspect.get("column") else ""
+    return f"{suspect['source']}{sheet}, {suspect['unit']} {suspect['row']}{column}"
+
+
 def number(value: float | None) -> str:
     """Three significant digits, or a dash."""
     if value is None or not math.isfinite(value):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from types import NoneType
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from training.folders.swap import finish_swaps, is_under_way
 Record = dict[str, Any]
 TITLES = {"sft": "SFT", "reward": "Reward model", "dpo": "DPO", "kto": "KTO", "ppo": "PPO", "grpo": "GRPO"}
 _TELLING_METRICS = {"ppo": ("kl", "eval_kl"), "dpo": ("margin", "eval_margin"), "reward": ("accuracy", "eval_accuracy")}
+_SHOWN_SUSPECTS = 20
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN and Infinity, like null
 
 # What the report expects of each file, so that a damaged one is named and not met halfway through a template.
@@ -104,6 +106,16 @@ _SHAPES: dict[str, Any] = {
     },
     "warnings.jsonl": {"step?": int, "kind": str, "message": str},
     "expert_load.jsonl": {"model": str, "first_step": int, "last_step": int, "layers": [int], "load": [[int]]},
+    "suspect_rows.jsonl": {
+        "source": str,
+        "sheet?": str,
+        "unit": str,
+        "row": int,
+        "column?": int,
+        "score": _NUMBER,
+        "deferred": bool,
+        "excerpts?": {str: str},
+    },
     "d3_windows.jsonl": {
         "start": int,
         "order": [int],
@@ -137,6 +149,7 @@ class Stage:
                 values.append(value)
         self.seconds: dict[str, float] = _record(folder / layout.TIMES).get("seconds", {})
         self.windows = list(_windows(folder / layout.WINDOWS))
+        self.suspects = list(islice(_log(folder / layout.SUSPECTS), _SHOWN_SUSPECTS))
         self.expert_loads = list(_expert_loads(folder / layout.EXPERT_LOAD))
         self.samples = list(_log(folder / layout.SAMPLES))
         self.warnings = list(_log(folder / layout.WARNINGS))

@@ -21,6 +21,7 @@ from training.config.files import MODEL_SETTINGS
 from training.folders.saved_runs import SavedRun, saved_run
 from training.models.seen_prompts import SeenPrompts
 from training.trainer.data.phase_data import PhaseData, load_phase, open_corpus, phase_request
+from training.trainer.data.sources import target_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,11 @@ class History:
     ) -> Callable[[int], PhaseData]:
         """Opens the stage's rows within a length limit. `resumed` is the identity of the run that goes on."""
         split = self._split_for(stage, phase)
+        target = target_of(self._settings, self._corpus, phase)
 
         def within(limit: int) -> PhaseData:
             request = phase_request(self._settings, phase, split, limit)
-            return load_phase(self._corpus, request, chat_format, self.seen.hashes, resumed)
+            return load_phase(self._corpus, request, chat_format, self.seen.hashes, resumed, target)
 
         return within
 

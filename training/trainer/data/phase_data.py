@@ -14,13 +14,15 @@ from data_utils.phases.building import PhaseRequest, fingerprint_of, open_phase
 from data_utils.phases.corpus import Corpus
 from data_utils.phases.phase_dataset import PhaseDataset
 from data_utils.phases.splits import PIPELINE_SPLIT, Phase, SplitPlan
+from data_utils.phases.target import TARGET_FLAG, Target
+from data_utils.phases.target_rows import TargetRows, tokenize_target
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PrepareConfig, TrainConfig
 from training.config.data import DataSettings, LabelSettings, PromptSettings
 from training.config.run import RunSettings
 from training.reporting import data_report
 from training.trainer.data.lengths import answer_limit, divide
-from training.trainer.data.sources import corpus_of
+from training.trainer.data.sources import corpus_of, target_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,17 +35,19 @@ class PhaseData(NamedTuple):
 
     train: PhaseDataset
     held_out: PhaseDataset
+    target: TargetRows | None = None
 
     @property
     def longest(self) -> int:
-        return max(self.train.longest, self.held_out.longest)
+        return max(self.train.longest, self.held_out.longest, self.target.longest if self.target else 0)
 
     @property
     def fingerprints(self) -> dict[str, str]:
         """Of the sources' content, and of how that is split and tokenised."""
         report = self.train.report
         date = report.date if report.split.guards_held_out else None  # a run of 0.1.0 has it in the fingerprint
-        return {"--data_path": report.fingerprint} | ({_DATE: date} if date else {})
+        target = {TARGET_FLAG: self.target.fingerprint} if self.target else {}
+        return {"--data_path": report.fingerprint} | ({_DATE: date} if date else {}) | target
 
     def counts(self) -> dict[str, Any]:
         """The `data` of the run's summary."""
@@ -54,6 +58,8 @@ class PhaseData(NamedTuple):
         if with_sources:
             data_report.log_sources(self.train.report)
         data_report.log_phase(self.train, self.held_out, command or self.train.phase.label)
+        if self.target:
+            data_report.log_target(self.target)
 
     def describe_use(self, rows_taken: int) -> None:
         """Logs it if the run ends before it has seen every row."""
@@ -91,6 +97,7 @@ def load_phase(
     chat_format: ChatFormat,
     seen: Keys = NO_KEYS,
     resumed: Mapping[str, Any] | None = None,
+    target: Target | None = None,
 ) -> PhaseData:
     """`resumed` is the identity of the run that goes on. One that was split by whole prompts alone keeps its rows."""
     by_prompt = replace(request, split=replace(request.split, guards_held_out=False))
@@ -98,8 +105,24 @@ def load_phase(
     if _DATE in contents:
         chat_format.fix_date(datetime.fromisoformat(contents[_DATE]))
     elif contents and _was_split(contents.get("--data_path"), corpus, by_prompt, chat_format):
-        return PhaseData(*open_phase(corpus, by_prompt, chat_format))
-    return PhaseData(*open_phase(corpus, request, chat_format, seen=seen))
+        return _opened(corpus, by_prompt, chat_format, target)
+    return _opened(corpus, request, chat_format, target, seen)
+
+
+def _opened(
+    corpus: Corpus,
+    request: PhaseRequest,
+    chat_format: ChatFormat,
+    target: Target | None,
+    seen: Keys = NO_KEYS,
+    may_be_empty: bool = False,
+) -> PhaseData:
+    if target is None:
+        return PhaseData(*open_phase(corpus, request, chat_format, may_be_empty, seen))
+    train, held_out = open_phase(corpus, request, chat_format, may_be_empty, seen, target.sample.contents)
+    if train.report.date:  # a resumed run renders the target on its cache's day, so this one must too
+        chat_format.fix_date(datetime.fromisoformat(train.report.date))
+    return PhaseData(train, held_out, tokenize_target(target, request, chat_format))
 
 
 def _was_split(fingerprint: str | None, corpus: Corpus, request: PhaseRequest, chat_format: ChatFormat) -> bool:
@@ -149,7 +172,10 @@ def open_all_phases(
 
     def rows(phase: Phase, limit: int) -> PhaseData:
         request = phase_request(config, phase, split, limit)
-        return PhaseData(*open_phase(corpus, request, chat_format, may_be_empty=may_be_empty))
+        target = None if phase is Phase.PPO else target_of(config, corpus, phase)
+        if target and phase is Phase.REWARD and not target.serves():
+            target = None
+        return _opened(corpus, request, chat_format, target, may_be_empty=may_be_empty)
 
     phases = {phase: rows(phase, config.max_seq_len or context) for phase in (Phase.SFT, Phase.REWARD)}
     taught = phases[Phase.SFT].train.report.answer_tokens

@@ -1,21 +1,19 @@
 """The sources that a command's settings name. Nothing here reads a row or needs torch."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from data_utils.common.user_code import load_module
-from data_utils.errors import DataError
 from data_utils.examples.columns import ColumnMapping
 from data_utils.phases.cache import cache_folder
 from data_utils.phases.corpus import Corpus
-from data_utils.phases.splits import parse_split
+from data_utils.phases.splits import Phase, parse_split
+from data_utils.phases.target import Target
 from data_utils.sources.base import SourceOptions
 from training.config.commands import KTOConfig, PPOConfig
 from training.config.data import DataSettings
 from training.folders.saved_runs import trust_code
 
-_TEXT_FLAG = "--unsupervised_dataset_name"
+TEXT_FLAG = "--unsupervised_dataset_name"
 _MOVED = {"wikitext": "Salesforce/wikitext"}  # DeepSpeed-Chat's usual choice has had an owner since
 
 
@@ -44,6 +42,12 @@ def corpus_of(settings: DataSettings, environment: str | None = None) -> Corpus:
     )
 
 
+def target_of(settings: DataSettings, corpus: Corpus, phase: Phase) -> Target | None:
+    """None without --d3_target."""
+    name = getattr(settings, "d3_target", None)
+    return Target(name, corpus, phase) if name else None
+
+
 def text_source(config: PPOConfig) -> tuple[str, SourceOptions]:
     """The name of PPO's pre-training text, and how it is read."""
     name = str(config.unsupervised_dataset_name)
@@ -51,12 +55,3 @@ def text_source(config: PPOConfig) -> tuple[str, SourceOptions]:
         name = f"{_MOVED.get(name, name)}:{subset}"
     root = cache_folder(config.data_output_path)
     return name, SourceOptions(str(root), config.data_seed, encoding=config.data_encoding)
-
-
-@contextmanager
-def naming_the_text_flag() -> Iterator[None]:
-    """Around the reading of that text, whose errors would point to --data_path."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{_TEXT_FLAG}: {str(error).replace('--data_path', _TEXT_FLAG)}") from None

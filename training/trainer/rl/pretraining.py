@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from data_utils.errors import naming_the_flag
 from data_utils.phases.cache import cache_folder
 from data_utils.phases.phase_dataset import IGNORED_LABEL
 from data_utils.phases.text_blocks import TextBlocks
 from data_utils.sources.lookup import find_source
 from data_utils.tokenization.chat_format import ChatFormat
 from training.config.commands import PPOConfig
-from training.trainer.data.sources import naming_the_text_flag, text_source
+from training.trainer.data.sources import TEXT_FLAG, text_source
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def open_text(
     if config.unsupervised_dataset_name is None:
         return None
     length = int(min((config.max_prompt_seq_len or _DEFAULT_PROMPT_LENGTH) + answer_limit, position_limit))
-    with naming_the_text_flag():
+    with naming_the_flag(TEXT_FLAG):
         source = find_source(*text_source(config))
         blocks = TextBlocks(source, chat_format, length, cache_folder(config.data_output_path), config.skip_bad_rows)
     skipped = f", {blocks.bad_rows:,} bad rows skipped" if blocks.bad_rows else ""
