@@ -72,6 +72,7 @@ class SupervisedStage:
         self.max_length = self.data.train.report.max_length
         self.data.describe(command=label)
         source.check_length(self.data.longest, "--max_seq_len")
+        self.target_rows: list[Row] = self.data.target.rows if self.data.target else []
         self.eval_rows = self.data.eval_rows(config, DEFAULT_EVAL_ROWS)
         seen = history.seen_after(self.data)
         models = [(source, self._trainee.engine)]
@@ -97,6 +98,9 @@ class SupervisedStage:
         size = self.config.per_device_train_batch_size
         row_tokens = self.data.train.row_tokens() + added_tokens
         tokens = largest_pass(row_tokens, self.plan, size, run.ranks.replicas, run.tokens_per_pass)
+        if target := self.data.target:  # any rank may take any of its rows, so the longest may share a pass
+            longest_first = [target.row_tokens.argsort()[::-1][:size].tolist()]
+            tokens = max(tokens, largest_pass(target.row_tokens, longest_first, size, 1, run.tokens_per_pass))
         memory = replace(self._memory, pass_tokens=tokens)
         placement = run.placement(memory, longest or self.data.longest, "--per_device_train_batch_size")
         return self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
