@@ -141,3 +141,10 @@ def test_a_run_resumes_with_the_file_moved_but_not_changed_and_hands_it_to_no_la
     assert start(**settings, resume=True, d3_target=str(Path("target.jsonl").rename("moved.jsonl"))) == summary
     with pytest.raises(UserError, match="the content of --d3_target differs"):
         start(**settings, resume=True, d3_target=tiny.write_rows(Path("moved.jsonl"), PAIRS[:5]))
+
+
+@pytest.mark.slow
+def test_train_leaves_the_copies_out_of_both_supervised_stages(stage_settings):
+    target = tiny.write_rows(Path("target.jsonl"), tiny.pairs(57)[:20])
+    summary = start(**stage_settings("train"), d3_target=target, max_steps=1, output_dir="run")
+    assert [IN_TARGET in summary[stage]["data"]["dropped"] for stage in ("sft", "reward", "ppo")] == [True, True, False]
