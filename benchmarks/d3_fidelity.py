@@ -24,7 +24,7 @@ from training import SFTConfig, run_sft
 from training.models.loading import ModelSource
 from training.objectives.language import SFTObjective
 from training.trainer.data.phase_data import load_phase, open_corpus, phase_request
-from training.trainer.ordering import last_blocks
+from training.trainer.ordering.batches import last_blocks
 
 WARM_UP_STEPS, LEARNING_RATE = 30, 4e-5
 # By name: the settings, and whether only the last blocks are probed.

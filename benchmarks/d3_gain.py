@@ -1,4 +1,4 @@
-"""Whole training runs under each order, paired by seed with a random order of the same batches.
+"""Whole training runs on each task: D3, a random order that gets D3's time, and an oracle that knows the bad rows.
 
 Each result is added to `--results` as it comes, and a run that is already there is not repeated. So after a change
 to the code or the data, start a new file.
@@ -11,155 +11,215 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import nullcontext
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
-from d3_data import BATCH, SMALL_MODEL, add_data_flags, blend
+from d3_data import SMALL_MODEL, add_data_flags
+from d3_tasks import STEPS, TASKS, Data
 from scipy import stats
 
+from d3.rows.schedule import catch_up_steps
 from training import RewardConfig, SFTConfig, run_reward, run_sft
-from training.stages import supervised
-from training.trainer.step import measure
+from training.algorithms.preferences import pairwise_loss
+from training.objectives import reward
+from training.stages.supervised import SupervisedStage
+from training.trainer.loop import StepPlan
 
-D3 = {"data_order": "d3"}
-VARIANTS: dict[str, dict[str, Any]] = {
+Result = dict[str, Any]
+
+SETTINGS: dict[str, dict[str, Any]] = {
+    "d3": {"data_order": "d3"},
     "random": {},
-    "d3": D3,
+    "smoothing": {},  # random, with label smoothing
+    "oracle": {},  # the bad rows go where D3 would put them
+    "sorted": {},  # the bad rows fill the last steps
     "d3_paper": {"data_order": "d3_paper"},
-    "easy_to_hard": D3,  # these two replace the scheduler
-    "hard_to_easy": D3,
-    "without_S": D3 | {"d3_estimator": "first_order"},
-    **{solver: D3 | {"d3_solver": solver} for solver in ("rsr", "greedy_insertion", "row_sum")},
-    **{f"L={size}": D3 | {"d3_window": size} for size in (16, 200)},
-    **{f"k={size}": D3 | {"d3_sketch_dim": size} for size in (100, 30000)},
-    "same_wall_time": {},  # random, for as many steps as fit into d3's time
+    "balanced": {"data_order": "d3", "d3_solver": "balanced"},
+    **{solver: {"data_order": "d3_paper", "d3_solver": solver} for solver in ("greedy_insertion", "row_sum")},
+    **{estimator: {"data_order": "d3_paper", "d3_estimator": estimator} for estimator in ("fisher", "first_order")},
 }
+BASELINES = ("random", "smoothing")  # they get as many steps as fit into D3's time, on new rows
+CONTROLS = ("people", "clean")  # no row of theirs is known to be bad
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_flags(parser)
-    parser.add_argument("--text", help="plain text, such as a sample of C4")
     parser.add_argument("--results", type=Path, required=True)
-    parser.add_argument("--task", choices=["blend", "reward", "text"], default="blend")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["random", "d3"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5, 6])
-    parser.add_argument("--learning_rates", nargs="+", type=float, required=True)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="runs at once, on one thread each")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--orders", nargs="+", choices=SETTINGS, default=["d3", "random", "smoothing", "oracle"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13, 14, 15], help="tuning used 1 and 2")
+    parser.add_argument("--label_smoothing", type=float, default=0.25)
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="tasks at once, on one thread each")
     arguments = parser.parse_args()
+    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(run_task, arguments), arguments.tasks))
+    print_tables(arguments)
+
+
+def run_task(arguments: argparse.Namespace, task: str) -> None:
+    torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.workers, spawn) as pool:
-        settings = task_settings(arguments) | {"model_name_or_path": SMALL_MODEL, "max_eval_rows": 300}
-        for timed_by_others in (False, True):
-            done = read_results(arguments.results)
-            futures = [
-                pool.submit(train, run, settings | {"max_steps": steps_of(run, done)})
-                for run in wanted_runs(arguments)
-                if (run["variant"] == "same_wall_time") == timed_by_others and not matching(done, run)
-            ]
-            for future in as_completed(futures):
-                with arguments.results.open("a") as file:
-                    file.write(json.dumps(future.result()) + "\n")
-    print_table(read_results(arguments.results), arguments)
+    transformers.logging.set_verbosity_error()
+    logging.getLogger("training").setLevel(logging.ERROR)
+    orders = [order for order in SETTINGS if order in arguments.orders and applies(order, task)]
+    for seed in arguments.seeds:
+        data = TASKS[task].data(arguments, seed)
+        with tempfile.TemporaryDirectory() as folder:
+            for name in ("train", "test", "target"):
+                lines = (json.dumps(row) + "\n" for row in getattr(data, name) or ())
+                Path(folder, f"{name}.jsonl").write_text("".join(lines))
+            for order in orders:
+                if seed not in results_of(arguments, task, order):
+                    trained = partial(train, arguments, task, data, Path(folder), seed, order)
+                    steps = STEPS
+                    if order in BASELINES and (d3 := results_of(arguments, task, "d3").get(seed)):
+                        steps = max(STEPS, round(d3["seconds"] / step_seconds(arguments, task, trained)))
+                    record(arguments, trained(steps))
 
 
-def task_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    if arguments.task == "reward":
-        return BATCH | {"data_path": [arguments.pairs], "data_split": "0,1,0"}
-    return (
-        BATCH | {"data_path": [arguments.text], "data_split": "1,0,0"} if arguments.task == "text" else blend(arguments)
-    )
+def applies(order: str, task: str) -> bool:
+    if order == "smoothing":
+        return TASKS[task].stage == "reward" and task not in CONTROLS
+    return order not in ("oracle", "sorted") or task not in CONTROLS
 
 
-def wanted_runs(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    common = {name: getattr(arguments, name) for name in ("task", "steps")}
-    return [
-        common | {"learning_rate": rate, "seed": seed, "variant": variant}
-        for rate in arguments.learning_rates
-        for seed in arguments.seeds
-        for variant in arguments.variants
-    ]
+def step_seconds(arguments: argparse.Namespace, task: str, trained: Any) -> float:
+    """Of the task's runs in random order so far. Before the first, one is made only to be timed."""
+    timed = [run for order in ("timing", *BASELINES) for run in results_of(arguments, task, order).values()]
+    if not timed:
+        timed = [record(arguments, trained(STEPS) | {"order": "timing"})]
+    return sum(run["seconds"] for run in timed) / sum(run["steps"] for run in timed)
 
 
-def read_results(path: Path) -> list[dict[str, Any]]:
+def train(
+    arguments: argparse.Namespace, task: str, data: Data, folder: Path, seed: int, order: str, steps: int
+) -> Result:
+    is_reward = TASKS[task].stage == "reward"
+    output = folder / "run"
+    settings = SETTINGS[order] | {
+        "model_name_or_path": SMALL_MODEL,
+        "data_path": [str(folder / "train.jsonl"), str(folder / "test.jsonl")],
+        "data_split": "0,1,0" if is_reward else "1,0,0",
+        "data_output_path": str(folder / "cache"),
+        "per_device_train_batch_size": TASKS[task].batch_size,
+        "dtype": "fp32",
+        "max_steps": steps,
+        "seed": seed,
+        "output_dir": str(output),
+        "overwrite": True,
+    }
+    if order == "d3" and data.target:
+        settings["d3_target"] = str(folder / "target.jsonl")
+    with patched(order, data, arguments.label_smoothing):
+        summary = run_reward(RewardConfig(**settings)) if is_reward else run_sft(SFTConfig(**settings))
+    metrics = read_lines(output / "metrics.jsonl")
+    result = {"task": task, "order": order, "seed": seed, "steps": steps, "loss": summary["after"]["eval_loss"]}
+    result["seconds"] = sum(line.get("seconds", 0) for line in metrics)
+    if is_reward:
+        result["accuracy"] = summary["after"]["eval_accuracy"]
+        result["calibration"] = json.loads((output / "audit.json").read_text())["calibration_error"]
+    if suspects := read_lines(output / "suspect_rows.jsonl"):
+        result["deferred"] = statistics.fmean(line["deferred"] for line in suspects)
+        result["precision"] = statistics.fmean(data.is_bad[line["row"] - 1] for line in suspects[: len(suspects) // 10])
+    return result
+
+
+def patched(order: str, data: Data, smoothing: float) -> AbstractContextManager[Any]:
+    """The orders and the loss that the product does not offer."""
+    fit = SupervisedStage.fit
+
+    def smoothed(chosen: torch.Tensor, rejected: torch.Tensor) -> torch.Tensor:
+        share = smoothing if chosen.ndim == 2 else 0  # the labels, and neither the negatives nor the evaluation
+        return (1 - share) * pairwise_loss(chosen, rejected) + share * pairwise_loss(rejected, chosen)
+
+    def fit_knowing(stage: SupervisedStage, model: Any, *inputs: Any, **options: Any) -> Any:
+        plan = stage.plan
+        rows = np.concatenate(list(plan))
+        is_bad = np.array([data.is_bad[origin.row - 1] for origin in stage.data.train.origins(rows)])
+        last = len(catch_up_steps(plan, model.rate_factors(plan.steps), plan.steps))
+        last = round(plan.steps * is_bad.mean()) if order == "sorted" else last
+        steps = [*np.array_split(rows[~is_bad], plan.steps - last), *np.array_split(rows[is_bad], last)]
+        stage.plan = StepPlan(plan.rows, plan.batch_size, plan.seed, plan.steps, lambda: (s.tolist() for s in steps))
+        return fit(stage, model, *inputs, **options)
+
+    if order in ("oracle", "sorted"):
+        return mock.patch.object(SupervisedStage, "fit", fit_knowing)
+    return mock.patch.object(reward, "pairwise_loss", smoothed) if order == "smoothing" else nullcontext()
+
+
+def read_lines(path: Path) -> list[Result]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def matching(results: Iterable[dict[str, Any]], run: dict[str, Any], **changes: Any) -> dict[str, Any] | None:
-    return next((result for result in results if (run | changes).items() <= result.items()), None)
+def record(arguments: argparse.Namespace, result: Result) -> Result:
+    with arguments.results.open("a") as file:
+        file.write(json.dumps(result) + "\n")
+    return result
 
 
-def steps_of(run: dict[str, Any], done: list[dict[str, Any]]) -> int:
-    if run["variant"] != "same_wall_time":
-        return run["steps"]
-    pairs = [(own, matching(done, run, variant="random", seed=own["seed"])) for own in done]
-    ratios = [
-        own["seconds"] / random["seconds"]
-        for own, random in pairs
-        if random and matching([own], run, variant="d3", seed=own["seed"])
+def results_of(arguments: argparse.Namespace, task: str, order: str) -> dict[int, Result]:
+    """By seed."""
+    return {run["seed"]: run for run in read_lines(arguments.results) if (run["task"], run["order"]) == (task, order)}
+
+
+def print_tables(arguments: argparse.Namespace) -> None:
+    def runs(task: str, order: str) -> list[Result]:
+        found = results_of(arguments, task, order)
+        return [found[seed] for seed in arguments.seeds] if found.keys() >= set(arguments.seeds) else []
+
+    def mean(task: str, order: str, name: str) -> float:
+        return statistics.fmean(run[name] for run in runs(task, order))
+
+    def comparisons(task: str, name: str, unit: float, digits: int) -> Iterator[str]:
+        yield f"{unit * mean(task, 'random', name):.{digits}f}"
+        for order, baseline in [("d3", "random"), ("d3", "smoothing"), *((each, "random") for each in others)]:
+            pairs = zip(runs(task, order), runs(task, baseline), strict=False)
+            yield interval([unit * (own[name] - other[name]) for own, other in pairs], digits)
+
+    others = [order for order in arguments.orders if order not in ("d3", *BASELINES)]
+    tasks = [task for task in arguments.tasks if runs(task, "random") and runs(task, "d3")]
+    gains = []
+    for task in tasks:
+        measures = [("accuracy", 100, 1)] if TASKS[task].stage == "reward" else []
+        measures += [("loss", 1, 3)] * (not measures or task in CONTROLS)
+        measures += [("calibration", 100, 1)] * (len(measures) > 1)
+        gains += [[f"`{task}`", name, *comparisons(task, name, *shown)] for name, *shown in measures]
+    heads = ["D3 less random", "D3 less smoothing", *(f"`{order}` less random" for order in others)]
+    print_table(["Task", "Measure", "Random", *heads], gains)
+    costs = [
+        [
+            f"`{task}`",
+            f"{mean(task, 'random', 'steps'):.0f}",
+            f"{mean(task, 'd3', 'seconds') / mean(task, 'random', 'seconds'):.2f}",
+            f"{mean(task, 'd3', 'deferred'):.1%}",
+            "" if task in CONTROLS else f"{mean(task, 'd3', 'precision'):.0%}",
+        ]
+        for task in tasks
     ]
-    if not ratios:
-        raise SystemExit("same_wall_time needs the variants random and d3.")
-    return round(run["steps"] * statistics.median(ratios))
+    print_table(["Task", "Random's steps", "D3's time over random's", "Put off", "Bad, of the top tenth"], costs)
 
 
-def train(run: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    logging.getLogger("training").setLevel(logging.ERROR)
-    kind, stage = (RewardConfig, run_reward) if run["task"] == "reward" else (SFTConfig, run_sft)
-    curriculum = mock.patch.object(supervised, "reordered", partial(by_loss, run["variant"] == "hard_to_easy"))
-    with tempfile.TemporaryDirectory() as folder, curriculum if "_to_" in run["variant"] else nullcontext():
-        own = {"seed": run["seed"], "learning_rate": run["learning_rate"], "output_dir": folder}
-        summary = stage(kind(**settings | VARIANTS[run["variant"]] | own))
-        lines = read_results(Path(folder, "metrics.jsonl"))
-    seconds = sum(line.get("seconds", 0) for line in lines)
-    return run | {"loss": summary["after"]["eval_loss"], "trained_steps": summary["steps"], "seconds": seconds}
+def interval(differences: list[float], digits: int) -> str:
+    """The mean, and the paired 95% interval."""
+    if len(set(differences)) < 2:
+        return f"{differences[0]:+.{digits}f}" if differences else ""
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    return f"{statistics.fmean(differences):+.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"
 
 
-def by_loss(
-    hardest_first: bool,
-    steps: Iterable[list[int]],
-    rows_of: Callable[..., Sequence[Any]],
-    model: Any,
-    objective: Any,
-    *_: Any,
-) -> Iterator[list[int]]:
-    """The run's rows, sorted by the starting model's loss and batched anew."""
-    batches = list(steps)
-    losses = {row: measure(model, objective, rows_of([row]), 1)["loss"] for batch in batches for row in batch}
-    rows = iter(sorted((row for batch in batches for row in batch), key=losses.get, reverse=hardest_first))
-    for batch in batches:
-        yield list(islice(rows, len(batch)))
-
-
-def print_table(results: list[dict[str, Any]], arguments: argparse.Namespace) -> None:
-    print("| Order | Learning rate | Seeds | Steps | Held-out loss | Minus random | 95% interval |")
-    print("|---" * 7 + "|")
-    groups: dict[tuple[str, float], list[tuple[Any, Any]]] = {}
-    for run in wanted_runs(arguments):
-        pair = matching(results, run), matching(results, run, variant="random")
-        groups.setdefault((run["variant"], run["learning_rate"]), []).append(pair)
-    for (variant, rate), pairs in groups.items():
-        cells = [variant, f"{rate:g}", len(pairs), round(statistics.fmean(own["trained_steps"] for own, _ in pairs))]
-        cells.append(f"{statistics.fmean(own['loss'] for own, _ in pairs):.4f}")
-        if variant == "random" or len(pairs) < 2 or not all(random for _, random in pairs):
-            cells += [""] * 2
-        else:
-            differences = [own["loss"] - random["loss"] for own, random in pairs]
-            low, high = stats.ttest_1samp(differences, 0).confidence_interval()
-            cells += [f"{statistics.fmean(differences):+.4f}", f"{low:+.4f} to {high:+.4f}"]
-        print("|", " | ".join(map(str, cells)), "|")
+def print_table(heads: list[str], rows: list[list[str]]) -> None:
+    for cells in (heads, ["---"] * len(heads), *rows):
+        print("|", " | ".join(cells), "|")
+    print()
 
 
 if __name__ == "__main__":

@@ -44,15 +44,16 @@ class ScheduledAdamW:
 
     @property
     def learning_rate(self) -> float:
-        return self._peaks[0] * self._factor(self.updates)
+        return self._peaks[0] * self.factor(self.updates)
 
-    def _factor(self, updates: int) -> float:
+    def factor(self, updates: int) -> float:
+        """The share of the peak rate, after so many updates."""
         return self._schedule(updates - self._waits) if updates >= self._waits else 0.0
 
     def set_rates(self) -> None:
         """The decay too: ZeRO-3's universal loader gives every group the first one's."""
         for group, peak, decay in zip(self.optimizer.param_groups, self._peaks, self._decays, strict=True):
-            group.update(lr=peak * self._factor(self.updates), weight_decay=decay)
+            group.update(lr=peak * self.factor(self.updates), weight_decay=decay)
 
     def forget_trial_step(self) -> None:
         """Under ZeRO-0 in half precision DeepSpeed takes an empty step, which would upset Adam's bias correction."""

@@ -73,6 +73,10 @@ class TrainedModel(Generic[Model]):
     def learning_rate(self) -> float:
         return self._adam.learning_rate
 
+    def rate_factors(self, steps: int) -> list[float]:
+        """Each step's share of the peak learning rate, if none is skipped."""
+        return list(map(self._adam.factor, range(steps)))
+
     @property
     def updates(self) -> int:
         """The steps that have moved the weights."""

@@ -25,6 +25,7 @@ _CHECKPOINT_FILES = (
     *(f"run/{name}" for name in layout.LOGS),
     *(f"{model}/*mp_rank_*_states.pt" for model in ("model", "actor", "critic")),
     "ppo/pool.safetensors",
+    "d3_rows/window.safetensors",
     "ema/replica-*-part-*.safetensors",
 )
 

@@ -25,7 +25,7 @@ def head_gain(width: int) -> float:
 
 def length_prior(rows: Sequence[Pair]) -> float:
     """The labels' log-odds for the longer answer, beyond what a reward model may learn; below 0 for the shorter."""
-    signs = [_longer(row) for row in rows]
+    signs = [longer_side(row) for row in rows]
     odds = math.log((signs.count(1) + 1) / (signs.count(-1) + 1))
     excess = abs(odds) - math.log(_LENGTH_MAY_EXPLAIN / (1 - _LENGTH_MAY_EXPLAIN))
     return math.copysign(min(max(excess, 0), _LARGEST_PRIOR), odds)
@@ -87,7 +87,7 @@ class RewardObjective(PairwiseObjective):
             [own[:2].flip(0) if _is_swapped(row) else own[:2] for row, own in zip(rows, scores, strict=True)]
         )
         # What the prior already explains, the model need not learn.
-        priors = real.new_tensor([[self.length_prior * _longer(row)] for row in rows])
+        priors = real.new_tensor([[self.length_prior * longer_side(row)] for row in rows])
         loss = pairwise_loss(real[:, 0] + priors, real[:, 1]).sum()
         # Differences leave each prompt's level free, and PPO's critic would have to learn it.
         loss = loss + _CENTER_REWARDS_COEFFICIENT * real.sum(dim=1).square().sum()
@@ -108,11 +108,16 @@ class RewardObjective(PairwiseObjective):
         ]
 
 
+def real_sides(row: Pair) -> tuple[int, int]:
+    """The places of the chosen and the rejected answer among a row's `sequences`."""
+    return (1, 0) if _is_swapped(row) else (0, 1)
+
+
 def _is_swapped(row: Pair) -> bool:
     return row.get("trunk") == "rejected"
 
 
-def _longer(row: Pair) -> int:
+def longer_side(row: Pair) -> int:
     """1 if the chosen answer is, and -1 if the rejected one is."""
     margin = len(row["chosen"]) - len(row["rejected"])
     return (margin > 0) - (margin < 0)

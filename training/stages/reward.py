@@ -15,7 +15,7 @@ from training.stages.supervised import DEFAULT_EVAL_ROWS, Row, SupervisedStage
 from training.trainer.data.phase_data import sample_rows
 from training.trainer.loop import Metrics
 from training.trainer.reward_scores import Scale, Scores, group_scores, pair_metrics
-from training.trainer.step import optimizer_step
+from training.trainer.step import Observer, optimizer_step
 
 _ROOM_FOR_PROBES = 128  # tokens beyond the longest pair: few, since the stage's memory was planned for that pair
 _ROWS_FOR_THE_PRIOR = 1024
@@ -39,13 +39,16 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
     score = partial(group_scores, trained.weights, trained.ranks, config.per_device_eval_batch_size)
     scores: Scores = []
 
-    def take_step(rows: list[Row]) -> Metrics:
+    def take_step(rows: list[Row], observer: Observer) -> Metrics:
         size = config.per_device_train_batch_size
         if config.negative_weight:
             rows = negatives.added_to(rows, run.steps_done)
             size = size if shares_prefixes else max(1, 2 * size // 3)  # a row is then three whole sequences
-        means = optimizer_step(trained, objective, rows, size)
+        means = optimizer_step(trained, objective, rows, size, observer)
         return means | {"tokens": sum(map(objective.tokens, rows))}
+
+    def gain() -> float:
+        return objective.gain * (stage.row_order.calibration(objective.gain) if stage.row_order else 1)
 
     def evaluate() -> Metrics:
         nonlocal scores
@@ -54,7 +57,7 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
         is_last = run.steps_done >= stage.plan.steps  # mended rows may fill fewer steps than were taken
         groups = held_out.groups if is_last else [group[:2] for group in held_out.groups]
         scores = score(groups)
-        return pair_metrics(scores, objective.gain)
+        return pair_metrics(scores, gain())
 
     with run.running({"model": trained}):
         summary = stage.fit(trained, objective, evaluate, take_step=take_step)
@@ -64,7 +67,7 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
         scale = Scale.of(scores)
         if stage.revision == 1:  # release 0.1.0 began it, and chose its KL weight for the raw unit
             scale = scale._replace(spread=1.0)
-        summary.update(score_offset=scale.offset, logit_scale=scale.spread * objective.gain)
+        summary.update(score_offset=scale.offset, logit_scale=scale.spread * gain())
         if stage.eval_rows and (standard := scale.applied_to(scores)):
             found = audit(held_out.scored(standard), "tokens", summary["logit_scale"])
             summary |= {name: found[name] for name in _OF_THE_AUDIT}

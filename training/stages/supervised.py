@@ -19,6 +19,7 @@ from training.engine.weights import Finer
 from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.objectives.preference import AnswerObjective
+from training.reporting.suspects import write_suspects
 from training.trainer.data.history import History
 from training.trainer.data.phase_data import open_corpus
 from training.trainer.default_rates import with_default_rate
@@ -26,10 +27,11 @@ from training.trainer.loop import Metrics, StepPlan
 from training.trainer.memory.budget import length_that_fits
 from training.trainer.memory.estimate import RunPlan
 from training.trainer.memory.plans import largest_pass, run_plan
-from training.trainer.ordering import reordered
+from training.trainer.ordering.batches import reordered
+from training.trainer.ordering.rows import RowOrder
 from training.trainer.reference_cache import Batch, reference_log_probs
 from training.trainer.stage_run import StageRun
-from training.trainer.step import Objective, measure, optimizer_step
+from training.trainer.step import Objective, Observer, measure, optimizer_step, unobserved
 from training.trainer.trainee import Trainee
 
 DEFAULT_EVAL_ROWS = 1024
@@ -57,6 +59,10 @@ class SupervisedStage:
         self.source = source = ModelSource.of(config, "model_name_or_path")
         self.config = config = with_default_rate(config, "learning_rate", source)
         self.revision = lora_revision(config, folder)
+        # The two flags choose how whole batches are ordered, and a run that release 0.1.0 began goes on with those.
+        orders_batches = config.d3_estimator or config.d3_solver or self.revision == 1
+        self._schedules_rows = config.data_order == "d3" and not orders_batches
+        self.row_order: RowOrder | None = None
         self._trainee = Trainee(config, revision=self.revision)
         self.chat_format = source.chat_format(config)
         history = History([source.name], config, corpus)
@@ -86,7 +92,9 @@ class SupervisedStage:
 
     @cached_property
     def _memory(self) -> RunPlan:
-        probes = None if self.config.data_order == "random" else self.config.data_order
+        config = self.config
+        has_own_passes = config.data_order != "random" and (config.d3_target or not self._schedules_rows)
+        probes = config.data_order if has_own_passes else None
         return replace(run_plan(self.config, [self._trainee.plan(self.source)]), probes=probes)
 
     def load(self, name: str, longest: int | None = None, added_tokens: int = 0) -> TrainedModel[Any]:
@@ -103,7 +111,10 @@ class SupervisedStage:
             tokens = max(tokens, largest_pass(target.row_tokens, longest_first, size, 1, run.tokens_per_pass))
         memory = replace(self._memory, pass_tokens=tokens)
         placement = run.placement(memory, longest or self.data.longest, "--per_device_train_batch_size")
-        return self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
+        trained = self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
+        if self._schedules_rows:  # rows that have moved must not fill a larger pass than memory was planned for
+            trained.model.tokens_per_pass = min(trained.model.tokens_per_pass, max(tokens, 1))
+        return trained
 
     def reference_log_probs(
         self,
@@ -140,7 +151,7 @@ class SupervisedStage:
         objective: Objective[Row],
         evaluate: Callable[[], Metrics] | None = None,
         row_at: Callable[[int], Row] | None = None,
-        take_step: Callable[[list[Row]], Metrics] | None = None,
+        take_step: Callable[[list[Row], Observer], Metrics] | None = None,
     ) -> dict[str, Any]:
         """Take the steps that are left, and return the summary. `take_step` stands in for the plain optimizer step."""
         size = self.config.per_device_train_batch_size
@@ -148,19 +159,28 @@ class SupervisedStage:
         def rows_of(indexes: list[int]) -> list[Row]:
             return list(map(row_at or self.row_at, indexes))
 
+        def step_on(rows: list[Row], observer: Observer = unobserved) -> Metrics:
+            learning_rate = model.learning_rate
+            means = take_step(rows, observer) if take_step else optimizer_step(model, objective, rows, size, observer)
+            return {"tokens": sum(map(objective.tokens, rows)), **means, "learning_rate": learning_rate}
+
         def train(step: int, indexes: list[int]) -> Metrics:
             rows = rows_of(indexes)
-            learning_rate = model.learning_rate
-            means = take_step(rows) if take_step else optimizer_step(model, objective, rows, size)
-            return {"tokens": sum(map(objective.tokens, rows)), **means, "learning_rate": learning_rate}
+            return self.row_order.step(rows, step_on) if self.row_order else step_on(rows)
 
         run = self.run
         upcoming: Iterable[list[int]] = itertools.islice(self.plan, run.steps_done, None)
-        if self.config.data_order != "random":
+        if self._schedules_rows:
+            upcoming = self.row_order = RowOrder(self.plan, rows_of, self.target_rows, model, objective, self.config)
+            run.checkpoints.include("d3_rows", self.row_order)
+        elif self.config.data_order != "random":
             upcoming = reordered(self.plan, rows_of, model, objective, self.config, run)
         evaluation = (evaluate or partial(self.evaluate, model, objective)) if self.eval_rows else None
         interval = self.config.eval_interval
         summary = run.run_steps(self.plan.steps, upcoming, train, evaluation, self.data.counts(), interval)
+        if self.row_order:
+            conflict, deferred = self.row_order.finish()
+            run.on_main(lambda: write_suspects(run.folder, self.data.train, self.chat_format, conflict, deferred))
         return summary | {"eval_rows": len(self.eval_rows)}
 
     def evaluate(self, model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row] = ()) -> Metrics:

@@ -17,7 +17,7 @@ from training.engine.trained_model import TrainedModel
 from training.models.wrappers import LanguageModel
 from training.objectives.preference import TIE_DECIMALS, KTOObjective, Labelled
 from training.trainer.loop import Metrics
-from training.trainer.step import optimizer_step, passes_by_replica
+from training.trainer.step import Observer, optimizer_step, passes_by_replica, unobserved
 
 
 def partners(steps: Iterable[list[int]], training_rows: int, held_out_rows: int, data_seed: int) -> list[int]:
@@ -51,10 +51,10 @@ class KTOLearner:
     objective: KTOObjective
     settings: SupervisedSettings
 
-    def step(self, rows: Sequence[Labelled]) -> Metrics:
+    def step(self, rows: Sequence[Labelled], observer: Observer = unobserved) -> Metrics:
         """Train on one global batch, which every rank passes whole."""
         objective = self._objective_for(rows)
-        means = optimizer_step(self.model, objective, rows, self.settings.per_device_train_batch_size)
+        means = optimizer_step(self.model, objective, rows, self.settings.per_device_train_batch_size, observer)
         return _by_label(means, rows) | {"kl": objective.kl}
 
     def evaluate(self, rows: Sequence[Labelled]) -> Metrics:

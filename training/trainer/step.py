@@ -33,32 +33,53 @@ class Objective(Protocol[Row]):
         """The "loss" and any other figures, each summed over the rows."""
 
 
+# From the model, a training pass's rows and its weight, to what runs that pass.
+Observer = Callable[[Callable[..., Any], Sequence[Any], int], Callable[..., Any]]
+
+
+def unobserved(model: Callable[..., Any], rows: Sequence[Any], weight: int) -> Callable[..., Any]:
+    return model
+
+
 def optimizer_step(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
+    model: TrainedModel[Any],
+    objective: Objective[Row],
+    rows: Sequence[Row],
+    batch_size: int,
+    observer: Observer = unobserved,
 ) -> dict[str, float]:
     """Train on one global batch, which every rank passes whole. Returns the objective's means."""
-    means = accumulate(model, objective, rows, batch_size)
+    means = accumulate(model, objective, rows, batch_size, observer)
     return means | {"skipped": int(not model.step(means["loss"]))}
 
 
 def accumulate(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int
+    model: TrainedModel[Any],
+    objective: Objective[Row],
+    rows: Sequence[Row],
+    batch_size: int,
+    observer: Observer = unobserved,
 ) -> dict[str, float]:
     """Add the gradient of the objective's mean loss, and of the routers' loss, to the step's. Returns the means."""
     if model.routers:
-        return _accumulate_with_routers(model, model.routers, objective, rows, batch_size)
-    return accumulate_alone(model, objective, rows, batch_size)
+        return _accumulate_with_routers(model, model.routers, objective, rows, batch_size, observer)
+    return accumulate_alone(model, objective, rows, batch_size, observer=observer)
 
 
 def accumulate_alone(
-    model: TrainedModel[Any], objective: Objective[Row], rows: Sequence[Row], batch_size: int, coefficient: float = 1
+    model: TrainedModel[Any],
+    objective: Objective[Row],
+    rows: Sequence[Row],
+    batch_size: int,
+    coefficient: float = 1,
+    observer: Observer = unobserved,
 ) -> dict[str, float]:
     """Add the gradient of the objective's mean loss, times `coefficient`, and nothing else. Returns its means."""
     count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
     for batch, weight in _passes(model, objective, rows, batch_size):
         with model.training_pass():
-            sums = objective.sums(model, batch)
+            sums = objective.sums(observer(model, batch, weight), batch)
             model.backward(sums["loss"] * (coefficient * weight / count))
         totals = _added(totals, sums, weight)
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
@@ -119,13 +140,18 @@ def step_together(actor: TrainedModel[Any], loss: float, critic: TrainedModel[An
 
 
 def _accumulate_with_routers(
-    model: TrainedModel[Any], routers: Routers, objective: Objective[Row], rows: Sequence[Row], batch_size: int
+    model: TrainedModel[Any],
+    routers: Routers,
+    objective: Objective[Row],
+    rows: Sequence[Row],
+    batch_size: int,
+    observer: Observer,
 ) -> dict[str, float]:
     """The load-balancing loss needs the experts' shares of the whole step before the first backward pass."""
 
-    def forward(batch: Sequence[Row], weight: int) -> tuple[dict[str, Tensor], Tensor]:
+    def forward(batch: Sequence[Row], weight: int, observer: Observer = unobserved) -> tuple[dict[str, Tensor], Tensor]:
         with routers.recording():
-            sums = objective.sums(as_in_training(model, model, objective, batch), batch)
+            sums = objective.sums(as_in_training(model, observer(model, batch, weight), objective, batch), batch)
         return sums, weight * routers.take_routes()
 
     passes = list(_passes(model, objective, rows, batch_size))
@@ -140,7 +166,7 @@ def _accumulate_with_routers(
     step = None
     for batch, weight in passes:
         with model.training_pass():
-            sums, routes = forward(batch, weight)
+            sums, routes = forward(batch, weight, observer)
             taken.append(routes.detach())
             loss = sums["loss"] * (weight / count)
             if routers.coefficient:

@@ -1,0 +1,265 @@
+"""--data_order d3: scores each row from its training pass, and puts off those that harm the rest or the target.
+
+A row is put off in one of two ways. A forecast does it before the row's pass, for nothing. A veto does it between the
+forward and the backward pass, and so costs a second pass later; only a reward model's rows show enough by then.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from d3 import D3Config
+from d3.rows.calibration import temperature_scaling
+from d3.rows.forecast import features, foreseen_conflicts
+from d3.rows.graph import Direction, has_clear_majority, veto_threshold
+from d3.rows.schedule import RowSchedule, Step, catch_up_steps
+from d3.rows.sketches import Whitener, coherence
+from d3.rows.window import Window
+from training.config.run import SupervisedSettings
+from training.engine.trained_model import TrainedModel
+from training.models.wrappers import ScalarModel
+from training.objectives.language import SFTObjective
+from training.objectives.reward import longer_side
+from training.trainer.loop import Metrics, StepPlan
+from training.trainer.ordering.sketching import Sketched, Sketcher
+from training.trainer.ordering.taps import PLACE, Veto, signed_answers
+from training.trainer.step import Objective, Observer
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+_FILE = "window.safetensors"
+_USUAL_ROWS = 512  # in the window
+_MOST_ROWS = 2048
+_ROWS_BETWEEN_REVIEWS = 32
+_VETO_BUDGET = 1 / 8  # of the run's rows, and of its tokens
+_MOST_VETOED = 1 / 4  # of a step's rows, on average
+_WORTH_A_VETO = 0.3  # of the peak rate
+_TOKENS_PER_TARGET_TOKEN = 24  # between two passes of the target, once the run has settled
+_MOST_MARGINS = 1024
+
+
+@dataclass
+class _Counts:
+    steps: int = 0
+    rows: int = 0  # at their first pass
+    tokens: int = 0
+    vetoed_rows: int = 0
+    vetoed_tokens: int = 0
+    tokens_at_target: int = 0  # when it was last sketched
+    unreviewed: int = 0  # rows at the window's end
+    threshold: float | None = None  # the conflict above which a row is vetoed
+
+
+class RowOrder:
+    """Iterating gives each step's rows, and `step` must follow each. All ranks do both together."""
+
+    def __init__(
+        self,
+        plan: StepPlan,
+        rows_of: Callable[[list[int]], list[Row]],
+        target: list[Row],
+        model: TrainedModel[Any],
+        objective: Objective[Any],
+        settings: SupervisedSettings,
+    ) -> None:
+        self._plan = plan
+        self._rows_of = rows_of
+        self._target_rows = target
+        self._ranks = model.ranks
+        self._objective = objective
+        self._batch_size = settings.per_device_train_batch_size
+        self._can_veto = isinstance(model.model, ScalarModel)
+        # SFT's rows have no label that the others could outvote.
+        self._has_graph = bool(target) or not isinstance(objective, SFTObjective)
+        wanted = settings.d3_window * plan.batch_size if settings.d3_window else _USUAL_ROWS
+        self._capacity = max(min(wanted, _MOST_ROWS), plan.batch_size)
+        self._stretch = max(1, min(_ROWS_BETWEEN_REVIEWS, self._capacity // 2) // plan.batch_size)
+        rates = model.rate_factors(plan.steps)
+        worth = _WORTH_A_VETO * max(rates)
+        self._veto_steps = 1 + max(step for step, rate in enumerate(rates) if rate >= worth)
+        catch_ups = catch_up_steps(plan, rates, self._capacity // plan.batch_size)
+        self._schedule = RowSchedule(plan, catch_ups, self._stretch)
+        self._sketcher = Sketcher(model, objective, settings.d3_sketch_dim or D3Config.sketch_dim, settings.seed)
+        self._counts = _Counts()
+        self._conflict = torch.full((plan.rows,), torch.nan)
+        self._deferred = torch.zeros(plan.rows, dtype=torch.bool)
+        self._margins = torch.zeros(0)
+        self._window: Window | None = None
+        self._target: Tensor | None = None
+        self._direction: Direction | None = None
+        self._features: dict[int, Tensor] = {}  # of rows that a forecast has seen
+        self._current: Step
+        moved = "conflict with the target" if target else "are outvoted" if self._can_veto else None
+        outcome = f"puts off rows that {moved}" if moved else "lists suspect rows; only --d3_target would move any"
+        logger.info("  order: d3, which %s", outcome)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        while self._counts.steps < self._plan.steps:
+            if self._counts.steps % self._stretch == 0:
+                self._review()
+            self._current = self._schedule.next_step(self._foresee if self._target is not None else None)
+            yield self._current.rows
+
+    def step(self, rows: list[Row], take_step: Callable[[list[Row], Observer], Metrics]) -> Metrics:
+        """`take_step` on the rows that were last given. Its metrics get the number of rows that were put off."""
+        step = self._current
+        counts = self._counts
+        tap = self._sketcher.tap
+        tap.veto = None if step.catches_up else self._veto()
+        metrics = take_step([{**row, PLACE: place} for place, row in enumerate(rows)], tap.watching)
+        tap.veto = None
+        found = self._sketcher.of_passes(len(rows), updates_whitener=not step.late)
+        indexes = torch.tensor(step.rows)
+        tokens = torch.tensor(list(map(self._objective.tokens, rows)))
+        fresh = len(rows) - len(step.late)
+        self._remember(rows, indexes, found, fresh)
+        vetoed = indexes[found.vetoed].tolist()
+        self._schedule.put_off(vetoed)
+        self._deferred[vetoed + step.foreseen] = True
+        counts.steps += 1
+        counts.rows += fresh
+        counts.tokens += int(tokens[:fresh].sum())
+        counts.vetoed_rows += len(vetoed)
+        counts.vetoed_tokens += int(tokens[found.vetoed].sum())
+        return metrics | {"deferred": len(vetoed) + len(step.foreseen), "late_rows": len(step.late)}
+
+    def calibration(self, gain: float) -> float:
+        """A factor on a reward model's log-odds, which are `gain` times its margins. It is 1 if no row has moved."""
+        return temperature_scaling(gain * self._margins) if self._deferred.any() else 1.0
+
+    def finish(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """By row: its conflict, or NaN if no step took it, and whether it was put off."""
+        if self._target is None:  # a run may be shorter than a stretch
+            self._sketch_target()
+        if self._counts.unreviewed:
+            self._score_window()
+        logger.info("  D3 put off %s rows", f"{int(self._deferred.sum()):,}")
+        return self._conflict.numpy(), self._deferred.numpy()
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        if self._ranks.is_main:
+            whitener = self._sketcher.whitener
+            tensors = {"conflict": self._conflict, "deferred": self._deferred, "margins": self._margins}
+            tensors |= self._window._asdict() if self._window else {}
+            tensors |= vars(self._direction) if self._direction else {}
+            tensors |= {"moments": whitener.moments} if whitener else {}
+            tensors |= {} if self._target is None else {"target": self._target}
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / _FILE)
+        return {"schedule": self._schedule.state_dict(), "counts": asdict(self._counts)}
+
+    def load_state(self, folder: Path, state: dict[str, Any]) -> None:
+        self._schedule.load_state_dict(state["schedule"])
+        self._counts = _Counts(**state["counts"])
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / _FILE).items()}
+        self._conflict = tensors["conflict"]
+        self._deferred = tensors["deferred"]
+        self._margins = tensors["margins"]
+        self._target = tensors.get("target")
+        if "indexes" in tensors:
+            self._window = Window(*(tensors[name] for name in Window._fields))
+        if "total" in tensors:
+            self._direction = Direction(tensors["scales"], tensors["total"])
+        if "moments" in tensors:
+            self._sketcher.whitener = Whitener(tensors["moments"])
+
+    def _remember(self, rows: list[Row], indexes: Tensor, found: Sketched, fresh: int) -> None:
+        """Only the first `fresh` rows join the window: the others were put off, and would tip its vote."""
+        is_known = found.sketches.isfinite().all(dim=1) & found.sketches.any(dim=1) & found.margins.isfinite()
+        if not self._has_graph:
+            self._conflict[indexes[is_known]] = coherence(found.sketches[is_known], found.counts[is_known])
+            return
+        is_fresh = torch.arange(len(rows)) < fresh
+        if self._direction and (unscored := is_known & ~is_fresh & self._conflict[indexes].isnan()).any():
+            self._conflict[indexes[unscored]] = self._direction.conflict(found.sketches[unscored])
+        places = (is_known & is_fresh).nonzero().flatten().tolist()
+        if not places:
+            return
+        new = Window(
+            indexes[places],
+            found.sketches[places],
+            torch.stack([self._features_of(rows[at]) if self._target_rows else torch.zeros(0) for at in places]),
+            torch.tensor([longer_side(rows[at]) if self._can_veto else 0 for at in places]),
+        )
+        self._window = self._window.extended(new, self._capacity) if self._window else new
+        self._counts.unreviewed += len(places)
+        # Of the run's second half at most, as the model was another before.
+        kept = max(1, min(_MOST_MARGINS, self._counts.rows // 2))
+        self._margins = torch.cat([self._margins, found.margins[places]])[-kept:]
+
+    def _review(self) -> None:
+        counts = self._counts
+        if not self._window:
+            return
+        cost = sum(map(self._objective.tokens, self._target_rows))
+        # Gradients change fastest at the start.
+        wait = min(max(3 * counts.tokens_at_target, 4 * cost), _TOKENS_PER_TARGET_TOKEN * cost)
+        if self._target is None or counts.tokens >= counts.tokens_at_target + wait:
+            self._sketch_target()
+        conflict = self._score_window()
+        counts.threshold = None
+        if self._can_veto and (self._target is not None or has_clear_majority(conflict, self._window.longer)):
+            steps_left = max(1, self._veto_steps - counts.steps)
+            share = min(_MOST_VETOED, self._vetoes_left() * self._plan.steps / steps_left)
+            counts.threshold = veto_threshold(conflict, share) if share > 0 else None
+
+    def _sketch_target(self) -> None:
+        if self._target_rows:
+            sketches = self._sketcher.of_target(self._target_rows, self._batch_size)
+            if (is_finite := sketches.isfinite().all(dim=1)).any():
+                self._target = sketches[is_finite]
+            self._counts.tokens_at_target = self._counts.tokens
+
+    def _score_window(self) -> Tensor:
+        """A row's score is final once it is past the middle, so rows from before it and after it have had a vote."""
+        window = self._window
+        assert window
+        self._direction = Direction.of(window.sketches, self._target)
+        conflict = self._direction.conflict(window.sketches, are_included=self._target is None)
+        newest = max(self._capacity // 2, self._counts.unreviewed)
+        self._conflict[window.indexes[-newest:]] = conflict[-newest:]
+        self._counts.unreviewed = 0
+        return conflict
+
+    def _vetoes_left(self) -> float:
+        """As a share of the whole run."""
+        counts = self._counts
+        spent = max(counts.vetoed_rows / counts.rows, counts.vetoed_tokens / counts.tokens)
+        return _VETO_BUDGET - spent * counts.steps / self._plan.steps
+
+    def _veto(self) -> Veto | None:
+        """It is fixed for a whole step, so it does not depend on how that is cut up."""
+        threshold = self._counts.threshold
+        direction = self._direction
+        if threshold is None or not direction or self._counts.steps >= self._veto_steps or self._vetoes_left() <= 0:
+            return None
+        return lambda sketches: direction.conflict(sketches) > threshold
+
+    def _features_of(self, row: Row) -> Tensor:
+        return features(self._objective.sequences(row), signed_answers(row))
+
+    def _foresee(self, indexes: list[int]) -> list[float]:
+        """Rank 0 decides: machines may round differently, and ranks that disagreed would train on other rows."""
+        own = {}
+        if self._ranks.is_main:
+            window = self._window
+            if not (window and self._direction and len(window.indexes) >= _ROWS_BETWEEN_REVIEWS // 2):
+                own["excess"] = torch.zeros(len(indexes))
+            else:
+                known = self._features
+                self._features = {
+                    at: known[at] if at in known else self._features_of(*self._rows_of([at])) for at in indexes
+                }
+                upcoming = torch.stack([self._features[at] for at in indexes])
+                conflict = self._direction.conflict(window.sketches[-_MOST_ROWS:])
+                own["excess"] = foreseen_conflicts(window.features[-_MOST_ROWS:], conflict, upcoming)
+        return self._ranks.merge(own)["excess"].tolist()
