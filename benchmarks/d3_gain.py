@@ -126,7 +126,7 @@ def train(
     result["seconds"] = sum(line.get("seconds", 0) for line in metrics)
     if is_reward:
         result["accuracy"] = summary["after"]["eval_accuracy"]
-        result["calibration"] = json.loads((output / "audit.json").read_text())["calibration_error"]
+        result["calibration"] = json.loads((output / "audit.json").read_text())["calibration"]["error"]
     if suspects := read_lines(output / "suspect_rows.jsonl"):
         result["deferred"] = statistics.fmean(line["deferred"] for line in suspects)
         result["precision"] = statistics.fmean(data.is_bad[line["row"] - 1] for line in suspects[: len(suspects) // 10])

@@ -13,7 +13,6 @@ from d3.rows.sketches import unit
 _BUCKETS = 1024
 _RIDGE = 0.5  # beside features of length 1
 _BEST_SHARE = 0.05
-_ERRORS_APART = 1.5
 
 
 def features(sequences: Sequence[Tensor], answers: Sequence[tuple[Tensor, int]]) -> Tensor:
@@ -26,11 +25,11 @@ def _counts(ids: Tensor) -> Tensor:
     return torch.bincount(ids % _BUCKETS, minlength=_BUCKETS).float().sqrt()
 
 
-def foreseen_conflicts(known: Tensor, conflict: Tensor, upcoming: Tensor) -> Tensor:
+def foreseen_conflicts(known: Tensor, conflict: Tensor, upcoming: Tensor, reliability: float) -> Tensor:
     """[upcoming rows]: by how much each is clearly worse than the best of them; 0 or less where that is not clear.
 
     It is kernel ridge regression on the `known` rows' features. "Clearly" is beside its leave-one-out error, so a
-    forecast without skill moves nothing.
+    forecast without skill moves nothing. Its differences shrink with the target's `reliability`.
     """
     mean = known.mean(dim=0)
     known = known - mean
@@ -39,5 +38,6 @@ def foreseen_conflicts(known: Tensor, conflict: Tensor, upcoming: Tensor) -> Ten
     weights = inverse @ (conflict - conflict.mean())
     # Centring ties the rows together, and their mean is fitted too.
     error = (weights / (inverse.diagonal() - 1 / (_RIDGE * len(known)))).square().mean().sqrt()
-    forecast = (upcoming - mean) @ (known.T @ weights)
-    return forecast - torch.quantile(forecast, _BEST_SHARE) - _ERRORS_APART * error
+    forecast = conflict.mean() + reliability * (upcoming - mean) @ (known.T @ weights)
+    best = torch.quantile(forecast, _BEST_SHARE)
+    return forecast - torch.maximum(best + error, best / 2)  # a row that helps half as much as the best stays

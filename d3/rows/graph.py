@@ -5,15 +5,16 @@ wrong labels, which have the longest gradients, would outvote the rest.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from d3.rows.sketches import unit
 
-_CLEAR_MAJORITY = 0.65
+_CLEAR_MAJORITY = 0.58
 _FEWEST_VOTES = 16
+_FEWEST_TO_SPLIT = 2
 
 
 @dataclass(frozen=True)
@@ -36,28 +37,38 @@ class Direction:
         total = self.total.to(sketches.device)
         return -(own * unit(total - own if are_included else total)).sum(dim=1)
 
+    def reliability(self, window: Tensor, target: Tensor) -> float:
+        """The share of the differences in conflict that another draw of the target's rows would show too.
 
-def has_clear_majority(conflict: Tensor, longer: Tensor) -> bool:
-    """Whether the pairs that the graph is surest of agree with it, whichever answer is longer. Both are [pairs].
+        It is the correlation between two halves of the target, with the Spearman-Brown correction.
+        """
+        if len(target) < _FEWEST_TO_SPLIT:
+            return 1.0
+        halves = [replace(self, total=unit(target[start::2] * self.scales).sum(dim=0)) for start in (0, 1)]
+        correlation = float(torch.corrcoef(torch.stack([half.conflict(window) for half in halves]))[0, 1])
+        return 2 * correlation / (1 + correlation) if correlation > 0 else 0.0
 
-    On people's labels the majority is often only for length, and putting off the rest would teach that alone.
-    `longer` is 1 where the chosen answer is, -1 where the rejected one is, and 0 in a tie.
+
+def has_clear_majority(conflict: Tensor, longer: Tensor, had_one: bool) -> bool:
+    """Whether the labels mostly follow the graph even where it prefers the answer that is not longer. Both are [pairs].
+
+    On people's labels the majority is often only for length. `longer` is 1 where the chosen answer is, -1 where the
+    rejected one is, and 0 in a tie.
     """
-    is_sure = conflict.abs() >= conflict.abs().median()
-    agrees = (conflict[is_sure] < 0).double()
-    longer = longer[is_sure]
-    if len(agrees) < _FEWEST_VOTES:
+    agrees = conflict < 0
+    votes = agrees[torch.where(agrees, longer, -longer) <= 0]
+    if len(votes) < _FEWEST_VOTES:
         return False
-    unequal = float((longer != 0).double().mean())
-    share = variance = 0.0
-    for side, weight in ((1, unequal / 2), (-1, unequal / 2), (0, 1 - unequal)):
-        votes = agrees[longer == side]
-        rate = (float(votes.sum()) + 1) / (len(votes) + 2)
-        share += weight * rate
-        variance += weight**2 * rate * (1 - rate) / (len(votes) + 2)
-    return share - math.sqrt(variance) > _CLEAR_MAJORITY
+    error = 0 if had_one else 0.5 / math.sqrt(len(votes))
+    return float(votes.double().mean()) - error > _CLEAR_MAJORITY
 
 
-def veto_threshold(conflict: Tensor, share: float) -> float:
-    """The conflict that only this `share` of the rows exceed, and no row that pulls with the rest."""
-    return max(0.0, float(torch.quantile(conflict, 1 - share)))
+def veto_thresholds(conflict: Tensor, longer: Tensor, share: float) -> list[float]:
+    """For `longer` of -1, 0 and 1: the conflict that at most this `share` of such pairs exceed, and never below 0.
+
+    All three lose the same share, or vetoes would change how often the longer answer wins.
+    """
+    groups = [conflict[longer == side] for side in (-1, 0, 1)]
+    groups = [group if len(group) >= _FEWEST_VOTES else conflict for group in groups]
+    share = min(share, *(float((group > 0).double().mean()) for group in groups[::2]))
+    return [max(0.0, float(torch.quantile(group, 1 - share))) for group in groups]

@@ -15,7 +15,7 @@ import numpy as np
 _VANISHED = 0.02  # of the peak rate
 _FEWEST_STEPS_APART = 32
 _ROWS_AHEAD = 128  # that a forecast compares
-_MOST_FORESEEN = 0.5  # of the rows
+_MOST_FORESEEN = 0.75  # of the rows
 
 Foresee = Callable[[list[int]], Sequence[float]]  # above 0 for the rows to put off, and higher for the worse
 

@@ -14,6 +14,7 @@ from training.objectives.reward import PairwiseObjective, RewardObjective, head_
 from training.stages.supervised import DEFAULT_EVAL_ROWS, Row, SupervisedStage
 from training.trainer.data.phase_data import sample_rows
 from training.trainer.loop import Metrics
+from training.trainer.ordering.rows import IS_LATE
 from training.trainer.reward_scores import Scale, Scores, group_scores, pair_metrics
 from training.trainer.step import Observer, optimizer_step
 
@@ -42,7 +43,8 @@ def run_reward(config: RewardConfig, batch_replicas: int | None = None) -> dict[
     def take_step(rows: list[Row], observer: Observer) -> Metrics:
         size = config.per_device_train_batch_size
         if config.negative_weight:
-            rows = negatives.added_to(rows, run.steps_done)
+            late = [row for row in rows if row.get(IS_LATE)]  # they weigh too little to be worth negatives
+            rows = negatives.added_to([row for row in rows if not row.get(IS_LATE)], run.steps_done) + late
             size = size if shares_prefixes else max(1, 2 * size // 3)  # a row is then three whole sequences
         means = optimizer_step(trained, objective, rows, size, observer)
         return means | {"tokens": sum(map(objective.tokens, rows))}

@@ -5,7 +5,7 @@ forward and the backward pass, and so costs a second pass later; only a reward m
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from torch import Tensor
 from d3 import D3Config
 from d3.rows.calibration import temperature_scaling
 from d3.rows.forecast import features, foreseen_conflicts
-from d3.rows.graph import Direction, has_clear_majority, veto_threshold
+from d3.rows.graph import Direction, has_clear_majority, veto_thresholds
 from d3.rows.schedule import RowSchedule, Step, catch_up_steps
 from d3.rows.sketches import Whitener, coherence
 from d3.rows.window import Window
@@ -37,13 +37,14 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
+IS_LATE = "is_late"  # a key of each row: whether it was put off until this step
 _FILE = "window.safetensors"
 _USUAL_ROWS = 512  # in the window
 _MOST_ROWS = 2048
 _ROWS_BETWEEN_REVIEWS = 32
-_VETO_BUDGET = 1 / 8  # of the run's rows, and of its tokens
+_VETO_BUDGET = 1 / 8  # of the run's tokens
 _MOST_VETOED = 1 / 4  # of a step's rows, on average
-_WORTH_A_VETO = 0.3  # of the peak rate
+_WORTH_A_VETO = 0.15  # of the peak rate
 _TOKENS_PER_TARGET_TOKEN = 24  # between two passes of the target, once the run has settled
 _MOST_MARGINS = 1024
 
@@ -51,13 +52,13 @@ _MOST_MARGINS = 1024
 @dataclass
 class _Counts:
     steps: int = 0
-    rows: int = 0  # at their first pass
-    tokens: int = 0
-    vetoed_rows: int = 0
+    rows: int = 0  # not counting late ones
+    tokens: int = 0  # of those
+    passed_tokens: int = 0  # the same, with what the stage has added to them
     vetoed_tokens: int = 0
     tokens_at_target: int = 0  # when it was last sketched
     unreviewed: int = 0  # rows at the window's end
-    threshold: float | None = None  # the conflict above which a row is vetoed
+    thresholds: list[float] | None = None  # of a veto
 
 
 class RowOrder:
@@ -116,12 +117,13 @@ class RowOrder:
         counts = self._counts
         tap = self._sketcher.tap
         tap.veto = None if step.catches_up else self._veto()
-        metrics = take_step([{**row, PLACE: place} for place, row in enumerate(rows)], tap.watching)
+        fresh = len(rows) - len(step.late)
+        marked = [{**row, PLACE: place, IS_LATE: place >= fresh} for place, row in enumerate(rows)]
+        metrics = take_step(marked, tap.watching)
         tap.veto = None
         found = self._sketcher.of_passes(len(rows), updates_whitener=not step.late)
         indexes = torch.tensor(step.rows)
         tokens = torch.tensor(list(map(self._objective.tokens, rows)))
-        fresh = len(rows) - len(step.late)
         self._remember(rows, indexes, found, fresh)
         vetoed = indexes[found.vetoed].tolist()
         self._schedule.put_off(vetoed)
@@ -129,7 +131,7 @@ class RowOrder:
         counts.steps += 1
         counts.rows += fresh
         counts.tokens += int(tokens[:fresh].sum())
-        counts.vetoed_rows += len(vetoed)
+        counts.passed_tokens += int(metrics["tokens"]) - int(tokens[fresh:].sum())
         counts.vetoed_tokens += int(tokens[found.vetoed].sum())
         return metrics | {"deferred": len(vetoed) + len(step.foreseen), "late_rows": len(step.late)}
 
@@ -206,11 +208,12 @@ class RowOrder:
         if self._target is None or counts.tokens >= counts.tokens_at_target + wait:
             self._sketch_target()
         conflict = self._score_window()
-        counts.threshold = None
-        if self._can_veto and (self._target is not None or has_clear_majority(conflict, self._window.longer)):
+        had_one = counts.thresholds is not None
+        counts.thresholds = None
+        if self._can_veto and (self._target is not None or has_clear_majority(conflict, self._window.longer, had_one)):
             steps_left = max(1, self._veto_steps - counts.steps)
             share = min(_MOST_VETOED, self._vetoes_left() * self._plan.steps / steps_left)
-            counts.threshold = veto_threshold(conflict, share) if share > 0 else None
+            counts.thresholds = veto_thresholds(conflict, self._window.longer, share) if share > 0 else None
 
     def _sketch_target(self) -> None:
         if self._target_rows:
@@ -231,18 +234,23 @@ class RowOrder:
         return conflict
 
     def _vetoes_left(self) -> float:
-        """As a share of the whole run."""
+        """As a share of the whole run's rows."""
         counts = self._counts
-        spent = max(counts.vetoed_rows / counts.rows, counts.vetoed_tokens / counts.tokens)
-        return _VETO_BUDGET - spent * counts.steps / self._plan.steps
+        so_far = counts.steps / self._plan.steps
+        return (_VETO_BUDGET * counts.passed_tokens - so_far * counts.vetoed_tokens) / counts.tokens
 
     def _veto(self) -> Veto | None:
         """It is fixed for a whole step, so it does not depend on how that is cut up."""
-        threshold = self._counts.threshold
+        thresholds = self._counts.thresholds
         direction = self._direction
-        if threshold is None or not direction or self._counts.steps >= self._veto_steps or self._vetoes_left() <= 0:
+        if not (thresholds and direction) or self._counts.steps >= self._veto_steps or self._vetoes_left() <= 0:
             return None
-        return lambda sketches: direction.conflict(sketches) > threshold
+
+        def veto(rows: Sequence[Row], sketches: Tensor) -> Tensor:
+            limits = sketches.new_tensor([thresholds[1 + longer_side(row)] for row in rows])
+            return direction.conflict(sketches) > limits
+
+        return veto
 
     def _features_of(self, row: Row) -> Tensor:
         return features(self._objective.sequences(row), signed_answers(row))
@@ -261,5 +269,10 @@ class RowOrder:
                 }
                 upcoming = torch.stack([self._features[at] for at in indexes])
                 conflict = self._direction.conflict(window.sketches[-_MOST_ROWS:])
-                own["excess"] = foreseen_conflicts(window.features[-_MOST_ROWS:], conflict, upcoming)
+                own["excess"] = foreseen_conflicts(
+                    window.features[-_MOST_ROWS:],
+                    conflict,
+                    upcoming,
+                    self._direction.reliability(window.sketches, self._target),
+                )
         return self._ranks.merge(own)["excess"].tolist()

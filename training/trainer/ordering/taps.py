@@ -23,7 +23,7 @@ from training.trainer.step import Objective
 
 PLACE = "place_in_step"  # a key of each row, as passes take them in any order
 
-Veto = Callable[[Tensor], Tensor]  # from sketches, [rows, dim], to whether each row is put off
+Veto = Callable[[Sequence[Row], Tensor], Tensor]  # from rows and their sketches to whether each is put off
 
 
 def signed_answers(row: Row) -> list[tuple[Tensor, int]]:
@@ -119,7 +119,7 @@ class Tap:
                 chosen, rejected = (score.split(own)[side][-1] for side in real_sides(row))
                 margins.append(chosen - rejected)
             sketches = self._of_pairs(torch.stack(differences))
-            vetoed = self.veto(sketches) if self.veto else scores.new_zeros(len(rows), dtype=torch.bool)
+            vetoed = self.veto(rows, sketches) if self.veto else scores.new_zeros(len(rows), dtype=torch.bool)
             reading.pairs = torch.column_stack([sketches, torch.stack(margins), vetoed])
             counts = torch.tensor(reading.counts, device=scores.device)
             return torch.where(vetoed.repeat_interleave(counts, output_size=len(scores)), scores.detach(), scores)
