@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--orders", nargs="+", choices=SETTINGS, default=["d3", "random", "smoothing", "oracle"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13, 14, 15], help="tuning used 1 and 2")
-    parser.add_argument("--label_smoothing", type=float, default=0.25)
+    parser.add_argument("--label_smoothing", type=float, default=0.1, help="it did better than 0.25")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="tasks at once, on one thread each")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
@@ -80,10 +80,7 @@ def run_task(arguments: argparse.Namespace, task: str) -> None:
             for order in orders:
                 if seed not in results_of(arguments, task, order):
                     trained = partial(train, arguments, task, data, Path(folder), seed, order)
-                    steps = STEPS
-                    if order in BASELINES and (d3 := results_of(arguments, task, "d3").get(seed)):
-                        steps = max(STEPS, round(d3["seconds"] / step_seconds(arguments, task, trained)))
-                    record(arguments, trained(steps))
+                    record(arguments, trained(equal_steps(arguments, task, trained) if order in BASELINES else STEPS))
 
 
 def applies(order: str, task: str) -> bool:
@@ -92,12 +89,17 @@ def applies(order: str, task: str) -> bool:
     return order not in ("oracle", "sorted") or task not in CONTROLS
 
 
-def step_seconds(arguments: argparse.Namespace, task: str, trained: Any) -> float:
-    """Of the task's runs in random order so far. Before the first, one is made only to be timed."""
-    timed = [run for order in ("timing", *BASELINES) for run in results_of(arguments, task, order).values()]
-    if not timed:
-        timed = [record(arguments, trained(STEPS) | {"order": "timing"})]
-    return sum(run["seconds"] for run in timed) / sum(run["steps"] for run in timed)
+def equal_steps(arguments: argparse.Namespace, task: str, trained: Callable[[int], Result]) -> int:
+    """Those in random order that take D3's time, or pass its tokens, whichever are more. All runs so far tell that."""
+
+    def per_step(runs: Collection[Result], name: str) -> float:
+        return sum(run[name] for run in runs) / sum(run["steps"] for run in runs)
+
+    if not (d3 := results_of(arguments, task, "d3").values()):
+        return STEPS
+    plain = [run for order in ("timing", *BASELINES) for run in results_of(arguments, task, order).values()]
+    plain = plain or [record(arguments, trained(STEPS) | {"order": "timing"})]
+    return round(STEPS * max(1, *(per_step(d3, name) / per_step(plain, name) for name in ("seconds", "tokens"))))
 
 
 def train(
@@ -123,7 +125,7 @@ def train(
         summary = run_reward(RewardConfig(**settings)) if is_reward else run_sft(SFTConfig(**settings))
     metrics = read_lines(output / "metrics.jsonl")
     result = {"task": task, "order": order, "seed": seed, "steps": steps, "loss": summary["after"]["eval_loss"]}
-    result["seconds"] = sum(line.get("seconds", 0) for line in metrics)
+    result |= {name: sum(line.get(name, 0) for line in metrics) for name in ("seconds", "tokens")}
     if is_reward:
         result["accuracy"] = summary["after"]["eval_accuracy"]
         result["calibration"] = json.loads((output / "audit.json").read_text())["calibration"]["error"]
