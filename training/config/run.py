@@ -80,7 +80,9 @@ class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
     d3_target: str | None = setting(
         None, "a file with a few rows of what you care about, which steer --data_order d3 and are never trained on"
     )
-    d3_window: int | None = setting(None, "steps that are ordered together (default: 60)", at_least=2, at_most=1000)
+    d3_window: int | None = setting(
+        None, "steps that are compared (default: those of 512 rows, or 60 for whole batches)", at_least=2, at_most=1000
+    )
     d3_sketch_dim: int | None = setting(
         None, "length of a gradient's sketch (default: 3500)", at_least=1, at_most=2**20
     )
