@@ -47,7 +47,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     **{estimator: {"data_order": "d3_paper", "d3_estimator": estimator} for estimator in ("fisher", "first_order")},
 }
 BASELINES = ("random", "smoothing")  # they get as many steps as fit into D3's time, on new rows
-CONTROLS = ("people", "clean")  # no row of theirs is known to be bad
+CONTROLS = ("unflipped", "people", "clean")  # no row of theirs is known to be bad
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import gzip
 import json
 import random
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Task(NamedTuple):
         return self.draw(files, random.Random(seed), round(_SPARE * STEPS * self.batch_size))
 
 
-def _flipped(files: argparse.Namespace, draw: random.Random, count: int) -> Data:
+def _spoilt(flipped: float, files: argparse.Namespace, draw: random.Random, count: int) -> Data:
     """Dolly's answer beats a copy in which a sixth of the words are another answer's."""
     rows = draw.sample(_dolly(files.dolly, 300), count + _TEST_PAIRS)
     others = [word for row in rows for word in row["chosen"].split()]
@@ -45,7 +45,7 @@ def _flipped(files: argparse.Namespace, draw: random.Random, count: int) -> Data
             words[at] = draw.choice(others)
         return " ".join(words)
 
-    return _with_flips([row | {"rejected": spoilt(row["chosen"])} for row in rows], draw, count)
+    return _with_flips([row | {"rejected": spoilt(row["chosen"])} for row in rows], draw, count, flipped)
 
 
 def _flipped_style(files: argparse.Namespace, draw: random.Random, count: int) -> Data:
@@ -56,11 +56,11 @@ def _flipped_style(files: argparse.Namespace, draw: random.Random, count: int) -
     for row, reply in zip(draw.sample(_dolly(files.dolly, 300), len(replies)), replies, strict=True):
         words = row["chosen"].split()[:20]
         pairs.append(row | {"chosen": " ".join(words), "rejected": " ".join(reply[: len(words)])})
-    return _with_flips(pairs, draw, count)
+    return _with_flips(pairs, draw, count, 0.25)
 
 
-def _with_flips(pairs: list[Row], draw: random.Random, count: int) -> Data:
-    is_bad = _some(draw, count, 0.25)
+def _with_flips(pairs: list[Row], draw: random.Random, count: int, share: float) -> Data:
+    is_bad = _some(draw, count, share)
     train = [
         row | {"chosen": row["rejected"], "rejected": row["chosen"]} if bad else row
         for row, bad in zip(pairs, is_bad, strict=False)
@@ -141,8 +141,9 @@ def _read(path: str) -> list[dict[str, Any]]:
 
 
 TASKS = {
-    "flipped": Task("reward", 8, _flipped),
+    "flipped": Task("reward", 8, partial(_spoilt, 0.25)),
     "flipped_style": Task("reward", 8, _flipped_style),
+    "unflipped": Task("reward", 8, partial(_spoilt, 0)),
     "people": Task("reward", 8, _people),
     "blend": Task("sft", 4, _blend),
     "junk": Task("sft", 4, _junk),

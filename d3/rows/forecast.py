@@ -1,9 +1,10 @@
-"""Carries the conflict of trained rows over to those that are yet to come, by the tokens that they share.
+"""Carries what is known of the window's rows over to others, by the tokens that they share.
 
-A row has no gradient until its pass, and a forecast puts it off without spending one.
+A row has no gradient until its pass, and a forecast needs none.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,33 +12,55 @@ from torch import Tensor
 from d3.rows.sketches import unit
 
 _BUCKETS = 1024
+_MOST_KNOWN = 1024  # rows; the cost grows with their cube
 _RIDGE = 0.5  # beside features of length 1
 _BEST_SHARE = 0.05
 
 
-def features(sequences: Sequence[Tensor], answers: Sequence[tuple[Tensor, int]]) -> Tensor:
-    """Hashed counts of all a row's tokens, and of its `answers`, each with the sign of its label."""
+def content(sequences: Sequence[Tensor]) -> Tensor:
+    """Hashed counts of all a row's tokens, whatever its label says of them."""
+    return unit(_counts(torch.cat(list(sequences))))
+
+
+def labelled_content(sequences: Sequence[Tensor], answers: Sequence[tuple[Tensor, int]]) -> Tensor:
+    """Those, and the same of its `answers`, each with the sign of its label."""
     labelled = torch.stack([sign * _counts(ids) for ids, sign in answers]).sum(dim=0)
-    return unit(torch.cat([unit(_counts(torch.cat(list(sequences)))), unit(labelled)]))
+    return unit(torch.cat([content(sequences), unit(labelled)]))
 
 
 def _counts(ids: Tensor) -> Tensor:
     return torch.bincount(ids % _BUCKETS, minlength=_BUCKETS).float().sqrt()
 
 
-def foreseen_conflicts(known: Tensor, conflict: Tensor, upcoming: Tensor, reliability: float) -> Tensor:
-    """[upcoming rows]: by how much each is clearly worse than the best of them; 0 or less where that is not clear.
+class Forecast(NamedTuple):
+    """Ridge regression of a value on rows' features."""
 
-    It is kernel ridge regression on the `known` rows' features. "Clearly" is beside its leave-one-out error, so a
-    forecast without skill moves nothing. Its differences shrink with the target's `reliability`.
+    weights: Tensor  # [features]
+    center: Tensor  # [features]
+    mean: Tensor  # of the values
+    error: Tensor  # the root mean square, leaving one row out
+
+    @classmethod
+    def of(cls, features: Tensor, values: Tensor) -> "Forecast":
+        """From [rows, features] and [rows], the newest last."""
+        values = values[-_MOST_KNOWN:]
+        center = features[-_MOST_KNOWN:].mean(dim=0)
+        known = features[-_MOST_KNOWN:] - center
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(known @ known.T + _RIDGE * torch.eye(len(known))))
+        dual = inverse @ (values - values.mean())
+        residuals = dual / (inverse.diagonal() - 1 / (_RIDGE * len(known)))  # the mean is fitted too
+        return cls(known.T @ dual, center, values.mean(), residuals.square().mean().sqrt())
+
+    def __call__(self, features: Tensor, shrinkage: float = 1.0) -> Tensor:
+        """[rows, features] -> [rows]."""
+        return self.mean + shrinkage * (features - self.center) @ self.weights
+
+
+def excess_conflict(forecast: Forecast, upcoming: Tensor, reliability: float) -> Tensor:
+    """[rows]: by how much each is clearly worse for the target than the best of them; 0 or less if it is not.
+
+    "Clearly" is beside the forecast's error and the target's `reliability`, so noise in either moves nothing.
     """
-    mean = known.mean(dim=0)
-    known = known - mean
-    kernel = known @ known.T + _RIDGE * torch.eye(len(known))
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
-    weights = inverse @ (conflict - conflict.mean())
-    # Centring ties the rows together, and their mean is fitted too.
-    error = (weights / (inverse.diagonal() - 1 / (_RIDGE * len(known)))).square().mean().sqrt()
-    forecast = conflict.mean() + reliability * (upcoming - mean) @ (known.T @ weights)
-    best = torch.quantile(forecast, _BEST_SHARE)
-    return forecast - torch.maximum(best + error, best / 2)  # a row that helps half as much as the best stays
+    conflict = forecast(upcoming, reliability)
+    best = torch.quantile(conflict, _BEST_SHARE)
+    return conflict - torch.maximum(best + forecast.error, best / 2)  # a row that helps half as much as the best stays

@@ -11,7 +11,7 @@ class Window(NamedTuple):
 
     indexes: Tensor  # in the data set
     sketches: Tensor
-    features: Tensor  # for the forecast; without one, empty for each row
+    features: Tensor  # for a forecast; where none is made, empty for each row
     longer: Tensor  # of a pair: 1 if the chosen answer is, -1 if the rejected one is
 
     def extended(self, new: "Window", capacity: int) -> "Window":

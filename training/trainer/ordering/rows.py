@@ -5,7 +5,7 @@ forward and the backward pass, and so costs a second pass later; only a reward m
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from torch import Tensor
 
 from d3 import D3Config
 from d3.rows.calibration import temperature_scaling
-from d3.rows.forecast import features, foreseen_conflicts
-from d3.rows.graph import Direction, has_clear_majority, veto_thresholds
+from d3.rows.forecast import Forecast, excess_conflict, labelled_content
+from d3.rows.graph import Direction
 from d3.rows.schedule import RowSchedule, Step, catch_up_steps
 from d3.rows.sketches import Whitener, coherence
 from d3.rows.window import Window
@@ -30,7 +30,8 @@ from training.objectives.language import SFTObjective
 from training.objectives.reward import longer_side
 from training.trainer.loop import Metrics, StepPlan
 from training.trainer.ordering.sketching import Sketched, Sketcher
-from training.trainer.ordering.taps import PLACE, Veto, signed_answers
+from training.trainer.ordering.taps import PLACE, signed_answers
+from training.trainer.ordering.veto import Vetoes, pair_content
 from training.trainer.step import Objective, Observer
 
 logger = logging.getLogger(__name__)
@@ -42,9 +43,7 @@ _FILE = "window.safetensors"
 _USUAL_ROWS = 512  # in the window
 _MOST_ROWS = 2048
 _ROWS_BETWEEN_REVIEWS = 32
-_VETO_BUDGET = 1 / 8  # of the run's tokens
-_MOST_VETOED = 1 / 4  # of a step's rows, on average
-_WORTH_A_VETO = 0.15  # of the peak rate
+_FEWEST_FOR_A_FORECAST = 16
 _TOKENS_PER_TARGET_TOKEN = 24  # between two passes of the target, once the run has settled
 _MOST_MARGINS = 1024
 
@@ -54,11 +53,8 @@ class _Counts:
     steps: int = 0
     rows: int = 0  # not counting late ones
     tokens: int = 0  # of those
-    passed_tokens: int = 0  # the same, with what the stage has added to them
-    vetoed_tokens: int = 0
     tokens_at_target: int = 0  # when it was last sketched
     unreviewed: int = 0  # rows at the window's end
-    thresholds: list[float] | None = None  # of a veto
 
 
 class RowOrder:
@@ -79,15 +75,13 @@ class RowOrder:
         self._ranks = model.ranks
         self._objective = objective
         self._batch_size = settings.per_device_train_batch_size
-        self._can_veto = isinstance(model.model, ScalarModel)
         # SFT's rows have no label that the others could outvote.
         self._has_graph = bool(target) or not isinstance(objective, SFTObjective)
         wanted = settings.d3_window * plan.batch_size if settings.d3_window else _USUAL_ROWS
         self._capacity = max(min(wanted, _MOST_ROWS), plan.batch_size)
         self._stretch = max(1, min(_ROWS_BETWEEN_REVIEWS, self._capacity // 2) // plan.batch_size)
         rates = model.rate_factors(plan.steps)
-        worth = _WORTH_A_VETO * max(rates)
-        self._veto_steps = 1 + max(step for step, rate in enumerate(rates) if rate >= worth)
+        self._vetoes = Vetoes(rates) if isinstance(model.model, ScalarModel) else None
         catch_ups = catch_up_steps(plan, rates, self._capacity // plan.batch_size)
         self._schedule = RowSchedule(plan, catch_ups, self._stretch)
         self._sketcher = Sketcher(model, objective, settings.d3_sketch_dim or D3Config.sketch_dim, settings.seed)
@@ -98,9 +92,9 @@ class RowOrder:
         self._window: Window | None = None
         self._target: Tensor | None = None
         self._direction: Direction | None = None
-        self._features: dict[int, Tensor] = {}  # of rows that a forecast has seen
+        self._upcoming: dict[int, Tensor] = {}  # the features of the rows that the last forecast was for
         self._current: Step
-        moved = "conflict with the target" if target else "are outvoted" if self._can_veto else None
+        moved = "conflict with the target" if target else "are outvoted" if self._vetoes else None
         outcome = f"puts off rows that {moved}" if moved else "lists suspect rows; only --d3_target would move any"
         logger.info("  order: d3, which %s", outcome)
 
@@ -116,9 +110,10 @@ class RowOrder:
         step = self._current
         counts = self._counts
         tap = self._sketcher.tap
-        tap.veto = None if step.catches_up else self._veto()
         fresh = len(rows) - len(step.late)
         marked = [{**row, PLACE: place, IS_LATE: place >= fresh} for place, row in enumerate(rows)]
+        if self._vetoes and self._direction and not step.catches_up:
+            tap.veto = self._vetoes.rule(marked, self._direction)
         metrics = take_step(marked, tap.watching)
         tap.veto = None
         found = self._sketcher.of_passes(len(rows), updates_whitener=not step.late)
@@ -130,9 +125,10 @@ class RowOrder:
         self._deferred[vetoed + step.foreseen] = True
         counts.steps += 1
         counts.rows += fresh
-        counts.tokens += int(tokens[:fresh].sum())
-        counts.passed_tokens += int(metrics["tokens"]) - int(tokens[fresh:].sum())
-        counts.vetoed_tokens += int(tokens[found.vetoed].sum())
+        counts.tokens += (own_tokens := int(tokens[:fresh].sum()))
+        if self._vetoes:
+            passed = int(metrics["tokens"]) - int(tokens[fresh:].sum())
+            self._vetoes.count(own_tokens, passed, int(tokens[found.vetoed].sum()))
         return metrics | {"deferred": len(vetoed) + len(step.foreseen), "late_rows": len(step.late)}
 
     def calibration(self, gain: float) -> float:
@@ -149,15 +145,16 @@ class RowOrder:
         return self._conflict.numpy(), self._deferred.numpy()
 
     def save_state(self, folder: Path) -> dict[str, Any]:
+        account, of_vetoes = self._vetoes.state() if self._vetoes else ({}, {})
         if self._ranks.is_main:
             whitener = self._sketcher.whitener
-            tensors = {"conflict": self._conflict, "deferred": self._deferred, "margins": self._margins}
+            tensors = {"conflict": self._conflict, "deferred": self._deferred, "margins": self._margins} | of_vetoes
             tensors |= self._window._asdict() if self._window else {}
             tensors |= vars(self._direction) if self._direction else {}
             tensors |= {"moments": whitener.moments} if whitener else {}
             tensors |= {} if self._target is None else {"target": self._target}
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / _FILE)
-        return {"schedule": self._schedule.state_dict(), "counts": asdict(self._counts)}
+        return {"schedule": self._schedule.state_dict(), "counts": asdict(self._counts), "vetoes": account}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         self._schedule.load_state_dict(state["schedule"])
@@ -167,6 +164,8 @@ class RowOrder:
         self._deferred = tensors["deferred"]
         self._margins = tensors["margins"]
         self._target = tensors.get("target")
+        if self._vetoes:
+            self._vetoes.restore(state["vetoes"], tensors)
         if "indexes" in tensors:
             self._window = Window(*(tensors[name] for name in Window._fields))
         if "total" in tensors:
@@ -189,8 +188,8 @@ class RowOrder:
         new = Window(
             indexes[places],
             found.sketches[places],
-            torch.stack([self._features_of(rows[at]) if self._target_rows else torch.zeros(0) for at in places]),
-            torch.tensor([longer_side(rows[at]) if self._can_veto else 0 for at in places]),
+            torch.stack([self._features_of(rows[at]) for at in places]),
+            torch.tensor([longer_side(rows[at]) if self._vetoes else 0 for at in places]),
         )
         self._window = self._window.extended(new, self._capacity) if self._window else new
         self._counts.unreviewed += len(places)
@@ -208,12 +207,8 @@ class RowOrder:
         if self._target is None or counts.tokens >= counts.tokens_at_target + wait:
             self._sketch_target()
         conflict = self._score_window()
-        had_one = counts.thresholds is not None
-        counts.thresholds = None
-        if self._can_veto and (self._target is not None or has_clear_majority(conflict, self._window.longer, had_one)):
-            steps_left = max(1, self._veto_steps - counts.steps)
-            share = min(_MOST_VETOED, self._vetoes_left() * self._plan.steps / steps_left)
-            counts.thresholds = veto_thresholds(conflict, self._window.longer, share) if share > 0 else None
+        if self._vetoes:
+            self._vetoes.review(self._window, conflict, has_target=bool(self._target_rows))
 
     def _sketch_target(self) -> None:
         if self._target_rows:
@@ -233,46 +228,23 @@ class RowOrder:
         self._counts.unreviewed = 0
         return conflict
 
-    def _vetoes_left(self) -> float:
-        """As a share of the whole run's rows."""
-        counts = self._counts
-        so_far = counts.steps / self._plan.steps
-        return (_VETO_BUDGET * counts.passed_tokens - so_far * counts.vetoed_tokens) / counts.tokens
-
-    def _veto(self) -> Veto | None:
-        """It is fixed for a whole step, so it does not depend on how that is cut up."""
-        thresholds = self._counts.thresholds
-        direction = self._direction
-        if not (thresholds and direction) or self._counts.steps >= self._veto_steps or self._vetoes_left() <= 0:
-            return None
-
-        def veto(rows: Sequence[Row], sketches: Tensor) -> Tensor:
-            limits = sketches.new_tensor([thresholds[1 + longer_side(row)] for row in rows])
-            return direction.conflict(sketches) > limits
-
-        return veto
-
     def _features_of(self, row: Row) -> Tensor:
-        return features(self._objective.sequences(row), signed_answers(row))
+        if self._target_rows:
+            return labelled_content(self._objective.sequences(row), signed_answers(row))
+        return pair_content(row) if self._vetoes else torch.zeros(0)
 
     def _foresee(self, indexes: list[int]) -> list[float]:
         """Rank 0 decides: machines may round differently, and ranks that disagreed would train on other rows."""
-        own = {}
-        if self._ranks.is_main:
-            window = self._window
-            if not (window and self._direction and len(window.indexes) >= _ROWS_BETWEEN_REVIEWS // 2):
-                own["excess"] = torch.zeros(len(indexes))
-            else:
-                known = self._features
-                self._features = {
-                    at: known[at] if at in known else self._features_of(*self._rows_of([at])) for at in indexes
-                }
-                upcoming = torch.stack([self._features[at] for at in indexes])
-                conflict = self._direction.conflict(window.sketches[-_MOST_ROWS:])
-                own["excess"] = foreseen_conflicts(
-                    window.features[-_MOST_ROWS:],
-                    conflict,
-                    upcoming,
-                    self._direction.reliability(window.sketches, self._target),
-                )
-        return self._ranks.merge(own)["excess"].tolist()
+        return self._ranks.merge({"excess": self._excess(indexes)} if self._ranks.is_main else {})["excess"].tolist()
+
+    def _excess(self, indexes: list[int]) -> Tensor:
+        window = self._window
+        direction = self._direction
+        if not (window and direction) or self._target is None or len(window.indexes) < _FEWEST_FOR_A_FORECAST:
+            return torch.zeros(len(indexes))
+        new = [index for index in indexes if index not in self._upcoming]
+        known = self._upcoming | dict(zip(new, map(self._features_of, self._rows_of(new)), strict=True))
+        self._upcoming = {index: known[index] for index in indexes}
+        forecast = Forecast.of(window.features, direction.conflict(window.sketches))
+        upcoming = torch.stack([known[index] for index in indexes])
+        return excess_conflict(forecast, upcoming, direction.reliability(window.sketches, self._target))
