@@ -15,6 +15,7 @@ _BUCKETS = 1024
 _MOST_KNOWN = 1024  # rows; the cost grows with their cube
 _RIDGE = 0.5  # beside features of length 1
 _BEST_SHARE = 0.05
+_COMMON_SHARE = 0.1
 
 
 def content(sequences: Sequence[Tensor]) -> Tensor:
@@ -56,11 +57,24 @@ class Forecast(NamedTuple):
         return self.mean + shrinkage * (features - self.center) @ self.weights
 
 
-def excess_conflict(forecast: Forecast, upcoming: Tensor, reliability: float) -> Tensor:
-    """[rows]: by how much each is clearly worse for the target than the best of them; 0 or less if it is not.
+def excess_conflict(forecast: Forecast, upcoming: Tensor, kinds: Tensor, reliability: float) -> Tensor:
+    """[rows]: above 0 for those that are clearly worse for the target than the best, and highest for the worst.
 
     "Clearly" is beside the forecast's error and the target's `reliability`, so noise in either moves nothing.
+    Every kind loses the same share, which is the least that any common one would.
     """
     conflict = forecast(upcoming, reliability)
+    groups = [kinds == kind for kind in kinds.unique()]
+    common = [group for group in groups if group.float().mean() >= _COMMON_SHARE]
+    share = min(_clearly_worse(conflict[group], forecast.error) for group in common)
+    excess = torch.zeros_like(conflict)
+    for group in groups:
+        places = conflict[group].argsort(stable=True).argsort()
+        excess[group] = (places + 0.5) / len(places) - (1 - share)
+    return excess
+
+
+def _clearly_worse(conflict: Tensor, error: Tensor) -> float:
+    """The share of such rows. One that helps half as much as the best is none."""
     best = torch.quantile(conflict, _BEST_SHARE)
-    return conflict - torch.maximum(best + forecast.error, best / 2)  # a row that helps half as much as the best stays
+    return float((conflict > torch.maximum(best + error, best / 2)).float().mean())

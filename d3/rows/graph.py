@@ -14,7 +14,7 @@ from d3.rows.sketches import unit
 
 _CLEAR_MAJORITY = 0.58
 _FEWEST_VOTES = 16
-_FEWEST_TO_SPLIT = 2
+_LEAST_OF_USUAL = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -42,33 +42,36 @@ class Direction:
 
         It is the correlation between two halves of the target, with the Spearman-Brown correction.
         """
-        if len(target) < _FEWEST_TO_SPLIT:
-            return 1.0
+        if min(len(target), len(window)) < 2:
+            return 0.0
         halves = [replace(self, total=unit(target[start::2] * self.scales).sum(dim=0)) for start in (0, 1)]
         correlation = float(torch.corrcoef(torch.stack([half.conflict(window) for half in halves]))[0, 1])
         return 2 * correlation / (1 + correlation) if correlation > 0 else 0.0
 
 
 def has_clear_majority(conflict: Tensor, longer: Tensor, had_one: bool) -> bool:
-    """Whether the labels mostly follow the graph even where it prefers the answer that is not longer. Both are [pairs].
+    """Whether the labels mostly follow the graph, both where it prefers the longer answer and where the shorter.
 
-    On people's labels the majority is often only for length. `longer` is 1 where the chosen answer is, -1 where the
-    rejected one is, and 0 in a tie.
+    On people's labels the majority is often only for length. Both tensors are [pairs], and `longer` is 1 where the
+    chosen answer is, -1 where the rejected one is, and 0 in a tie. If it `had_one`, less proof is needed.
     """
     agrees = conflict < 0
-    votes = agrees[torch.where(agrees, longer, -longer) <= 0]
-    if len(votes) < _FEWEST_VOTES:
-        return False
-    error = 0 if had_one else 0.5 / math.sqrt(len(votes))
-    return float(votes.double().mean()) - error > _CLEAR_MAJORITY
+    preferred = torch.where(agrees, longer, -longer)
+    return all(
+        len(votes) >= _FEWEST_VOTES
+        and float(votes.double().mean()) - (0 if had_one else 0.5 / math.sqrt(len(votes))) > _CLEAR_MAJORITY
+        for votes in (agrees[preferred <= 0], agrees[preferred >= 0])
+    )
 
 
 def veto_thresholds(conflict: Tensor, longer: Tensor, share: float) -> list[float]:
-    """For `longer` of -1, 0 and 1: the conflict that at most this `share` of such pairs exceed, and never below 0.
+    """For `longer` of -1, 0 and 1: the conflict that at most this `share` of such pairs exceed.
 
     All three lose the same share, or vetoes would change how often the longer answer wins.
     """
+    # A wrong label mirrors a right one, while a pair that is merely hard lies near 0.
+    floor = _LEAST_OF_USUAL * float(conflict.abs().median())
     groups = [conflict[longer == side] for side in (-1, 0, 1)]
     groups = [group if len(group) >= _FEWEST_VOTES else conflict for group in groups]
-    share = min(share, *(float((group > 0).double().mean()) for group in groups[::2]))
-    return [max(0.0, float(torch.quantile(group, 1 - share))) for group in groups]
+    share = min(share, *(float((group > floor).double().mean()) for group in groups[::2]))
+    return [max(floor, float(torch.quantile(group, 1 - share))) for group in groups]

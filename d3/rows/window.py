@@ -12,9 +12,12 @@ class Window(NamedTuple):
     indexes: Tensor  # in the data set
     sketches: Tensor
     features: Tensor  # for a forecast; where none is made, empty for each row
-    longer: Tensor  # of a pair: 1 if the chosen answer is, -1 if the rejected one is
+    kinds: Tensor  # such as which answer of a pair is longer
+    conflict: Tensor  # NaN until the next review
+    is_new: Tensor  # whether it is the row's first epoch
 
     def extended(self, new: "Window", capacity: int) -> "Window":
-        """Without the oldest rows beyond `capacity`."""
-        dropped = max(0, len(self.indexes) + len(new.indexes) - capacity)
-        return Window(*(torch.cat([old[dropped:], added]) for old, added in zip(self, new, strict=True)))
+        """Less the oldest rows beyond `capacity`, and any earlier copy of a new row, which would vote for it."""
+        kept = (~torch.isin(self.indexes, new.indexes)).nonzero().flatten()
+        kept = kept[max(0, len(kept) + len(new.indexes) - capacity) :]
+        return Window(*(torch.cat([old[kept], added]) for old, added in zip(self, new, strict=True)))

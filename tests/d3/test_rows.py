@@ -107,6 +107,8 @@ def test_conflict_is_the_row_sum_of_the_graph_and_a_long_gradient_gets_one_vote(
 def test_a_majority_for_length_alone_is_none():
     longer = torch.where(torch.rand(500) < 0.75, 1, -1)
     assert not has_clear_majority(-longer.float(), longer, had_one=False)
+    assert not has_clear_majority(-longer.float(), -longer, had_one=False)
+    longer = torch.where(torch.rand(500) < 0.5, 1, -1)
     assert has_clear_majority(torch.rand(500) - 0.75, longer, had_one=False)
     assert not has_clear_majority(torch.rand(500) - 0.5, longer, had_one=False)
 
@@ -114,8 +116,8 @@ def test_a_majority_for_length_alone_is_none():
 def test_vetoes_leave_the_longer_answer_winning_as_often_as_before():
     longer = torch.where(torch.rand(2000) < 0.6, 1, -1)
     conflict = torch.randn(2000) - 0.5 * longer - 0.3
-    kept = conflict <= torch.tensor(veto_thresholds(conflict, longer, 0.2))[1 + longer]
-    assert float(kept.float().mean()) == pytest.approx(0.8, abs=0.02)
+    kept = conflict <= torch.tensor(veto_thresholds(conflict, longer, 0.1))[1 + longer]
+    assert float(kept.float().mean()) == pytest.approx(0.9, abs=0.02)
     assert float(longer[kept].float().mean()) == pytest.approx(float(longer.float().mean()), abs=0.01)
 
 
@@ -131,8 +133,10 @@ def test_only_a_forecast_with_skill_and_a_reliable_target_moves_rows():
     features = unit(torch.randn(400, 64) + 4 * torch.eye(64)[is_off.long()])
     conflict = 0.02 * torch.randn(400) - 0.2 * ~is_off
     forecast = Forecast.of(features[:200], conflict[:200])
-    assert ((excess_conflict(forecast, features[200:], 1.0) > 0) == is_off[200:]).float().mean() > 0.9
-    assert excess_conflict(forecast, features[200:], 0.1).max() < 0
+    assert ((excess_conflict(forecast, features[200:], torch.zeros(200), 1.0) > 0) == is_off[200:]).float().mean() > 0.9
+    assert excess_conflict(forecast, features[200:], torch.zeros(200), 0.1).max() < 0
+    by_kind = excess_conflict(forecast, features[200:], is_off[200:], 1.0) > 0  # as if those were KTO's bad answers
+    assert abs(by_kind[is_off[200:]].float().mean() - by_kind[~is_off[200:]].float().mean()) < 0.02
     window, target = torch.randn(400, 500), torch.randn(16, 500)
     assert Direction.of(window, target).reliability(window, target) < 0.3
     window[:200, :50] += 1

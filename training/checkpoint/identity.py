@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
 from training.checkpoint.store import Checkpoint, CheckpointStore
-from training.config.fields import Default, default_of
+from training.config.fields import Default, DefaultChoice, default_of
 from training.config.ppo import FOR_THE_CRITIC
 from training.config.roles import LORA_REVISION
 from training.config.run import RunSettings
@@ -128,7 +128,7 @@ def lora_revision(config: RunSettings, folder: RunFolder) -> int:
 
 
 def with_former_defaults(config: Config) -> Config:
-    """A run that release 0.1.0 began keeps its numbers and its loss, however often it resumes.
+    """A run that release 0.1.0 began keeps its numbers, its order and its loss, however often it resumes.
 
     It comes before the run's `RunFolder`, which writes the config that it is given.
     """
@@ -140,6 +140,8 @@ def with_former_defaults(config: Config) -> Config:
     if is_of_release_1:
         left_out = [name for name in _NUMBERS_OF_RELEASE_1 if isinstance(getattr(config, name, 0), Default | None)]
         values |= {name: Default(earlier[name]) for name in left_out if earlier.get(name) is not None}
+    if isinstance(getattr(config, "data_order", None), DefaultChoice) and "data_order" in earlier:
+        values["data_order"] = earlier["data_order"]  # the launch scripts chose d3
     if (is_of_release_1 or "reward_loss" not in earlier) and isinstance(getattr(config, "negative_weight", 0), Default):
         values |= {name: earlier.get(name, then) for name, then in _BEFORE_THEY_EXISTED.items()}
     return _filled(config, values)

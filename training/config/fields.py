@@ -21,6 +21,12 @@ class Default(float):
     """A number that nobody gave. A learning rate that was given, even the same, means more."""
 
 
+class DefaultChoice(str):
+    """A choice that nobody gave, so another setting or a resumed run may change it."""
+
+    __slots__ = ()
+
+
 def setting(
     default: Any,
     description: str,

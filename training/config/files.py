@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from data_utils.readers.records import MAX_NESTING
-from training.config.fields import Default, Settings, Values
+from training.config.fields import Default, DefaultChoice, Settings, Values
 from training.config.rewards import FunctionName
 from training.errors import UserError, other_format
 
@@ -56,6 +56,7 @@ def settings_as_yaml(config: Settings, lora_revision: int | None = None) -> str:
         values[name] = float(values[name])
         if name in _RATES and values["only_optimize_lora"] and lora_revision != 1:
             del values[name]  # or a repeat would take it for LoRA's
+    values |= {name: str(value) for name, value in values.items() if isinstance(value, DefaultChoice)}
     if lora_revision == 1 and values["only_optimize_lora"]:
         values["lora_revision"] = lora_revision
     for name in filter(values.get, ("unsupervised_dataset_name", "d3_target")):

@@ -5,19 +5,13 @@ from importlib.util import find_spec
 from typing import Literal
 
 from training.config.data import DataSettings, SequenceSettings
-from training.config.fields import Default, setting
+from training.config.fields import Default, DefaultChoice, setting
 from training.config.roles import EngineSettings, ModelSettings
 from training.errors import UserError
 
 DEFAULT_OUTPUT = "output"
 TRACKERS = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases", "mlflow": "MLflow"}  # by package
 Schedule = Literal["cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial"]
-
-
-class _Unsaid(str):
-    """A choice that nobody gave, which another setting may therefore change."""
-
-    __slots__ = ()
 
 
 @dataclass(kw_only=True)
@@ -73,7 +67,7 @@ class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
     learning_rate: float | None = setting(Default(5e-5), "peak learning rate", at_least=0)
     weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", at_least=0)
     data_order: Literal["random", "d3", "d3_paper"] = setting(
-        _Unsaid("random"),
+        DefaultChoice("random"),
         "d3 moves the rows that conflict with the rest, or with --d3_target, to the last steps; "
         "d3_paper is the published method, which orders whole batches",
     )
@@ -95,15 +89,15 @@ class SupervisedSettings(ModelSettings, SequenceSettings, RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.data_order, _Unsaid):
-            self.data_order = "d3" if self.d3_target else "random"
+        given = [name for name in ("d3_window", "d3_sketch_dim", "d3_estimator", "d3_solver") if getattr(self, name)]
+        if isinstance(self.data_order, DefaultChoice) and (given or self.d3_target):
+            self.data_order = "d3"
         if self.d3_target:
             others = [f"--{name}" for name in ("d3_estimator", "d3_solver") if getattr(self, name)]
             for other in others if self.data_order == "d3" else [f"--data_order {self.data_order}"]:
                 raise UserError(f"--d3_target has no effect with {other}, which moves no rows. Leave one of them out.")
-        for name in ("d3_window", "d3_sketch_dim", "d3_estimator", "d3_solver"):
-            if self.data_order == "random" and getattr(self, name) is not None:
-                raise UserError(f"--{name} has no effect on a random order. Add --data_order d3, or leave it out.")
+        if given and self.data_order == "random":
+            raise UserError(f"--{given[0]} has no effect on a random order. Give --data_order d3, or leave it out.")
         is_balanced = self.d3_solver == "balanced" or (self.d3_solver is None and self.data_order == "d3")
         if self.d3_sketch_dim and self.d3_estimator in ("directional", "first_order", "oracle") and not is_balanced:
             raise UserError(f"--d3_sketch_dim has no effect: {self.d3_estimator} and this solver sketch nothing.")

@@ -12,10 +12,12 @@ from torch import Tensor
 from data_utils.phases.dedup_schedule import DedupSchedule
 from data_utils.phases.splits import Phase
 from training.checkpoint.identity import lora_revision, resumed_identity, with_earlier_values, with_former_defaults
+from training.config.commands import RewardConfig
 from training.config.data import LabelSettings
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
 from training.engine.weights import Finer
+from training.errors import UserError
 from training.folders.run_folder import RunFolder
 from training.models.loading import ModelSource
 from training.objectives.preference import AnswerObjective
@@ -87,6 +89,8 @@ class SupervisedStage:
         is_scheduled = isinstance(config, LabelSettings) and config.dedup_schedule
         schedule = DedupSchedule(self.data.train.standings(), config.seed) if is_scheduled else None
         self.plan = StepPlan.of(len(self.data.train), self.run.batches.sizes[_BATCH], config, schedule)
+        if self.target_rows and self.plan.batch_size == 1 and not isinstance(config, RewardConfig):
+            raise UserError("--d3_target cannot move a step's only row. Raise --gradient_accumulation_steps.")
         if not self.run.finished and schedule is None:
             self.data.describe_use(self.plan.steps * self.plan.batch_size)
 
@@ -112,7 +116,8 @@ class SupervisedStage:
         memory = replace(self._memory, pass_tokens=tokens)
         placement = run.placement(memory, longest or self.data.longest, "--per_device_train_batch_size")
         trained = self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
-        if self._schedules_rows:  # rows that have moved must not fill a larger pass than memory was planned for
+        if self._schedules_rows and (self.target_rows or isinstance(self.config, RewardConfig)):
+            # Rows that have moved must not fill a larger pass than memory was planned for.
             trained.model.tokens_per_pass = min(trained.model.tokens_per_pass, max(tokens, 1))
         return trained
 

@@ -53,7 +53,7 @@ def given(model_folder, data_file):
         ("sft --data_weights 1 2", "--data_weights needs 1 numbers"),
         ("sft --data_weights -1", "--data_weights must be above 0"),
         ("prepare --clear_caches", "takes no --data_path"),
-        ("sft --d3_window 8", "--d3_window has no effect on a random order"),
+        ("sft --d3_window 8 --data_order random", "--d3_window has no effect on a random order"),
         ("trian", "Did you mean train?"),
     ],
 )

@@ -30,7 +30,11 @@ def flipped(row):
 
 
 def digits(draw, number):
-    return {"prompt": f"{number}", "chosen": str(draw.getrandbits(40)), "rejected": str(draw.getrandbits(30))}
+    return {
+        "prompt": f"{number}",
+        "chosen": "".join(draw.choices("01234", k=draw.randint(8, 12))),
+        "rejected": "".join(draw.choices("56789", k=10)),
+    }
 
 
 def suspects(folder):
@@ -100,7 +104,7 @@ def test_flipped_labels_are_listed_first_and_put_off_yet_trained_once_an_epoch(l
 
 
 def test_a_veto_keeps_a_row_out_of_the_gradient_and_no_other(settings, monkeypatch):
-    """A rate of 0 keeps the second step's weights, at which a veto of all but one row leaves that one's gradient."""
+    """With some rows vetoed, and then with the others, the gradients add up to the whole step's."""
     gradients = []
     adam = torch.optim.AdamW.step
 
@@ -116,8 +120,8 @@ def test_a_veto_keeps_a_row_out_of_the_gradient_and_no_other(settings, monkeypat
         veto = lambda rows, _, places=places: torch.tensor([row[PLACE] in places for row in rows])  # noqa: E731
         monkeypatch.setattr(ordering.Vetoes, "rule", lambda *_, veto=veto: veto)
         gradients.clear()
-        start(**settings("reward", max_steps=4, max_grad_norm=0, overwrite=True))
-        found.append(gradients[2])  # the first step that has a rule
+        start(**settings("reward", max_steps=6, max_grad_norm=0, overwrite=True))
+        found.append(gradients[4])  # the first step that has a rule
     assert_close(found[1] + found[2], found[0], atol=1e-5, rtol=1e-4)
     assert min(each.norm() for each in found) > 0.1 * found[0].norm()
 
@@ -150,7 +154,7 @@ def test_rows_unlike_the_target_are_put_off_at_no_second_pass(stage, layout, cha
     summary = start(**common)
     assert sum(row % 4 != 0 for row in put_off("run")) > 0.9 * len(put_off("run")) > 60
     assert sorted(row for rows in trained_rows for row in rows) == list(range(240))
-    assert all(line["row"] % 4 for line in suspects("run")[:24])
+    assert all(line["row"] % 4 == 0 for line in suspects("run")[-24:])
     assert summary["tokens"] == start(**common | {"d3_target": None, "output_dir": "plain"})["tokens"]
 
 
@@ -159,23 +163,19 @@ def test_rows_unlike_the_target_are_put_off_at_no_second_pass(stage, layout, cha
     [
         ("sft", "qwen2", {"dropout": 0.1}),
         ("sft", "qwen3_moe", {"zero_stage": 3, "dtype": "bf16"}),
-        ("sft", "unusual head", {}),
+        ("sft", "bloom", {}),
         ("kto", "opt", LORA | {"zero_stage": 2}),
         ("reward", "gpt2", {"zero_stage": 1}),
     ],
     ids=str,
 )
 def test_watching_the_passes_and_the_target_changes_no_weight(stage, layout, changes, settings, monkeypatch):
-    common = settings(stage, "qwen2" if layout in ("qwen3_moe", "unusual head") else layout, max_steps=4, **changes)
+    common = settings(stage, "qwen2" if layout == "qwen3_moe" else layout, max_steps=6, **changes)
     if layout == "qwen3_moe":
         common["model_name_or_path"] = architectures.save_model(layout, "base")
-    if layout == "unusual head":
-        monkeypatch.setattr(
-            "training.models.wrappers.LanguageModel.has_usual_head",
-            property(lambda _: False, lambda *_: None),
-            raising=False,
-        )
-    monkeypatch.setattr(ordering, "excess_conflict", lambda _, upcoming, __: torch.zeros(len(upcoming)))
+    if layout == "bloom":
+        monkeypatch.setattr("training.models.self_check._has_usual_head", lambda _: False)
+    monkeypatch.setattr(ordering, "excess_conflict", lambda _, upcoming, *__: torch.zeros(len(upcoming)))
     monkeypatch.setattr(ordering.Vetoes, "rule", lambda *_: None)
     start(**common)
     start(**common | {"d3_target": None, "data_order": "random", "output_dir": "plain"})

@@ -42,7 +42,9 @@ IS_LATE = "is_late"  # a key of each row: whether it was put off until this step
 _FILE = "window.safetensors"
 _USUAL_ROWS = 512  # in the window
 _MOST_ROWS = 2048
-_ROWS_BETWEEN_REVIEWS = 32
+_ROWS_BETWEEN_REVIEWS = 32  # at least
+_STEPS_BETWEEN_REVIEWS = 4
+_RELIABLE = 0.5  # a target that is less so vetoes nothing
 _FEWEST_FOR_A_FORECAST = 16
 _TOKENS_PER_TARGET_TOKEN = 24  # between two passes of the target, once the run has settled
 _MOST_MARGINS = 1024
@@ -54,7 +56,6 @@ class _Counts:
     rows: int = 0  # not counting late ones
     tokens: int = 0  # of those
     tokens_at_target: int = 0  # when it was last sketched
-    unreviewed: int = 0  # rows at the window's end
 
 
 class RowOrder:
@@ -78,8 +79,9 @@ class RowOrder:
         # SFT's rows have no label that the others could outvote.
         self._has_graph = bool(target) or not isinstance(objective, SFTObjective)
         wanted = settings.d3_window * plan.batch_size if settings.d3_window else _USUAL_ROWS
-        self._capacity = max(min(wanted, _MOST_ROWS), plan.batch_size)
-        self._stretch = max(1, min(_ROWS_BETWEEN_REVIEWS, self._capacity // 2) // plan.batch_size)
+        self._stretch = max(_ROWS_BETWEEN_REVIEWS // plan.batch_size, _STEPS_BETWEEN_REVIEWS)
+        self._stretch = min(self._stretch, settings.d3_window or self._stretch)
+        self._capacity = max(min(wanted, _MOST_ROWS), self._stretch * plan.batch_size)
         rates = model.rate_factors(plan.steps)
         self._vetoes = Vetoes(rates) if isinstance(model.model, ScalarModel) else None
         catch_ups = catch_up_steps(plan, rates, self._capacity // plan.batch_size)
@@ -92,11 +94,12 @@ class RowOrder:
         self._window: Window | None = None
         self._target: Tensor | None = None
         self._direction: Direction | None = None
-        self._upcoming: dict[int, Tensor] = {}  # the features of the rows that the last forecast was for
+        self._upcoming: dict[int, tuple[Tensor, int]] = {}  # features and kinds of the last forecast's rows
         self._current: Step
         moved = "conflict with the target" if target else "are outvoted" if self._vetoes else None
         outcome = f"puts off rows that {moved}" if moved else "lists suspect rows; only --d3_target would move any"
-        logger.info("  order: d3, which %s", outcome)
+        window = f", in a window of {self._capacity:,} rows" * self._has_graph
+        logger.info("  order: d3, which %s%s", outcome, window)
 
     def __iter__(self) -> Iterator[list[int]]:
         while self._counts.steps < self._plan.steps:
@@ -139,7 +142,7 @@ class RowOrder:
         """By row: its conflict, or NaN if no step took it, and whether it was put off."""
         if self._target is None:  # a run may be shorter than a stretch
             self._sketch_target()
-        if self._counts.unreviewed:
+        if self._window:
             self._score_window()
         logger.info("  D3 put off %s rows", f"{int(self._deferred.sum()):,}")
         return self._conflict.numpy(), self._deferred.numpy()
@@ -147,8 +150,8 @@ class RowOrder:
     def save_state(self, folder: Path) -> dict[str, Any]:
         account, of_vetoes = self._vetoes.state() if self._vetoes else ({}, {})
         if self._ranks.is_main:
-            whitener = self._sketcher.whitener
-            tensors = {"conflict": self._conflict, "deferred": self._deferred, "margins": self._margins} | of_vetoes
+            whitener = self._sketcher.tap.whitener
+            tensors = {"scores": self._conflict, "deferred": self._deferred, "margins": self._margins} | of_vetoes
             tensors |= self._window._asdict() if self._window else {}
             tensors |= vars(self._direction) if self._direction else {}
             tensors |= {"moments": whitener.moments} if whitener else {}
@@ -160,7 +163,7 @@ class RowOrder:
         self._schedule.load_state_dict(state["schedule"])
         self._counts = _Counts(**state["counts"])
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / _FILE).items()}
-        self._conflict = tensors["conflict"]
+        self._conflict = tensors["scores"]
         self._deferred = tensors["deferred"]
         self._margins = tensors["margins"]
         self._target = tensors.get("target")
@@ -171,16 +174,19 @@ class RowOrder:
         if "total" in tensors:
             self._direction = Direction(tensors["scales"], tensors["total"])
         if "moments" in tensors:
-            self._sketcher.whitener = Whitener(tensors["moments"])
+            self._sketcher.tap.whitener = Whitener(tensors["moments"])
 
     def _remember(self, rows: list[Row], indexes: Tensor, found: Sketched, fresh: int) -> None:
         """Only the first `fresh` rows join the window: the others were put off, and would tip its vote."""
         is_known = found.sketches.isfinite().all(dim=1) & found.sketches.any(dim=1) & found.margins.isfinite()
+        # Only its first epoch scores a row: a wrong label that has been learnt no longer conflicts.
+        is_new = self._conflict[indexes].isnan()
         if not self._has_graph:
-            self._conflict[indexes[is_known]] = coherence(found.sketches[is_known], found.counts[is_known])
+            unscored = is_known & is_new
+            self._conflict[indexes[unscored]] = coherence(found.sketches[unscored], found.counts[unscored])
             return
         is_fresh = torch.arange(len(rows)) < fresh
-        if self._direction and (unscored := is_known & ~is_fresh & self._conflict[indexes].isnan()).any():
+        if self._direction and (unscored := is_known & is_new & ~is_fresh).any():
             self._conflict[indexes[unscored]] = self._direction.conflict(found.sketches[unscored])
         places = (is_known & is_fresh).nonzero().flatten().tolist()
         if not places:
@@ -189,10 +195,11 @@ class RowOrder:
             indexes[places],
             found.sketches[places],
             torch.stack([self._features_of(rows[at]) for at in places]),
-            torch.tensor([longer_side(rows[at]) if self._vetoes else 0 for at in places]),
+            torch.tensor([_kind(rows[at]) for at in places]),
+            torch.full((len(places),), torch.nan),
+            is_new[places],
         )
         self._window = self._window.extended(new, self._capacity) if self._window else new
-        self._counts.unreviewed += len(places)
         # Of the run's second half at most, as the model was another before.
         kept = max(1, min(_MOST_MARGINS, self._counts.rows // 2))
         self._margins = torch.cat([self._margins, found.margins[places]])[-kept:]
@@ -208,7 +215,13 @@ class RowOrder:
             self._sketch_target()
         conflict = self._score_window()
         if self._vetoes:
-            self._vetoes.review(self._window, conflict, has_target=bool(self._target_rows))
+            trusts_target = self._reliability() > _RELIABLE if self._target_rows else None
+            self._vetoes.review(self._window, conflict, trusts_target)
+
+    def _reliability(self) -> float:
+        if not (self._window and self._direction) or self._target is None:
+            return 0.0
+        return self._direction.reliability(self._window.sketches, self._target)
 
     def _sketch_target(self) -> None:
         if self._target_rows:
@@ -218,14 +231,16 @@ class RowOrder:
             self._counts.tokens_at_target = self._counts.tokens
 
     def _score_window(self) -> Tensor:
-        """A row's score is final once it is past the middle, so rows from before it and after it have had a vote."""
+        """Returns each row's conflict as of now. What is kept of it is of the row's own time, as gradients drift."""
         window = self._window
         assert window
         self._direction = Direction.of(window.sketches, self._target)
         conflict = self._direction.conflict(window.sketches, are_included=self._target is None)
-        newest = max(self._capacity // 2, self._counts.unreviewed)
-        self._conflict[window.indexes[-newest:]] = conflict[-newest:]
-        self._counts.unreviewed = 0
+        is_open = window.conflict.isnan()
+        if self._target is None:  # until it is past the middle, so that later rows get a vote too
+            is_open[-self._capacity // 2 :] = True
+        window.conflict[is_open] = conflict[is_open]
+        self._conflict[window.indexes[is_open & window.is_new]] = conflict[is_open & window.is_new]
         return conflict
 
     def _features_of(self, row: Row) -> Tensor:
@@ -239,12 +254,18 @@ class RowOrder:
 
     def _excess(self, indexes: list[int]) -> Tensor:
         window = self._window
-        direction = self._direction
-        if not (window and direction) or self._target is None or len(window.indexes) < _FEWEST_FOR_A_FORECAST:
+        if not window or window.conflict.isfinite().sum() < _FEWEST_FOR_A_FORECAST:
             return torch.zeros(len(indexes))
         new = [index for index in indexes if index not in self._upcoming]
-        known = self._upcoming | dict(zip(new, map(self._features_of, self._rows_of(new)), strict=True))
+        described = ((self._features_of(row), _kind(row)) for row in self._rows_of(new))
+        known = self._upcoming | dict(zip(new, described, strict=True))
         self._upcoming = {index: known[index] for index in indexes}
-        forecast = Forecast.of(window.features, direction.conflict(window.sketches))
-        upcoming = torch.stack([known[index] for index in indexes])
-        return excess_conflict(forecast, upcoming, direction.reliability(window.sketches, self._target))
+        features, kinds = zip(*(known[index] for index in indexes), strict=True)
+        is_scored = window.conflict.isfinite()
+        forecast = Forecast.of(window.features[is_scored], window.conflict[is_scored])
+        return excess_conflict(forecast, torch.stack(features), torch.tensor(kinds), self._reliability())
+
+
+def _kind(row: Row) -> int:
+    """KTO's label, or which answer of a pair is longer. Putting rows off must not change the kinds' proportions."""
+    return longer_side(row) if "chosen" in row else int(row.get("label", 0))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from d3.rows.sketches import Whitener, moments_of
+from d3.rows.sketches import Whitener
 from training.engine.trained_model import TrainedModel
 from training.models.passes import passes_alone
 from training.models.wrappers import ScalarModel
@@ -29,7 +29,6 @@ class Sketcher:
 
     def __init__(self, model: TrainedModel[Any], objective: Objective[Row], sketch_dim: int, seed: int) -> None:
         self.tap = Tap(objective, model.model, sketch_dim, seed)
-        self.whitener: Whitener | None = None
         self._model = model
         self._objective = objective
         self._is_scalar = isinstance(model.model, ScalarModel)
@@ -38,7 +37,9 @@ class Sketcher:
         """Of the so many rows that the tap has seen since the last call."""
         readings = self.tap.readings
         self.tap.readings = []
-        found = self._of_pairs(readings) if self._is_scalar else self._of_tokens(readings, updates_whitener)
+        if not self._is_scalar and (updates_whitener or not self.tap.whitener):
+            self._whiten(readings)
+        found = torch.cat([torch.column_stack([each.table, each.table.new_tensor(each.counts)]) for each in readings])
         places = torch.tensor([place for each in readings for place in each.places], device=found.device)
         counted = places >= 0
         table = found.new_zeros(rows, found.shape[1]).index_copy_(0, places[counted], found[counted])
@@ -64,17 +65,11 @@ class Sketcher:
                     loss.backward()
         return self.of_passes(len(rows), updates_whitener=False).sketches
 
-    def _of_pairs(self, readings: list[Reading]) -> Tensor:
-        found = torch.cat([each.pairs for each in readings if each.pairs is not None])
-        return torch.column_stack([found, found.new_ones(len(found))])
-
-    def _of_tokens(self, readings: list[Reading], updates_whitener: bool) -> Tensor:
-        tokens = torch.cat([each.tokens for each in readings if each.tokens is not None], dim=1)
-        counts = [count for each in readings for count in each.counts]
-        if updates_whitener or not self.whitener:
-            own = [each.tokens for each in readings if each.tokens is not None and each.places[0] >= 0]
-            moments = self._model.ranks.total(moments_of(torch.cat([tokens[:, :0], *own], dim=1))).cpu()
-            moments = moments if moments.isfinite().all() else torch.zeros_like(moments)  # fp16 has overflowed
-            self.whitener = self.whitener.after(moments) if self.whitener else Whitener(moments)
-        sketches = self.whitener.sketches(tokens, counts)
-        return torch.column_stack([sketches, sketches.new_zeros(len(counts), 2), sketches.new_tensor(counts)])
+    def _whiten(self, readings: list[Reading]) -> None:
+        own = torch.stack([each.moments * (each.places[0] >= 0) for each in readings]).sum(dim=0)
+        moments = self._model.ranks.total(own).cpu()
+        moments = moments if moments.isfinite().all() else torch.zeros_like(moments)  # fp16 has overflowed
+        whitener = self.tap.whitener.after(moments) if self.tap.whitener else Whitener(moments)
+        for reading in readings:
+            reading.sketch(whitener)
+        self.tap.whitener = whitener

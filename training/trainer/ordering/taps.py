@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from d3.rows.sketches import Projection, unit
+from d3.rows.sketches import Projection, Whitener, moments_of, unit
 from data_utils.batching import PackedBatch
 from data_utils.phases.phase_dataset import IGNORED_LABEL
 from training.models.wrappers import ScalarModel, WrappedModel
@@ -41,8 +41,14 @@ class Reading:
 
     places: list[int]  # -1 on a rank without rows, which runs another's at weight 0
     counts: list[int] = field(default_factory=list)  # of each row's positions
-    tokens: Tensor | None = None  # of a language model: [2, positions, side], activations and output gradients
-    pairs: Tensor | None = None  # of a reward model: [rows, dim + 2], the sketch, the margin, and 1 if it was vetoed
+    table: Tensor = field(init=False)  # [rows, dim + 2]: the sketch, a reward model's margin, and 1 for a veto
+    moments: Tensor = field(init=False)  # of a language model's tokens
+    tokens: Tensor | None = None  # [2, positions, side]: their activations and output gradients, until `sketch`
+
+    def sketch(self, whitener: Whitener) -> None:
+        if self.tokens is not None:
+            self.table = torch.nn.functional.pad(whitener.sketches(self.tokens, self.counts), (0, 2))
+            self.tokens = None
 
 
 class Tap:
@@ -51,6 +57,7 @@ class Tap:
     def __init__(self, objective: Objective[Row], model: WrappedModel, sketch_dim: int, seed: int) -> None:
         self.readings: list[Reading] = []
         self.veto: Veto | None = None
+        self.whitener: Whitener | None = None  # of the earlier steps
         self._objective = objective
         self._model = model
         self._of_pairs = Projection(sketch_dim, seed)
@@ -92,6 +99,9 @@ class Tap:
 
             def keep(gradient: Tensor) -> None:
                 reading.tokens = torch.stack([activations, -unit(self._of_tokens(wanted(gradient)))])
+                reading.moments = moments_of(reading.tokens)
+                if self.whitener:  # so that only the first step holds more than one pass's tokens
+                    reading.sketch(self.whitener)
 
             hidden.register_hook(keep)
             return hidden, *inputs[1:]
@@ -120,7 +130,7 @@ class Tap:
                 margins.append(chosen - rejected)
             sketches = self._of_pairs(torch.stack(differences))
             vetoed = self.veto(rows, sketches) if self.veto else scores.new_zeros(len(rows), dtype=torch.bool)
-            reading.pairs = torch.column_stack([sketches, torch.stack(margins), vetoed])
+            reading.table = torch.column_stack([sketches, torch.stack(margins), vetoed])
             counts = torch.tensor(reading.counts, device=scores.device)
             return torch.where(vetoed.repeat_interleave(counts, output_size=len(scores)), scores.detach(), scores)
 

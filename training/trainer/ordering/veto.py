@@ -42,16 +42,17 @@ class Vetoes:
         self._account = _Account()
         self._outvoted: Forecast | None = None
 
-    def review(self, window: Window, conflict: Tensor, has_target: bool) -> None:
-        """Sets the rule for the next steps, which share evenly what is left of the budget."""
+    def review(self, window: Window, conflict: Tensor, trusts_target: bool | None) -> None:
+        """Sets the rule for the next steps, which share what is left of the budget. None stands for no target."""
         account = self._account
         had_majority = account.thresholds is not None
         account.thresholds = self._outvoted = None
-        if not self._may_veto() or not (has_target or has_clear_majority(conflict, window.longer, had_majority)):
+        is_clear = has_clear_majority(conflict, window.kinds, had_majority) if trusts_target is None else trusts_target
+        if not (is_clear and self._may_veto()):
             return
         share = min(_MOST_VETOED, self._left() * self._steps / (self._last_step + 1 - account.steps))
-        account.thresholds = veto_thresholds(conflict, window.longer, share)
-        if not has_target:
+        account.thresholds = veto_thresholds(conflict, window.kinds, share)
+        if trusts_target is None:
             self._outvoted = Forecast.of(window.features, (conflict > 0).float())
 
     def rule(self, rows: Sequence[Row], direction: Direction) -> Veto | None:
