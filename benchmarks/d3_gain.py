@@ -74,9 +74,7 @@ def run_task(arguments: argparse.Namespace, task: str) -> None:
     for seed in arguments.seeds:
         data = TASKS[task].data(arguments, seed)
         with tempfile.TemporaryDirectory() as folder:
-            for name in ("train", "test", "target"):
-                lines = (json.dumps(row) + "\n" for row in getattr(data, name) or ())
-                Path(folder, f"{name}.jsonl").write_text("".join(lines))
+            data.write(Path(folder))
             for order in orders:
                 if seed not in results_of(arguments, task, order):
                     trained = partial(train, arguments, task, data, Path(folder), seed, order)
@@ -107,12 +105,9 @@ def train(
 ) -> Result:
     is_reward = TASKS[task].stage == "reward"
     output = folder / "run"
-    settings = SETTINGS[order] | {
+    settings = SETTINGS[order] | TASKS[task].settings(folder)
+    settings |= {
         "model_name_or_path": SMALL_MODEL,
-        "data_path": [str(folder / "train.jsonl"), str(folder / "test.jsonl")],
-        "data_split": "0,1,0" if is_reward else "1,0,0",
-        "data_output_path": str(folder / "cache"),
-        "per_device_train_batch_size": TASKS[task].batch_size,
         "dtype": "fp32",
         "max_steps": steps,
         "seed": seed,

@@ -24,6 +24,10 @@ class Data(NamedTuple):
     test: list[Row]
     target: list[Row] | None = None
 
+    def write(self, folder: Path) -> None:
+        for name in ("train", "test", "target"):
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in getattr(self, name) or ()))
+
 
 class Task(NamedTuple):
     stage: str
@@ -32,6 +36,15 @@ class Task(NamedTuple):
 
     def data(self, files: argparse.Namespace, seed: int) -> Data:
         return self.draw(files, random.Random(seed), round(_SPARE * STEPS * self.batch_size))
+
+    def settings(self, folder: Path) -> dict[str, Any]:
+        """For data that was written there."""
+        return {
+            "data_path": [str(folder / "train.jsonl"), str(folder / "test.jsonl")],
+            "data_split": "0,1,0" if self.stage == "reward" else "1,0,0",
+            "data_output_path": str(folder / "cache"),
+            "per_device_train_batch_size": self.batch_size,
+        }
 
 
 def _spoilt(flipped: float, files: argparse.Namespace, draw: random.Random, count: int) -> Data:

@@ -18,7 +18,7 @@ CASES = {
     "SFT, LoRA, ZeRO-3": f"sft {LORA} --zero_stage 3",
     "SFT, ZeRO-2, offload": "sft --zero_stage 2 --offload",
     "SFT, checkpointing": "sft --gradient_checkpointing",
-    "SFT, D3": "sft --data_order d3",
+    "SFT, D3 on batches": "sft --d3_solver balanced",
     "Reward, ZeRO-2": "reward --zero_stage 2",
     "PPO, ZeRO-0": "ppo",
     "PPO, ZeRO-3": "ppo --actor_zero_stage 3 --critic_zero_stage 3",

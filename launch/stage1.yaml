@@ -4,7 +4,7 @@
 # data_path: [pairs.jsonl]
 # data_split: 2,4,4
 # model_name_or_path: HuggingFaceTB/SmolLM2-135M
+# d3_target: wanted.jsonl
 # per_device_train_batch_size: 16
 output_dir: output/sft
 zero_stage: 0
-data_order: d3  # `random` needs no probing, and is faster

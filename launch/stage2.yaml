@@ -3,4 +3,4 @@
 model_name_or_path: output/sft
 output_dir: output/reward
 zero_stage: 0
-data_order: d3  # `random` needs no probing, and is faster
+data_order: d3  # puts off the pairs that look mislabelled, and lists them in suspect_rows.jsonl

@@ -41,7 +41,11 @@ def sft(stage_settings):
     ("stage", "changes", "stops"),
     [
         # At the start, inside a window, on a window's last step, on an epoch's last step and on the run's.
-        ("sft", D3 | {"dropout": 0.1, "num_warmup_steps": 3, "eval_interval": 2}, [1, 2, 2, 1, 5]),
+        (
+            "sft",
+            D3 | {"d3_solver": "balanced", "dropout": 0.1, "num_warmup_steps": 3, "eval_interval": 2},
+            [1, 2, 2, 1, 5],
+        ),
         ("sft", {"zero_stage": 3, "lora_dim": 2, "gradient_checkpointing": True, "dtype": "bf16"}, [3]),
         ("sft", {"dtype": "bf16", "weight_decay": 0.1}, [3]),
         ("sft", {"dtype": "fp16", "max_steps": 8}, [3]),

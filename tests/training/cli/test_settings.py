@@ -19,7 +19,7 @@ def test_flags_beat_yaml_which_beats_the_examples_settings_and_defaults(tmp_path
 
 @pytest.mark.parametrize(("stage", "kind"), [(1, SFTConfig), (2, RewardConfig), (3, PPOConfig)])
 def test_the_shipped_yaml_files_differ_from_the_bare_commands_only_by_d3(stage, kind):
-    order = {"data_order": "d3"} if stage < 3 else {}
+    order = {"data_order": "d3"} if stage == 2 else {}
     assert resolve(kind, [ROOT / f"launch/stage{stage}.yaml"], {}) == resolve(kind, [], order)
 
 

@@ -32,8 +32,8 @@ AGAINST_ONE_RANK = {
     "lora3": ("train", "gpt2", LORA, {"zero_stage": 3, "gradient_checkpointing": True}),
     "grpo3": ("ppo", "qwen2", GRPO, Z3 | {"troubles": CRAMPED}),
     "dpo3": ("dpo", "qwen2", D3, {"zero_stage": 3, "data_output_path": "own-cache", "troubles": CRAMPED}),
-    "d3_by_block": ("sft", "opt", D3, {"zero_stage": 3, "troubles": CRAMPED}),
-    "split0": ("train", "qwen2", D3 | {"enable_ema": True}, SPLIT),
+    "d3_by_block": ("sft", "opt", D3 | {"d3_solver": "balanced"}, {"zero_stage": 3, "troubles": CRAMPED}),
+    "split0": ("train", "qwen2", D3 | {"d3_solver": "balanced", "enable_ema": True}, SPLIT),
     "split2": (
         "train",
         "llama",

@@ -9,6 +9,8 @@ import tiny
 from playwright.sync_api import sync_playwright
 from troubles import start
 
+from training.reporting.report import write_report
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = "<script>document.title='ran'</script><img src=x.png onerror=\"document.title='ran'\">"
@@ -37,6 +39,10 @@ def report(chromium, reports, stage_settings, tmp_path):
         settings = stage_settings("train") | {"output_dir": str(tmp_path / "run"), "max_prompt_seq_len": 200}
         settings |= {"data_path": [tiny.write_rows(tmp_path / "pairs.jsonl", rows)], "max_seq_len": 256}
         start(**settings, dedup=True, data_order="d3", d3_window=3, eval_fraction=0.3)
+        # So that one page has the sections of both of D3's ways.
+        start(**stage_settings("sft"), d3_solver="balanced", d3_window=3, output_dir=str(tmp_path / "batches"))
+        shutil.copy(tmp_path / "batches/d3_windows.jsonl", tmp_path / "run/sft")
+        write_report(tmp_path / "run")
         reports.append(tmp_path / "run/report.html")
     return reports[0]
 
@@ -58,7 +64,7 @@ def test_a_script_in_a_prompt_is_shown_and_not_run_even_without_the_security_pol
         assert page.title() == "run: d3-rlhf report"
         assert page.locator("script, [onerror]").count() == 0
         assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
-        for section in ("answers", "duplicates"):
+        for section in ("answers", "suspects", "duplicates"):
             assert page.locator(f"#{section}").get_by_text(SCRIPT).first.is_visible()
 
 
@@ -75,7 +81,7 @@ def test_every_section_is_drawn_and_fits_the_screen(chromium, report, width):
         assert complaints == []
         assert page.locator(".badge").inner_text() == "finished"
         sections = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
-        assert sections == ["results", "warnings", "curves", "answers", "audit", "order", "data", "duplicates", "time"]
+        assert " ".join(sections) == "results warnings curves answers audit suspects order data duplicates time"
         lines = page.eval_on_selector_all(
             "#curves .chart", "all => all.map(each => each.querySelector('.series path').getBoundingClientRect().width)"
         )

@@ -45,7 +45,7 @@ def test_a_resumed_run_keeps_the_starting_model_as_reference_without_its_cache(s
     assert "step-000002" in Path("run.stopped0").read_text()
     start(**settings | {"data_output_path": "empty"}, output_dir="run", resume=True)
     assert_identical("run", "unbroken")
-    assert Path("run/d3_windows.jsonl").exists()
+    assert Path("run/suspect_rows.jsonl").exists()
 
 
 def test_the_reference_pass_runs_on_the_back_ends_of_training(stage_settings, monkeypatch):

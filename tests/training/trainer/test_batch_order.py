@@ -1,4 +1,4 @@
-"""D3 in the SFT and reward stages, under DeepSpeed."""
+"""D3 on whole batches in the SFT and reward stages, under DeepSpeed."""
 
 import json
 from pathlib import Path
@@ -28,6 +28,7 @@ def settings_of(folder, model, data, **changes):
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
     }
+    settings |= {"d3_solver": "balanced"} if changes.get("data_order") == "d3" else {}
     return settings | ({"d3_window": 4} if "data_order" in changes else {}) | changes
 
 

@@ -13,6 +13,7 @@ from runs import assert_equal_but_for_rounding, assert_identical, launch, steps,
 from torch.testing import assert_close
 from troubles import start
 
+from training.errors import UserError
 from training.trainer.ordering import rows as ordering
 from training.trainer.ordering.taps import PLACE
 
@@ -193,6 +194,28 @@ def test_without_a_target_sft_moves_nothing_and_lists_loops_first(settings, tmp_
     assert (suspects("run")[0]["row"], put_off("run")) == (40, set())
 
 
+def test_a_target_of_good_answers_does_not_put_off_all_of_the_bad_ones(settings, tmp_path, monkeypatch):
+    rows = [digits(random.Random(at), at) for at in range(1000, 1009)]
+    good = [{"prompt": row["prompt"], "completion": row["chosen"], "label": True} for row in rows]
+    labels, step = [], ordering.RowOrder.step
+
+    def recording(order, own, take_step):
+        labels.append([row["label"] for row in own])
+        return step(order, own, take_step)
+
+    monkeypatch.setattr(ordering.RowOrder, "step", recording)
+    start(**settings("kto", d3_target=tiny.write_rows(tmp_path / "good.jsonl", good)))
+    early = [label for own in labels[4:-4] for label in own]
+    assert 0.4 < sum(early) / len(early) < 0.6
+
+
+def test_a_target_that_could_move_nothing_is_refused(settings, tmp_path):
+    with pytest.raises(UserError, match="cannot move a step's only row"):
+        start(**settings("sft", per_device_train_batch_size=1))
+    with pytest.raises(UserError, match="has one row for this stage"):
+        start(**settings("sft", d3_target=tiny.write_rows(tmp_path / "one.jsonl", [digits(random.Random(0), 999)])))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["sft", "reward"])
 def test_a_resumed_run_is_the_unbroken_one(stage, settings):
@@ -202,7 +225,7 @@ def test_a_resumed_run_is_the_unbroken_one(stage, settings):
     for at in (1, 10, 3, 16):
         start(**common, resume=True, troubles={"signalled": ("SIGTERM", "pause", at)}, may_stop=True)
         assert not Path("run/summary.json").exists()
-    start(**common, resume=True)
+    start(**{name: value for name, value in common.items() if name != "data_order"}, resume=True)  # it keeps its order
     assert_identical("run", "unbroken")
     assert put_off("run")
 

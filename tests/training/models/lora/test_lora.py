@@ -203,7 +203,7 @@ def test_a_pipeline_that_the_first_release_began_keeps_its_rates_and_layers(own_
 def test_d3_with_lora_on_experts_alone_is_explained(stage_settings):
     settings = stage_settings("sft") | ALONE | {"model_name_or_path": architectures.save_model("qwen3_moe", "base")}
     with pytest.raises(UserError, match="only experts train"):
-        start(**settings, lora_module_name="experts", data_order="d3", output_dir="run")
+        start(**settings, lora_module_name="experts", d3_solver="balanced", output_dir="run")
 
 
 def test_each_target_must_match(stage_settings):
