@@ -1,6 +1,6 @@
 """Time per step and peak memory under each order: the same rows, a process each, one after the other.
 
-The reward model's labels are flipped, so that it pays for vetoes. All of D3's work counts, the target's passes too.
+The reward model's labels are flipped, so that it pays for vetoes. The target's passes count toward the steps.
 """
 
 import argparse

@@ -186,9 +186,8 @@ def print_tables(arguments: argparse.Namespace) -> None:
     tasks = [task for task in arguments.tasks if runs(task, "random") and runs(task, "d3")]
     gains = []
     for task in tasks:
-        measures = [("accuracy", 100, 1)] if TASKS[task].stage == "reward" else []
-        measures += [("loss", 1, 3)] * (not measures or task in CONTROLS)
-        measures += [("calibration", 100, 1)] * (len(measures) > 1)
+        measures = [("accuracy", 100, 1), ("loss", 1, 3), ("calibration", 100, 1)]
+        measures = measures if TASKS[task].stage == "reward" else measures[1:2]
         gains += [[f"`{task}`", name, *comparisons(task, name, *shown)] for name, *shown in measures]
     heads = ["D3 less random", "D3 less smoothing", *(f"`{order}` less random" for order in others)]
     print_table(["Task", "Measure", "Random", *heads], gains)

@@ -115,18 +115,19 @@ def _junk(files: argparse.Namespace, draw: random.Random, count: int) -> Data:
         debris = [draw.choice(("&nbsp;", "</div>", "|", f"{draw.getrandbits(16):x}", word.upper())) for word in words]
         return " ".join(draw.choice((shuffled, loop, debris[: len(words) // 2])))
 
-    clean = _clean(files, draw, count + _TARGET_ROWS)
+    clean = _clean(files, draw, count)
     is_bad = _some(draw, count, 0.2)
     train = [
         row | {"chosen": junk(row["chosen"])} if bad else row for row, bad in zip(clean.train, is_bad, strict=False)
     ]
-    return Data(train, is_bad, clean.test, clean.train[count:])
+    return Data(train, is_bad, clean.test, clean.target)
 
 
 def _clean(files: argparse.Namespace, draw: random.Random, count: int) -> Data:
-    """Dolly as it is."""
-    rows = draw.sample(_dolly(files.dolly, 400), count + 2 * _TEST_ANSWERS)
-    return Data(rows[:count], [False] * count, rows[count:])
+    """Dolly as it is, with a target that is like all the rest."""
+    end = count + _TARGET_ROWS
+    rows = draw.sample(_dolly(files.dolly, 400), end + 2 * _TEST_ANSWERS)
+    return Data(rows[:count], [False] * count, rows[end:], rows[count:end])
 
 
 def _some(draw: random.Random, count: int, share: float) -> list[bool]:

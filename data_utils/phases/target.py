@@ -70,10 +70,6 @@ class Target:
         with naming_the_flag(TARGET_FLAG):
             kept = sorted(heapq.nsmallest(_CANDIDATES, drawn()), key=lambda entry: entry[1])
             self.member.check_unchanged()
-            if len(contents) < 2:
-                raise DataError(
-                    f"{self.member.source.name} has one row for this stage. Two are needed, and 16 are good."
-                )
         return TargetSample([candidate for _, _, candidate in kept], union(np.asarray(contents)), len(contents))
 
     def _usable(self) -> Iterator[Candidate]:

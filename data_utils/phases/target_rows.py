@@ -27,7 +27,7 @@ class TargetRows(NamedTuple):
 
 
 def tokenize_target(target: Target, request: PhaseRequest, chat_format: ChatFormat) -> TargetRows:
-    """At least one row, and at most `MOST_TARGET_ROWS`."""
+    """At least two rows, and at most `MOST_TARGET_ROWS`."""
     candidates, _, usable = target.sample
     member = target.member
     name = member.source.name
@@ -38,6 +38,8 @@ def tokenize_target(target: Target, request: PhaseRequest, chat_format: ChatForm
     if not tokenized.rows:
         reasons = "; ".join(f"{count}: {reason}" for reason, count in tokenized.dropped.items())
         raise DataError(f"{TARGET_FLAG}: the rows of {name} were dropped ({reasons}). Give others, or see the limit.")
+    if len(tokenized.rows) == 1:  # its noise could not be told
+        raise DataError(f"{TARGET_FLAG}: {name} has one row for this stage. Two are needed, and 16 are good.")
 
     order = np.random.default_rng(abs(target.corpus.options.seed)).permutation(len(tokenized.rows))
     rows = [tokenized.rows[index][1] for index in sorted(order[:MOST_TARGET_ROWS])]

@@ -132,7 +132,13 @@ def with_former_defaults(config: Config) -> Config:
 
     It comes before the run's `RunFolder`, which writes the config that it is given.
     """
-    if not (config.resume and (identity := resumed_identity(config, folder := RunFolder(config)))):
+    if not config.resume:
+        return config
+    folder = RunFolder(config)
+    order = (folder.identity() or {}).get("settings", {}).get("data_order")
+    if order and isinstance(getattr(config, "data_order", None), DefaultChoice):
+        config = _filled(config, {"data_order": order})  # its launch script may have chosen another
+    if not (identity := resumed_identity(config, folder)):
         return config
     earlier = identity.get("settings") or folder.settings() or {}  # `train` has them only in its config.yaml
     is_of_release_1 = identity.get("lora_revision", 1) == 1
@@ -140,8 +146,6 @@ def with_former_defaults(config: Config) -> Config:
     if is_of_release_1:
         left_out = [name for name in _NUMBERS_OF_RELEASE_1 if isinstance(getattr(config, name, 0), Default | None)]
         values |= {name: Default(earlier[name]) for name in left_out if earlier.get(name) is not None}
-    if isinstance(getattr(config, "data_order", None), DefaultChoice) and "data_order" in earlier:
-        values["data_order"] = earlier["data_order"]  # the launch scripts chose d3
     if (is_of_release_1 or "reward_loss" not in earlier) and isinstance(getattr(config, "negative_weight", 0), Default):
         values |= {name: earlier.get(name, then) for name, then in _BEFORE_THEY_EXISTED.items()}
     return _filled(config, values)

@@ -67,7 +67,11 @@ def given_settings(kind: type, yaml_files: Sequence[Path], flags: Values) -> Val
 def resolve(kind: type[Config], yaml_files: Sequence[Path], flags: Values) -> Config:
     """The config of a command that trains, or of `prepare`, from all its sources."""
     given = given_settings(kind, yaml_files, flags)
-    if "d3_target" in flags and "data_order" not in flags and given.get("data_order") == "random":
+    if (
+        any(name.startswith("d3_") for name in flags)
+        and "data_order" not in flags
+        and given.get("data_order") == "random"
+    ):
         del given["data_order"]  # the flag asks for D3, and flags win
     if isinstance(given.get("deepspeed_config"), str):
         given |= implied_settings(given["deepspeed_config"], kind, flags)

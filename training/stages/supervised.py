@@ -64,6 +64,10 @@ class SupervisedStage:
         # The two flags choose how whole batches are ordered, and a run that release 0.1.0 began goes on with those.
         orders_batches = config.d3_estimator or config.d3_solver or self.revision == 1
         self._schedules_rows = config.data_order == "d3" and not orders_batches
+        if config.d3_target and not self._schedules_rows:
+            raise UserError(
+                "Release 0.1.0 began this run, and had no --d3_target. Give --overwrite in place of --resume."
+            )
         self.row_order: RowOrder | None = None
         self._trainee = Trainee(config, revision=self.revision)
         self.chat_format = source.chat_format(config)
@@ -115,11 +119,8 @@ class SupervisedStage:
             tokens = max(tokens, largest_pass(target.row_tokens, longest_first, size, 1, run.tokens_per_pass))
         memory = replace(self._memory, pass_tokens=tokens)
         placement = run.placement(memory, longest or self.data.longest, "--per_device_train_batch_size")
-        trained = self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
-        if self._schedules_rows and (self.target_rows or isinstance(self.config, RewardConfig)):
-            # Rows that have moved must not fill a larger pass than memory was planned for.
-            trained.model.tokens_per_pass = min(trained.model.tokens_per_pass, max(tokens, 1))
-        return trained
+        self._pass_tokens = tokens
+        return self._trainee.load(name, self.source, self.chat_format, placement, self.plan.steps)
 
     def reference_log_probs(
         self,
@@ -176,7 +177,8 @@ class SupervisedStage:
         run = self.run
         upcoming: Iterable[list[int]] = itertools.islice(self.plan, run.steps_done, None)
         if self._schedules_rows:
-            upcoming = self.row_order = RowOrder(self.plan, rows_of, self.target_rows, model, objective, self.config)
+            inputs = (self.plan, rows_of, self.target_rows, model, objective, self.config, self._pass_tokens)
+            upcoming = self.row_order = RowOrder(*inputs)
             run.checkpoints.include("d3_rows", self.row_order)
         elif self.config.data_order != "random":
             upcoming = reordered(self.plan, rows_of, model, objective, self.config, run)

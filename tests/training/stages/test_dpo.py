@@ -39,13 +39,13 @@ def test_it_learns_with_one_model_and_reads_its_reference_from_the_cache(stage_s
 
 @pytest.mark.slow
 def test_a_resumed_run_keeps_the_starting_model_as_reference_without_its_cache(stage_settings):
-    settings = stage_settings("dpo") | {"data_order": "d3", "d3_window": 3, "num_train_epochs": 2}
+    settings = stage_settings("dpo") | {"d3_solver": "balanced", "d3_window": 3, "num_train_epochs": 2}
     start(**settings, output_dir="unbroken")
     start(**settings, output_dir="run", troubles={"signalled": ("SIGTERM", "pause", 3)}, may_stop=True)
     assert "step-000002" in Path("run.stopped0").read_text()
     start(**settings | {"data_output_path": "empty"}, output_dir="run", resume=True)
     assert_identical("run", "unbroken")
-    assert Path("run/suspect_rows.jsonl").exists()
+    assert Path("run/d3_windows.jsonl").exists()
 
 
 def test_the_reference_pass_runs_on_the_back_ends_of_training(stage_settings, monkeypatch):

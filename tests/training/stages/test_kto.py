@@ -169,7 +169,7 @@ def test_it_learns_and_no_loss_depends_on_passes_or_ranks(settings, stage_settin
 
 @pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one_without_its_cache(settings):
-    settings |= {"data_order": "d3", "d3_window": 3, "dtype": "bf16", "lora_dim": 2, "max_steps": 6}
+    settings |= {"d3_solver": "balanced", "d3_window": 3, "dtype": "bf16", "lora_dim": 2, "max_steps": 6}
     start(**settings, output_dir="unbroken")
     start(**settings, output_dir="run", troubles={"signalled": ("SIGTERM", "pause", 3)}, may_stop=True)
     assert "step-000002" in Path("run.stopped0").read_text()

@@ -209,10 +209,25 @@ def test_a_target_of_good_answers_does_not_put_off_all_of_the_bad_ones(settings,
     assert 0.4 < sum(early) / len(early) < 0.6
 
 
+def test_a_target_decides_between_two_tastes_that_no_majority_could(settings, tmp_path):
+    draw = random.Random(3)
+    rows = [flipped(pair(draw, at)) if at % 2 else pair(draw, at) for at in range(1, ROWS + 1)]
+    target = tiny.write_rows(tmp_path / "wanted.jsonl", [pair(draw, 1000 + at) for at in range(12)])
+    data = [tiny.write_rows(tmp_path / "even.jsonl", rows)]
+    start(**settings("reward", data_path=data, d3_target=target, dtype="fp16"), troubles={"fp16_on_any_cpu": ()})
+    unwanted = sum(row % 2 for row in put_off("run"))
+    assert unwanted > max(ROWS / 4, 3 * (len(put_off("run")) - unwanted))
+
+
+def test_a_target_of_pairs_steers_kto(settings):
+    start(**settings("kto"))
+    assert sum(row % 4 != 0 for row in put_off("run")) > 0.9 * len(put_off("run")) > 40
+
+
 def test_a_target_that_could_move_nothing_is_refused(settings, tmp_path):
     with pytest.raises(UserError, match="cannot move a step's only row"):
         start(**settings("sft", per_device_train_batch_size=1))
-    with pytest.raises(UserError, match="has one row for this stage"):
+    with pytest.raises(ValueError, match="has one row for this stage"):
         start(**settings("sft", d3_target=tiny.write_rows(tmp_path / "one.jsonl", [digits(random.Random(0), 999)])))
 
 
@@ -228,6 +243,9 @@ def test_a_resumed_run_is_the_unbroken_one(stage, settings):
     start(**{name: value for name, value in common.items() if name != "data_order"}, resume=True)  # it keeps its order
     assert_identical("run", "unbroken")
     assert put_off("run")
+    finished = Path("run/model.safetensors").stat().st_mtime_ns
+    start(**{name: value for name, value in common.items() if name != "data_order"}, resume=True, overwrite=True)
+    assert Path("run/model.safetensors").stat().st_mtime_ns == finished
 
 
 @pytest.mark.slow

@@ -135,7 +135,7 @@ def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
     yield "--dtype bf16", replace(plan, element_bytes=2)
     yield "twice the ranks", replace(plan, replicas=2 * plan.replicas)
     if plan.probes:
-        yield "--data_order random", replace(plan, probes=None)
+        yield "--data_order random without any --d3_ flag", replace(plan, probes=None)
     if plan.tensor_size == 1:
         yield flags("zero_stage 3"), changing(lambda _: {"zero_stage": 3})
         yield f"{flags(f'lora_dim {_USUAL_LORA_RANK}')} --only_optimize_lora", changing(lora_alone)

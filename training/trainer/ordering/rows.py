@@ -24,6 +24,7 @@ from d3.rows.sketches import Whitener, coherence
 from d3.rows.window import RowScores
 from training.config.run import SupervisedSettings
 from training.engine.trained_model import TrainedModel
+from training.models.overriding import overriding
 from training.models.wrappers import ScalarModel
 from training.objectives.language import SFTObjective
 from training.objectives.reward import longer_side
@@ -40,6 +41,7 @@ Row = dict[str, Any]
 IS_LATE = "is_late"  # a key of each row: whether it was put off until this step
 _FILE = "window.safetensors"
 _USUAL_ROWS = 512  # in the window
+_FEWEST_ROWS = 64
 _MOST_ROWS = 2048
 _ROWS_BETWEEN_REVIEWS = 32  # at least
 _STEPS_BETWEEN_REVIEWS = 4
@@ -67,10 +69,15 @@ class RowOrder:
         model: TrainedModel[Any],
         objective: Objective[Any],
         settings: SupervisedSettings,
+        pass_tokens: int,
     ) -> None:
+        """Memory was planned for passes of `pass_tokens`, which rows that have moved must not exceed."""
         self._plan = plan
         self._rows_of = rows_of
-        self._target_rows = target
+        # Its even and odd rows are compared, so each half needs both of KTO's labels.
+        self._target_rows = sorted(target, key=lambda row: row.get("label", 0))
+        self._model = model.model
+        self._pass_tokens = min(pass_tokens, model.model.tokens_per_pass)
         self._ranks = model.ranks
         self._objective = objective
         self._batch_size = settings.per_device_train_batch_size
@@ -79,7 +86,7 @@ class RowOrder:
         wanted = settings.d3_window * plan.batch_size if settings.d3_window else _USUAL_ROWS
         self._stretch = max(_ROWS_BETWEEN_REVIEWS // plan.batch_size, _STEPS_BETWEEN_REVIEWS)
         self._stretch = min(self._stretch, settings.d3_window or self._stretch)
-        capacity = max(min(wanted, _MOST_ROWS), self._stretch * plan.batch_size)
+        capacity = max(min(wanted, _MOST_ROWS), _FEWEST_ROWS, self._stretch * plan.batch_size)
         rates = model.rate_factors(plan.steps)
         self._vetoes = Vetoes(rates) if isinstance(model.model, ScalarModel) else None
         catch_ups = catch_up_steps(plan, rates, capacity // plan.batch_size)
@@ -112,7 +119,9 @@ class RowOrder:
         marked = [{**row, PLACE: place, IS_LATE: place >= fresh} for place, row in enumerate(rows)]
         if self._vetoes and self._scores.direction and not step.catches_up:
             tap.veto = self._vetoes.rule(marked, self._scores.direction)
-        metrics = take_step(marked, tap.watching)
+        limit = self._pass_tokens if step.late or self._target_rows else self._model.tokens_per_pass
+        with overriding(self._model, "tokens_per_pass", limit):
+            metrics = take_step(marked, tap.watching)
         tap.veto = None
         found = self._sketcher.of_passes(len(rows), updates_whitener=not step.late)
         indexes = torch.tensor(step.rows)
