@@ -1,7 +1,6 @@
 """Run by the launcher: many runs in one launch, because each launch costs seconds."""
 
 import json
-import os
 import sys
 import time
 from datetime import timedelta
@@ -14,7 +13,9 @@ from data_utils.sources.local import FileSource
 from training import TrainConfig, run_pipeline
 from training.cli import main
 from training.cli.process import set_up_process
+from training.engine import runtime
 from training.engine.runtime import load_deepspeed
+from training.launcher import place
 from training.models import heads
 
 job = json.loads(Path(sys.argv[-1]).read_text())
@@ -26,7 +27,9 @@ if "logits_per_chunk" in job:
     heads.LOGITS_PER_CHUNK = job["logits_per_chunk"]
 if "collective_timeout" in job:
     load_deepspeed().constants.default_pg_timeout = timedelta(seconds=job["collective_timeout"])
-if os.environ["RANK"] == "1" and "trouble" in job:
+if "patience" in job:
+    runtime._PATIENCE_OF_TIMEOUT = job["patience"] / load_deepspeed().constants.default_pg_timeout.total_seconds()
+if place().rank == 1 and "trouble" in job:
     if job["trouble"] == "slow":
         delays = iter([job["seconds"]])
         FileSource.fingerprint = lambda source: time.sleep(next(delays, 0)) or fingerprint(source)

@@ -18,6 +18,7 @@ from training.checkpoint import shared_folder, store
 from training.checkpoint.checkpointer import Checkpointer
 from training.engine import placement
 from training.engine.ema import MovingAverage
+from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
 from training.engine.trained_model import TrainedModel
 from training.errors import Interrupted, UserError
@@ -73,6 +74,38 @@ def _before(moment, count, action):
 
 def signalled(_, name, moment, count):
     return _before(moment, count, lambda: os.kill(os.getpid(), getattr(signal, name)))
+
+
+def hanging(_, moment, count):
+    return _before(moment, count, lambda: time.sleep(600))
+
+
+@contextmanager
+def recording_norms(folder):
+    """Writes the norm that each step's gradient is clipped by, and the bytes of weights and optimizer state held."""
+    seen = {"norms": []}
+    step, total = TrainedModel.step, Ranks.total_over_parts
+
+    def summing(ranks, own):
+        seen["norms"].append((squared := total(ranks, own)) ** 0.5)
+        return squared
+
+    def stepping(model, *arguments):
+        applied = step(model, *arguments)
+        if model.config.stage:
+            seen["norms"].append(float(model.engine.optimizer._global_grad_norm))
+        seen["held"] = held_bytes(model)
+        return applied
+
+    with mock.patch.object(Ranks, "total_over_parts", summing), mock.patch.object(TrainedModel, "step", stepping):
+        yield
+    Path(f"{folder}.norms{os.environ.get('RANK', 0)}").write_text(json.dumps(seen))
+
+
+def held_bytes(trained):
+    moments = [value for state in trained.engine.basic_optimizer.state.values() for value in state.values()]
+    storages = (each.untyped_storage() for each in (*trained.model.parameters(), *moments))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def crash(_, moment, count):

@@ -30,7 +30,7 @@ _FREE = (
     "data_output_path", "ds_config_dir", "deepspeed_config", "eval_interval", "per_device_eval_batch_size",
     "print_loss", "print_answers", "print_answers_interval", "enable_tensorboard", "tensorboard_path",
     "enable_wandb", "enable_mlflow", "reward_timeout", "tool_timeout",
-    "gradient_checkpointing", "actor_gradient_checkpointing", "critic_gradient_checkpointing",
+    "sequence_parallel_size", "gradient_checkpointing", "actor_gradient_checkpointing", "critic_gradient_checkpointing",
     "offload_reference_model", "offload_reward_model", "unpin_actor_parameters", "release_inference_cache",
     "vllm_server", "vllm_server_timeout", "async_rollouts",  # other answers, but a run must outlive its server
 )  # fmt: skip

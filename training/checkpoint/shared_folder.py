@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from training.engine.environment import local_ranks
 from training.engine.ranks import Ranks
 from training.errors import UserError
 from training.folders.layout import PROBE
+from training.launcher import place
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 90  # NFS may answer from its cache for a minute
 
 
 def check_shared(folder: Path, ranks: Ranks) -> None:
     """Refuses a `folder` of rank 0's that another node does not see."""
-    if ranks.size == local_ranks():
+    if ranks.size == place().local_size:
         return
 
     def mark() -> str:
@@ -40,7 +40,7 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
 @contextmanager
 def sharing_probe(folder: Path, ranks: Ranks) -> Iterator[Callable[[], bool]]:
     """Gives a collective that says whether `folder` is shared. Its marker is laid long before, so it never waits."""
-    if ranks.size == local_ranks():
+    if ranks.size == place().local_size:
         yield lambda: True
         return
 

@@ -16,6 +16,7 @@ from training.cli.parser import parse
 from training.cli.process import ending_quietly_on_a_closed_pipe, set_up_process
 from training.cli.settings import nearest
 from training.errors import Interrupted, RankLostError, UserError
+from training.launcher import place
 
 _SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
 
@@ -25,14 +26,14 @@ def main(arguments: Sequence[str] | None = None, script: Path | None = None) -> 
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments, script)
     except Interrupted as interruption:
-        if os.environ.get("RANK", "0") == "0":
+        if place().rank == 0:
             say(interruption, sys.stderr)
         return interruption.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except (UserError, DataError, RankLostError) as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        if place().local_rank:
             # Usually every rank meets the same fault. Rank 0 reports it, and the launcher then ends the others.
             time.sleep(_SECONDS_FOR_RANK_ZERO_TO_REPORT)
         say(f"error: {error}", sys.stderr)

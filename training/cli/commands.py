@@ -43,6 +43,7 @@ from training.evaluation.defaults import eval_settings, named_model
 from training.evaluation.output_file import check_output
 from training.folders.layout import STAGES
 from training.folders.saved_runs import saved_run
+from training.launcher import place
 
 logger = logging.getLogger(__name__)
 
@@ -234,7 +235,7 @@ COMMANDS = {
 @contextmanager
 def _evaluating(call: Call) -> Iterator[None]:
     """What eval, score, chat and export share."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if place().size > 1:
         raise UserError(f"d3rlhf {call.name} runs in one process. Start it without the launcher.")
     refuse_urls(call.given)
     _spare_config_files(call)

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import re
 import sys
 import textwrap
@@ -14,6 +13,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from data_utils.errors import harmless, masked, on_one_line, safe_line
+from training.launcher import place
 
 _COLOURED = re.compile(r"(\x1b\[1;32m)([^\x1b]*)(\x1b\[0m)")  # as `prepare` marks the tokens in the loss
 
@@ -54,6 +54,6 @@ def say(message: object, stream: TextIO | None = None) -> None:
 def print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
     """For `sys.excepthook`: a traceback may quote a password too. Among several ranks, each line names its own."""
     text = harmless(masked("".join(traceback.format_exception(kind, error, frames))))
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        text = textwrap.indent(text, f"[rank{os.environ.get('RANK', '0')}]: ")
+    if place().size > 1:
+        text = textwrap.indent(text, f"[rank{place().rank}]: ")
     print(text, end="", file=sys.stderr)

@@ -12,7 +12,7 @@ from typing import TextIO
 
 from data_utils.common.allocator import MMAP_MAX, MMAP_THRESHOLD, TRIM_THRESHOLD, tune_allocator
 from training.cli.console import LogHandler, print_traceback
-from training.engine.environment import local_ranks
+from training.launcher import place
 
 # The libraries read these when they are imported, which is after this set-up.
 _QUIET_ENVIRONMENT = {
@@ -36,7 +36,7 @@ def set_up_process(log_stream: TextIO, verbose: bool, colour: bool = False) -> N
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.propagate = False
-        logger.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        logger.setLevel(level if place().rank == 0 else logging.ERROR)
     if not verbose:
         warnings.simplefilter("ignore")
         logging.getLogger("DeepSpeed").addFilter(_is_an_error)  # not a level: its import sets one
@@ -72,16 +72,21 @@ def set_up_training(zero_stage: int) -> None:
 
     if torch.accelerator.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
         return
-    if local_ranks() > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
+    if place().local_size > 1 and "OMP_NUM_THREADS" not in os.environ and not _has_own_cores():
+        torch.set_num_threads(max(1, torch.get_num_threads() // place().local_size))
     # oneDNN keeps half a megabyte for each of the last 1,024 shapes, and few of ours return after their pass.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
     # glibc hands large tensors back to the kernel, so each step would fault all their pages in again. The buffers of
     # gradient reduction and ZeRO-3's gathered weights must go back, or their holes would double the heap.
     mapped = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**20 if zero_stage == 3 else 2**25}
-    communicates = zero_stage > 0 or os.environ.get("WORLD_SIZE", "1") != "1"
+    communicates = zero_stage > 0 or place().size > 1
     tune_allocator((mapped if communicates else {MMAP_MAX: 0}) | {TRIM_THRESHOLD: -1})
+
+
+def _has_own_cores() -> bool:
+    """`srun` and `mpirun` bind each rank to a part of theirs."""
+    return sys.platform == "linux" and os.sched_getaffinity(0) < os.sched_getaffinity(os.getppid())
 
 
 @contextmanager

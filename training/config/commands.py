@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 from training.algorithms.tables import PREFERENCE_LOSSES
 from training.config.data import DataSettings, LabelSettings, PromptSettings, SequenceSettings, is_example
 from training.config.fields import Default, Settings, Values, no_effect, setting
+from training.config.layouts import check_layout
 from training.config.ppo import PPOSettings
 from training.config.rewards import RewardModelSettings
 from training.config.roles import ModelSettings, Role, check_roles
@@ -21,6 +22,7 @@ class _OneModel(SupervisedSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_roles(self, [Role.of(self)])
+        check_layout(self, [Role.of(self)])
 
 
 @dataclass(kw_only=True)
@@ -138,7 +140,9 @@ class PPOConfig(RewardModelSettings, PPOSettings, RunSettings):
                 raise no_effect(name, "--reward_model_name_or_path")
         if self.target_kl is not None and self.kl_coef == 0:
             raise UserError("--target_kl adapts --kl_coef by factors, so --kl_coef must be above 0.")
-        check_roles(self, [Role.of(self, prefix) for prefix in ("actor_", "critic_")[: 1 + self.has_critic]])
+        roles = [Role.of(self, prefix) for prefix in ("actor_", "critic_")[: 1 + self.has_critic]]
+        check_roles(self, roles)
+        check_layout(self, roles)
         if not self.has_critic and self.critic_zero_stage == 3 and self.tensor_parallel_size > 1:
             raise UserError("--tensor_parallel_size and ZeRO-3 both split the reward model. Lower --critic_zero_stage.")
         if self.unpin_actor_parameters and self.actor_zero_stage != 3:
@@ -239,6 +243,7 @@ def stage_configs(config: TrainConfig) -> StageConfigs:
     reward = values_for(RewardConfig, "reward")
     reward["model_name_or_path"] = folders["sft"]
     ppo = values_for(PPOConfig, "ppo")
+    del ppo["sequence_parallel_size"]  # its episodes are shared out over all ranks
     ppo |= {"actor_model_name_or_path": folders["sft"], "critic_model_name_or_path": folders["reward"]}
     for name in ("per_device_generation_batch_size", "per_device_training_batch_size"):
         ppo.setdefault(name, config.per_device_train_batch_size)

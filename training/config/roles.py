@@ -42,6 +42,8 @@ class EngineSettings(Settings):
     deepspeed_config: str | None = setting(None, "a DeepSpeed JSON file of your own, in place of zeroN.json")
     offload: bool = setting(False, "keep the optimizer's state, and under ZeRO-3 the weights too, in host memory")
     tensor_parallel_size: int = setting(1, "ranks that split each layer between them", at_least=1)
+    pipeline_parallel_size: int = setting(1, "ranks that each hold a stretch of the blocks", at_least=1)
+    sequence_parallel_size: int = setting(1, "ranks that split the tokens of each pass between them", at_least=1)
     only_optimize_lora: bool = setting(False, "train as PEFT does: LoRA and a score head alone. Saves adapter/ too")
     lora_alpha: float | None = setting(None, "LoRA's update is scaled by this over its rank (default: 16)", above=0)
     save_adapter_only: bool = setting(False, "with --only_optimize_lora, save the adapter and no merged model")
@@ -155,10 +157,3 @@ def check_roles(settings: EngineSettings, roles: Sequence[Role]) -> None:
         raise UserError("--save_adapter_only would lose the other weights that train. Add --only_optimize_lora.")
     if settings.offload and not any(role.zero_stage for role in roles):
         raise no_effect("offload", f"{flags('zero_stage')} 1, 2 or 3")
-    if settings.tensor_parallel_size > 1:
-        if any(role.lora for role in roles):
-            raise UserError(
-                f"--tensor_parallel_size does not split LoRA layers. Use {flags('zero_stage')} 3 with LoRA."
-            )
-        if any(role.zero_stage == 3 for role in roles):
-            raise UserError(f"--tensor_parallel_size and ZeRO-3 both split the weights. Lower {flags('zero_stage')}.")

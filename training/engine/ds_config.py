@@ -38,10 +38,12 @@ _SET_BY_FLAGS = {
     "fp16": "--dtype",
     "torch_autocast": "--dtype",
     "tensor_parallel": "--tensor_parallel_size",
+    "pipeline": "--pipeline_parallel_size",
+    "sequence_parallel_size": "--sequence_parallel_size",
     "hybrid_engine": "--enable_hybrid_engine and hybrid_engine.json",
 }
 _NOT_OFFERED = (
-    "pipeline", "sequence_parallel_size", "compile.deepcompile", "zero_optimization.cpu_offload",
+    "compile.deepcompile", "zero_optimization.cpu_offload",
     "zero_optimization.zero_quantized_nontrainable_weights",
     # With these a checkpoint cannot be read back, or is cut wrongly for other ranks.
     "zero_optimization.round_robin_gradients", "zero_optimization.elastic_checkpoint", "checkpoint.writer",
@@ -127,7 +129,7 @@ class EngineConfig:
 def engine_config(settings: RunSettings, role: Role) -> EngineConfig:
     path, given = _own_file(settings) if settings.deepspeed_config else _stage_file(settings, role.zero_stage)
     for key in _NOT_OFFERED:
-        if lookup(given, key) and (key, lookup(given, key)) != ("sequence_parallel_size", 1):
+        if lookup(given, key):
             raise UserError(f'{path} sets "{key}", which d3-rlhf does not offer. Remove it from the file.')
     values = {key: value for key, value in given.items() if key not in _SET_BY_FLAGS}
     if role.zero_stage < 2 and (summed_in := lookup(given, "data_types.grad_accum_dtype")):
@@ -138,7 +140,7 @@ def engine_config(settings: RunSettings, role: Role) -> EngineConfig:
     values["zero_optimization"] = _zero_section(path, given.get("zero_optimization", {}), role, settings.offload)
     values |= {
         "train_micro_batch_size_per_gpu": 1,  # required, but used only for DeepSpeed's own sample counts
-        "managed_gradient_accumulation": False,
+        "managed_gradient_accumulation": settings.pipeline_parallel_size > 1,  # that engine insists; we mark its steps
         "gradient_clipping": settings.max_grad_norm,
         "zero_force_ds_cpu_optimizer": False,  # PyTorch's fused AdamW runs on the host too, and compiles nothing
     }
@@ -174,6 +176,10 @@ def _own_file(settings: RunSettings) -> tuple[Path, dict[str, Any]]:
     agreed |= {"fp16", "bf16", "bfloat16", "hybrid_engine"}
     if values.get("tensor_parallel", {}).keys() <= {"autotp_size"}:
         agreed.add("tensor_parallel")
+    if values.get("sequence_parallel_size") == settings.sequence_parallel_size:
+        agreed.add("sequence_parallel_size")
+    if not values.get("pipeline"):
+        agreed.add("pipeline")
     if not lookup(values, "optimizer.params") and str(lookup(values, "optimizer.type")).lower() in ("adam", "adamw"):
         agreed.add("optimizer")
     if not lookup(values, "scheduler.params"):

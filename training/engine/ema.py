@@ -54,7 +54,7 @@ class MovingAverage:
             average.copy_(self._cut(whole[: math.prod(whole_shape(parameter))]))
 
     def _file(self, folder: Path, replica: int) -> Path:
-        return folder / f"replica-{replica}-part-{self._ranks.rank % self._ranks.tensor_size}.safetensors"
+        return folder / f"replica-{replica}-part-{self._ranks.part}.safetensors"
 
     def _own_slice(self, parameter: Any) -> Tensor:
         """Of the master weights. An average of dithered ones would be biased when it is dithered in turn."""

@@ -13,6 +13,7 @@ import torch
 from training.errors import UserError
 from training.models.blocks import is_multimodal, tower_parameters
 from training.models.lora.layers import is_lora
+from training.models.wrappers import WrappedModel
 
 
 def stored_name(name: str, stored: Container[str]) -> str:
@@ -28,7 +29,7 @@ class Migration:
         self._model = model
         self._renamed: dict[str, str] = {}
         self._towers: set[str] = set()
-        if not is_multimodal(model.config):
+        if not (isinstance(model, WrappedModel) and is_multimodal(model.config)):  # that release had no pipelines
             return
         state = torch.load(min(folder.glob("*model_states.pt")), map_location="cpu", mmap=True)
         stored = state["module"]

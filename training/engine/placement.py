@@ -1,4 +1,4 @@
-"""Loads a model to where its weights will live: whole on the device, sharded by ZeRO-3, or in host memory."""
+"""Loads a model to where its weights will live: whole on the device, sharded, in stages, or in host memory."""
 
 import logging
 import math
@@ -15,6 +15,8 @@ from training.engine.ds_config import EngineConfig, tensor_parallel_section
 from training.engine.precision import DTYPE_NAMES
 from training.engine.ranks import Ranks
 from training.engine.runtime import initialize, without_prints
+from training.engine.sequence_parallel import split_sequences
+from training.engine.staged_weights import staged
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
 from training.models.blocks import recompute_in_backward
@@ -58,6 +60,8 @@ class Placement:
         if not self.ranks.is_main:
             forget_stored_weights(model.transformer)
         weights = self._checked(model, name, config.stage < 3, unpinned)
+        if self.ranks.sequence_size > 1:
+            split_sequences(weights, name, self.ranks)
         self._limit_passes(weights, config.communicates_each_pass)
         if role.gradient_checkpointing:
             for each in (weights.model, weights.unsharded):
@@ -71,7 +75,7 @@ class Placement:
         self._as_in_an_engine(model, like)
         forget_stored_weights(model.transformer)
         weights = self._checked(model, name, like.stage < 3 and not offload, unpinned=False, quiet=True)
-        self._limit_passes(weights, weights.by_block)
+        self._limit_passes(weights, weights.by_block and self.ranks.pipeline_size == 1)
         if self.ranks.tensor_size > 1 and not offload:
             split = {"tensor_parallel": tensor_parallel_section(self.ranks.tensor_size)}
             initialize(model, self._base_config() | split).destroy()  # the split layers stay
@@ -90,19 +94,24 @@ class Placement:
             add_token_rows(model, tokens)
 
     def _placed(self, model: Model, in_place: bool, unpinned: bool) -> Weights[Model]:
-        whole_here = in_place and self.ranks.tensor_size == 1
+        is_staged = self.ranks.pipeline_size > 1
+        whole_here = in_place and self.ranks.tensor_size == 1 and not is_staged
         for module in model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(self.ranks.device))
         if whole_here:
             model.to(self.ranks.device)
-        return Weights(model, self.ranks, in_place, not whole_here and (unpinned or not self.gathers_whole))
+        return Weights(
+            model, self.ranks, in_place, not whole_here and (unpinned or is_staged or not self.gathers_whole)
+        )
 
     def _checked(self, model: Model, name: str, in_place: bool, unpinned: bool, quiet: bool = False) -> Weights[Model]:
         weights = self._placed(model, in_place, unpinned)
         with torch.no_grad(), weights.gathered() as unsharded:
             choose_path(unsharded, self.longest, name, quiet)
         adopt_path(model, unsharded)
+        if self.ranks.pipeline_size > 1:
+            return staged(weights, name, self.ranks, self.dtype)
         sharded = any(map(is_sharded, model.parameters()))
         logger.debug("%s is loaded %s.", name, "sharded" if sharded else "whole")
         return weights
@@ -119,12 +128,12 @@ class Placement:
     @contextmanager
     def _sharding(self, config: EngineConfig, on_host: bool) -> Iterator[None]:
         """While this holds, Transformers builds each layer sharded and fills it from rank 0."""
-        if config.stage < 3:
+        if config.stage < 3 and self.ranks.pipeline_size == 1:
             yield
             return
         from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-        zero = dict(config.values["zero_optimization"])
+        zero = dict(config.values["zero_optimization"]) if config.stage == 3 else {"stage": 3}
         if on_host:
             zero.setdefault("offload_param", {"device": "cpu"})
         announced = HfDeepSpeedConfig(self._base_config() | {"zero_optimization": zero})

@@ -27,42 +27,65 @@ def wait_at(store: distributed.Store, size: int) -> None:
 
 @dataclass(frozen=True)
 class Ranks:
-    """Neighbouring ranks, `tensor_size` at a time, form a replica: one copy of a model, which takes the same rows."""
+    """Neighbouring ranks, `parts` at a time, form a replica, which takes the same rows. Only one size may exceed 1."""
 
     rank: int
     size: int
     device: torch.device
     store: distributed.Store
     tensor_size: int = 1
+    pipeline_size: int = 1
+    sequence_size: int = 1
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     @property
+    def parts(self) -> int:
+        return self.tensor_size * self.pipeline_size * self.sequence_size
+
+    @property
+    def part(self) -> int:
+        return self.rank % self.parts
+
+    @property
     def replica(self) -> int:
-        return self.rank // self.tensor_size
+        return self.rank // self.parts
 
     @property
     def replicas(self) -> int:
-        return self.size // self.tensor_size
+        return self.size // self.parts
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The ranks that have the same weights: DeepSpeed averages their gradients, and ZeRO shards over them."""
+        return self.replicas * self.sequence_size
+
+    @property
+    def has_results(self) -> bool:
+        """Whether this rank's figures stand for its replica. In a pipeline only the last stage has any."""
+        return self.part == self.pipeline_size - 1
 
     def sum(self, values: dict[str, Tensor]) -> dict[str, float]:
         """Each scalar, summed over the replicas. All ranks must give the same names in the same order."""
         totals = self.total(torch.stack([value.double() for value in values.values()]))
         return dict(zip(values, totals.tolist(), strict=True))
 
-    def total(self, own: Tensor) -> Tensor:
-        """The sum of the replicas' tensors, on the device."""
+    def total(self, own: Tensor, is_of_blocks: bool = False) -> Tensor:
+        """The sum of the replicas' tensors, on the device.
+
+        With `is_of_blocks`, each rank has counted what went through its own blocks, of its own tokens.
+        """
         total = own.to(self.device, copy=True)
-        if self.rank % self.tensor_size:
+        if not (self.has_results or (is_of_blocks and self.tensor_size == 1)):
             total.zero_()
         distributed.all_reduce(total)
         return total
 
     def total_over_parts(self, own: Tensor) -> float:
-        """The sum of a replica's scalars, which are the same in every replica. All ranks get the very same number."""
-        total = own.double() / self.replicas
+        """The sum of scalars over the parts of a model's weights. All ranks get the very same number."""
+        total = own.double() / self.data_parallel_size
         if self.size > 1:
             distributed.all_reduce(total)
         return float(total)
@@ -79,10 +102,13 @@ class Ranks:
 
     def gather_over_replicas(self, vector: Tensor) -> list[Tensor]:
         """The vectors of the ranks that hold the same part of a model as this one."""
-        return self._gather_vectors(vector)[self.rank % self.tensor_size :: self.tensor_size]
+        return self._gather_vectors(vector)[self.part :: self.parts]
 
     def merge(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The union of every rank's named CPU tensors, of any shapes. They travel as safetensors, not as pickles."""
+        """The union of every rank's named CPU tensors, of any shapes. They travel as safetensors, not as pickles.
+
+        Of those with the same name the last rank's holds, which in a pipeline is the one with results.
+        """
         if self.size == 1:
             return tensors
         merged: dict[str, Tensor] = {}

@@ -12,6 +12,7 @@ import torch.distributed as distributed
 from training.engine.environment import is_on_loopback, rank_environment
 from training.engine.watchdog import TIME_TO_START, Watchdog
 from training.errors import UserError, first_line
+from training.launcher import LOOPBACK, master_address, master_port, place
 
 
 class Meeting(NamedTuple):
@@ -22,23 +23,23 @@ class Meeting(NamedTuple):
 
 
 @functools.cache
+@rank_environment()
 def meet() -> Meeting:
     """Find the other ranks. A run on one machine listens on loopback only."""
-    rank = int(os.environ.get("RANK", "0"))
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    host = os.environ.get("MASTER_ADDR", "")
-    on_loopback = is_on_loopback()
+    rank, size, *_ = place()
     if size == 1:
         return Meeting(0, 1, distributed.HashStore(), None)
+    host = master_address()
+    on_loopback = is_on_loopback()
     try:
         # torchrun's store outlives a restart of the ranks.
         prefix = f"d3rlhf/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         store = distributed.PrefixStore(prefix, _open_store(rank, size, on_loopback))
-        watchdog = Watchdog(store, rank, size, "127.0.0.1" if on_loopback else host, on_loopback)
+        watchdog = Watchdog(store, rank, size, LOOPBACK if on_loopback else host, on_loopback)
     except (distributed.DistError, OSError) as error:
         raise UserError(
             f"The {size} ranks could not meet at {host} ({first_line(error)}). "
-            "Check that every node has started, and that it can reach --master_addr on any port."
+            "Check that every node has started, and that it can reach that machine on any port."
         ) from None
     return Meeting(rank, size, store, watchdog)
 
@@ -56,9 +57,10 @@ def _open_store(rank: int, size: int, on_loopback: bool) -> distributed.Store:
         return distributed.distributed_c10d._get_default_store()
     if not on_loopback or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
         return next(distributed.rendezvous("env://", rank, size, timeout=TIME_TO_START))[0]
-    port = int(os.environ["MASTER_PORT"])
+    port = master_port()
     try:
-        listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+        listener = socket.create_server((LOOPBACK, port)).detach() if rank == 0 else None
     except OSError as error:
-        raise UserError(f"Port {port}: {error.strerror}. Give the launcher another --master_port.") from None
-    return distributed.TCPStore("127.0.0.1", port, size, rank == 0, TIME_TO_START, master_listen_fd=listener)
+        advice = "Give the launcher another --master_port, or under srun and mpirun set MASTER_PORT."
+        raise UserError(f"Port {port}: {error.strerror}. {advice}") from None
+    return distributed.TCPStore(LOOPBACK, port, size, rank == 0, TIME_TO_START, master_listen_fd=listener)

@@ -20,16 +20,20 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
+from training.config.layouts import SIZES
+from training.config.roles import EngineSettings
 from training.engine.environment import rank_environment
 from training.engine.ranks import Ranks, wait_at
 from training.engine.rendezvous import meet
 from training.errors import UserError, first_line
+from training.launcher import place
 from training.models.overriding import overriding
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_COMPILE_NOTICE = 5
 _SECONDS_FOR_GLOO_TO_LET_GO = 0.1
+_PATIENCE_OF_TIMEOUT = 5 / 6  # the watchdog must come before a collective's own timeout, which names no rank
 _COMPILE_NOTICE = (
     "  DeepSpeed is compiling an op, which takes about a minute the first time. "
     "(If it never ends, a killed build left its lock: delete $TORCH_EXTENSIONS_DIR or ~/.cache/torch_extensions.)"
@@ -57,12 +61,17 @@ def without_prints() -> Iterator[None]:
         yield
 
 
-def with_zero_optimizer(stage: int) -> contextlib.AbstractContextManager[None]:
-    """For ZeRO-1 with fp32 sums of bf16 gradients DeepSpeed would take another, whose checkpoints differ."""
+def without_bf16_optimizer() -> contextlib.AbstractContextManager[None]:
+    """In bf16 DeepSpeed would take that for ZeRO-1 with fp32 sums, and for a pipeline. Its checkpoints differ."""
     library = load_deepspeed().runtime.engine
-    if stage != 1:
-        return contextlib.nullcontext()
-    return overriding(library.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: library.ZERO_OPTIMIZATION)
+    choose = library.DeepSpeedEngine._do_optimizer_sanity_check
+
+    def usual(engine: Any, optimizer: torch.optim.Optimizer) -> Any:
+        if engine.zero_optimization():
+            return library.ZERO_OPTIMIZATION
+        return library.DDP_BFLOAT16 if engine.bfloat16_enabled() else choose(engine, optimizer)
+
+    return overriding(library.DeepSpeedEngine, "_do_optimizer_sanity_check", usual)
 
 
 def rollout_library() -> Any:
@@ -82,19 +91,37 @@ def seeded(seed: Sequence[int], ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def start_ranks(tensor_size: int = 1) -> Ranks:
+def start_ranks(settings: EngineSettings | None = None) -> Ranks:
     """Join the launcher's other ranks, or stand alone as one. Later calls return the same group."""
-    if (size := meet().size) % tensor_size:
-        raise UserError(
-            f"--tensor_parallel_size {tensor_size} must divide the number of ranks, which is {size}. "
-            "The launcher's --num_accelerators sets that."
-        )
-    groups = load_deepspeed().utils.groups
+    tensor_size, pipeline_size, sequence_size = sizes = [getattr(settings, name, 1) for name in SIZES]
+    for name, parts in zip(SIZES, sizes, strict=True):
+        if (size := meet().size) % parts:
+            raise UserError(
+                f"--{name} {parts} must divide the number of ranks, which is {size}. "
+                "The launcher's --num_accelerators sets that."
+            )
+    deepspeed = load_deepspeed()
+    groups = deepspeed.utils.groups
     if groups._TENSOR_MODEL_PARALLEL_GROUP and (kept := groups.get_tensor_model_parallel_world_size()) != tensor_size:
         raise UserError(
             f"This process is bound to --tensor_parallel_size {kept}. Start a new process for size {tensor_size}."
         )
-    return replace(_start_group(), tensor_size=tensor_size)
+    if pipeline_size == 1 and isinstance(groups.mpu, deepspeed.runtime.pipe.topology.PipelineParallelGrid):
+        groups.mpu = None  # an earlier stage's engine has left it, and all later ones would take it
+    return replace(_start_group(), tensor_size=tensor_size, pipeline_size=pipeline_size, sequence_size=sequence_size)
+
+
+def replica_group(ranks: Ranks, parts: Sequence[int] = ()) -> Any:
+    """The process group of this rank's replica, or of some of its `parts`. All ranks first ask for it together."""
+    firsts = range(0, ranks.size, ranks.parts)
+    return _own_group(tuple(tuple(first + part for part in parts or range(ranks.parts)) for first in firsts))
+
+
+@functools.cache
+@rank_environment()
+def _own_group(members: tuple[tuple[int, ...], ...]) -> Any:
+    timeout = load_deepspeed().constants.default_pg_timeout
+    return distributed.new_subgroups_by_enumeration(list(map(list, members)), timeout)[0]
 
 
 @functools.cache
@@ -108,7 +135,10 @@ def _start_group() -> Ranks:
         _check_compiler(deepspeed)
     else:
         accelerator.set_device(local_rank)
-    rank, size, store, _ = meet()
+    rank, size, store, watchdog = meet()
+    timeout = deepspeed.constants.default_pg_timeout
+    if watchdog:
+        watchdog.patience = _PATIENCE_OF_TIMEOUT * timeout.total_seconds()
     wait_at(store, size)
     hook = sys.excepthook  # PyTorch would wrap it for good
     if not distributed.is_initialized():
@@ -117,13 +147,15 @@ def _start_group() -> Ranks:
             store=store,
             rank=rank,
             world_size=size,
-            timeout=deepspeed.constants.default_pg_timeout,
+            timeout=timeout,
         )
     sys.excepthook = hook
     _start_backend(deepspeed)
     ranks = Ranks(rank, size, torch.device("cpu" if on_cpu else accelerator.device_name(local_rank)), store)
     if on_cpu:
         _forget_shared_memory_file(ranks)
+        if place().local_size != size:  # it would use the shared memory that it has not set up, and crash
+            deepspeed.comm.comm.cdb.shm_vector_kernel_level = 0
         # Gloo's threads need the GIL to drop the last collective's tensors. If they get it only once Python is
         # shutting down, they abort the process. Destroying the group does not end them while DeepSpeed refers to it.
         atexit.register(time.sleep, _SECONDS_FOR_GLOO_TO_LET_GO)
@@ -160,6 +192,6 @@ def _check_compiler(deepspeed: Any) -> None:
 def _forget_shared_memory_file(ranks: Ranks) -> None:
     """DeepSpeed leaves 66 MB a rank in /dev/shm for good. Once all ranks have mapped it, it needs no name."""
     ranks.max(0)
-    place = (os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
+    address = (os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
     with contextlib.suppress(OSError):
-        Path("/dev/shm/deepspeed_allreduce_buffer_{}_{}_{}_{}".format(os.getuid(), *place, ranks.rank)).unlink()
+        Path("/dev/shm/deepspeed_allreduce_buffer_{}_{}_{}_{}".format(os.getuid(), *address, ranks.rank)).unlink()

@@ -1,9 +1,10 @@
 """A model under a DeepSpeed engine."""
 
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Generic
@@ -16,9 +17,11 @@ from training.engine import engine_files
 from training.engine.ds_config import EngineConfig
 from training.engine.kernels import without_kernels
 from training.engine.optimizer import ScheduledAdamW
+from training.engine.pipeline_parallel import Pass, Pipeline
 from training.engine.precision import DTYPE_NAMES
 from training.engine.ranks import Ranks
-from training.engine.runtime import initialize, load_deepspeed, seeded, with_zero_optimizer
+from training.engine.runtime import initialize, load_deepspeed, seeded, without_bf16_optimizer
+from training.engine.staged_weights import StagedWeights
 from training.engine.tensor_parallel import check_split
 from training.engine.weights import Model, Weights
 from training.engine.zero0 import Zero0
@@ -54,20 +57,24 @@ class TrainedModel(Generic[Model]):
         self.routers = Routers.of(self.model.transformer)
         self._seed = settings.seed
         self._dtype = DTYPE_NAMES[self.model.transformer.dtype]
+        self._pipeline = Pipeline(weights, name, ranks) if isinstance(weights, StagedWeights) else None
         self._adam = ScheduledAdamW(self.model, role, settings, total_steps)
         self._steps = self._passes = self._faults = 0  # steps count the skipped ones too
-        with without_kernels() if config.hybrid else nullcontext(), with_zero_optimizer(config.stage):
-            self.engine = initialize(self.model, config.in_precision(self._dtype), self._adam.optimizer)
+        module = self._pipeline.module if self._pipeline else self.model
+        with without_kernels() if config.hybrid else nullcontext(), without_bf16_optimizer():
+            self.engine = initialize(module, config.in_precision(self._dtype), self._adam.optimizer)
+        if self._pipeline:
+            self._pipeline.adopt(self.engine)
         self._adam.forget_trial_step()
         self.model.eval()
-        self._zero0 = None if config.stage else Zero0(self.engine, ranks)
+        self._zero0 = None if config.stage else Zero0(self.engine, ranks, self.model)
         if ranks.tensor_size > 1:
             self.engine.first_dataloader_check.remove()  # it sends pickles, and our rows follow from the seed
             check_split(weights, f"the {name}", ranks)
         logger.info("  %s: %s", name, ", ".join(self._description()))
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self.engine(*inputs, **options)
+        return (self.model if self._pipeline else self.engine)(*inputs, **options)
 
     @property
     def learning_rate(self) -> float:
@@ -82,8 +89,23 @@ class TrainedModel(Generic[Model]):
         """The steps that have moved the weights."""
         return self._adam.updates
 
+    def train_on(self, passes: Sequence[Pass]) -> None:
+        """Add each pass's gradient to the step's, which is the sum over all passes on all replicas."""
+
+        def in_pipeline(loss_of: Pass) -> Tensor:
+            with self.training_pass():
+                return self._scaled(loss_of())
+
+        if self._pipeline:
+            with self._with_dropout():  # checkpointed blocks run again after their pass has ended
+                self._pipeline.run([functools.partial(in_pipeline, loss_of) for loss_of in passes])
+            return
+        for loss_of in passes:
+            with self.training_pass():
+                self.backward(loss_of())
+
     @contextmanager
-    def training_pass(self, ahead: int = 0) -> Iterator[None]:
+    def training_pass(self, ahead: int | None = None) -> Iterator[None]:
         """Around a forward pass and its backward pass. Dropout's masks follow from the step, so they resume too.
 
         With `ahead`, it is a preview, with the masks of the pass that comes so many after the next.
@@ -91,21 +113,16 @@ class TrainedModel(Generic[Model]):
         if not self.role.dropout:
             yield
             return
-        number = self._passes + 1 + ahead
-        if not ahead:
+        number = self._passes + 1 + (ahead or 0)
+        if ahead is None:
             self._passes = number
-        with seeded([self._seed, len(self.role.prefix), self._steps, number, self.ranks.replica], self.ranks):
-            self.model.train()
-            try:
-                yield
-            finally:
-                self.model.eval()
+        own = self.ranks.rank // self.ranks.tensor_size  # split layers need the same masks
+        with seeded([self._seed, len(self.role.prefix), self._steps, number, own], self.ranks), self._with_dropout():
+            yield
 
     def backward(self, loss: Tensor) -> None:
-        """Add to the step's gradient, which is the sum over all calls on all replicas."""
-        # Under ZeRO-0 DeepSpeed divides fp16 gradients by the loss scale, but never multiplies the loss by it.
-        scale = self.engine.optimizer.loss_scale if self._dtype == "fp16" and self.config.stage == 0 else 1
-        self.engine.backward(loss * (self.ranks.replicas * scale))  # it takes the mean over the replicas
+        """Of one pass, outside a pipeline."""
+        self.engine.backward(self._scaled(loss))
 
     def step(self, loss: float, others_agree: Callable[[], bool] = lambda: True) -> bool:
         """Use the gradient up, and say whether the weights have moved.
@@ -132,7 +149,7 @@ class TrainedModel(Generic[Model]):
         try:
             # DeepSpeed reduces and checks the gradient inside its step, and reaches Adam only if all is well.
             with overriding(optimizer, "step", gated), self._refreshing_weights():
-                self.engine.step()
+                (self._pipeline or self.engine).step()
         except Exception as error:
             if "loss scale already at minimum" not in str(error):
                 raise
@@ -156,11 +173,16 @@ class TrainedModel(Generic[Model]):
         """Write weights and optimizer state. Returns the counters that `load_state` needs."""
         engine_files.save(self.engine, folder)
         counts = {"steps": self._steps, "updates": self._adam.updates, "faults": self._faults}
-        return counts | {"replicas": self.ranks.replicas}
+        return counts | {"replicas": self.ranks.data_parallel_size}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
         """Resume, also from a checkpoint of another number of ranks."""
-        reshards = self.config.stage > 0 and state["replicas"] != self.ranks.replicas
+        reshards = self.config.stage > 0 and state["replicas"] != self.ranks.data_parallel_size
+        if reshards and state["updates"] and self._pipeline:
+            raise UserError(
+                "ZeRO-1's state of a pipeline cannot be cut for another number of ranks. "
+                f"Resume on {state['replicas'] * self.ranks.parts}."
+            )
         if state["updates"] or not reshards:  # before the first update there is no state that could be cut
             with self._refreshing_weights():
                 engine_files.load(self.engine, folder, self.ranks, reshards)
@@ -170,6 +192,20 @@ class TrainedModel(Generic[Model]):
 
     def close(self) -> None:
         self.engine.destroy()
+
+    @contextmanager
+    def _with_dropout(self) -> Iterator[None]:
+        was_on = self.model.training
+        self.model.train(bool(self.role.dropout))
+        try:
+            yield
+        finally:
+            self.model.train(was_on)
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        # Under ZeRO-0 DeepSpeed divides fp16 gradients by the loss scale, but never multiplies the loss by it.
+        scale = self.engine.optimizer.loss_scale if self._dtype == "fp16" and self.config.stage == 0 else 1
+        return loss * (self.ranks.data_parallel_size * scale)  # it takes the mean over those ranks
 
     def _refreshing_weights(self) -> AbstractContextManager[Any]:
         """Around whatever makes ZeRO copy the master weights into the model."""
@@ -198,6 +234,11 @@ class TrainedModel(Generic[Model]):
         yield str(self.model.transformer.dtype).removeprefix("torch.")
         if ranks.tensor_size > 1:
             yield f"each layer split over {ranks.tensor_size}"
+        if isinstance(self.weights, StagedWeights):
+            counts = (str(stop - start) for start, stop in itertools.pairwise(self.weights.cuts))
+            yield f"in stages of {' + '.join(counts)} blocks"
+        if ranks.sequence_size > 1:
+            yield f"each pass's tokens split over {ranks.sequence_size}"
         if self.config.offloads("optimizer"):
             yield "optimizer and weights offloaded" if self.config.offloads("param") else "optimizer offloaded"
         if self.routers:

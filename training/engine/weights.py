@@ -64,7 +64,7 @@ class Weights(Generic[Model]):
         own = dict(self.model.named_parameters()) if self._streamed else {}
         while self._streamed and self._ranks.any(False):
             for names in self._streamed:
-                with _whole([own[name] for name in names]):
+                with whole_values([own[name] for name in names]):
                     pass
 
     def on_host(
@@ -81,11 +81,11 @@ class Weights(Generic[Model]):
         in_blocks = {name for names in groups for name in names}
         for group in [*groups, *([name] for name in pairs if name not in in_blocks)]:
             names = list(filter(wanted, group))
-            with _whole([pairs[name].own for name in names]) as tensors:
+            with whole_values([pairs[name].own for name in names]) as tensors:
                 for name, tensor in zip(names, tensors, strict=True):
                     own, target = pairs[name]
-                    exact = finer(own) if own.requires_grad else None
-                    value = tensor if exact is None else _joined(own, exact)
+                    exact = _joined(own, finer(own) if own.requires_grad else None)
+                    value = tensor if exact is None else exact
                     if not self._ranks.is_main:
                         continue
                     if is_lora(name):
@@ -107,7 +107,7 @@ class Weights(Generic[Model]):
 
     @contextmanager
     def _fill(self, pairs: Sequence[_Pair], dtype: torch.dtype | None) -> Iterator[None]:
-        with _whole([own for own, _ in pairs]) as tensors:
+        with whole_values([own for own, _ in pairs]) as tensors:
             try:
                 for (_, target), tensor in zip(pairs, tensors, strict=True):
                     target.data = tensor.to(self._ranks.device, dtype or tensor.dtype)
@@ -134,15 +134,18 @@ class Weights(Generic[Model]):
 
 
 @contextmanager
-def _whole(parameters: Sequence[nn.Parameter]) -> Iterator[Iterable[Tensor]]:
+def whole_values(parameters: Sequence[nn.Parameter]) -> Iterator[Iterable[Tensor]]:
+    """Of weights that ZeRO-3 has sharded, that are split, or that another stage has. All ranks call it together."""
     sharded = list(filter(is_sharded, parameters))
     with load_deepspeed().zero.GatheredParameters(sharded, enabled=bool(sharded)):
         yield [_joined(parameter, parameter.data) for parameter in parameters]
 
 
-def _joined(parameter: Any, values: Tensor) -> Tensor:
-    """All of a matrix that tensor parallelism has split, from this rank's `values` of it."""
-    if not hasattr(parameter, "gather_params"):
+def _joined(parameter: Any, values: Tensor | None) -> Any:
+    """All of a weight that the ranks of a replica hold between them, from this rank's `values` of it."""
+    if hasattr(parameter, "from_owner"):
+        return parameter.from_owner(values)
+    if values is None or not hasattr(parameter, "gather_params"):
         return values
     holder = nn.Parameter(values, requires_grad=False)  # AutoTP gathers in place
     parameter.gather_params([holder])

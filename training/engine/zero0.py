@@ -17,9 +17,9 @@ from training.models.rounding import round_into
 
 
 class Zero0:
-    """It takes the place of those in `engine`."""
+    """It takes the place of those in `engine`. A pipeline's has only the weights of `model`, and not its layers."""
 
-    def __init__(self, engine: Any, ranks: Ranks) -> None:
+    def __init__(self, engine: Any, ranks: Ranks, model: nn.Module | None = None) -> None:
         self._ranks = ranks
         self._limit = engine.gradient_clipping()
         self._weights = [each for each in engine.module.parameters() if each.requires_grad]
@@ -33,9 +33,9 @@ class Zero0:
             weight.grad_dtype = torch.float32
         engine.clip_fp32_gradients = lambda: None  # one norm serves both the clip and our check
         # With nothing to reduce, DeepSpeed would still copy every gradient into a bucket and back.
-        engine.enable_backward_allreduce = ranks.replicas > 1
+        engine.enable_backward_allreduce &= ranks.data_parallel_size > 1
         if ranks.tensor_size == 1 and ranks.device.type == "cpu":
-            accumulate_in_place(engine.module)
+            accumulate_in_place(model or engine.module)
             (wrapper if self.masters else engine).zero_grad = functools.partial(engine.module.zero_grad, False)
 
     def fill_gradients(self) -> None:
@@ -49,14 +49,19 @@ class Zero0:
         weights = [each for each in self._weights if each.grad is not None]
         gradients = [each.grad for each in weights if each.grad is not None]
         squares = _squared_norms(gradients)
-        if (parts := self._ranks.tensor_size) > 1:
-            shares = [1 if getattr(each, "tensor_model_parallel", False) else 1 / parts for each in weights]
-            squares = squares * squares.new_tensor(shares)
+        if self._ranks.parts > 1:
+            squares = squares * squares.new_tensor(list(map(self._share_of, weights)))
         norm = math.sqrt(self._ranks.total_over_parts(squares.sum())) / loss_scale
         factor = (self._limit / (norm + 1e-6) if 0 < self._limit < norm else 1) / loss_scale
         if factor != 1 and math.isfinite(norm):
             torch._foreach_mul_(gradients, factor)
         return math.isfinite(norm)
+
+    def _share_of(self, weight: Tensor) -> float:
+        """A weight that several ranks of a replica hold counts once."""
+        if getattr(weight, "ds_pipe_replicated", False):
+            return 0
+        return 1 if getattr(weight, "tensor_model_parallel", False) else 1 / self._ranks.tensor_size
 
     def _step_in_half_precision(self) -> None:
         wrapper = self._wrapper

@@ -32,6 +32,7 @@ from training.folders.files import (
 )
 from training.folders.layout import ACTOR, BEST, RUN_CONFIG
 from training.folders.ownership import claim, holds_work, own_files
+from training.launcher import place
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class RunFolder:
         """`inputs` are files and model folders that the run reads, beyond those that `config` names."""
         self.home = Path(os.path.expanduser(config.output_dir))
         self._config = config
-        self._writes = os.environ.get("RANK", "0") == "0"
+        self._writes = place().rank == 0
         self._identity: dict[str, Any] = {}
         self._claimed: set[str] = set()
         self._log_sizes: dict[str, int] = {}

@@ -73,6 +73,10 @@ class PackedAttention:
                 return flash_attention(query, *layout.seen(key, value), *layout.offsets, rule.scale)
         return self.per_segment(query, key, value, rule)
 
+    def own_tokens(self, per_token: Tensor) -> Tensor:
+        """Of values for all the segments' tokens, those for the tokens that this rank runs."""
+        return per_token
+
     def per_segment(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """Each segment by itself: for any device, precision and rule."""
         # One split, not a slice per segment: each slice's backward would fill a tensor of the whole size.

@@ -20,6 +20,7 @@ _CPU_PASS_BYTES_PER_FEATURE = 2048
 # The tokens of padding that are worth one more pass: where passes cost next to nothing, and elsewhere.
 _CHEAP_PASS_COST = 32
 _DEAR_PASS_COST = 256
+_PASSES_PER_STAGE = 4  # with so many in a step, the stages of a pipeline wait for under a fifth of it
 
 
 def tokens_per_pass(
@@ -33,12 +34,14 @@ def tokens_per_pass(
 
 
 def share_out(
-    tokens: Sequence[int], batch_size: int, replicas: int, token_limit: float, packed: bool = True
+    tokens: Sequence[int], batch_size: int, replicas: int, token_limit: float, packed: bool = True, stages: int = 1
 ) -> list[list[list[int]]]:
     """By replica, its passes as places in `tokens`. All replicas have equally many, of which some may be empty.
 
     Packed passes get equal tokens, and so `batch_size` rows only on average. Padded ones get rows of like length.
     """
+    if stages > 1:
+        batch_size = min(batch_size, math.ceil(len(tokens) / (replicas * stages * _PASSES_PER_STAGE)))
     longest_first = sorted(range(len(tokens)), key=lambda place: -tokens[place])
     if not packed:
         shares = [longest_first[replica::replicas] for replica in range(replicas)]

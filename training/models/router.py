@@ -19,6 +19,7 @@ from training.models.blocks import blocks_of
 
 _COEFFICIENT = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _TOP_K = ("num_experts_per_tok", "moe_top_k")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
 class Routes(NamedTuple):
@@ -64,6 +65,7 @@ class Routers:
         has_loss = hasattr(sys.modules[type(routers[0].module).__module__], "load_balancing_loss_func")
         self.coefficient: float | None = (_setting(config, _COEFFICIENT) or 0.0) if has_loss else None
         self._top_k = _setting(config, _TOP_K)
+        self._experts = _setting(config, _EXPERTS)
         self._calls: list[_Call] = []
         self._weights = torch.empty(0)
         self._load: Tensor | None = None
@@ -95,6 +97,9 @@ class Routers:
         """Of what was recorded: the fields of `Routes`, [3, routers, experts]. The probabilities have a gradient."""
         calls = self._calls
         self._calls = []
+        if not calls:  # a pipeline's stage may have only dense blocks
+            shape = (len(Routes._fields), len(self._routers), self._experts)
+            return torch.zeros(shape, dtype=torch.float64, device=self._models[0].device)
         # A padded pass may call the model several times.
         sums = torch.stack(list(map(self._sums, calls)), dim=1)
         places = torch.tensor([call.place for call in calls], device=sums.device)
@@ -113,7 +118,7 @@ class Routers:
     def _weigh_tokens(self, _: nn.Module, __: Any, options: dict[str, Any]) -> None:
         mask = options.get("attention_mask")
         if (plan := options.get("attention_plan")) is not None:
-            self._weights = _rows_per_token(plan.segments)
+            self._weights = plan.own_tokens(_rows_per_token(plan.segments))
         elif isinstance(mask, Tensor) and mask.dim() == 2:
             self._weights = mask.flatten()
 

@@ -70,11 +70,10 @@ def adopt_path(model: WrappedModel, checked: WrappedModel) -> None:
         add_fast_layers(model.transformer)
 
 
-def same_outputs(model: WrappedModel, expected: WrappedModel) -> bool:
-    """Whether their hidden states on a few rows differ only by rounding."""
-    batch = _probe(expected)
-    with _steady_routing(expected):
-        return _agree(model.wanted_hidden(batch), expected.wanted_hidden(batch), expected.transformer.dtype)
+def probe_states(model: WrappedModel) -> Tensor:
+    """Its last hidden states on a few fixed rows."""
+    with _steady_routing(model):
+        return model.wanted_hidden(_probe(model))
 
 
 class _FirstExperts(TorchFunctionMode):
@@ -118,7 +117,7 @@ def _obstacle(model: WrappedModel, longest: int) -> str | None:
         raise
     except Exception as error:  # an unknown architecture can fail in any way, and the plain pass has just worked
         return f"the packed pass fails ({first_line(error)})"
-    return None if _agree(packed, plain, transformer.dtype) else "its packed outputs differ from the plain ones"
+    return None if agree(packed, plain, transformer.dtype) else "its packed outputs differ from the plain ones"
 
 
 def _survey(model: WrappedModel) -> str | None:
@@ -177,7 +176,7 @@ def _same_logits(model: LanguageModel, batch: PackedBatch, hidden: Tensor, gain:
     with model.transformer.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0] * gain):
         plain = model.wanted_padded(batch, model.transformer)
     logits = model.head.logits(hidden * gain)
-    return logits.shape == plain.shape and _agree(logits, plain, model.transformer.dtype)
+    return logits.shape == plain.shape and agree(logits, plain, model.transformer.dtype)
 
 
 @torch.no_grad()
@@ -189,7 +188,7 @@ def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
     expected = model.wanted_packed(batch)
     add_fast_layers(transformer)
     try:
-        model.has_fast_layers = _agree(model.wanted_packed(batch), expected, transformer.dtype)
+        model.has_fast_layers = agree(model.wanted_packed(batch), expected, transformer.dtype)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # as above
@@ -214,12 +213,13 @@ def _check_plain_pass(model: WrappedModel, name: str) -> None:
         return base(**inputs)[0][0, padding:]
 
     alone = hidden(ids[:, :4])
-    if not _agree(hidden(ids)[:4], alone, dtype):
+    if not agree(hidden(ids)[:4], alone, dtype):
         raise UserError(f"{name} lets a token see those after it. Only causal language models can be trained.")
-    model.masks_left_padding = _agree(hidden(ids.roll(8, dims=1), padding=8), alone, dtype)
+    model.masks_left_padding = agree(hidden(ids.roll(8, dims=1), padding=8), alone, dtype)
 
 
-def _agree(outputs: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def agree(outputs: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether they differ only by rounding."""
     tolerance = _FULL_PRECISION_TOLERANCE if dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
     return bool((outputs.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 

@@ -1,4 +1,4 @@
-"""What ZeRO-3 notes on a parameter when it empties it."""
+"""What ZeRO-3 or a pipeline notes on a parameter when it empties it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,11 @@ from training.models.libraries import load_peft
 
 def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def is_trained(parameter: Tensor) -> bool:
+    """On this rank, or in another stage of its pipeline."""
+    return parameter.requires_grad or getattr(parameter, "trains_elsewhere", False)
 
 
 def whole_shape(parameter: Tensor) -> tuple[int, ...]:

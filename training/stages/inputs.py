@@ -28,7 +28,7 @@ from training.config.evaluation import ChatConfig, EvalConfig, ScoreConfig
 from training.config.export import ExportConfig
 from training.config.fields import Settings
 from training.config.run import RunSettings
-from training.engine.environment import local_ranks, rank_environment
+from training.engine.environment import rank_environment
 from training.errors import UserError
 from training.evaluation.output_file import check_output
 from training.evaluation.rows import Row, all_rows, check_prompts, files_of, refuse_taken, score_names, without_answers
@@ -37,6 +37,7 @@ from training.folders.conflicts import input_paths
 from training.folders.model_names import locate_model
 from training.folders.run_folder import RunFolder
 from training.folders.saved_runs import with_bases
+from training.launcher import place
 from training.rewards.mixture import RewardMixture
 from training.trainer.data.sources import TEXT_FLAG, corpus_of, target_of, text_source
 
@@ -44,7 +45,7 @@ from training.trainer.data.sources import TEXT_FLAG, corpus_of, target_of, text_
 @rank_environment()  # users' files are run here, and find the variables that they would find in the stage
 def check_run(config: RunSettings) -> None:
     """Of a stage, or of `train`."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > local_ranks():
+    if place().size > place().local_size:
         return  # a node that left before the ranks have met would keep the others waiting
     stages = list(stage_configs(config)) if isinstance(config, TrainConfig) else [config]
     phases = list(Phase) if isinstance(config, TrainConfig) else [_phase_of(config)]

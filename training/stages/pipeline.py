@@ -64,7 +64,7 @@ def run_pipeline(config: TrainConfig) -> dict[str, Any]:
     stages: Stages = dict(zip(Phase, configs, strict=True))
     preflight = Preflight(config, configs)
     folder = preflight.folder
-    ranks = start_ranks(config.tensor_parallel_size)
+    ranks = start_ranks(config)
     dtype = agree_on_dtype(config, ranks)
 
     # The stages that have not begun keep the first start's global batches too.

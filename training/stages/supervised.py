@@ -68,6 +68,12 @@ class SupervisedStage:
             raise UserError(
                 "Release 0.1.0 began this run, and had no --d3_target. Give --overwrite in place of --resume."
             )
+        for name in ("pipeline_parallel_size", "sequence_parallel_size"):
+            if getattr(config, name) > 1 and config.data_order != "random" and not self._schedules_rows:
+                raise UserError(
+                    f"--{name} does not combine with an order of whole batches, which each rank probes alone. "
+                    "Use --data_order d3 without --d3_estimator and --d3_solver."
+                )
         self.row_order: RowOrder | None = None
         self._trainee = Trainee(config, revision=self.revision)
         self.chat_format = source.chat_format(config)
@@ -113,7 +119,9 @@ class SupervisedStage:
         run = self.run
         size = self.config.per_device_train_batch_size
         row_tokens = self.data.train.row_tokens() + added_tokens
-        tokens = largest_pass(row_tokens, self.plan, size, run.ranks.replicas, run.tokens_per_pass)
+        tokens = largest_pass(
+            row_tokens, self.plan, size, run.ranks.replicas, run.tokens_per_pass, run.ranks.pipeline_size
+        )
         if target := self.data.target:  # any rank may take any of its rows, so the longest may share a pass
             longest_first = [target.row_tokens.argsort()[::-1][:size].tolist()]
             tokens = max(tokens, largest_pass(target.row_tokens, longest_first, size, 1, run.tokens_per_pass))

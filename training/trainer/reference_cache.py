@@ -111,7 +111,8 @@ def _arithmetic(model: TrainedModel[LanguageModel]) -> str:
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
     kept_in_fp32 = any(each.dtype == torch.float32 for each in model.model.parameters())
     dithers = stored_weights(model.model.transformer).dithers
-    return f"{torch.__version__} {hardware} {torch.get_num_threads()} {kept_in_fp32} {dithers}"
+    split = f" over {ranks}" if (ranks := model.ranks.sequence_size) > 1 else ""
+    return f"{torch.__version__} {hardware} {torch.get_num_threads()} {kept_in_fp32} {dithers}{split}"
 
 
 @torch.no_grad()

@@ -85,7 +85,7 @@ class StageRun:
         zero = {
             f'"{key}" for {source.flag}': value for source, engine in models for key, value in engine.layout.items()
         }
-        self.ranks = ranks = start_ranks(config.tensor_parallel_size)
+        self.ranks = ranks = start_ranks(config)
         dtype = DTYPE_NAMES[agree_on_dtype(config, ranks)]
 
         revision = {"lora_revision": ranks.on_main(lambda: lora_revision(config, folder))}

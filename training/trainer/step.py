@@ -1,6 +1,7 @@
 """One optimizer step, for every stage. Its result does not depend on how its rows are cut up."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -77,11 +78,13 @@ def accumulate_alone(
     """Add the gradient of the objective's mean loss, times `coefficient`, and nothing else. Returns its means."""
     count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
-    for batch, weight in _passes(model, objective, rows, batch_size):
-        with model.training_pass():
-            sums = objective.sums(observer(model, batch, weight), batch)
-            model.backward(sums["loss"] * (coefficient * weight / count))
-        totals = _added(totals, sums, weight)
+
+    def loss_of(batch: Sequence[Row], weight: int) -> Tensor:
+        sums = objective.sums(observer(model, batch, weight), batch)
+        _add(totals, sums, weight)
+        return sums["loss"] * (coefficient * weight / count)
+
+    model.train_on([partial(loss_of, *each) for each in _passes(model, objective, rows, batch_size)])
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
@@ -93,7 +96,7 @@ def measure(
     count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
     for batch, weight in _passes(model, objective, rows, batch_size):
-        totals = _added(totals, objective.sums(model, batch), weight)
+        _add(totals, objective.sums(model, batch), weight)
     return {name: total / count for name, total in model.ranks.sum(totals).items()}
 
 
@@ -121,7 +124,9 @@ def as_in_training(
 
 def passes_by_replica(model: TrainedModel[Any], tokens: Sequence[int], batch_size: int) -> list[list[list[int]]]:
     """How a step or a measurement is cut up, as places in `tokens`."""
-    return share_out(tokens, batch_size, model.ranks.replicas, model.model.tokens_per_pass, not model.model.pads)
+    ranks = model.ranks
+    packed = not model.model.pads
+    return share_out(tokens, batch_size, ranks.replicas, model.model.tokens_per_pass, packed, ranks.pipeline_size)
 
 
 def step_together(actor: TrainedModel[Any], loss: float, critic: TrainedModel[Any], value_loss: float) -> bool:
@@ -156,24 +161,28 @@ def _accumulate_with_routers(
 
     passes = list(_passes(model, objective, rows, batch_size))
     foreseen = []
-    # The first pass shows its own routes in time, so only the others are run twice.
-    for ahead, (batch, weight) in enumerate(passes[1:] if routers.coefficient else (), start=1):
+    # The first pass shows its own routes in time, unless a pipeline's other stages are still waiting for it.
+    first = int(model.ranks.pipeline_size == 1)
+    for ahead, (batch, weight) in enumerate(passes[first:] if routers.coefficient else (), start=first):
         with torch.no_grad(), model.training_pass(ahead):
             foreseen.append(forward(batch, weight)[1])
     count = _count(objective, rows)
     totals: dict[str, Tensor] = {}
     taken = []
-    step = None
-    for batch, weight in passes:
-        with model.training_pass():
-            sums, routes = forward(batch, weight, observer)
-            taken.append(routes.detach())
-            loss = sums["loss"] * (weight / count)
-            if routers.coefficient:
-                step = step or _over_all_ranks(model, taken + foreseen)
-                loss = loss + routers.coefficient * Routes(*routes).balancing_loss(step).float()
-            model.backward(loss)
-        totals = _added(totals, sums, weight)
+    expected = _over_all_ranks(model, foreseen) if foreseen and not first else None
+
+    def loss_of(batch: Sequence[Row], weight: int) -> Tensor:
+        nonlocal expected
+        sums, routes = forward(batch, weight, observer)
+        _add(totals, sums, weight)
+        taken.append(routes.detach())
+        loss = sums["loss"] * (weight / count)
+        if not routers.coefficient:
+            return loss
+        expected = expected or _over_all_ranks(model, taken + foreseen)
+        return loss + routers.coefficient * Routes(*routes).balancing_loss(expected).float()
+
+    model.train_on([partial(loss_of, *each) for each in passes])
     step = _over_all_ranks(model, taken)
     routers.add_load(step.load)
     means = {name: total / count for name, total in model.ranks.sum(totals).items()}
@@ -199,7 +208,7 @@ def _count(objective: Objective[Row], rows: Sequence[Row]) -> int:
 
 
 def _over_all_ranks(model: TrainedModel[Any], routes: list[Tensor]) -> Routes:
-    return Routes(*model.ranks.total(torch.stack(routes).sum(dim=0)))
+    return Routes(*model.ranks.total(torch.stack(routes).sum(dim=0), is_of_blocks=True))
 
 
 def _passes(
@@ -212,5 +221,6 @@ def _passes(
         yield ([rows[place] for place in places], 1) if places else ([rows[tokens.index(min(tokens))]], 0)
 
 
-def _added(totals: dict[str, Tensor], sums: dict[str, Tensor], weight: int) -> dict[str, Tensor]:
-    return {name: totals.get(name, 0) + weight * value.detach().double() for name, value in sums.items()}
+def _add(totals: dict[str, Tensor], sums: dict[str, Tensor], weight: int) -> None:
+    for name, value in sums.items():
+        totals[name] = totals.get(name, 0) + weight * value.detach().double()

@@ -9,7 +9,7 @@ from pathlib import Path
 import forks
 import pytest
 import tiny
-from runs import PROGRAM, assert_equal_but_for_rounding, assert_identical, deepspeed, flags, launch, started
+from runs import PROGRAM, assert_equal_but_for_rounding, assert_identical, deepspeed, flags, launch, started, steps
 from troubles import start
 
 pytestmark = pytest.mark.slow
@@ -52,6 +52,24 @@ def test_when_a_rank_dies_the_other_exits_within_a_minute(stage_settings, tmp_pa
     assert time.time() - Path("run/checkpoints/step-000001").stat().st_mtime < 60
 
 
+@pytest.mark.parametrize(
+    "trouble", [{"hanging": ["pause", 3]}, {"signalled": ["SIGSTOP", "pause", 3]}], ids=["busy", "frozen"]
+)
+def test_a_rank_that_hangs_is_named_and_ends_the_job(trouble, stage_settings, tmp_path):
+    settings = stage_settings("sft") | {"pipeline_parallel_size": 2, "output_dir": "run", "troubles": trouble}
+    (tmp_path / "job.json").write_text(json.dumps({"runs": [settings], "patience": 6}))
+    ranks = {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "MASTER_PORT": deepspeed()[-1]}
+    with (
+        started(["python", PROGRAM, "job.json"], tmp_path, True, RANK="0", LOCAL_RANK="0", **ranks) as first,
+        started(["python", PROGRAM, "job.json"], tmp_path, True, RANK="1", LOCAL_RANK="1", **ranks) as second,
+    ):
+        _, err = first.communicate(timeout=200)
+        assert (first.returncode, "Rank 1 hangs" in err) == (1, True), err[-3000:]
+        if "hanging" in trouble:
+            assert "Rank 1 hangs" in second.communicate(timeout=60)[1]
+    assert len(steps("run")) == 2
+
+
 @pytest.fixture
 def two_nodes(tmp_path):
     """Starts a launcher for each node, in a folder of its own, and waits for both."""
@@ -89,7 +107,9 @@ def test_two_nodes_train_with_shared_or_own_folders_and_one_leaves_when_the_othe
         shared | {"save_steps": 1, "resume": True},
         sft | {"output_dir": "stale", "data_path": ["stale.jsonl"]},
         sft | {"output_dir": "unshared", "save_steps": 1, "troubles": {"impatient": []}},
-        sft | {"output_dir": "killed", "troubles": {"signalled": ["SIGKILL", "pause", 3]}},
+        stage_settings("sft") | {"output_dir": str(tmp_path / "staged"), "pipeline_parallel_size": 2},
+        stage_settings("sft") | {"output_dir": str(tmp_path / "split"), "tensor_parallel_size": 2},
+        sft | {"output_dir": "killed", "tensor_parallel_size": 2, "troubles": {"signalled": ["SIGKILL", "pause", 3]}},
     ]
     (tmp_path / "job.json").write_text(json.dumps({"runs": runs}))
     (_, err, status), _ = two_nodes([PROGRAM, str(tmp_path / "job.json")])
@@ -98,7 +118,8 @@ def test_two_nodes_train_with_shared_or_own_folders_and_one_leaves_when_the_othe
     assert time.time() - Path("node0/killed/metrics.jsonl").stat().st_mtime < 60
     assert err.count("Checkpoints need an --output_dir that all nodes share. Training goes on") == 1
     assert_equal_but_for_rounding("own", "alone")
-    assert_equal_but_for_rounding("node0/local", "alone/sft")
+    for name in ("node0/local", "staged", "split"):
+        assert_equal_but_for_rounding(name, "alone/sft")
     assert [len(list(Path(f"node{node}/cache").glob("[!.]*"))) for node in (0, 1)] == [4, 4]
     assert Path("shared.stopped1").exists()
     assert_identical("shared", "own")

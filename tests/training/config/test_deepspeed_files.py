@@ -50,7 +50,9 @@ def test_a_deepspeed_config_of_ones_own_sets_what_flags_would(sft_with, capsys):
         ({"zero_optimization": {"stage": 2, "round_robin_gradients": True}}, "does not offer"),
         ({"zero_optimization": {"stage": 2, "elastic_checkpoint": True}}, "does not offer"),
         ({"data_types": {"grad_accum_dtype": "bf16"}}, "needs ZeRO-2 or ZeRO-3"),
-        ({"pipeline": {"stages": 2}}, "does not offer"),
+        ({"pipeline": {"stages": 2}}, "comes from --pipeline_parallel_size"),
+        ({"sequence_parallel_size": 2}, "comes from --sequence_parallel_size"),
+        ({"compile": {"deepcompile": True}}, "does not offer"),
         ([], "must hold one JSON object"),
     ],
 )

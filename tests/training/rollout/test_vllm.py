@@ -29,6 +29,7 @@ from training.rollout.vllm.turns import Record, Sampler
 LETTERS = "def letters(completions, **_):\n    return [sum(map(str.isalpha, text)) / 10 for text in completions]"
 POOL = 8
 LORA = {"actor_lora_dim": 4, "only_optimize_lora": True}
+STAGED = {"pipeline_parallel_size": 2}
 MISMATCH = "sampling/sampling_logp_difference/max"
 
 
@@ -304,14 +305,20 @@ def test_an_async_run_resumes_exactly(others, settings, actor):
 
 
 @pytest.mark.slow
-def test_two_ranks_give_one_ranks_run_and_both_stop_with_the_server(settings, actor, tmp_path):
+def test_two_ranks_give_one_ranks_run_and_both_stop_with_the_server(settings, actor, stage_settings, tmp_path):
     settings |= {"async_rollouts": True, "max_answer_seq_len": 5}
+    with_critic = settings | {name: value for name, value in stage_settings("ppo").items() if "critic" in name}
+    with_critic |= {"advantage": "gae", "ppo_epochs": 2}
     halves = {"per_device_generation_batch_size": 2, "per_device_training_batch_size": 2, "actor_zero_stage": 3}
     with serving(actor, lora_rank=8) as server, serving(actor) as dying:
         dying.before_sampling = lambda count: setattr(dying, "is_dead", count >= POOL)
         train(settings, server)
         train(settings, server, output_dir="lora", **LORA)
+        train(with_critic, server, output_dir="ppo")
         runs = {
+            "staged": STAGED | {"actor_zero_stage": 1},
+            "staged_lora": STAGED | LORA,
+            "staged_ppo": STAGED | with_critic | {"output_dir": "staged_ppo"},
             "zero3": halves | {"unpin_actor_parameters": True},
             "lora3": halves | LORA,
             "dead": halves | {"vllm_server": dying.url, "may_stop": True},
@@ -320,7 +327,9 @@ def test_two_ranks_give_one_ranks_run_and_both_stop_with_the_server(settings, ac
         runs = [settings | {"vllm_server": server.url, "output_dir": name} | own for name, own in runs.items()]
         launch(tmp_path, {"runs": runs})
     assert not server.changed_under_requests
-    for name, expected in (("zero3", "out"), ("lora3", "lora"), ("split", "out")):
+    for name, expected in {"zero3": "out", "lora3": "lora", "split": "out"}.items():
+        assert_equal_but_for_rounding(name, expected)
+    for name, expected in {"staged": "out", "staged_lora": "lora", "staged_ppo": "ppo"}.items():
         assert_equal_but_for_rounding(name, expected)
     for rank in (0, 1):
         assert "cannot be reached" in Path(f"dead.stopped{rank}").read_text()

@@ -124,3 +124,22 @@ def test_a_run_that_will_not_fit_is_told_which_flags_help(stage_settings, caplog
     assert "half the --per_device_training_batch_size with twice the accumulation" in warning
     assert "--data_order" not in warning
     assert "zero_stage 3" not in warning  # one rank gains nothing by it
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        (2_048, "--zero_stage 1"),
+        (16_384, "--zero_stage 1 --sequence_parallel_size 4"),
+        (262_144, "--zero_stage 1 --gradient_checkpointing --sequence_parallel_size 8"),
+    ],
+)
+def test_the_cheapest_layout_that_fits_is_suggested(tokens, expected, caplog, monkeypatch):
+    with torch.device("meta"):
+        causal = transformers.AutoModelForCausalLM.from_config(RECIPES["7b"][0])
+    source = SimpleNamespace(saved_dtype=lambda dtype: dtype, outline=lambda scalar: causal)
+    plan = RunPlan((Trainee(SFTConfig()).plan(source),), 2, 8, 1, tokens)
+    ranks = SimpleNamespace(device=torch.device("cuda"), each=lambda action: [action()], any=bool)
+    monkeypatch.setattr(budget, "capacity", lambda device: 96e9)
+    budget.settle_memory(plan, ranks, "--per_device_train_batch_size")
+    assert f"On these ranks, {expected} should." in caplog.text

@@ -16,7 +16,7 @@ from training.models.lora.targets import Factors, lora_targets, read_by_owner
 from training.models.lora.token_rows import with_token_rows
 from training.models.lora.update import Update
 from training.models.overriding import shadowing
-from training.models.shards import whole_shape
+from training.models.shards import is_trained, whole_shape
 from training.models.wrappers import ScalarModel, WrappedModel
 
 _ADAPTER = "default"
@@ -109,7 +109,7 @@ def describe(model: WrappedModel, lora: Lora) -> tuple[str, str]:
     """What LoRA is on, and what else trains, in words for the log."""
     names = [name.rpartition(".")[2] for name in _lora_layers(model)]
     names += [f"each expert's {stack.attribute}" for each in model.modules() for stack in experts.adapted_stacks(each)]
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    trained = {name: each for name, each in model.named_parameters() if is_trained(each)}
     in_lora = _count(each for name, each in trained.items() if is_lora(name))
     others = {name: each for name, each in trained.items() if not is_lora(name)}
     kinds = (name.removesuffix(".weight").split(".") for name in others)

@@ -40,7 +40,7 @@ class VLLMRollout:
     ) -> None:
         self._server = serving.server
         self._ranks = actor.ranks
-        self._asks = actor.ranks.rank % actor.ranks.tensor_size == 0
+        self._asks = actor.ranks.part == 0
         self._updates = WeightUpdates(serving, actor, folder, probes)
         self._ahead: _Ahead | None = None
         self._resumed: Records = {}
@@ -73,7 +73,7 @@ class VLLMRollout:
                 completions.extend(self._sample(requests, sampling, batch_size, self._resumed))
 
         on_all(self._ranks, sample)
-        if self._ranks.tensor_size == 1:
+        if self._ranks.parts == 1:
             return completions
         # A replica's ranks need the very same tokens, and each has environments of its own to take through them.
         records = _as_records(self._ranks.merge(_as_tensors(_records_of(requests, completions))))

@@ -13,11 +13,12 @@ import psutil
 import torch
 
 from training.config.run import RunSettings
-from training.engine.environment import local_ranks
 from training.engine.ranks import Ranks
 from training.engine.runtime import start_ranks
 from training.errors import see
+from training.launcher import place
 from training.trainer.memory.estimate import ModelPlan, RunPlan, estimate
+from training.trainer.memory.layouts import layouts
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,9 @@ def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, i
         logger.info("  no room for a whole model beside that, so weights are gathered block by block, which is slower")
     if parts.total() > room:
         advice = _advice(plan, lambda plan: needs(plan).total(), batch_flag)
+        fitting = (flags for flags, other in layouts(plan) if needs(other).total() <= _SAFE_SHARE * room)
+        if flags := next(fitting, None):
+            advice = f"On these ranks, {flags} should. {advice}"
         logger.warning("That will probably not fit. %s %s", advice, see("running-out-of-memory"))
     if host > (host_room := capacity(torch.device("cpu"))):
         logger.warning("A rank has only %.1f GB of host memory for what is offloaded. Use more nodes.", host_room / 1e9)
@@ -54,7 +58,7 @@ def length_that_fits(settings: RunSettings, longest: int, plan_for: Callable[[in
     """A limit, if memory cannot hold the `longest` sequence. Only a long one makes it join the other ranks."""
     if longest <= _FEWEST_TOKENS:
         return None
-    if fitting := tokens_that_fit(longest, plan_for, start_ranks(settings.tensor_parallel_size)):
+    if fitting := tokens_that_fit(longest, plan_for, start_ranks(settings)):
         logger.warning(
             f"Sequences reach {longest:,} tokens, but memory holds only about {fitting:,}, so longer ones are cut. "
             "Gradient checkpointing makes room for more, and a length flag overrules this."
@@ -87,11 +91,11 @@ def capacity(device: torch.device) -> int:
     """What this rank could hold, with what it holds now."""
     if device.type != "cpu":
         return torch.accelerator.get_memory_info(device)[0] + torch.accelerator.memory_reserved(device)
-    shared = psutil.virtual_memory().available + psutil.Process().memory_info().rss * local_ranks()
+    shared = psutil.virtual_memory().available + psutil.Process().memory_info().rss * place().local_size
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             shared = min(shared, int(Path(path).read_text()))
-    return shared // local_ranks()
+    return shared // place().local_size
 
 
 def _runtime_bytes(device: torch.device) -> int:
@@ -109,6 +113,8 @@ def _advice(plan: RunPlan, total: Callable[[RunPlan], int], batch_flag: str) -> 
 
 
 def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
+    least = 1 if plan.pipeline_size > 1 else 2  # ZeRO's stage for --offload
+
     def flags(text: str) -> str:
         return " ".join(f"--{model.prefix}{text}" for model in plan.models)
 
@@ -116,7 +122,7 @@ def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
         return replace(plan, models=tuple(replace(model, **change(model)) for model in plan.models))
 
     def offloaded(model: ModelPlan) -> dict[str, Any]:
-        stage = model.zero_stage or 2
+        stage = model.zero_stage or least
         return {"zero_stage": stage, "offloads_optimizer": True, "offloads_weights": stage == 3}
 
     def lora_alone(model: ModelPlan) -> dict[str, Any]:
@@ -127,7 +133,7 @@ def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
     yield f"half the {batch_flag} with twice the accumulation", replace(plan, pass_tokens=plan.pass_tokens // 2)
     yield "half the --per_device_generation_batch_size", replace(plan, cache_slots=-(-plan.cache_slots // 2))
     needs_zero = any(model.zero_stage == 0 for model in plan.models)
-    yield "--offload" + f" {flags('zero_stage 2')}" * needs_zero, changing(offloaded)
+    yield "--offload" + f" {flags(f'zero_stage {least}')}" * needs_zero, changing(offloaded)
     yield (
         "--offload_reference_model --offload_reward_model",
         changing(lambda model: {"offloads_frozen_copy": model.has_frozen_copy}),
@@ -136,7 +142,7 @@ def _options(plan: RunPlan, batch_flag: str) -> Iterator[tuple[str, RunPlan]]:
     yield "twice the ranks", replace(plan, replicas=2 * plan.replicas)
     if plan.probes:
         yield "--data_order random without any --d3_ flag", replace(plan, probes=None)
-    if plan.tensor_size == 1:
+    if plan.tensor_size == plan.pipeline_size == 1:
         yield flags("zero_stage 3"), changing(lambda _: {"zero_stage": 3})
         yield f"{flags(f'lora_dim {_USUAL_LORA_RANK}')} --only_optimize_lora", changing(lora_alone)
         qlora = changing(lambda model: lora_alone(model) | {"in_4bit": True, "checkpointing": True})

@@ -100,7 +100,7 @@ class ScorerPlan:
 class RunPlan:
     models: tuple[ModelPlan, ...]  # an actor comes first
     element_bytes: int
-    replicas: int
+    replicas: int  # the ranks that ZeRO shards over
     tensor_size: int
     pass_tokens: int  # of the largest forward pass
     cache_slots: int = 0  # of the decoder
@@ -111,6 +111,8 @@ class RunPlan:
     scorer: ScorerPlan | None = None
     gathers_whole: bool = True
     on_gpu: bool = False
+    pipeline_size: int = 1
+    sequence_size: int = 1
 
 
 @dataclass
@@ -142,9 +144,9 @@ def estimate(plan: RunPlan) -> Estimate:
 
 
 def _local(count: float, model: ModelPlan, plan: RunPlan) -> float:
-    """Tensor parallelism splits the blocks and leaves the rest whole."""
+    """Tensor parallelism and a pipeline split the blocks. The rest counts whole, as a stage needs it if it is tied."""
     in_blocks = model.outline.in_blocks / model.outline.parameters
-    return count * (1 - in_blocks + in_blocks / plan.tensor_size)
+    return count * (1 - in_blocks + in_blocks / (plan.tensor_size * plan.pipeline_size))
 
 
 def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
@@ -172,12 +174,14 @@ def _add_lasting(result: Estimate, model: ModelPlan, plan: RunPlan) -> None:
 
 
 def _activations(model: ModelPlan, plan: RunPlan, blocks: int) -> int:
+    """A pipeline's first stage has its share of the blocks, but as many passes under way as there are stages."""
     outline = model.outline
+    tokens = plan.pass_tokens // plan.sequence_size
     per_block = _KEPT_WIDTHS * outline.width + _KEPT_INNER_WIDTHS * outline.inner_width / plan.tensor_size
     kept = outline.width * blocks + per_block if model.checkpointing else per_block * blocks
     chunk = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if plan.on_gpu else 1)
-    logits = 3 * _FP32 * min(chunk, plan.pass_tokens * outline.vocabulary)
-    return int(plan.pass_tokens * kept * plan.element_bytes + logits)
+    logits = 3 * _FP32 * min(chunk, tokens * outline.vocabulary)
+    return int(tokens * kept * plan.element_bytes + logits)
 
 
 def _training(model: ModelPlan, plan: RunPlan) -> Counter[str]:

@@ -151,7 +151,7 @@ class PPOModels:
 
             def load_policy() -> LanguageModel:
                 model = self.actor.load_language_model(placement.dtype)
-                if actor.role.lora and engine.stage < 3 and not config.offload_reference_model:
+                if actor.role.lora and engine.stage < 3 and ranks.parts == 1 and not config.offload_reference_model:
                     share_frozen(model, actor.model)
                 return model
 

@@ -103,7 +103,9 @@ class PPOSetup:
         block = len(self.text[0]) if self.text else 0
         text_tokens = int(min(size * block, run.tokens_per_pass + block))
         row_tokens = self.data.train.row_tokens() + config.group_size * config.answer_limit
-        episode_tokens = largest_pass(row_tokens, self.plan, size, run.ranks.replicas, run.tokens_per_pass)
+        episode_tokens = largest_pass(
+            row_tokens, self.plan, size, run.ranks.replicas, run.tokens_per_pass, run.ranks.pipeline_size
+        )
         memory = replace(self.models.memory, pass_tokens=max(text_tokens, episode_tokens), cache_length=self._longest)
         longest = max(self._longest + 1, block)  # a cut-off answer is scored with a stop token after it
         placement = run.placement(memory, longest, "--per_device_training_batch_size")
