@@ -130,8 +130,8 @@ def test_a_run_that_will_not_fit_is_told_which_flags_help(stage_settings, caplog
     ("tokens", "expected"),
     [
         (2_048, "--zero_stage 1"),
-        (16_384, "--zero_stage 1 --sequence_parallel_size 4"),
-        (262_144, "--zero_stage 1 --gradient_checkpointing --sequence_parallel_size 8"),
+        (16_384, "--zero_stage 3 --sequence_parallel_size 2"),
+        (262_144, "--zero_stage 2 --gradient_checkpointing --sequence_parallel_size 4"),
     ],
 )
 def test_the_cheapest_layout_that_fits_is_suggested(tokens, expected, caplog, monkeypatch):
