@@ -127,7 +127,7 @@ class PhaseDataset(Dataset[dict[str, Any]]):
         columns = read_origins(self.report.folder, self._side)
         values = (columns[name][stored].tolist() for name in ("table", "row", "column", "position"))
         return [
-            RowOrigin(*self.report.tables[table], row, column or None, position)
+            RowOrigin(*self.report.tables[int(table)], row, column or None, position)
             for table, row, column, position in zip(*values, strict=True)
         ]
 

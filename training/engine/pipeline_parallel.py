@@ -34,7 +34,7 @@ class Pipeline:
         layers = [self._layer if stage == ranks.part else nn.Identity() for stage in range(ranks.parts)]
         with rank_environment(), without_prints():
             self.module = pipe.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
-        self._tied = []
+        self._tied: list[tuple[Any, Any]] = []
         for parameter, stages in weights.tied:
             group = replica_group(ranks, stages)
             if parameter.requires_grad:

@@ -65,7 +65,7 @@ class StagedWeights(Weights[Model]):
             blocks[own[0]].register_forward_pre_hook(self._enter, with_kwargs=True)
         if not self._is_last:
             blocks[own[-1]].register_forward_hook(self._leave)
-        model.head.forward = self._head  # type: ignore[method-assign]
+        model.head.forward = self._head
 
     @contextmanager
     def scheduled(self, received: Tensor) -> Iterator[Callable[[], Tensor | None]]:

@@ -23,6 +23,7 @@ from training.models.router import without_router_outputs
 class WrappedModel(nn.Module):
     """The start-up self-check sets the flags. Without `packed`, the batch is padded and the plain pass runs."""
 
+    head: Any  # each kind of model has its own
     lora_is_off = False  # within `without_lora`
 
     def __init__(self, transformer: Any) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from training.trainer.memory.estimate import RunPlan
 
@@ -29,9 +30,9 @@ def layouts(plan: RunPlan) -> Iterator[tuple[str, RunPlan]]:
             ("sequence", shares, plan.sequence_size),
         ):
             flags += [f"--{name}_parallel_size {size}"] * (size > 1 or now > 1)
-        offloaded = {"offloads_optimizer": offloads, "offloads_weights": offloads and stage == 3}
+        offloaded: dict[str, Any] = {"offloads_optimizer": offloads, "offloads_weights": offloads and stage == 3}
         models = tuple(
             replace(each, zero_stage=stage, checkpointing=checkpointing, **offloaded) for each in plan.models
         )
-        sizes = {"replicas": ranks // stages, "tensor_size": 1, "pipeline_size": stages, "sequence_size": shares}
-        yield " ".join(flags), replace(plan, models=models, **sizes)
+        other = replace(plan, replicas=ranks // stages, tensor_size=1, pipeline_size=stages, sequence_size=shares)
+        yield " ".join(flags), replace(other, models=models)
