@@ -54,8 +54,9 @@ def master_address() -> str:
 
 def master_port() -> int:
     """Unless it is given, it follows from the job, so that two jobs can share a machine."""
-    names = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
-    job = " ".join(os.getenv(name, "") for name in names)
+    # mpirun reaches other nodes through a step of SLURM's, which the ranks on its own node are not in.
+    names = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid") if _under_mpirun() else ("SLURM_STEP_ID",)
+    job = " ".join(os.getenv(name, "") for name in ("SLURM_JOB_ID", *names))
     return int(os.getenv("MASTER_PORT") or _PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
 
 

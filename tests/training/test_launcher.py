@@ -84,6 +84,14 @@ def test_a_jobs_ranks_agree_on_a_port_that_is_not_the_next_jobs(under):
     assert len(set(ports)) == 3
 
 
+def test_mpiruns_ranks_agree_on_a_port_in_slurms_step_and_outside_it(under):
+    ports = []
+    for job, namespace in ((BATCH, "7"), (SRUN, "7"), (BATCH, "8")):
+        under(job | MPIRUN | {"PMIX_NAMESPACE": namespace})
+        ports.append(master_port())
+    assert ports[0] == ports[1] != ports[2]
+
+
 def test_mpirun_on_several_machines_says_how_they_can_meet(under, monkeypatch):
     monkeypatch.setattr(launcher, "find_spec", lambda name: None)
     under(MPIRUN)

@@ -120,7 +120,7 @@ class Watchdog:
             late = None
         if late is None:
             return None
-        wait = f"waiting for {self.patience / 60:.2g} minutes"
+        wait = f"waiting for {self.patience / 60:.4g} minutes"
         if not late:
             return f"All ranks have been {wait} for each other, perhaps for a fault of the network"
         others = f", as do {len(late) - 1} more," if late[1:] else ""

@@ -41,7 +41,7 @@ def share_out(
     Packed passes get equal tokens, and so `batch_size` rows only on average. Padded ones get rows of like length.
     """
     if stages > 1:
-        batch_size = min(batch_size, math.ceil(len(tokens) / (replicas * stages * _PASSES_PER_STAGE)))
+        batch_size = min(batch_size, max(1, len(tokens) // (replicas * stages * _PASSES_PER_STAGE)))
     longest_first = sorted(range(len(tokens)), key=lambda place: -tokens[place])
     if not packed:
         shares = [longest_first[replica::replicas] for replica in range(replicas)]
