@@ -98,7 +98,7 @@ def start_ranks(settings: EngineSettings | None = None) -> Ranks:
         if (size := meet().size) % parts:
             raise UserError(
                 f"--{name} {parts} must divide the number of ranks, which is {size}. "
-                "The launcher's --num_accelerators sets that."
+                "Start more or fewer, as with deepspeed --num_accelerators."
             )
     deepspeed = load_deepspeed()
     groups = deepspeed.utils.groups

@@ -94,7 +94,7 @@ def settled_extras(transformer: Any) -> Extras:
 
 def _described(names: Iterable[str]) -> str:
     ordered = sorted(names)
-    return f"the {len(ordered)} tensors of the checkpoint that its class does not load, such as {ordered[0]}"
+    return f"the checkpoint's tensors that its class does not load ({len(ordered)}, such as {ordered[0]})"
 
 
 def _match_names(transformer: Any, names: list[str]) -> set[str]:
