@@ -249,7 +249,7 @@ def test_tensors_that_cannot_be_kept_are_named(settings, caplog):
     source = Path(architectures.save_model("qwen3_5", "source"))
     quantised.fp8("qwen3_5", source)
     start(**settings("sft", "source"))
-    assert re.search(r"saved without the 3 tensors .* such as mtp\.fc\.weight", caplog.text)
+    assert re.search(r"saved without the checkpoint's tensors .*\(3, such as mtp\.fc\.weight", caplog.text)
     assert not [key for key in weights("sft") if key.startswith("mtp") or "scale" in key]
 
 

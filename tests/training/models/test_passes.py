@@ -45,8 +45,8 @@ def test_replicas_get_equal_tokens_rather_than_equal_rows():
 @pytest.mark.parametrize(("replicas", "stages"), [(1, 2), (1, 4), (2, 2)])
 def test_a_pipeline_gets_four_passes_for_each_stage_if_the_step_has_the_rows(replicas, stages, packed):
     for rows in range(replicas, 70):
-        for passes in share_out([10] * rows, 64, replicas, math.inf, packed, stages):
-            assert len(passes) >= min(4 * stages, rows // replicas)
+        for own in share_out([10] * rows, 64, replicas, math.inf, packed, stages):
+            assert len(own) >= min(4 * stages, rows // replicas)
 
 
 def test_a_padded_pass_keeps_to_the_limit_too():
