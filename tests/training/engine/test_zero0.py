@@ -59,6 +59,7 @@ def test_a_step_at_the_shapes_of_a_1b_llama_reads_one_number_from_the_device():
     wrapper.fp32_groups = [[each.detach().float() for each in module]]
     wrapper.optimizer = SimpleNamespace(step=lambda: None)  # fused Adam has no meta kernel
     stand_in = SimpleNamespace(module=module, optimizer=wrapper, basic_optimizer=None, gradient_clipping=lambda: 0.5)
+    stand_in.enable_backward_allreduce = True
     ranks = start_ranks()
     Zero0(stand_in, type(ranks)(0, 1, torch.device("meta"), ranks.store)).fill_gradients()
     with Counting() as counted:
