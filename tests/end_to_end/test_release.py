@@ -109,6 +109,10 @@ def test_a_stopped_run_of_a_multimodal_model_resumes_to_the_same_losses_and_is_s
     assert main([*command, "--resume"]) == 0
     assert "resuming from" in capsys.readouterr().out
     for line, expected in zip(lines(folder / "metrics.jsonl"), lines(f"expected/{name}/metrics.jsonl"), strict=True):
+        if name.endswith("bf16") and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            # The record is oneDNN's. Other kernels sum in another order, which may move a state by its last bit.
+            for score in expected.keys() & {"score", "eval_score"}:
+                assert line[score] == pytest.approx(expected.pop(score), rel=torch.finfo(torch.bfloat16).eps)
         assert_has(line, expected)
     saved = weights(folder / "actor_ema" if command[0] == "ppo" else folder)
     source = weights("gemma3" if "gemma3" in command else "qwen3_5")

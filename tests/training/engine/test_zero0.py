@@ -53,6 +53,7 @@ def test_a_step_at_the_shapes_of_a_1b_llama_reads_one_number_from_the_device():
     block = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), *[(8192, 2048)] * 3, (2048,), (2048,)]
     shapes = [(128256, 2048), (2048,), *block * 16]
     module = torch.nn.ParameterList(torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+    ranks = start_ranks()
     engine = engine_of(torch.nn.Linear(2, 2), clip=0.5)
     wrapper = engine.optimizer
     wrapper.fp16_groups = [list(module)]
@@ -60,7 +61,6 @@ def test_a_step_at_the_shapes_of_a_1b_llama_reads_one_number_from_the_device():
     wrapper.optimizer = SimpleNamespace(step=lambda: None)  # fused Adam has no meta kernel
     stand_in = SimpleNamespace(module=module, optimizer=wrapper, basic_optimizer=None, gradient_clipping=lambda: 0.5)
     stand_in.enable_backward_allreduce = True
-    ranks = start_ranks()
     Zero0(stand_in, type(ranks)(0, 1, torch.device("meta"), ranks.store)).fill_gradients()
     with Counting() as counted:
         wrapper.step()
