@@ -385,10 +385,11 @@ def test_our_reward_model_reads_a_sample_as_the_ids_that_were_sampled(name, tmp_
 
 
 @pytest.mark.slow
-def test_a_run_whose_rows_have_been_mended_since_resumes_and_says_so(tmp_path, monkeypatch):
+@pytest.mark.parametrize("solver", [None, "balanced"])
+def test_a_run_whose_rows_have_been_mended_since_resumes_and_says_so(solver, tmp_path, monkeypatch):
     settings = {"model_name_or_path": families.save_model("qwen3", tmp_path / "base"), "eval_fraction": 0}
     settings |= {"data_path": [tiny.write_rows(tmp_path / "rows.jsonl", thinking_rows(12))], "output_dir": "sft"}
-    settings |= {"per_device_train_batch_size": 2, "data_order": "d3", "d3_sketch_dim": 16}
+    settings |= {"per_device_train_batch_size": 2, "data_order": "d3", "d3_sketch_dim": 16, "d3_solver": solver}
     with monkeypatch.context() as earlier_release:  # which dropped some of these rows, and had another cache
         tokenize = LanguageModelingTokenizer.__call__
         earlier_release.setattr(LanguageModelingTokenizer, "__call__", lambda self, rows: tokenize(self, rows[:8]))

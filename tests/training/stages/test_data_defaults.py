@@ -75,7 +75,7 @@ def stage(base, monkeypatch, capsys):
         assert main([command, *arguments, *flags(max_steps=1, **values)]) == 0
         folder = values.get("output_dir", f"output/{command.replace('train', 'ppo')}")
         summary = json.loads(Path(folder, "summary.json").read_text())
-        sides = (last_numbers(side, tokenizer) for side in opened[-1])
+        sides = (last_numbers(side, tokenizer) for side in opened[-1][:2])
         return Stage(*sides, opened[-1], summary, capsys.readouterr().out)
 
     return call

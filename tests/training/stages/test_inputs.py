@@ -198,6 +198,7 @@ def test_classes_hub_names_and_pipes_are_left_to_the_stage(files):
 
 def test_one_node_of_several_does_not_leave_before_the_ranks_meet(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     inputs.check_run(SFTConfig(data_path=["pair.jsonl"]))
     monkeypatch.setenv("LOCAL_SIZE", "2")
     with pytest.raises(ValueError, match="does not exist"):

@@ -91,7 +91,7 @@ def test_all_answers_to_a_prompt_survive_deduplication_on_one_side_and_sft_learn
         for answer, label in answers
     ]
     data = data_of(rows + rows[:1], dedup=True, eval_fraction=0.3)
-    train, held_out = map(listed, data)
+    train, held_out = map(listed, data[:2])
     assert len({*train, *held_out}) == len(train + held_out) == 40
     assert held_out
     assert not {row[0] for row in train} & {row[0] for row in held_out}

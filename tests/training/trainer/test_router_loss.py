@@ -72,8 +72,8 @@ def watching():
         parameters = model.model.transformer.named_parameters()
         return {name: each.grad.clone() for name, each in parameters if each.requires_grad}
 
-    def both_ways(model, routers, objective, rows, size):
-        means = with_routers(model, routers, objective, rows, size)
+    def both_ways(model, routers, objective, rows, size, observer):
+        means = with_routers(model, routers, objective, rows, size, observer)
         step.accumulate_alone(model, objective, rows, size, coefficient=-1)
         sequences = [ids for row in rows for ids in objective.sequences(row)]
         seen[model.name] = sequences, gradient(model)

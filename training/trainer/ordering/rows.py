@@ -161,9 +161,12 @@ class RowOrder:
         return {"schedule": self._schedule.state_dict(), "counts": asdict(self._counts), "vetoes": account}
 
     def load_state(self, folder: Path, state: dict[str, Any]) -> None:
-        self._schedule.load_state_dict(state["schedule"])
         self._counts = _Counts(**state["counts"])
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / _FILE).items()}
+        if len(tensors["deferred"]) != self._plan.rows:  # mended rows have other numbers, so they are judged anew
+            self._schedule.load_state_dict(state["schedule"] | {"ready": [], "waiting": []})
+            return
+        self._schedule.load_state_dict(state["schedule"])
         self._scores.load_state_dict(tensors)
         self._deferred = tensors["deferred"]
         self._margins = tensors["margins"]
