@@ -8,6 +8,7 @@ import signal
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -115,11 +116,11 @@ def crash(_, moment, count):
 
 @contextmanager
 def slow(_, minutes):
-    """The last rank's clock moves on by so much from each point where a run can be saved to the next."""
-    reached, monotonic, points = Checkpointer.reached, time.monotonic, []
+    """On the last rank, the checkpointer's clock moves on by so much from each point where it can save to the next."""
+    reached, points = Checkpointer.reached, []
 
     def clock():
-        return monotonic() + 60 * minutes * len(points)
+        return time.monotonic() + 60 * minutes * len(points)
 
     def later(checkpointer, *place):
         if place != (0,) and _on_last_rank():
@@ -128,7 +129,7 @@ def slow(_, minutes):
 
     with (
         mock.patch.object(Checkpointer, "reached", later),
-        mock.patch.object(time, "monotonic", clock),
+        mock.patch("training.checkpoint.checkpointer.time", SimpleNamespace(monotonic=clock)),
     ):
         yield
 

@@ -10,6 +10,8 @@ import torch
 
 from training.engine.ranks import wait_at
 
+_LONGEST_GAP = 5.0  # seconds between two looks; in a longer one the whole job was suspended, and no rank was late
+
 
 class Progress(Enum):
     MOVING = b"w"  # or standing still in work of its own
@@ -22,25 +24,28 @@ class Stall:
 
     def __init__(self) -> None:
         self._spot: object = None
-        self._since = 0.0
+        self._seconds = 0.0
+        self._looked = time.monotonic()
         self._frame: FrameType | None = None
 
     def progress(self, thread: int, patience: float) -> Progress:
         frame = sys._current_frames().get(thread)
         spot = frame and (frame.f_code, frame.f_lasti)
+        now = time.monotonic()
+        self._seconds += min(now - self._looked, _LONGEST_GAP)
+        self._looked = now
         if spot != self._spot or self._frame not in (None, frame):
             self._spot = spot
-            self._since = time.monotonic()
+            self._seconds = 0.0
             self._frame = None
-        seconds = time.monotonic() - self._since
-        if frame is None or seconds < patience / 2:
+        if frame is None or self._seconds < patience / 2:
             return Progress.MOVING
         self._frame = frame  # to tell one call from the next; not sooner, as it keeps the call's tensors alive
         if frame.f_code is wait_at.__code__:
             return Progress.WAITING
         if not _is_in_collective(frame):
             return Progress.MOVING
-        return Progress.WAITING if seconds < patience else Progress.STUCK
+        return Progress.WAITING if self._seconds < patience else Progress.STUCK
 
 
 def _is_in_collective(frame: FrameType) -> bool:
