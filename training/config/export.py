@@ -17,7 +17,7 @@ class ExportConfig(Settings):
     format: Literal["merged", "gguf"] = setting("merged", "a folder for Transformers and vLLM, or a file for llama.cpp")
     output: str | None = setting(None, "the folder, or the .gguf file, to write")
     overwrite: bool = setting(False, "replace an earlier export at --output")
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is the precision that it was trained in")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is the precision that it is saved in")
     allow_pickle: bool = setting(False, "load a model that has only pytorch_model.bin weights")
 
     def __post_init__(self) -> None:
@@ -30,4 +30,4 @@ class ExportConfig(Settings):
         if self.format == "gguf" and not names_gguf:
             raise UserError(f"--output {self.output} must end in .gguf, which is what it will hold.")
         if self.format == "gguf" and find_spec("gguf") is None:
-            raise UserError('--format gguf needs the gguf package: pip install "d3-rlhf[gguf]"')
+            raise UserError("--format gguf needs the gguf package: pip install gguf")

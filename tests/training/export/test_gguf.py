@@ -290,4 +290,4 @@ def test_a_reward_model_and_a_missing_extra_are_refused(model_folder, monkeypatc
     assert "is a reward model" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "gguf", None)
     export(status=2)
-    assert 'pip install "d3-rlhf[gguf]"' in capsys.readouterr().err
+    assert "pip install gguf" in capsys.readouterr().err
