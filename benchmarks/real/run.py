@@ -1,7 +1,7 @@
 """The three stages with default settings on people's preferences, judged by a reward model that the run never saw.
 
 Seeds alternate between the two folds, and judge each other. DPO, best-of-n and a reward model without negatives run
-on the first seed. Started again, it goes on where it stopped.
+on the first seed, and so do the `variants` of PPO's settings, if asked. Started again, it goes on where it stopped.
 """
 
 import argparse
@@ -12,15 +12,17 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from folds import write_folds
-from tables import BEST_OF, PLACE, page, read
+from tables import BEST_OF, PLACE, VARIANTS, page, read
 
 from training.config.data import DEFAULT_MODEL
 
 _SIDE_BY_SIDE = 2
-_PARTS = ("reward", "ppo", "ablation", "others")
+_USUAL_PARTS = ("reward", "ppo", "ablation", "others")
+_PARTS = (*_USUAL_PARTS, "variants")
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,15 @@ class Seed:
     def reward_without_negatives(self) -> None:
         self._train("reward", "reward_without_negatives", *self._pairs, "--negative_weight", 0)
 
-    def ppo(self) -> None:
+    def ppo(self, name: str = "ppo", *changes: str) -> None:
         models = (
             "--actor_model_name_or_path",
             self.folder / "sft",
             "--critic_model_name_or_path",
             self.folder / "reward",
         )
-        self._train("ppo", "ppo", *models, "--data_path", self._own("prompts"), "--data_split", "0,0,1")
-        self._judge("ppo", "ppo", self.arguments.judged_prompts)
+        self._train("ppo", name, *models, "--data_path", self._own("prompts"), "--data_split", "0,0,1", *changes)
+        self._judge(name, name, self.arguments.judged_prompts)
 
     def dpo(self) -> None:
         """With PPO's steps and rate. Its own default is for billions of weights, and would hardly move this model."""
@@ -105,7 +107,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--judged_prompts", type=int, default=300, help="of the test set, for PPO")
     parser.add_argument("--other_prompts", type=int, default=100, help="for DPO and best-of-n")
     parser.add_argument(
-        "--parts", nargs="*", choices=_PARTS, default=_PARTS, help="with none, it only writes the tables"
+        "--parts", nargs="*", choices=_PARTS, default=_USUAL_PARTS, help="with none, it only writes the tables"
     )
     parser.add_argument("--folder", type=Path, default=Path("output/real"), help="for the runs")
     parser.add_argument("--docs", type=Path, help="the page to write the tables into")
@@ -136,6 +138,7 @@ def main() -> None:
         "ppo": [seed.ppo for seed in seeds],
         "ablation": [seeds[0].reward_without_negatives],
         "others": [seeds[0].best_of_n, seeds[0].dpo],
+        "variants": [partial(seeds[0].ppo, name, *flags.split()) for name, flags in VARIANTS.items()],
     }
     for part in filter(arguments.parts.__contains__, _PARTS):
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:

@@ -12,6 +12,16 @@ Record = dict[str, Any]
 BEST_OF = 4
 PLACE = re.compile(r"(?<=<!-- `make bench-real` writes from here -->\n).*?(?=<!-- to there -->)", re.DOTALL)
 _METHODS = {"ppo": "PPO", "dpo": "DPO", "best_of_n": f"Best of {BEST_OF}"}
+# Each is one change from PPO's defaults, by the name of its run.
+VARIANTS = {
+    "lam": "--lam 0.95",
+    "warm_up": "--critic_warmup_steps 4",
+    "pool": "--generation_batches 4",
+    "penalty": "--missing_eos_penalty 1",
+    "low_kl": "--kl_coef 0.02",
+    "high_kl": "--kl_coef 0.1",
+}
+_METHODS |= {name: f"PPO with `{flags}`" for name, flags in VARIANTS.items()}
 _REWARD_MODELS = {"reward": "", "reward_without_negatives": ", no negatives"}
 _EXAMPLES = 3
 _SHOWN_CHARACTERS = 300
