@@ -54,7 +54,7 @@ class SourceFigures(TypedDict):
 
 @dataclass(frozen=True)
 class PhaseReport:
-    """What became of the rows that were read. Train and eval share one report; docs/commands.md explains it."""
+    """What became of the rows that were read. Train and eval share one report; docs/outputs.md explains it."""
 
     folder: Path
     fingerprint: str  # of the rows, whatever the layout of their cache

@@ -62,14 +62,15 @@ class SupervisedStage:
         self.config = config = with_default_rate(config, "learning_rate", source)
         self.revision = lora_revision(config, folder)
         # The two flags choose how whole batches are ordered, and a run that release 0.1.0 began goes on with those.
-        orders_batches = config.d3_estimator or config.d3_solver or self.revision == 1
-        self._schedules_rows = config.data_order == "d3" and not orders_batches
+        is_by_batches = config.d3_estimator or config.d3_solver or self.revision == 1
+        self._schedules_rows = config.data_order == "d3" and not is_by_batches
+        self._orders_batches = config.data_order != "random" and not self._schedules_rows
         if config.d3_target and not self._schedules_rows:
             raise UserError(
                 "Release 0.1.0 began this run, and had no --d3_target. Give --overwrite in place of --resume."
             )
         for name in ("pipeline_parallel_size", "sequence_parallel_size"):
-            if getattr(config, name) > 1 and config.data_order != "random" and not self._schedules_rows:
+            if getattr(config, name) > 1 and self._orders_batches:
                 raise UserError(
                     f"--{name} does not combine with an order of whole batches, which each rank probes alone. "
                     "Use --data_order d3 without --d3_estimator and --d3_solver."
@@ -107,9 +108,9 @@ class SupervisedStage:
     @cached_property
     def _memory(self) -> RunPlan:
         config = self.config
-        has_own_passes = config.data_order != "random" and (config.d3_target or not self._schedules_rows)
-        probes = config.data_order if has_own_passes else None
-        return replace(run_plan(self.config, [self._trainee.plan(self.source)]), probes=probes)
+        probes = config.data_order if config.d3_target or self._orders_batches else None
+        plan = run_plan(config, [self._trainee.plan(self.source)])
+        return replace(plan, probes=probes, orders_batches=self._orders_batches)
 
     def load(self, name: str, longest: int | None = None, added_tokens: int = 0) -> TrainedModel[Any]:
         """The model with its starting weights. Only `run.running` puts a checkpoint's in their place.

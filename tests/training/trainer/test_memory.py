@@ -17,6 +17,7 @@ from training.engine.trained_model import TrainedModel
 from training.models.loading import ModelSource
 from training.trainer.memory import budget
 from training.trainer.memory.estimate import RunPlan, estimate
+from training.trainer.memory.layouts import layouts
 from training.trainer.trainee import Trainee
 
 
@@ -143,3 +144,22 @@ def test_the_cheapest_layout_that_fits_is_suggested(tokens, expected, caplog, mo
     monkeypatch.setattr(budget, "capacity", lambda device: 96e9)
     budget.settle_memory(plan, ranks, "--per_device_train_batch_size")
     assert f"On these ranks, {expected} should." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "d3", "expected"),
+    [
+        ("llama", {}, {"pipeline", "sequence"}),
+        ("gpt2", {}, {"pipeline", "sequence"}),
+        ("llama", {"probes": "d3"}, {"pipeline", "sequence"}),
+        ("llama", {"probes": "d3", "orders_batches": True}, set()),
+        ("bloom", {}, {"pipeline"}),
+        ("qwen3_5_text", {}, {"pipeline"}),
+    ],
+)
+def test_no_layout_is_suggested_that_the_run_would_refuse(family, d3, expected):
+    with torch.device("meta"):
+        causal = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
+    source = SimpleNamespace(saved_dtype=lambda dtype: dtype, outline=lambda scalar: causal)
+    plan = RunPlan((Trainee(SFTConfig()).plan(source),), 2, 2, 1, 512, **d3)
+    assert set(re.findall(r"--(\w+)_parallel_size", " ".join(flags for flags, _ in layouts(plan)))) == expected

@@ -10,6 +10,7 @@ from training.models.blocks import blocks_of, tower_parameters
 from training.models.heads import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from training.models.lora.four_bit import BYTES_PER_NUMBER, count_quantisable
 from training.models.lora.targets import lora_targets
+from training.models.mixers import mixers_of
 from training.rollout.cuda_graphs import graph_width
 from training.trainer.memory.widths import cached_width, inner_width
 
@@ -34,6 +35,7 @@ class Outline:
     adapted: int  # the parameters that LoRA goes on
     per_lora_rank: int
     quantisable: int
+    splits_rows: bool  # whether sequence parallelism can take it, as far as shows without a pass
 
     @classmethod
     def of(cls, transformer: Any, scalar: bool, lora_parts: Sequence[str], flag: str) -> "Outline":
@@ -56,6 +58,7 @@ class Outline:
             adapted=sum(map(math.prod, targets)),
             per_lora_rank=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in targets),
             quantisable=count_quantisable(transformer),
+            splits_rows=transformer.is_backend_compatible() and not mixers_of(transformer),
         )
 
 
@@ -107,7 +110,8 @@ class RunPlan:
     cache_length: int = 0
     copied_bytes: int = 0  # of the decoder's own copy of the actor's matrices
     has_average: bool = False  # of the first model
-    probes: str | None = None  # the --data_order, if it is one of D3's
+    probes: str | None = None  # the --data_order, if D3 makes passes of its own
+    orders_batches: bool = False  # and not rows, so that each rank probes alone
     scorer: ScorerPlan | None = None
     gathers_whole: bool = True
     on_gpu: bool = False

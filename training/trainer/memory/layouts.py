@@ -12,11 +12,11 @@ def layouts(plan: RunPlan) -> Iterator[tuple[str, RunPlan]]:
     """Each with its flags, the least costly in time first. None changes what is trained, or in which precision."""
     ranks = plan.replicas * plan.tensor_size * plan.pipeline_size
     first = plan.models[0]
-    splits = [size for size in range(2, ranks + 1) if ranks % size == 0 and not first.prefix]
+    splits = [size for size in range(2, ranks + 1) if ranks % size == 0 and not (first.prefix or plan.orders_batches)]
     # As ZeRO's stage, the pipeline's size and the sequence's.
     shapes = [(stage, 1, 1) for stage in (0, 1, 2, 3) if stage == 0 or ranks > 1]
-    shapes += [(stage, 1, size) for size in splits if plan.probes != "d3_paper" for stage in (1, 2, 3)]
-    shapes += [(1, size, 1) for size in splits if size <= first.outline.blocks and not (first.in_4bit or plan.probes)]
+    shapes += [(stage, 1, size) for size in splits if first.outline.splits_rows for stage in (1, 2, 3)]
+    shapes += [(1, size, 1) for size in splits if size <= first.outline.blocks and not first.in_4bit]
     shapes += [(3, 1, 1)] * (ranks == 1)  # for what it can offload
     for offloads, checkpointing, (stage, stages, shares) in itertools.product((False, True), (False, True), shapes):
         if (offloads and not stage) or (first.checkpointing and not checkpointing):
