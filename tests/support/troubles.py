@@ -17,7 +17,7 @@ from runs import recording_gradients  # noqa: F401, as a trouble
 import training
 from training.checkpoint import shared_folder, store
 from training.checkpoint.checkpointer import Checkpointer
-from training.engine import placement
+from training.engine import host_memory, placement
 from training.engine.ema import MovingAverage
 from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
@@ -27,6 +27,7 @@ from training.folders.run_folder import RunFolder
 from training.objectives.language import SFTObjective
 from training.objectives.policy import PolicyObjective, ValueObjective
 from training.rollout.experience import ExperienceMaker
+from training.trainer import stage_run
 from training.trainer.memory import budget
 from training.trainer.rl.learner import PPOLearner
 
@@ -173,6 +174,23 @@ def not_finite(_, objective, what, passes):
 
 def no_room(_):
     return mock.patch.object(budget, "capacity", return_value=1)
+
+
+@contextmanager
+def no_host_memory(folder):
+    """Writes for each weight that is saved whether it lies in a file."""
+    save = stage_run.save_model
+
+    def saving(model, *arguments):
+        in_file = {name: bool(each.untyped_storage().filename) for name, each in model.named_parameters()}
+        Path(f"{folder}.in_file").write_text(json.dumps(in_file))
+        save(model, *arguments)
+
+    with (
+        mock.patch.object(host_memory, "free_host_memory", return_value=0),
+        mock.patch.object(stage_run, "save_model", saving),
+    ):
+        yield
 
 
 def fp16_on_any_cpu(_):

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from training.engine.host_memory import Spill
 from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
 from training.models.blocks import blocks_of
@@ -68,12 +70,18 @@ class Weights(Generic[Model]):
                     pass
 
     def on_host(
-        self, finer: Finer = lambda _: None, as_run: bool = False, wanted: Callable[[str], bool] = lambda _: True
+        self,
+        finer: Finer = lambda _: None,
+        as_run: bool = False,
+        wanted: Callable[[str], bool] = lambda _: True,
+        spill_to: Path | None = None,
     ) -> Model | None:
         """A whole copy for rank 0 to save, no coarser than the files that the model came from, unless `as_run`.
 
         No more than a block is gathered on a device at a time. Parameters whose names are not `wanted` stay empty.
+        What host memory has no room for lies in files in `spill_to`.
         """
+        spill = spill_to and Spill(spill_to)
         copied = _weightless_copy(self.unsharded, torch.device("cpu"))
         stored = StoredWeights(copied.transformer.dtype) if as_run else stored_weights(copied.transformer)
         pairs = self._pairs(copied)
@@ -92,6 +100,9 @@ class Weights(Generic[Model]):
                         target.data = value.cpu()
                     else:
                         target.data = stored.restored(name.removeprefix("transformer."), value, own.dtype)
+                    is_a_copy = is_sharded(own) or target.data_ptr() != own.data_ptr()
+                    if spill and is_a_copy:
+                        target.data = spill.kept(target.data)
         stored.restore_the_rest(copied.transformer)
         return copied if self._ranks.is_main else None
 

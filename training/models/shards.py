@@ -29,5 +29,7 @@ def editing(parameter: nn.Parameter) -> Iterator[Tensor]:
         with load_peft().utils.integrations.gather_params_ctx(parameter):
             yield parameter.data
     else:
-        parameter.data = parameter.data.clone()  # it may be a trainer's own tensor
+        # It may be a trainer's own tensor, unless it is a copy that was put in a file for lack of memory.
+        if parameter.untyped_storage().filename is None:
+            parameter.data = parameter.data.clone()
         yield parameter.data

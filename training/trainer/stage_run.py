@@ -214,7 +214,7 @@ class StageRun:
 
         `values` stand in for its trained weights.
         """
-        on_host = partial(trained.weights.on_host, values or trained.master)
+        on_host = partial(trained.weights.on_host, values or trained.master, spill_to=self.folder.path)
         self._with_room(partial(self._save, trained, source, chat_format, subfolder, on_host))
 
     def save_start(

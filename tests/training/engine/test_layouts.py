@@ -1,6 +1,7 @@
 """Pipeline and sequence parallelism on two and on four ranks, each held against one rank."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -62,6 +63,7 @@ CASES = {
     (4, "sequences-dpo"): ("dpo", "tied", {}, {SEQUENCE: 2, "zero_stage": 2}),
 }
 RESUMED = ["pipeline-sft", "pipeline-lora", "sequence-dpo", "pipelines-sft", "sequences-reward"]
+SPILLED = ["pipeline-sft", "pipeline-lora", "pipeline-experts", "sequence-dpo"]
 IN_BF16 = {
     f"{flag[:8]}{stage}-bf16": {flag: 2, "zero_stage": stage} for flag in (PIPELINE, SEQUENCE) for stage in (0, 1)
 }
@@ -105,6 +107,8 @@ def jobs_of(ranks, folder, settings):
             if name in RESUMED:
                 again = settings(f"{name}-resumed", stage, model, what | layout, replicas)
                 yield from (again | STOPPED, again | {"resume": True})
+            if name in SPILLED:
+                yield settings(f"{name}-spilled", stage, model, what | layout) | {"troubles": {"no_host_memory": []}}
 
 
 def alone(folder, stage, model):
@@ -185,6 +189,15 @@ def test_a_stage_holds_its_own_blocks_and_the_embeddings_that_it_needs(folder, t
     needed = model.lm_head.weight.numel() + sum(each.numel() for each in model.model.layers.parameters()) / 2
     for rank in (0, 1):  # in fp32, with Adam's two moments
         assert seen(folder / "pipeline-sft", rank)["held"] == pytest.approx(3 * 4 * needed, rel=0.02)
+
+
+@pytest.mark.parametrize("name", SPILLED)
+def test_a_model_is_saved_by_a_host_that_has_no_room_for_it(name, folder, two):
+    in_file = json.loads((folder / f"{name}-spilled.in_file").read_text())
+    # A pipeline's first stage has its own blocks in memory anyway.
+    of_others = r"layers\.[23]\." if name == "pipeline-sft" else r"layers\.1\." if "pipeline" in name else ""
+    assert {found for weight, found in in_file.items() if re.search(of_others, weight)} == {True}
+    assert_identical(folder / f"{name}-spilled", folder / name)
 
 
 def test_a_pipelines_model_opens_in_plain_transformers_and_stays_tied(folder, two, tmp_path):

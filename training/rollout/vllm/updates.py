@@ -86,7 +86,9 @@ class WeightUpdates:
             raise UserError(NOT_FINITE)
         # The base goes once under an adapter too: the server may have another's weights, or unquantised ones.
         sends_whole = not (self._sends_adapter and self._version)
-        copy = actor.weights.on_host(as_run=True, wanted=lambda name: sends_whole or is_lora(name))
+        copy = actor.weights.on_host(
+            as_run=True, wanted=lambda name: sends_whole or is_lora(name), spill_to=self._folder
+        )
         self._version = version
 
         def send() -> float:

@@ -3,20 +3,18 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
 from training.config.run import RunSettings
+from training.engine.host_memory import host_capacity
 from training.engine.ranks import Ranks
 from training.engine.runtime import start_ranks
 from training.errors import see
-from training.launcher import place
 from training.trainer.memory.estimate import ModelPlan, RunPlan, estimate
 from training.trainer.memory.layouts import layouts
 
@@ -26,7 +24,6 @@ GPU_RUNTIME_BYTES = 2 * 10**9  # CUDA's context, and the buffers of cuBLAS and N
 _SAFE_SHARE = 0.8  # the estimate may be a quarter too low
 _FEWEST_TOKENS = 512  # if these do not fit, length is not what is wrong
 _USUAL_LORA_RANK = 16
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def settle_memory(plan: RunPlan, ranks: Ranks, batch_flag: str) -> tuple[bool, int]:
@@ -91,11 +88,7 @@ def capacity(device: torch.device) -> int:
     """What this rank could hold, with what it holds now."""
     if device.type != "cpu":
         return torch.accelerator.get_memory_info(device)[0] + torch.accelerator.memory_reserved(device)
-    shared = psutil.virtual_memory().available + psutil.Process().memory_info().rss * place().local_size
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            shared = min(shared, int(Path(path).read_text()))
-    return shared // place().local_size
+    return host_capacity()
 
 
 def _runtime_bytes(device: torch.device) -> int:
