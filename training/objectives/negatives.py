@@ -8,6 +8,7 @@ import random
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ _ADDED = 32
 _BORROWED = 64
 _READ_FOR_ECHO = 256
 _SHORTEST_TO_SPOIL = 4
+_SHORTEST_LIMIT = 16  # of a sampler. Shorter answers of one length are more likely a form that was asked for.
+_ENDING = 4  # characters: a full stop, and the quotes after it
 _PARTIAL = "\ufffd"  # what some of a character's bytes decode to
 _CHARACTER_BYTES = 4
 LONGER_BY = _BORROWED  # than the longest pair
@@ -73,12 +76,14 @@ class Negatives:
         # Either side, or the model would learn to dislike what chosen answers say.
         trunks = [draw.choice(_SIDES) for _ in rows]
         parts = list(map(self._parts, rows, trunks))
+        were_cut = self._were_cut([self._parts(row, side)[1] for row in rows for side in _SIDES])
         found = []
         for at, (row, trunk, (before, own, after)) in enumerate(zip(rows, trunks, parts, strict=True)):
             # It counts as good in its own row and as bad in this one, so all that a step learns of it is its fit.
             other = next((answer for prompt, answer, _ in parts[at:] + parts[:at] if prompt != before), [])
             material = _Material(own, other, before, draw)
-            kinds = [self._cut_off, self._off_topic, draw.choice((self._repeated, self._padded, self._garbled))]
+            kinds = [] if were_cut else [self._cut_off]
+            kinds += [self._off_topic, draw.choice((self._repeated, self._padded, self._garbled))]
             kinds += [self._echo] * (at % 2 == step % 2)
             answers = [[], *filter(None, (kind(material) for kind in kinds))]
             real = [self._parts(row, side)[1] for side in _SIDES]
@@ -101,6 +106,16 @@ class Negatives:
     def _closing_length(self, answer: Ids) -> int:
         """One that was cut, or that calls a tool, may have only a stop token."""
         return len(self._closing) if answer[-len(self._closing) :] == self._closing else 1
+
+    def _were_cut(self, answers: Sequence[Ids]) -> bool:
+        """Whether most stop in mid-sentence at one length, as a sampler's limit leaves them.
+
+        A cut-off negative would then differ from them only in being shorter, and teach the model to pay for length.
+        """
+        usual = median(map(len, answers)) if answers else 0
+        at_limit = [each for each in answers if abs(len(each) - usual) <= usual / 8]
+        cut = sum(not _ends_sentence(self._decode(each)[-_ENDING:]) for each in at_limit)
+        return usual >= _SHORTEST_LIMIT and 2 * cut > len(answers)
 
     def _cut_off(self, material: _Material) -> Ids:
         """In mid-sentence. An answer that ends after fewer sentences may well be a good one."""

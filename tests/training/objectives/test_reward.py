@@ -64,6 +64,23 @@ def test_negatives_keep_the_prompt_and_the_stop_token_and_cost_few_tokens(layout
     assert as_lists(negatives.added_to(rows, 0)) == as_lists(found) != as_lists(negatives.added_to(rows, 1))
 
 
+@pytest.mark.parametrize(
+    ("words", "end", "has_cut_offs"),
+    [((24, 24), "", False), ((24, 24), ".", True), ((8, 60), "", True)],
+    ids=["cut by a sampler's limit", "whole and of one length", "without a full stop"],
+)
+def test_answers_that_were_cut_themselves_get_no_cut_off_negative(words, end, has_cut_offs, tokenizer_of, encode):
+    tokenizer, generator = tokenizer_of("qwen2"), random.Random(0)
+
+    def answer():
+        return " ".join(generator.choices(["cat", "dog"], k=generator.randint(*words))) + end
+
+    data = [{"prompt": f"red {at}", "chosen": answer(), "rejected": answer()} for at in range(16)]
+    for row in Negatives(ChatFormat(tokenizer), 512, 0, None).added_to(list(encode(data, tokenizer, 2, 512)), 0):
+        own, second = (ids[row["prompt_length"] : -1].tolist() for ids in (row[row["trunk"]], row["negatives"][1]))
+        assert (second == own[: len(second)]) == has_cut_offs
+
+
 def test_no_negative_is_a_real_answer_too_long_or_from_the_same_prompt(tokenizer_of, encode):
     tokenizer = tokenizer_of("qwen2")
     votes = [{"prompt": f"red {at}", "chosen": "good", "rejected": "bad"} for at in range(20)]
