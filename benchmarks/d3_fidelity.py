@@ -32,7 +32,7 @@ ESTIMATES: dict[str, tuple[dict[str, Any], bool]] = {
     "hutchinson (d3_paper)": ({"estimator": "hutchinson"}, False),
     "fisher": ({"estimator": "fisher"}, False),
     "layer_fisher": ({"estimator": "layer_fisher"}, False),
-    "layer_fisher, last blocks (d3)": ({"estimator": "layer_fisher"}, True),
+    "layer_fisher, last blocks (balanced)": ({"estimator": "layer_fisher"}, True),
     "directional": ({"estimator": "directional"}, False),
     "first_order": ({"estimator": "first_order"}, False),
 }

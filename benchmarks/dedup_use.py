@@ -98,9 +98,7 @@ def perplexity(data: Path, seed: int, steps: int) -> float:
             "max_steps": steps,
             **BATCH,
         }
-        config = SFTConfig(
-            data_path=[str(data)], data_split="1,0,0", seed=seed, output_dir=folder, dtype="fp32", **settings
-        )
+        config = SFTConfig(data_path=[str(data)], data_split="1,0,0", seed=seed, output_dir=folder, **settings)
         return run_sft(config)["after"]["eval_perplexity"]
 
 

@@ -165,7 +165,7 @@ class Trial:
 
         def with_snapshot(held_out: HeldOut, evaluate: Any = HeldOut.evaluate) -> dict[str, float]:
             if 0 < (step := held_out.run.steps_done) < steps:
-                held_out.save_actor(name := f"step-{step}")
+                held_out.actors.save(name := f"step-{step}")
                 held_out.run.folder.model_folder(name).rename(held_out.run.folder.path / name)
             return evaluate(held_out)
 
