@@ -43,6 +43,8 @@ def main() -> None:
         }
         for stage, flags in STAGES.items():
             command = [sys.executable, "-m", "training", stage, *starts[stage], *flags.split()]
+            if stage == "ppo":  # it takes two failed evaluations to stop early, and the second is then the last
+                command += ["--eval_interval", str(steps // 2)]
             command += f"--max_steps {steps} --max_eval_rows 8 --save_steps 2 --resume --output_dir".split()
             unbroken, broken = root / stage, root / f"{stage}-killed"
             subprocess.run([*command, unbroken], check=True, stdout=subprocess.DEVNULL)
