@@ -76,7 +76,8 @@ class Negatives:
         # Either side, or the model would learn to dislike what chosen answers say.
         trunks = [draw.choice(_SIDES) for _ in rows]
         parts = list(map(self._parts, rows, trunks))
-        were_cut = self._were_cut([self._parts(row, side)[1] for row in rows for side in _SIDES])
+        real = [[self._parts(row, side)[1] for side in _SIDES] for row in rows]
+        were_cut = self._were_cut([answer for pair in real for answer in pair])
         found = []
         for at, (row, trunk, (before, own, after)) in enumerate(zip(rows, trunks, parts, strict=True)):
             # It counts as good in its own row and as bad in this one, so all that a step learns of it is its fit.
@@ -86,8 +87,7 @@ class Negatives:
             kinds += [self._off_topic, draw.choice((self._repeated, self._padded, self._garbled))]
             kinds += [self._echo] * (at % 2 == step % 2)
             answers = [[], *filter(None, (kind(material) for kind in kinds))]
-            real = [self._parts(row, side)[1] for side in _SIDES]
-            answers = [each for each in answers if each not in real and len(before + each + after) <= self._limit]
+            answers = [each for each in answers if each not in real[at] and len(before + each + after) <= self._limit]
             answers = draw.sample(answers, self._per_row) if self._per_row and answers else answers
             found.append(
                 {**row, "trunk": trunk, "negatives": [torch.tensor(before + each + after) for each in answers]}
