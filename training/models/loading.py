@@ -74,7 +74,8 @@ class ModelSource:
     def position_limit(self) -> float:
         """The longest sequence that it can read; infinite if its config names none."""
         config = self.config.get_text_config()
-        return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or float("inf")
+        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return limit if limit and limit > 0 else math.inf  # XLNet says -1 for none
 
     @property
     def context(self) -> int:

@@ -298,3 +298,12 @@ def test_a_quantised_checkpoint_is_dequantised_and_saved_plain(name, quantise, s
     plain_log_probs(name, "dpo")
     start(**settings("reward", "source"))
     assert plain_score("reward").abs() > 1e-3
+
+
+def test_a_negative_count_of_positions_means_no_limit(model_folder, tmp_path):
+    config = transformers.XLNetConfig(d_model=16, n_layer=1, n_head=2, d_inner=16, num_labels=1)
+    assert config.max_position_embeddings == -1
+    transformers.XLNetForSequenceClassification(config).save_pretrained(tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(model_folder("llama")).save_pretrained(tmp_path / "model")
+    source = ModelSource(str(tmp_path / "model"), "--model")
+    assert (source.position_limit, source.context) == (float("inf"), 2048)
