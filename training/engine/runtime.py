@@ -23,6 +23,7 @@ import torch.distributed as distributed
 from training.config.layouts import SIZES
 from training.config.roles import EngineSettings
 from training.engine.environment import rank_environment
+from training.engine.op_builds import recover_killed_builds
 from training.engine.ranks import Ranks, wait_at
 from training.engine.rendezvous import meet
 from training.errors import UserError, first_line
@@ -36,7 +37,7 @@ _SECONDS_FOR_GLOO_TO_LET_GO = 0.1
 _PATIENCE_OF_TIMEOUT = 5 / 6  # the watchdog must come before a collective's own timeout, which names no rank
 _COMPILE_NOTICE = (
     "  DeepSpeed is compiling an op, which takes about a minute the first time. "
-    "(If it never ends, a killed build left its lock: delete $TORCH_EXTENSIONS_DIR or ~/.cache/torch_extensions.)"
+    "(If it never ends, another program left its lock: delete $TORCH_EXTENSIONS_DIR or ~/.cache/torch_extensions.)"
 )
 _COMPILER_ADVICE = "Install one (Debian, Ubuntu: apt install g++), or point CXX at it."
 
@@ -45,6 +46,7 @@ def load_deepspeed() -> Any:
     """DeepSpeed itself, imported on first use: that takes seconds, and bad input should be refused before."""
     import deepspeed
 
+    recover_killed_builds(deepspeed.ops.op_builder.builder.OpBuilder)
     return deepspeed
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -84,6 +85,21 @@ def test_a_missing_or_broken_compiler_gives_one_message(compiler, message, given
     (line,) = run(["d3rlhf", "sft", *given], tmp_path, status=2, **environment)[1].splitlines()
     assert message in line
     assert "apt install g++" in line
+
+
+@pytest.mark.slow
+def test_a_start_after_a_killed_build_compiles_again(given, tmp_path):
+    ops, killer = tmp_path / "ops", tmp_path / "killer"
+    killer.write_text(
+        f'#!/bin/sh\nif [ -e "{ops}/deepspeed_shm_comm/lock" ]; then kill -9 "$RUN"; else exec c++ "$@"; fi\n'
+    )
+    killer.chmod(0o755)
+    command = ["sh", "-c", 'RUN=$$ exec d3rlhf sft "$@"', "sh", *given]
+    run(command, tmp_path, status=-signal.SIGKILL, CXX=str(killer), TORCH_EXTENSIONS_DIR=str(ops))
+    assert list(ops.glob("*/lock"))
+    # A compiler that fails shows as well that the build has begun, and takes no minute.
+    _, err = run([*command, "--overwrite"], tmp_path, status=2, CXX="false", TORCH_EXTENSIONS_DIR=str(ops))
+    assert "could not compile" in err
 
 
 def test_help_needs_no_heavy_library(tmp_path):
