@@ -13,15 +13,16 @@ from training.models.loading import ModelSource
 
 Config = TypeVar("Config", bound=RunSettings)
 
-# Of the reward model, and of PPO's two.
-_FACTORS = {"learning_rate": 0.6, "actor_learning_rate": 0.15, "critic_learning_rate": 0.06}
+# Of the reward model, and of PPO's two: the factor, and the narrowest width at which the rule is known to hold.
+# At a width of 128 it would move an actor ten times as far in KL as a wider one, and PPO would diverge.
+_RULES = {"learning_rate": (0.6, 128), "actor_learning_rate": (0.15, 512), "critic_learning_rate": (0.06, 128)}
 _USUAL_RMS = 0.02  # for weights that are stored quantised, or are all zeros
-_NARROWEST = 128  # the rule was not tried below it
 
 
 def with_default_rate(config: Config, name: str, source: ModelSource) -> Config:
     """Fills in the setting `name` for a model that starts from `source`."""
     if getattr(config, name) is not None:
         return config
-    rate = _FACTORS[name] * (source.weight_rms() or _USUAL_RMS) / max(source.width, _NARROWEST)
+    factor, narrowest = _RULES[name]
+    rate = factor * (source.weight_rms() or _USUAL_RMS) / max(source.width, narrowest)
     return replace(config, **{name: Default(f"{rate:.0e}")})  # type: ignore[arg-type]
