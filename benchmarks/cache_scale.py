@@ -116,7 +116,7 @@ def open_all(config: PrepareConfig) -> dict[str, float]:
     assert corpus.members(Phase.SFT)[0].fingerprint
     hashed = time.perf_counter()
     hits = sequences = 0
-    for train, held_out in open_all_phases(config, corpus, source.chat_format(), source.context).phases.values():
+    for train, held_out, _ in open_all_phases(config, corpus, source.chat_format(), source.context).phases.values():
         assert train[len(train) - 1]
         hits += train.report.was_cached
         sequences += len(train) + len(held_out)  # a pair counts as one padded row, though it would need two
