@@ -19,6 +19,7 @@ from training.engine.ranks import Ranks
 from training.reporting.progress import Progress, duration
 from training.reporting.stopwatch import Stopwatch
 from training.trainer.expert_log import ExpertLog
+from training.trainer.heap import Heap
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +106,7 @@ class Loop:
             return None
 
         batches = iter(upcoming)
+        heap = Heap()
         after = evaluation_if_due()  # a reward that failed in it has left a checkpoint just before it
         if self._before is None:
             self._before = evaluation()
@@ -116,6 +118,7 @@ class Loop:
                     rows = next(batches)
                 with self.stopwatch.timing("training"):
                     metrics = train(self.step + 1, rows)
+                    heap.after_step()
                 self.step += 1
                 self._tokens += int(metrics["tokens"])
                 progress.advance(log(metrics | {"seconds": time.perf_counter() - step_started}))
