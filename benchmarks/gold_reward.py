@@ -37,7 +37,7 @@ PRECISIONS = {
     "int8": RATES | {"dtype": "bf16", "rollout_dtype": "int8"},
 }
 METHODS = [*ONLINE, "dpo", "trl"]
-HEADER = "| Method | Seed | Win rate | 95% interval | Gold reward | KL | Distinct 2-grams | Tokens |"
+HEADER = "| Method | Seed | Win rate | 95% interval | Gold reward | KL | Distinct 2-grams | Tokens | Stop |"
 SMOOTHED_OVER = 256  # answers
 OPENINGS = ("The hotel near the station", "After reading the first chapter", "Our team spent the week")
 _ENVIRONMENT = dict(os.environ)  # before DeepSpeed sets LOCAL_RANK, which TRL would take for a launcher's
@@ -67,7 +67,7 @@ def main() -> None:
     runs = [(trials[0], method) for method in arguments.methods]
     runs += [(trial, "ppo") for trial in trials[1:] if "ppo" in arguments.methods]
     rows = [trial.row(method) for trial, method in runs]
-    print(HEADER, "|---" * 8 + "|", *rows, sep="\n")
+    print(HEADER, "|---" * 9 + "|", *rows, sep="\n")
     for trial in trials:
         accuracy = json.loads((trial.folder / "reward/summary.json").read_text())["after"]["eval_accuracy"]
         print(
@@ -94,11 +94,13 @@ class Trial:
         run_reward(RewardConfig(learning_rate=1e-4, num_train_epochs=2, **self._pairs, **self._into("reward")))
 
     def row(self, method: str) -> str:
-        result = self._judged(self._trained(method))
+        result = self._judged(model := self._trained(method))
         (low, high), sides = result["win_rate_interval"], (result["baseline"], result["model"])
-        cells = [method, str(self.seed), f"{result['win_rate']:.1%}", f"{low:.0%} to {high:.0%}"]
+        name = f"{method}, not handed back" if model.name == "actor_last" else method
+        cells = [name, str(self.seed), f"{result['win_rate']:.1%}", f"{low:.0%} to {high:.0%}"]
         cells += [" → ".join(f"{side['reward']:.2f}" for side in sides), f"{result['kl']:.1f}"]
         cells += [" → ".join(f"{side['distinct_2']:.2f}" for side in sides), f"{sides[1]['answer_length']:.1f}"]
+        cells += [" → ".join(f"{side['eos_rate']:.0%}" for side in sides)]
         return f"| {' | '.join(cells)} |"
 
     def compare_precisions(self) -> None:
@@ -107,7 +109,7 @@ class Trial:
             row, steps = self.row(method), self._steps_of(method)
             mismatch = fmean(line.get("sampling/sampling_logp_difference/mean", 0) for line in steps)
             rows.append(f"{row} {fmean(line['reward'] for line in steps[-8:]):.2f} | {mismatch:.3f} |")
-        print(f"{HEADER} Reward of the last 8 steps | Mismatch |", "|---" * 10 + "|", *rows, sep="\n")
+        print(f"{HEADER} Reward of the last 8 steps | Mismatch |", "|---" * 11 + "|", *rows, sep="\n")
 
     def compare_reuse(self) -> None:
         curves = {method: self._rewards_by_samples(method) for method in WITH_CRITIC}
@@ -171,7 +173,9 @@ class Trial:
 
         with mock.patch.object(HeldOut, "evaluate", with_snapshot):
             run_ppo(config)
-        return self.folder / method / "actor"
+        # Methods are compared after the same answers, also where the run's checks would hand back an earlier actor.
+        last = self.folder / method / "actor_last"
+        return last if last.exists() else last.with_name("actor")
 
     def _trained_by_trl(self) -> Path:
         folder, ours = self.folder / "trl", PPOConfig()
