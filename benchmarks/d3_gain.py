@@ -183,7 +183,7 @@ def print_tables(arguments: argparse.Namespace) -> None:
             yield interval([unit * (own[name] - other[name]) for own, other in pairs], digits)
 
     others = [order for order in arguments.orders if order not in ("d3", *BASELINES)]
-    tasks = [task for task in arguments.tasks if runs(task, "random") and runs(task, "d3")]
+    tasks = [task for task in arguments.tasks if runs(task, "random")]
     gains = []
     for task in tasks:
         measures = [("accuracy", 100, 1), ("loss", 1, 3), ("calibration", 100, 1)]
@@ -200,6 +200,7 @@ def print_tables(arguments: argparse.Namespace) -> None:
             "" if task in CONTROLS else f"{mean(task, 'd3', 'precision'):.0%}",
         ]
         for task in tasks
+        if runs(task, "d3")
     ]
     print_table(["Task", "Random's steps", "D3's time over random's", "Put off", "Bad, of the top tenth"], costs)
 

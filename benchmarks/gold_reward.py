@@ -108,8 +108,9 @@ class Trial:
         for method in PRECISIONS:
             row, steps = self.row(method), self._steps_of(method)
             mismatch = fmean(line.get("sampling/sampling_logp_difference/mean", 0) for line in steps)
-            rows.append(f"{row} {fmean(line['reward'] for line in steps[-8:]):.2f} | {mismatch:.3f} |")
-        print(f"{HEADER} Reward of the last 8 steps | Mismatch |", "|---" * 11 + "|", *rows, sep="\n")
+            truncated = fmean(line.get("sampling/frac_modified_importance_sampling_ratio", 0) for line in steps)
+            rows.append(f"{row} {mismatch:.3f} | {truncated:.2%} |")
+        print(f"{HEADER} Mismatch | Weights truncated |", "|---" * 11 + "|", *rows, sep="\n")
 
     def compare_reuse(self) -> None:
         curves = {method: self._rewards_by_samples(method) for method in WITH_CRITIC}

@@ -67,9 +67,9 @@ class RowAttention:
             query, key, value = _with_sink_key(query, key, value, rule.sinks / rule.scale)
             if is_causal:  # the sink needs a query of its own, to keep the diagonal in place
                 query = functional.pad(query, (0, 0, 1, 0))
-        elif key.dtype == torch.float32:
+        else:
             # A softmax ignores what all keys share, but where that is large, as in Pythia, the kernel's gradient is
-            # mostly its rounding. In half precision the subtraction would round every key again.
+            # mostly its rounding.
             key = key - key[:, :, :1].detach()
         if query.is_cuda and (group := query.shape[1] // key.shape[1]) > 1:  # or it may hold all the scores
             key = key.repeat_interleave(group, dim=1)
