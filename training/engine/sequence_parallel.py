@@ -16,10 +16,11 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import replica_group
 from training.engine.weights import Weights
 from training.errors import UserError
+from training.models.agreement import agree
 from training.models.attention import PackedAttention
 from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss
 from training.models.row_attention import AttentionRule
-from training.models.self_check import agree, probe_states
+from training.models.self_check import probe_states
 from training.models.wrappers import WrappedModel
 
 _WAY_OUT = "--gradient_checkpointing and --pipeline_parallel_size also make room for long rows."

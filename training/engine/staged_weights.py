@@ -20,10 +20,11 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed, replica_group
 from training.engine.weights import Model, Weights, whole_values
 from training.errors import UserError
+from training.models.agreement import agree
 from training.models.blocks import blocks_of
 from training.models.heads import HeadOutput, LogProbHead
 from training.models.rounding import is_finer
-from training.models.self_check import agree, probe_states
+from training.models.self_check import probe_states
 from training.models.shards import whole_shape
 from training.models.stored_weights import narrow_the_rest
 from training.models.wrappers import LanguageModel, WrappedModel

@@ -9,8 +9,9 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import load_deepspeed
 from training.engine.weights import Weights
 from training.errors import UserError
+from training.models.agreement import agrees_with_pass
 from training.models.blocks import layer_configs
-from training.models.self_check import agree, probe_states
+from training.models.self_check import probe_states
 
 _WAY_OUT = "ZeRO-3 shards any model."
 
@@ -35,6 +36,6 @@ def check_splittable(config: Any, name: str, size: int) -> None:
 def check_split(weights: Weights[Any], name: str, ranks: Ranks) -> None:
     """A fused matrix that is cut in the wrong place still runs, and would train to nonsense."""
     with weights.gathered() as unsharded:
-        differs = not agree(probe_states(weights.model), probe_states(unsharded), unsharded.transformer.dtype)
+        differs = not agrees_with_pass(probe_states(weights.model), unsharded, lambda: probe_states(unsharded))
     if ranks.any(differs):
         raise UserError(f"Split by --tensor_parallel_size, {name} gives other outputs than whole. {_WAY_OUT}")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from data_utils.batching import PackedBatch, TokenRow, pack
 from training.errors import UserError, first_line
+from training.models.agreement import agree, agrees_with_pass
 from training.models.attention import IMPLEMENTATION
 from training.models.blocks import blocks_of
 from training.models.fast.layers import add_fast_layers, remove_fast_layers
@@ -24,9 +26,6 @@ from training.models.wrappers import LanguageModel, WrappedModel
 
 logger = logging.getLogger(__name__)
 
-# Relative to the size of the outputs. Rounding alone stays well below these.
-_FULL_PRECISION_TOLERANCE = 1e-3
-_HALF_PRECISION_TOLERANCE = 5e-2
 _WINDOW_SETTING = re.compile(r"(window(_size|_len|_length)?|attention_chunk_size|index_topk)$")
 _BLOCKS_WITHOUT_MIXING = ("mlp", "moe")
 _HEAD_GAIN = 16  # makes logits so large that any cap on them shows
@@ -99,7 +98,8 @@ def _obstacle(model: WrappedModel, longest: int) -> str | None:
     """Why the model cannot take the packed path, if it cannot."""
     transformer = model.transformer
     batch = _probe(model)
-    plain = model.wanted_padded(batch, transformer if isinstance(model, LanguageModel) else model.body)
+    plain_pass = partial(model.wanted_padded, batch, transformer if isinstance(model, LanguageModel) else model.body)
+    plain = plain_pass()
     try:
         if reason := _survey(model) or _unseen_setting(model, longest):
             return reason
@@ -117,7 +117,8 @@ def _obstacle(model: WrappedModel, longest: int) -> str | None:
         raise
     except Exception as error:  # an unknown architecture can fail in any way, and the plain pass has just worked
         return f"the packed pass fails ({first_line(error)})"
-    return None if agree(packed, plain, transformer.dtype) else "its packed outputs differ from the plain ones"
+    is_plain = agrees_with_pass(packed, model, plain_pass, plain)
+    return None if is_plain else "its packed outputs differ from the plain ones"
 
 
 def _survey(model: WrappedModel) -> str | None:
@@ -188,7 +189,7 @@ def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
     expected = model.wanted_packed(batch)
     add_fast_layers(transformer)
     try:
-        model.has_fast_layers = agree(model.wanted_packed(batch), expected, transformer.dtype)
+        model.has_fast_layers = agrees_with_pass(expected, model, lambda: model.wanted_packed(batch))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # as above
@@ -202,7 +203,6 @@ def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
 def _check_plain_pass(model: WrappedModel, name: str) -> None:
     """The padded path trusts the model's own masking, so see what that hides."""
     base = model.body
-    dtype = model.transformer.dtype
     ids = _probe(model).input_ids[None, :12].to(model.device)
 
     def hidden(ids: Tensor, padding: int = 0) -> Tensor:
@@ -212,16 +212,10 @@ def _check_plain_pass(model: WrappedModel, name: str) -> None:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
         return base(**inputs)[0][0, padding:]
 
-    alone = hidden(ids[:, :4])
-    if not agree(hidden(ids)[:4], alone, dtype):
+    alone = partial(hidden, ids[:, :4])
+    if not agrees_with_pass(hidden(ids)[:4], model, alone):
         raise UserError(f"{name} lets a token see those after it. Only causal language models can be trained.")
-    model.masks_left_padding = agree(hidden(ids.roll(8, dims=1), padding=8), alone, dtype)
-
-
-def agree(outputs: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether they differ only by rounding."""
-    tolerance = _FULL_PRECISION_TOLERANCE if dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
-    return bool((outputs.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    model.masks_left_padding = agrees_with_pass(hidden(ids.roll(8, dims=1), padding=8), model, alone)
 
 
 def _probe(model: WrappedModel) -> PackedBatch:

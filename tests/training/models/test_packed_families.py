@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from d3.probe import Probe
 from data_utils.batching import pack, predicting
-from training.models import attention, row_attention
+from training.models import agreement, attention, row_attention
 from training.models.blocks import recompute_in_backward
 from training.models.self_check import choose_path
 from training.models.wrappers import LanguageModel
@@ -157,6 +157,20 @@ def test_in_bf16_a_mixture_of_experts_is_judged_by_its_attention_and_not_by_near
         block.mlp.router.bias.data.zero_()
     assert checked(plain).packed
     monkeypatch.setattr(attention, "AttentionRule", lambda scale, reach, *_: row_attention.AttentionRule(scale, reach))
+    assert not checked(plain).packed
+
+
+def test_a_model_that_magnifies_its_rounding_stays_packed_but_not_with_a_wrong_attention(monkeypatch):
+    plain = of_type("gpt_neox", hidden_size=64, num_hidden_layers=8)
+    plain.get_input_embeddings().weight.data.mul_(10).add_(32)  # the norms remove it, but each sum rounds by it
+    plain = plain.bfloat16()
+    right = attention.PackedAttention.__call__
+    monkeypatch.setattr(attention.PackedAttention, "__call__", lambda *inputs: right(*inputs) * (1 + 2**-6))
+    assert checked(plain).packed
+    with monkeypatch.context() as without_noise:
+        without_noise.setattr(agreement, "_NUDGES", 0)
+        assert not checked(plain).packed
+    monkeypatch.setattr(attention.PackedAttention, "__call__", lambda *inputs: -right(*inputs))
     assert not checked(plain).packed
 
 
