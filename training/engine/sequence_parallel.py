@@ -16,9 +16,10 @@ from training.engine.ranks import Ranks
 from training.engine.runtime import replica_group
 from training.engine.weights import Weights
 from training.errors import UserError
-from training.models.agreement import agree
+from training.models.agreement import agrees_with_pass
 from training.models.attention import PackedAttention
 from training.models.heads import HeadOutput, LogProbHead, ScalarHead, SequenceLoss
+from training.models.overriding import overriding
 from training.models.row_attention import AttentionRule
 from training.models.self_check import probe_states
 from training.models.wrappers import WrappedModel
@@ -34,13 +35,14 @@ def split_sequences(weights: Weights[Any], name: str, ranks: Ranks) -> None:
         raise UserError(f"--sequence_parallel_size cannot split the rows of {name}, which {reason}. {_WAY_OUT}")
     shares = _Shares(ranks)
     with weights.gathered() as unsharded:
-        expected = probe_states(unsharded)
+        with overriding(unsharded, "wanted_hidden", partial(_wanted_hidden, shares, unsharded)):
+            split = probe_states(unsharded)
+        differs = not agrees_with_pass(split, unsharded, lambda: probe_states(unsharded))
         for model in (weights.model, unsharded):
             model.wanted_hidden = partial(_wanted_hidden, shares, model)
             model.head.forward = partial(
                 _log_probs if isinstance(model.head, LogProbHead) else _scores, shares, model.head
             )
-        differs = not agree(probe_states(unsharded), expected, unsharded.transformer.dtype)
     if ranks.any(differs):
         raise UserError(f"Split by --sequence_parallel_size, {name} gives other outputs than whole. {_WAY_OUT}")
 

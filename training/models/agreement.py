@@ -11,6 +11,7 @@ from training.models.wrappers import WrappedModel
 _FULL_PRECISION_TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 5e-2
 _TIMES_THE_NOISE = 2
+_WIDEST_TOLERANCE = 0.2  # however noisy the model
 _NUDGES = 8  # most of the noise comes from the odd token that attends elsewhere, so one may show little
 
 
@@ -26,7 +27,7 @@ def agrees_with_pass(
     """For a pass whose blocks round otherwise. In bf16, that can move pythia-14m's outputs by a tenth.
 
     So outputs that are too far apart are compared with what the last digit of the embeddings does to `run`.
-    `own` is its result, if it has run.
+    That is the trusted pass, and `own` its result if it has run. Ranks may repeat it unequally often.
     """
     dtype = model.transformer.dtype
     own = run() if own is None else own
@@ -36,8 +37,9 @@ def agrees_with_pass(
         with embedding.register_forward_hook(lambda _, __, embeddings: _nudged(embeddings, nudge)):
             return _distance(run(), own)
 
-    nudges = range(0 if dtype == torch.float32 else _NUDGES)
     distance = _distance(outputs, own)
+    may_be_noise = dtype != torch.float32 and distance < _WIDEST_TOLERANCE * float(own.float().norm())
+    nudges = range(_NUDGES if may_be_noise else 0)
     return agree(outputs, own, dtype) or any(distance < _TIMES_THE_NOISE * noise(nudge) for nudge in nudges)
 
 

@@ -42,7 +42,7 @@ class _Layout(NamedTuple):
 
     def seen(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Keys are centred, as in `RowAttention`. In fp32 only our own kernel gets them, which is right without."""
-        if key.dtype != torch.float32:
+        if value.dtype != torch.float32:
             key = key - key.detach().index_select(0, self.first_keys)
         if self.key_index is None:
             return key, value

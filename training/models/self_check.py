@@ -189,12 +189,16 @@ def _try_fast_layers(model: WrappedModel, name: str, quiet: bool) -> None:
     expected = model.wanted_packed(batch)
     add_fast_layers(transformer)
     try:
-        model.has_fast_layers = agrees_with_pass(expected, model, lambda: model.wanted_packed(batch))
+        fast = model.wanted_packed(batch)
+        remove_fast_layers(transformer)
+        model.has_fast_layers = agrees_with_pass(fast, model, lambda: model.wanted_packed(batch), expected)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # as above
         reason = f"they fail ({first_line(error)})"
-    if not model.has_fast_layers:
+    if model.has_fast_layers:
+        add_fast_layers(transformer)
+    else:
         remove_fast_layers(transformer)
         logger.log(logging.DEBUG if quiet else logging.INFO, "  %s runs without our faster layers: %s", name, reason)
 

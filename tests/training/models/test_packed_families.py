@@ -10,9 +10,10 @@ import transformers
 from torch.testing import assert_close
 
 from d3.probe import Probe
-from data_utils.batching import pack, predicting
+from data_utils.batching import Segment, pack, predicting
 from training.models import agreement, attention, row_attention
 from training.models.blocks import recompute_in_backward
+from training.models.fast import layers
 from training.models.self_check import choose_path
 from training.models.wrappers import LanguageModel
 from training.rollout.decoder import Decoder
@@ -170,8 +171,27 @@ def test_a_model_that_magnifies_its_rounding_stays_packed_but_not_with_a_wrong_a
     with monkeypatch.context() as without_noise:
         without_noise.setattr(agreement, "_NUDGES", 0)
         assert not checked(plain).packed
-    monkeypatch.setattr(attention.PackedAttention, "__call__", lambda *inputs: -right(*inputs))
+
+    def without_shared_prefixes(plan, *inputs):
+        alone = attention.PackedAttention([Segment(each.length) for each in plan.segments], torch.device("cpu"))
+        return right(alone, *inputs)
+
+    monkeypatch.setattr(attention.PackedAttention, "__call__", without_shared_prefixes)
     assert not checked(plain).packed
+
+
+def test_fast_layers_that_are_noisy_themselves_get_no_allowance_for_it(monkeypatch):
+    plain = of_type("llama", num_hidden_layers=8).bfloat16()
+    assert checked(plain).has_fast_layers
+    generator = torch.Generator().manual_seed(0)
+    right = layers.gated
+
+    def noisy(*inputs):
+        output = right(*inputs)
+        return output * (1 + 0.1 * torch.randn(output.shape, generator=generator)).to(output.dtype)
+
+    monkeypatch.setattr(layers, "gated", noisy)
+    assert not checked(plain).has_fast_layers
 
 
 @pytest.mark.parametrize(("model_type", "settings"), [("llama", {}), ("mamba", {"state_size": 4})])
