@@ -38,15 +38,15 @@ class _Layout(NamedTuple):
     key_index: Tensor | None  # the keys that each segment sees, the shared ones first; None if none are shared
     offsets: tuple[Tensor, Tensor]  # of the segments' queries, and of their keys
     longest_key: int
-    first_keys: Tensor  # [tokens], the first token of each one's row
+    first_keys: Tensor  # for each key that a segment sees, the place of its first
 
     def seen(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Keys are centred, as in `RowAttention`. In fp32 only our own kernel gets them, which is right without."""
+        if self.key_index is not None:
+            key, value = key.index_select(0, self.key_index), value.index_select(0, self.key_index)
         if value.dtype != torch.float32:
             key = key - key.detach().index_select(0, self.first_keys)
-        if self.key_index is None:
-            return key, value
-        return key.index_select(0, self.key_index), value.index_select(0, self.key_index)
+        return key, value
 
 
 class PaddedRows(NamedTuple):
@@ -153,8 +153,8 @@ class PackedAttention:
             for lengths in (self._lengths, key_lengths)
         )
         key_index = None if key_lengths == self._lengths else torch.cat(seen).to(self._device)
-        first_keys = torch.cat([row[:1].expand(length) for row, length in zip(seen, self._lengths, strict=True)])
-        return _Layout(key_index, (query_offsets, key_offsets), max(key_lengths), first_keys.to(self._device))
+        first_keys = key_offsets[:-1].repeat_interleave(key_offsets.diff(), output_size=sum(key_lengths))
+        return _Layout(key_index, (query_offsets, key_offsets), max(key_lengths), first_keys)
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor, rule: AttentionRule) -> bool:
