@@ -31,23 +31,23 @@ def agrees_with_pass(
     """
     dtype = model.transformer.dtype
     own = run() if own is None else own
+    if agree(outputs, own, dtype):
+        return True
+    distance = _distance(outputs, own)
+    may_be_noise = dtype != torch.float32 and distance < _WIDEST_TOLERANCE * float(own.float().norm())
 
     def noise(nudge: int) -> float:
         embedding = model.transformer.get_input_embeddings()
         with embedding.register_forward_hook(lambda _, __, embeddings: _nudged(embeddings, nudge)):
             return _distance(run(), own)
 
-    distance = _distance(outputs, own)
-    may_be_noise = dtype != torch.float32 and distance < _WIDEST_TOLERANCE * float(own.float().norm())
-    nudges = range(_NUDGES if may_be_noise else 0)
-    return agree(outputs, own, dtype) or any(distance < _TIMES_THE_NOISE * noise(nudge) for nudge in nudges)
+    return may_be_noise and any(distance < _TIMES_THE_NOISE * noise(nudge) for nudge in range(_NUDGES))
 
 
 def _nudged(embeddings: Tensor, seed: int) -> Tensor:
     is_nudged = torch.rand(embeddings.shape, generator=torch.Generator().manual_seed(seed), device="cpu") < 0.5
-    return torch.where(
-        is_nudged.to(embeddings.device), embeddings * (1 + torch.finfo(embeddings.dtype).eps), embeddings
-    )
+    larger = embeddings * (1 + torch.finfo(embeddings.dtype).eps)
+    return torch.where(is_nudged.to(embeddings.device), larger, embeddings)
 
 
 def _distance(outputs: Tensor, expected: Tensor) -> float:

@@ -216,10 +216,11 @@ def _check_plain_pass(model: WrappedModel, name: str) -> None:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
         return base(**inputs)[0][0, padding:]
 
-    alone = partial(hidden, ids[:, :4])
-    if not agrees_with_pass(hidden(ids)[:4], model, alone):
+    pass_alone = partial(hidden, ids[:, :4])
+    alone = pass_alone()
+    if not agrees_with_pass(hidden(ids)[:4], model, pass_alone, alone):
         raise UserError(f"{name} lets a token see those after it. Only causal language models can be trained.")
-    model.masks_left_padding = agrees_with_pass(hidden(ids.roll(8, dims=1), padding=8), model, alone)
+    model.masks_left_padding = agrees_with_pass(hidden(ids.roll(8, dims=1), padding=8), model, pass_alone, alone)
 
 
 def _probe(model: WrappedModel) -> PackedBatch:
