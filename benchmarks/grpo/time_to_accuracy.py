@@ -1,6 +1,6 @@
 """How long GRPO takes to reach a held-out accuracy on sums: ours with each kind of dynamic sampling, and tuned TRL's.
 
-Each run's result is saved in --folder, and is not measured again.
+Each run's result is saved in --folder, and is not measured again on the same hardware.
 """
 
 import argparse
@@ -15,17 +15,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from sums import Judge
 
+from training.engine.precision import bf16_is_faster
+
 Steps = list[dict[str, Any]]
-MODES = ("skip", "replace", "none")
+DEFAULT_MODE = "skip"
+OTHER_MODES = ("replace", "none")
 PRECISIONS = {
     "bf16 autocast": {"model_init_kwargs": {"dtype": "float32"}, "bf16": True},
     "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}, "bf16": False},
     "fp32": {"model_init_kwargs": {"dtype": "float32"}, "bf16": False},
 }
 # Each with a multiple of our rate. TRL rounds small updates away in bf16, so there it needs a higher one.
-_TUNINGS = (("bf16 weights", 10), ("bf16 weights", 3), ("bf16 autocast", 3), ("fp32", 1))
+_TUNINGS_WITH_BF16 = (("bf16 weights", 10), ("bf16 weights", 3), ("bf16 autocast", 3), ("fp32", 1))
+_TUNINGS_WITHOUT_BF16 = (("fp32", 1), ("fp32", 3))
 _PATIENCE = 4  # TRL gets so many times what our default has taken
 _BATCHES = (8, 16, 32)
 # What our command does for itself, TRL's user can do with these.
@@ -42,8 +47,11 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("output/grpo-against-trl"))
     arguments = parser.parse_args()
     job = {name: getattr(arguments, name) for name in ("model", "target", "learning_rate", "steps")}
+    on_gpu = torch.cuda.is_available()
+    job["hardware"] = torch.cuda.get_device_name() if on_gpu else dict(torch.cpu.get_capabilities())
+    has_bf16 = bf16_is_faster(torch.device("cuda" if on_gpu else "cpu"))
     start = Judge(job).accuracy()
-    print(f"From {start:.1%} to {arguments.target:.0%}", flush=True)
+    print(f"From {start:.1%} to {arguments.target:.0%}, with ours in {'bf16' if has_bf16 else 'fp32'}", flush=True)
 
     def run(name: str, program: str, tuning: dict[str, Any], seed: int, **changes: Any) -> Steps:
         own = job | {"tuning": tuning, "seed": seed, "limit": 1e9} | changes
@@ -55,14 +63,24 @@ def main() -> None:
     def tuning(precision: str, size: int) -> dict[str, Any]:
         return PRECISIONS[precision] | {"per_device_train_batch_size": size}
 
-    trials = {size: run(f"trial of {size}", "trl", tuning("bf16 autocast", size), 0, steps=2) for size in _BATCHES}
+    def run_ours(mode: str, seed: int) -> Steps:
+        steps = run(f"ours, {mode}", "d3", {"dynamic_sampling": mode}, seed)
+        runs.setdefault(f"ours, {mode}", []).append(steps)
+        return steps
+
+    def print_table() -> None:
+        print("| Side | Seconds by seed | Mean | Steps | Prompts sampled | Skipped |\n|---|---|---|---|---|---|")
+        for name, by_seed in runs.items():
+            print(_row(name, by_seed, [reached(steps) for steps in by_seed]), flush=True)
+
+    tried_in = "bf16 autocast" if has_bf16 else "fp32"
+    trials = {size: run(f"trial of {size}", "trl", tuning(tried_in, size), 0, steps=2) for size in _BATCHES}
     size = min(trials, key=lambda size: trials[size][1]["seconds"] - trials[size][0]["seconds"])
-    tunings = {f"TRL, {name}, batch {size}, {factor} x the rate": (name, factor) for name, factor in _TUNINGS}
+    candidates = _TUNINGS_WITH_BF16 if has_bf16 else _TUNINGS_WITHOUT_BF16
+    tunings = {f"TRL, {name}, batch {size}, {factor} x the rate": (name, factor) for name, factor in candidates}
     runs: dict[str, list[Steps]] = {}
     for seed in arguments.seeds:
-        for mode in MODES:
-            runs.setdefault(f"ours, {mode}", []).append(run(f"ours, {mode}", "d3", {"dynamic_sampling": mode}, seed))
-        ours = runs["ours, skip"][-1]
+        ours = run_ours(DEFAULT_MODE, seed)
         limit = _PATIENCE * (reached(ours) or (ours[-1]["seconds"],))[0]
         standing = {}
         for name, (precision, factor) in tunings.items():
@@ -73,9 +91,11 @@ def main() -> None:
             limit = min(limit, standing[name][0])
         best = min(standing, key=standing.__getitem__)  # the first seed settles the tuning
         tunings = {best: tunings[best]}
-        print("| Side | Seconds by seed | Mean | Steps | Prompts sampled | Skipped |\n|---|---|---|---|---|---|")
-        for name, by_seed in runs.items():
-            print(_row(name, by_seed, [reached(steps) for steps in by_seed]), flush=True)
+        print_table()
+    for mode in OTHER_MODES:
+        for seed in arguments.seeds:
+            run_ours(mode, seed)
+        print_table()
 
 
 def crossing(steps: Steps, start: float, target: float) -> tuple[float, float] | None:
