@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from folds import write_folds
 from tables import BEST_OF, PLACE, VARIANTS, page, read
 
 from training.config.data import DEFAULT_MODEL
+from training.engine.precision import bf16_is_faster
 
 _SIDE_BY_SIDE = 2
 _USUAL_PARTS = ("reward", "ppo", "ablation", "others")
@@ -115,10 +117,12 @@ def parse() -> argparse.Namespace:
 
 
 def refuse_other_settings(arguments: argparse.Namespace) -> None:
-    """Finished parts are kept, so they must be of the same benchmark."""
+    """Finished parts are kept, so they must be of the same benchmark and precision."""
     names = ("model", "prompt_characters", "ppo_prompts", "judged_prompts")
     wanted = " ".join(f"--{name} {getattr(arguments, name)}" for name in names)
     wanted += f" and pairs of {arguments.pairs.stat().st_size} bytes"
+    has_bf16 = bf16_is_faster(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    wanted += f", on hardware {'with' if has_bf16 else 'without'} bf16"
     record = arguments.folder / "settings.txt"
     if record.exists() and record.read_text() != wanted:
         raise SystemExit(f"{arguments.folder} was begun with {record.read_text()}. Give those, or another --folder.")

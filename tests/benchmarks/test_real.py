@@ -39,3 +39,17 @@ def test_an_answer_stays_text_in_the_table():
     from tables import _as_text
 
     assert _as_text("a | <b>\n\n[x](y) \x1b*") == r"a \| \<b\> \[x\](y) \*"
+
+
+def test_a_run_does_not_go_on_in_another_precision(monkeypatch, tmp_path):
+    import run
+
+    pairs = tmp_path / "pairs.jsonl"
+    pairs.touch()
+    monkeypatch.setattr("sys.argv", ["run.py", str(pairs), "--folder", str(tmp_path / "runs")])
+    monkeypatch.setattr(run, "bf16_is_faster", lambda device: False)
+    run.refuse_other_settings(run.parse())
+    run.refuse_other_settings(run.parse())
+    monkeypatch.setattr(run, "bf16_is_faster", lambda device: True)
+    with pytest.raises(SystemExit, match="without bf16"):
+        run.refuse_other_settings(run.parse())
