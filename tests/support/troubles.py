@@ -36,6 +36,7 @@ STAGES["grpo"] = "GRPOConfig"
 STAGES["kto"] = "KTOConfig"
 MOMENTS = {
     "pause": (Checkpointer, "reached"),
+    "sample": (ExperienceMaker, "_sample"),
     "log": (RunFolder, "log"),
     "write": (torch, "save"),
     "publish": (store.CheckpointStore, "_publish"),
@@ -62,12 +63,12 @@ def _on_last_rank():
     return int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
 
 
-def _before(moment, count, action):
+def _before(moment, count, action, on_any_rank=False):
     owner, name = MOMENTS[moment]
     original, calls = getattr(owner, name), itertools.count(1)
 
     def wrapped(*arguments, **options):
-        if next(calls) == count and _on_last_rank():
+        if next(calls) == count and (on_any_rank or _on_last_rank()):
             action()
         return original(*arguments, **options)
 
@@ -79,7 +80,7 @@ def signalled(_, name, moment, count):
 
 
 def hanging(_, moment, count):
-    return _before(moment, count, lambda: time.sleep(600))
+    return _before(moment, count, lambda: time.sleep(600), on_any_rank=moment == "publish")  # only rank 0 gets there
 
 
 @contextmanager

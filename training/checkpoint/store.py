@@ -194,10 +194,10 @@ class CheckpointStore:
             shutil.rmtree(trash, ignore_errors=True)
 
     def _on_main(self, action: Callable[[], Any]) -> Any:
-        return self._ranks.on_main(lambda: self._explained(action))
+        return self._ranks.on_main(lambda: self._explained(action), may_take_hours=False)
 
     def _on_each(self, action: Callable[[], Any]) -> list[Any]:
-        return self._ranks.each(lambda: self._explained(action))
+        return self._ranks.each(lambda: self._explained(action), may_take_hours=False)
 
     def _explained(self, action: Callable[[], Any]) -> Any:
         try:

@@ -117,22 +117,26 @@ class Ranks:
             merged |= safetensors.torch.load(received)
         return merged
 
-    def each(self, action: Callable[[], Any]) -> list[Any]:
-        """What `action` returns on every rank, by way of JSON. A UserError on one rank is raised on all."""
+    def each(self, action: Callable[[], Any], may_take_hours: bool = True) -> list[Any]:
+        """What `action` returns on every rank, by way of JSON. A UserError on one rank is raised on all.
+
+        Unless it `may_take_hours`, a rank that is late for it or in it counts as hanging, as at any collective.
+        """
         try:
             outcome = {"result": action()}
         except UserError as error:
             outcome = {"error": str(error)}
-        self.wait_for_all()
+        if may_take_hours:
+            self.wait_for_all()
         outcomes = [json.loads(received) for received in self._gather_bytes(json.dumps(outcome).encode())]
         for outcome in outcomes:
             if "error" in outcome:
                 raise UserError(outcome["error"])
         return [outcome["result"] for outcome in outcomes]
 
-    def on_main(self, action: Callable[[], Any]) -> Any:
+    def on_main(self, action: Callable[[], Any], may_take_hours: bool = True) -> Any:
         """`each`, for an action that only rank 0 takes."""
-        return self.each(action if self.is_main else lambda: None)[0]
+        return self.each(action if self.is_main else lambda: None, may_take_hours)[0]
 
     def wait_for_all(self) -> None:
         wait_at(self.store, self.size)

@@ -66,7 +66,7 @@ class Scorer:
             return self.mixture.trainer.logged
 
         try:
-            shares = self.ranks.each(compute)  # so that a failure on one rank is one on all
+            shares = self.ranks.each(compute, may_take_hours=False)  # so that a failure on one rank is one on all
         except UserError as error:
             raise RewardError(str(error)) from None
         for name, values in (item for share in shares for item in share.items()):
@@ -102,7 +102,7 @@ class Scorer:
                 return None
 
         with self.mixture.trainer.as_at(step):
-            shares = self.ranks.each(share_now)
+            shares = self.ranks.each(share_now, may_take_hours=False)
         if None in shares:
             return list(answers)
         for places, share in shares:

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 # Before a save's first byte, before its rename, before the oldest is removed, in a step, and after the last step.
 KILLS = [("log", 2), ("write", 3), ("publish", 2), ("prune", 1), ("log", 1), ("finish", 1)]
+REWARDED = {"reward_function": ["size.py:size"], "generation_batches": 1, "eval_fraction": 0}
 
 
 def in_a_process(settings):
@@ -53,10 +54,17 @@ def test_when_a_rank_dies_the_other_exits_within_a_minute(stage_settings, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "trouble", [{"hanging": ["pause", 3]}, {"signalled": ["SIGSTOP", "pause", 3]}], ids=["busy", "frozen"]
+    ("stage", "changes", "trouble", "late"),
+    [
+        pytest.param("sft", {"pipeline_parallel_size": 2}, {"hanging": ["pause", 3]}, 1, id="busy"),
+        pytest.param("sft", {"pipeline_parallel_size": 2}, {"signalled": ["SIGSTOP", "pause", 3]}, 1, id="frozen"),
+        pytest.param("sft", {"save_steps": 1}, {"hanging": ["publish", 2]}, 0, id="saving"),
+        pytest.param("ppo", REWARDED, {"hanging": ["sample", 3]}, 1, id="sampling for a reward function"),
+    ],
 )
-def test_a_rank_that_hangs_is_named_and_ends_the_job(trouble, stage_settings, tmp_path):
-    settings = stage_settings("sft") | {"pipeline_parallel_size": 2, "output_dir": "run", "troubles": trouble}
+def test_a_rank_that_hangs_is_named_and_ends_the_job(stage, changes, trouble, late, stage_settings, tmp_path):
+    (tmp_path / "size.py").write_text("def size(completions, **_):\n    return [float(len(x)) for x in completions]\n")
+    settings = stage_settings(stage) | changes | {"output_dir": "run", "troubles": trouble}
     (tmp_path / "job.json").write_text(json.dumps({"runs": [settings], "patience": 6}))
     ranks = {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "MASTER_PORT": deepspeed()[-1]}
     with (
@@ -64,9 +72,9 @@ def test_a_rank_that_hangs_is_named_and_ends_the_job(trouble, stage_settings, tm
         started(["python", PROGRAM, "job.json"], tmp_path, True, RANK="1", LOCAL_RANK="1", **ranks) as second,
     ):
         _, err = first.communicate(timeout=200)
-        assert (first.returncode, "Rank 1 hangs" in err) == (1, True), err[-3000:]
+        assert (first.returncode, f"Rank {late} hangs" in err) == (1, True), err[-3000:]
         if "hanging" in trouble:
-            assert "Rank 1 hangs" in second.communicate(timeout=60)[1]
+            assert f"Rank {late} hangs" in second.communicate(timeout=60)[1]
     assert len(steps("run")) == 2
 
 
