@@ -9,6 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import psutil
+
 from training.errors import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -76,13 +78,18 @@ def _under_srun() -> Place | None:
     step = _slurm("STEP_ID", "STEPID")
     is_task = 0 <= int(step) < _FIRST_SPECIAL_STEP if step else os.getenv("ENVIRONMENT") != "BATCH"
     size = _slurm("STEP_NUM_TASKS", "NTASKS", "NPROCS")
-    if not (is_task and size and _slurm("PROCID")):
+    if not (is_task and size and _slurm("PROCID")) or _is_typed_in_sruns_shell():
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", _slurm("STEP_TASKS_PER_NODE", "TASKS_PER_NODE"))  # of 8(x2),4
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     nodes = int(_slurm("STEP_NUM_NODES", "JOB_NUM_NODES", "NNODES") or 1)
     local_size = by_node[int(_slurm("NODEID") or 0)] if by_node else -(-int(size) // nodes)
     return Place(int(_slurm("PROCID")), int(size), int(_slurm("LOCALID") or 0), local_size)
+
+
+def _is_typed_in_sruns_shell() -> bool:
+    """`srun -n 4 --pty bash` has four tasks, but one shell. Those of an `srun` typed in it have no terminal."""
+    return bool(_slurm("PTY_PORT") and _slurm("TASK_PID") != str(os.getpid()) and psutil.Process().terminal())
 
 
 def _slurm(*names: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 
 from training import launcher
@@ -51,6 +52,20 @@ def under(monkeypatch):
 def test_the_place_is_that_which_the_innermost_launcher_gives(variables, expected, under):
     under(variables)
     assert place() == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "terminal", "size"),
+    [
+        pytest.param(os.getppid, "/dev/pts/0", 1, id="typed in its shell"),
+        pytest.param(os.getpid, "/dev/pts/0", 20, id="the task itself"),
+        pytest.param(os.getppid, None, 20, id="a script that another srun has started from its shell"),
+    ],
+)
+def test_under_srun_with_a_terminal_only_what_is_typed_runs_alone(task, terminal, size, under, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "terminal", lambda process: terminal)
+    under(SRUN | prefixed("SLURM_", PROCID=0, PTY_PORT=40001, TASK_PID=task()))
+    assert place().size == size
 
 
 @pytest.mark.parametrize(
