@@ -16,11 +16,18 @@
 # scancel signals this shell too, and so does a pre-emption, after which SLURM requeues the job itself.
 trap 'ended_by_slurm=yes' TERM
 
-# --wait ends a rank that cannot end itself.
-srun --wait=120 d3rlhf "$@" --resume
-status=$?
+log=$(mktemp) || exit
+trap 'rm -f "$log"' EXIT
 
-if [ "$status" -eq 143 ] && [ -z "$ended_by_slurm" ]; then # the ranks alone had SIGTERM, and have saved
-    scontrol requeue "$SLURM_JOB_ID"
+# --wait ends a rank that cannot end itself. tee must outlast a signal, or srun would lose its output and end.
+srun --wait=120 d3rlhf "$@" --resume 2>&1 | (trap '' TERM && exec tee "$log")
+status=${PIPESTATUS[0]}
+
+if [ "$status" -eq 143 ] && [ -z "$ended_by_slurm" ]; then # the ranks alone had SIGTERM
+    if grep -qE 'Stopped by SIGTERM, and saved |  saved to ' "$log"; then
+        scontrol requeue "$SLURM_JOB_ID"
+    else # it would start again for ever
+        echo "The job is not requeued, as it has saved nothing in its time. Give it a longer --time." >&2
+    fi
 fi
 exit "$status"

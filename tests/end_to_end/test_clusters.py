@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -13,6 +12,8 @@ from troubles import start
 
 pytestmark = pytest.mark.slow
 
+SAVED = "Stopped by SIGTERM, and saved run/checkpoints/step-000002."
+CANCELLED = "trap '' TERM; sleep 1; kill -TERM 0; sleep 0.2"  # to all of the script's processes
 # It takes the flags that DeepSpeed's runner gives it, and starts the tasks on this machine.
 SRUN = """count=$2
 shift 3
@@ -37,6 +38,7 @@ def on_two_ranks(stage_settings):
     def check(launcher, layout, **environment):
         out, _ = run([*launcher, str(ROOT / "launch/stage1.sh"), *flags(**given, **layout)], Path.cwd(), **environment)
         assert out.count("2 cpu ranks") == 1
+        assert "  saved to run" in out  # job.sbatch looks for it
         assert_equal_but_for_rounding("run", "alone")
 
     return check
@@ -89,7 +91,7 @@ def test_slurms_tasks_on_two_nodes_save_on_a_signal_and_go_on(stage_settings, tm
     ):
         errors = [process.communicate(timeout=300)[1] for process in (first, second)]
         assert (first.returncode, second.returncode) == (0, 0), errors
-    assert "step-000002" in Path("run.stopped0").read_text()
+    assert Path("run.stopped0").read_text().startswith(SAVED)
     assert_equal_but_for_rounding("run", "alone")
 
 
@@ -98,8 +100,10 @@ def test_slurms_tasks_on_two_nodes_save_on_a_signal_and_go_on(stage_settings, tm
     [
         pytest.param("exit 0", 0, False, id="finished"),
         pytest.param("exit 2", 2, False, id="a mistake"),
-        pytest.param("exit 143", 143, True, id="the time limit"),
-        pytest.param(f"kill -{signal.SIGTERM} $PPID; sleep 0.2; exit 143", 143, False, id="cancelled"),
+        pytest.param(f"echo '{SAVED}' >&2; exit 143", 143, True, id="the time limit"),
+        pytest.param("echo '  saved to output/sft'; exit 143", 143, True, id="the time limit, between stages"),
+        pytest.param("exit 143", 143, False, id="the time limit, before the first step"),
+        pytest.param(f"{CANCELLED}; echo '{SAVED}'; exit 143", 143, False, id="cancelled"),
     ],
 )
 def test_the_batch_script_resumes_and_requeues_only_a_run_that_has_saved(ending, status, is_requeued, tmp_path):
