@@ -19,6 +19,8 @@ CASES = {
     "SFT, ZeRO-2, offload": "sft --zero_stage 2 --offload",
     "SFT, checkpointing": "sft --gradient_checkpointing",
     "SFT, D3 on batches": "sft --d3_solver balanced",
+    "SFT, pipeline": "sft --pipeline_parallel_size 2",
+    "SFT, sequence, ZeRO-1": "sft --sequence_parallel_size 2 --zero_stage 1",
     "Reward, ZeRO-2": "reward --zero_stage 2",
     "PPO, ZeRO-0": "ppo",
     "PPO, ZeRO-3": "ppo --actor_zero_stage 3 --critic_zero_stage 3",

@@ -1,6 +1,8 @@
 """The memory estimate's counts and advice, and the recipes that quote it. `benchmarks/memory.py` measures peaks."""
 
 import re
+from dataclasses import replace
+from fractions import Fraction
 from types import SimpleNamespace
 
 import architectures
@@ -131,8 +133,8 @@ def test_a_run_that_will_not_fit_is_told_which_flags_help(stage_settings, caplog
     ("tokens", "expected"),
     [
         (2_048, "--zero_stage 1"),
-        (16_384, "--zero_stage 3 --sequence_parallel_size 2"),
-        (262_144, "--zero_stage 2 --gradient_checkpointing --sequence_parallel_size 4"),
+        (16_384, "--zero_stage 3 --sequence_parallel_size 2 with 2 times the accumulation"),
+        (262_144, "--zero_stage 2 --gradient_checkpointing --sequence_parallel_size 4 with 4 times the accumulation"),
     ],
 )
 def test_the_cheapest_layout_that_fits_is_suggested(tokens, expected, caplog, monkeypatch):
@@ -144,6 +146,23 @@ def test_the_cheapest_layout_that_fits_is_suggested(tokens, expected, caplog, mo
     monkeypatch.setattr(budget, "capacity", lambda device: 96e9)
     budget.settle_memory(plan, ranks, "--per_device_train_batch_size")
     assert f"On these ranks, {expected} should." in caplog.text
+
+
+@pytest.mark.parametrize("now", [{}, {"sequence_size": 2}, {"pipeline_size": 4}, {"tensor_size": 2}])
+def test_every_layout_keeps_the_global_batch(now):
+    def replicas(plan):
+        return 8 // (plan.tensor_size * plan.pipeline_size * plan.sequence_size)
+
+    with torch.device("meta"):
+        causal = transformers.AutoModelForCausalLM.from_config(RECIPES["7b"][0])
+    source = SimpleNamespace(saved_dtype=lambda dtype: dtype, outline=lambda scalar: causal)
+    plan = replace(RunPlan((Trainee(SFTConfig()).plan(source),), 2, 8, 1, 512), **now)
+    plan = replace(plan, replicas=8 // (plan.tensor_size * plan.pipeline_size))
+    found = set()
+    for flags, other in layouts(plan):
+        (factor,) = re.findall(r"with (\S+) times the accumulation", flags) or ["1"]
+        found.add(Fraction(factor) * replicas(other))
+    assert found == {replicas(plan)}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from training.trainer.memory.estimate import RunPlan
@@ -30,6 +31,9 @@ def layouts(plan: RunPlan) -> Iterator[tuple[str, RunPlan]]:
             ("sequence", shares, plan.sequence_size),
         ):
             flags += [f"--{name}_parallel_size {size}"] * (size > 1 or now > 1)
+        # The ranks of a replica take the same rows.
+        if (factor := Fraction(stages * shares, plan.tensor_size * plan.pipeline_size * plan.sequence_size)) != 1:
+            flags += [f"with {factor} times the accumulation"]
         offloaded: dict[str, Any] = {"offloads_optimizer": offloads, "offloads_weights": offloads and stage == 3}
         models = tuple(
             replace(each, zero_stage=stage, checkpointing=checkpointing, **offloaded) for each in plan.models
