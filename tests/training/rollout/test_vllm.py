@@ -1,6 +1,7 @@
 """--vllm_server and --async_rollouts, against a stand-in. benchmarks/vllm_server.py runs the real server."""
 
 import itertools
+import json
 import shutil
 import socket
 import threading
@@ -30,6 +31,7 @@ LETTERS = "def letters(completions, **_):\n    return [sum(map(str.isalpha, text
 POOL = 8
 LORA = {"actor_lora_dim": 4, "only_optimize_lora": True}
 STAGED = {"pipeline_parallel_size": 2}
+NORMS = {"troubles": {"recording_norms": []}}
 MISMATCH = "sampling/sampling_logp_difference/max"
 
 
@@ -312,13 +314,16 @@ def test_two_ranks_give_one_ranks_run_and_both_stop_with_the_server(settings, ac
     halves = {"per_device_generation_batch_size": 2, "per_device_training_batch_size": 2, "actor_zero_stage": 3}
     with serving(actor, lora_rank=8) as server, serving(actor) as dying:
         dying.before_sampling = lambda count: setattr(dying, "is_dead", count >= POOL)
-        train(settings, server)
-        train(settings, server, output_dir="lora", **LORA)
-        train(with_critic, server, output_dir="ppo")
+        train(settings, server, **NORMS)
+        train(settings, server, output_dir="lora", **LORA, **NORMS)
+        train(with_critic, server, output_dir="ppo", **NORMS)
+        staged_ppo = STAGED | with_critic | {"output_dir": "resumed"}
         runs = {
-            "staged": STAGED | {"actor_zero_stage": 1},
-            "staged_lora": STAGED | LORA,
-            "staged_ppo": STAGED | with_critic | {"output_dir": "staged_ppo"},
+            "staged": STAGED | NORMS | {"actor_zero_stage": 1},
+            "staged_lora": STAGED | NORMS | LORA,
+            "staged_ppo": staged_ppo | NORMS | {"output_dir": "staged_ppo"},
+            "stopped": staged_ppo | {"troubles": {"signalled": ["SIGTERM", "pause", 4]}, "may_stop": True},
+            "resumed": staged_ppo | {"resume": True},
             "zero3": halves | {"unpin_actor_parameters": True},
             "lora3": halves | LORA,
             "dead": halves | {"vllm_server": dying.url, "may_stop": True},
@@ -331,6 +336,11 @@ def test_two_ranks_give_one_ranks_run_and_both_stop_with_the_server(settings, ac
         assert_equal_but_for_rounding(name, expected)
     for name, expected in {"staged": "out", "staged_lora": "lora", "staged_ppo": "ppo"}.items():
         assert_equal_but_for_rounding(name, expected)
+        norms, alone = (json.loads(Path(f"{each}.norms0").read_text())["norms"] for each in (name, expected))
+        assert norms == pytest.approx(alone, rel=1e-4)
+        assert max(alone) > 0
+    assert "and saved" in Path("resumed.stopped0").read_text()
+    assert_identical("resumed", "staged_ppo")
     for rank in (0, 1):
         assert "cannot be reached" in Path(f"dead.stopped{rank}").read_text()
     assert Path("dead/checkpoints/step-000001").is_dir()
