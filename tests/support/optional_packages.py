@@ -3,7 +3,7 @@
 import pytest
 
 OPTIONAL = {"bitsandbytes", "dask", "distributed", "faiss", "gguf", "mlflow", "sentence_transformers", "tensorboard"}
-OPTIONAL |= {"wandb", "hatchling", "markdown_it", "playwright", "scipy", "trl"}
+OPTIONAL |= {"wandb", "hatchling", "markdown_it", "playwright", "trl"}
 
 
 class SkippingModule(pytest.Module):

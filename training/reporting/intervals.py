@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+from scipy.special import stdtrit
+
 _Z = 1.959964
 
 
@@ -35,8 +37,10 @@ def _score_interval(mean: float, count: float, variance: float) -> tuple[float, 
 
 
 def margin_of_mean(values: Sequence[float]) -> float:
-    """Half the width of the normal interval of a mean; 0 for a single value."""
-    return _Z * statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+    """Half the width of Student's interval of a mean, which holds for few values too; 0 for a single one."""
+    if len(values) < 2:
+        return 0.0
+    return float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def interval_of_mean(values: Sequence[float]) -> list[float] | None:

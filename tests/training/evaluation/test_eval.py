@@ -137,7 +137,7 @@ def test_the_figures_follow_from_the_answers(model_folder, evaluate, tmp_path):
     assert (found["format_version"], found["prompts"], found["win_rate"]) == (1, 16, wins / 16)
     assert found["win_rate_interval"][0] < found["win_rate"] < found["win_rate_interval"][1]
     assert found["model"]["reward_interval"] == pytest.approx(
-        stats.norm.interval(0.95, sum(ours) / 16, stats.sem(ours))
+        stats.t.interval(0.95, 15, sum(ours) / 16, stats.sem(ours))
     )
     assert 0 < found["model"]["eos_rate"] == sum(row["model"]["stopped"] for row in found["answers"]) / 16 < 1
     assert found["kl"] is None
