@@ -29,6 +29,7 @@ _PROCESSOR_FILES = (
     _PROCESSOR_TEMPLATE,
 )
 _COMPUTED = re.compile(r"\.(inv_freq|position_ids)$")  # buffers that early checkpoints stored
+_LANGUAGE_HEAD = re.compile(r"lm_head|embed_out")  # a classifier has no use for it
 _PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -81,7 +82,7 @@ def settled_extras(transformer: Any) -> Extras:
     """Those that can be saved with the model as it is now. Says what becomes of the tensors."""
     extras = getattr(transformer, "checkpoint_extras", Extras())
     if not transformer.can_generate():
-        if left := [name for name in extras.tensors if "lm_head" not in name]:
+        if left := [name for name in extras.tensors if not _LANGUAGE_HEAD.search(name)]:
             logger.info("  a classifier is saved without %s", _described(left))
     elif any(tensor.dtype not in _PLAIN_DTYPES for tensor in extras.tensors.values()):
         logger.warning("The model is saved without %s, which are not in a plain format.", _described(extras.tensors))

@@ -253,6 +253,20 @@ def test_tensors_that_cannot_be_kept_are_named(settings, caplog):
     assert not [key for key in weights("sft") if key.startswith("mtp") or "scale" in key]
 
 
+def test_a_reward_model_does_not_report_the_language_head_as_lost(settings, caplog):
+    caplog.set_level(logging.INFO)
+    tokenizer = architectures.make_tokenizer()
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(
+        "in"
+    )
+    tokenizer.save_pretrained("in")
+    assert "embed_out.weight" in load_file("in/model.safetensors")
+    start(**settings("reward", "in"))
+    assert "trained on" in caplog.text
+    assert "saved without" not in caplog.text
+
+
 def test_two_ranks_with_zero_give_what_one_rank_gives(published, settings, tmp_path):
     quantised.mxfp4("gpt_oss", mxfp4 := architectures.save_model("gpt_oss", tmp_path / "mxfp4"))
     critic = {"critic_model_name_or_path": str(tmp_path / "reward-alone"), "critic_learning_rate": 1e-2}

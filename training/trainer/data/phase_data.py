@@ -64,7 +64,7 @@ class PhaseData(NamedTuple):
     def describe_use(self, rows_taken: int) -> None:
         """Logs it if the run ends before it has seen every row."""
         if rows_taken < len(self.train):
-            logger.info(f"  --max_steps ends the run after {rows_taken:,} of its {len(self.train):,} training rows")
+            logger.info(f"  the step limit ends the run after {rows_taken:,} of its {len(self.train):,} training rows")
 
     def eval_rows(self, settings: RunSettings, default_limit: int) -> list[dict[str, Any]]:
         """The held-out rows that the stage evaluates on."""
