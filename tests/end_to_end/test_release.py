@@ -13,6 +13,7 @@ import transformers
 import yaml
 from release import MADE_IN, command_of, contents, lines, unpack
 from runs import weights
+from scipy import stats
 from troubles import signalled
 
 from training.cli import main
@@ -30,6 +31,19 @@ def assert_has(found, expected):
     figures = {name: value for name, value in wanted.items() if isinstance(value, float)}
     wanted |= {name: pytest.approx(value, rel=1e-4, abs=1e-4) for name, value in figures.items()}
     assert {name: found[name] for name in wanted} == wanted
+
+
+def widened(figures, run):
+    """That release's margin was the normal interval's, and a new one is Student's."""
+    if "eval_reward_margin" not in figures:
+        return figures
+    rows = json.loads((run / "summary.json").read_text())["eval_rows"]
+    factor = stats.t.ppf(0.975, rows - 1) / stats.norm.ppf(0.975)
+    return figures | {"eval_reward_margin": figures["eval_reward_margin"] * factor}
+
+
+def logged_in(folder):
+    return [line for log in folder.rglob("metrics.jsonl") for line in lines(log)]
 
 
 def paths_anew(config):
@@ -53,6 +67,7 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
     command = command_of(str(folder))
     if way == "moved config":
         command = [command[0], "--config", str(folder / "config.yaml"), *paths_anew(folder / "config.yaml")]
+    stored = logged_in(folder)
     assert main([*command, "--resume"]) == 0
     assert "resuming from" in capsys.readouterr().out  # a run from its start would give these losses too
 
@@ -67,12 +82,12 @@ def test_a_stopped_run_resumes_on_the_same_rows_to_the_same_losses(name, way, ca
     assert logs
     for log in logs:
         for line, expected_line in zip(lines(folder / log), lines(expected / log), strict=True):
-            assert_has(line, expected_line)
+            assert_has(line, expected_line if line in stored else widened(expected_line, folder))
     for stage in {log.parent for log in logs}:
         summary, wanted = (json.loads((each / stage / "summary.json").read_text()) for each in (folder, expected))
         assert_has(summary["data"], {side: wanted["data"][side] for side in ("train", "eval", "tokens")})
         for key in wanted.keys() & {"before", "after", "best"}:
-            assert_has(summary[key], wanted[key])
+            assert_has(summary[key], wanted[key] if key == "before" else widened(wanted[key], folder))
 
 
 @pytest.mark.slow
@@ -105,7 +120,7 @@ def test_a_stopped_run_of_a_multimodal_model_resumes_to_the_same_losses_and_is_s
         monkeypatch.setattr(self_check, "_obstacle", lambda *_: "it is kept off it")
     unpack(archive="release-1-multimodal")
     folder = Path("stopped", name)
-    command = command_of(str(folder))
+    command, stored = command_of(str(folder)), logged_in(folder)
     assert main([*command, "--resume"]) == 0
     assert "resuming from" in capsys.readouterr().out
     for line, expected in zip(lines(folder / "metrics.jsonl"), lines(f"expected/{name}/metrics.jsonl"), strict=True):
@@ -113,7 +128,7 @@ def test_a_stopped_run_of_a_multimodal_model_resumes_to_the_same_losses_and_is_s
             # The record is oneDNN's. Other kernels sum in another order, which may move a state by its last bit.
             for score in expected.keys() & {"score", "eval_score"}:
                 assert line[score] == pytest.approx(expected.pop(score), rel=torch.finfo(torch.bfloat16).eps)
-        assert_has(line, expected)
+        assert_has(line, expected if line in stored else widened(expected, folder))
     saved = weights(folder / "actor_ema" if command[0] == "ppo" else folder)
     source = weights("gemma3" if "gemma3" in command else "qwen3_5")
     assert source.keys() <= saved.keys()
