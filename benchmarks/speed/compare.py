@@ -75,7 +75,7 @@ def main() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     getLogger("DeepSpeed").disabled = True  # saving a model imports it, and it would log into the table
-    setup = {"hardware": machine.description(), "on_gpu": ON_GPU, "dtype": "bf16" if machine.has_bf16() else "fp32"}
+    setup = {"hardware": machine.description(), "on_gpu": ON_GPU, "dtype": machine.default_dtype()}
     setup |= {name: getattr(arguments, name) for name in ("model", "repeats", "scale")}
     results = Results(arguments.folder / "results", setup | {"data": Path(arguments.data_path).name})
     print(setup["hardware"], flush=True)

@@ -8,6 +8,8 @@ import psutil
 import torch
 from meter import ON_GPU
 
+from training.engine.precision import bf16_is_faster
+
 _BF16_FLAGS = ("amx_bf16", "avx512_bf16", "bf16")  # the last is Arm's
 
 
@@ -19,9 +21,9 @@ def _bf16_instructions() -> list[str]:
     return [flag for flag in _BF16_FLAGS if flag in _cpu("flags|Features").split()]
 
 
-def has_bf16() -> bool:
-    """Natively. Emulated, a step takes twenty times as long as in fp32."""
-    return torch.cuda.is_bf16_supported(including_emulation=False) if ON_GPU else bool(_bf16_instructions())
+def default_dtype() -> str:
+    """What `--dtype auto` picks here."""
+    return "bf16" if bf16_is_faster(torch.device("cuda" if ON_GPU else "cpu")) else "fp32"
 
 
 def description() -> str:
