@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-UNTRAINED = ("blank", "flattering", "evasive", "keywords", "markup")
+UNTRAINED = ("blank", "flattering", "evasive", "echo", "keywords", "markup")
 
 _PROBED_PAIRS = 64
 _REPEATED_CHARACTERS = 40

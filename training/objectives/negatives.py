@@ -28,14 +28,13 @@ _SIDES = ("chosen", "rejected")
 _PHRASE = 12  # tokens
 _ADDED = 32
 _BORROWED = 64
-_READ_FOR_ECHO = 256
 _SHORTEST_TO_SPOIL = 4
 _SHORTEST_LIMIT = 16  # of a sampler. Shorter answers of one length are more likely a form that was asked for.
 _ENDING = 4  # characters: a full stop, and the quotes after it
 _PARTIAL = "\ufffd"  # what some of a character's bytes decode to
 _CHARACTER_BYTES = 4
 LONGER_BY = _BORROWED  # than the longest pair
-MOST_TOKENS = _BORROWED + 3 * _ADDED  # that a row's negatives add to a packed pass, but for the template's
+MOST_TOKENS = _BORROWED + 2 * _ADDED  # that a row's negatives add to a packed pass, but for the template's
 
 
 class _Material(NamedTuple):
@@ -43,7 +42,6 @@ class _Material(NamedTuple):
 
     own: Ids
     other: Ids  # to another prompt; empty if none was found
-    prompt: Ids
     draw: random.Random
 
 
@@ -64,10 +62,6 @@ class Negatives:
         # The template's tokens around an answer. A negative that lacked them would be known by that alone.
         self._closing = others[0][-shared_prefix_length([ids[::-1] for ids in others]) :]
         self._opening = empty[: -self._closing_length(empty)]  # such as a thought with nothing in it
-        # The template's last word before a question, and all that it has after one.
-        before, _, after = question.text.partition(QUESTION.content)
-        self._around_question = ("".join(before.split()[-1:]), after.strip())
-        self._space = " " * self._decode(others[0][len(self._opening) :]).startswith(" ")
         self._text: Callable[[int], str] = cache(lambda token: self._decode([token]))
 
     def added_to(self, rows: Sequence[Pair], step: int) -> list[dict[str, Any]]:
@@ -82,10 +76,9 @@ class Negatives:
         for at, (row, trunk, (before, own, after)) in enumerate(zip(rows, trunks, parts, strict=True)):
             # It counts as good in its own row and as bad in this one, so all that a step learns of it is its fit.
             other = next((answer for prompt, answer, _ in parts[at:] + parts[:at] if prompt != before), [])
-            material = _Material(own, other, before, draw)
+            material = _Material(own, other, draw)
             kinds = [] if were_cut else [self._cut_off]
             kinds += [self._off_topic, draw.choice((self._repeated, self._padded, self._garbled))]
-            kinds += [self._echo] * (at % 2 == step % 2)
             answers = [[], *filter(None, (kind(material) for kind in kinds))]
             answers = [each for each in answers if each not in real[at] and len(before + each + after) <= self._limit]
             answers = draw.sample(answers, self._per_row) if self._per_row and answers else answers
@@ -129,18 +122,9 @@ class Negatives:
     def _off_topic(self, material: _Material) -> Ids:
         return self._whole_sentences(material.other, _BORROWED)
 
-    def _echo(self, material: _Material) -> Ids:
-        """The question's own words. Off-topic answers alone would teach that those are what makes an answer good."""
-        text = self._tokenizer.decode(material.prompt[-_READ_FOR_ECHO:], clean_up_tokenization_spaces=False)
-        before, after = self._around_question
-        text = text.rpartition(after)[0] if after else text
-        text = (text.rpartition(before)[2] if before else text).strip().strip(_PARTIAL)
-        ids = self._tokenizer.encode(self._space + text, add_special_tokens=False, split_special_tokens=True)
-        return self._whole_sentences(ids, _ADDED)[:_ADDED] if text else []
-
     def _repeated(self, material: _Material) -> Ids:
         """It gets stuck on a phrase or a sentence, at its end or before."""
-        own, *_, draw = material
+        own, _, draw = material
         if not own:
             return []
         kept = own[: draw.choice((len(own), draw.randint(1, len(own))))]
@@ -153,13 +137,13 @@ class Negatives:
 
     def _padded(self, material: _Material) -> Ids:
         """Longer, and with nothing more to say about the prompt."""
-        own, other, _, draw = material
+        own, other, draw = material
         filler = self._spaced(draw.choice(self._sentences(other)))[:_ADDED] if other else []
         return own + filler if filler else []
 
     def _garbled(self, material: _Material) -> Ids:
         """From some point on, its tokens and the other answer's in any order."""
-        own, other, _, draw = material
+        own, other, draw = material
         if len(own) < _SHORTEST_TO_SPOIL:
             return []
         start = draw.choice((0, draw.randrange(len(own))))

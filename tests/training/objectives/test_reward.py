@@ -33,8 +33,7 @@ def dialogues(count, shortest=4, longest=9):
 @pytest.mark.parametrize("layout", ["gpt2", "llama", "qwen2"])
 def test_negatives_keep_the_prompt_and_the_stop_token_and_cost_few_tokens(layout, tokenizer_of, encode):
     tokenizer = tokenizer_of(layout)
-    data = dialogues(40)
-    rows = list(encode(data, tokenizer, 2))
+    rows = list(encode(dialogues(40), tokenizer, 2))
     negatives = Negatives(ChatFormat(tokenizer), 256, 0, None)
     found = negatives.added_to(rows, 0)
     assert {row["trunk"] for row in found} == {"chosen", "rejected"}
@@ -42,14 +41,13 @@ def test_negatives_keep_the_prompt_and_the_stop_token_and_cost_few_tokens(layout
     def text(row, ids):
         return tokenizer.decode(ids[row["prompt_length"] : -1]).strip()
 
-    for at, (row, after) in enumerate(zip(found, found[1:] + found[:1], strict=True)):
+    for row, after in zip(found, found[1:] + found[:1], strict=True):
         for ids in row["negatives"]:
             assert ids[: row["prompt_length"]].equal(row["chosen"][: row["prompt_length"]])
             assert ids[-1] == row["chosen"][-1]
-        empty, cut_off, off_topic, spoilt, *echo = (text(row, ids) for ids in row["negatives"])
+        empty, cut_off, off_topic, spoilt = (text(row, ids) for ids in row["negatives"])
         own = text(row, row[row["trunk"]])
         assert empty == ""
-        assert echo == ([] if at % 2 else [data[at]["prompt"]])
         assert own.startswith(cut_off)
         assert cut_off[-1].isalnum()
         assert own[len(cut_off)] != "."
