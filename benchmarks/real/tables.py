@@ -10,6 +10,7 @@ from typing import Any
 Record = dict[str, Any]
 
 BEST_OF = 4
+LAST_ACTOR = "actor_last"
 PLACE = re.compile(r"(?<=<!-- `make bench-real` writes from here -->\n).*?(?=<!-- to there -->)", re.DOTALL)
 _METHODS = {"ppo": "PPO", "dpo": "DPO", "best_of_n": f"Best of {BEST_OF}"}
 # Each is one change from PPO's defaults, by the name of its run.
@@ -87,7 +88,7 @@ def _verdict_rows(verdicts: dict[str, Record]) -> Iterator[list[str]]:
         controlled = "length_controlled_win_rate"
         lengths = (found[side]["answer_length"] for side in ("model", "baseline"))
         yield [
-            name,
+            f"{name}, not handed back" if Path(found["model"]["name"]).name == LAST_ACTOR else name,
             str(found["prompts"]),
             _share(found, "win_rate"),
             _share(found, controlled),

@@ -53,3 +53,22 @@ def test_a_run_does_not_go_on_in_another_precision(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "bf16_is_faster", lambda device: True)
     with pytest.raises(SystemExit, match="without bf16"):
         run.refuse_other_settings(run.parse())
+
+
+@pytest.mark.parametrize(("step", "judged", "title"), [(3, "ppo", "PPO"), (0, "actor_last", "PPO, not handed back")])
+def test_where_ppo_hands_back_its_start_the_last_actor_is_judged_and_marked(monkeypatch, step, judged, title):
+    import run
+    from tables import _verdict_rows
+
+    monkeypatch.setattr("sys.argv", ["run.py", "pairs.jsonl", "--folder", "runs"])
+    seed, models = run.Seed(run.parse(), 0), []
+    (seed.folder / "ppo").mkdir(parents=True)
+    (seed.folder / "ppo/summary.json").write_text(json.dumps({"chosen": {"step": step}}))
+    monkeypatch.setattr(run.Seed, "_run", lambda seed, log, command, model, *flags: models.append(model))
+    seed.ppo()
+    assert [model.name for model in models] == [judged]
+
+    rates = {"win_rate": None, "length_controlled_win_rate": None}
+    sides = {"model": {"name": str(models[0]), "answer_length": 9}, "baseline": {"answer_length": 5}}
+    _, row = _verdict_rows({"PPO": {"prompts": 4, "own_reward": rates} | rates | sides})
+    assert row[0] == title
