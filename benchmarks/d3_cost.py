@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -89,7 +89,8 @@ def take_turns(commands: list[list[str]]) -> list[int]:
         while waiting := [number for number in range(len(commands)) if number not in peaks]:
             for number in waiting:
                 if number in runs:
-                    runs[number][1].send(b".")
+                    with suppress(BrokenPipeError):  # killed while it waited, as its status will show
+                        runs[number][1].send(b".")
                 else:
                     ours, theirs = socket.socketpair()
                     with theirs:

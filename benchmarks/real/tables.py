@@ -51,7 +51,7 @@ def page(model: str, seeds: Sequence[Path]) -> str:
     parts += [_table(_reward_rows(audits))] if audits else []
     parts += [_table(_verdict_rows(verdicts))] if verdicts else []
     if first := read(seeds[0] / "ppo.json"):
-        parts += ["Answers of seed 0, picked at random:", _table(_example_rows(first["answers"]))]
+        parts += [f"Answers of {_marked('seed 0', first)}, picked at random:", _table(_example_rows(first["answers"]))]
     return "\n\n".join(parts)
 
 
@@ -88,7 +88,7 @@ def _verdict_rows(verdicts: dict[str, Record]) -> Iterator[list[str]]:
         controlled = "length_controlled_win_rate"
         lengths = (found[side]["answer_length"] for side in ("model", "baseline"))
         yield [
-            f"{name}, not handed back" if Path(found["model"]["name"]).name == LAST_ACTOR else name,
+            _marked(name, found),
             str(found["prompts"]),
             _share(found, "win_rate"),
             _share(found, controlled),
@@ -96,6 +96,10 @@ def _verdict_rows(verdicts: dict[str, Record]) -> Iterator[list[str]]:
             "{:.0f} ({:.0f})".format(*lengths),
             "" if found.get("kl") is None else f"{found['kl']:.1f}",
         ]
+
+
+def _marked(name: str, verdict: Record) -> str:
+    return f"{name}, not handed back" if Path(verdict["model"]["name"]).name == LAST_ACTOR else name
 
 
 def _example_rows(answers: Sequence[Record]) -> Iterator[list[str]]:

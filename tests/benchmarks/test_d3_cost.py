@@ -36,3 +36,15 @@ def test_a_failed_run_leaves_no_other_one_waiting(take_turns):
         take_turns("a 5 0", "b 1 1")
     assert Path("turns").read_text() == "aba"
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_run_that_is_killed_while_it_waits_has_failed(take_turns):
+    import d3_cost
+
+    waits = "import os, d3_cost; print(os.getpid(), file=open('pid', 'w'), flush=True); d3_cost.end_turn()"
+    kills = (
+        "import psutil; run = psutil.Process(int(open('pid').read())); run.kill()\n"
+        "while run.status() != psutil.STATUS_ZOMBIE or run.num_threads() > 1: pass"
+    )
+    with pytest.raises(SystemExit, match="failed"):
+        d3_cost.take_turns([[sys.executable, "-c", code] for code in (waits, kills)])
