@@ -19,6 +19,7 @@ from gold_data import GOLD, GOLD_LABEL, NEW_TOKENS, build
 
 from training import DPOConfig, PPOConfig, RewardConfig, SFTConfig, run_dpo, run_ppo, run_reward, run_sft
 from training.cli import main as d3rlhf
+from training.folders.layout import LAST
 from training.trainer.rl.held_out import HeldOut
 
 BATCH, LEARNING_RATE, KL_COEF, SNAPSHOTS = 32, 1e-5, 0.2, 3
@@ -96,7 +97,7 @@ class Trial:
     def row(self, method: str) -> str:
         result = self._judged(model := self._trained(method))
         (low, high), sides = result["win_rate_interval"], (result["baseline"], result["model"])
-        name = f"{method}, not handed back" if model.name == "actor_last" else method
+        name = f"{method}, not handed back" if model.name == LAST else method
         cells = [name, str(self.seed), f"{result['win_rate']:.1%}", f"{low:.0%} to {high:.0%}"]
         cells += [" → ".join(f"{side['reward']:.2f}" for side in sides), f"{result['kl']:.1f}"]
         cells += [" → ".join(f"{side['distinct_2']:.2f}" for side in sides), f"{sides[1]['answer_length']:.1f}"]
@@ -175,7 +176,7 @@ class Trial:
         with mock.patch.object(HeldOut, "evaluate", with_snapshot):
             run_ppo(config)
         # Methods are compared after the same answers, also where the run's checks would hand back an earlier actor.
-        last = self.folder / method / "actor_last"
+        last = self.folder / method / LAST
         return last if last.exists() else last.with_name("actor")
 
     def _trained_by_trl(self) -> Path:

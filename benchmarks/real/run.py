@@ -17,10 +17,11 @@ from pathlib import Path
 
 import torch
 from folds import write_folds
-from tables import BEST_OF, LAST_ACTOR, PLACE, VARIANTS, page, read
+from tables import BEST_OF, PLACE, VARIANTS, page, read
 
 from training.config.data import DEFAULT_MODEL
 from training.engine.precision import bf16_is_faster
+from training.folders.layout import LAST
 
 _SIDE_BY_SIDE = 2
 _USUAL_PARTS = ("reward", "ppo", "ablation", "others")
@@ -53,7 +54,7 @@ class Seed:
         self._train("ppo", name, *models, "--data_path", self._own("prompts"), "--data_split", "0,0,1", *changes)
         # The starting model could only tie with itself, so the actor that was turned down is judged in its place.
         is_kept = read(self.folder / name / "summary.json")["chosen"]["step"] > 0
-        self._judge(name, name if is_kept else f"{name}/{LAST_ACTOR}", self.arguments.judged_prompts)
+        self._judge(name, name if is_kept else f"{name}/{LAST}", self.arguments.judged_prompts)
 
     def dpo(self) -> None:
         """With PPO's steps and rate. Its own default is for billions of weights, and would hardly move this model."""

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from training.folders.layout import LAST
+
 Record = dict[str, Any]
 
 BEST_OF = 4
-LAST_ACTOR = "actor_last"
 PLACE = re.compile(r"(?<=<!-- `make bench-real` writes from here -->\n).*?(?=<!-- to there -->)", re.DOTALL)
 _METHODS = {"ppo": "PPO", "dpo": "DPO", "best_of_n": f"Best of {BEST_OF}"}
 # Each is one change from PPO's defaults, by the name of its run.
@@ -99,7 +100,7 @@ def _verdict_rows(verdicts: dict[str, Record]) -> Iterator[list[str]]:
 
 
 def _marked(name: str, verdict: Record) -> str:
-    return f"{name}, not handed back" if Path(verdict["model"]["name"]).name == LAST_ACTOR else name
+    return f"{name}, not handed back" if Path(verdict["model"]["name"]).name == LAST else name
 
 
 def _example_rows(answers: Sequence[Record]) -> Iterator[list[str]]:
